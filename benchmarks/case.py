@@ -1,0 +1,63 @@
+"""What a suite hands to the harness: cases to time, and targets to hold their results to."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One piece of work, done by each of several contestants.
+
+    Attributes:
+      inputs: makes the arguments. It is traced for their shapes, and run when the case's turn comes.
+      contestants: functions of those arguments by name, ours as "ours". The harness jits them.
+      reference: gives the right output; by default the first peer does.
+      tolerance: on the error `‖got − want‖ / ‖want‖` of each output array. Peers are held to it too.
+      chained: the first argument is a state, donated and returned. Such a case is timed by the wall
+        clock over a chain of calls. Any other is timed as the sum of its kernels' times.
+      prepare: by contestant, turns the arguments into the ones that it takes. Not timed.
+      compare: by contestant, picks from its output what is held to the reference.
+      compiler_options: XLA's, by contestant.
+      repeats: how many times one call does the work, as it may to keep its inputs out of the cache.
+    """
+
+    name: str
+    inputs: Callable[[], tuple]
+    contestants: Mapping[str, Callable]
+    tolerance: float
+    reference: Callable | None = None
+    flops: float = 0
+    bytes: float = 0
+    chained: bool = False
+    x64: bool = False
+    prepare: Mapping[str, Callable] = dataclasses.field(default_factory=dict)
+    compare: Mapping[str, Callable] = dataclasses.field(default_factory=dict)
+    compiler_options: Mapping[str, dict] = dataclasses.field(default_factory=dict)
+    repeats: int = 1
+    group: str = ""
+
+
+class Target(NamedTuple):
+    """`figure(rows, limits)` should be at least `goal`, given a suite's result rows and the card's limits."""
+
+    claim: str
+    goal: float
+    figure: Callable[[Sequence[dict], Mapping[str, float]], float]
+
+
+def normal(seed: int, shape: Sequence[int], dtype: Any = jnp.bfloat16, scale: float = 1.0) -> jax.Array:
+    return (jax.random.normal(jax.random.key(seed, impl="rbg"), shape) * scale).astype(dtype)
+
+
+def speedup(row: dict, peer: str | None = None) -> float:
+    """A peer's time over ours; by default the fastest peer's."""
+    times = row["us"]
+    return (times[peer] if peer else min(us for name, us in times.items() if name != "ours")) / times["ours"]
+
+
+def share_of_copy(row: dict, limits: Mapping[str, float]) -> float:
+    return row["bytes"] / row["us"]["ours"] / 1e6 / limits["copy_tb_s"]

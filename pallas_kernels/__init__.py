@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels. Arrays in, arrays out: no derivatives, routing or models."""

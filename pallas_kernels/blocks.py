@@ -1,0 +1,132 @@
+"""Loads and stores of one block of an array of any shape, between global memory and registers.
+
+Pallas's own accesses cannot be masked, so a block that hangs over the array's edge, or a row that is not
+aligned, is beyond them. These are predicated, element by element if need be: outside the array a load
+gives zeros and a store does nothing. They compile for sm_80 and later, and offsets are 64 bits wide.
+
+The interpreter cannot run inline Mosaic, so there each access is a plain slice of what lies inside.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+from pallas_kernels import ptx, target
+
+type Ref = Any
+type Layout = Any
+type Index = Sequence[jax.Array | int]
+
+THREADS = 128
+
+
+def row_layout(threads_per_row: int, vector: int) -> Layout:
+    """Spreads a 2-D block over a warpgroup, with `vector` adjacent elements to a thread.
+
+    The block's shape must be a multiple of `(128 // threads_per_row, threads_per_row * vector)`.
+    """
+    lanes = min(threads_per_row, 32)
+    tiles = ((THREADS // threads_per_row, threads_per_row * vector), (32 // lanes, lanes * vector), (vector,))
+    layout = mgpu.TiledLayout(plgpu.Tiling(tiles), (-5, -4), (-3, -2), -1, _check_canonical=False).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
+def load(ref: Ref, index: Index, shape: tuple[int, ...], layout: Layout) -> jax.Array:
+    """Block number `index` of `ref`, cut into blocks of `shape`, with zeros beyond the edge."""
+    if target.current().interpreted:
+        block = jnp.zeros(shape, ref.dtype)
+        for applies, window, inside in _windows(ref.shape, index, shape):
+            padding = [(0, whole - part) for whole, part in zip(shape, inside, strict=True)]
+            block = jax.lax.cond(applies, lambda w=window, p=padding: jnp.pad(ref[w], p), lambda b=block: b)
+        return block
+
+    @plgpu.inline_mgpu(
+        arg_types=(ptx.read_only(), *_scalars(index)),
+        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
+    )
+    def read(_: Any, memref: ir.Value, *index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        tiled, element = layout.to_mgpu(), ir.MemRefType(memref.type).element_type
+        registers = np.empty(tiled.registers_shape(shape), object)
+        for register, width, pieces in _accesses(memref, index, shape, tiled):
+            vectors = [ptx.load(ir.VectorType.get((width,), element), *piece) for piece in pieces]
+            registers[register] = mgpu.utils.vector_concat(vectors)
+        return mgpu.FragmentedArray(_registers=registers, _layout=tiled, _is_signed=mgpu.utils.is_signed(ref.dtype))
+
+    return read(ref, *map(jnp.int32, index))
+
+
+def store(ref: Ref, index: Index, block: jax.Array, layout: Layout) -> None:
+    """Writes `block` as block number `index` of `ref`, dropping what falls beyond the edge."""
+    if target.current().interpreted:
+        for applies, window, inside in _windows(ref.shape, index, block.shape):
+            pl.when(applies)(_assignment(ref, window, block[tuple(map(slice, inside))]))
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, *_scalars(index)))
+    def write(_: Any, memref: ir.Value, value: mgpu.FragmentedArray, *index: mgpu.FragmentedArray) -> None:
+        for register, width, pieces in _accesses(memref, index, value.shape, layout.to_mgpu()):
+            for i, piece in enumerate(pieces):
+                ptx.store(mgpu.utils.vector_slice(value.registers[register], slice(i * width, (i + 1) * width)), *piece)
+
+    write(ref, plgpu.layout_cast(block, layout), *map(jnp.int32, index))
+
+
+def _scalars(index: Index) -> list[Layout]:
+    return [plgpu.Layout.WG_SPLAT(())] * len(index)
+
+
+def _assignment(ref: Ref, window: Any, value: jax.Array) -> Callable[[], None]:
+    return lambda: ref.__setitem__(window, value)
+
+
+def _windows(sizes: Sequence[int], index: Index, shape: Sequence[int]) -> Iterator[tuple[Any, Any, tuple[int, ...]]]:
+    """Each static shape that the inside of a block can have: when it does, the slice, and that shape."""
+    cases = []
+    for size, i, extent in zip(sizes, index, shape, strict=True):
+        whole, rest = divmod(size, extent)
+        cases.append([(i < whole, extent)] * (whole > 0) + [(i == whole, rest)] * (rest > 0))
+    for case in itertools.product(*cases):
+        conditions, inside = zip(*case, strict=True)
+        window = tuple(pl.ds(i * extent, part) for i, extent, part in zip(index, shape, inside, strict=True))
+        yield jnp.all(jnp.array(conditions)), window, inside
+
+
+def _accesses(
+    memref: ir.Value, index: Sequence[mgpu.FragmentedArray], shape: Sequence[int], layout: mgpu.TiledLayout
+) -> Iterator[tuple[tuple[int, ...], int, list[tuple[ir.Value, ir.Value]]]]:
+    """For each register: the width of the aligned pieces it moves in, and their addresses and predicates."""
+    kind = ir.MemRefType(memref.type)
+    strides, _ = kind.get_strides_and_offset()
+    widest = 128 // mgpu.bitwidth(kind.element_type)
+    width = math.gcd(layout.vector_length, widest, kind.shape[-1], *strides[:-1])
+    i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
+
+    # Everything is relative to this thread's first element, so that each piece adds only a constant.
+    first, room = mgpu.utils.memref_ptr(memref), []
+    for i, extent, own, size, stride in zip(index, shape, next(layout.thread_idxs(tuple(shape))), kind.shape, strides, strict=True):
+        start = arith.muli(arith.extsi(i64, i.registers.item()), mgpu.c(extent, i64))
+        start = arith.addi(start, arith.index_castui(i64, own))
+        first = mgpu.utils.getelementptr(first, [arith.muli(start, mgpu.c(stride, i64))], kind.element_type)
+        left = arith.subi(mgpu.c(size, i64), start)
+        room.append(arith.trunci(i32, left if size < 2**31 else arith.minsi(left, mgpu.c(extent, i64))))
+
+    def piece(offsets: Sequence[int]) -> tuple[ir.Value, ir.Value]:
+        inside = mgpu.c(1, ir.IntegerType.get_signless(1))
+        for offset, left in zip(offsets, room, strict=True):
+            inside = arith.andi(inside, arith.cmpi(arith.CmpIPredicate.slt, mgpu.c(offset, i32), left))
+        distance = mgpu.c(int(np.dot(offsets, strides)), i64)
+        return mgpu.utils.getelementptr(first, [distance], kind.element_type), inside
+
+    for register in np.ndindex(layout.registers_shape(tuple(shape))):
+        *rows, column = layout.tiling.untile_indices(register)
+        yield register, width, [piece((*rows, column + c)) for c in range(0, layout.vector_length, width)]

@@ -1,0 +1,59 @@
+"""Predicated global-memory instructions, for use inside `plgpu.inline_mgpu`."""
+
+from typing import Any
+
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+
+def _words(kind: ir.Type) -> tuple[ir.VectorType, str, str]:
+    """The registers that hold a vector of 1 to 16 bytes, its type in PTX, and their constraint letter."""
+    bits = mgpu.bitwidth(kind)
+    word, count = min(bits, 32), max(bits // 32, 1)
+    suffix = f".v{count}.b32" if count > 1 else f".b{word}"
+    return ir.VectorType.get((count,), ir.IntegerType.get_signless(word)), suffix, "r" if word == 32 else "h"
+
+
+def load(kind: ir.VectorType, address: ir.Value, predicate: ir.Value) -> ir.Value:
+    """The vector at `address` where `predicate` holds, and zeros elsewhere."""
+    words, suffix, letter = _words(kind)
+    (count,) = words.shape
+    register = ir.IntegerType.get_signless(32 if letter == "r" else 16)
+    targets = ", ".join(f"${i}" for i in range(count))
+    loaded = llvm.inline_asm(
+        llvm.StructType.get_literal([register] * count) if count > 1 else register,
+        [address, predicate, *[mgpu.c(0, register)] * count],
+        f"@${count + 1} ld.global{suffix} {{{targets}}}, [${count}];",
+        ",".join([f"={letter}"] * count + ["l", "b", *map(str, range(count))]),
+        has_side_effects=True,
+    )
+    values = [llvm.extractvalue(register, loaded, [i]) for i in range(count)] if count > 1 else [loaded]
+    if register != words.element_type:
+        values = [arith.trunci(words.element_type, value) for value in values]
+    return vector.bitcast(kind, vector.from_elements(words, values))
+
+
+def store(value: ir.Value, address: ir.Value, predicate: ir.Value) -> None:
+    """Writes the vector `value` to `address` where `predicate` holds."""
+    words, suffix, letter = _words(value.type)
+    (count,) = words.shape
+    packed = vector.bitcast(words, value)
+    values = [vector.extract(packed, [], [i]) for i in range(count)]
+    if mgpu.bitwidth(words) == 8:
+        values = [arith.extui(ir.IntegerType.get_signless(16), values[0])]
+    sources = ", ".join(f"${i + 2}" for i in range(count))
+    llvm.inline_asm(
+        ir.Type.parse("!llvm.void"),
+        [address, predicate, *values],
+        f"@$1 st.global{suffix} [$0], {{{sources}}};",
+        ",".join(["l", "b"] + [letter] * count),
+        has_side_effects=True,
+    )
+
+
+def read_only(transforms: tuple[Any, ...] = ()) -> plgpu.RefType:
+    """The type of a ref that inline code only reads, which JAX 0.12 must be told and 0.11 cannot be."""
+    options = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+    return plgpu.RefType(transforms, **options)

@@ -1,0 +1,67 @@
+"""The GPU that kernels are traced for, and the one way to launch a kernel on it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What a kernel needs to know of the GPU: its architecture and how many multiprocessors to fill."""
+
+    capability: tuple[int, int]
+    cores: int
+    interpreted: bool = False
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == (9, 0)
+
+    def __str__(self) -> str:
+        return "sm_{}{}".format(*self.capability)
+
+
+H100 = Target((9, 0), cores=132)
+# Few cores, so that small inputs already take several turns of a persistent loop.
+INTERPRETER = Target((9, 0), cores=2, interpreted=True)
+
+_assumed = jax.make_user_context(None)
+
+
+def assume(target: Target | None) -> contextlib.AbstractContextManager[None]:
+    """Traces kernels for `target`, whatever this machine has. Part of `jit`'s cache key."""
+    return _assumed(target)
+
+
+def detect() -> Target | None:
+    """The assumed target, or else JAX's default device if that is an NVIDIA GPU."""
+    if _assumed.value is not None:
+        return _assumed.value
+    device = jax.config.jax_default_device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        return None
+    major, minor = device.compute_capability.split(".")
+    return Target((int(major), int(minor)), device.core_count)
+
+
+def current() -> Target:
+    """The target of the kernel being traced. With no GPU that is an H100, to lower for."""
+    return detect() or H100
+
+
+def launch(body: Callable[..., None], *, name: str, auto_barriers: bool = True, **options: Any) -> Any:
+    """`plgpu.kernel` for the current target, interpreted with race detection if that is the interpreter.
+
+    Lane semantics take layouts as written. They skip layout inference, which is most of the lowering time.
+    """
+    params = plgpu.CompilerParams(
+        lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=not auto_barriers
+    )
+    interpret = plgpu.InterpretGPUParams(detect_races=True) if current().interpreted else None
+    return plgpu.kernel(body, kernel_name=name, compiler_params=params, interpret=interpret, **options)

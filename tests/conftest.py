@@ -1,0 +1,49 @@
+"""Every test that takes `route` runs on XLA and on the kernels: real ones on Hopper, else interpreted."""
+
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
+
+import hypothesis
+import jax
+import pytest
+
+import xtrain_jax as xt
+from pallas_kernels import target
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=8, database=None)
+hypothesis.settings.load_profile("quick")
+
+GPU = target.detect()
+ON_HOPPER = GPU is not None and GPU.is_hopper
+KERNEL_ROUTE = "pallas" if ON_HOPPER else "interpret"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a Hopper GPU")
+    config.addinivalue_line("markers", "lowering: lowers kernels for sm_90; also run on the oldest JAX")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ON_HOPPER:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(params=["xla", KERNEL_ROUTE])
+def route(request):
+    with xt.implementation(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=[KERNEL_ROUTE])
+def kernel_route(request):
+    with xt.implementation(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

@@ -1,0 +1,1 @@
+"""The public ops, and the routing and rules that they share."""

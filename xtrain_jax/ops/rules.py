@@ -1,0 +1,163 @@
+"""The one mechanism that gives every kernel its derivative, batching and sharding rules.
+
+`apply(op, *args)` routes an `Op`. On the XLA route it is just the plain-JAX form. On a kernel route it
+binds a `Call`, a primitive that stays whole under JAX's transformations and expands into the kernel last.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import hijax
+
+from pallas_kernels import target as targets
+from xtrain_jax.ops import routing
+from xtrain_jax.ops.op import Arrays, Op, Signature
+from xtrain_jax.ops.routing import Request, Route
+from xtrain_jax.ops.sharding import on_shards
+
+# While `explain` traces, ops on the XLA route bind a `Call` too, so that they show in the jaxpr.
+explaining = jax.make_user_context(False)
+
+
+def apply(op: Op, /, *args: jax.Array) -> Arrays:
+    """`op` of `args`, by the route that the current `implementation` setting gives."""
+    return _apply(routing.current_request(), op, *args)
+
+
+def _apply(request: Request, op: Op, /, *args: jax.Array) -> Arrays:
+    avals = tuple(map(jax.typeof, args))
+    route = routing.choose(op, request, avals)
+
+    def bind(*args: jax.Array) -> Arrays:
+        return Call(op, request, route, tuple(map(jax.typeof, args)))(*args)
+
+    if route.name == "xla":
+        return bind(*args) if explaining.value else op.plain(*args)
+    return on_shards(bind, lambda: op.signature(*avals), args)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _plain(op: Op, *args: jax.Array) -> Arrays:
+    return op.plain(*args)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _kernel(op: Op, target: targets.Target, *args: jax.Array) -> Arrays:
+    """The kernel, traced once per shape however many layers call it."""
+    with targets.assume(target):
+        outputs = op.kernel(*args)
+    # Pallas types its outputs as replicated, which under `shard_map` would multiply their gradients.
+    varying = jax.typeof(args[0]).manual_axis_type.varying
+    missing = (tuple(sorted(varying - jax.typeof(y).manual_axis_type.varying)) for y in outputs)
+    return tuple(lax.pcast(y, axes, to="varying") if axes else y for y, axes in zip(outputs, missing, strict=True))
+
+
+class Call(hijax.HiPrim):
+    """One op on one device's shards, by a route that is already chosen."""
+
+    op: Op
+    request: Request
+    route: Route
+
+    def __init__(self, op: Op, request: Request, route: Route, avals: tuple[hijax.ShapedArray, ...]) -> None:
+        self.in_avals = avals
+        self.out_aval = tuple(_plain.trace(op, *avals).jaxpr.out_avals)
+        self.params = dict(op=op, request=request, route=route, avals=avals)
+        super().__init__()
+
+    def expand(self, *args: jax.Array) -> Arrays:
+        plain = functools.partial(_plain, self.op)
+        kernel = functools.partial(_kernel, self.op, self.request.target)
+        if self.route.name == "xla":
+            return plain(*args)
+        if self.request.setting == "auto":
+            # Arrays put on the CPU of a GPU machine look like any others until the program is lowered.
+            return lax.platform_dependent(*args, cuda=kernel, default=plain)
+        return kernel(*args)
+
+    def jvp(self, primals: Arrays, tangents: Any) -> tuple[Arrays, Arrays]:
+        outputs = self(*primals)
+        moving = tuple(None if isinstance(tangent, hijax.Zero) else tangent for tangent in tangents)
+        args = (primals, outputs, moving)
+        return outputs, Tangent(self, jax.tree.map(jax.typeof, args))(*args)
+
+    lin, linearized = hijax.linearize_from_jvp
+    vjp_fwd, vjp_bwd_retval = hijax.vjp_from_lin
+
+    def batch(self, axis_data: Any, args: Arrays, dims: Sequence[int | None]) -> tuple[Arrays, Any]:
+        mapped = [dim is not None for dim in dims]
+        if not any(mapped):
+            return self(*args), (None,) * len(self.out_aval)
+        args = tuple(x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims, strict=True))
+        outputs = self.op.fold(functools.partial(_apply, self.request), args, mapped)
+        return outputs or self._loop(args, mapped), (0,) * len(self.out_aval)
+
+    def _loop(self, args: Arrays, mapped: Sequence[bool]) -> Arrays:
+        """The op on each slice of the `mapped` arguments in turn."""
+
+        def signature() -> Signature:
+            inputs, outputs = self.op.signature(*self.in_avals)
+            batch = object()
+            return Signature(
+                [(batch, *axes) if m else axes for axes, m in zip(inputs, mapped, strict=True)],
+                [(batch, *axes) for axes in outputs],
+            )
+
+        def loop(*args: jax.Array) -> Arrays:
+            def one(slices: list[jax.Array | None]) -> Arrays:
+                inputs = (x if piece is None else piece for x, piece in zip(args, slices, strict=True))
+                return _apply(self.request, self.op, *inputs)
+
+            return lax.map(one, [x if m else None for x, m in zip(args, mapped, strict=True)])
+
+        return on_shards(loop, signature, args)
+
+
+class Tangent(hijax.HiPrim):
+    """The derivative of a `Call`, linear in its last argument, where None stands for a zero tangent.
+
+    Run forwards it is plain JAX. Transposed it is the op's own backward pass, so that reverse mode
+    gets the kernels however JAX comes to it: `checkpoint`, for one, transposes a JVP.
+    """
+
+    call: Call
+
+    def __init__(self, call: Call, avals: Any) -> None:
+        self.in_avals = avals
+        self.out_aval = tuple(aval.to_tangent_aval() for aval in call.out_aval)
+        self.params = dict(call=call, avals=avals)
+        super().__init__()
+
+    def expand(self, primals: Arrays, outputs: Arrays, tangents: Sequence[jax.Array | None]) -> Arrays:
+        def plain(moved: Sequence[jax.Array | None]) -> Arrays:
+            return self.call.op.plain(*(x if m is None else m for x, m in zip(primals, moved, strict=True)))
+
+        moving = tuple(None if t is None else x for x, t in zip(primals, tangents, strict=True))
+        return jax.jvp(plain, (moving,), (tuple(tangents),))[1]
+
+    def transpose(self, cotangents: Any, primals: Arrays, outputs: Arrays, accumulators: Any) -> None:
+        gradients = self.call.op.backward(
+            functools.partial(_apply, self.call.request),
+            primals,
+            outputs,
+            tuple(map(hijax.instantiate_zeros, cotangents)),
+            [isinstance(accumulator, hijax.GradAccum) for accumulator in accumulators],
+        )
+        for accumulator, gradient in zip(accumulators, gradients, strict=True):
+            if isinstance(accumulator, hijax.GradAccum) and gradient is not None:
+                accumulator.accum(gradient)
+
+    def jvp(self, primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
+        tangents = jax.tree.map(hijax.instantiate_zeros, tangents, is_leaf=lambda t: isinstance(t, hijax.Zero))
+        return jax.jvp(self.expand, primals, tangents)
+
+    lin, linearized = hijax.linearize_from_jvp
+    vjp_fwd, vjp_bwd_retval = hijax.vjp_from_jvp
+
+    def batch(self, axis_data: Any, args: Any, dims: Any) -> tuple[Arrays, Any]:
+        outputs = jax.vmap(self.expand, dims, axis_size=axis_data.size)(*args)
+        return outputs, (0,) * len(outputs)
