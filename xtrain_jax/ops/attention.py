@@ -1,0 +1,234 @@
+"""Scaled dot-product attention. It has no kernel of ours yet: it runs on cuDNN or as plain JAX."""
+
+import dataclasses
+import functools
+import numbers
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.hijax import ShapedArray
+from jaxtyping import Array, Float, Integer
+
+from pallas_kernels.target import Target
+from xtrain_jax.ops import repeatable, routing
+from xtrain_jax.ops.op import Apply, Arrays, Op, Signature
+from xtrain_jax.ops.rules import apply
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention(Op):
+    """Takes `q`, `k` and `v`, then `segment_ids` if `segmented`, then `kv_lengths` if `padded`."""
+
+    name = "attention"
+
+    scale: float
+    is_causal: bool
+    window: int | None
+    segmented: bool
+    padded: bool
+
+    def _visible(self, queries: int, keys: int, rank: int, masks: Arrays) -> jax.Array:
+        """Which keys each query sees, as `[*batch, queries, keys]` with batch axes of size 1 or whole."""
+        shape = (1,) * (rank - 3) + (queries, keys)
+        query, key = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (rank - 3, rank - 2))
+        length = jnp.minimum(masks[-1].astype(jnp.int32), keys)[..., None, None] if self.padded else keys
+        distance = query + (length - queries) - key
+        visible = key < length
+        if self.is_causal:
+            visible &= distance >= 0
+        if self.window is not None:
+            visible &= jnp.abs(distance) < self.window
+        if self.segmented:
+            visible &= masks[0][..., :, None] == masks[0][..., None, :]
+        return visible
+
+    def plain(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: jax.Array) -> Arrays:
+        *batch, queries, heads, dim = q.shape
+        keys, kv_heads = k.shape[-3:-1]
+        wide = jnp.promote_types(q.dtype, jnp.float32)
+        exact = q.dtype == wide and jax.config.jax_default_matmul_precision is None
+        product = functools.partial(jnp.einsum, precision="highest" if exact else None)
+
+        visible = self._visible(queries, keys, q.ndim, masks)
+        if self.padded or queries != keys:
+            # A weight of 0 would not stop NaN in a slot that nothing uses.
+            q = jnp.where(visible.any(-1)[..., None, None], q, 0)
+            k, v = (jnp.where(visible.any(-2)[..., None, None], x, 0) for x in (k, v))
+
+        q = q.reshape(*batch, queries, kv_heads, heads // kv_heads, dim)
+        scores = product("...qhgd,...khd->...hgqk", q, k, preferred_element_type=wide) * self.scale
+        scores = jnp.where(visible[..., None, None, :, :], scores, -jnp.inf)
+        # The finite floor gives a query that sees nothing weights of 0, where softmax would give NaN.
+        peak = lax.stop_gradient(scores).max(-1, keepdims=True, initial=jnp.finfo(wide).min)
+        weights = jnp.exp(scores - peak)
+        total = weights.sum(-1, keepdims=True)
+        weights *= 1 / jnp.where(total == 0, 1, total)
+        mixed = product("...hgqk,...khd->...qhgd", weights.astype(v.dtype), v, preferred_element_type=wide)
+        return (mixed.reshape(*batch, queries, heads, v.shape[-1]).astype(v.dtype),)
+
+    def signature(self, *avals: ShapedArray) -> Signature:
+        q, k = avals[:2]
+        batch = tuple(range(q.ndim - 3))
+        query = (*batch, None, "heads", None)
+        key = (*batch, None, "heads" if k.shape[-2] > 1 else None, None)
+        masks = [(*batch, None)] * self.segmented + [batch] * self.padded
+        return Signature([query, key, key, *masks], [query])
+
+    def fold(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays:
+        size = args[mapped.index(True)].shape[0]
+        return apply(
+            self, *(x if m else lax.broadcast(x, (size,)) for x, m in zip(args, mapped, strict=True))
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class CudnnAttention(Attention):
+    """cuDNN in the place of a kernel, which gives it forward mode, `vmap` and safety for arrays on a CPU."""
+
+    provider = "cudnn"
+
+    repeatable: bool
+
+    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+        q, k, v = avals[:3]
+        (queries, _, dim), keys = q.shape[-3:], k.shape[-3]
+        if self.segmented or self.padded:
+            needs = "inputs without segment_ids or kv_lengths"
+        elif q.dtype not in (jnp.bfloat16, jnp.float16):
+            needs = "bfloat16 or float16"
+        elif dim % 8 or dim > 128 or v.shape[-1] != dim:
+            needs = "one head size, a multiple of 8 up to 128"
+        elif min(queries, keys) < 64 or q.size == 0:
+            needs = "at least 64 queries and keys"
+        elif self.is_causal and queries != keys:
+            needs = "as many queries as keys to line up a causal mask"
+        elif self.window is not None and not self.is_causal:
+            needs = "a window to be causal"
+        elif jax.default_backend() != "gpu" or target.capability < (8, 0):
+            needs = "a GPU of sm_80 or later to be present"
+        else:
+            return None
+        return f"it has no kernel yet, and cuDNN needs {needs}"
+
+    def _cudnn(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        # With its residual this is the very call that the backward pass repeats, so XLA makes it once.
+        mixed, _ = jax.nn.dot_product_attention(
+            *(x.reshape(-1, *x.shape[-3:]) for x in (q, k, v)),
+            scale=self.scale,
+            is_causal=self.is_causal,
+            local_window_size=(self.window - 1, 0) if self.window and self.window < k.shape[-3] else None,
+            implementation="cudnn",
+            return_residual=True,
+        )
+        return mixed.reshape(q.shape)
+
+    def kernel(self, *args: jax.Array) -> Arrays:
+        return (self._cudnn(*args),)
+
+    def backward(
+        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[jax.Array | None]:
+        gradients = apply(CudnnAttentionBackward(self), *args, *cotangents)
+        return (*gradients, *(None for _ in args[3:]))
+
+
+@dataclasses.dataclass(frozen=True)
+class CudnnAttentionBackward(Op):
+    """From the arguments of `forward` and its output's cotangent, the gradients of `q`, `k` and `v`."""
+
+    name = "attention_backward"
+    provider = "cudnn"
+
+    forward: CudnnAttention
+
+    def plain(self, *args: jax.Array) -> Arrays:
+        return jax.vjp(lambda *qkv: self.forward.plain(*qkv, *args[3:-1]), *args[:3])[1](args[-1:])
+
+    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+        unordered = "it has no kernel yet, and cuDNN's is repeatable only under ops.repeatable.compile_for"
+        return self.forward.obstacle(target, *avals) or (None if self.forward.repeatable else unordered)
+
+    def kernel(self, *args: jax.Array) -> Arrays:
+        return jax.vjp(self.forward.kernel, *args[:3])[1](args[-1:])
+
+    def signature(self, *avals: ShapedArray) -> Signature:
+        inputs, outputs = self.forward.signature(*avals)
+        return Signature([*inputs, *outputs], inputs[:3])
+
+
+def _check(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
+    got = f"got q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}"
+    if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (q, k, v)):
+        raise TypeError(f"q, k and v must be floats; got {q.dtype}, {k.dtype} and {v.dtype}. Cast them.")
+    if min(q.ndim, k.ndim) < 3 or q.shape[:-3] != k.shape[:-3] or k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(
+            "q, k and v must be [batch, seq, heads, dim] with one batch size, "
+            f"and k and v alike in seq and heads; {got}."
+        )
+    if q.shape[-1] != k.shape[-1]:
+        raise ValueError(f"q and k must have heads of one size; {got}.")
+    if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
+        raise ValueError(
+            f"q's number of heads must be a multiple of k's, as [batch, seq, heads, dim]; {got}."
+        )
+
+
+def _check_mask(name: str, mask: jax.Array, shape: tuple[int, ...], axes: str) -> None:
+    if mask.shape != shape or not jnp.issubdtype(mask.dtype, jnp.integer):
+        raise ValueError(
+            f"{name} must be integers of shape {axes} = {list(shape)}; got {mask.dtype}{list(mask.shape)}."
+        )
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "is_causal", "window"))
+def attention(
+    q: Float[Array, "*batch queries heads dim"],
+    k: Float[Array, "*batch keys kv_heads dim"],
+    v: Float[Array, "*batch keys kv_heads v_dim"],
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    segment_ids: Integer[Array, "*batch keys"] | None = None,
+    kv_lengths: Integer[Array, "*batch"] | None = None,
+    window: int | None = None,
+) -> Float[Array, "*batch queries heads v_dim"]:
+    """`softmax(scale · q·kᵀ) · v` over the keys that each query sees, with sums in at least float32.
+
+    Query head `h` reads key head `h // (heads // kv_heads)`. The last query lines up with the last valid
+    key, as decoding needs; PyTorch and `jax.nn` line up the first with the first. A query that sees no key
+    gives 0, and NaN in a key or value that no query sees goes nowhere.
+
+    >>> v = jnp.array([1.0, 2.0, 3.0]).reshape(1, 3, 1, 1)
+    >>> attention(jnp.zeros((1, 1, 1, 1)), v, v, is_causal=True).item()
+    2.0
+
+    Args:
+      scale: a Python number, by default `1 / sqrt(dim)`.
+      is_causal: a query sees no later key.
+      segment_ids: a query sees only keys with its own id. It needs as many queries as keys.
+      kv_lengths: how many keys of each row are valid, from the first.
+      window: a query sees only keys fewer than `window` places away, so 1 is its own alone.
+    """
+    _check(q, k, v)
+    if window is not None and not (isinstance(window, numbers.Integral) and window >= 1):
+        raise ValueError(f"window counts the query's own position, so it must be at least 1; got {window!r}.")
+    if segment_ids is not None:
+        if q.shape[-3] != k.shape[-3]:
+            raise ValueError(
+                f"segment_ids needs as many queries as keys; got {q.shape[-3]} and {k.shape[-3]}."
+            )
+        _check_mask("segment_ids", segment_ids, k.shape[:-2], "[batch, seq]")
+    if kv_lengths is not None:
+        _check_mask("kv_lengths", kv_lengths, k.shape[:-3], "[batch]")
+
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
+    options = (scale, is_causal, window, segment_ids is not None, kv_lengths is not None)
+    if routing.current_request().setting == "auto":
+        op = CudnnAttention(*options, repeatable.is_promised())
+    else:
+        op = Attention(*options)
+    dtype = jnp.result_type(q, k, v)
+    masks = (mask for mask in (segment_ids, kv_lengths) if mask is not None)
+    return apply(op, q.astype(dtype), k.astype(dtype), v.astype(dtype), *masks)[0]
