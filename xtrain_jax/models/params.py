@@ -1,0 +1,75 @@
+"""The transformer's weights. A matrix is `[in, out]`, and a table has a row for each token."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from xtrain_jax.models.config import ModelConfig
+
+INIT_SCALE = 0.02
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """`qkv` holds the query heads' columns, then the keys', then the values'; `gate_up` the gate's first."""
+
+    attention_norm: Float[Array, " width"]
+    qkv: Float[Array, "width (heads+2*kv_heads)*head_dim"]
+    qkv_bias: Float[Array, " (heads+2*kv_heads)*head_dim"] | None
+    q_norm: Float[Array, " head_dim"] | None
+    k_norm: Float[Array, " head_dim"] | None
+    out: Float[Array, "heads*head_dim width"]
+    mlp_norm: Float[Array, " width"]
+    gate_up: Float[Array, "width 2*mlp_width"]
+    down: Float[Array, "mlp_width width"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Params:
+    """`head` is None when it is tied to `embedding`."""
+
+    embedding: Float[Array, "vocab_size width"]
+    layers: tuple[Layer, ...]
+    final_norm: Float[Array, " width"]
+    head: Float[Array, "vocab_size width"] | None
+
+
+def init_params(config: ModelConfig, key: PRNGKeyArray, *, dtype: DTypeLike = jnp.float32) -> Params:
+    """Fresh weights: normal with a deviation of 0.02, norms at 1 and biases at 0.
+
+    The two matrices of a layer that write to the residual stream start `sqrt(2 · layers)` times smaller,
+    so that the stream's size does not grow with depth.
+    """
+    keys = iter(jax.random.split(key, 4 * config.layers + 2))
+    width, head_dim = config.width, config.head_dim
+    qkv_width = (config.heads + 2 * config.kv_heads) * head_dim
+    residual_scale = INIT_SCALE / math.sqrt(2 * config.layers)
+
+    def normal(rows: int, columns: int, scale: float = INIT_SCALE) -> jax.Array:
+        return (jax.random.normal(next(keys), (rows, columns), jnp.float32) * scale).astype(dtype)
+
+    def layer() -> Layer:
+        return Layer(
+            attention_norm=jnp.ones(width, dtype),
+            qkv=normal(width, qkv_width),
+            qkv_bias=jnp.zeros(qkv_width, dtype) if config.qkv_bias else None,
+            q_norm=jnp.ones(head_dim, dtype) if config.qk_norm else None,
+            k_norm=jnp.ones(head_dim, dtype) if config.qk_norm else None,
+            out=normal(config.heads * head_dim, width, residual_scale),
+            mlp_norm=jnp.ones(width, dtype),
+            gate_up=normal(width, 2 * config.mlp_width),
+            down=normal(config.mlp_width, width, residual_scale),
+        )
+
+    return Params(
+        embedding=normal(config.vocab_size, width),
+        layers=tuple(layer() for _ in range(config.layers)),
+        final_norm=jnp.ones(width, dtype),
+        head=None if config.tied_head else normal(config.vocab_size, width),
+    )
