@@ -1,21 +1,34 @@
 """Compiles cases in parallel processes, then checks and times them one process at a time."""
 
+import dataclasses
+import functools
 import importlib
 import multiprocessing
 import os
 import statistics
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.mosaic.gpu import profiler
 
 from benchmarks.case import Case
 
 ROUNDS = 3  # The card throttles on power, so contestants take turns and each gets its median.
 CALLS = 5
+
+
+@dataclasses.dataclass
+class Programs:
+    """All that a case runs, compiled, and the seconds that tracing and compiling took for each contestant."""
+
+    inputs: Callable
+    reference: Callable | None
+    contestants: dict = dataclasses.field(default_factory=dict)
+    seconds: dict = dataclasses.field(default_factory=dict)
 
 
 def load_suite(name: str):
@@ -27,27 +40,50 @@ def _arguments(case: Case, name: str):
     return lambda: tuple(prepare(*case.inputs()))
 
 
-def _compile(case: Case) -> dict:
-    """Each contestant's executable, with the seconds that tracing and compiling it took."""
-    compiled = {}
-    for name, function in case.contestants.items():
-        specs, start = jax.eval_shape(_arguments(case, name)), time.perf_counter()
-        lowered = jax.jit(function, donate_argnums=(0,) if case.chained else ()).lower(*specs)
-        compiled[name] = lowered.compile(case.compiler_options.get(name)), time.perf_counter() - start
-    return compiled
-
-
-@jax.jit
 def _relative_error(got, want):
     wide = jnp.promote_types(want.dtype, jnp.float32)
     got, want = got.astype(wide).ravel(), want.astype(wide).ravel()
     return jnp.linalg.norm(got - want) / jnp.maximum(jnp.linalg.norm(want), jnp.finfo(wide).tiny)
 
 
+@functools.cache
+def _error_program(*types):
+    return jax.jit(_relative_error).lower(*(jax.ShapeDtypeStruct(*one) for one in types)).compile()
+
+
+def _error_programs(got, want):
+    for pair in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        yield _error_program(*((x.shape, x.dtype) for x in pair)), pair
+
+
+def _ahead(function, *specs):
+    """Compiles a step of the set-up now, while other processes do too. Wide trees are quicker eagerly."""
+    if len(jax.tree.leaves((specs, jax.eval_shape(function, *specs)))) > 32:
+        return function
+    return jax.jit(function).lower(*specs).compile()
+
+
+def _compile(case: Case) -> Programs:
+    shared = jax.eval_shape(case.inputs)
+    programs = Programs(_ahead(case.inputs), case.reference and _ahead(case.reference, *shared))
+    want = case.reference and jax.eval_shape(case.reference, *shared)
+    for name in sorted(case.contestants, key=lambda name: name == "ours"):
+        specs, start = jax.eval_shape(_arguments(case, name)), time.perf_counter()
+        lowered = jax.jit(case.contestants[name], donate_argnums=(0,) if case.chained else ()).lower(*specs)
+        programs.contestants[name] = lowered.compile(case.compiler_options.get(name))
+        programs.seconds[name] = round(time.perf_counter() - start, 1)
+        got = jax.eval_shape(case.compare.get(name, lambda output: output), lowered.out_info)
+        want = got if want is None else want
+        list(_error_programs(got, want))
+    return programs
+
+
 def _kernel_times(executable, args) -> list[tuple[str, float]]:
     """Each kernel's name and median time in µs."""
     _, runs = profiler.Cupti(finalize=False).measure(executable, aggregate=False, iterations=CALLS)(*args)
-    return [(calls[0][0], statistics.median(ms for _, ms in calls) * 1e3) for calls in zip(*runs, strict=True)]
+    return [
+        (calls[0][0], statistics.median(ms for _, ms in calls) * 1e3) for calls in zip(*runs, strict=True)
+    ]
 
 
 def _wall_time(executable, args: list) -> float:
@@ -60,25 +96,28 @@ def _wall_time(executable, args: list) -> float:
     return (time.perf_counter() - start) / (2 * CALLS) * 1e6
 
 
-def _measure(case: Case, compiled: dict) -> dict:
-    shared = case.inputs()
-    want = jax.jit(case.reference)(*shared) if case.reference else None
+def _check(case: Case, programs: Programs) -> tuple[dict, dict]:
+    """Each contestant's largest error, and the arguments to time it on."""
+    shared = programs.inputs()
+    want = programs.reference and programs.reference(*shared)
     errors, arguments = {}, {}
-    for name in sorted(compiled, key=lambda name: name == "ours"):
+    for name, executable in programs.contestants.items():
         args = list(case.prepare.get(name, lambda *args: args)(*shared))
         if case.chained:
-            args[0] = jax.tree.map(jnp.copy, args[0])
-        output = compiled[name][0](*args)
+            args[0] = jax.device_put(args[0], may_alias=False)
+        output = executable(*args)
         got = case.compare.get(name, lambda output: output)(output)
-        want = jax.tree.map(jnp.copy, got) if want is None else want
-        pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
-        errors[name] = max((float(_relative_error(*pair)) for pair in pairs), key=lambda e: (e != e, e))
+        want = got if want is None else want
+        errors[name] = float(np.max([program(*pair) for program, pair in _error_programs(got, want)]))
         arguments[name] = [output, *args[1:]] if case.chained else args
-    del shared, want, got, output, pairs
+    return errors, arguments
 
-    samples, kernels = {name: [] for name in compiled}, {}
+
+def _measure(case: Case, programs: Programs) -> dict:
+    errors, arguments = _check(case, programs)
+    samples, kernels = {name: [] for name in errors}, {}
     for _ in range(ROUNDS):
-        for name, (executable, _) in compiled.items():
+        for name, executable in programs.contestants.items():
             if case.chained:
                 samples[name].append(_wall_time(executable, arguments[name]))
             else:
@@ -88,8 +127,11 @@ def _measure(case: Case, compiled: dict) -> dict:
         "correct": all(error <= case.tolerance for error in errors.values()),
         "error": {name: float(f"{error:.2g}") for name, error in errors.items()},
         "us": {name: round(statistics.median(times) / case.repeats, 2) for name, times in samples.items()},
-        "compile_s": {name: round(seconds, 1) for name, (_, seconds) in compiled.items()},
-        "profile": {name: [(kernel[:60], round(us, 1)) for kernel, us in times[:12]] for name, times in kernels.items()},
+        "compile_s": programs.seconds,
+        "profile": {
+            name: [(kernel[:60], round(us, 1)) for kernel, us in times[:12]]
+            for name, times in kernels.items()
+        },
     }
 
 
@@ -106,22 +148,14 @@ def _attempt(stage, case: Case, *args):
         return {"correct": False, "failure": traceback.format_exc()[-1500:]}
 
 
-def _warm_up(case: Case) -> dict:
-    """Compiles the contestants, and by running them once, the small programs around them."""
-    compiled = _compile(case)
-    if not case.chained and case.bytes < 2**28:
-        case.inputs()
-    return compiled
-
-
 def _worker(suites, match, indices, channel) -> None:
     cases = _cases(suites, match)
-    compiled = {i: _attempt(_warm_up, cases[i][1]) for i in indices}
+    compiled = {i: _attempt(_compile, cases[i][1]) for i in indices}
     channel.send("compiled")
     channel.recv()
     for i in indices:
         suite, case = cases[i]
-        result = compiled[i] if "failure" in compiled[i] else _attempt(_measure, case, compiled[i])
+        result = compiled[i] if isinstance(compiled[i], dict) else _attempt(_measure, case, compiled[i])
         facts = dict(suite=suite, group=case.group, name=case.name, flops=case.flops, bytes=case.bytes)
         channel.send((i, facts | result))
 
@@ -154,4 +188,12 @@ def run(suites: Sequence[str], *, match: str = "", workers: int, patience: float
         process.kill()  # frees its device memory for the next
         process.join()
         for i in sorted(missing):
-            yield i, dict(suite=cases[i][0], name=cases[i][1].name, correct=False, failure="its process died or hung")
+            yield (
+                i,
+                dict(
+                    suite=cases[i][0],
+                    name=cases[i][1].name,
+                    correct=False,
+                    failure="its process died or hung",
+                ),
+            )

@@ -57,3 +57,8 @@ def read_only(transforms: tuple[Any, ...] = ()) -> plgpu.RefType:
     """The type of a ref that inline code only reads, which JAX 0.12 must be told and 0.11 cannot be."""
     options = {"write": False} if hasattr(plgpu.RefType, "write") else {}
     return plgpu.RefType(transforms, **options)
+
+
+def statement(instruction: str) -> None:
+    """An instruction with no operands, which stays where it is put."""
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), [], instruction, "", has_side_effects=True)

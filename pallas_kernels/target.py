@@ -55,13 +55,24 @@ def current() -> Target:
     return detect() or H100
 
 
-def launch(body: Callable[..., None], *, name: str, auto_barriers: bool = True, **options: Any) -> Any:
+def launch(
+    body: Callable[..., None],
+    *,
+    name: str,
+    auto_barriers: bool = True,
+    approx_math: bool = False,
+    **options: Any,
+) -> Any:
     """`plgpu.kernel` for the current target, interpreted with race detection if that is the interpreter.
 
     Lane semantics take layouts as written. They skip layout inference, which is most of the lowering time.
     """
     params = plgpu.CompilerParams(
-        lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=not auto_barriers
+        lowering_semantics=plgpu.LoweringSemantics.Lane,
+        unsafe_no_auto_barriers=not auto_barriers,
+        approx_math=approx_math,
     )
-    interpret = plgpu.InterpretGPUParams(detect_races=True) if current().interpreted else None
+    # The race detector resets every device's clocks when one device ends a block, so it suits one device only.
+    alone = jax.sharding.get_abstract_mesh().size <= 1
+    interpret = plgpu.InterpretGPUParams(detect_races=alone) if current().interpreted else None
     return plgpu.kernel(body, kernel_name=name, compiler_params=params, interpret=interpret, **options)

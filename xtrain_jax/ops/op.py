@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Hashable, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import jax
 from jax.experimental.hijax import ShapedArray
@@ -38,6 +38,9 @@ class Op(abc.ABC):
     """
 
     name: ClassVar[str]
+    provider: ClassVar[Literal["pallas", "cudnn"]] = "pallas"  # whose code `kernel` launches
+    # Whether the XLA route too takes `backward`, because JAX's derivative of `plain` breaks the contract.
+    own_backward: ClassVar[bool] = False
 
     @abc.abstractmethod
     def plain(self, *args: jax.Array) -> Arrays:
@@ -55,9 +58,9 @@ class Op(abc.ABC):
         """The same function as `plain`, on Pallas."""
         raise NotImplementedError(self.name)
 
-    def signature(self, *avals: ShapedArray) -> Signature:
-        """Which axes the kernel may be given in pieces."""
-        raise NotImplementedError(self.name)
+    def signature(self, *avals: ShapedArray) -> Signature | None:
+        """Which axes may be given in pieces. Only an op with no kernel may leave that to JAX, with None."""
+        return None
 
     def backward(
         self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]

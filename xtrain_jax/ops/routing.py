@@ -19,7 +19,7 @@ _setting = jax.make_user_context("auto")
 def implementation(setting: Setting) -> contextlib.AbstractContextManager[None]:
     """Sets how the ops that are traced inside the `with` block run.
 
-    - `"auto"`, the default: our kernel where the GPU and the inputs suit it, else XLA.
+    - `"auto"`, the default: our kernel where the GPU and the inputs suit it, else XLA or cuDNN.
     - `"pallas"`: the kernel, or an error that says why there is none.
     - `"interpret"`: likewise, but in Pallas's interpreter, with race detection. It needs no GPU.
     - `"xla"`: the plain-JAX form.
@@ -39,7 +39,7 @@ class Request(NamedTuple):
 
 
 class Route(NamedTuple):
-    name: Literal["pallas", "xla", "interpret"]
+    name: Literal["pallas", "cudnn", "xla", "interpret"]
     reason: str
 
 
@@ -78,4 +78,4 @@ def choose(op: Op, request: Request, avals: Sequence[ShapedArray]) -> Route:
         return Route(setting, asked)
     if reason := obstacle or op.drawback(*avals):
         return Route("xla", reason)
-    return Route("pallas", f"it has a kernel for {target}")
+    return Route(op.provider, f"it has a kernel for {target}")

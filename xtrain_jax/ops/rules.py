@@ -35,9 +35,8 @@ def _apply(request: Request, op: Op, /, *args: jax.Array) -> Arrays:
     def bind(*args: jax.Array) -> Arrays:
         return Call(op, request, route, tuple(map(jax.typeof, args)))(*args)
 
-    if route.name == "xla":
-        return bind(*args) if explaining.value else op.plain(*args)
-    return on_shards(bind, lambda: op.signature(*avals), args)
+    plain = route.name == "xla" and not (op.own_backward or explaining.value)
+    return on_shards(op.plain if plain else bind, lambda: op.signature(*avals), args)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -53,7 +52,9 @@ def _kernel(op: Op, target: targets.Target, *args: jax.Array) -> Arrays:
     # Pallas types its outputs as replicated, which under `shard_map` would multiply their gradients.
     varying = jax.typeof(args[0]).manual_axis_type.varying
     missing = (tuple(sorted(varying - jax.typeof(y).manual_axis_type.varying)) for y in outputs)
-    return tuple(lax.pcast(y, axes, to="varying") if axes else y for y, axes in zip(outputs, missing, strict=True))
+    return tuple(
+        lax.pcast(y, axes, to="varying") if axes else y for y, axes in zip(outputs, missing, strict=True)
+    )
 
 
 class Call(hijax.HiPrim):
@@ -99,12 +100,11 @@ class Call(hijax.HiPrim):
     def _loop(self, args: Arrays, mapped: Sequence[bool]) -> Arrays:
         """The op on each slice of the `mapped` arguments in turn."""
 
-        def signature() -> Signature:
-            inputs, outputs = self.op.signature(*self.in_avals)
-            batch = object()
-            return Signature(
-                [(batch, *axes) if m else axes for axes, m in zip(inputs, mapped, strict=True)],
-                [(batch, *axes) for axes in outputs],
+        def signature() -> Signature | None:
+            names, batch = self.op.signature(*self.in_avals), object()
+            return names and Signature(
+                [(batch, *axes) if m else axes for axes, m in zip(names.inputs, mapped, strict=True)],
+                [(batch, *axes) for axes in names.outputs],
             )
 
         def loop(*args: jax.Array) -> Arrays:
@@ -152,7 +152,9 @@ class Tangent(hijax.HiPrim):
                 accumulator.accum(gradient)
 
     def jvp(self, primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
-        tangents = jax.tree.map(hijax.instantiate_zeros, tangents, is_leaf=lambda t: isinstance(t, hijax.Zero))
+        tangents = jax.tree.map(
+            hijax.instantiate_zeros, tangents, is_leaf=lambda t: isinstance(t, hijax.Zero)
+        )
         return jax.jvp(self.expand, primals, tangents)
 
     lin, linearized = hijax.linearize_from_jvp

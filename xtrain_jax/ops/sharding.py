@@ -50,15 +50,17 @@ def _vary_alike(args: Arrays) -> Arrays:
     )
 
 
-def on_shards(function: Callable[..., Arrays], signature: Callable[[], Signature], args: Arrays) -> Arrays:
+def on_shards(
+    function: Callable[..., Arrays], signature: Callable[[], Signature | None], args: Arrays
+) -> Arrays:
     """`function(*args)`, under `shard_map` over the Explicit axes of the arguments' mesh if it has any."""
     shardings = [jax.typeof(x).sharding for x in args]
     meshes = (jax.sharding.get_abstract_mesh(), *(sharding.mesh for sharding in shardings))
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
-    if mesh is None or not mesh.explicit_axes:
+    if mesh is None or not mesh.explicit_axes or (names := signature()) is None:
         return function(*_vary_alike(args))
 
-    inputs, outputs = names = signature()
+    inputs, outputs = names
     placement = _place(names, [sharding.spec for sharding in shardings])
 
     def spec(axes: Axes) -> jax.P:

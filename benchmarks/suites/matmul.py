@@ -1,0 +1,65 @@
+"""`xt.matmul` in bfloat16 against cuBLAS, on every product in the training steps of three models."""
+
+import functools
+import statistics
+
+import jax.numpy as jnp
+
+import xtrain_jax as xt
+from benchmarks.case import Case, Target, normal, speedup
+
+# Without this XLA may pick a Triton kernel of its own, and the peer would not be cuBLAS.
+CUBLAS = {"xla_gpu_enable_triton_gemm": False}
+
+# Tokens a step, and the [k, n] of each weight. The head is the embedding table, so it is stored [n, k].
+MODELS = {
+    "smol-135m": (32768, dict(qkv=(576, 960), out=(576, 576), gate_up=(576, 3072), down=(1536, 576), head=(576, 49152))),
+    "qwen3-0.6b": (16384, dict(qkv=(1024, 4096), out=(2048, 1024), gate_up=(1024, 6144), down=(3072, 1024), head=(1024, 151936))),
+    "llama-1b": (16384, dict(qkv=(2048, 3072), out=(2048, 2048), gate_up=(2048, 16384), down=(8192, 2048), head=(2048, 128256))),
+}  # fmt: skip
+
+
+def operands(m, k, n, transposed=(False, False), dtype=jnp.bfloat16):
+    shapes = (k, m) if transposed[0] else (m, k), (n, k) if transposed[1] else (k, n)
+    return normal(0, shapes[0], dtype), normal(1, shapes[1], dtype)
+
+
+def ours(transposed=(False, False), **options):
+    return lambda a, b: xt.matmul(a, b, transpose_a=transposed[0], transpose_b=transposed[1], **options)
+
+
+def plain(transposed=(False, False), **options):
+    return lambda a, b: jnp.matmul(a.T if transposed[0] else a, b.T if transposed[1] else b, **options)
+
+
+def products():
+    """The name, `(m, k, n)` and transposes of each forward product and its two gradients."""
+    for model, (tokens, weights) in MODELS.items():
+        for weight, (k, n) in weights.items():
+            head = weight == "head"
+            yield f"{model} {weight} forward", (tokens, k, n), (False, head)
+            yield f"{model} {weight} dA", (tokens, n, k), (False, not head)
+            yield f"{model} {weight} dB", (n, tokens, k) if head else (k, tokens, n), (True, False)
+
+
+def cases():
+    for name, (m, k, n), transposed in products():
+        yield Case(
+            f"{name} {m}×{k}×{n}",
+            functools.partial(operands, m, k, n, transposed),
+            {"ours": ours(transposed), "cuBLAS": plain(transposed)},
+            compiler_options={"cuBLAS": CUBLAS},
+            tolerance=4e-3,  # one rounding to bfloat16 on each side
+            flops=2 * m * k * n,
+            group="bfloat16 products of three models",
+        )
+
+
+TARGETS = [
+    Target(
+        "bfloat16 model products over cuBLAS, geometric mean",
+        1.0,
+        lambda rows, _: statistics.geometric_mean(map(speedup, rows)),
+    ),
+    Target("bfloat16 model products over cuBLAS, worst shape", 0.9, lambda rows, _: min(map(speedup, rows))),
+]

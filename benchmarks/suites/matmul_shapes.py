@@ -1,0 +1,76 @@
+"""`xt.matmul` in bfloat16 against XLA on awkward shapes: odd rows, few rows, and shapes drawn at random."""
+
+import functools
+import statistics
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.case import Case, Target, normal, speedup
+from benchmarks.suites.matmul import operands, ours, plain
+
+ODD, SKINNY, RANDOM = "Rows that TMA refuses", "Skinny products", "Random shapes, forward and backward"
+SEED = 2027
+
+
+def random_shapes(seed):
+    """40 shapes, half with sides uniform in 1 to 16384 and half log-uniform, in the two dtypes by turns."""
+    random = np.random.default_rng(seed)
+    sides = [*random.integers(1, 16385, (20, 3)), *np.rint(2 ** random.uniform(0, 14, (20, 3)))]
+    return [(*map(int, shape), (jnp.bfloat16, jnp.float32)[i % 2]) for i, shape in enumerate(sides)]
+
+
+def with_backward(product):
+    def run(a, b, cotangent):
+        out, pull = jax.vjp(product, a, b)
+        return out, pull(cotangent)
+
+    return run
+
+
+def _case(group, m, k, n, dtype, backward=False):
+    def inputs():
+        return *operands(m, k, n, dtype=dtype), *[normal(2, (m, n), dtype)] * backward
+
+    wrap = with_backward if backward else lambda product: product
+    single = dtype == jnp.float32
+    return Case(
+        f"{dtype.__name__} {m}×{k}×{n}",
+        inputs,
+        {"ours": wrap(ours()), "XLA": wrap(plain(precision="highest" if single else None))},
+        tolerance=1e-5 if single else 4e-3,
+        flops=0 if group == SKINNY else 2 * m * k * n * (1 + 2 * backward),
+        bytes=(group == SKINNY) * k * n * jnp.dtype(dtype).itemsize,
+        group=group,
+    )
+
+
+def cases(seed=SEED):
+    for shape in (4097, 4095, 4099), (8192, 768, 50257):
+        yield _case(ODD, *shape, jnp.bfloat16)
+    for dtype in jnp.bfloat16, jnp.float32:
+        for shape in (1, 8192, 28672), (16, 14336, 4096), (64, 4096, 32768), (8, 4096, 50257):
+            yield _case(SKINNY, *shape, dtype)
+    for shape in random_shapes(seed):
+        yield _case(RANDOM, *shape, backward=True)
+
+
+def _named(shape, rows, _):
+    return next(speedup(row) for row in rows if shape in row["name"])
+
+
+def _random(rows, longer_than=0):
+    return [speedup(row) for row in rows if row["group"] == RANDOM and max(row["us"].values()) > longer_than]
+
+
+TARGETS = [
+    Target("bfloat16 4097×4095×4099 over XLA", 3, functools.partial(_named, "4097×4095×4099")),
+    Target("bfloat16 8192×768×50257 over XLA", 2, functools.partial(_named, "8192×768×50257")),
+    Target(
+        "40 random shapes over XLA, geometric mean",
+        1.2,
+        lambda rows, _: statistics.geometric_mean(_random(rows)),
+    ),
+    Target("40 random shapes over XLA, worst above 10 µs", 0.85, lambda rows, _: min(_random(rows, 10))),
+]

@@ -1,0 +1,167 @@
+"""Dense products on the main loop: 16-bit operands as they are, and float32 as sums of 16-bit parts."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+
+from pallas_kernels.blocks import Ref
+from pallas_kernels.gemm import parts, planning, tensor_core
+from pallas_kernels.gemm.epilogue import Store
+from pallas_kernels.gemm.loaders import PanelLoader, RegisterLoader, Side, TmaLoader
+from pallas_kernels.gemm.mainloop import MainLoop
+from pallas_kernels.gemm.planning import Costs
+from pallas_kernels.gemm.tiling import Problem, Tiling, tma_takes
+
+
+class Accuracy(enum.Enum):
+    """How float32 operands are multiplied."""
+
+    FLOAT32 = "three float16 products where a test on the device shows that to be safe, else as EXACT"
+    EXACT = "six bfloat16 products, which keep all 24 bits of each operand"
+    TF32 = "one product of operands rounded to 11 bits"
+    BF16_X3 = "three bfloat16 products, which keep 15 bits"
+    BF16 = "one product of operands rounded to bfloat16"
+
+
+class Operand(NamedTuple):
+    """`[batch, extent, k]` if `k_minor`, else `[batch, k, extent]`. A batch of 1 is broadcast."""
+
+    array: jax.Array
+    k_minor: bool
+
+    @property
+    def k_axis(self) -> int:
+        return 2 if self.k_minor else 1
+
+    @property
+    def extent(self) -> int:
+        return self.array.shape[3 - self.k_axis]
+
+
+type Convert = Callable[[jax.Array], Sequence[jax.Array]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Product:
+    """`a·bᵀ`, each operand as the `counts` parts of dtype `element` that its `converts` gives."""
+
+    operands: tuple[Operand, Operand]
+    element: DTypeLike
+    counts: tuple[int, int]
+    converts: tuple[Convert, Convert]
+    out_dtype: DTypeLike
+    scales: tuple[jax.Array, jax.Array] | None = None
+
+    @property
+    def terms(self) -> list[tuple[int, int]]:
+        """The pairs of parts that matter, the smallest first so that the large do not swamp them."""
+        pairs = [(i, j) for i in range(self.counts[0]) for j in range(self.counts[1])]
+        return sorted((pair for pair in pairs if sum(pair) < max(self.counts)), key=sum, reverse=True)
+
+    @property
+    def problem(self) -> Problem:
+        a, b = self.operands
+        steps = pl.cdiv(a.array.shape[a.k_axis], tensor_core.panel_width(self.element))
+        return Problem(max(len(a.array), len(b.array)), a.extent, b.extent, steps)
+
+    @property
+    def promote(self) -> bool:
+        return len(self.terms) > 1 and self.out_dtype == jnp.float32
+
+    def plan(self, *, through_registers: bool = False) -> Tiling:
+        out_bytes = jnp.dtype(self.out_dtype).itemsize
+        costs = Costs(self.counts, len(self.terms), out_bytes, self.promote, through_registers)
+        return planning.choose(self.problem, costs)
+
+    def _loader(self, i: int, side: Side, tiling: Tiling) -> PanelLoader:
+        (array, k_minor), convert = self.operands[i], self.converts[i]
+        kind = (side, k_minor, self.element, self.counts[i])
+        if tiling.producers > 1:
+            return RegisterLoader(*kind, array, convert)
+        return TmaLoader(*kind, [_aligned(part) for part in convert(array)])
+
+    def run(self, tiling: Tiling) -> jax.Array:
+        a, b = self._loader(0, "m", tiling), self._loader(1, "n", tiling)
+
+        def multiply(acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
+            tiles = (
+                (a.tile(stages[0], i, member, tiling.members), b.tile(stages[1], j)) for i, j in self.terms
+            )
+            return tensor_core.multiply(acc, *tiles)
+
+        store = Store(self.out_dtype, tiling.splits, self.scales and tuple(map(_whole_tiles, self.scales)))
+        name = f"gemm_{jnp.dtype(self.element).name}_x{len(self.terms)}_{tiling.m}x{tiling.n}"
+        return store.total(MainLoop(name, self.problem, tiling, [a, b], multiply, store, self.promote).run())
+
+
+def _padded(x: jax.Array, multiple: int) -> jax.Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % multiple)])
+
+
+def _aligned(x: jax.Array) -> jax.Array:
+    return x if tma_takes(x) else _padded(x, tensor_core.panel_width(x.dtype))
+
+
+def _whole_tiles(scales: jax.Array) -> jax.Array:
+    return jnp.pad(scales, [(0, 0), (0, 512 + -scales.shape[-1] % 8)])
+
+
+def _as_they_are(a: Operand, b: Operand, out_dtype: DTypeLike) -> _Product:
+    return _Product((a, b), a.array.dtype, (1, 1), (lambda x: [x],) * 2, out_dtype)
+
+
+def _in_bfloat16(a: Operand, b: Operand, most: int, out_dtype: DTypeLike) -> _Product:
+    exact = {"bfloat16": 1, "float16": 2, "float32": 3}
+    i, j = (min(exact[x.array.dtype.name], most) for x in (a, b))
+    converts = (
+        functools.partial(parts.bfloat16_parts, count=i),
+        functools.partial(parts.bfloat16_parts, count=j),
+    )
+    return _Product((a, b), jnp.bfloat16, (i, j), converts, out_dtype)
+
+
+def _in_float16(a: Operand, b: Operand, rows: Sequence[parts.Rows]) -> _Product:
+    i, j = (
+        functools.partial(parts.float16_parts, rows=r, axis=x.k_axis)
+        for x, r in zip((a, b), rows, strict=True)
+    )
+    return _Product((a, b), jnp.float16, (2, 2), (i, j), jnp.float32, (rows[0].scale, rows[1].scale))
+
+
+def _in_tensorfloat32(a: Operand, b: Operand, out_dtype: DTypeLike) -> _Product:
+    """Tensor cores transpose only 16-bit tiles, so the pass that rounds the operands also turns them."""
+    i, j = (Operand(x.array if x.k_minor else x.array.mT, k_minor=True) for x in (a, b))
+    return _Product((i, j), jnp.float32, (1, 1), (lambda x: [parts.tensorfloat32(x)],) * 2, out_dtype)
+
+
+def matmul(a: Operand, b: Operand, out_dtype: DTypeLike, accuracy: Accuracy = Accuracy.FLOAT32) -> jax.Array:
+    """`[batch, m, n]` from operands of any shape but an empty one, in bfloat16, float16 or float32."""
+    dtypes = {a.array.dtype.name, b.array.dtype.name}
+    if dtypes in ({"bfloat16"}, {"float16"}):
+        product, ready = _as_they_are(a, b, out_dtype), tma_takes(a.array) and tma_takes(b.array)
+    else:
+        # A 16-bit result cannot show an operand's third part.
+        most = {Accuracy.BF16: 1, Accuracy.BF16_X3: 2}.get(accuracy, 3 if out_dtype == jnp.float32 else 2)
+        product, ready = _in_bfloat16(a, b, most, out_dtype), False
+
+    if not ready and planning.is_thin(product.problem):
+        return product.run(product.plan(through_registers=True))
+    if dtypes == {"float32"} and accuracy is Accuracy.TF32:
+        product = _in_tensorfloat32(a, b, out_dtype)
+    elif (
+        accuracy is Accuracy.FLOAT32 and product.counts == (3, 3) and planning.repays_survey(product.problem)
+    ):
+        rows = [parts.survey(x.array, x.k_axis) for x in (a, b)]
+        quick, exact = _in_float16(a, b, rows), product
+        return lax.cond(
+            parts.float16_is_safe(*rows), lambda: quick.run(quick.plan()), lambda: exact.run(exact.plan())
+        )
+    return product.run(product.plan())

@@ -1,0 +1,68 @@
+"""How a product is cut into tiles, and the rule that picks a cut from its shape."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+OUT_ROWS = 64
+
+
+def tma_takes(array: Any) -> bool:
+    """TMA addresses only rows that start at multiples of 16 bytes."""
+    return array.shape[-1] * jnp.dtype(array.dtype).itemsize % 16 == 0
+
+
+class Problem(NamedTuple):
+    """`batch` products of `[m, n]` outputs, each summed over `steps` k steps of one panel's width."""
+
+    batch: int
+    m: int
+    n: int
+    steps: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """
+    Attributes:
+      m, n: a block's output tile.
+      members: the consumer warpgroups that share a tile's rows.
+      teams: sets of `members` that take tiles in turn, so that one's epilogue hides behind another's products.
+      producers: the warpgroups that fill the stages. It divides `stages`.
+      cluster: the blocks, along m and n, that share their loads.
+      splits: the pieces that the reduction is cut into, to make more tiles.
+      band: how many clusters wide a band of tiles is.
+      out_slots: the panels of shared memory that each consumer's output passes through.
+    """
+
+    m: int
+    n: int
+    stages: int
+    members: int = 2
+    teams: int = 1
+    producers: int = 1
+    cluster: tuple[int, int] = (1, 1)
+    splits: int = 1
+    band: int = 8
+    out_slots: int = 2
+
+    @property
+    def consumers(self) -> int:
+        return self.members * self.teams
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster[0] * self.cluster[1]
+
+    def steps_per_split(self, problem: Problem) -> int:
+        return pl.cdiv(problem.steps, self.splits)
+
+    def grid(self, problem: Problem) -> tuple[int, int, int, int]:
+        """The jobs, one a cluster, by batch, split, row and column."""
+        rows, columns = (
+            pl.cdiv(problem.m, self.m * self.cluster[0]),
+            pl.cdiv(problem.n, self.n * self.cluster[1]),
+        )
+        return problem.batch, self.splits, rows, columns

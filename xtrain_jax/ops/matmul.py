@@ -1,0 +1,199 @@
+"""The matrix product."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.hijax import ShapedArray
+from jax.typing import ArrayLike, DTypeLike
+
+from pallas_kernels.gemm import dense, float64
+from pallas_kernels.target import Target
+from xtrain_jax.ops import precision as precisions
+from xtrain_jax.ops.op import Apply, Arrays, Op, Signature
+from xtrain_jax.ops.rules import apply
+
+KERNEL_DTYPES = ("bfloat16", "float16", "float32", "float64")
+TILE = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Matmul(Op):
+    """`a @ b` on arrays of rank 2 or more, with the last two axes of each swapped if `transposed` says so."""
+
+    name = "matmul"
+    transposed: tuple[bool, bool]
+    precision: precisions.Precision
+    dtype: jnp.dtype
+
+    def _sizes(self, a: Any, b: Any) -> tuple[tuple[int, ...], int, int, int]:
+        """The batch shape, m, k and n."""
+        m, k = a.shape[-2:][:: -1 if self.transposed[0] else 1]
+        return (
+            jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]),
+            m,
+            k,
+            b.shape[-2 if self.transposed[1] else -1],
+        )
+
+    def _is_float64(self, a: Any, b: Any) -> bool:
+        return jnp.float64 in (a.dtype, b.dtype, self.dtype)
+
+    def plain(self, a: jax.Array, b: jax.Array) -> Arrays:
+        a, b = (x.mT if transposed else x for x, transposed in zip((a, b), self.transposed, strict=True))
+        precision = self.precision
+        if precision is None and jnp.finfo(jnp.result_type(a, b, jnp.bfloat16)).bits > 16:
+            precision = lax.Precision.HIGHEST
+        with jax.numpy_rank_promotion("allow"):
+            return (jnp.matmul(a, b, precision=precision, preferred_element_type=self.dtype),)
+
+    def obstacle(self, target: Target, a: ShapedArray, b: ShapedArray) -> str | None:
+        if any(dtype.name not in KERNEL_DTYPES for dtype in (a.dtype, b.dtype, self.dtype)):
+            return f"the kernel takes only {', '.join(KERNEL_DTYPES)}"
+        if self.precision not in precisions.ACCURACY:
+            return f"the kernel does not have the algorithm {self.precision}"
+        if not target.is_hopper:
+            return f"the kernel needs Hopper (sm_90), and this GPU is {target}"
+        return None
+
+    def drawback(self, a: ShapedArray, b: ShapedArray) -> str | None:
+        _, m, k, n = self._sizes(a, b)
+        if self._is_float64(a, b):
+            return "cuBLAS has tensor cores for float64, and the kernel does not"
+        if sorted((m, k, n))[1] < TILE and max(a.size, b.size) < TILE**3 or max(m, k, n) < TILE:
+            return "the matrices are smaller than a tile"
+        return None
+
+    def kernel(self, a: jax.Array, b: jax.Array) -> Arrays:
+        batch, m, _, n = self._sizes(a, b)
+        if 0 in (a.size, b.size):
+            return (jnp.zeros((*batch, m, n), self.dtype),)
+        if math.prod(b.shape[:-2]) == 1 and not self.transposed[0]:
+            a = a.reshape(-1, a.shape[-1])  # One tall product has fewer ragged tiles than many short ones.
+
+        def stacked(x: jax.Array) -> jax.Array:
+            whole = x if math.prod(x.shape[:-2]) == 1 else jnp.broadcast_to(x, (*batch, *x.shape[-2:]))
+            return whole.reshape(-1, *x.shape[-2:])
+
+        operands = (
+            dense.Operand(stacked(a), not self.transposed[0]),
+            dense.Operand(stacked(b), self.transposed[1]),
+        )
+        if self._is_float64(a, b):
+            product = float64.matmul(*operands).astype(self.dtype)
+        else:
+            product = dense.matmul(*operands, self.dtype, precisions.ACCURACY[self.precision])
+        return (product.reshape(*batch, m, n),)
+
+    def signature(self, a: ShapedArray, b: ShapedArray) -> Signature:
+        batch = self._sizes(a, b)[0]
+
+        def axes(x: ShapedArray, matrix: str, transposed: bool) -> tuple[Any, ...]:
+            leading = (i if x.shape[i - 2] == batch[i] else None for i in range(2 - x.ndim, 0))
+            return (*leading, *(reversed(matrix) if transposed else matrix))
+
+        inputs = [axes(a, "mk", self.transposed[0]), axes(b, "kn", self.transposed[1])]
+        return Signature(inputs, [(*range(-len(batch), 0), "m", "n")])
+
+    def backward(
+        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[jax.Array | None]:
+        """dA = dC·Bᵀ and dB = Aᵀ·dC, each itself transposed if its operand is stored so."""
+        (a, b), (ta, tb), (dc,) = args, self.transposed, cotangents
+        factors = [((dc, False), (b, not tb)), ((a, not ta), (dc, False))]
+
+        def gradient(i: int) -> jax.Array:
+            (x, tx), (y, ty) = factors[i]
+            if self.transposed[i]:
+                (x, tx), (y, ty) = (y, not ty), (x, not tx)
+            return dataclasses.replace(self, transposed=(tx, ty))._summed_like(apply, x, y, args[i])
+
+        return [gradient(i) if wanted[i] else None for i in range(2)]
+
+    def _summed_like(self, apply: Apply, x: jax.Array, y: jax.Array, like: jax.Array) -> jax.Array:
+        """The product, summed over the batch axes that `like` was broadcast along, in `like`'s dtype."""
+        batch = self._sizes(x, y)[0]
+        own = (1,) * (len(batch) + 2 - like.ndim) + like.shape[:-2]
+        summed = [i for i, size in enumerate(batch) if own[i] != size]
+
+        def lengthened(z: jax.Array, k_minor: bool) -> jax.Array:
+            """Joins those axes to k, so that they are summed in the accumulator. Only `k_minor` costs a copy."""
+            z = jnp.broadcast_to(z, (*batch, *z.shape[-2:]))
+            k_axis = z.ndim - 1 if k_minor else z.ndim - 2
+            z = jnp.moveaxis(z, summed, range(k_axis - len(summed), k_axis))
+            return lax.collapse(z, k_axis - len(summed), k_axis + 1)
+
+        if summed:
+            x, y = lengthened(x, not self.transposed[0]), lengthened(y, self.transposed[1])
+        return apply(dataclasses.replace(self, dtype=like.dtype), x, y)[0].reshape(like.shape)
+
+    def fold(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays:
+        rank = max(x.ndim - m for x, m in zip(args, mapped, strict=True)) + 1
+        ranked = (
+            jnp.expand_dims(x, range(1, 1 + rank - x.ndim)) if m else x
+            for x, m in zip(args, mapped, strict=True)
+        )
+        return apply(self, *ranked)
+
+    def describe(self, *avals: Any) -> str:
+        return " @ ".join(Op.describe(self, x) + "ᵀ" * t for x, t in zip(avals, self.transposed, strict=True))
+
+
+def _check(op: Matmul, a: jax.Array, b: jax.Array, shown: str) -> None:
+    k_a, k_b = a.shape[-2 if op.transposed[0] else -1], b.shape[-1 if op.transposed[1] else -2]
+    if k_a != k_b:
+        raise ValueError(
+            f"matmul sums over {k_a} columns of a but {k_b} rows of b; got {shown}. "
+            "If an operand is stored transposed, say so with transpose_a or transpose_b."
+        )
+    if any(i != j and 1 not in (i, j) for i, j in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)):
+        raise ValueError(f"matmul needs the leading axes of a and b to be equal or 1; got {shown}.")
+
+
+@functools.partial(
+    jax.jit, static_argnames=("transpose_a", "transpose_b", "precision", "preferred_element_type")
+)
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+) -> jax.Array:
+    """The matrix product `a @ b`, with the shapes and dtypes of `jnp.matmul`.
+
+    Sums run in float32 or wider. Unlike in JAX on a GPU, float32 means float32 and not TF32, unless
+    `precision` or `jax.default_matmul_precision` asks for less.
+
+    Args:
+      transpose_a, transpose_b: multiply by `a.mT` or `b.mT`, without the copy that writing that would cost.
+      precision: for float32 operands. `"highest"` keeps all 24 bits, so that `x @ I` is exact;
+        `"tensorfloat32"` keeps 11.
+      preferred_element_type: the result's dtype, such as float32 for bfloat16 operands.
+
+    >>> matmul(jnp.ones((2, 3)), jnp.ones((4, 3)), transpose_b=True).shape
+    (2, 4)
+    """
+    a, b = jnp.asarray(a), jnp.asarray(b)
+    shown = f"a of shape {a.shape} and b of shape {b.shape}"
+    if 0 in (a.ndim, b.ndim):
+        raise ValueError(f"matmul needs vectors or matrices; got {shown}. Multiply by a scalar with `*`.")
+
+    promoted = jnp.result_type(a, b)
+    # The kernel takes floats of different widths as they are: the narrower needs fewer parts.
+    a, b = (x if x.dtype.name in KERNEL_DTYPES and not x.weak_type else x.astype(promoted) for x in (a, b))
+    dtype = jax.dtypes.canonicalize_dtype(preferred_element_type or promoted)
+    op = Matmul(
+        (transpose_a and a.ndim > 1, transpose_b and b.ndim > 1), precisions.resolve(precision), dtype
+    )
+
+    matrices = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    _check(op, *matrices, shown)
+    return apply(op, *matrices)[0].squeeze([axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])

@@ -1,0 +1,39 @@
+"""JAX's spellings of `precision=`, and what each asks of our float32 kernels."""
+
+import jax
+from jax import lax
+
+from pallas_kernels.gemm.dense import Accuracy
+
+type Precision = lax.Precision | lax.DotAlgorithmPreset | lax.DotAlgorithm | None
+
+_Preset = lax.DotAlgorithmPreset
+ACCURACY: dict[Precision, Accuracy] = {
+    None: Accuracy.FLOAT32,
+    lax.Precision.HIGHEST: Accuracy.EXACT,
+    lax.Precision.HIGH: Accuracy.TF32,
+    lax.Precision.DEFAULT: Accuracy.TF32,
+    _Preset.F32_F32_F32: Accuracy.EXACT,
+    _Preset.BF16_BF16_F32_X6: Accuracy.EXACT,
+    _Preset.BF16_BF16_F32_X3: Accuracy.BF16_X3,
+    _Preset.BF16_BF16_F32: Accuracy.BF16,
+    _Preset.TF32_TF32_F32: Accuracy.TF32,
+    _Preset.DEFAULT: Accuracy.TF32,
+}
+
+
+def resolve(precision: lax.PrecisionLike) -> Precision:
+    """One precision for both operands, or None if neither the caller nor JAX's default names any."""
+    if precision is None:
+        precision = jax.config.jax_default_matmul_precision
+    if precision is None or isinstance(precision, _Preset | lax.DotAlgorithm):
+        return precision
+    if isinstance(precision, str) and precision in _Preset.__members__:
+        return _Preset[precision]
+    try:
+        pair = precision if isinstance(precision, tuple | list) else (precision,)
+        return max(map(lax.Precision, pair), key=lambda one: one.value)
+    except ValueError:
+        raise ValueError(
+            f'precision must be None, "highest", "tensorfloat32" or another of JAX\'s spellings; got {precision!r}.'
+        ) from None
