@@ -1,0 +1,143 @@
+"""`x[rows] += values`, in place and in a fixed order. Memory bounds it.
+
+The additions are sorted by row, and the sorted list is cut into chunks of equal length whatever the rows
+are, so that skew cannot unbalance the work. A run is all the additions to one row. `_sum_chunks` finishes
+the runs that lie within one chunk, and `_join_chunks` those that cross from one to the next. Every value
+is read once, and every row that changes is read once, rounded once and written once.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import in_place, target
+from pallas_kernels.blocks import Ref
+from pallas_kernels.rows_add import indexed
+from pallas_kernels.rows_add.indexed import NOWHERE, Strips
+from pallas_kernels.rows_add.sort import sort_rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    blocks_per_core: int = 4
+    depth: int = 8  # rows whose loads a thread has in flight
+    join_threads: int = 64
+    join_depth: int = 16
+
+
+def rows_add(x: jax.Array, rows: jax.Array, values: jax.Array, tuning: Tuning = Tuning()) -> jax.Array:
+    """`x.at[rows].add(values)` for `x [size, width]`, int32 `rows [count]` and `values [count, width]`."""
+    keys, order = sort_rows(rows, len(x))
+    wide = jnp.result_type(x, values, jnp.float32)
+    strips = Strips.fit(x.shape[1], wide)
+    # One wave of blocks: more would only leave more runs to join.
+    chunks = max(target.current().cores * tuning.blocks_per_core // strips.count, 1) * strips.groups
+    length = pl.cdiv(len(rows), chunks * tuning.depth) * tuning.depth
+
+    x_gmem = in_place.new_ref(x)
+    heads, tails = _sum_chunks(x_gmem, keys, order, values, strips, length, wide, tuning)
+    if len(rows) > length:
+        _join_chunks(x_gmem, keys, heads, tails, length, tuning)
+    return jax.freeze(x_gmem)
+
+
+def _sum_chunks(
+    x_gmem: Ref,
+    keys: jax.Array,
+    order: jax.Array,
+    values: jax.Array,
+    strips: Strips,
+    length: int,
+    wide: Any,
+    tuning,
+) -> tuple[jax.Array, jax.Array]:
+    """Each group of threads walks one strip of one chunk. A run's sum starts from its row of `x`.
+
+    Returns two rows for each chunk. Its head is its part of a run that it finishes but did not start, if
+    there is one, and its tail is its part of its last run.
+    """
+    dropped, groups, chunks = x_gmem.shape[0], strips.groups, pl.cdiv(len(keys), length)
+    depth = tuning.depth
+
+    def body(keys_gmem: Ref, order_gmem: Ref, values_gmem: Ref, heads_gmem: Ref, tails_gmem: Ref) -> None:
+        block, strip = strips.locate()
+        chunk = block * groups + strips.iota(groups)
+
+        def keys_at(position: jax.Array) -> jax.Array:
+            return indexed.take(keys_gmem, position, strips.per_row, fill=dropped)
+
+        def repeat(per_group: jax.Array) -> jax.Array:
+            return jnp.concatenate([per_group] * depth)
+
+        inherited = repeat(keys_at(chunk * length - 1))
+
+        def step(i: jax.Array, total: jax.Array) -> jax.Array:
+            around = jnp.concatenate([chunk * length + i * depth + row for row in range(-1, depth + 1)])
+            nearby = keys_at(around)
+            previous, key, following = (nearby[row * groups : (row + depth) * groups] for row in range(3))
+            source = indexed.take(order_gmem, around[groups:-groups], strips.per_row, fill=NOWHERE)
+            starts, ends = key != previous, key != following
+
+            terms = strips.load(values_gmem, jnp.where(key == dropped, NOWHERE, source), strip)
+            old = strips.load(x_gmem, jnp.where(starts, key, NOWHERE), strip)
+            totals = []
+            for at in (slice(row * groups, (row + 1) * groups) for row in range(depth)):
+                total = jnp.where(strips.spread(starts[at]), old[at].astype(wide), total) + terms[at].astype(
+                    wide
+                )
+                totals.append(total)
+
+            sums, whole = jnp.concatenate(totals), key != inherited
+            strips.store(x_gmem, jnp.where(ends & whole, key, NOWHERE), strip, sums.astype(x_gmem.dtype))
+            strips.store(heads_gmem, jnp.where(ends & ~whole, repeat(chunk), NOWHERE), strip, sums)
+            return total
+
+        zeros = plgpu.layout_cast(jnp.zeros((groups, strips.columns), wide), strips.layout)
+        strips.store(tails_gmem, chunk, strip, lax.fori_loop(0, jnp.int32(length // depth), step, zeros))
+
+    out_type = [jax.ShapeDtypeStruct((chunks, strips.width), wide)] * 2
+    return strips.launch(body, pl.cdiv(chunks, groups), name="rows_add", out_type=out_type)(
+        keys, order, values
+    )
+
+
+def _join_chunks(
+    x_gmem: Ref, keys: jax.Array, heads: jax.Array, tails: jax.Array, length: int, tuning
+) -> None:
+    """For each chunk with a head, adds to that the tails of the chunks that its run came through."""
+    dropped, strips = x_gmem.shape[0], Strips.fit(x_gmem.shape[1], heads.dtype, tuning.join_threads)
+    reach = tuning.join_depth * strips.groups
+
+    def body(keys_gmem: Ref, heads_gmem: Ref, tails_gmem: Ref) -> None:
+        previous, strip = strips.locate()
+        chunk = previous + 1
+
+        def key_at(position: jax.Array) -> jax.Array:
+            inside = jnp.clip(position, 0, len(keys) - 1)
+            return jnp.where(inside == position, keys_gmem[inside], dropped)
+
+        before, key, after = (key_at(chunk * length + offset) for offset in (-1, 0, length))
+
+        def add_tails(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            end, total = carry
+            earlier = end - 1 - strips.iota(reach)
+            last_key = indexed.take(keys_gmem, (earlier + 1) * length - 1, strips.per_row, fill=dropped)
+            parts = strips.load(tails_gmem, jnp.where(last_key == key, earlier, NOWHERE), strip)
+            for row in range(0, reach, strips.groups):
+                total += parts[row : row + strips.groups]
+            return end - reach, total
+
+        @pl.when((before == key) & (key != after) & (key != dropped))
+        def join() -> None:
+            first_group = strips.iota(strips.groups) == 0
+            head = strips.load(heads_gmem, jnp.where(first_group, chunk, NOWHERE), strip)
+            _, totals = lax.while_loop(lambda c: key_at(c[0] * length - 1) == key, add_tails, (chunk, head))
+            total = plgpu.layout_cast(lax.broadcast_in_dim(totals.sum(0), totals.shape, (1,)), strips.layout)
+            strips.store(x_gmem, jnp.where(first_group, key, NOWHERE), strip, total.astype(x_gmem.dtype))
+
+    strips.launch(body, len(heads) - 1, name="rows_add_join")(keys, heads, tails)

@@ -1,0 +1,199 @@
+"""Loads and stores at indices that are held in registers. An index out of range touches no memory.
+
+The interpreter cannot run inline Mosaic, so there rows move one at a time, and it sees any race on them.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, vector
+
+from pallas_kernels import blocks, ptx, target
+from pallas_kernels.blocks import Layout, Ref
+
+NOWHERE = -1
+
+
+def resolve(rows: jax.Array, size: int) -> jax.Array:
+    """`rows` with the negative ones counted from the end, and `size` for each that is out of range."""
+    rows = jnp.where(rows < 0, rows + size, rows)
+    return jnp.where(rows < 0, size, jnp.minimum(rows, size))
+
+
+def take(ref: Ref, index: jax.Array, layout: Layout, fill: int) -> jax.Array:
+    """`ref[index]` of a 1-D ref of integers, and `fill` outside it. `layout` has no vectors."""
+    if target.current().interpreted:
+        return ref[...].at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+
+    @plgpu.inline_mgpu(
+        arg_types=(ptx.read_only(), layout),
+        return_type=plgpu.ShapeDtypeStruct(index.shape, ref.dtype, layout),
+    )
+    def read(_: Any, memref: ir.Value, index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        kind = ir.VectorType.get((1,), ir.MemRefType(memref.type).element_type)
+        loaded = [
+            arith.select(inside, ptx.load(kind, address, inside), mgpu.c(fill, kind))
+            for address, inside in _row_addresses(memref, index)
+        ]
+        return _assemble(loaded, index.shape, layout, ref.dtype)
+
+    return read(ref, index)
+
+
+def put(ref: Ref, index: jax.Array, values: jax.Array, layout: Layout) -> None:
+    """`ref[index] = values` of a 1-D ref. `layout` has no vectors."""
+    if target.current().interpreted:
+        _each_row(ref, index, values, lambda row, value: blocks.store(ref, (row,), value[None], layout))
+        return
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
+    def write(_: Any, memref: ir.Value, index: mgpu.FragmentedArray, values: mgpu.FragmentedArray) -> None:
+        for value, place in zip(values.registers.flat, _row_addresses(memref, index), strict=True):
+            ptx.store(value, *place)
+
+    write(ref, index, values)
+
+
+@dataclasses.dataclass(frozen=True)
+class Strips:
+    """Cuts rows of `width` into strips, of which `threads` threads hold `vector` elements each.
+
+    Narrow strips leave room for several groups of threads in a warpgroup. Row `r` of a block then belongs
+    to group `r % groups`.
+    """
+
+    width: int
+    threads: int
+    vector: int
+
+    @classmethod
+    def fit(cls, width: int, dtype: Any, most_threads: int = blocks.THREADS) -> Self:
+        """The widest aligned vectors of `dtype`, and the widest strips that leave the fewest threads idle."""
+        length = math.gcd(width, 16 // jnp.dtype(dtype).itemsize)
+        vectors = width // length
+        fitting = (threads for threads in (128, 64, 32) if threads <= most_threads)
+        threads = min(fitting, key=lambda threads: -vectors % threads)
+        return cls(width, min(threads, pl.next_power_of_2(vectors)), length)
+
+    @property
+    def columns(self) -> int:
+        return self.threads * self.vector
+
+    @property
+    def count(self) -> int:
+        return pl.cdiv(self.width, self.columns)
+
+    @property
+    def groups(self) -> int:
+        return blocks.THREADS // self.threads
+
+    @property
+    def layout(self) -> Layout:
+        return blocks.row_layout(self.threads, self.vector)
+
+    @property
+    def per_row(self) -> Layout:
+        """The layout of one number for each row of a block."""
+        return self.layout.reduce(1)
+
+    def launch(self, body: Callable[..., None], blocks_of_rows: int, **options: Any) -> Any:
+        """A kernel for each strip of each block. The grid is flat, since only one of its axes may be long."""
+        return target.launch(body, grid=(blocks_of_rows * self.count,), grid_names=("tile",), **options)
+
+    def locate(self) -> tuple[jax.Array, jax.Array]:
+        """The block and the strip that this instance of the kernel has."""
+        tile, count = lax.axis_index("tile"), jnp.int32(self.count)
+        return lax.div(tile, count), lax.rem(tile, count)
+
+    def iota(self, rows: int) -> jax.Array:
+        return plgpu.broadcasted_iota(jnp.int32, (rows,), 0, layout=self.per_row)
+
+    def spread(self, per_row: jax.Array) -> jax.Array:
+        """A block that has each row's number in every column."""
+        shape = (len(per_row), self.columns)
+        return plgpu.layout_cast(lax.broadcast_in_dim(per_row, shape, (0,)), self.layout)
+
+    def load(self, ref: Ref, rows: jax.Array, strip: jax.Array) -> jax.Array:
+        """Strip number `strip` of `ref[rows]`, with zeros outside `ref`."""
+        if target.current().interpreted:
+            one = (1, self.columns)
+            return _each_row(
+                ref, rows, None, lambda row, _: blocks.load(ref, (row, strip), one, self.layout)[0]
+            )
+        shape = (len(rows), self.columns)
+
+        @plgpu.inline_mgpu(
+            arg_types=(ptx.read_only(), self.per_row, plgpu.Layout.WG_SPLAT(())),
+            return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, self.layout),
+        )
+        def read(_: Any, memref: ir.Value, *index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+            kind = ir.VectorType.get((self.vector,), ir.MemRefType(memref.type).element_type)
+            loaded = [ptx.load(kind, *place) for place in self._addresses(memref, *index)]
+            return _assemble(loaded, shape, self.layout, ref.dtype)
+
+        return read(ref, rows, strip)
+
+    def store(self, ref: Ref, rows: jax.Array, strip: jax.Array, block: jax.Array) -> None:
+        """Writes `block` as strip number `strip` of `ref[rows]`."""
+        if target.current().interpreted:
+            _each_row(ref, rows, block, lambda row, x: blocks.store(ref, (row, strip), x[None], self.layout))
+            return
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), self.layout, self.per_row, plgpu.Layout.WG_SPLAT(())))
+        def write(
+            _: Any, memref: ir.Value, block: mgpu.FragmentedArray, *index: mgpu.FragmentedArray
+        ) -> None:
+            for value, place in zip(block.registers.flat, self._addresses(memref, *index), strict=True):
+                ptx.store(value, *place)
+
+        write(ref, block, rows, strip)
+
+    def _addresses(
+        self, memref: ir.Value, rows: mgpu.FragmentedArray, strip: mgpu.FragmentedArray
+    ) -> Iterator[tuple[ir.Value, ir.Value]]:
+        """Where this thread's vector lies in each of its rows, and whether that is inside."""
+        i64 = ir.IntegerType.get_signless(64)
+        _, own = next(self.layout.to_mgpu().thread_idxs((self.groups, self.columns)))
+        start = arith.muli(arith.extui(i64, strip.registers.item()), mgpu.c(self.columns, i64))
+        column = arith.addi(start, arith.index_castui(i64, own))
+        within_width = arith.cmpi(arith.CmpIPredicate.ult, column, mgpu.c(self.width, i64))
+        for address, inside in _row_addresses(memref, rows, column):
+            yield address, arith.andi(inside, within_width) if self.width % self.columns else inside
+
+
+def _each_row(ref: Ref, rows: jax.Array, values: jax.Array | None, access: Callable[..., Any]) -> Any:
+    """Maps `access(row, value)` over the rows, with the negative ones moved beyond the edge."""
+    return lax.map(lambda pair: access(*pair), (jnp.where(rows < 0, ref.shape[0], rows), values))
+
+
+def _row_addresses(
+    memref: ir.Value, rows: mgpu.FragmentedArray, column: ir.Value | None = None
+) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """The address of `column` in each of this thread's `rows`, and whether that row exists."""
+    kind, i64 = ir.MemRefType(memref.type), ir.IntegerType.get_signless(64)
+    first = mgpu.utils.memref_ptr(memref)
+    if column is not None:
+        first = mgpu.utils.getelementptr(first, [column], kind.element_type)
+    for register in rows.registers.flat:
+        row = vector.extract(register, [], [0])
+        offset = arith.muli(arith.extui(i64, row), mgpu.c(math.prod(kind.shape[1:]), i64))
+        exists = arith.cmpi(arith.CmpIPredicate.ult, row, mgpu.c(kind.shape[0], row.type))
+        yield mgpu.utils.getelementptr(first, [offset], kind.element_type), exists
+
+
+def _assemble(
+    vectors: list[ir.Value], shape: tuple[int, ...], layout: Layout, dtype: Any
+) -> mgpu.FragmentedArray:
+    tiled = layout.to_mgpu()
+    registers = np.fromiter(vectors, object).reshape(tiled.registers_shape(shape))
+    return mgpu.FragmentedArray(_registers=registers, _layout=tiled, _is_signed=mgpu.utils.is_signed(dtype))

@@ -1,0 +1,302 @@
+"""`rows_add` and `embed`, against loops in float64 NumPy."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import xtrain_jax as xt
+from pallas_kernels import target
+from pallas_kernels.rows_add.add import rows_add
+from pallas_kernels.rows_add.sort import sort_rows
+from xtrain_jax.ops import ordered_scatter
+
+DTYPES = ["bfloat16", "float16", "float32", "float64"]
+# Half a unit in the last place for the one rounding of 16-bit results, and a few for the wider sums.
+TOLERANCE = {"bfloat16": 2**-8 + 1e-5, "float16": 2**-11 + 1e-5, "float32": 1e-5, "float64": 1e-13}
+P = jax.P
+
+
+def added(x, rows, values):
+    out = np.array(x, np.float64)
+    values = np.broadcast_to(np.asarray(values, np.float64), np.shape(rows) + out.shape[1:])
+    for at, row in np.ndenumerate(np.asarray(rows)):
+        if -len(out) <= int(row) < len(out):
+            out[int(row)] += values[at]
+    return out
+
+
+def looked_up(table, ids, fill=np.nan):
+    table = np.asarray(table, np.float64)
+    out = np.full(np.shape(ids) + table.shape[1:], fill)
+    for at, row in np.ndenumerate(np.asarray(ids)):
+        if -len(table) <= int(row) < len(table):
+            out[at] = table[int(row)]
+    return out
+
+
+def problem(size, count, width, dtype="float32"):
+    """Skewed rows, some negative and some out of range at either end. The dropped values are NaN."""
+    rng = np.random.default_rng(0)
+    rows = rng.permutation(2 * size + 4)[rng.zipf(1.3, count) % (2 * size + 4)] - size - 2
+    rows = np.where(rng.random(count) < 0.4, size // 2, rows).astype(np.int32)
+    if rows.size > 2:
+        rows.flat[1:3] = size, -size - 1
+    values = rng.normal(size=(*rows.shape, width))
+    values[(rows >= size) | (rows < -size)] = np.nan
+    return rng.normal(size=(size, width)).astype(jnp.dtype(dtype)), rows, values.astype(jnp.dtype(dtype))
+
+
+def assert_close(got, want, tolerance=None):
+    tolerance = tolerance or TOLERANCE[got.dtype.name]
+    assert got.shape == want.shape
+    assert np.max(np.abs(np.asarray(got, np.float64) - want) / np.maximum(1, np.abs(want))) <= tolerance
+
+
+def assert_same(got, want):
+    np.testing.assert_array_equal(np.asarray(got, np.float64), want, strict=True)
+
+
+def test_three_rows_of_a_wide_array_are_added(route):
+    rng = np.random.default_rng(0)
+    x, values = (rng.uniform(-1, 1, (n, 6144)).astype(np.float32) for n in (7, 3))
+    got = xt.rows_add(x, np.array([1, 4, 6]), values)
+    assert_close(got, added(x, [1, 4, 6], values), 1e-6)
+    assert_same(got[::5], x[::5].astype(np.float64))
+
+
+def test_a_thousand_bfloat16_ones_in_one_row_all_count(route):
+    x, ones = jnp.zeros((2048, 4), jnp.bfloat16), jnp.ones((1024, 4), jnp.bfloat16)
+    assert_same(xt.rows_add(x, jnp.zeros(1024, jnp.int32), ones), added(x, 0, 1024))
+
+
+# An odd width with many groups to a block, a ragged last strip, a single column, and whole strips.
+@pytest.mark.parametrize(("dtype", "width"), list(zip(DTYPES, [3, 132, 1, 256], strict=True)))
+def test_skewed_negative_and_dropped_rows(route, dtype, width):
+    with jax.enable_x64(dtype == "float64"):
+        x, rows, values = problem(9, 45, width, dtype)
+        got = xt.rows_add(x, rows, values)
+        assert got.dtype == dtype
+        assert_close(got, added(x, rows, values))
+        assert_same(xt.embed(x, rows), looked_up(x, rows))
+
+
+def test_a_run_longer_than_one_turn_of_the_join(kernel_route):
+    x, rows, values = problem(5, 330, 256)
+    rows[20:] = 3
+    values[20:] = np.nan_to_num(values[20:])
+    many_cores = target.Target((9, 0), cores=132, interpreted=kernel_route == "interpret")
+    with target.assume(many_cores):
+        assert_close(jax.jit(rows_add)(x, rows, values), added(x, rows, values))
+
+
+def test_an_infinity_stays_in_its_own_row(route):
+    x, rows, values = problem(9, 45, 1)
+    values[0] = np.inf
+    rows[0] = 2
+    np.testing.assert_allclose(xt.rows_add(x, rows, values), added(x, rows, values), rtol=1e-5, atol=1e-5)
+
+
+def test_each_is_the_others_gradient(route):
+    x, rows, values = problem(9, (5, 60 if route == "xla" else 9), 2, "bfloat16")
+
+    @jax.jit
+    def gradients():
+        (by_table,) = jax.vjp(lambda table: xt.embed(table, rows), x)[1](values)
+        return by_table, *jax.vjp(lambda x, v: xt.rows_add(x, rows, v), x, values)[1](x)
+
+    by_table, by_x, by_values = gradients()
+    assert_close(by_table, added(np.zeros(x.shape), rows, values))
+    assert_same(by_x, x.astype(np.float64))
+    assert_same(by_values, looked_up(x, rows, fill=0.0))
+
+
+@pytest.mark.parametrize("dtypes", [("float32", "bfloat16"), ("bfloat16", "float32")])
+def test_the_result_has_the_dtype_of_x_and_values_are_not_rounded_first(route, dtypes):
+    x, values = jnp.ones((2, 1), dtypes[0]), jnp.array([[257.0], [-256.0]], dtypes[1])
+    got = xt.rows_add(x, jnp.array([1, 1]), values)
+    assert got.dtype == x.dtype
+    assert_same(got, added(x, [1, 1], values))
+
+
+def test_values_broadcast_and_rows_have_any_rank():
+    x = np.arange(24, dtype=np.float32).reshape(4, 2, 3)
+    for rows, values in [(2, 1), ([[0, 0], [3, -1]], np.arange(3.0)), ([1, 1], 0.5)]:
+        assert_same(xt.rows_add(x, np.array(rows), values), added(x, rows, values))
+        assert_same(xt.embed(x, np.array(rows)), looked_up(x, rows))
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [np.int64([2**32 + 1, -(2**32), -1]), np.uint32([2**32 - 1, 1]), np.int8([-128, 127]), np.uint8([255])],
+)
+def test_no_id_wraps_around_in_a_cast(x64, ids):
+    table = np.arange(200.0)
+    assert_same(xt.embed(table, ids), looked_up(table, ids))
+    assert_same(xt.rows_add(table, ids, 1), added(table, ids, 1))
+
+
+@pytest.mark.parametrize(("size", "count", "width"), [(0, 2, 3), (2, 0, 3), (2, 3, 0)])
+def test_empty_axes(route, size, count, width):
+    x, rows = jnp.ones((size, width)), jnp.zeros(count, jnp.int32)
+    assert_same(xt.rows_add(x, rows, 1.0), np.ones((size, width)))
+    assert_same(xt.embed(x, rows), looked_up(x, rows))
+
+
+def test_mapped_tables_keep_their_rows_apart():
+    tables, ids = np.arange(12, dtype=np.float32).reshape(2, 3, 2), np.array([3, -1, -4, 0])
+    assert_same(jax.vmap(xt.embed, (0, None))(tables, ids), np.stack([looked_up(t, ids) for t in tables]))
+    got = jax.vmap(xt.rows_add, (0, None, None))(tables, ids, 1.0)
+    assert_same(got, np.stack([added(t, ids, 1.0) for t in tables]))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: xt.embed(jnp.ones((3, 2)), jnp.ones(2)), "ids must be integers; got float32"),
+        (lambda: xt.embed(jnp.ones((3, 2), jnp.int32), 0), "table of int32"),
+        (lambda: xt.rows_add(jnp.ones(()), 0, 1.0), "x must have an axis of rows"),
+        (lambda: xt.rows_add(jnp.ones(3), jnp.ones(3, bool), 1.0), "rows must be integers; got bool"),
+        (lambda: xt.rows_add(jnp.ones(3), 0, 1j), "values of complex64"),
+        (lambda: xt.rows_add(jnp.ones((3, 2)), jnp.arange(4), jnp.ones((3, 2))), r"\(4, 2\); got \(3, 2\)"),
+        (lambda: jax.eval_shape(xt.embed, jax.ShapeDtypeStruct((2**31,), "float16"), 0), "jax_enable_x64"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_donated_array_is_not_copied(dtype):
+    x, rows, values = (
+        jax.ShapeDtypeStruct(*a) for a in [((4096, 128), dtype), ((8,), "int32"), ((8, 128), dtype)]
+    )
+    memory = jax.jit(xt.rows_add, donate_argnums=0).lower(x, rows, values).compile().memory_analysis()
+    assert memory.alias_size_in_bytes == x.size * x.dtype.itemsize
+    assert memory.temp_size_in_bytes < x.size
+
+
+def test_the_plain_form_for_gpus():
+    x, rows, values = problem(9, 45, 3)
+    x = x.astype(jnp.bfloat16)
+    assert_close(jax.jit(ordered_scatter.add_sorted)(x, rows, values), added(x, rows, values))
+
+
+# One short tile; a tile and one key; a table too long to share 32 bits with the positions.
+@pytest.mark.parametrize(("size", "count"), [(5, 7), (40, 129), (2**30, 50)])
+def test_the_sort_is_stable(kernel_route, size, count):
+    rows = np.random.default_rng(0).integers(-size - 3, size + 3, count, np.int32)
+    with target.assume(target.INTERPRETER if kernel_route == "interpret" else None):
+        keys, order = jax.jit(sort_rows, static_argnums=1)(rows, size)
+    want = np.where((rows >= -size) & (rows < size), rows % size, size)
+    np.testing.assert_array_equal(order, np.argsort(want, kind="stable"))
+    np.testing.assert_array_equal(keys, np.sort(want))
+
+
+def cpu_mesh(kind):
+    return jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2, devices=jax.devices("cpu")[:4])
+
+
+def run_without_gathers(function, mesh, args, specs):
+    args = [jax.device_put(x, jax.NamedSharding(mesh, spec)) for x, spec in zip(args, specs, strict=True)]
+    compiled = jax.jit(function).lower(*args).compile()
+    assert not re.search("all-gather|all-to-all", compiled.as_text())
+    return compiled(*args)
+
+
+@pytest.mark.parametrize(
+    ("kind", "table", "ids"),
+    [
+        (jax.sharding.AxisType.Explicit, P(None, None), P("data", "model")),
+        (jax.sharding.AxisType.Explicit, P(None, "model"), P("data", None)),
+        (jax.sharding.AxisType.Explicit, P("model", None), P("data", None)),
+        (jax.sharding.AxisType.Explicit, P("data", "model"), P(None, None)),
+        (jax.sharding.AxisType.Auto, P(None, None), P("data", None)),
+    ],
+    ids=str,
+)
+def test_sharded_arguments_are_not_gathered(kind, table, ids):
+    x, rows, values = problem(10, (4, 6), 4)
+
+    def everything(x, rows, values):
+        found, pull_back = jax.vjp(lambda x: xt.embed(x, rows), x)
+        return xt.rows_add(x, rows, values), found, *pull_back(values)
+
+    with xt.implementation("xla"):
+        specs = (table, ids, P(*ids, table[1]))
+        total, found, gradient = run_without_gathers(everything, cpu_mesh(kind), (x, rows, values), specs)
+    assert_close(total, added(x, rows, values))
+    assert_same(found, looked_up(x, rows))
+    assert_close(gradient, added(np.zeros(x.shape), rows, values))
+
+
+def test_the_plain_form_for_gpus_gathers_nothing_over_auto_axes():
+    args, mesh = problem(9, 24, 3), cpu_mesh(jax.sharding.AxisType.Auto)
+    got = run_without_gathers(ordered_scatter.add_by_device, mesh, args, (P(), P("data"), P("data")))
+    assert_close(got, added(*args))
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(
+    ("arch", "dtype", "count", "width"),
+    [
+        ("sm_80", "bfloat16", 300, 1),
+        ("sm_89", "float16", 7, 131),
+        ("sm_90", "float32", 16384, 1024),
+        ("sm_90", "float64", 2**20, 6),
+        ("sm_100", "bfloat16", 65536, 576),
+        ("sm_120", "float32", 1000, 64),
+    ],
+)
+def test_the_kernels_lower(arch, dtype, count, width):
+    def both(table, ids):
+        return xt.rows_add(table, ids, xt.embed(table, ids))
+
+    with xt.implementation("pallas"), jax.enable_x64(dtype == "float64"):
+        specs = jax.ShapeDtypeStruct((50257, width), dtype), jax.ShapeDtypeStruct((count,), "int32")
+        text = xt.testing.lower_for_hopper(both, *specs, arch=arch).as_text()
+    assert "stablehlo.scatter" not in text and "stablehlo.gather" not in text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("count", "width", "dtype"),
+    [
+        (16384, 1024, "bfloat16"),
+        (16385, 576, "float32"),
+        (65536, 24, "float16"),
+        (5001, 131, "float64"),
+        (3_000_000, 1, "float32"),
+    ],
+)
+def test_real_sizes_are_right_and_repeat_to_the_bit(route, count, width, dtype):
+    with jax.enable_x64(dtype == "float64"):
+        x, rows, values = problem(50257, count, width, dtype)
+        kept = (rows >= -len(x)) & (rows < len(x))
+        want = x.astype(np.float64)
+        np.add.at(want, rows[kept], values[kept].astype(np.float64))
+        args = jax.device_put((x, rows, values))
+        got = xt.rows_add(*args)
+        # The error of a long sum follows the size of its terms, however much they cancel.
+        scale = np.sqrt(np.bincount(rows[kept] % len(x), minlength=len(x)) + 1.0)[:, None]
+        assert_close(np.asarray(got, np.float64) / scale, want / scale, TOLERANCE[dtype])
+        assert all(bool((xt.rows_add(*args) == got).all()) for _ in range(3))
+        np.testing.assert_array_equal(xt.embed(*args[:2])[:4096].astype(float), looked_up(x, rows[:4096]))
+
+
+@pytest.mark.gpu
+def test_offsets_do_not_wrap_past_two_to_the_31(kernel_route):
+    size = 2**23 + 16
+
+    @jax.jit
+    def there_and_back(rows):
+        x = xt.rows_add(jnp.zeros((size, 256), jnp.bfloat16), rows, 1.0)
+        return xt.embed(x, rows), x[-1], x.sum(dtype=jnp.float32)
+
+    found, last, total = there_and_back(jnp.array([size - 1, -1]))
+    assert_same(found, np.full((2, 256), 2.0))
+    assert_same(last, np.full(256, 2.0))
+    assert total == 512
