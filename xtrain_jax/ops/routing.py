@@ -45,7 +45,12 @@ class Route(NamedTuple):
 
 def current_request() -> Request:
     setting = _setting.value
-    return Request(setting, targets.INTERPRETER if setting == "interpret" else targets.detect())
+    if setting != "interpret":
+        return Request(setting, targets.detect())
+    from xtrain_jax import jax_internals
+
+    jax_internals.mend_interpreter()
+    return Request(setting, targets.INTERPRETER)
 
 
 def _spans_auto_mesh(avals: Sequence[ShapedArray]) -> bool:

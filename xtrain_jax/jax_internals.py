@@ -1,0 +1,99 @@
+"""The only code in the project that uses JAX's private names. It is imported on first use, not before.
+
+Pallas has no public way to mend its interpreter, to recover from a kernel that failed there, or to lower
+for a GPU that the machine lacks. Nothing here is loaded when kernels run on a GPU.
+"""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from jax._src import dispatch
+from jax._src.interpreters import mlir
+from jax._src.pallas.mosaic.interpret import race_detection_state as shared_races
+from jax._src.pallas.mosaic.interpret import thread_map
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax._src.pallas.mosaic_gpu.interpret import race_detection_state as gpu_races
+from jax._src.pallas.mosaic_gpu.interpret.jaxpr_interpret import JaxprInterpreter
+from jax.experimental.mosaic.gpu import utils as mosaic_utils
+
+_add_callback = mlir.ModuleContext.add_host_callback
+_copy_out = gpu_callbacks.copy_smem_to_gmem
+_bind = JaxprInterpreter._interpret_arithmetic_primitive
+
+
+def _raise_race(report: str) -> None:
+    raise RuntimeError(report)
+
+
+def _with_settings(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, under the x64 mode and the default device of now, in whichever thread it is called."""
+    x64, device = jax.enable_x64.value, jax.default_device.value
+
+    def call(*args: Any) -> Any:
+        with jax.enable_x64(x64), jax.default_device(device):
+            return function(*args)
+
+    return call
+
+
+def _add_callback_keeping_x64(module: mlir.ModuleContext, callback: Any) -> None:
+    _add_callback(
+        module, _with_settings(callback) if jax.enable_x64.value and callable(callback) else callback
+    )
+
+
+class _Warpgroups(futures.ThreadPoolExecutor):
+    def submit(self, function: Callable[..., Any], /, *args: Any) -> futures.Future[Any]:  # type: ignore[override]
+        return super().submit(_with_settings(function), *args)
+
+
+def _copy_out_if(*, predicate: Any, **copy: Any) -> jax.Array:
+    skipped = predicate is not None and not predicate
+    return copy["token"] if skipped else _copy_out(predicate=None, **copy)
+
+
+def _bind_or_emulate(interpreter: JaxprInterpreter, equation: Any, operands: Callable[[], Any]) -> Any:
+    match equation.primitive.name:
+        case "mma":
+            acc, a, b = operands()
+            return acc + jnp.matmul(a.astype(acc.dtype), b.astype(acc.dtype), precision="highest")
+        case "griddepcontrol_wait" | "griddepcontrol_launch_dependents":
+            return []  # Interpreted kernels never overlap.
+        case _:
+            return _bind(interpreter, equation, operands)
+
+
+@functools.cache
+def mend_interpreter() -> None:
+    """Patches the interpreter, for good: a kernel is lowered and run long after the op that traced it."""
+    patches = [
+        # JAX 0.11 reports a race with `print`, and these two modules print nothing else.
+        (shared_races, "print", _raise_race),
+        (gpu_races, "print", _raise_race),
+        # `with jax.enable_x64()` holds for one thread, but memory accesses and warpgroups run in others.
+        (mlir.ModuleContext, "add_host_callback", _add_callback_keeping_x64),
+        (thread_map, "futures", types.SimpleNamespace(ThreadPoolExecutor=_Warpgroups)),
+        # It lacks `mma`, dependent launch, and the predicated copy behind `emit_pipeline`'s `out_specs`.
+        (JaxprInterpreter, "_interpret_arithmetic_primitive", _bind_or_emulate),
+        (gpu_callbacks, "copy_smem_to_gmem", _copy_out_if),
+    ]
+    for owner, name, replacement in patches:
+        setattr(owner, name, replacement)
+
+
+def reset_interpreter() -> None:
+    """Forgets a kernel that failed, whose token would fail every program that is ordered after it."""
+    dispatch.runtime_tokens.clear()
+    gpu_callbacks.reset_gpu_interpret_mode_state()
+
+
+def architecture(capability: tuple[int, int]) -> contextlib.AbstractContextManager[Any]:
+    """Makes Mosaic lower for `capability`. It would ask the default device, and take a CPU for sm_90."""
+    return mock.patch.object(mosaic_utils, "_infer_arch", lambda: capability)
