@@ -1,0 +1,50 @@
+# Each target makes the virtual environment that it needs. PYTHON must be 3.12 or later.
+PYTHON ?= $(firstword $(foreach name,python3 python3.12 python3.13 python3.14,\
+	$(shell $(name) -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $(name))))
+WORKERS ?= 2
+OLDEST_JAX := $(shell sed -n 's/^ *"jax>=\([0-9.]*\)",.*/\1/p' pyproject.toml)
+
+# CUDA 13 needs driver 580 or later. `make demo CUDA=` installs for the CPU alone.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
+CUDA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+
+comma := ,
+# $(call install,EXTRA) puts the project in .venv with that extra, and with CUDA's if there is a GPU.
+install = .venv/bin/uv pip install --quiet --python .venv --editable '.[$(1)$(and $(1),$(CUDA),$(comma))$(CUDA)]'
+
+.PHONY: demo test lint clean
+
+demo: .venv/.demo-$(CUDA)
+	.venv/bin/xtrain train
+
+# Kernels run on the newest JAX, and are lowered for Hopper on the oldest too.
+test: .venv/.test-$(CUDA) .venv-oldest/.installed
+	.venv/bin/pytest --numprocesses $(WORKERS) --dist worksteal
+	JAX_PLATFORMS=cpu .venv-oldest/bin/pytest --numprocesses $(WORKERS) -m lowering
+
+lint: .venv/.lint-$(CUDA)
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/pyright --pythonpath .venv/bin/python
+
+clean:
+	rm -rf .venv .venv-oldest
+
+.venv/bin/uv:
+	@test -n "$(PYTHON)" || { echo "Python 3.12 or later is needed. Name one: make PYTHON=/path/to/python"; exit 1; }
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet uv
+
+.venv/.demo-$(CUDA): pyproject.toml | .venv/bin/uv
+	$(call install,)
+	@touch $@
+
+.venv/.test-$(CUDA) .venv/.lint-$(CUDA): .venv/.%-$(CUDA): pyproject.toml | .venv/bin/uv
+	$(call install,$*)
+	@touch $@
+
+.venv-oldest/.installed: pyproject.toml | .venv/bin/uv
+	.venv/bin/uv venv --quiet --allow-existing --python .venv/bin/python .venv-oldest
+	.venv/bin/uv pip install --quiet --python .venv-oldest --editable '.[test]' jax==$(OLDEST_JAX)
+	@touch $@
