@@ -17,6 +17,7 @@ from rich.console import Console
 
 from xtrain_jax.generation.sampling import sample
 from xtrain_jax.models.config import ModelConfig
+from xtrain_jax.models.params import count_params
 from xtrain_jax.ops import routing
 from xtrain_jax.training import data, folder, loop, step
 from xtrain_jax.training.settings import PRESETS, Settings, preset
@@ -71,7 +72,7 @@ def _printable(text: str) -> str:
 
 def _train(name: str, config: ModelConfig, settings: Settings, corpus: data.Corpus, out: Path) -> step.State:
     with folder.metrics_log(out) as log:
-        size = optax.tree.size(step.abstract_arguments(config, settings)[0].params)
+        size = count_params(config)
         typer.echo(f"Model: {name}, {size:,} parameters, on {jax.local_devices()[0].device_kind}")
         typer.echo(
             f"Text: {corpus.source}, {len(corpus.training):,} bytes and {len(corpus.held_out):,} held out"

@@ -19,8 +19,8 @@ class Layer:
     """`qkv` holds the query heads' columns, then the keys', then the values'; `gate_up` the gate's first."""
 
     attention_norm: Float[Array, " width"]
-    qkv: Float[Array, "width (heads+2*kv_heads)*head_dim"]
-    qkv_bias: Float[Array, " (heads+2*kv_heads)*head_dim"] | None
+    qkv: Float[Array, "width qkv_width"]
+    qkv_bias: Float[Array, " qkv_width"] | None
     q_norm: Float[Array, " head_dim"] | None
     k_norm: Float[Array, " head_dim"] | None
     out: Float[Array, "heads*head_dim width"]
@@ -73,3 +73,12 @@ def init_params(config: ModelConfig, key: PRNGKeyArray, *, dtype: DTypeLike = jn
         final_norm=jnp.ones(width, dtype),
         head=None if config.tied_head else normal(config.vocab_size, width),
     )
+
+
+def abstract_params(config: ModelConfig) -> Params:
+    """The shapes of the weights, as `jax.ShapeDtypeStruct`s. Nothing is allocated."""
+    return jax.eval_shape(lambda: init_params(config, jax.random.key(0)))
+
+
+def count_params(config: ModelConfig) -> int:
+    return sum(x.size for x in jax.tree.leaves(abstract_params(config)))

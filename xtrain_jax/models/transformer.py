@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
 from xtrain_jax.models.config import ModelConfig
-from xtrain_jax.models.params import Layer, Params
+from xtrain_jax.models.params import Layer, Params, abstract_params
 from xtrain_jax.models.params import init_params as init_params
 from xtrain_jax.ops.attention import attention
 from xtrain_jax.ops.linear_cross_entropy import Reduction, cross_entropy
@@ -67,10 +67,9 @@ def _check(config: ModelConfig, params: Params, tokens: jax.Array) -> None:
         raise ValueError(
             f"tokens must be integers of shape [batch, seq]; got {tokens.dtype}{list(tokens.shape)}."
         )
-    expected = jax.eval_shape(lambda: init_params(config, jax.random.key(0)))
     wanted, given = (
         {jax.tree_util.keystr(path): list(x.shape) for path, x in jax.tree.leaves_with_path(tree)}
-        for tree in (expected, params)
+        for tree in (abstract_params(config), params)
     )
     for name in wanted | given:
         if wanted.get(name) != given.get(name):

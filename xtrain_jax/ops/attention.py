@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Integer
 from pallas_kernels.target import Target
 from xtrain_jax.ops import repeatable, routing
 from xtrain_jax.ops.op import Apply, Arrays, Op, Signature
+from xtrain_jax.ops.rowwise import RowOp
 from xtrain_jax.ops.rules import apply
 
 
@@ -76,15 +77,9 @@ class Attention(Op):
         masks = [(*batch, None)] * self.segmented + [batch] * self.padded
         return Signature([query, key, key, *masks], [query])
 
-    def fold(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays:
-        size = args[mapped.index(True)].shape[0]
-        return apply(
-            self, *(x if m else lax.broadcast(x, (size,)) for x, m in zip(args, mapped, strict=True))
-        )
-
 
 @dataclasses.dataclass(frozen=True)
-class CudnnAttention(Attention):
+class CudnnAttention(Attention, RowOp):
     """cuDNN in the place of a kernel, which gives it forward mode, `vmap` and safety for arrays on a CPU."""
 
     provider = "cudnn"
@@ -100,8 +95,8 @@ class CudnnAttention(Attention):
             needs = "bfloat16 or float16"
         elif dim % 8 or dim > 128 or v.shape[-1] != dim:
             needs = "one head size, a multiple of 8 up to 128"
-        elif min(queries, keys) < 64 or q.size == 0:
-            needs = "at least 64 queries and keys"
+        elif min(queries, keys) < 64 or queries % 2 or keys % 2 or q.size == 0:
+            needs = "even numbers of queries and keys, from 64"
         elif self.is_causal and queries != keys:
             needs = "as many queries as keys to line up a causal mask"
         elif self.window is not None and not self.is_causal:
@@ -135,7 +130,7 @@ class CudnnAttention(Attention):
 
 
 @dataclasses.dataclass(frozen=True)
-class CudnnAttentionBackward(Op):
+class CudnnAttentionBackward(RowOp):
     """From the arguments of `forward` and its output's cotangent, the gradients of `q`, `k` and `v`."""
 
     name = "attention_backward"
@@ -223,8 +218,8 @@ def attention(
     if kv_lengths is not None:
         _check_mask("kv_lengths", kv_lengths, k.shape[:-3], "[batch]")
 
-    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale)
-    options = (scale, is_causal, window, segment_ids is not None, kv_lengths is not None)
+    factor = float(max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
+    options = (factor, is_causal, window, segment_ids is not None, kv_lengths is not None)
     if routing.current_request().setting == "auto":
         op = CudnnAttention(*options, repeatable.is_promised())
     else:

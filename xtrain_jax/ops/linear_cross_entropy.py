@@ -94,8 +94,9 @@ def linear_cross_entropy(
 
     The logits are held in memory, in the inputs' dtype. A label outside the vocabulary gives NaN.
 
-    >>> linear_cross_entropy(jnp.zeros((2, 8)), jnp.ones((4, 8)), jnp.array([3, -100])).round(3).item()
-    1.386...
+    >>> loss = linear_cross_entropy(jnp.zeros((2, 8)), jnp.ones((4, 8)), jnp.array([3, -100]))
+    >>> print(f"{loss:.3f}")  # ln 4
+    1.386
 
     Args:
       ignore_index: a token with this label has loss 0 and no gradient, even if its row of `x` is NaN.

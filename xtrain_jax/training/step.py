@@ -10,11 +10,13 @@ from jax.typing import DTypeLike
 from xtrain_jax.models import transformer
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.params import Params, init_params
-from xtrain_jax.ops import repeatable
+from xtrain_jax.ops import repeatable, routing
 from xtrain_jax.ops.explain import Explanation, explain
 from xtrain_jax.optim.adamw import AdamW, AdamWState, adamw
 from xtrain_jax.training.data import Batch
 from xtrain_jax.training.settings import Settings
+
+B2 = 0.95  # with Adam's 0.999, a sudden large gradient takes too large a step
 
 
 class State(NamedTuple):
@@ -37,8 +39,9 @@ class Metrics(NamedTuple):
 
 
 def compute_dtype() -> DTypeLike:
-    """bfloat16, except on a CPU, which would have to emulate it."""
-    return jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+    """bfloat16, except where XLA runs everything on a CPU, which would have to emulate it."""
+    on_cpu = jax.default_backend() == "cpu" and routing.current_request().target is None
+    return jnp.float32 if on_cpu else jnp.bfloat16
 
 
 def schedule(settings: Settings) -> optax.Schedule:
@@ -51,7 +54,7 @@ def optimizer(settings: Settings, dtype: DTypeLike) -> AdamW:
     """Clipping and AdamW, with no weight decay on norms and biases."""
     return adamw(
         schedule(settings),
-        b2=0.95,
+        b2=B2,
         weight_decay=settings.weight_decay,
         mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params),
         max_grad_norm=settings.max_grad_norm,
