@@ -197,29 +197,31 @@ def test_the_sort_is_stable(kernel_route, size, count):
 
 
 def cpu_mesh(kind):
-    return jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2, devices=jax.devices("cpu")[:4])
+    kinds = (jax.sharding.AxisType[kind],) * 2
+    return jax.make_mesh((2, 2), ("data", "model"), kinds, devices=jax.devices("cpu")[:4])
 
 
-def run_without_gathers(function, mesh, args, specs):
+def run_sharded(function, mesh, args, specs):
+    """The outputs, and whether anything was gathered on the way."""
     args = [jax.device_put(x, jax.NamedSharding(mesh, spec)) for x, spec in zip(args, specs, strict=True)]
     compiled = jax.jit(function).lower(*args).compile()
-    assert not re.search("all-gather|all-to-all", compiled.as_text())
-    return compiled(*args)
+    return compiled(*args), bool(re.search("all-gather|all-to-all", compiled.as_text()))
 
 
 @pytest.mark.parametrize(
-    ("kind", "table", "ids"),
+    ("kind", "table", "ids", "gathers"),
     [
-        (jax.sharding.AxisType.Explicit, P(None, None), P("data", "model")),
-        (jax.sharding.AxisType.Explicit, P(None, "model"), P("data", None)),
-        (jax.sharding.AxisType.Explicit, P("model", None), P("data", None)),
-        (jax.sharding.AxisType.Explicit, P("data", "model"), P(None, None)),
-        (jax.sharding.AxisType.Auto, P(None, None), P("data", None)),
+        ("Explicit", P(None, None), P("data", "model"), False),
+        ("Explicit", P(None, "model"), P("data", None), False),
+        ("Explicit", P("model", None), P("data", None), False),
+        ("Explicit", P("data", "model"), P(None, None), False),
+        ("Explicit", P("data", None), P("data", None), True),
+        ("Auto", P(None, None), P("data", None), False),
     ],
     ids=str,
 )
-def test_sharded_arguments_are_not_gathered(kind, table, ids):
-    x, rows, values = problem(10, (4, 6), 4)
+def test_sharded_arguments_are_gathered_only_if_they_clash(kind, table, ids, gathers):
+    args = x, rows, values = problem(10, (4, 6), 4)
 
     def everything(x, rows, values):
         found, pull_back = jax.vjp(lambda x: xt.embed(x, rows), x)
@@ -227,15 +229,17 @@ def test_sharded_arguments_are_not_gathered(kind, table, ids):
 
     with xt.implementation("xla"):
         specs = (table, ids, P(*ids, table[1]))
-        total, found, gradient = run_without_gathers(everything, cpu_mesh(kind), (x, rows, values), specs)
+        (total, found, gradient), gathered = run_sharded(everything, cpu_mesh(kind), args, specs)
+    assert gathered == gathers
     assert_close(total, added(x, rows, values))
     assert_same(found, looked_up(x, rows))
     assert_close(gradient, added(np.zeros(x.shape), rows, values))
 
 
 def test_the_plain_form_for_gpus_gathers_nothing_over_auto_axes():
-    args, mesh = problem(9, 24, 3), cpu_mesh(jax.sharding.AxisType.Auto)
-    got = run_without_gathers(ordered_scatter.add_by_device, mesh, args, (P(), P("data"), P("data")))
+    args, specs = problem(9, 24, 3), (P(), P("data"), P("data"))
+    got, gathered = run_sharded(ordered_scatter.add_by_device, cpu_mesh("Auto"), args, specs)
+    assert not gathered
     assert_close(got, added(*args))
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -135,6 +136,11 @@ def _spec(x: jax.Array) -> tuple:
     return tuple(jax.typeof(x).sharding.spec)
 
 
+def _apart(split: Any, array: jax.Array) -> Any:
+    """The mesh axes in `split`, an entry of a spec, or None if `array` is split over one of them."""
+    return split if set(jax.tree.leaves(split)).isdisjoint(jax.tree.leaves(_spec(array))) else None
+
+
 def _row_numbers(table: jax.Array, dtype: jnp.dtype) -> jax.Array:
     """Split like `table`, so that on each device it tells which rows are there."""
     sharding = jax.typeof(table).sharding.update(spec=jax.P(_spec(table)[0]))
@@ -165,9 +171,8 @@ def _add_to_shards(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Arra
     Where the values are split the results are summed, so they start from wide zeros and `x` comes last.
     """
     mesh = next(mesh for a in (x, rows, values) if not (mesh := jax.typeof(a).sharding.mesh).empty)
-    taken = set(jax.tree.leaves(_spec(x)))
     split = _spec(rows) if any(_spec(rows)) else _spec(values)[: rows.ndim]
-    split = tuple(axes if taken.isdisjoint(jax.tree.leaves(axes)) else None for axes in split)
+    split = tuple(_apart(axes, x) for axes in split)
     x, rows, values = (
         jax.reshard(a, jax.NamedSharding(mesh, jax.P(*spec)))
         for a, spec in [(x, _spec(x)), (resolve(rows, len(x)), split), (values, split + _spec(x)[1:])]
@@ -216,7 +221,7 @@ def embed(table: Float[Array, "size ..."], ids: Integer[ArrayLike, "..."]) -> Fl
     """
     _check_table("embed", "table", table)
     ids = _as_index("embed", "ids", jnp.asarray(ids), len(table))
-    if _spec(table)[0] and len(table):
+    if len(table) and _apart(_spec(table)[0], ids):
         return _embed_from_shards(table, ids)
     return apply(Embed(nan_outside=True), ids, table)[0]
 
