@@ -3,10 +3,12 @@
 Pallas's own accesses cannot be masked, so a block that hangs over the array's edge, or a row that is not
 aligned, is beyond them. These are predicated, element by element if need be: outside the array a load
 gives zeros and a store does nothing. They compile for sm_80 and later, and offsets are 64 bits wide.
+A ref that is a slice of the last axis must start at a multiple of the layout's vector.
 
 The interpreter cannot run inline Mosaic, so there each access is a plain slice of what lies inside.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,13 +21,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith
+from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels import ptx, target
 
 type Ref = Any
 type Layout = Any
 type Index = Sequence[jax.Array | int]
+type Offsets = tuple[int, ...]
 
 THREADS = 128
 
@@ -37,18 +40,28 @@ def row_layout(threads_per_row: int, vector: int) -> Layout:
     """
     lanes = min(threads_per_row, 32)
     tiles = ((THREADS // threads_per_row, threads_per_row * vector), (32 // lanes, lanes * vector), (vector,))
-    layout = mgpu.TiledLayout(plgpu.Tiling(tiles), (-5, -4), (-3, -2), -1, _check_canonical=False).canonicalize()
+    layout = mgpu.TiledLayout(
+        plgpu.Tiling(tiles), (-5, -4), (-3, -2), -1, _check_canonical=False
+    ).canonicalize()
     return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 
-def load(ref: Ref, index: Index, shape: tuple[int, ...], layout: Layout) -> jax.Array:
-    """Block number `index` of `ref`, cut into blocks of `shape`, with zeros beyond the edge."""
+def load(
+    ref: Ref, index: Index, shape: tuple[int, ...], layout: Layout, *, broadcast: bool = False
+) -> jax.Array:
+    """Block number `index` of `ref`, cut into blocks of `shape`, with zeros beyond the edge.
+
+    With `broadcast`, an axis of `ref` of size 1 repeats without end, and is still read only once.
+    """
+    repeated = [broadcast and size == 1 for size in ref.shape]
+    index = [0 if repeats else i for i, repeats in zip(index, repeated, strict=True)]
     if target.current().interpreted:
-        block = jnp.zeros(shape, ref.dtype)
-        for applies, window, inside in _windows(ref.shape, index, shape):
-            padding = [(0, whole - part) for whole, part in zip(shape, inside, strict=True)]
+        distinct = tuple(1 if repeats else extent for extent, repeats in zip(shape, repeated, strict=True))
+        block = jnp.zeros(distinct, ref.dtype)
+        for applies, window, inside in _windows(ref.shape, index, distinct):
+            padding = [(0, whole - part) for whole, part in zip(distinct, inside, strict=True)]
             block = jax.lax.cond(applies, lambda w=window, p=padding: jnp.pad(ref[w], p), lambda b=block: b)
-        return block
+        return jnp.broadcast_to(block, shape)
 
     @plgpu.inline_mgpu(
         arg_types=(ptx.read_only(), *_scalars(index)),
@@ -56,11 +69,15 @@ def load(ref: Ref, index: Index, shape: tuple[int, ...], layout: Layout) -> jax.
     )
     def read(_: Any, memref: ir.Value, *index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         tiled, element = layout.to_mgpu(), ir.MemRefType(memref.type).element_type
+        width, locate = _addressing(memref, index, shape, tiled, repeated)
+        fetch = functools.cache(lambda at: ptx.load(ir.VectorType.get((width,), element), *locate(at)))
         registers = np.empty(tiled.registers_shape(shape), object)
-        for register, width, pieces in _accesses(memref, index, shape, tiled):
-            vectors = [ptx.load(ir.VectorType.get((width,), element), *piece) for piece in pieces]
-            registers[register] = mgpu.utils.vector_concat(vectors)
-        return mgpu.FragmentedArray(_registers=registers, _layout=tiled, _is_signed=mgpu.utils.is_signed(ref.dtype))
+        for register, pieces in _pieces(shape, tiled, width):
+            sources = (tuple(np.where(repeated, 0, at).tolist()) for at in pieces)
+            registers[register] = mgpu.utils.vector_concat(list(map(fetch, sources)))
+        return mgpu.FragmentedArray(
+            _registers=registers, _layout=tiled, _is_signed=mgpu.utils.is_signed(ref.dtype)
+        )
 
     return read(ref, *map(jnp.int32, index))
 
@@ -74,11 +91,31 @@ def store(ref: Ref, index: Index, block: jax.Array, layout: Layout) -> None:
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, *_scalars(index)))
     def write(_: Any, memref: ir.Value, value: mgpu.FragmentedArray, *index: mgpu.FragmentedArray) -> None:
-        for register, width, pieces in _accesses(memref, index, value.shape, layout.to_mgpu()):
-            for i, piece in enumerate(pieces):
-                ptx.store(mgpu.utils.vector_slice(value.registers[register], slice(i * width, (i + 1) * width)), *piece)
+        width, locate = _addressing(memref, index, value.shape, layout.to_mgpu(), [False] * len(index))
+        for register, pieces in _pieces(value.shape, layout.to_mgpu(), width):
+            for i, at in enumerate(pieces):
+                piece = mgpu.utils.vector_slice(value.registers[register], slice(i * width, (i + 1) * width))
+                ptx.store(piece, *locate(at))
 
     write(ref, plgpu.layout_cast(block, layout), *map(jnp.int32, index))
+
+
+def prefetch(ref: Ref, index: Index, shape: tuple[int, ...], layout: Layout) -> None:
+    """Starts the block that `load` would read on its way to the L2 cache. It takes no registers."""
+    if target.current().interpreted:
+        return
+
+    @plgpu.inline_mgpu(arg_types=(ptx.read_only(), *_scalars(index)))
+    def request(_: Any, memref: ir.Value, *index: mgpu.FragmentedArray) -> None:
+        _, locate = _addressing(memref, index, shape, layout.to_mgpu(), [False] * len(index))
+        for _, (at,) in _pieces(shape, layout.to_mgpu(), layout.to_mgpu().vector_length):
+            address, inside = locate(at)
+            void = ir.Type.parse("!llvm.void")
+            llvm.inline_asm(
+                void, [address, inside], "@$1 prefetch.global.L2 [$0];", "l,b", has_side_effects=True
+            )
+
+    request(ref, *map(jnp.int32, index))
 
 
 def _scalars(index: Index) -> list[Layout]:
@@ -89,7 +126,9 @@ def _assignment(ref: Ref, window: Any, value: jax.Array) -> Callable[[], None]:
     return lambda: ref.__setitem__(window, value)
 
 
-def _windows(sizes: Sequence[int], index: Index, shape: Sequence[int]) -> Iterator[tuple[Any, Any, tuple[int, ...]]]:
+def _windows(
+    sizes: Sequence[int], index: Index, shape: Sequence[int]
+) -> Iterator[tuple[Any, Any, tuple[int, ...]]]:
     """Each static shape that the inside of a block can have: when it does, the slice, and that shape."""
     cases = []
     for size, i, extent in zip(sizes, index, shape, strict=True):
@@ -98,13 +137,26 @@ def _windows(sizes: Sequence[int], index: Index, shape: Sequence[int]) -> Iterat
     for case in itertools.product(*cases):
         conditions, inside = zip(*case, strict=True)
         window = tuple(pl.ds(i * extent, part) for i, extent, part in zip(index, shape, inside, strict=True))
-        yield jnp.all(jnp.array(conditions)), window, inside
+        yield functools.reduce(jnp.logical_and, conditions), window, inside
 
 
-def _accesses(
-    memref: ir.Value, index: Sequence[mgpu.FragmentedArray], shape: Sequence[int], layout: mgpu.TiledLayout
-) -> Iterator[tuple[tuple[int, ...], int, list[tuple[ir.Value, ir.Value]]]]:
-    """For each register: the width of the aligned pieces it moves in, and their addresses and predicates."""
+def _pieces(
+    shape: Sequence[int], layout: mgpu.TiledLayout, width: int
+) -> Iterator[tuple[Offsets, list[Offsets]]]:
+    """Each register, and how far each `width` of its elements lie from the thread's first element."""
+    for register in np.ndindex(layout.registers_shape(tuple(shape))):
+        *rows, column = layout.tiling.untile_indices(register)
+        yield register, [(*rows, column + c) for c in range(0, layout.vector_length, width)]
+
+
+def _addressing(
+    memref: ir.Value,
+    index: Sequence[mgpu.FragmentedArray],
+    shape: Sequence[int],
+    layout: mgpu.TiledLayout,
+    repeated: Sequence[bool],
+) -> tuple[int, Callable[[Offsets], tuple[ir.Value, ir.Value]]]:
+    """How many elements can move as one aligned piece, and a function for a piece's address and predicate."""
     kind = ir.MemRefType(memref.type)
     strides, _ = kind.get_strides_and_offset()
     widest = 128 // mgpu.bitwidth(kind.element_type)
@@ -112,21 +164,22 @@ def _accesses(
     i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
 
     # Everything is relative to this thread's first element, so that each piece adds only a constant.
-    first, room = mgpu.utils.memref_ptr(memref), []
-    for i, extent, own, size, stride in zip(index, shape, next(layout.thread_idxs(tuple(shape))), kind.shape, strides, strict=True):
-        start = arith.muli(arith.extsi(i64, i.registers.item()), mgpu.c(extent, i64))
+    first, room = mgpu.utils.memref_ptr(memref), {}
+    for axis, own in enumerate(next(layout.thread_idxs(tuple(shape)))):
+        if repeated[axis]:
+            continue
+        size, extent, stride = kind.shape[axis], mgpu.c(shape[axis], i64), mgpu.c(strides[axis], i64)
+        start = arith.muli(arith.extsi(i64, index[axis].registers.item()), extent)
         start = arith.addi(start, arith.index_castui(i64, own))
-        first = mgpu.utils.getelementptr(first, [arith.muli(start, mgpu.c(stride, i64))], kind.element_type)
+        first = mgpu.utils.getelementptr(first, [arith.muli(start, stride)], kind.element_type)
         left = arith.subi(mgpu.c(size, i64), start)
-        room.append(arith.trunci(i32, left if size < 2**31 else arith.minsi(left, mgpu.c(extent, i64))))
+        room[axis] = arith.trunci(i32, left if size < 2**31 else arith.minsi(left, extent))
 
-    def piece(offsets: Sequence[int]) -> tuple[ir.Value, ir.Value]:
+    def locate(offsets: Offsets) -> tuple[ir.Value, ir.Value]:
         inside = mgpu.c(1, ir.IntegerType.get_signless(1))
-        for offset, left in zip(offsets, room, strict=True):
-            inside = arith.andi(inside, arith.cmpi(arith.CmpIPredicate.slt, mgpu.c(offset, i32), left))
+        for axis, left in room.items():
+            inside = arith.andi(inside, arith.cmpi(arith.CmpIPredicate.slt, mgpu.c(offsets[axis], i32), left))
         distance = mgpu.c(int(np.dot(offsets, strides)), i64)
         return mgpu.utils.getelementptr(first, [distance], kind.element_type), inside
 
-    for register in np.ndindex(layout.registers_shape(tuple(shape))):
-        *rows, column = layout.tiling.untile_indices(register)
-        yield register, width, [piece((*rows, column + c)) for c in range(0, layout.vector_length, width)]
+    return width, locate

@@ -2,51 +2,115 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float, Real
 
 from pallas_kernels import angles
-from xtrain_jax.ops.op import Arrays, Op
-from xtrain_jax.ops.rowwise import float_dtype
+from pallas_kernels import rope as kernels
+from pallas_kernels.rope import Rotation
+from xtrain_jax.ops.op import Apply, Arrays, Signature
+from xtrain_jax.ops.rowwise import RowOp, float_dtype
 from xtrain_jax.ops.rules import apply
 
 type Pairing = Literal["half", "interleaved", "interleaved_to_half"]
 type Frequencies = jax.Array | np.ndarray | Sequence[float]
 
-# Whether pairs are adjacent as they are read, and as they are written.
-_INTERLEAVED = {"half": (False, False), "interleaved": (True, True), "interleaved_to_half": (True, False)}
+# Whether the two of a pair are adjacent as they are read, and as they are written.
+_ADJACENT = {"half": (False, False), "interleaved": (True, True), "interleaved_to_half": (True, False)}
 
 
 @dataclasses.dataclass(frozen=True)
-class Rope(Op):
-    name = "rope"
-    interleaved: tuple[bool, bool]
-    offset: int
-    kv_heads: int
+class Rope(RowOp):
+    """Takes the heads, a position for each token, and the table of `angles`.
+
+    With `kv_heads`, one array of heads is split into q, k and v, or those three are joined into one.
+    """
+
+    rotation: Rotation
+    kv_heads: int | None
+
+    @property
+    def name(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return ("rope_qkv" if self.kv_heads else "rope") + " backward" * self.rotation.backwards
+
+    def _counts(self, sources: Sequence[jax.Array]) -> list[int]:
+        heads = sum(x.shape[-2] for x in sources)
+        return [heads - 2 * self.kv_heads, self.kv_heads, self.kv_heads] if self.kv_heads else [heads]
 
     def plain(self, *args: jax.Array) -> Arrays:
-        x, positions, table = args
-        pairs = table.shape[1]
-        angle = angles.angle(
-            positions[..., None, None], *(jnp.expand_dims(row, range(x.ndim - 1)) for row in table)
-        )
-        cos, sin = jnp.cos(angle), jnp.sin(angle)
+        *sources, positions, table = args
+        rotation, pairs = self.rotation, table.shape[1]
+        rows = [lax.broadcast_to_rank(row, sources[0].ndim) for row in table]
+        cos, sin = rotation.cos_sin(positions[..., None, None], rows)
 
         def turn(x: jax.Array) -> jax.Array:
-            before, part, after = jnp.split(x, (self.offset, self.offset + 2 * pairs), axis=-1)
-            a, b = (part[..., ::2], part[..., 1::2]) if self.interleaved[0] else jnp.split(part, 2, axis=-1)
-            turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], -1 if self.interleaved[1] else -2)
-            return jnp.concatenate([before, turned.reshape(part.shape).astype(x.dtype), after], -1)
+            before, part, after = jnp.split(x, (rotation.offset, rotation.offset + 2 * pairs), axis=-1)
+            a, b = (
+                (part[..., ::2], part[..., 1::2]) if rotation.reads_adjacent else jnp.split(part, 2, axis=-1)
+            )
+            a, b = kernels.turn(a, b, cos, sin)
+            middle = [jnp.stack([a, b], -1).reshape(part.shape)] if rotation.writes_adjacent else [a, b]
+            return jnp.concatenate([before, *middle, after], -1)
 
-        if not self.kv_heads:
-            return (turn(x),)
-        q, k, v = jnp.split(x, (x.shape[-2] - 2 * self.kv_heads, x.shape[-2] - self.kv_heads), axis=-2)
-        return turn(q), turn(k), v
+        runs = sources if len(sources) > 1 else lax.split(sources[0], self._counts(sources), positions.ndim)
+        results = (*map(turn, runs[:2]), *runs[2:])
+        return (jnp.concatenate(results, -2),) if len(sources) > 1 else results
+
+    def kernel(self, *args: jax.Array) -> Arrays:
+        *sources, positions, table = args
+        if not (sources[0].size and table.size):  # There is nothing to turn.
+            return self.plain(*args)
+        flat = [x.reshape(positions.size, *x.shape[-2:]) for x in sources]
+        results = kernels.rope(flat, positions.ravel(), table, self.rotation, counts=self._counts(sources))
+        return tuple(y.reshape(*positions.shape, *y.shape[1:]) for y in results)
+
+    def backward(
+        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[jax.Array | None]:
+        """The inverse rotation. Learned positions and frequencies take their gradients from the plain form."""
+        *sources, positions, table = args
+        gradients = apply(Rope(self.rotation.inverse(), self.kv_heads), *cotangents, positions, table)
+        if not any(wanted[-2:]):
+            return *gradients, None, None
+        return *gradients, *jax.vjp(functools.partial(self.plain, *sources), positions, table)[1](cotangents)
+
+    def shared(self, count: int) -> Sequence[bool]:
+        return [False] * (count - 1) + [True]
+
+    def signature(self, *avals: ShapedArray) -> Signature:
+        *sources, positions, _ = avals
+        tokens = tuple(range(positions.ndim))
+        heads = (*tokens, None if self.kv_heads else "heads", None)
+        results = 3 if self.kv_heads and len(sources) == 1 else 1
+        return Signature([*[heads] * len(sources), tokens, (None, None)], [heads] * results)
+
+
+def _check_shapes(op: str, x: jax.Array, positions: jax.Array, kv_heads: int | None) -> None:
+    if x.ndim < 3:
+        raise ValueError(
+            f"{op}: x must be [..., seq, heads, dim]; got {x.shape}. For one head, pass x[..., None, :]."
+        )
+    tokens = x.shape[:-2]
+    sizes = zip(reversed(positions.shape), reversed(tokens), strict=False)
+    if positions.ndim > len(tokens) or any(given not in (1, size) for given, size in sizes):
+        raise ValueError(
+            f"{op}: positions must broadcast to {tokens}, the [..., seq] of x {x.shape}; got {positions.shape}."
+        )
+    if not jnp.isdtype(positions.dtype, ("integral", "real floating")):
+        raise TypeError(f"{op}: positions must be integers or floats; got {positions.dtype}.")
+    if kv_heads is not None and not 0 < 2 * kv_heads < x.shape[-2]:
+        raise ValueError(
+            f"{op}: the {x.shape[-2]} heads of qkv {x.shape} must hold q's and twice kv_heads, "
+            f"at least one of each; got kv_heads={kv_heads}."
+        )
 
 
 @functools.partial(jax.jit, static_argnums=range(3, 9))
@@ -59,25 +123,48 @@ def _rope(
     pairing: Pairing,
     rotary_dim: int | None,
     offset: int,
-    kv_heads: int,
+    kv_heads: int | None,
 ) -> Arrays:
-    wide = jnp.promote_types(float_dtype("rope", x=x), jnp.float32)
-    given = traced if constant is None else constant
+    op = "rope" if kv_heads is None else "rope_qkv"
+    _check_shapes(op, x, positions, kv_heads)
+    if pairing not in _ADJACENT:
+        raise ValueError(f"{op}: pairing must be one of {', '.join(map(repr, _ADJACENT))}; got {pairing!r}.")
+    if not 0 < theta < math.inf:
+        raise ValueError(f"{op}: theta must be positive and finite; got {theta}.")
+    given, dim = traced if constant is None else constant, x.shape[-1]
     if rotary_dim is None:
-        rotary_dim = x.shape[-1] - offset if given is None else 2 * len(given)
+        rotary_dim = dim - offset if given is None else 2 * len(given)
+    if rotary_dim % 2 or not 0 <= offset <= offset + rotary_dim <= dim:
+        raise ValueError(
+            f"{op}: rotary_dim must be even, and x[..., offset:offset + rotary_dim] must lie within the "
+            f"head of {dim}; got offset={offset} and rotary_dim={rotary_dim}."
+        )
+    if given is not None and 2 * len(given) != rotary_dim:
+        raise ValueError(
+            f"{op}: rotary_dim={rotary_dim} needs {rotary_dim // 2} frequencies; got {len(given)}."
+        )
+
+    wide = jnp.promote_types(float_dtype(op, x=x), jnp.float32)
     if traced is not None:
-        table = angles.split(traced.astype(wide))
+        table = angles.split(traced.astype(jnp.promote_types(traced.dtype, wide))).astype(wide)
     else:
         default = theta ** (-np.arange(0, rotary_dim, 2) / rotary_dim)
         table = jnp.asarray(angles.split_constant(default if constant is None else np.array(constant)), wide)
-    positions = jnp.broadcast_to(positions, x.shape[:-2])
-    return apply(Rope(_INTERLEAVED[pairing], offset, kv_heads), x, positions, table)
+    if positions.dtype.itemsize < 4:
+        positions = positions.astype(jnp.int32 if jnp.isdtype(positions.dtype, "integral") else jnp.float32)
+    rope = Rope(Rotation(offset, *_ADJACENT[pairing]), kv_heads)
+    return apply(rope, x, jnp.broadcast_to(positions, x.shape[:-2]), table)
 
 
-def _by_kind(frequencies: Frequencies | None) -> tuple[jax.Array | None, tuple[float, ...] | None]:
+def _traced_or_constant(frequencies: Frequencies | None) -> tuple[jax.Array | None, tuple[float, ...] | None]:
+    """Frequencies on the host go in as a constant, since `jit` would round an argument to float32."""
+    if frequencies is not None and np.ndim(frequencies) != 1:
+        raise ValueError(
+            f"frequencies must be a vector, one for each pair; got shape {np.shape(frequencies)}."
+        )
     if frequencies is None or isinstance(frequencies, jax.Array):
         return frequencies, None
-    return None, tuple(np.asarray(frequencies, np.float64).tolist())
+    return None, tuple(map(float, frequencies))
 
 
 def rope(
@@ -92,9 +179,22 @@ def rope(
 ) -> Float[Array, "*batch seq heads dim"]:
     """Turns pair j of `x[..., offset:offset + rotary_dim]` by `position · theta^(−2j / rotary_dim)`.
 
-    `frequencies`, `[rotary_dim / 2]` in radians per position, replaces `theta`. Give NumPy float64.
+    The rest of the head keeps its bits. Angles are good to float32's precision at any position that a
+    model will meet, with `jax_enable_x64` on or off.
+
+    Args:
+      positions: integers or floats that broadcast to `x.shape[:-2]`.
+      pairing: where pair j lies in the slice. `"half"` is `(j, rotary_dim / 2 + j)`, as in transformers'
+        Llama. `"interleaved"` is `(2j, 2j + 1)`, as in GPT-J. `"interleaved_to_half"` reads the second
+        and writes the first, as in DeepSeek.
+      rotary_dim: by default, twice the number of `frequencies`, or else all of the head from `offset` on.
+      frequencies: radians per position for each pair, in place of `theta`. NumPy float64 keeps its
+        precision. A JAX array may be traced and differentiated.
+
+    >>> print(rope(jnp.array([[[1.0, 0.0]]]), jnp.array([257])).round(3))
+    [[[ 0.819 -0.573]]]
     """
-    return _rope(x, positions, *_by_kind(frequencies), theta, pairing, rotary_dim, offset, 0)[0]
+    return _rope(x, positions, *_traced_or_constant(frequencies), theta, pairing, rotary_dim, offset, None)[0]
 
 
 def rope_qkv(
@@ -108,6 +208,12 @@ def rope_qkv(
     offset: int = 0,
     frequencies: Frequencies | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """`(rope(q), rope(k), v)` in one pass, where the heads of `qkv` are those of q, then k, then v."""
-    q, k, v = _rope(qkv, positions, *_by_kind(frequencies), theta, pairing, rotary_dim, offset, kv_heads)
+    """`(rope(q), rope(k), v)`, where the heads of `qkv` are q's, then `kv_heads` of k and of v.
+
+    This takes the output of one QKV product in one pass, forward and backward. Slicing it for `rope`
+    would copy each slice first.
+    """
+    q, k, v = _rope(
+        qkv, positions, *_traced_or_constant(frequencies), theta, pairing, rotary_dim, offset, kv_heads
+    )
     return q, k, v

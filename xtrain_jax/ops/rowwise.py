@@ -1,11 +1,15 @@
 """What the ops that treat each row alike have in common: their dtypes, their GPUs and their `vmap` rule."""
 
+import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.experimental.hijax import ShapedArray
 from jax.typing import DTypeLike
 
+from pallas_kernels.target import Target
 from xtrain_jax.ops.op import Apply, Arrays, Op
 
 FLOATS = tuple(map(jnp.dtype, ("bfloat16", "float16", "float32", "float64")))
@@ -23,22 +27,35 @@ def float_dtype(op: str, dtype: DTypeLike | None = None, /, **arrays: jax.Array 
     return jnp.dtype(promoted if dtype is None else jax.dtypes.canonicalize_dtype(dtype))
 
 
-def as_floats(dtype: jnp.dtype, *arrays: jax.Array | None) -> Arrays:
-    """The arrays that are not None, with any integers among them cast to `dtype`."""
-    return tuple(x if x.dtype in FLOATS else x.astype(dtype) for x in arrays if x is not None)
+def as_floats(*arrays: jax.Array | None) -> Arrays:
+    """The arrays that are not None. Integer and weakly typed ones take the dtype that all promote to."""
+    given = [x for x in arrays if x is not None]
+    dtype = jnp.result_type(*given)
+    return tuple(x if x.dtype in FLOATS and not jax.typeof(x).weak_type else x.astype(dtype) for x in given)
 
 
-def fold_rows(
-    op: Op, apply: Apply, args: Arrays, mapped: Sequence[bool], shared: Sequence[bool]
-) -> Arrays | None:
-    """`Op.fold` for an op with any leading axes, to which a mapped axis is just more rows.
+def as_matrix(x: jax.Array) -> jax.Array:
+    """`x` with its leading axes merged into one."""
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
-    The `shared` arguments, such as weights, serve every row. If one of them is mapped this gives None.
-    """
-    if any(m and s for m, s in zip(mapped, shared, strict=True)):
-        return None
-    size = args[list(mapped).index(True)].shape[0]
-    stacked = (
-        x if m or s else jax.lax.broadcast(x, (size,)) for x, m, s in zip(args, mapped, shared, strict=True)
-    )
-    return apply(op, *stacked)
+
+class RowOp(Op):
+    """A memory-bound op with any number of leading axes, over which it does the same to every row."""
+
+    def shared(self, count: int) -> Sequence[bool]:
+        """Which of `count` arguments serve every row, as weights do, and so lack the leading axes."""
+        return [False] * count
+
+    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+        return None if target.capability >= (8, 0) else f"it needs sm_80 or later, and this GPU is {target}"
+
+    def fold(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+        """A mapped axis is just more rows, unless each slice has weights of its own."""
+        shared = self.shared(len(args))
+        if any(m and s for m, s in zip(mapped, shared, strict=True)):
+            return None
+        size = args[list(mapped).index(True)].shape[0]
+        complete = (m or s for m, s in zip(mapped, shared, strict=True))
+        return apply(
+            self, *(x if c else lax.broadcast(x, (size,)) for x, c in zip(args, complete, strict=True))
+        )

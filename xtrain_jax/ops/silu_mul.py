@@ -1,26 +1,61 @@
 """The gate of a SwiGLU layer."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float
 
-from xtrain_jax.ops.op import Arrays, Op
-from xtrain_jax.ops.rowwise import as_floats, float_dtype
+from pallas_kernels import silu_mul as kernels
+from pallas_kernels.walk import accumulator
+from xtrain_jax.ops.backward import WithBackwardKernel
+from xtrain_jax.ops.op import Apply, Arrays, Signature
+from xtrain_jax.ops.rowwise import as_floats, as_matrix, float_dtype
 from xtrain_jax.ops.rules import apply
 
 
 @dataclasses.dataclass(frozen=True)
-class SiluMul(Op):
+class SiluMul(WithBackwardKernel):
+    """Takes the gate and `up` as that many `operands`, 1 or 2, and then optionally a residual."""
+
     name = "silu_mul"
-    joined: bool
+    operands: int
     dtype: jnp.dtype
 
     def plain(self, *args: jax.Array) -> Arrays:
-        args = (*jnp.split(args[0], 2, axis=-1), *args[1:]) if self.joined else args
-        gate, up, *residual = (x.astype(jnp.promote_types(self.dtype, jnp.float32)) for x in args)
-        return (sum(residual, jax.nn.silu(gate) * up).astype(self.dtype),)
+        if self.operands == 1:
+            args = (*jnp.split(args[0], 2, axis=-1), *args[1:])
+        gate, up, *residual = (x.astype(accumulator(self)) for x in args)
+        return (sum(residual, kernels.gated(gate, up, jax.nn.sigmoid)).astype(self.dtype),)
+
+    def _matrices(self, arrays: Arrays) -> list[jax.Array]:
+        """Where no halves must be found, each array is one long row, and its width cannot misalign it."""
+        return [as_matrix(x) if self.operands == 1 else x.reshape(1, x.size) for x in arrays]
+
+    def kernel(self, *args: jax.Array) -> Arrays:
+        matrices = self._matrices(args)
+        y = kernels.forward(matrices[: self.operands], *matrices[self.operands :], dtype=self.dtype)
+        return (y.reshape(args[0].shape if self.operands == 2 else (*args[0].shape[:-1], y.shape[1])),)
+
+    def backward_kernel(
+        self, args: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[jax.Array]:
+        gradients = kernels.backward(self._matrices(args), *self._matrices(cotangents))
+        return [gradient.reshape(x.shape) for gradient, x in zip(gradients, args, strict=True)]
+
+    def backward(
+        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[jax.Array | None]:
+        """The residual's gradient is the cotangent itself, so the kernel never sees it."""
+        n = self.operands
+        gradients = super().backward(apply, args[:n], outputs, cotangents, wanted[:n])
+        return *gradients, *(cotangents[0].astype(residual.dtype) for residual in args[n:])
+
+    def signature(self, *avals: ShapedArray) -> Signature:
+        axes = tuple(range(avals[0].ndim)) if self.operands == 2 else (*range(avals[0].ndim - 1), None)
+        return Signature([axes] * len(avals), [axes])
 
 
 @jax.jit
@@ -32,6 +67,10 @@ def silu_mul(
     """`gate · sigmoid(gate) · up`, plus `residual` if there is one, in at least float32 and rounded once.
 
     Without `up`, the first argument is `[..., 2f]`, as one product gives it: the gate, then `up`.
+    That spares the copies that slicing it, and joining its gradient, would cost.
+
+    >>> print(silu_mul(jnp.array([0.0, 100.0, 3.0, 2.0])))
+    [  0. 200.]
     """
     shape = gate.shape
     if up is None:
@@ -44,4 +83,4 @@ def silu_mul(
         if x is not None and x.shape != shape:
             raise ValueError(f"silu_mul: {name} must have the gate's shape, {shape}; got {x.shape}.")
     dtype = float_dtype("silu_mul", gate=gate, up=up, residual=residual)
-    return apply(SiluMul(up is None, dtype), *as_floats(dtype, gate, up, residual))[0]
+    return apply(SiluMul(1 if up is None else 2, dtype), *as_floats(gate, up, residual))[0]

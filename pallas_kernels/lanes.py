@@ -1,0 +1,155 @@
+"""Moves values across the elements of a block that is in a `blocks.row_layout`.
+
+Pallas has no strided slice of registers, and its own sums share one scratch buffer among all warpgroups,
+so neither serves. As in `blocks`, the interpreter gets an equivalent in `jax.numpy`.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, memref, vector
+
+from pallas_kernels import target
+from pallas_kernels.blocks import THREADS, Layout, Ref, row_layout
+
+WARP = 32
+WARPGROUP_AXIS = "warpgroup"
+_FIRST_FREE_BARRIER = 9  # Mosaic takes the first of the 16, and one for each of up to 8 warpgroups.
+
+
+def _fragments(registers: Sequence[ir.Value], shape: tuple[int, ...], layout: Layout) -> mgpu.FragmentedArray:
+    tiled = layout.to_mgpu()
+    array = np.array(registers, object).reshape(tiled.registers_shape(shape))
+    return mgpu.FragmentedArray(_registers=array, _layout=tiled, _is_signed=None)
+
+
+def _elements(register: ir.Value) -> list[ir.Value]:
+    return [vector.extract(register, [], [i]) for i in range(ir.VectorType(register.type).shape[0])]
+
+
+def _register(elements: Sequence[ir.Value]) -> ir.Value:
+    return vector.from_elements(ir.VectorType.get((len(elements),), elements[0].type), elements)
+
+
+def unzip(block: jax.Array, threads: int, length: int) -> tuple[jax.Array, jax.Array]:
+    """The even and the odd columns, from vectors of `2 * length` to vectors of `length`."""
+    if target.current().interpreted:
+        return block[:, ::2], block[:, 1::2]
+    half = plgpu.ShapeDtypeStruct(
+        (block.shape[0], block.shape[1] // 2), block.dtype, row_layout(threads, length)
+    )
+
+    @plgpu.inline_mgpu(arg_types=(row_layout(threads, 2 * length),), return_type=(half, half))
+    def separate(_: Any, value: mgpu.FragmentedArray) -> tuple[mgpu.FragmentedArray, ...]:
+        halves = ([_register(_elements(r)[first::2]) for r in value.registers.flat] for first in (0, 1))
+        return tuple(_fragments(registers, half.shape, half.layout) for registers in halves)
+
+    return separate(block)
+
+
+def interleave(even: jax.Array, odd: jax.Array, threads: int, length: int) -> jax.Array:
+    """The inverse of `unzip`."""
+    shape = (even.shape[0], 2 * even.shape[1])
+    if target.current().interpreted:
+        return jnp.stack([even, odd], -1).reshape(shape)
+    whole = plgpu.ShapeDtypeStruct(shape, even.dtype, row_layout(threads, 2 * length))
+
+    @plgpu.inline_mgpu(arg_types=(row_layout(threads, length),) * 2, return_type=whole)
+    def merge(_: Any, even: mgpu.FragmentedArray, odd: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        order = [i + side for i in range(length) for side in (0, length)]
+        pairs = zip(even.registers.flat, odd.registers.flat, strict=True)
+        return _fragments([vector.shuffle(a, b, order) for a, b in pairs], shape, whole.layout)
+
+    return merge(even, odd)
+
+
+def sum_scratch(tiles: int, dtype: jnp.dtype, warpgroups: int) -> list[Any]:
+    """What `row_sum` needs, for blocks that give each thread `tiles` rows."""
+    slots = plgpu.SMEM((tiles, warpgroups * THREADS // WARP), dtype)
+    return [slots, plgpu.Barrier(num_arrivals=warpgroups)] if target.current().interpreted else [slots]
+
+
+def row_sum(block: jax.Array, threads: int, length: int, team: int, scratch: Sequence[Ref]) -> jax.Array:
+    """Each row's sum in every one of its columns. The order of addition is fixed.
+
+    A `team` of adjacent warpgroups holds blocks that lie side by side, and each gets the sum over them all.
+    """
+    if target.current().interpreted:
+        sums = block.sum(1) if team == 1 else _interpret_exchange(block.sum(1), team, *scratch)
+        return jnp.broadcast_to(sums[:, None], block.shape)
+    layout = row_layout(threads, length)
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout, plgpu.RefType()),
+        return_type=plgpu.ShapeDtypeStruct(block.shape, block.dtype, layout),
+    )
+    def add_up(_: Any, value: mgpu.FragmentedArray, slots_smem: ir.Value) -> mgpu.FragmentedArray:
+        rows = value.registers.reshape(block.shape[0] * threads // THREADS, -1)
+        sums = [_add(_elements(_add(row))) for row in rows]
+        for step in range(min(threads, WARP).bit_length() - 1):
+            sums = [arith.addf(own, _swap(own, 1 << step)) for own in sums]
+        if threads > WARP:
+            sums = _exchange(sums, threads * team // WARP, slots_smem)
+        registers = [_register([total] * length) for total in sums for _ in range(rows.shape[1])]
+        return _fragments(registers, block.shape, layout)
+
+    return add_up(block, scratch[0])
+
+
+def _add(values: Any) -> ir.Value:
+    return functools.reduce(arith.addf, values)
+
+
+def _swap(value: ir.Value, distance: int) -> ir.Value:
+    """The `value` of the lane `distance` away. Mosaic shuffles 64 bits only as a vector."""
+    return _elements(mgpu.utils.shfl_bfly(_register([value]), distance))[0]
+
+
+def _exchange(sums: Sequence[ir.Value], warps: int, slots_smem: ir.Value) -> list[ir.Value]:
+    """Adds each of `sums` over a run of `warps` adjacent warps, which wait for no others."""
+    i32, index = ir.IntegerType.get_signless(32), ir.IndexType.get()
+    warp = mgpu.warp_idx(sync=False)
+    run = arith.divui(warp, mgpu.c(warps, i32))
+    first = arith.muli(run, mgpu.c(warps, i32))
+    waiting = max(warps, THREADS // WARP)  # Whole warpgroups, or there would be too few barriers.
+    if waiting < ir.MemRefType(slots_smem.type).shape[1]:
+        barrier = arith.addi(mgpu.c(_FIRST_FREE_BARRIER, i32), arith.divui(warp, mgpu.c(waiting, i32)))
+    else:  # A program is charged for every barrier up to the last it might name, which limits occupancy.
+        barrier = mgpu.c(0, i32)
+
+    def wait() -> None:
+        void = ir.Type.parse("!llvm.void")
+        llvm.inline_asm(
+            void, [barrier], f"bar.sync $0, {waiting * WARP};", "r,~{memory}", has_side_effects=True
+        )
+
+    def slot(row: int, warp: ir.Value) -> list[ir.Value]:
+        return [mgpu.c(row, index), arith.index_castui(index, warp)]
+
+    wait()  # until the last exchange has been read
+    for row, own in enumerate(sums):
+        memref.store(own, slots_smem, slot(row, warp))
+    wait()  # until this one has been written
+    peers = [arith.addi(first, mgpu.c(i, i32)) for i in range(warps)]
+    return [_add(memref.load(slots_smem, slot(row, peer)) for peer in peers) for row in range(len(sums))]
+
+
+def _interpret_exchange(sums: jax.Array, team: int, slots_smem: Ref, barrier: Ref) -> jax.Array:
+    def wait() -> None:
+        plgpu.barrier_arrive(barrier)
+        plgpu.barrier_wait(barrier)
+
+    warpgroup = lax.axis_index(WARPGROUP_AXIS)
+    wait()
+    slots_smem[:, pl.ds(warpgroup, 1)] = sums[:, None]
+    wait()
+    return slots_smem[:, pl.ds(warpgroup // team * team, team)].sum(1)

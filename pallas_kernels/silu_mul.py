@@ -1,0 +1,68 @@
+"""`silu(gate) · up (+ residual)` and its gradient, on 2-D arrays. Each element is read and written once.
+
+`gate_up` is either two arrays, or one that holds the gate in the first half of its columns.
+"""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.blocks import Ref
+from pallas_kernels.walk import Block, Walk, accumulator, plan, vector_length
+
+
+def _sigmoid(x: jax.Array) -> jax.Array:
+    """`1 / (1 + exp(−x))`. A GPU's exact division branches, and its reciprocal root does not."""
+    root = lax.rsqrt(1 + jnp.exp(-x))
+    return root * root
+
+
+def gated(gate: jax.Array, up: jax.Array, sigmoid: Callable[[jax.Array], jax.Array] = _sigmoid) -> jax.Array:
+    return gate * sigmoid(gate) * up
+
+
+def gated_gradients(gate: jax.Array, up: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    sigmoid = _sigmoid(gate)
+    silu = gate * sigmoid
+    return cotangent * up * (sigmoid + silu * (1 - sigmoid)), cotangent * silu
+
+
+def _halves(refs: Sequence[Ref]) -> Sequence[Ref]:
+    if len(refs) == 2:
+        return refs
+    width = refs[0].shape[1] // 2
+    return refs[0].at[:, :width], refs[0].at[:, width:]
+
+
+def _plan(gate_up: Sequence[jax.Array], result: jax.Array | jax.ShapeDtypeStruct) -> Walk:
+    arrays = (*gate_up, result)
+    return plan(*result.shape, vector_length(arrays, result.shape[1]), accumulator(*arrays), registers=16)
+
+
+def forward(
+    gate_up: Sequence[jax.Array], residual: jax.Array | None = None, *, dtype: jnp.dtype
+) -> jax.Array:
+    rows, columns = gate_up[0].shape
+    result = jax.ShapeDtypeStruct((rows, columns * len(gate_up) // 2), dtype)
+
+    def body(block: Block, inputs: tuple[Sequence[Ref], Ref], y_gmem: Ref) -> None:
+        gate_up_gmem, residual_gmem = inputs
+        gate, up = map(block.load, _halves(gate_up_gmem))
+        extra = [] if residual is None else [block.load(residual_gmem)]
+        block.store(y_gmem, sum(extra, gated(gate, up)))
+
+    return _plan(gate_up, result).run(body, (gate_up, residual), result, name="silu_mul")
+
+
+def backward(gate_up: Sequence[jax.Array], cotangent: jax.Array) -> Sequence[jax.Array]:
+    """The gradients of `gate_up`, in its form."""
+
+    def body(block: Block, inputs: tuple[Sequence[Ref], Ref], gradients_gmem: Sequence[Ref]) -> None:
+        gate_up_gmem, cotangent_gmem = inputs
+        gradients = gated_gradients(*map(block.load, (*_halves(gate_up_gmem), cotangent_gmem)))
+        for ref, gradient in zip(_halves(gradients_gmem), gradients, strict=True):
+            block.store(ref, gradient)
+
+    return _plan(gate_up, cotangent).run(body, (gate_up, cotangent), gate_up, name="silu_mul_backward")
