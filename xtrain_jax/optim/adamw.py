@@ -1,64 +1,189 @@
-"""AdamW with gradient clipping folded in."""
+"""AdamW with clipping folded in, as an optax transformation and as one fused step."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import PyTree
 
-from xtrain_jax.optim.clipping import global_norm
+from pallas_kernels.leaves import FLOATS, wide
+from xtrain_jax.optim import checks
+from xtrain_jax.optim.clipping import AxisName
+from xtrain_jax.optim.update import AdamWState as AdamWState
+from xtrain_jax.optim.update import Options, Scalars, advance
+
+type Rate = ArrayLike | Callable[[jax.Array], ArrayLike]
 
 
-class AdamWState(NamedTuple):
-    count: jax.Array
-    mu: Any
-    nu: Any
-    grad_norm: jax.Array
-    skipped: jax.Array
-    compute_params: Any
+def _entries(name: str, tree: Any, structure: Any) -> list[Any]:
+    """What `tree` has at each leaf of `structure`. Where `structure` has None, it may have anything."""
+    marked = structure.unflatten([True] * structure.num_leaves)
+    marks, whole = jax.tree.flatten(marked, is_leaf=lambda x: x is None)
+    try:
+        return [x for x, mark in zip(whole.flatten_up_to(tree), marks, strict=True) if mark]
+    except ValueError as error:
+        raise ValueError(f"{name} must have the structure of the parameters given to init. {error}") from None
 
 
-class AdamW(NamedTuple):
-    init: Callable[..., AdamWState]
-    step: Callable[..., tuple[Any, AdamWState]]
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Optimizer:
+    """The arguments of `adamw`. Calling it is optax's `update`."""
+
+    learning_rate: Rate
+    b1: Any
+    b2: Any
+    eps: ArrayLike
+    weight_decay: Rate
+    mask: Any
+    max_grad_norm: ArrayLike | None
+    compute_dtype: jnp.dtype | None
+    axis_name: AxisName
+
+    def init(self, params: PyTree) -> AdamWState:
+        params = jax.tree.map(jnp.asarray, params)
+        for path, param in jax.tree.leaves_with_path(params):
+            checks.parameter(f"params{jax.tree_util.keystr(path)}", param)
+        # Every array gets a buffer of its own, or the first step could not donate them all.
+        mu, nu = (jax.tree.map(lambda p: jnp.zeros_like(p, wide(p.dtype)), params) for _ in range(2))
+        copies = None
+        if self.compute_dtype is not None:
+            copies = jax.tree.map(lambda p: p.astype(self.compute_dtype, copy=True), params)
+        norm = jnp.zeros((), wide(*(p.dtype for p in jax.tree.leaves(params))))
+        return AdamWState(jnp.zeros((), jnp.int32), mu, nu, norm, jnp.zeros((), jnp.int32), copies)
+
+    def __call__(
+        self, updates: PyTree, state: AdamWState, params: PyTree = None, *, pre_scale: ArrayLike = 1.0, **_: Any
+    ) -> tuple[PyTree, AdamWState]:
+        if params is None:
+            raise ValueError("params is None, but AdamW needs the parameters. Call update(grads, state, params).")
+        return self.advance(params, updates, state, pre_scale, gives_update=True)
+
+    def advance(
+        self, params: PyTree, grads: PyTree, state: AdamWState, pre_scale: ArrayLike, *, gives_update: bool
+    ) -> tuple[PyTree, AdamWState]:
+        self._check_state(state)
+        checks.scalar("pre_scale", pre_scale)
+        structure = jax.tree.structure(state.mu)
+        old, gradients = _entries("params", params, structure), _entries("grads", grads, structure)
+        options = Options(self._decays(structure.unflatten(old)), gives_update, self.compute_dtype, self.axis_name)
+        new, state = advance(options, self._scalars(state.count, pre_scale), old, gradients, state)
+        if gives_update:  # `optax.apply_updates` takes None for a missing parameter, but not for its update.
+            updates = (jnp.zeros_like(p) if x is None else x for p, x in zip(old, new, strict=True))
+            return structure.unflatten(updates), state
+        merge = jax.tree.map
+        return merge(lambda x, p: p if x is None else x, structure.unflatten(new), params, is_leaf=_is_none), state
+
+    def _check_state(self, state: AdamWState) -> None:
+        if not isinstance(state, AdamWState):
+            raise TypeError(
+                f"state must be the AdamWState that init gave; got a {type(state).__name__}. "
+                "The orders are step(params, grads, state) and update(grads, state, params)."
+            )
+        if (state.compute_params is None) != (self.compute_dtype is None):
+            raise ValueError(
+                f"state was made with another compute_dtype than {self.compute_dtype}. Use this optimizer's init."
+            )
+
+    def _scalars(self, count: jax.Array, pre_scale: ArrayLike) -> Scalars:
+        def now(name: str, rate: Rate) -> ArrayLike:
+            checks.scalar(name, value := rate(count) if callable(rate) else rate)
+            return value
+
+        return Scalars(
+            now("learning_rate", self.learning_rate),
+            *(self.b1, 1 - self.b1, self.b2, 1 - self.b2),  # Python's floats subtract in float64.
+            self.eps,
+            now("weight_decay", self.weight_decay),
+            self.max_grad_norm,
+            pre_scale,
+        )
+
+    def _decays(self, params: PyTree) -> tuple[bool, ...]:
+        """For each leaf, whether the mask lets it decay. A callable module of booleans is no function."""
+        mask = True if self.mask is None else self.mask
+        if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
+            mask = mask(params)
+        try:
+            return tuple(map(bool, jax.tree.leaves(jax.tree.broadcast(mask, params))))
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"mask must be a tree of Python booleans, shaped like params or a prefix of it. {error}"
+            ) from None
+
+
+def _is_none(x: Any) -> bool:
+    return x is None
+
+
+class AdamW(optax.GradientTransformationExtraArgs):
+    """What `adamw` returns: optax's `init` and `update`, and the fused `step`."""
+
+    def step(
+        self, params: PyTree, grads: PyTree, state: AdamWState, *, pre_scale: ArrayLike = 1.0
+    ) -> tuple[PyTree, AdamWState]:
+        """`update` and `optax.apply_updates` in one pass. With `params` and `state` donated it is in place.
+
+        The gradients are multiplied by `pre_scale`, such as one over a loss scale, before anything else.
+        """
+        return cast(_Optimizer, self.update).advance(params, grads, state, pre_scale, gives_update=False)
 
 
 def adamw(
-    learning_rate: Any,
-    b1: Any = 0.9,
-    b2: Any = 0.999,
-    eps: Any = 1e-8,
+    learning_rate: Rate,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
     *,
-    weight_decay: Any = 1e-4,
-    mask: Any = None,
-    max_grad_norm: Any = None,
-    compute_dtype: Any = None,
+    weight_decay: Rate = 1e-4,
+    mask: PyTree | Callable[[PyTree], PyTree] = None,
+    max_grad_norm: ArrayLike | None = None,
+    compute_dtype: DTypeLike | None = None,
+    axis_name: AxisName = None,
 ) -> AdamW:
-    """AdamW, with `step(params, grads, state, *, pre_scale=1.0) -> (params, state)`."""
+    """AdamW, as an optax `GradientTransformation` that also has a fused, in-place `step`.
 
-    def copies(params: Any) -> Any:
-        return None if compute_dtype is None else jax.tree.map(lambda p: jnp.array(p, compute_dtype), params)
+        m ← b1·m + (1 − b1)·g        v ← b2·v + (1 − b2)·g²
+        p ← p − lr·((m / (1 − b1^t)) / (sqrt(v / (1 − b2^t)) + eps) + weight_decay·p)
 
-    def init(params: Any) -> AdamWState:
-        def zeros() -> Any:
-            return jax.tree.map(lambda p: jnp.zeros_like(p, jnp.result_type(p, jnp.float32)), params)
+    The moments and the arithmetic are float32, or float64 for a float64 parameter. A 16-bit parameter is
+    rounded stochastically, so that updates below its last bit add up; the noise is a function of the
+    step, the leaf and the index. Gradients may have any float dtype, and a gradient of None leaves its
+    parameter alone. As in optax and PyTorch the decay is multiplied by the learning rate, but its
+    default is optax's.
 
-        return AdamWState(jnp.int32(0), zeros(), zeros(), jnp.float32(0), jnp.int32(0), copies(params))
+    Args:
+      learning_rate: a scalar, which may be traced, or a schedule of `state.count`.
+      b1: the first moment's decay.
+      b2: the second moment's decay.
+      eps: added outside the root.
+      weight_decay: a scalar or a schedule.
+      mask: which leaves decay: a tree of booleans, a prefix of one, or a function from `params` to one.
+      max_grad_norm: clips the gradients to this global norm, and skips a step whose norm is not finite.
+        `math.inf` skips without clipping.
+      compute_dtype: keeps the parameters in this dtype too, as `state.compute_params`.
+      axis_name: inside `shard_map`, the mesh axes that the gradients are split over, for their norm.
 
-    def step(params: Any, grads: Any, state: AdamWState, *, pre_scale: Any = 1.0) -> tuple[Any, AdamWState]:
-        norm = (jnp.abs(pre_scale) * global_norm(grads)).astype(jnp.float32)
-        scale, ok = pre_scale, jnp.bool(True)
-        if max_grad_norm is not None:
-            scale, ok = scale * jnp.where(norm > max_grad_norm, max_grad_norm / norm, 1), jnp.isfinite(norm)
-        grads = jax.tree.map(lambda g, m: g.astype(m.dtype) * scale, grads, state.mu)
-        adam = optax.ScaleByAdamState(state.count, state.mu, state.nu)
-        updates, adam = optax.scale_by_adam(b1, b2, eps).update(grads, adam)
-        decay = optax.add_decayed_weights(weight_decay, mask)
-        updates, _ = decay.update(updates, decay.init(params), params)
-        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
-        moved = jax.tree.map(lambda p, u: (p - rate * u).astype(p.dtype), params, updates)
-        params, adam = optax.tree.where(ok, (moved, tuple(adam)), (params, state[:3]))
-        return params, AdamWState(*adam, norm, state.skipped + ~ok, copies(params))
-
-    return AdamW(init, step)
+    >>> tx = adamw(0.5, weight_decay=0.0, max_grad_norm=1.0)
+    >>> params = {"w": jnp.array([1.0, 2.0])}
+    >>> params, state = tx.step(params, {"w": jnp.array([3.0, -4.0])}, tx.init(params))
+    >>> params["w"].round(3).tolist(), float(state.grad_norm)
+    ([0.5, 2.5], 5.0)
+    """
+    for name, b in (("b1", b1), ("b2", b2)):
+        checks.scalar(name, b, low=0, below=1)
+        if jnp.issubdtype(dtype := jnp.result_type(b), jnp.floating) and dtype.itemsize < 4:
+            raise TypeError(
+                f"{name} must be a Python float, float32 or float64; got {dtype}, which is too coarse: bfloat16 "
+                "rounds 0.999 to 1. Give optax.inject_hyperparams the option hyperparam_dtype=jnp.float32."
+            )
+    checks.scalar("eps", eps, low=0)
+    if max_grad_norm is not None:
+        checks.scalar("max_grad_norm", max_grad_norm, low=0)
+    if compute_dtype is not None and (compute_dtype := jnp.dtype(compute_dtype)) not in FLOATS:
+        raise TypeError(f"compute_dtype must be None, bfloat16, float16, float32 or float64; got {compute_dtype}.")
+    optimizer = _Optimizer(learning_rate, b1, b2, eps, weight_decay, mask, max_grad_norm, compute_dtype, axis_name)
+    return AdamW(optimizer.init, optimizer)

@@ -1,0 +1,81 @@
+"""Clipping and AdamW over whole parameter trees, beside optax under `jit`, with the state donated."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import xtrain_jax as xt
+from benchmarks.case import Case, Target, normal, share_of_copy, speedup
+from xtrain_jax.models.params import abstract_params
+from xtrain_jax.training.settings import PRESETS
+
+QWEN, SMOL, MANY = "qwen3-0.6b", "smol-135m", "1000 leaves of 4096"
+
+
+def row(rows, name):
+    return next(row for row in rows if row["name"] == name)
+
+
+TARGETS = [
+    Target(
+        f"Clip + AdamW on {QWEN}, as a share of copy bandwidth",
+        0.92,
+        lambda rows, limits: share_of_copy(row(rows, QWEN), limits),
+    ),
+    Target(f"Clip + AdamW on {SMOL}, over optax", 2.0, lambda rows, _: speedup(row(rows, SMOL))),
+    Target(f"Clip + AdamW on {MANY}, over optax", 2.0, lambda rows, _: speedup(row(rows, MANY))),
+    Target(
+        f"10 s over the time to compile clip + AdamW on {MANY}",
+        1.0,
+        lambda rows, _: 10 / row(rows, MANY)["compile_s"]["ours"],
+    ),
+]
+
+
+def case(name, shapes, compute_dtype=None):
+    """With a `compute_dtype`, the gradients are in it and each contestant keeps a copy of the weights in it."""
+    ours = xt.adamw(1e-3, max_grad_norm=1.0, compute_dtype=compute_dtype)
+    peer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+
+    def inputs():
+        params = [normal(i, x.shape, jnp.float32, 0.02) for i, x in enumerate(shapes)]
+        return params, [(0.1 * p).astype(compute_dtype or p.dtype) for p in params]
+
+    def copies(params):
+        return compute_dtype and optax.tree.cast(params, compute_dtype)
+
+    def peer_step(state, grads):
+        params, moments, _ = state
+        updates, moments = peer.update(optax.tree.cast(grads, jnp.float32), moments, params)
+        params = optax.apply_updates(params, updates)
+        return params, moments, copies(params)
+
+    # The gradients are read twice, the float32 weights and moments read and written, and the copy written.
+    per_parameter = 24 + (3 * jnp.dtype(compute_dtype).itemsize if compute_dtype else 8)
+    return Case(
+        name,
+        inputs,
+        {"ours": lambda state, grads: ours.step(state[0], grads, state[1]), "optax": peer_step},
+        tolerance=1e-5,
+        bytes=per_parameter * sum(x.size for x in shapes),
+        chained=True,
+        prepare={
+            "ours": lambda params, grads: ((params, ours.init(params)), grads),
+            "optax": lambda params, grads: ((params, peer.init(params), copies(params)), grads),
+        },
+        compare={
+            "ours": lambda state: (state[0], state[1].mu, state[1].nu),
+            "optax": lambda state: (state[0], state[1][1][0].mu, state[1][1][0].nu),
+        },
+        group="Clip + AdamW",
+    )
+
+
+def cases():
+    qwen, smol = (jax.tree.leaves(abstract_params(PRESETS[name].model)) for name in (QWEN, SMOL))
+    return [
+        case(QWEN, qwen),
+        case(f"{QWEN}, bfloat16 gradients and copy", qwen, jnp.bfloat16),
+        case(SMOL, smol),
+        case(MANY, [jax.ShapeDtypeStruct((4096,), jnp.float32)] * 1000),
+    ]

@@ -1,0 +1,84 @@
+"""The AdamW update, as a formula for `leaves.map_leaves`: each array is read once and written once."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.global_norm import scaled
+from pallas_kernels.leaves import Formula, Place, Result
+from pallas_kernels.stochastic_rounding import noise, round_stochastically
+
+
+class Coefficients(NamedTuple):
+    """What one step's elements share. `1 − b` is given apart from `b`, in which its digits are lost."""
+
+    grad_scale: Any
+    b1: Any
+    one_minus_b1: Any
+    b2: Any
+    one_minus_b2: Any
+    mu_correction: Any
+    nu_correction: Any
+    eps: Any
+    learning_rate: Any
+    weight_decay: Any
+    skip: Any
+
+
+class Tables(NamedTuple):
+    """The stacked `Coefficients`; the step, as uint32[1]; each leaf's number in the tree, and if it decays."""
+
+    coefficients: Any
+    step: Any
+    numbers: Any
+    decays: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamW(Formula):
+    """`(mu, nu, param, grad)` to `(mu, nu, param)`, computed in the dtype of the moments.
+
+    Attributes:
+      gives_update: the third result is the change of the parameter, and the parameter is left as it is.
+      copy_dtype: a fourth result is the new parameter in this dtype.
+      sums_squares: the terms are the squares of the scaled gradient.
+    """
+
+    name = "adamw"
+    gives_update: bool
+    copy_dtype: jnp.dtype | None
+    sums_squares: bool
+
+    @property
+    def overwrites(self) -> int:
+        return 2 if self.gives_update else 3
+
+    def __call__(self, place: Place, tables: Sequence[Any], *arrays: jax.Array) -> Result:
+        old_mu, old_nu, param, grad = arrays
+        table, step, numbers, decays = Tables(*tables)
+        wide, dtype = old_mu.dtype, param.dtype
+        c = Coefficients(*(table[i].astype(wide) for i in range(len(Coefficients._fields))))
+
+        scaled_grad = scaled(grad.astype(jnp.float64) if wide == jnp.float64 else grad, table[0])
+        g, p = scaled_grad.astype(wide), param.astype(wide)
+        mu = c.b1 * old_mu + c.one_minus_b1 * g
+        nu = c.b2 * old_nu + c.one_minus_b2 * (g * g)
+        direction = mu * c.mu_correction / (jnp.sqrt(nu * c.nu_correction) + c.eps)
+        update = -c.learning_rate * (direction + c.weight_decay * decays[place.leaf].astype(wide) * p)
+
+        skip = jnp.broadcast_to(c.skip, p.shape) != 0
+        mu, nu, update = jnp.where(skip, old_mu, mu), jnp.where(skip, old_nu, nu), jnp.where(skip, 0, update)
+        moved = p + update
+        if dtype.itemsize == 2:
+            moved = round_stochastically(moved, dtype, noise(step[0], numbers[place.leaf], place.index))
+            update = moved - p
+        if self.gives_update:
+            update = update.astype(dtype)
+            moved = p + update.astype(wide)  # as `optax.apply_updates` will find it
+
+        results = (mu, nu, update if self.gives_update else moved.astype(dtype))
+        copies = () if self.copy_dtype is None else (moved.astype(dtype).astype(self.copy_dtype),)
+        return Result(results + copies, scaled_grad * scaled_grad if self.sums_squares else None)

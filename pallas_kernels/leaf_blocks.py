@@ -1,0 +1,162 @@
+"""Finds, loads and stores the block of a many-leaved kernel that a grid position stands for.
+
+The leaves' blocks are numbered end to end. A binary search over those numbers ends in the leaf's base
+addresses, so a kernel's body is emitted once however many leaves it has. Accesses are predicated, and
+addresses 64 bits wide. The interpreter has no addresses, so there each access switches between the refs.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, scf
+
+from pallas_kernels import blocks, ptx, target
+from pallas_kernels.blocks import THREADS, Layout, Ref
+
+_SCALAR = plgpu.Layout.WG_SPLAT(())
+
+
+class Tiling(NamedTuple):
+    """Blocks of `size` elements, `vector` adjacent ones to a thread. `vector` divides every leaf's size."""
+
+    size: int
+    vector: int
+
+    @property
+    def layout(self) -> Layout:
+        return plgpu.Layout.WG_STRIDED((self.size,), vec_size=self.vector)
+
+    def starts(self, sizes: Sequence[int]) -> list[int]:
+        """The number of each leaf's first block, and then the number of blocks in all."""
+        return [0, *itertools.accumulate(pl.cdiv(size, self.size) for size in sizes)]
+
+
+class Block(NamedTuple):
+    """Block `number` of leaf `leaf`. `load` and `store` take the position of one of the leaf's arrays.
+
+    Past the end of the leaf, a load gives zeros and a store does nothing.
+    """
+
+    leaf: jax.Array
+    number: jax.Array
+    load: Callable[[int], jax.Array]
+    store: Callable[[int, jax.Array], None]
+
+
+def find(leaves: Sequence[Sequence[Ref]], index: jax.Array, tiling: Tiling, *, written: int) -> Block:
+    """Block `index` among all the leaves'. Of a leaf's flat arrays, the first `written` may be stored to."""
+    starts = tiling.starts([refs[0].shape[0] for refs in leaves])[:-1]
+    if target.current().interpreted:
+        return _by_switch(leaves, starts, index, tiling)
+    return _by_address(leaves, starts, index, tiling, written)
+
+
+def _by_switch(leaves: Sequence[Sequence[Ref]], starts: list[int], index: jax.Array, tiling: Tiling) -> Block:
+    leaf, start = jnp.int32(0), jnp.int32(0)
+    for i, first in enumerate(starts):
+        leaf, start = jnp.where(index >= first, i, leaf), jnp.where(index >= first, first, start)
+
+    def switch(access: Callable[..., Any], column: int, what: Any) -> Any:
+        where = (index - start,)
+        return lax.switch(leaf, [functools.partial(access, r[column], where, what, None) for r in leaves])
+
+    return Block(
+        leaf,
+        index - start,
+        lambda column: switch(blocks.load, column, (tiling.size,)),
+        lambda column, value: switch(blocks.store, column, value),
+    )
+
+
+def _by_address(leaves: Sequence[Sequence[Ref]], starts: list[int], index: jax.Array, tiling: Tiling, written: int) -> Block:
+    dtypes, layout = [ref.dtype for ref in leaves[0]], tiling.layout
+    scalars = [np.dtype(np.int32)] * 3 + [np.dtype(np.int64)] * len(dtypes)
+    ref_types = [plgpu.RefType()] * written + [ptx.read_only()] * (len(dtypes) - written)
+
+    @plgpu.inline_mgpu(
+        arg_types=(_SCALAR, [ref_types] * len(leaves)),
+        return_type=[plgpu.ShapeDtypeStruct((), dtype, _SCALAR) for dtype in scalars],
+    )
+    def locate(_: Any, index: mgpu.FragmentedArray, memrefs: Sequence[Sequence[ir.Value]]) -> Any:
+        found = _locate(memrefs, starts, index.registers.item(), tiling.size)
+        return [mgpu.FragmentedArray.splat(value, (), is_signed=True) for value in found]
+
+    leaf, number, room, *addresses = locate(index, [list(refs) for refs in leaves])
+
+    def load(column: int) -> jax.Array:
+        dtype = dtypes[column]
+
+        @plgpu.inline_mgpu(
+            arg_types=(_SCALAR, _SCALAR), return_type=plgpu.ShapeDtypeStruct((tiling.size,), dtype, layout)
+        )
+        def read(_: Any, *where: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+            kind = ir.VectorType.get((tiling.vector,), mgpu.utils.dtype_to_ir_type(dtype))
+            registers = np.empty(tiling.size // (THREADS * tiling.vector), object)
+            registers[:] = [ptx.load(kind, *access) for access in _accesses(*where, kind, tiling)]
+            return mgpu.FragmentedArray(_registers=registers, _layout=layout.to_mgpu(), _is_signed=None)
+
+        return read(addresses[column], room)
+
+    def store(column: int, value: jax.Array) -> None:
+        @plgpu.inline_mgpu(arg_types=(layout, _SCALAR, _SCALAR))
+        def write(_: Any, value: mgpu.FragmentedArray, *where: mgpu.FragmentedArray) -> None:
+            accesses = _accesses(*where, value.registers[0].type, tiling)
+            for register, access in zip(value.registers, accesses, strict=True):
+                ptx.store(register, *access)
+
+        write(value, addresses[column], room)
+
+    return Block(leaf, number, load, store)
+
+
+def _locate(leaves: Sequence[Sequence[ir.Value]], starts: list[int], index: ir.Value, size: int) -> Any:
+    """Block `index`'s leaf, its number there, how many elements it has, and its address in each array."""
+    i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
+    kinds = [ir.MemRefType(memref.type) for memref in leaves[0]]
+
+    def search(low: int, high: int) -> Sequence[ir.Value]:
+        if high - low == 1:
+            # Without a statement of its own in each branch, LLVM reads all the addresses and selects one.
+            ptx.statement(f"// leaf {low}")
+            (length,) = ir.MemRefType(leaves[low][0].type).shape
+            bases = [llvm.ptrtoint(i64, mgpu.utils.memref_ptr(memref)) for memref in leaves[low]]
+            return [mgpu.c(low, i32), mgpu.c(starts[low], i32), mgpu.c(length, i64), *bases]
+        middle = (low + high) // 2
+        before = arith.cmpi(arith.CmpIPredicate.slt, index, mgpu.c(starts[middle], i32))
+        branch = scf.IfOp(before, [i32, i32, i64] + [i64] * len(kinds), has_else=True)
+        for side, bounds in ((branch.then_block, (low, middle)), (branch.else_block, (middle, high))):
+            with ir.InsertionPoint(side):
+                scf.yield_(search(*bounds))
+        return list(branch.results)
+
+    leaf, start, length, *bases = search(0, len(leaves))
+    number = arith.subi(index, start)
+    offset = arith.muli(arith.extui(i64, number), mgpu.c(size, i64))
+    room = arith.trunci(i32, arith.minsi(arith.subi(length, offset), mgpu.c(size, i64)))
+    widths = [mgpu.c(mgpu.bytewidth(kind.element_type), i64) for kind in kinds]
+    addresses = [arith.addi(base, arith.muli(offset, width)) for base, width in zip(bases, widths, strict=True)]
+    return leaf, number, room, *addresses
+
+
+def _accesses(
+    address: mgpu.FragmentedArray, room: mgpu.FragmentedArray, kind: ir.VectorType, tiling: Tiling
+) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """The address of each of this thread's vectors, and whether it lies inside the leaf."""
+    i32 = ir.IntegerType.get_signless(32)
+    own = arith.muli(mgpu.thread_idx(), mgpu.c(tiling.vector, i32))
+    base = llvm.inttoptr(llvm.PointerType.get(), address.registers.item())
+    first = mgpu.utils.getelementptr(base, [own], kind.element_type)
+    left = arith.subi(room.registers.item(), own)
+    for offset in range(0, tiling.size, THREADS * tiling.vector):
+        inside = arith.cmpi(arith.CmpIPredicate.slt, mgpu.c(offset, i32), left)
+        yield mgpu.utils.getelementptr(first, [offset], kind.element_type), inside
