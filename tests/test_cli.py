@@ -77,6 +77,7 @@ def test_diverging_stops_the_run_and_keeps_its_finite_lines():
         ),
         ("a.txt", b"fine\n" * 9000 + b"caf\xe9\n", "a.txt, line 9001, is not utf-8"),
         ("a.txt", "wide".encode("utf-16-le"), "a.txt holds NUL characters"),
+        ("a.txt --encoding utf-16", b"text", "is not utf-16"),
         ("a.txt --encoding klingon", b"text", "got 'klingon'"),
         ("--steps 0", b"", "steps must be a whole number of at least 1; got 0"),
         ("--batch-size -2", b"", "batch_size must be a whole number of at least 1; got -2"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -104,9 +105,16 @@ def test_steps_match_optax_with_clipping_and_no_decay_on_norms():
             np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
 
 
-def test_training_learns_and_reports_the_true_held_out_loss():
-    records = []
-    state = loop.train(MODEL, SETTINGS, COUNTING, records.append)
+def test_training_learns_and_reports_the_true_held_out_loss_without_waiting_for_it(monkeypatch):
+    batches, records, steps_begun = mock.Mock(wraps=data.training_batch), [], []
+    monkeypatch.setattr(data, "training_batch", batches)
+
+    def report(record):
+        records.append(record)
+        steps_begun.append(batches.call_count)
+
+    state = loop.train(MODEL, SETTINGS, COUNTING, report)
+    assert steps_begun == [*range(5, 46), 45, 45, 45, 45]
     assert [record.step for record in records] == list(range(1, 46))
     assert [record.step for record in records if record.held_out_loss is not None] == [20, 40, 45]
     assert records[0].loss == pytest.approx(np.log(256), abs=0.1)

@@ -44,6 +44,8 @@ def read_text(path: str | os.PathLike[str], *, encoding: str = "utf-8") -> str:
         raise ValueError(
             f"{path}, line {line}, is not {encoding} ({error.reason}). Name its encoding with --encoding."
         ) from None
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not {encoding} ({error}). Name its encoding with --encoding.") from None
     if not text.strip():
         raise ValueError(f"{path} is empty. Name a file with text in it.")
     if "\0" in text:
