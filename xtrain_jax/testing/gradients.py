@@ -1,0 +1,148 @@
+"""Holds reverse mode against central differences."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from xtrain_jax.testing.differences import Differences, Probe, Slopes, every_entry
+from xtrain_jax.testing.report import Comparison, GradReport
+from xtrain_jax.testing.subject import Subject, Weights, coefficients, slot_weights
+
+MOST_ENTRIES = 2048  # to check one by one
+DIRECTIONS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class _Judge:
+    subject: Subject
+    differences: Differences
+    gradients: Sequence[np.ndarray]
+    rtol: float | None
+    atol: float | None
+
+    def _analytic(self, probes: Sequence[Probe]) -> np.ndarray:
+        return np.array([probe.of(self.gradients) @ probe.direction for probe in probes])
+
+    def _atol(self, slopes: Slopes, rtol: float) -> np.ndarray | float:
+        """Enough for small entries beside large ones, and for noise, but never enough to excuse anything."""
+        if self.atol is not None:
+            return self.atol
+        largest = np.abs(slopes.values).max(where=np.isfinite(slopes.values), initial=0)
+        most = max(min(20 * rtol, 0.2) * largest, rtol)
+        return np.fmax(rtol * largest / 10, np.minimum(2 * slopes.uncertainty, most))
+
+    def worst(self, probes: Sequence[Probe], slopes: Slopes) -> tuple[Probe, Comparison]:
+        """The worst of some probes of one input."""
+        rtol = self.differences.defaults(probes[0]).rtol if self.rtol is None else self.rtol
+        numeric, analytic, atol = slopes.values, self._analytic(probes), self._atol(slopes, rtol)
+        gap = np.abs(analytic - numeric)
+        passed = np.isfinite(gap) & (gap <= np.maximum(atol, rtol * np.abs(numeric)))
+        error = np.where(gap == 0, 0, gap / np.maximum(np.abs(numeric), atol / rtol if rtol else 0))
+        error[~np.isfinite(gap)] = np.inf
+
+        i = np.lexsort((error, ~passed))[-1]
+        probe, x = probes[i], self.subject.inputs[probes[i].input]
+        is_entry = np.array_equal(probe.direction, [1])
+        return probe, Comparison(
+            argument=self.subject.names[probe.input],
+            dtype=x.dtype.name,
+            shape=x.shape,
+            index=tuple(map(int, np.unravel_index(probe.start, x.shape))) if is_entry else None,
+            numeric=float(numeric[i]),
+            analytic=float(analytic[i]),
+            error=float(error[i]),
+            passed=bool(passed[i]),
+            noisy=bool(not passed[i] and gap[i] <= 2 * slopes.uncertainty[i]),
+        )
+
+    def culprit(self, probe: Probe) -> Comparison:
+        """The entry reached by halving a failed direction again and again, into the worse half."""
+        while (half := len(probe.direction) // 2) > 0:
+            halves = [
+                Probe(probe.input, probe.start, probe.direction[:half]),
+                Probe(probe.input, probe.start + half, probe.direction[half:]),
+            ]
+            probe = halves[np.argmax(np.abs(self._analytic(halves) - self.differences.along(halves).values))]
+        entry = [probe._replace(direction=np.ones(1))]
+        return self.worst(entry, self.differences.along(entry))[1]
+
+    @np.errstate(all="ignore")
+    def report(self, probes: Sequence[Probe]) -> GradReport:
+        slopes, found = np.array(self.differences.along(probes)), {}
+        for _, group in itertools.groupby(range(len(probes)), lambda i: probes[i].input):
+            own = list(group)
+            probe, comparison = self.worst([probes[i] for i in own], Slopes(*slopes[:, own]))
+            found[comparison] = probe
+
+        report = GradReport(tuple(found))
+        if not report.passed and report.worst.index is None:
+            entry = self.culprit(found[report.worst])
+            if not entry.passed:
+                return GradReport(tuple(entry if array is report.worst else array for array in found))
+        return report
+
+
+def _probes(subject: Subject, directions: int | None, rng: np.random.Generator) -> list[Probe]:
+    if directions is None and sum(x.size for x in subject.inputs) <= MOST_ENTRIES:
+        return every_entry(subject)
+    return [
+        Probe(i, 0, coefficients(rng, x.size))
+        for i, x in enumerate(subject.inputs)
+        for _ in range(min(directions or DIRECTIONS, x.size))
+    ]
+
+
+def check_grad(
+    function: Callable[..., Any],
+    *args: Any,
+    eps: float | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    weights: Weights = None,
+    directions: int | None = None,
+    seed: int = 0,
+) -> GradReport:
+    """Compares the reverse-mode gradient of `function(*args)` with central differences.
+
+    Arguments and results may be pytrees. Every float leaf is checked, and the other leaves are held fixed.
+    An entry passes if `|analytic − numeric| ≤ max(rtol·|numeric|, atol)`, which NaN and infinity never do.
+    NumPy float64 inputs are checked in float64, even with `jax_enable_x64` off.
+
+    >>> check_grad(lambda x, y: x @ jnp.tanh(y), np.ones((2, 3)), np.ones(3)).passed
+    True
+
+    Args:
+      eps: the step. By default, several are tried for each entry, and the steadiest slope is kept.
+      rtol: by default 1e-6 in float64, 5e-3 in float32, 4e-2 in float16 and 1e-1 in bfloat16.
+      atol: by default, follows the array's largest gradient and the noise in its differences.
+      weights: the results are weighted slot by slot and summed. Give arrays like the results, or a function
+        from a shape to one. By default they are random, or 1 for a lone scalar.
+      directions: checks each array along this many random directions. By default every entry is checked
+        if there are at most 2048 in all, and otherwise 4 directions.
+      seed: of the random weights and directions.
+    """
+    for name, value, least in (("rtol", rtol, 0), ("atol", atol, 0), ("directions", directions, 1)):
+        if value is not None and not value >= least:
+            raise ValueError(f"{name} must be at least {least}, or None for the default; got {value}.")
+    subject, rng = Subject(function, args), np.random.default_rng(seed)
+    with subject.in_its_precision():
+        outputs, pull_back = jax.vjp(subject.function, list(map(jnp.asarray, subject.inputs)))
+        weights = slot_weights(outputs, weights, rng)
+        # Scaled and scaled back, exactly, or a scalar's backward pass could ignore its cotangent unseen.
+        (gradients,) = pull_back([jnp.asarray(-2 * w, w.dtype) for w in weights])
+        gradients = [np.asarray(gradient, np.float64) / -2 for gradient in gradients]
+        judge = _Judge(subject, Differences(subject, weights, eps), gradients, rtol, atol)
+        return judge.report(_probes(subject, directions, rng))
+
+
+def assert_grad(function: Callable[..., Any], *args: Any, **options: Any) -> None:
+    """`check_grad`, raising an `AssertionError` that shows the report unless it passes."""
+    __tracebackhide__ = True  # pytest then points at the caller
+    report = check_grad(function, *args, **options)
+    if not report.passed:
+        raise AssertionError(repr(report))
