@@ -3,7 +3,6 @@
 Pallas's own accesses cannot be masked, so a block that hangs over the array's edge, or a row that is not
 aligned, is beyond them. These are predicated, element by element if need be: outside the array a load
 gives zeros and a store does nothing. They compile for sm_80 and later, and offsets are 64 bits wide.
-A ref that is a slice of the last axis must start at a multiple of the layout's vector.
 
 The interpreter cannot run inline Mosaic, so there each access is a plain slice of what lies inside.
 """
@@ -31,6 +30,9 @@ type Index = Sequence[jax.Array | int]
 type Offsets = tuple[int, ...]
 
 THREADS = 128
+
+# Its annotations say that the decorated function is called as it is written, which it is not.
+inline: Any = plgpu.inline_mgpu
 
 
 def row_layout(threads_per_row: int, vector: int) -> Layout:
@@ -63,13 +65,13 @@ def load(
             block = jax.lax.cond(applies, lambda w=window, p=padding: jnp.pad(ref[w], p), lambda b=block: b)
         return jnp.broadcast_to(block, shape)
 
-    @plgpu.inline_mgpu(
+    @inline(
         arg_types=(ptx.read_only(), *_scalars(index)),
         return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
     )
     def read(_: Any, memref: ir.Value, *index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         tiled, element = layout.to_mgpu(), ir.MemRefType(memref.type).element_type
-        width, locate = _addressing(memref, index, shape, tiled, repeated)
+        width, locate = _addressing(ref, memref, index, shape, tiled, repeated)
         fetch = functools.cache(lambda at: ptx.load(ir.VectorType.get((width,), element), *locate(at)))
         registers = np.empty(tiled.registers_shape(shape), object)
         for register, pieces in _pieces(shape, tiled, width):
@@ -89,9 +91,9 @@ def store(ref: Ref, index: Index, block: jax.Array, layout: Layout) -> None:
             pl.when(applies)(_assignment(ref, window, block[tuple(map(slice, inside))]))
         return
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, *_scalars(index)))
+    @inline(arg_types=(plgpu.RefType(), layout, *_scalars(index)))
     def write(_: Any, memref: ir.Value, value: mgpu.FragmentedArray, *index: mgpu.FragmentedArray) -> None:
-        width, locate = _addressing(memref, index, value.shape, layout.to_mgpu(), [False] * len(index))
+        width, locate = _addressing(ref, memref, index, value.shape, layout.to_mgpu(), [False] * len(index))
         for register, pieces in _pieces(value.shape, layout.to_mgpu(), width):
             for i, at in enumerate(pieces):
                 piece = mgpu.utils.vector_slice(value.registers[register], slice(i * width, (i + 1) * width))
@@ -105,9 +107,9 @@ def prefetch(ref: Ref, index: Index, shape: tuple[int, ...], layout: Layout) -> 
     if target.current().interpreted:
         return
 
-    @plgpu.inline_mgpu(arg_types=(ptx.read_only(), *_scalars(index)))
+    @inline(arg_types=(ptx.read_only(), *_scalars(index)))
     def request(_: Any, memref: ir.Value, *index: mgpu.FragmentedArray) -> None:
-        _, locate = _addressing(memref, index, shape, layout.to_mgpu(), [False] * len(index))
+        _, locate = _addressing(ref, memref, index, shape, layout.to_mgpu(), [False] * len(index))
         for _, (at,) in _pieces(shape, layout.to_mgpu(), layout.to_mgpu().vector_length):
             address, inside = locate(at)
             void = ir.Type.parse("!llvm.void")
@@ -149,7 +151,17 @@ def _pieces(
         yield register, [(*rows, column + c) for c in range(0, layout.vector_length, width)]
 
 
+def _alignment(ref: Ref) -> int:
+    """A number that divides the start and the length of every row. A traced start is the caller's care."""
+    if not hasattr(ref, "transforms"):
+        return ref.shape[-1]
+    columns = [transform.indices[-1] for transform in ref.transforms if hasattr(transform, "indices")]
+    starts = [c.start for c in columns if isinstance(c, pl.Slice) and isinstance(c.start, int)]
+    return math.gcd(_alignment(ref.ref), ref.shape[-1], *starts)
+
+
 def _addressing(
+    ref: Ref,
     memref: ir.Value,
     index: Sequence[mgpu.FragmentedArray],
     shape: Sequence[int],
@@ -160,12 +172,12 @@ def _addressing(
     kind = ir.MemRefType(memref.type)
     strides, _ = kind.get_strides_and_offset()
     widest = 128 // mgpu.bitwidth(kind.element_type)
-    width = math.gcd(layout.vector_length, widest, kind.shape[-1], *strides[:-1])
+    width = math.gcd(layout.vector_length, widest, _alignment(ref))
     i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
 
     # Everything is relative to this thread's first element, so that each piece adds only a constant.
     first, room = mgpu.utils.memref_ptr(memref), {}
-    for axis, own in enumerate(next(layout.thread_idxs(tuple(shape)))):
+    for axis, own in enumerate(next(iter(layout.thread_idxs(tuple(shape))))):
         if repeated[axis]:
             continue
         size, extent, stride = kind.shape[axis], mgpu.c(shape[axis], i64), mgpu.c(strides[axis], i64)

@@ -19,7 +19,7 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
 from pallas_kernels import target
-from pallas_kernels.blocks import THREADS, Layout, Ref, row_layout
+from pallas_kernels.blocks import THREADS, Layout, Ref, inline, row_layout
 
 WARP = 32
 WARPGROUP_AXIS = "warpgroup"
@@ -48,7 +48,7 @@ def unzip(block: jax.Array, threads: int, length: int) -> tuple[jax.Array, jax.A
         (block.shape[0], block.shape[1] // 2), block.dtype, row_layout(threads, length)
     )
 
-    @plgpu.inline_mgpu(arg_types=(row_layout(threads, 2 * length),), return_type=(half, half))
+    @inline(arg_types=(row_layout(threads, 2 * length),), return_type=(half, half))
     def separate(_: Any, value: mgpu.FragmentedArray) -> tuple[mgpu.FragmentedArray, ...]:
         halves = ([_register(_elements(r)[first::2]) for r in value.registers.flat] for first in (0, 1))
         return tuple(_fragments(registers, half.shape, half.layout) for registers in halves)
@@ -63,7 +63,7 @@ def interleave(even: jax.Array, odd: jax.Array, threads: int, length: int) -> ja
         return jnp.stack([even, odd], -1).reshape(shape)
     whole = plgpu.ShapeDtypeStruct(shape, even.dtype, row_layout(threads, 2 * length))
 
-    @plgpu.inline_mgpu(arg_types=(row_layout(threads, length),) * 2, return_type=whole)
+    @inline(arg_types=(row_layout(threads, length),) * 2, return_type=whole)
     def merge(_: Any, even: mgpu.FragmentedArray, odd: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         order = [i + side for i in range(length) for side in (0, length)]
         pairs = zip(even.registers.flat, odd.registers.flat, strict=True)
@@ -88,7 +88,7 @@ def row_sum(block: jax.Array, threads: int, length: int, team: int, scratch: Seq
         return jnp.broadcast_to(sums[:, None], block.shape)
     layout = row_layout(threads, length)
 
-    @plgpu.inline_mgpu(
+    @inline(
         arg_types=(layout, plgpu.RefType()),
         return_type=plgpu.ShapeDtypeStruct(block.shape, block.dtype, layout),
     )

@@ -120,7 +120,7 @@ def forward(
     if residual is not None:
         outputs.append(jax.ShapeDtypeStruct(x.shape, jnp.result_type(x, residual)))
     vector, wide = vector_length([x, *outputs], x.shape[1]), accumulator(*jax.tree.leaves(arrays), *outputs)
-    walk = plan(*x.shape, vector, wide, registers=32, row_registers=64)
+    walk = plan(x.shape, vector, wide, registers=32, row_registers=64)
 
     def body(block: Block, refs: _Rows, outputs_gmem: Sequence[Ref]) -> None:
         x, mean = _input(block, refs), _mean(block, refs)
@@ -152,7 +152,7 @@ def backward(
     """The gradient of `x`, plus `passed`; then the first `sums` of the weight's and the bias's, unrounded."""
     arrays = _Rows(x, weight[None], cotangent=cotangent, passed=passed)
     vector, wide = vector_length([x, cotangent], x.shape[1]), accumulator(*jax.tree.leaves(arrays))
-    walk = plan(*x.shape, vector, wide, registers=32, row_registers=32)
+    walk = plan(x.shape, vector, wide, registers=32, row_registers=32)
 
     def body(block: Block, refs: _Rows, dx_gmem: Ref) -> Sequence[jax.Array]:
         x, dy, mean = block.load(refs.x), block.load(refs.cotangent), _mean(block, refs)

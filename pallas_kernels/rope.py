@@ -95,7 +95,7 @@ def _turn_heads(
     )
 
     for values, (_, destination) in zip(loaded, heads, strict=True):
-        a, b = lanes.unzip(*values, walk.threads, walk.vector) if rotation.reads_adjacent else values
+        a, b = lanes.unzip(values[0], walk.threads, walk.vector) if rotation.reads_adjacent else values
         turned = turn(a, b, cos, sin)
         if rotation.writes_adjacent:
             turned = [lanes.interleave(*turned, walk.threads, walk.vector)]
@@ -119,7 +119,7 @@ def _plan(x: jax.Array, counts: Sequence[int], table: jax.Array, rotation: Rotat
     else:
         vector = vector_length([x], pairs, rotation.offset, dim)
     # One vector of pairs to a thread, but threads enough that none holds more than eight of a head.
-    walk = plan(tokens, max(pairs, pl.cdiv(dim, 8 * vector) * vector), vector, table.dtype, registers=1)
+    walk = plan((tokens, max(pairs, pl.cdiv(dim, 8 * vector) * vector)), vector, table.dtype, registers=1)
 
     head_registers = pl.cdiv(dim * x.dtype.itemsize, 4 * walk.threads * walk.segments)
     share = tokens * sum(counts) * walk.threads // (target.current().cores * WARPGROUPS * THREADS)

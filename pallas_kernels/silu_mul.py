@@ -38,7 +38,7 @@ def _halves(refs: Sequence[Ref]) -> Sequence[Ref]:
 
 def _plan(gate_up: Sequence[jax.Array], result: jax.Array | jax.ShapeDtypeStruct) -> Walk:
     arrays = (*gate_up, result)
-    return plan(*result.shape, vector_length(arrays, result.shape[1]), accumulator(*arrays), registers=16)
+    return plan(result.shape, vector_length(arrays, result.shape[1]), accumulator(*arrays), registers=16)
 
 
 def forward(

@@ -204,12 +204,13 @@ def _divmod(index: jax.Array, by: int) -> tuple[jax.Array, jax.Array]:
 
 
 def plan(
-    rows: int, width: int, vector: int, dtype: jnp.dtype, *, registers: int, row_registers: int = 0
+    shape: Sequence[int], vector: int, dtype: jnp.dtype, *, registers: int, row_registers: int = 0
 ) -> Walk:
     """The walk that gives each thread about `registers` 32-bit registers' worth of `dtype` to a block.
 
     With `row_registers`, a team holds whole rows if it can do so within that many to a thread.
     """
+    rows, width = shape
     words = vector * dtype.itemsize // 4
     vectors = max(1, width // vector)
     # A small array is spread thin, since all that counts there is how soon one thread finishes.

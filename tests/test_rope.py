@@ -71,7 +71,7 @@ def test_every_dtype_keeps_its_precision(route, dtype, pairing):
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        pytest.param((3, 1, 9), dict(offset=1, rotary_dim=6, pairing="interleaved"), id="unaligned slice"),
+        pytest.param((3, 2, 10), dict(offset=1, rotary_dim=6, pairing="interleaved"), id="unaligned slice"),
         pytest.param((2, 2, 200), dict(offset=4, rotary_dim=2), id="one pair of a long head"),
         pytest.param((2, 1, 1100), dict(offset=8, rotary_dim=1040), id="more pairs than a block"),
         pytest.param((70, 6, 48), dict(pairing="interleaved_to_half"), id="several heads together"),

@@ -1,4 +1,4 @@
-"""Norms, RoPE and SiLU·mul against the same formulas under XLA: on inputs of 5 times the L2 cache, and on 7 rows."""
+"""Norms, RoPE and SiLU·mul against XLA: on inputs of five times the L2 cache, and on 7 rows."""
 
 import functools
 import math
@@ -49,7 +49,7 @@ def silu_mul(gate, up=None):
 
 
 def with_backward(function, count):
-    """`function` and the gradients of its first `count` arguments. The cotangent is a further first argument."""
+    """`function` and the gradients of its first `count` arguments. It takes a cotangent before them."""
 
     def both(cotangent, *args):
         y, pull = jax.vjp(lambda *moving: function(*moving, *args[count:]), *args[:count])
@@ -59,7 +59,7 @@ def with_backward(function, count):
 
 
 def timed(name, shape, dtype, inputs, ours, peer, *, passes, differentiated):
-    """The cases of one op. `passes` counts how often arrays of `shape` must move: forward, and backward."""
+    """The cases of one op. `passes` counts the arrays of `shape` that move, forward and backward."""
     label = f"{name} {jnp.dtype(dtype).name} {'×'.join(map(str, shape))}"
     size, tolerance = math.prod(shape) * jnp.dtype(dtype).itemsize, 1e-2 if dtype == bf16 else 2e-4
     case = functools.partial(Case, tolerance=tolerance)

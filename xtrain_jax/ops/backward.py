@@ -1,4 +1,4 @@
-"""Makes a backward kernel an op in its own right, so that it too can be differentiated, mapped and sharded."""
+"""Makes a backward kernel an op of its own, so that it too can be differentiated, mapped and sharded."""
 
 import abc
 import dataclasses

@@ -135,7 +135,7 @@ def _check(op: str, x: jax.Array, eps: float, **weights: jax.Array | None) -> No
     for name, weight in weights.items():
         if weight is not None and weight.shape != x.shape[-1:]:
             raise ValueError(
-                f"{op}: {name} must have shape {x.shape[-1:]}, the last axis of x {x.shape}; got {weight.shape}."
+                f"{op}: {name} must have shape {x.shape[-1:]}, as x is {x.shape}; got {weight.shape}."
             )
 
 
@@ -190,9 +190,10 @@ def layer_norm(
     eps: float = 1e-5,
     dtype: DTypeLike | None = None,
 ) -> Float[Array, "*rows d"]:
-    """`(x − mean(x)) / sqrt(var(x) + eps) · weight + bias` over the last axis. Dtypes are as in `rms_norm`.
+    """`(x − mean(x)) / sqrt(var(x) + eps) · weight + bias` over the last axis.
 
-    The variance is the mean of the squared deviations, so a large mean costs it no accuracy.
+    The variance is the mean of the squared deviations, so a large mean does not cancel it. Dtypes are as
+    in `rms_norm`.
     """
     _check("layer_norm", x, eps, weight=weight, bias=bias)
     dtype = float_dtype("layer_norm", dtype, x=x, weight=weight, bias=bias)

@@ -75,7 +75,7 @@ class Rope(RowOp):
     def backward(
         self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[jax.Array | None]:
-        """The inverse rotation. Learned positions and frequencies take their gradients from the plain form."""
+        """The inverse rotation. Learned positions and frequencies get gradients from the plain form."""
         *sources, positions, table = args
         gradients = apply(Rope(self.rotation.inverse(), self.kv_heads), *cotangents, positions, table)
         if not any(wanted[-2:]):
@@ -102,7 +102,7 @@ def _check_shapes(op: str, x: jax.Array, positions: jax.Array, kv_heads: int | N
     sizes = zip(reversed(positions.shape), reversed(tokens), strict=False)
     if positions.ndim > len(tokens) or any(given not in (1, size) for given, size in sizes):
         raise ValueError(
-            f"{op}: positions must broadcast to {tokens}, the [..., seq] of x {x.shape}; got {positions.shape}."
+            f"{op}: positions must broadcast to {tokens}, as x is {x.shape}; got {positions.shape}."
         )
     if not jnp.isdtype(positions.dtype, ("integral", "real floating")):
         raise TypeError(f"{op}: positions must be integers or floats; got {positions.dtype}.")
