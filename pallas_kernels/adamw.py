@@ -29,7 +29,7 @@ class Coefficients(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """The stacked `Coefficients`; the step, as uint32[1]; each leaf's number in the tree, and if it decays."""
+    """The stacked `Coefficients`, the step as uint32[1], and each leaf's number and 1 if it decays."""
 
     coefficients: Any
     step: Any
@@ -73,7 +73,7 @@ class AdamW(Formula):
         mu, nu, update = jnp.where(skip, old_mu, mu), jnp.where(skip, old_nu, nu), jnp.where(skip, 0, update)
         moved = p + update
         if dtype.itemsize == 2:
-            moved = round_stochastically(moved, dtype, noise(step[0], numbers[place.leaf], place.index))
+            moved = round_stochastically(moved, dtype, noise(step[0], numbers[place.leaf], place.indices))
             update = moved - p
         if self.gives_update:
             update = update.astype(dtype)

@@ -78,12 +78,14 @@ def _by_switch(leaves: Sequence[Sequence[Ref]], starts: list[int], index: jax.Ar
     )
 
 
-def _by_address(leaves: Sequence[Sequence[Ref]], starts: list[int], index: jax.Array, tiling: Tiling, written: int) -> Block:
+def _by_address(
+    leaves: Sequence[Sequence[Ref]], starts: list[int], index: jax.Array, tiling: Tiling, written: int
+) -> Block:
     dtypes, layout = [ref.dtype for ref in leaves[0]], tiling.layout
     scalars = [np.dtype(np.int32)] * 3 + [np.dtype(np.int64)] * len(dtypes)
     ref_types = [plgpu.RefType()] * written + [ptx.read_only()] * (len(dtypes) - written)
 
-    @plgpu.inline_mgpu(
+    @blocks.inline(
         arg_types=(_SCALAR, [ref_types] * len(leaves)),
         return_type=[plgpu.ShapeDtypeStruct((), dtype, _SCALAR) for dtype in scalars],
     )
@@ -96,21 +98,21 @@ def _by_address(leaves: Sequence[Sequence[Ref]], starts: list[int], index: jax.A
     def load(column: int) -> jax.Array:
         dtype = dtypes[column]
 
-        @plgpu.inline_mgpu(
+        @blocks.inline(
             arg_types=(_SCALAR, _SCALAR), return_type=plgpu.ShapeDtypeStruct((tiling.size,), dtype, layout)
         )
-        def read(_: Any, *where: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        def read(_: Any, *where: Any) -> mgpu.FragmentedArray:
             kind = ir.VectorType.get((tiling.vector,), mgpu.utils.dtype_to_ir_type(dtype))
             registers = np.empty(tiling.size // (THREADS * tiling.vector), object)
-            registers[:] = [ptx.load(kind, *access) for access in _accesses(*where, kind, tiling)]
+            registers[:] = [ptx.load(kind, *access) for access in _accesses(kind, tiling, *where)]
             return mgpu.FragmentedArray(_registers=registers, _layout=layout.to_mgpu(), _is_signed=None)
 
         return read(addresses[column], room)
 
     def store(column: int, value: jax.Array) -> None:
-        @plgpu.inline_mgpu(arg_types=(layout, _SCALAR, _SCALAR))
-        def write(_: Any, value: mgpu.FragmentedArray, *where: mgpu.FragmentedArray) -> None:
-            accesses = _accesses(*where, value.registers[0].type, tiling)
+        @blocks.inline(arg_types=(layout, _SCALAR, _SCALAR))
+        def write(_: Any, value: mgpu.FragmentedArray, *where: Any) -> None:
+            accesses = _accesses(value.registers[0].type, tiling, *where)
             for register, access in zip(value.registers, accesses, strict=True):
                 ptx.store(register, *access)
 
@@ -134,8 +136,8 @@ def _locate(leaves: Sequence[Sequence[ir.Value]], starts: list[int], index: ir.V
         middle = (low + high) // 2
         before = arith.cmpi(arith.CmpIPredicate.slt, index, mgpu.c(starts[middle], i32))
         branch = scf.IfOp(before, [i32, i32, i64] + [i64] * len(kinds), has_else=True)
-        for side, bounds in ((branch.then_block, (low, middle)), (branch.else_block, (middle, high))):
-            with ir.InsertionPoint(side):
+        for side, bounds in zip(branch.regions, [(low, middle), (middle, high)], strict=True):
+            with ir.InsertionPoint(side.blocks[0]):
                 scf.yield_(search(*bounds))
         return list(branch.results)
 
@@ -144,12 +146,14 @@ def _locate(leaves: Sequence[Sequence[ir.Value]], starts: list[int], index: ir.V
     offset = arith.muli(arith.extui(i64, number), mgpu.c(size, i64))
     room = arith.trunci(i32, arith.minsi(arith.subi(length, offset), mgpu.c(size, i64)))
     widths = [mgpu.c(mgpu.bytewidth(kind.element_type), i64) for kind in kinds]
-    addresses = [arith.addi(base, arith.muli(offset, width)) for base, width in zip(bases, widths, strict=True)]
+    addresses = [
+        arith.addi(base, arith.muli(offset, width)) for base, width in zip(bases, widths, strict=True)
+    ]
     return leaf, number, room, *addresses
 
 
 def _accesses(
-    address: mgpu.FragmentedArray, room: mgpu.FragmentedArray, kind: ir.VectorType, tiling: Tiling
+    kind: ir.VectorType, tiling: Tiling, address: mgpu.FragmentedArray, room: mgpu.FragmentedArray
 ) -> Iterator[tuple[ir.Value, ir.Value]]:
     """The address of each of this thread's vectors, and whether it lies inside the leaf."""
     i32 = ir.IntegerType.get_signless(32)

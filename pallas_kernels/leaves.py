@@ -38,7 +38,7 @@ class Place(NamedTuple):
     """Which leaf of the launch some elements belong to, and their flat indices in it, modulo 2^32."""
 
     leaf: jax.Array
-    index: jax.Array
+    indices: jax.Array
 
 
 class Result(NamedTuple):
@@ -64,9 +64,11 @@ class Formula(abc.ABC):
 
     def result_types(self, tables: Sequence[Any], leaf: Sequence[Any]) -> Result:
         """The dtypes of the results, as scalars."""
-        place = Place(*(jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.int32, jnp.uint32)))  # type: ignore
+        place = Place._make(jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.int32, jnp.uint32))
         tables = [jax.ShapeDtypeStruct(table.shape, table.dtype) for table in tables]
-        return jax.eval_shape(self.__call__, place, tables, *(jax.ShapeDtypeStruct((), x.dtype) for x in leaf))
+        return jax.eval_shape(
+            self.__call__, place, tables, *(jax.ShapeDtypeStruct((), x.dtype) for x in leaf)
+        )
 
 
 def _tiling(sizes: Sequence[int], loaded: Leaf, stored: Leaf) -> leaf_blocks.Tiling:
@@ -91,18 +93,22 @@ def map_leaves(
 
     def body(tables_gmem: Sequence[Ref], old_gmem: Any, new_gmem: Any, sums_gmem: Sequence[Ref]) -> None:
         position = lax.axis_index("block")
+        # A leaf's results come first, and then the arrays that are only read.
         refs = [(*old[:kept], *new, *old[kept:]) for old, new in zip(old_gmem, new_gmem, strict=True)]
         block = leaf_blocks.find(refs, position, tiling, written=written)
-        index = plgpu.broadcasted_iota(jnp.uint32, (tiling.size,), 0, layout=tiling.layout)
-        place = Place(block.leaf, index + block.number.astype(jnp.uint32) * tiling.size)
-        result = formula(place, tables_gmem, *map(block.load, [*range(kept), *range(written, len(refs[0]))]))
+        within = plgpu.broadcasted_iota(jnp.uint32, (tiling.size,), 0, layout=tiling.layout)
+        place = Place(block.leaf, within + block.number.astype(jnp.uint32) * tiling.size)
+        arrays = map(block.load, [*range(kept), *range(written, len(refs[0]))])
+        # The GPU has no layout for a short vector, and the interpreter pays dearly for each access.
+        entries = [ref[...] for ref in tables_gmem] if target.current().interpreted else tables_gmem
+        result = formula(place, entries, *arrays)
         for i, values in enumerate(result.arrays):
             block.store(i, values)
         if result.terms is not None:
             sums_gmem[0][position] = jnp.sum(result.terms)
 
     flat = [[x.ravel() for x in leaf] for leaf in leaves]
-    old = [(*map(in_place.new_ref, leaf[:kept]), *leaf[kept:]) for leaf in flat]
+    old: list[Any] = [(*map(in_place.new_ref, leaf[:kept]), *leaf[kept:]) for leaf in flat]
     new_types = [[jax.ShapeDtypeStruct((size,), x.dtype) for x in types.arrays[kept:]] for size in sizes]
     sum_types = [] if types.terms is None else [jax.ShapeDtypeStruct((count,), types.terms.dtype)]
     new, sums = target.launch(

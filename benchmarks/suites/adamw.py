@@ -33,7 +33,7 @@ TARGETS = [
 
 
 def case(name, shapes, compute_dtype=None):
-    """With a `compute_dtype`, the gradients are in it and each contestant keeps a copy of the weights in it."""
+    """With a `compute_dtype`, the gradients are in it, and so is a copy of the weights that both keep."""
     ours = xt.adamw(1e-3, max_grad_norm=1.0, compute_dtype=compute_dtype)
     peer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
 

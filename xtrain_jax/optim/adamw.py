@@ -19,10 +19,14 @@ from xtrain_jax.optim.update import Options, Scalars, advance
 type Rate = ArrayLike | Callable[[jax.Array], ArrayLike]
 
 
+def _is_none(x: Any) -> bool:
+    return x is None
+
+
 def _entries(name: str, tree: Any, structure: Any) -> list[Any]:
     """What `tree` has at each leaf of `structure`. Where `structure` has None, it may have anything."""
     marked = structure.unflatten([True] * structure.num_leaves)
-    marks, whole = jax.tree.flatten(marked, is_leaf=lambda x: x is None)
+    marks, whole = jax.tree.flatten(marked, is_leaf=_is_none)
     try:
         return [x for x, mark in zip(whole.flatten_up_to(tree), marks, strict=True) if mark]
     except ValueError as error:
@@ -46,7 +50,7 @@ class _Optimizer:
     def init(self, params: PyTree) -> AdamWState:
         params = jax.tree.map(jnp.asarray, params)
         for path, param in jax.tree.leaves_with_path(params):
-            checks.parameter(f"params{jax.tree_util.keystr(path)}", param)
+            checks.real(f"params{jax.tree_util.keystr(path)}", param, trained=True)
         # Every array gets a buffer of its own, or the first step could not donate them all.
         mu, nu = (jax.tree.map(lambda p: jnp.zeros_like(p, wide(p.dtype)), params) for _ in range(2))
         copies = None
@@ -56,10 +60,18 @@ class _Optimizer:
         return AdamWState(jnp.zeros((), jnp.int32), mu, nu, norm, jnp.zeros((), jnp.int32), copies)
 
     def __call__(
-        self, updates: PyTree, state: AdamWState, params: PyTree = None, *, pre_scale: ArrayLike = 1.0, **_: Any
+        self,
+        updates: PyTree,
+        state: AdamWState,
+        params: PyTree = None,
+        *,
+        pre_scale: ArrayLike = 1.0,
+        **_: Any,
     ) -> tuple[PyTree, AdamWState]:
         if params is None:
-            raise ValueError("params is None, but AdamW needs the parameters. Call update(grads, state, params).")
+            raise ValueError(
+                "params is None, but AdamW needs the parameters. Call update(grads, state, params)."
+            )
         return self.advance(params, updates, state, pre_scale, gives_update=True)
 
     def advance(
@@ -69,13 +81,15 @@ class _Optimizer:
         checks.scalar("pre_scale", pre_scale)
         structure = jax.tree.structure(state.mu)
         old, gradients = _entries("params", params, structure), _entries("grads", grads, structure)
-        options = Options(self._decays(structure.unflatten(old)), gives_update, self.compute_dtype, self.axis_name)
+        options = Options(
+            self._decays(structure.unflatten(old)), gives_update, self.compute_dtype, self.axis_name
+        )
         new, state = advance(options, self._scalars(state.count, pre_scale), old, gradients, state)
         if gives_update:  # `optax.apply_updates` takes None for a missing parameter, but not for its update.
             updates = (jnp.zeros_like(p) if x is None else x for p, x in zip(old, new, strict=True))
             return structure.unflatten(updates), state
-        merge = jax.tree.map
-        return merge(lambda x, p: p if x is None else x, structure.unflatten(new), params, is_leaf=_is_none), state
+        moved = structure.unflatten(new)
+        return jax.tree.map(lambda x, p: p if x is None else x, moved, params, is_leaf=_is_none), state
 
     def _check_state(self, state: AdamWState) -> None:
         if not isinstance(state, AdamWState):
@@ -85,7 +99,7 @@ class _Optimizer:
             )
         if (state.compute_params is None) != (self.compute_dtype is None):
             raise ValueError(
-                f"state was made with another compute_dtype than {self.compute_dtype}. Use this optimizer's init."
+                f"state was made with another compute_dtype than {self.compute_dtype}. Use init(params)."
             )
 
     def _scalars(self, count: jax.Array, pre_scale: ArrayLike) -> Scalars:
@@ -113,10 +127,6 @@ class _Optimizer:
             raise ValueError(
                 f"mask must be a tree of Python booleans, shaped like params or a prefix of it. {error}"
             ) from None
-
-
-def _is_none(x: Any) -> bool:
-    return x is None
 
 
 class AdamW(optax.GradientTransformationExtraArgs):
@@ -177,13 +187,17 @@ def adamw(
         checks.scalar(name, b, low=0, below=1)
         if jnp.issubdtype(dtype := jnp.result_type(b), jnp.floating) and dtype.itemsize < 4:
             raise TypeError(
-                f"{name} must be a Python float, float32 or float64; got {dtype}, which is too coarse: bfloat16 "
-                "rounds 0.999 to 1. Give optax.inject_hyperparams the option hyperparam_dtype=jnp.float32."
+                f"{name} must be a Python float, float32 or float64; got {dtype}, which is too coarse: "
+                "bfloat16 rounds 0.999 to 1. Give optax.inject_hyperparams hyperparam_dtype=jnp.float32."
             )
     checks.scalar("eps", eps, low=0)
     if max_grad_norm is not None:
         checks.scalar("max_grad_norm", max_grad_norm, low=0)
     if compute_dtype is not None and (compute_dtype := jnp.dtype(compute_dtype)) not in FLOATS:
-        raise TypeError(f"compute_dtype must be None, bfloat16, float16, float32 or float64; got {compute_dtype}.")
-    optimizer = _Optimizer(learning_rate, b1, b2, eps, weight_decay, mask, max_grad_norm, compute_dtype, axis_name)
-    return AdamW(optimizer.init, optimizer)
+        raise TypeError(
+            f"compute_dtype must be None, bfloat16, float16, float32 or float64; got {compute_dtype}."
+        )
+    optimizer = _Optimizer(
+        learning_rate, b1, b2, eps, weight_decay, mask, max_grad_norm, compute_dtype, axis_name
+    )
+    return AdamW(optimizer.init, cast(optax.TransformUpdateFn, optimizer))

@@ -30,7 +30,9 @@ class SumOfSquares(Leafwise):
         factor, *leaves = args
         slope = 2 * cotangents[0] * factor
         d_factor = slope * apply(self, jnp.ones_like(factor), *leaves)[0] if wanted[0] else None
-        return d_factor, *(apply(Scale(), slope * factor, *leaves) if any(wanted[1:]) else [None] * len(leaves))
+        return d_factor, *(
+            apply(Scale(), slope * factor, *leaves) if any(wanted[1:]) else [None] * len(leaves)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +85,8 @@ def _float_leaves(tree: Any) -> tuple[list[jax.Array], Any]:
     leaves = []
     for path, x in paths_and_leaves:
         whole = jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool
-        leaves.append(checks.real(f"tree{jax.tree_util.keystr(path)}", x.astype(float) if whole else x))
+        leaves.append(x.astype(float) if whole else x)
+        checks.real(f"tree{jax.tree_util.keystr(path)}", leaves[-1])
     return leaves, structure
 
 

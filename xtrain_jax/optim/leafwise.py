@@ -87,7 +87,13 @@ def _kind(leaf: Leaf) -> Hashable:
     avals = [jax.typeof(x) for x in leaf]
     split = frozenset(jax.tree.leaves(tuple(avals[0].sharding.spec)))
     varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
-    return tuple(aval.dtype for aval in avals), split, varying, avals[0].size % ALIGNMENT == 0, not avals[0].size
+    return (
+        tuple(aval.dtype for aval in avals),
+        split,
+        varying,
+        avals[0].size % ALIGNMENT == 0,
+        not avals[0].size,
+    )
 
 
 def _groups(leaves: Sequence[Leaf]) -> list[tuple[int, ...]]:

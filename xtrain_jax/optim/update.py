@@ -27,7 +27,7 @@ class AdamWState(NamedTuple):
       compute_params: the parameters in `compute_dtype`, or None if there is none.
     """
 
-    count: jax.Array
+    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     mu: Any
     nu: Any
     grad_norm: jax.Array
@@ -65,7 +65,7 @@ def _sharded_like(x: jax.Array, model: jax.Array) -> jax.Array:
 
 def _leaf(path: str, mu: jax.Array, nu: jax.Array, param: jax.Array, grad: jax.Array) -> Leaf:
     """A leaf's arrays, checked. They are split as its moments are, which may be finer than its parameter."""
-    checks.parameter(f"params{path}", param)
+    checks.real(f"params{path}", param, trained=True)
     checks.real(f"grads{path}", grad)
     if grad.shape != param.shape:
         raise ValueError(f"grads{path} must have its parameter's shape, {param.shape}; got {grad.shape}.")
@@ -140,7 +140,9 @@ def advance(
         count=jnp.where(skip, state.count, step),
         mu=structure.unflatten(mus),
         nu=structure.unflatten(nus),
-        grad_norm=(norm_from(sums, options.axis_name) if norm is None else norm).astype(state.grad_norm.dtype),
+        grad_norm=(norm_from(sums, options.axis_name) if norm is None else norm).astype(
+            state.grad_norm.dtype
+        ),
         skipped=state.skipped + skip,
         compute_params=jax.tree.structure(state.compute_params).unflatten(copies),
     )
