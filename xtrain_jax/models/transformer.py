@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, Integer
 
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.params import Layer, Params, abstract_params
-from xtrain_jax.models.params import init_params as init_params
 from xtrain_jax.ops.attention import attention
 from xtrain_jax.ops.linear_cross_entropy import Reduction, cross_entropy
 from xtrain_jax.ops.matmul import matmul
