@@ -17,7 +17,9 @@ from jax.experimental.mosaic.gpu import profiler
 
 from benchmarks.case import Case
 
-ROUNDS = 3  # The card throttles on power, so contestants take turns and each gets its median.
+# The card throttles on power, which favours whoever goes first. So contestants take turns, in an order that
+# reverses each round, and the first round only brings the card to its working state.
+ROUNDS = 5
 CALLS = 5
 
 
@@ -116,8 +118,8 @@ def _check(case: Case, programs: Programs) -> tuple[dict, dict]:
 def _measure(case: Case, programs: Programs) -> dict:
     errors, arguments = _check(case, programs)
     samples, kernels = {name: [] for name in errors}, {}
-    for _ in range(ROUNDS):
-        for name, executable in programs.contestants.items():
+    for turn in range(ROUNDS):
+        for name, executable in list(programs.contestants.items())[:: (-1) ** turn]:
             if case.chained:
                 samples[name].append(_wall_time(executable, arguments[name]))
             else:
@@ -126,7 +128,9 @@ def _measure(case: Case, programs: Programs) -> dict:
     return {
         "correct": all(error <= case.tolerance for error in errors.values()),
         "error": {name: float(f"{error:.2g}") for name, error in errors.items()},
-        "us": {name: round(statistics.median(times) / case.repeats, 2) for name, times in samples.items()},
+        "us": {
+            name: round(statistics.median(times[1:]) / case.repeats, 2) for name, times in samples.items()
+        },
         "compile_s": programs.seconds,
         "profile": {
             name: [(kernel[:60], round(us, 1)) for kernel, us in times[:12]]
@@ -148,6 +152,10 @@ def _attempt(stage, case: Case, *args):
         return {"correct": False, "failure": traceback.format_exc()[-1500:]}
 
 
+def _facts(suite: str, case: Case) -> dict:
+    return dict(suite=suite, group=case.group, name=case.name, flops=case.flops, bytes=case.bytes)
+
+
 def _worker(suites, match, indices, channel) -> None:
     cases = _cases(suites, match)
     compiled = {i: _attempt(_compile, cases[i][1]) for i in indices}
@@ -156,12 +164,11 @@ def _worker(suites, match, indices, channel) -> None:
     for i in indices:
         suite, case = cases[i]
         result = compiled[i] if isinstance(compiled[i], dict) else _attempt(_measure, case, compiled[i])
-        facts = dict(suite=suite, group=case.group, name=case.name, flops=case.flops, bytes=case.bytes)
-        channel.send((i, facts | result))
+        channel.send((i, _facts(suite, case) | result))
 
 
 def run(suites: Sequence[str], *, match: str = "", workers: int, patience: float = 120):
-    """Yields a result row for each case, as it is measured. A worker silent for `patience` s is stopped."""
+    """Yields each case's number and result row. A worker that is silent for `patience` seconds is stopped."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.85"
     cases, context, started = _cases(suites, match), multiprocessing.get_context("spawn"), []
@@ -188,12 +195,4 @@ def run(suites: Sequence[str], *, match: str = "", workers: int, patience: float
         process.kill()  # frees its device memory for the next
         process.join()
         for i in sorted(missing):
-            yield (
-                i,
-                dict(
-                    suite=cases[i][0],
-                    name=cases[i][1].name,
-                    correct=False,
-                    failure="its process died or hung",
-                ),
-            )
+            yield i, _facts(*cases[i]) | dict(correct=False, failure="its process died or hung")

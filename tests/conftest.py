@@ -10,6 +10,7 @@ import pytest
 
 import xtrain_jax as xt
 from pallas_kernels import target
+from xtrain_jax import jax_internals
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -29,6 +30,10 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_HOPPER:
         pytest.skip("needs a Hopper GPU")
+
+
+def pytest_exception_interact():
+    jax_internals.reset_interpreter()  # or one failed kernel would fail the next test too
 
 
 @pytest.fixture(params=["xla", KERNEL_ROUTE])

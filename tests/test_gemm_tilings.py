@@ -12,11 +12,11 @@ from pallas_kernels.gemm import dense, planning
 from pallas_kernels.gemm.tiling import Problem, Tiling
 
 TILINGS = [
-    Tiling(128, 256, stages=4, cluster=(2, 1)),
-    Tiling(256, 192, stages=3, cluster=(1, 2), splits=2),
-    Tiling(192, 192, stages=4, members=3, out_slots=1),
-    Tiling(128, 128, stages=5, members=1, teams=2, cluster=(2, 1), band=1),
-    Tiling(64, 128, stages=6, members=1, producers=3, splits=3),
+    Tiling(128, 256, stages=4, cluster=(2, 1), deferred=True),
+    Tiling(256, 128, stages=3, cluster=(1, 2), splits=2),
+    Tiling(192, 192, stages=4, consumers=3, out_slots=1),
+    Tiling(128, 192, stages=4, band=1, splits=3, deferred=True),
+    Tiling(64, 128, stages=6, consumers=1, producers=3, splits=3),
 ]
 
 
@@ -32,7 +32,7 @@ def test_small_integers_multiply_exactly(monkeypatch, tiling, k_minor, n):
     monkeypatch.setattr(planning, "choose", lambda *_: tiling)
 
     def product(a, b):
-        return dense.matmul(*(dense.Operand(x if k_minor else x.mT, k_minor) for x in (a, b)), jnp.float32)
+        return dense.matmul(*(dense.Operand(x if k_minor else x.mT, k_minor) for x in (a, b)), jnp.float16)
 
     with target.assume(None if ON_HOPPER else target.INTERPRETER):
         got = jax.jit(product)(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import xtrain_jax as xt
+from pallas_kernels.gemm import planning
 
 # The largest error over the largest magnitude: one rounding of the result, or for the wider types a few.
 TOLERANCE = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2e-6, "float64": 1e-14}
@@ -103,6 +104,12 @@ def test_either_operand_may_be_transposed(route, transposed):
 )
 def test_shapes_broadcast_as_in_jnp_matmul(route, a, b):
     assert_product_and_gradients(uniform(0, a, "float16"), uniform(1, b, "float16"))
+
+
+@pytest.mark.parametrize(("dtype", "m", "n"), [("bfloat16", 3, 136), ("float32", 17, 131)])
+def test_a_few_rows_take_a_narrow_tile(kernel_route, monkeypatch, dtype, m, n):
+    monkeypatch.setattr(planning, "is_narrow", lambda extent, other_size: extent <= 32)
+    assert_product_and_gradients(uniform(0, (m, 72), dtype), uniform(1, (72, n), dtype))
 
 
 def test_a_transposed_batch_shares_one_matrix(route):

@@ -7,7 +7,8 @@ import pytest
 from conftest import ON_HOPPER
 
 import xtrain_jax as xt
-from pallas_kernels.gemm import parts, planning
+from pallas_kernels import target
+from pallas_kernels.gemm import planning, survey
 
 # On a GPU, large enough that the default tries the float16 split. The interpreter is made to try it.
 M, K, N = (2048, 2304, 2560) if ON_HOPPER else (40, 72, 24)
@@ -137,4 +138,10 @@ def test_values_near_the_largest_stay_finite(kernel_route, precision):
 def test_the_quick_split_is_taken_where_it_is_safe(data, safe):
     a, b, _ = arrays(data)
     a[0] = 0  # a padding token
-    assert parts.float16_is_safe(parts.survey(jnp.asarray(a), 1), parts.survey(jnp.asarray(b), 0)) == safe
+    with target.assume(None if ON_HOPPER else target.INTERPRETER):
+        assert (
+            jax.jit(lambda a, b: survey.float16_is_safe(survey.rows(a, 2), survey.rows(b, 1)))(
+                a[None], b[None]
+            )
+            == safe
+        )

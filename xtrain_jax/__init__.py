@@ -2,8 +2,8 @@
 
 from xtrain_jax import testing as testing
 from xtrain_jax.models.config import ModelConfig as ModelConfig
+from xtrain_jax.models.params import init_params as init_params
 from xtrain_jax.models.transformer import forward as forward
-from xtrain_jax.models.transformer import init_params as init_params
 from xtrain_jax.ops.attention import attention as attention
 from xtrain_jax.ops.explain import explain as explain
 from xtrain_jax.ops.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels.blocks import Ref
-from pallas_kernels.gemm import parts, planning, tensor_core
+from pallas_kernels.gemm import parts, planning, survey, tensor_core
 from pallas_kernels.gemm.epilogue import Store
 from pallas_kernels.gemm.loaders import PanelLoader, RegisterLoader, Side, TmaLoader
 from pallas_kernels.gemm.mainloop import MainLoop
@@ -44,6 +44,10 @@ class Operand(NamedTuple):
     @property
     def extent(self) -> int:
         return self.array.shape[3 - self.k_axis]
+
+    def along_k(self) -> "Operand":
+        """The same operand with k minor, which may cost a copy."""
+        return Operand(self.array if self.k_minor else self.array.mT, k_minor=True)
 
 
 type Convert = Callable[[jax.Array], Sequence[jax.Array]]
@@ -78,7 +82,9 @@ class _Product:
 
     def plan(self, *, through_registers: bool = False) -> Tiling:
         out_bytes = jnp.dtype(self.out_dtype).itemsize
-        costs = Costs(self.counts, len(self.terms), out_bytes, self.promote, through_registers)
+        costs = Costs(
+            self.counts, len(self.terms), out_bytes, self.promote, through_registers, self.operands[1].k_minor
+        )
         return planning.choose(self.problem, costs)
 
     def _loader(self, i: int, side: Side, tiling: Tiling) -> PanelLoader:
@@ -93,11 +99,11 @@ class _Product:
 
         def multiply(acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
             tiles = (
-                (a.tile(stages[0], i, member, tiling.members), b.tile(stages[1], j)) for i, j in self.terms
+                (a.tile(stages[0], i, member, tiling.consumers), b.tile(stages[1], j)) for i, j in self.terms
             )
             return tensor_core.multiply(acc, *tiles)
 
-        store = Store(self.out_dtype, tiling.splits, self.scales and tuple(map(_whole_tiles, self.scales)))
+        store = Store(self.out_dtype, tiling, self.scales and tuple(map(_whole_tiles, self.scales)))
         name = f"gemm_{jnp.dtype(self.element).name}_x{len(self.terms)}_{tiling.m}x{tiling.n}"
         return store.total(MainLoop(name, self.problem, tiling, [a, b], multiply, store, self.promote).run())
 
@@ -128,22 +134,28 @@ def _in_bfloat16(a: Operand, b: Operand, most: int, out_dtype: DTypeLike) -> _Pr
     return _Product((a, b), jnp.bfloat16, (i, j), converts, out_dtype)
 
 
-def _in_float16(a: Operand, b: Operand, rows: Sequence[parts.Rows]) -> _Product:
-    i, j = (
-        functools.partial(parts.float16_parts, rows=r, axis=x.k_axis)
-        for x, r in zip((a, b), rows, strict=True)
-    )
-    return _Product((a, b), jnp.float16, (2, 2), (i, j), jnp.float32, (rows[0].scale, rows[1].scale))
+def _in_float16(a: Operand, b: Operand, rows: Sequence[survey.Rows]) -> _Product:
+    def convert(operand: Operand, rows: survey.Rows) -> Convert:
+        return lambda x: parts.float16_parts(x * jnp.expand_dims(rows.scale(-1), operand.k_axis))
+
+    converts, scales = (convert(a, rows[0]), convert(b, rows[1])), (rows[0].scale(), rows[1].scale())
+    return _Product((a, b), jnp.float16, (2, 2), converts, jnp.float32, scales)
 
 
 def _in_tensorfloat32(a: Operand, b: Operand, out_dtype: DTypeLike) -> _Product:
     """Tensor cores transpose only 16-bit tiles, so the pass that rounds the operands also turns them."""
-    i, j = (Operand(x.array if x.k_minor else x.array.mT, k_minor=True) for x in (a, b))
-    return _Product((i, j), jnp.float32, (1, 1), (lambda x: [parts.tensorfloat32(x)],) * 2, out_dtype)
+    return _Product(
+        (a.along_k(), b.along_k()), jnp.float32, (1, 1), (lambda x: [parts.tensorfloat32(x)],) * 2, out_dtype
+    )
 
 
 def matmul(a: Operand, b: Operand, out_dtype: DTypeLike, accuracy: Accuracy = Accuracy.FLOAT32) -> jax.Array:
     """`[batch, m, n]` from operands of any shape but an empty one, in bfloat16, float16 or float32."""
+    if planning.is_narrow(a.extent, b.array.size) and a.extent < b.extent:
+        return matmul(b, a, out_dtype, accuracy).mT  # Tensor cores take 64 rows, but as few as 8 columns.
+    if planning.is_narrow(b.extent, a.array.size):
+        b = b.along_k()
+
     dtypes = {a.array.dtype.name, b.array.dtype.name}
     if dtypes in ({"bfloat16"}, {"float16"}):
         product, ready = _as_they_are(a, b, out_dtype), tma_takes(a.array) and tma_takes(b.array)
@@ -159,9 +171,9 @@ def matmul(a: Operand, b: Operand, out_dtype: DTypeLike, accuracy: Accuracy = Ac
     elif (
         accuracy is Accuracy.FLOAT32 and product.counts == (3, 3) and planning.repays_survey(product.problem)
     ):
-        rows = [parts.survey(x.array, x.k_axis) for x in (a, b)]
+        rows = [survey.rows(x.array, x.k_axis) for x in (a, b)]
         quick, exact = _in_float16(a, b, rows), product
         return lax.cond(
-            parts.float16_is_safe(*rows), lambda: quick.run(quick.plan()), lambda: exact.run(exact.plan())
+            survey.float16_is_safe(*rows), lambda: quick.run(quick.plan()), lambda: exact.run(exact.plan())
         )
     return product.run(product.plan())

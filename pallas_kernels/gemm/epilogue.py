@@ -27,40 +27,61 @@ class Store:
     """
 
     dtype: DTypeLike
-    splits: int
+    tiling: Tiling
     arrays: tuple[jax.Array, jax.Array] | None = None
 
     @property
     def _written(self) -> DTypeLike:
-        return self.dtype if self.splits == 1 else jnp.float32
+        return self.dtype if self.tiling.splits == 1 else jnp.float32
 
-    def out_type(self, problem: Problem, tiling: Tiling) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((problem.batch * self.splits, problem.m, problem.n), self._written)
+    def out_type(self, problem: Problem) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((problem.batch * self.tiling.splits, problem.m, problem.n), self._written)
 
-    def scratch_type(self, tiling: Tiling) -> Any:
-        shape = (tiling.consumers, tiling.out_slots, OUT_ROWS, tensor_core.panel_width(self._written))
+    def scratch_type(self) -> Any:
+        shape = (
+            self.tiling.consumers,
+            self.tiling.out_slots,
+            OUT_ROWS,
+            tensor_core.panel_width(self._written),
+        )
         return plgpu.SMEM(shape, self._written, transforms=tensor_core.SWIZZLED)
 
-    def store(self, gmem: Any, out_gmem: Ref, smem: Ref, acc: jax.Array, work: Work, row: jax.Array) -> None:
-        """The accumulator leaves a panel at a time, so that one is on its way while the next is written."""
-        slots, rows, width = smem.shape
-        down, across = acc.shape[0] // rows, acc.shape[1] // width
-        matrix = work.batch * self.splits + work.split
-        for turn, (i, j) in enumerate(itertools.product(range(down), range(across))):
-            at = (row * down + i, work.n * across + j)
-            panel = acc[i * rows : (i + 1) * rows, j * width : (j + 1) * width]
-            for axis, factors in enumerate(gmem or ()):
-                panel *= _factors(factors, work.batch, at[axis], panel.shape, axis)
-            if turn == 0 or turn >= slots:  # The slot must have been read; these also align the warps.
-                plgpu.wait_smem_to_gmem(slots - 1 if turn else 0, wait_read_only=True)
-            smem[turn % slots] = panel.astype(self._written)
-            plgpu.commit_smem()  # TMA, or another warp, reads it next.
-            _send(smem.at[turn % slots], out_gmem, matrix, at)
+    def pieces(self, gmem: Any, acc: jax.Array, work: Work, member: jax.Array) -> list[jax.Array]:
+        """The accumulator cut into panels, along its rows first."""
+        for axis, factors in enumerate(gmem or ()):
+            start = (work.m * self.tiling.consumers + member, work.n)[axis]
+            acc *= _factors(factors, work.batch, start, acc.shape, axis)
+        return [acc[window].astype(self._written) for _, window in self._panels()]
+
+    def store(
+        self, out_gmem: Ref, smem: Ref, work: Work, member: jax.Array, i: int, piece: jax.Array
+    ) -> None:
+        (down, across), _ = self._panels()[i]
+        rows, columns = (
+            size // part for size, part in zip(self.tiling.accumulator, piece.shape, strict=True)
+        )
+        at = ((work.m * self.tiling.consumers + member) * rows + down, work.n * columns + across)
+        matrix, slots = work.batch * self.tiling.splits + work.split, self.tiling.out_slots
+        if piece.shape != smem.shape[1:]:  # Narrower than a panel, and too little output to be worth staging.
+            return blocks.store(out_gmem.at[matrix], at, piece, plgpu.Layout.WGMMA)
+        if i == 0 or i >= slots:  # The slot's last contents must have been read. This also aligns the warps.
+            plgpu.wait_smem_to_gmem(slots - 1 if i else 0, wait_read_only=True)
+        smem[i % slots] = piece
+        plgpu.commit_smem()  # TMA, or another warp, reads it next.
+        return _send(smem.at[i % slots], out_gmem, matrix, at)
+
+    def _panels(self) -> list[tuple[tuple[int, int], tuple[slice, slice]]]:
+        rows, columns = self.tiling.accumulator
+        width = min(columns, tensor_core.panel_width(self._written))
+        return [
+            ((i, j), (slice(i * OUT_ROWS, (i + 1) * OUT_ROWS), slice(j * width, (j + 1) * width)))
+            for i, j in itertools.product(range(rows // OUT_ROWS), range(columns // width))
+        ]
 
     def total(self, out: jax.Array) -> jax.Array:
         """The result `[batch, m, n]`, with the splits added in order."""
-        partials = out.reshape(-1, self.splits, *out.shape[1:])
-        return sum((partials[:, i] for i in range(1, self.splits)), partials[:, 0]).astype(self.dtype)
+        partials = out.reshape(-1, self.tiling.splits, *out.shape[1:])
+        return sum((partials[:, i] for i in range(1, self.tiling.splits)), partials[:, 0]).astype(self.dtype)
 
 
 def _factors(gmem: Ref, batch: jax.Array, block: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:

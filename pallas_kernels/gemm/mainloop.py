@@ -2,7 +2,9 @@
 
 One block sits on each multiprocessor and takes output tiles in turn. Its producer warpgroups run ahead,
 across tile boundaries too, filling a ring of shared-memory stages with one k step each. Its consumer
-warpgroups multiply each stage into float32 registers, and hand the finished tile to an epilogue.
+warpgroups multiply each stage into float32 registers, and hand the finished tile to an epilogue. Where
+registers allow, the tile is stored piece by piece during the next tile's steps, so that the tensor cores
+do not wait for it.
 
 A product is what it plugs in: `Loader`s that fill a stage, a `Multiply` that consumes one, and an
 `Epilogue`. The loop is bound by the tensor cores, or by memory when one side is thin.
@@ -11,6 +13,7 @@ A product is what it plugs in: `Loader`s that fill a stage, a `Multiply` that co
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -60,24 +63,28 @@ class Loader(Protocol):
 
 
 class Epilogue(Protocol):
-    """Turns one consumer's finished accumulator into output."""
+    """Turns one consumer's finished accumulator into output, in pieces that can leave one at a time."""
 
     @property
     def arrays(self) -> Any:
-        """A pytree of kernel inputs. `store` is given the same tree of refs."""
+        """A pytree of kernel inputs. `pieces` is given the same tree of refs."""
 
-    def out_type(self, problem: Problem, tiling: Tiling) -> Any: ...
+    def out_type(self, problem: Problem) -> Any: ...
 
-    def scratch_type(self, tiling: Tiling) -> Any:
+    def scratch_type(self) -> Any:
         """Its shared memory, with the consumers along the first axis."""
 
-    def store(self, gmem: Any, out_gmem: Any, smem: Ref, acc: jax.Array, work: Work, row: jax.Array) -> None:
-        """`row` counts accumulators, not tiles, from the top of the output."""
+    def pieces(self, gmem: Any, acc: jax.Array, work: Work, member: jax.Array) -> Sequence[Any]:
+        """What is to be stored, in registers."""
+        ...
+
+    def store(self, out_gmem: Any, smem: Ref, work: Work, member: jax.Array, i: int, piece: Any) -> None:
+        """Stores piece number `i`. The pieces of a tile come in order."""
 
 
 class Multiply(Protocol):
     def __call__(self, acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
-        """Starts adding one stage of each loader to `acc`, the rows of the team's `member`."""
+        """Starts adding one stage of each loader to `acc`, the rows of consumer number `member`."""
         ...
 
 
@@ -86,8 +93,11 @@ class _Ring:
     """The stages, and the barriers by which producers and consumers pass them round."""
 
     smem: Sequence[Ref]
-    filled: Ref  # One set a team, since a warpgroup must see every phase of a barrier that it waits on.
+    filled: Ref
     drained: Ref
+
+    def after(self, slot: jax.Array) -> jax.Array:
+        return jnp.where(slot == self.filled.shape[0] - 1, jnp.int32(0), slot + 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,13 +123,13 @@ class MainLoop:
             self._body,
             name=self.name,
             auto_barriers=False,
-            out_type=self.epilogue.out_type(self.problem, t),
+            out_type=self.epilogue.out_type(self.problem),
             scratch_types=(
                 [loader.stage_type(t) for loader in self.loaders],
-                self.epilogue.scratch_type(t),
-                plgpu.Barrier(num_arrivals=arrivals, num_barriers=t.teams * t.stages),
+                self.epilogue.scratch_type(),
+                plgpu.Barrier(num_arrivals=arrivals, num_barriers=t.stages),
                 plgpu.ClusterBarrier(
-                    collective_axes=(CLUSTER_AXIS,), num_arrivals=t.members, num_barriers=t.stages
+                    collective_axes=(CLUSTER_AXIS,), num_arrivals=t.consumers, num_barriers=t.stages
                 ),
             ),
             grid=(self._clusters,),
@@ -153,17 +163,11 @@ class MainLoop:
         share = t.steps_per_split(self.problem)
         return Work(batch, split, m, n, split * share, jnp.minimum(share, self.problem.steps - split * share))
 
-    def _each_work(self, visit: Callable[[Work, jax.Array, jax.Array], None]) -> None:
-        """Calls `visit(work, team, position)` for this block's tiles. `position` counts the steps before."""
+    def _each_work[T](self, visit: Callable[[Work, T], T], carry: T) -> T:
+        """Folds `visit` over this block's tiles."""
         first = lax.axis_index("cluster")
-
-        def turn(i: jax.Array, position: jax.Array) -> jax.Array:
-            work = self._work(first + i * self._clusters)
-            visit(work, _divmod(i, self.tiling.teams)[1], position)
-            return position + work.steps
-
         turns = _divmod(self._jobs - first + self._clusters - 1, self._clusters)[0]
-        lax.fori_loop(jnp.int32(0), turns, turn, jnp.int32(0))
+        return _repeat(turns, lambda i, carry: visit(self._work(first + i * self._clusters), carry), carry)
 
     def _body(self, operands_gmem: Any, extras_gmem: Any, out_gmem: Any, *scratch: Any) -> None:
         t, warpgroup = self.tiling, lax.axis_index("warpgroup")
@@ -175,88 +179,128 @@ class MainLoop:
         def producer() -> None:
             if rebalance:
                 plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
-            self._produce(ring, operands_gmem, warpgroup - t.consumers)
+            if (
+                t.producers == 1
+            ):  # One warp is enough for TMA, and arrives on the barriers a quarter as often.
+                plgpu.warp_map(lambda warp: pl.when(warp == 0)(lambda: self._produce(ring, operands_gmem, 0)))
+            else:
+                self._produce(ring, operands_gmem, warpgroup - t.consumers)
 
         def consumer() -> None:
             if rebalance:
                 at_launch = REGISTERS // THREADS // (t.consumers + 1) // 8 * 8
                 gained = (at_launch - PRODUCER_REGISTERS) // t.consumers // 8 * 8
                 plgpu.set_max_registers(at_launch + gained, action="increase")
-            team, member = _divmod(warpgroup, t.members)
-
-            @pl.when(team == 0)
-            def _all_stages_start_free() -> None:
-                for slot in range(t.stages):
-                    plgpu.barrier_arrive(ring.drained.at[slot])
-
-            def visit(work: Work, owner: jax.Array, position: jax.Array) -> None:
-                @pl.when(owner == team)
-                def _() -> None:
-                    acc = self._accumulate(ring, work, position, team, member)
-                    row = work.m * t.members + member
-                    self.epilogue.store(extras_gmem, out_gmem, out_smem.at[warpgroup], acc, work, row)
-
-            self._each_work(visit)
-            plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the copies that read it.
+            self._consume(ring, extras_gmem, out_gmem, out_smem.at[warpgroup], warpgroup)
 
         lax.cond(warpgroup >= t.consumers, producer, consumer)
 
-    def _produce(self, ring: _Ring, operands_gmem: Any, producer: jax.Array) -> None:
+    def _produce(self, ring: _Ring, operands_gmem: Any, producer: jax.Array | int) -> None:
         """Fills the stages in order. Several producers share them out, each keeping to its own."""
         t = self.tiling
 
-        def visit(work: Work, team: jax.Array, position: jax.Array) -> None:
-            @pl.loop(jnp.int32(0), work.steps)
-            def _(step: jax.Array) -> None:
-                slot = _divmod(position + step, t.stages)[1]
+        def fill_stage(work: Work, step: jax.Array, slot: jax.Array) -> jax.Array:
+            @pl.when(t.producers == 1 or _divmod(slot, t.producers)[1] == producer)
+            def _() -> None:
+                pairs = zip(self.loaders, operands_gmem, strict=True)
+                fills = [loader.fetch(gmem, t, work, work.first + step) for loader, gmem in pairs]
+                # A multicast writes to the whole cluster, so this waits for all of its consumers.
+                plgpu.barrier_wait(ring.drained.at[slot])
+                for fill, smem in zip(fills, ring.smem, strict=True):
+                    fill(smem.at[slot], ring.filled.at[slot])
 
-                @pl.when(_divmod(slot, t.producers)[1] == producer)
-                def _() -> None:
-                    pairs = zip(self.loaders, operands_gmem, strict=True)
-                    fills = [loader.fetch(gmem, t, work, work.first + step) for loader, gmem in pairs]
-                    # A multicast writes to the whole cluster, so this waits for all of its consumers.
-                    plgpu.barrier_wait(ring.drained.at[slot])
-                    for fill, smem in zip(fills, ring.smem, strict=True):
-                        fill(smem.at[slot], ring.filled.at[team * t.stages + slot])
+            return ring.after(slot)
 
-        self._each_work(visit)
+        self._each_work(lambda work, slot: _repeat(work.steps, partial(fill_stage, work), slot), jnp.int32(0))
         # The block may not exit while its neighbour has yet to arrive on these barriers.
         for slot in range(0, t.stages, t.producers):
             plgpu.barrier_wait(ring.drained.at[slot + producer])
 
-    def _accumulate(
-        self, ring: _Ring, work: Work, position: jax.Array, team: jax.Array, member: jax.Array
-    ) -> jax.Array:
+    def _consume(
+        self, ring: _Ring, extras_gmem: Any, out_gmem: Any, out_smem: Ref, member: jax.Array
+    ) -> None:
         t = self.tiling
-        shape = (t.m // t.members, t.n)
+        for slot in range(t.stages):  # All stages start free.
+            plgpu.barrier_arrive(ring.drained.at[slot])
 
-        def slot(step: jax.Array) -> jax.Array:
-            return _divmod(position + step, t.stages)[1]
+        def stores(work: Work, pieces: Sequence[Any]) -> list[Callable[[], None]]:
+            store = partial(self.epilogue.store, out_gmem, out_smem, work, member)
+            return [partial(store, i, piece) for i, piece in enumerate(pieces)]
 
-        def start(step: jax.Array, acc: jax.Array) -> jax.Array:
-            plgpu.barrier_wait(ring.filled.at[team * t.stages + slot(step)])
-            return self.multiply(acc, [smem.at[slot(step)] for smem in ring.smem], member)
+        def at_once(work: Work, slot: jax.Array) -> jax.Array:
+            acc, slot = self._accumulate(ring, work, slot, member, lambda step: None)
+            for store in stores(work, self.epilogue.pieces(extras_gmem, acc, work, member)):
+                store()
+            return slot
 
-        def finish(step: jax.Array, acc: jax.Array) -> jax.Array:
+        def deferred(work: Work, carry: tuple[jax.Array, Work, Sequence[Any]]) -> Any:
+            slot, last, pieces = carry
+
+            # Pieces are spread over the steps, and the consumers take turns, so that one is always multiplying.
+            gap = jnp.maximum(_divmod(work.steps, len(pieces))[0], 1)
+            first = _divmod(gap * member, t.consumers)[0]
+
+            def store_last(step: jax.Array) -> None:
+                for i, store in enumerate(stores(last, pieces)):
+                    pl.when((step == jnp.minimum(first + i * gap, work.steps - 1)) & (last.steps > 0))(store)
+
+            acc, slot = self._accumulate(ring, work, slot, member, store_last)
+            return slot, work, self.epilogue.pieces(extras_gmem, acc, work, member)
+
+        if t.deferred:
+            nothing = Work(*[jnp.int32(0)] * len(Work._fields))
+            pieces = self.epilogue.pieces(extras_gmem, self._zeros(), nothing, member)
+            for store in stores(*self._each_work(deferred, (jnp.int32(0), nothing, pieces))[1:]):
+                store()
+        else:
+            self._each_work(at_once, jnp.int32(0))
+        plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the copies that read it.
+
+    def _zeros(self) -> jax.Array:
+        return plgpu.layout_cast(jnp.zeros(self.tiling.accumulator, jnp.float32), plgpu.Layout.WGMMA)
+
+    def _accumulate(
+        self,
+        ring: _Ring,
+        work: Work,
+        slot: jax.Array,
+        member: jax.Array,
+        meanwhile: Callable[[jax.Array], None],
+    ) -> tuple[jax.Array, jax.Array]:
+        """The tile's sum, and the next slot. `meanwhile(step)` runs while each step's products do."""
+        shape = self.tiling.accumulator
+
+        def start(slot: jax.Array, acc: jax.Array) -> jax.Array:
+            plgpu.barrier_wait(ring.filled.at[slot])
+            return self.multiply(acc, [smem.at[slot] for smem in ring.smem], member)
+
+        def finish(slot: jax.Array, acc: jax.Array) -> jax.Array:
             acc = tensor_core.settle(acc)
-            plgpu.barrier_arrive(ring.drained.at[slot(step)])
+            plgpu.barrier_arrive(ring.drained.at[slot])
             return acc
 
-        def promoted(step: jax.Array, total: jax.Array) -> jax.Array:
-            return total + finish(step, start(step, tensor_core.zeros(shape)))
+        def promoted(step: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            total, slot = carry
+            acc = start(slot, tensor_core.zeros(shape))
+            meanwhile(step)
+            return total + finish(slot, acc), ring.after(slot)
 
-        def overlapped(step: jax.Array, acc: jax.Array) -> jax.Array:
-            acc = start(step, acc)
+        def overlapped(step: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            acc, previous, slot = carry
+            acc = start(slot, acc)
             tensor_core.wait(1)  # This step's product keeps the tensor cores busy as the last is released.
-            pl.when(step > 0)(lambda: plgpu.barrier_arrive(ring.drained.at[slot(step - 1)]))
-            return acc
+            pl.when(step > 0)(lambda: plgpu.barrier_arrive(ring.drained.at[previous]))
+            meanwhile(step)
+            return acc, slot, ring.after(slot)
 
         if self.promote:
-            total = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA)
-            return lax.fori_loop(jnp.int32(0), work.steps, promoted, total)
-        return finish(
-            work.steps - 1, lax.fori_loop(jnp.int32(0), work.steps, overlapped, tensor_core.zeros(shape))
-        )
+            return _repeat(work.steps, promoted, (self._zeros(), slot))
+        acc, last, slot = _repeat(work.steps, overlapped, (tensor_core.zeros(shape), slot, slot))
+        return finish(last, acc), slot
+
+
+def _repeat[T](count: jax.Array, body: Callable[[jax.Array, T], T], carry: T) -> T:
+    return lax.fori_loop(jnp.int32(0), count, body, carry)
 
 
 def _divmod(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:

@@ -1,4 +1,8 @@
-"""The rule that picks a product's tiling from its shape: the cheapest under a small model of the card."""
+"""The rule that picks a product's tiling from its shape: the cheapest under a small model of the card.
+
+The model counts cycles of one multiprocessor. Its constants are round figures from timing single steps,
+epilogues and passes, and it needs only to rank the tilings of one product.
+"""
 
 import dataclasses
 import functools
@@ -9,13 +13,23 @@ from typing import NamedTuple
 from jax.experimental import pallas as pl
 
 from pallas_kernels import target
+from pallas_kernels.blocks import THREADS
 from pallas_kernels.gemm.tensor_core import PANEL_BYTES
 from pallas_kernels.gemm.tiling import OUT_ROWS, Problem, Tiling
 
 SHARED_BYTES = 226 * 1024  # leaves room for the barriers
-OUT_SLOT_BYTES = OUT_ROWS * PANEL_BYTES
-MOST_STAGES = 8
+BAND_BYTES = 8 * 2**20  # of b, to stay in L2 while a streams past
+MOST_STAGES = 12
 MOST_SPLITS = 64
+
+OUTPUTS_PER_CYCLE = 32  # of one term's k step, on the tensor cores
+L2_BYTES_PER_CYCLE = 56
+EPILOGUE_BYTES_PER_CYCLE = 40
+CARD_BYTES_PER_CYCLE = 2200
+LEAST_STEP_CYCLES = 400
+PAIRING_CYCLES = 8  # a step, for waiting on the slower block of a cluster
+TILE_CYCLES = 400
+LAUNCH_CYCLES = 3000
 
 
 class Costs(NamedTuple):
@@ -26,6 +40,10 @@ class Costs(NamedTuple):
     out_bytes: int = 2
     promote: bool = False
     through_registers: bool = False
+    may_narrow: bool = False  # whether b's tile can be narrower than a panel
+
+    def written_bytes(self, tiling: Tiling) -> int:
+        return 4 if tiling.splits > 1 else self.out_bytes
 
 
 def is_thin(problem: Problem) -> bool:
@@ -33,59 +51,88 @@ def is_thin(problem: Problem) -> bool:
     return min(problem.m, problem.n) <= 128 or math.prod(problem) <= 2**22
 
 
+def is_narrow(extent: int, other_size: int) -> bool:
+    """Whether an operand is so thin, and the other so large, that it is worth a tile narrower than a panel."""
+    return extent <= 32 and other_size >= 2**22
+
+
 def repays_survey(problem: Problem) -> bool:
     """Whether three products fewer save more than a look at both operands costs."""
-    return problem.m * problem.n > 600 * (problem.m + problem.n) and math.prod(problem) > 2**26
+    return problem.m * problem.n > 400 * (problem.m + problem.n) and math.prod(problem) > 2**26
 
 
-def fitted(costs: Costs, m: int, n: int, **options: object) -> Tiling:
-    """That tile, with as many stages, and then output slots, as shared memory holds."""
-    tiling = Tiling(m, n, stages=0, **options)
-    stage, slots = (m * costs.parts[0] + n * costs.parts[1]) * PANEL_BYTES, tiling.consumers * OUT_SLOT_BYTES
-    stages = min((SHARED_BYTES - (2 if tiling.consumers < 3 else 1) * slots) // stage, MOST_STAGES)
-    stages -= stages % tiling.producers
+def _shapes(problem: Problem, costs: Costs) -> Iterator[Tiling]:
+    producers = 3 if costs.through_registers else 1
+    lone = functools.partial(Tiling, consumers=1, producers=producers)
+    if costs.may_narrow and problem.n <= 32:
+        n = max(8, pl.next_power_of_2(problem.n))
+        yield from (lone(64, n), lone(128, n))
+    elif costs.through_registers:
+        yield lone(64, 64)
+        yield from (lone(m, n, producers=2 if sum(costs.parts) > 2 else 3) for m, n in ((64, 128), (128, 64)))
+    elif costs.promote:  # The total and the step's sum each take a tile of registers.
+        yield from (lone(64, 64), lone(64, 128), Tiling(128, 64), Tiling(128, 128))
+    else:
+        yield from (lone(64, 64), lone(64, 128), lone(128, 64), lone(64, 256), Tiling(256, 64))
+        yield from (lone(128, 128), lone(128, 128, cluster=(1, 2)), Tiling(128, 192))
+        yield from (Tiling(128, 256), Tiling(128, 256, cluster=(2, 1)), Tiling(256, 128, cluster=(1, 2)))
+        yield from (Tiling(192, n, consumers=3) for n in (128, 192))
+        yield Tiling(192, 192, consumers=3, cluster=(1, 2))
+
+
+def complete(problem: Problem, costs: Costs, tiling: Tiling, cores: int) -> Tiling:
+    """Fills in what follows from a tile and its splits: deferral, stages, output slots and the band."""
+    t = tiling
+    *_, columns = grid = t.grid(problem)
+    floats = math.prod(t.accumulator) // THREADS
+    registers = floats * (1 + costs.promote) + floats * costs.written_bytes(t) // 4
+    available = 64 if t.producers > 1 else 192 if t.consumers < 3 else 128
+    deferred = math.prod(grid) > cores // t.cluster_size and registers <= available
+
+    stage = (t.m * costs.parts[0] + t.n * costs.parts[1]) * PANEL_BYTES
+    slot = t.consumers * OUT_ROWS * PANEL_BYTES
+    stages = min((SHARED_BYTES - slot * (1 if deferred or t.consumers > 2 else 2)) // stage, MOST_STAGES)
+    stages -= stages % t.producers
+    out_slots = min((SHARED_BYTES - stages * stage) // slot, 4)
+
+    column = t.n * t.cluster[1] * t.steps_per_split(problem) * costs.parts[1] * PANEL_BYTES
+    bands = max(round(columns / max(2048 // (t.n * t.cluster[1]), BAND_BYTES // column)), 1)
     return dataclasses.replace(
-        tiling, stages=stages, out_slots=min((SHARED_BYTES - stages * stage) // slots, 4)
+        t, stages=stages, out_slots=out_slots, deferred=deferred, band=pl.cdiv(columns, bands)
     )
 
 
-def _shapes(costs: Costs) -> Iterator[Tiling]:
-    fit = functools.partial(fitted, costs)
-    if costs.through_registers:
-        yield fit(64, 64, members=1, producers=3)
-        return
-    yield from (fit(64, 64, members=1), fit(64, 128, members=1), fit(128, 64), fit(128, 128))
-    if not costs.promote:
-        for cluster in ((1, 1), (2, 1), (1, 2)):
-            for m, n, members in ((128, 256, 2), (256, 128, 2), (128, 192, 2), (256, 192, 2), (192, 192, 3)):
-                yield fit(m, n, members=members, cluster=cluster)
-
-
-def candidates(problem: Problem, costs: Costs) -> Iterator[Tiling]:
-    splits = sorted({pl.cdiv(problem.steps, pl.cdiv(problem.steps, s)) for s in range(1, MOST_SPLITS + 1)})
-    for shape in _shapes(costs):
-        if shape.stages >= 2:
-            yield from (dataclasses.replace(shape, splits=s) for s in splits)
-
-
 def cycles(problem: Problem, costs: Costs, tiling: Tiling, cores: int) -> float:
-    t = tiling
-    jobs = math.prod(t.grid(problem))
-    waves = pl.cdiv(jobs, cores // t.cluster_size)
-    loaded = (t.m * costs.parts[0] / t.cluster[1] + t.n * costs.parts[1] / t.cluster[0]) * PANEL_BYTES
-    step = max(t.m * t.n * costs.terms / 32, loaded / 30) + loaded / 400
+    t, (a_parts, b_parts) = tiling, costs.parts
     if costs.through_registers:
-        step = 700
-    written = 4 if t.splits > 1 else costs.out_bytes
-    tile = t.steps_per_split(problem) * step + 300 + t.m * t.n * written / 80
+        step = 250 + 2.6 * (t.m * (1 + a_parts) + t.n * (1 + b_parts))
+    else:
+        loaded = (t.m * a_parts / t.cluster[1] + t.n * b_parts / t.cluster[0]) * PANEL_BYTES
+        step = max(
+            t.m * t.n * costs.terms / OUTPUTS_PER_CYCLE, loaded / L2_BYTES_PER_CYCLE, LEAST_STEP_CYCLES
+        )
+        step += loaded / 1000  # Loads hide behind products, but the power that they draw slows the clock.
+        step += PAIRING_CYCLES * (t.cluster_size > 1)
+
+    waves = pl.cdiv(math.prod(t.grid(problem)), cores // t.cluster_size)
+    products = t.steps_per_split(problem) * step + TILE_CYCLES
+    store = t.m * t.n * costs.written_bytes(t) / EPILOGUE_BYTES_PER_CYCLE
+    busy = waves * max(products, store) + store if t.deferred else waves * (products + store)
+
+    operands = problem.batch * (problem.m + problem.n) * problem.steps * PANEL_BYTES
     partials = problem.batch * problem.m * problem.n * 4 * t.splits
-    return waves * tile + (t.splits > 1) * (3500 + partials / 1200)
+    summing = (t.splits > 1) * (LAUNCH_CYCLES + partials / CARD_BYTES_PER_CYCLE)
+    return (busy**4 + (operands / CARD_BYTES_PER_CYCLE) ** 4) ** 0.25 + summing  # a soft maximum
 
 
-@functools.cache
-def _choose(problem: Problem, costs: Costs, cores: int) -> Tiling:
-    return min(candidates(problem, costs), key=lambda tiling: cycles(problem, costs, tiling, cores))
+@functools.lru_cache(maxsize=256)
+def ranked(problem: Problem, costs: Costs, cores: int) -> list[Tiling]:
+    """Every tiling that fits, the cheapest first. No split is empty."""
+    splits = sorted({pl.cdiv(problem.steps, pl.cdiv(problem.steps, s)) for s in range(1, MOST_SPLITS + 1)})
+    cuts = (dataclasses.replace(shape, splits=s) for shape in _shapes(problem, costs) for s in splits)
+    tilings = (complete(problem, costs, cut, cores) for cut in cuts)
+    return sorted((t for t in tilings if t.stages >= 2), key=lambda t: cycles(problem, costs, t, cores))
 
 
 def choose(problem: Problem, costs: Costs) -> Tiling:
-    return _choose(problem, costs, target.current().cores)
+    return ranked(problem, costs, target.current().cores)[0]

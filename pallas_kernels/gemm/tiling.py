@@ -25,32 +25,33 @@ class Problem(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """
+    """One way to cut a product into tiles and to staff a block.
+
     Attributes:
       m, n: a block's output tile.
-      members: the consumer warpgroups that share a tile's rows.
-      teams: sets of `members` that take tiles in turn, so that one's epilogue hides behind another's products.
+      consumers: the warpgroups that share a tile's rows.
       producers: the warpgroups that fill the stages. It divides `stages`.
       cluster: the blocks, along m and n, that share their loads.
       splits: the pieces that the reduction is cut into, to make more tiles.
       band: how many clusters wide a band of tiles is.
       out_slots: the panels of shared memory that each consumer's output passes through.
+      deferred: whether a tile is stored during the next one's steps, which takes registers to hold it.
     """
 
     m: int
     n: int
-    stages: int
-    members: int = 2
-    teams: int = 1
+    stages: int = 2
+    consumers: int = 2
     producers: int = 1
     cluster: tuple[int, int] = (1, 1)
     splits: int = 1
     band: int = 8
     out_slots: int = 2
+    deferred: bool = False
 
     @property
-    def consumers(self) -> int:
-        return self.members * self.teams
+    def accumulator(self) -> tuple[int, int]:
+        return self.m // self.consumers, self.n
 
     @property
     def cluster_size(self) -> int:

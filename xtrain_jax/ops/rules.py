@@ -17,7 +17,7 @@ from pallas_kernels import target as targets
 from xtrain_jax.ops import routing
 from xtrain_jax.ops.op import Arrays, Op, Signature
 from xtrain_jax.ops.routing import Request, Route
-from xtrain_jax.ops.sharding import on_shards
+from xtrain_jax.ops.sharding import on_replicas, on_shards
 
 # While `explain` traces, ops on the XLA route bind a `Call` too, so that they show in the jaxpr.
 explaining = jax.make_user_context(False)
@@ -72,7 +72,7 @@ class Call(hijax.HiPrim):
 
     def expand(self, *args: jax.Array) -> Arrays:
         plain = functools.partial(_plain, self.op)
-        kernel = functools.partial(_kernel, self.op, self.request.target)
+        kernel = functools.partial(on_replicas, functools.partial(_kernel, self.op, self.request.target))
         if self.route.name == "xla":
             return plain(*args)
         if self.request.setting == "auto":

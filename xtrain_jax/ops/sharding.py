@@ -32,6 +32,8 @@ def _place(signature: Signature, specs: Sequence[jax.P]) -> Placement:
         if name not in kept and len(set(splits[name])) > 1:
             continue  # A summed axis that only one side splits is gathered, as in `jnp.matmul`.
         beside = [axes for axes in (*signature.inputs, *signature.outputs) if name in axes]
+        if name not in kept:  # Its partial sums are added across devices, which must hold the same output.
+            beside += signature.outputs
         taken = {mesh_axis for axes in beside for other in axes for mesh_axis in placement.get(other, ())}
         placement[name] = next((split for split in splits[name] if split and taken.isdisjoint(split)), ())
     return placement
@@ -50,32 +52,47 @@ def _vary_alike(args: Arrays) -> Arrays:
     )
 
 
+def _mesh(args: Arrays) -> jax.sharding.AbstractMesh:
+    meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in args))
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
 def on_shards(
     function: Callable[..., Arrays], signature: Callable[[], Signature | None], args: Arrays
 ) -> Arrays:
-    """`function(*args)`, under `shard_map` over the Explicit axes of the arguments' mesh if it has any."""
-    shardings = [jax.typeof(x).sharding for x in args]
-    meshes = (jax.sharding.get_abstract_mesh(), *(sharding.mesh for sharding in shardings))
-    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
-    if mesh is None or not mesh.explicit_axes or (names := signature()) is None:
-        return function(*_vary_alike(args))
+    """`function(*args)`, under `shard_map` over the Explicit axes that split an argument, if any do.
 
-    inputs, outputs = names
-    placement = _place(names, [sharding.spec for sharding in shardings])
+    Other axes are left alone, because an enclosing `vmap` may be using them.
+    """
+    specs = [jax.typeof(x).sharding.spec for x in args]
+    used = {axis for spec in specs for entry in spec for axis in _mesh_axes(entry)}
+    if not used or (names := signature()) is None:
+        return function(*_vary_alike(args))
+    placement, mesh = _place(names, specs), _mesh(args)
 
     def spec(axes: Axes) -> jax.P:
         return jax.P(*(placement.get(name) or None for name in axes))
 
     def on_one_device(*shards: jax.Array) -> Arrays:
         results = []
-        for result, axes in zip(function(*_vary_alike(shards)), outputs, strict=True):
+        for result, axes in zip(function(*_vary_alike(shards)), names.outputs, strict=True):
             summed = {axis for split in placement.values() for axis in split}
             summed -= {axis for name in axes for axis in placement.get(name, ())}
             results.append(lax.psum(result, tuple(sorted(summed))) if summed else result)
         return tuple(results)
 
-    in_specs, out_specs = tuple(map(spec, inputs)), tuple(map(spec, outputs))
+    in_specs, out_specs = tuple(map(spec, names.inputs)), tuple(map(spec, names.outputs))
     placed = [jax.reshard(x, jax.NamedSharding(mesh, s)) for x, s in zip(args, in_specs, strict=True)]
+    return jax.shard_map(on_one_device, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=used)(
+        *placed
+    )
+
+
+def on_replicas(function: Callable[..., Arrays], *args: jax.Array) -> Arrays:
+    """`function(*args)` on each device along the Explicit axes that remain, as Pallas takes only manual ones."""
+    mesh = _mesh(args)
+    if not mesh.explicit_axes:
+        return function(*args)
     return jax.shard_map(
-        on_one_device, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=set(mesh.explicit_axes)
-    )(*placed)
+        function, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), axis_names=set(mesh.explicit_axes)
+    )(*args)
