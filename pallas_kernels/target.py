@@ -72,7 +72,5 @@ def launch(
         unsafe_no_auto_barriers=not auto_barriers,
         approx_math=approx_math,
     )
-    # The race detector resets every device's clocks when one device ends a block, so it suits one device only.
-    alone = jax.sharding.get_abstract_mesh().size <= 1
-    interpret = plgpu.InterpretGPUParams(detect_races=alone) if current().interpreted else None
+    interpret = plgpu.InterpretGPUParams(detect_races=True) if current().interpreted else None
     return plgpu.kernel(body, kernel_name=name, compiler_params=params, interpret=interpret, **options)

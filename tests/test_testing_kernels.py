@@ -1,5 +1,7 @@
 """The checks that need no GPU, on kernels written as a user would write them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,6 +70,17 @@ def test_a_race_raises_and_the_cured_kernel_then_runs(copy, guard):
     with pytest.raises(xt.testing.KernelError, match=r"^RACE DETECTED(.|\n)*test_testing_kernels.py"):
         xt.testing.interpret(lambda x: copy(x, **{guard: False}), X)
     np.testing.assert_array_equal(xt.testing.interpret(lambda x: copy(x, **{guard: True}), X), X)
+
+
+def test_each_device_is_checked_for_races_by_itself():
+    def on_each_device(x, synchronised):
+        copy = functools.partial(hand_over, synchronised=synchronised)
+        return jax.shard_map(copy, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"), check_vma=False)(x)
+
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:4])
+    with pytest.raises(xt.testing.KernelError, match="RACE DETECTED"):
+        xt.testing.interpret(lambda: on_each_device(X, False))
+    np.testing.assert_array_equal(xt.testing.interpret(lambda: on_each_device(X, True)), X)
 
 
 def test_a_read_out_of_bounds_raises():

@@ -26,6 +26,7 @@ from jax.experimental.mosaic.gpu import utils as mosaic_utils
 _add_callback = mlir.ModuleContext.add_host_callback
 _copy_out = gpu_callbacks.copy_smem_to_gmem
 _bind = JaxprInterpreter._interpret_arithmetic_primitive
+_finish_cluster = gpu_callbacks.cluster_finished
 
 
 def _raise_race(report: str) -> None:
@@ -54,6 +55,15 @@ class _Warpgroups(futures.ThreadPoolExecutor):
         return super().submit(_with_settings(function), *args)
 
 
+@gpu_callbacks.fail_on_exception
+def _finish_cluster_on_all_devices(*, token: jax.Array) -> jax.Array:
+    devices = gpu_callbacks._get_shared_memory().barrier
+    devices.wait()
+    token = _finish_cluster(token=token)
+    devices.wait()
+    return token
+
+
 def _copy_out_if(*, predicate: Any, **copy: Any) -> jax.Array:
     skipped = predicate is not None and not predicate
     return copy["token"] if skipped else _copy_out(predicate=None, **copy)
@@ -80,6 +90,8 @@ def mend_interpreter() -> None:
         # `with jax.enable_x64()` holds for one thread, but memory accesses and warpgroups run in others.
         (mlir.ModuleContext, "add_host_callback", _add_callback_keeping_x64),
         (thread_map, "futures", types.SimpleNamespace(ThreadPoolExecutor=_Warpgroups)),
+        # The end of a block resets the race detector of every device, so none may be in the middle of one.
+        (gpu_callbacks, "cluster_finished", _finish_cluster_on_all_devices),
         # It lacks `mma`, dependent launch, and the predicated copy behind `emit_pipeline`'s `out_specs`.
         (JaxprInterpreter, "_interpret_arithmetic_primitive", _bind_or_emulate),
         (gpu_callbacks, "copy_smem_to_gmem", _copy_out_if),
