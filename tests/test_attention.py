@@ -186,6 +186,16 @@ def test_cudnn_agrees_with_plain_jax_and_repeats_to_the_bit(options, promised):
 
 
 @pytest.mark.gpu
+def test_alike_layers_each_find_their_repeatable_backward_pass():
+    def loss(q, k, v):
+        return xt.attention(xt.attention(q, k, v), k, v).astype(jnp.float32).sum()
+
+    args = inputs(128, 128, dim=64, dtype=jnp.bfloat16)
+    got = repeatable.compile_for(jax.grad(loss), *args)(*args)
+    assert error(got, jax.jit(jax.grad(loss))(*(x.astype(np.float32) for x in args))) < 2e-2
+
+
+@pytest.mark.gpu
 def test_arrays_on_the_cpu_of_a_gpu_machine_do_not_go_to_cudnn():
     args = inputs(64, 64, batch=1, dim=64, dtype=jnp.bfloat16)
     placed = jax.device_put(args, jax.devices("cpu")[0])

@@ -142,8 +142,13 @@ class CudnnAttentionBackward(RowOp):
         return jax.vjp(lambda *qkv: self.forward.plain(*qkv, *args[3:-1]), *args[:3])[1](args[-1:])
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
-        unordered = "it has no kernel yet, and cuDNN's is repeatable only under ops.repeatable.compile_for"
-        return self.forward.obstacle(target, *avals) or (None if self.forward.repeatable else unordered)
+        if obstacle := self.forward.obstacle(target, *avals):
+            return obstacle
+        # On several devices cuDNN's call is made during compiling, too late for `repeatable` to mark it.
+        devices = max(jax.sharding.get_abstract_mesh().size, *(aval.sharding.mesh.size for aval in avals))
+        if self.forward.repeatable and target.is_hopper and devices <= 1:
+            return None
+        return "it has no kernel yet, and cuDNN's is repeatable only on one Hopper, by repeatable.compile_for"
 
     def kernel(self, *args: jax.Array) -> Arrays:
         return jax.vjp(self.forward.kernel, *args[:3])[1](args[-1:])
