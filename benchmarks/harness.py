@@ -1,5 +1,6 @@
 """Compiles cases in parallel processes, then checks and times them one process at a time."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -139,8 +140,8 @@ def _measure(case: Case, programs: Programs) -> dict:
     }
 
 
-def _cases(suites: Sequence[str], match: str) -> list[tuple[str, Case]]:
-    return [(suite, case) for suite in suites for case in load_suite(suite).cases() if match in case.name]
+def _cases(suites: Sequence[str]) -> list[tuple[str, Case]]:
+    return [(suite, case) for suite in suites for case in load_suite(suite).cases()]
 
 
 def _attempt(stage, case: Case, *args):
@@ -156,43 +157,46 @@ def _facts(suite: str, case: Case) -> dict:
     return dict(suite=suite, group=case.group, name=case.name, flops=case.flops, bytes=case.bytes)
 
 
-def _worker(suites, match, indices, channel) -> None:
-    cases = _cases(suites, match)
-    compiled = {i: _attempt(_compile, cases[i][1]) for i in indices}
-    channel.send("compiled")
+def _worker(suites, counter, channel) -> None:
+    """Compiles whichever case is next until none is left, and measures its own when it is told to."""
+    cases, compiled = _cases(suites), {}
+    while True:
+        with counter.get_lock():
+            i, counter.value = counter.value, counter.value + 1
+        if i >= len(cases):
+            break
+        compiled[i] = _attempt(_compile, cases[i][1])
+    channel.send(len(compiled))
     channel.recv()
-    for i in indices:
-        suite, case = cases[i]
-        result = compiled[i] if isinstance(compiled[i], dict) else _attempt(_measure, case, compiled[i])
-        channel.send((i, _facts(suite, case) | result))
+    for i, programs in compiled.items():
+        channel.send(
+            (i, programs if isinstance(programs, dict) else _attempt(_measure, cases[i][1], programs))
+        )
 
 
-def run(suites: Sequence[str], *, match: str = "", workers: int, patience: float = 120):
+def run(suites: Sequence[str], *, workers: int, patience: float = 120):
     """Yields each case's number and result row. A worker that is silent for `patience` seconds is stopped."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.85"
-    cases, context, started = _cases(suites, match), multiprocessing.get_context("spawn"), []
-    for first in range(min(workers, len(cases))):
-        indices, (ours, theirs) = range(first, len(cases), workers), context.Pipe()
-        process = context.Process(target=_worker, args=(suites, match, indices, theirs), daemon=True)
+    missing, context = dict(enumerate(_cases(suites))), multiprocessing.get_context("spawn")
+    counter, started = context.Value("i", 0), []
+    for _ in range(min(workers, len(missing))):
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_worker, args=(suites, counter, theirs), daemon=True)
         process.start()
         theirs.close()
-        started.append((process, ours, indices))
+        started.append((process, ours))
 
-    for _, channel, _ in started:
+    for _, channel in started:
         channel.poll(None)
-    for process, channel, indices in started:
-        missing = set(indices)
-        try:
-            channel.recv()
+    for process, channel in started:
+        with contextlib.suppress(EOFError, ConnectionError):
+            left = channel.recv()
             channel.send("measure")
-            while missing and channel.poll(patience):
-                i, row = channel.recv()
-                missing.remove(i)
-                yield i, row
-        except (EOFError, BrokenPipeError):
-            pass
+            while left and channel.poll(patience):
+                (i, result), left = channel.recv(), left - 1
+                yield i, _facts(*missing.pop(i)) | result
         process.kill()  # frees its device memory for the next
         process.join()
-        for i in sorted(missing):
-            yield i, _facts(*cases[i]) | dict(correct=False, failure="its process died or hung")
+    for i, case in missing.items():
+        yield i, _facts(*case) | dict(correct=False, failure="its process died or hung")

@@ -28,38 +28,33 @@ def large_product_paths(monkeypatch):
         monkeypatch.setattr(planning, "repays_survey", lambda problem: True)
 
 
-def normal(random, shape):
-    return random.standard_normal(shape, np.float32)
-
-
-def spread(random, shape):
-    return normal(random, shape) * np.exp2(random.uniform(-30, 30, shape))
-
-
 def decades(random, shape):
     return 10.0 ** random.choice([-30, 0, 30], shape)
 
 
-def needle(random, shape):
+def needle(a, b):
     """One large entry a row, which meets only zeros, so that the result is made of the tiny ones."""
-    return np.where(np.arange(shape[1])[None] == 0, 1.0, 1e-9 * normal(random, shape))
+    first = np.arange(K) == 0
+    return np.where(first, 1.0, 1e-9 * a), b * ~first[:, None]
 
 
-# Each gives A, B and the cotangent. Scales are placed so that all three products stay within range.
+# What each kind of data does to normal A, B and cotangent. All three products stay within float32's range.
 DATA = {
-    "normal": lambda r: (normal(r, (M, K)), normal(r, (K, N)), normal(r, (M, N))),
-    "half zeros": lambda r: (np.maximum(normal(r, (M, K)), 0), normal(r, (K, N)), normal(r, (M, N))),
-    "rows by 1e±30": lambda r: (normal(r, (M, K)) * decades(r, (M, 1)), normal(r, (K, N)), normal(r, (M, N))),
-    "columns by 1e±30": lambda r: (normal(r, (M, K)), normal(r, (K, N)) * decades(r, (1, N)), normal(r, (M, N))),
-    "cotangent by 1e±30": lambda r: (normal(r, (M, K)), normal(r, (K, N)), normal(r, (M, N)) * decades(r, (M, 1))),
-    "all by 1e-9": lambda r: (1e-9 * normal(r, (M, K)), 1e-9 * normal(r, (K, N)), 1e9 * normal(r, (M, N))),
-    "2^±30 within rows": lambda r: (spread(r, (M, K)), spread(r, (K, N)), spread(r, (M, N))),
-    "needle": lambda r: (needle(r, (M, K)), normal(r, (K, N)) * (np.arange(K) > 0)[:, None], normal(r, (M, N))),
-}  # fmt: skip
+    "normal": lambda r, a, b, c: (a, b, c),
+    "half zeros": lambda r, a, b, c: (np.maximum(a, 0), b, c),
+    "rows by 1e±30": lambda r, a, b, c: (a * decades(r, (M, 1)), b, c),
+    "columns by 1e±30": lambda r, a, b, c: (a, b * decades(r, (1, N)), c),
+    "cotangent by 1e±30": lambda r, a, b, c: (a, b, c * decades(r, (M, 1))),
+    "all by 1e-9": lambda r, a, b, c: (1e-9 * a, 1e-9 * b, 1e9 * c),
+    "2^±30 within rows": lambda r, *xs: [x * np.exp2(r.uniform(-30, 30, x.shape)) for x in xs],
+    "needle": lambda r, a, b, c: (*needle(a, b), c),
+}
 
 
 def arrays(data):
-    return [x.astype(np.float32) for x in DATA[data](np.random.default_rng(0))]
+    random = np.random.default_rng(0)
+    normal = (random.standard_normal(shape, np.float32) for shape in ((M, K), (K, N), (M, N)))
+    return [x.astype(np.float32) for x in DATA[data](random, *normal)]
 
 
 @jax.jit(static_argnames=("product", "precision"))

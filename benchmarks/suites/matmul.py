@@ -11,12 +11,13 @@ from benchmarks.case import Case, Target, normal, speedup
 # Without this XLA may pick a Triton kernel of its own, and the peer would not be cuBLAS.
 CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 
+WEIGHTS = ("qkv", "out", "gate_up", "down", "head")
 # Tokens a step, and the [k, n] of each weight. The head is the embedding table, so it is stored [n, k].
 MODELS = {
-    "smol-135m": (32768, dict(qkv=(576, 960), out=(576, 576), gate_up=(576, 3072), down=(1536, 576), head=(576, 49152))),
-    "qwen3-0.6b": (16384, dict(qkv=(1024, 4096), out=(2048, 1024), gate_up=(1024, 6144), down=(3072, 1024), head=(1024, 151936))),
-    "llama-1b": (16384, dict(qkv=(2048, 3072), out=(2048, 2048), gate_up=(2048, 16384), down=(8192, 2048), head=(2048, 128256))),
-}  # fmt: skip
+    "smol-135m": (32768, [(576, 960), (576, 576), (576, 3072), (1536, 576), (576, 49152)]),
+    "qwen3-0.6b": (16384, [(1024, 4096), (2048, 1024), (1024, 6144), (3072, 1024), (1024, 151936)]),
+    "llama-1b": (16384, [(2048, 3072), (2048, 2048), (2048, 16384), (8192, 2048), (2048, 128256)]),
+}
 
 
 def operands(m, k, n, transposed=(False, False), dtype=jnp.bfloat16):
@@ -35,7 +36,7 @@ def plain(transposed=(False, False), **options):
 def products():
     """The name, `(m, k, n)` and transposes of each forward product and its two gradients."""
     for model, (tokens, weights) in MODELS.items():
-        for weight, (k, n) in weights.items():
+        for weight, (k, n) in zip(WEIGHTS, weights, strict=True):
             head = weight == "head"
             yield f"{model} {weight} forward", (tokens, k, n), (False, head)
             yield f"{model} {weight} dA", (tokens, n, k), (False, not head)

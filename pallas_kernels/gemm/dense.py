@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.blocks import Ref
 from pallas_kernels.gemm import parts, planning, survey, tensor_core
 from pallas_kernels.gemm.epilogue import Store
-from pallas_kernels.gemm.loaders import PanelLoader, RegisterLoader, Side, TmaLoader
+from pallas_kernels.gemm.loaders import RegisterLoader, Side, TmaLoader
 from pallas_kernels.gemm.mainloop import MainLoop
 from pallas_kernels.gemm.planning import Costs
 from pallas_kernels.gemm.tiling import Problem, Tiling, tma_takes
@@ -60,9 +60,9 @@ class _Product:
     operands: tuple[Operand, Operand]
     element: DTypeLike
     counts: tuple[int, int]
-    converts: tuple[Convert, Convert]
+    converts: Sequence[Convert]
     out_dtype: DTypeLike
-    scales: tuple[jax.Array, jax.Array] | None = None
+    scales: Sequence[jax.Array] = ()
 
     @property
     def terms(self) -> list[tuple[int, int]]:
@@ -87,7 +87,7 @@ class _Product:
         )
         return planning.choose(self.problem, costs)
 
-    def _loader(self, i: int, side: Side, tiling: Tiling) -> PanelLoader:
+    def _loader(self, i: int, side: Side, tiling: Tiling) -> RegisterLoader | TmaLoader:
         (array, k_minor), convert = self.operands[i], self.converts[i]
         kind = (side, k_minor, self.element, self.counts[i])
         if tiling.producers > 1:
@@ -103,7 +103,7 @@ class _Product:
             )
             return tensor_core.multiply(acc, *tiles)
 
-        store = Store(self.out_dtype, tiling, self.scales and tuple(map(_whole_tiles, self.scales)))
+        store = Store(self.out_dtype, tiling, tuple(map(_whole_tiles, self.scales)))
         name = f"gemm_{jnp.dtype(self.element).name}_x{len(self.terms)}_{tiling.m}x{tiling.n}"
         return store.total(MainLoop(name, self.problem, tiling, [a, b], multiply, store, self.promote).run())
 

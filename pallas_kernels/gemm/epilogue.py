@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -23,12 +24,12 @@ class Store:
     """Writes `[batch · splits, m, n]`: the result in `dtype`, or each split's partial sum in float32.
 
     Attributes:
-      arrays: None, or factors `[batch, m]` and `[batch, n]` for the rows and columns, padded to whole tiles.
+      arrays: nothing, or factors `[batch, m]` and `[batch, n]` for the rows and columns, padded to whole tiles.
     """
 
     dtype: DTypeLike
     tiling: Tiling
-    arrays: tuple[jax.Array, jax.Array] | None = None
+    arrays: Sequence[jax.Array] = ()
 
     @property
     def _written(self) -> DTypeLike:
@@ -48,7 +49,7 @@ class Store:
 
     def pieces(self, gmem: Any, acc: jax.Array, work: Work, member: jax.Array) -> list[jax.Array]:
         """The accumulator cut into panels, along its rows first."""
-        for axis, factors in enumerate(gmem or ()):
+        for axis, factors in enumerate(gmem):
             start = (work.m * self.tiling.consumers + member, work.n)[axis]
             acc *= _factors(factors, work.batch, start, acc.shape, axis)
         return [acc[window].astype(self._written) for _, window in self._panels()]

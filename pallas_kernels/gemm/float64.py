@@ -1,4 +1,4 @@
-"""The float64 product, on ordinary fused multiply-adds: Pallas has no float64 tensor-core instruction in 0.11.
+"""The float64 product, on ordinary multiply-adds: in JAX 0.11, Pallas has no float64 tensor cores.
 
 It is there so that gradient checks in float64 pass through a kernel. Each block sums one 64×64 tile of the
 output as outer products, in the order of k.

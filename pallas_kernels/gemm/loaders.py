@@ -55,7 +55,7 @@ def _matrix(gmem: Ref, work: Work) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class TmaLoader(PanelLoader):
-    """Copies ready-made parts with TMA, which fills past the edges with zeros. Rows must be 16-byte aligned."""
+    """Copies ready-made parts with TMA, which reads zeros past the edges. Rows must be 16-byte aligned."""
 
     arrays: Sequence[jax.Array]
 
@@ -88,7 +88,7 @@ class TmaLoader(PanelLoader):
 class RegisterLoader(PanelLoader):
     """Reads the operand through registers, at any alignment, and `convert`s it to its parts on the way.
 
-    It is slower than TMA but needs no pass beforehand, so it suits an operand that is read only once or twice.
+    It is slower than TMA but needs no pass beforehand, so it suits an operand that is read once or twice.
     """
 
     arrays: jax.Array

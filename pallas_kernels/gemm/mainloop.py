@@ -58,7 +58,7 @@ class Loader(Protocol):
         ...
 
     def fetch(self, gmem: Any, tiling: Tiling, work: Work, step: jax.Array) -> Callable[[Ref, Ref], None]:
-        """Does what it can before the stage is free. What it returns does the rest, given stage and barrier."""
+        """Does what it can before the stage is free. `fill(stage, barrier)`, returned, does the rest."""
         ...
 
 
@@ -236,7 +236,7 @@ class MainLoop:
         def deferred(work: Work, carry: tuple[jax.Array, Work, Sequence[Any]]) -> Any:
             slot, last, pieces = carry
 
-            # Pieces are spread over the steps, and the consumers take turns, so that one is always multiplying.
+            # Pieces are spread over the steps, and consumers take turns, so that one is always multiplying.
             gap = jnp.maximum(_divmod(work.steps, len(pieces))[0], 1)
             first = _divmod(gap * member, t.consumers)[0]
 

@@ -21,7 +21,7 @@ def _shortened(x: jax.Array, mantissa: int, *, rounded: bool) -> jax.Array:
 
 
 def bfloat16_parts(x: jax.Array, count: int) -> list[jax.Array]:
-    """`x` as a sum of `count` parts, the largest first. It is cut, not rounded, so that it cannot overflow."""
+    """`x` as a sum of `count` parts. The first and largest is cut, not rounded, so it cannot overflow."""
     parts = []
     for i in range(count - 1):
         x = x.astype(jnp.float32)

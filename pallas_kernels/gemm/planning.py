@@ -52,7 +52,7 @@ def is_thin(problem: Problem) -> bool:
 
 
 def is_narrow(extent: int, other_size: int) -> bool:
-    """Whether an operand is so thin, and the other so large, that it is worth a tile narrower than a panel."""
+    """Whether an operand is so thin, and the other so large, as to be worth a tile narrower than a panel."""
     return extent <= 32 and other_size >= 2**22
 
 

@@ -78,7 +78,7 @@ def _partial_sums(x: jax.Array, axis: int) -> tuple[jax.Array, ...]:
 
 
 def rows(x: jax.Array, axis: int) -> Rows:
-    """Of float32 `[batch, ·, ·]`, along `axis`. A float's bits, as an integer, are its log2 less at most 0.09."""
+    """Of float32 `[batch, ·, ·]`, along `axis`. A float's bits are its log2, less at most 0.09."""
     largest, filled, logs = _partial_sums(x, axis)
     largest, filled, logs = largest.max(1), filled.sum(1) / x.shape[axis], logs.sum(1) / x.shape[axis]
     found = Rows((largest >> MANTISSA) - BIAS, 1 - filled, (filled * largest - logs) / 2**MANTISSA + 0.1)

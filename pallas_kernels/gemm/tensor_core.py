@@ -16,10 +16,10 @@ from jax.extend.mlir import ir
 from jax.typing import DTypeLike
 
 from pallas_kernels import ptx, target
-from pallas_kernels.blocks import Ref
+from pallas_kernels.blocks import Ref, inline
 
 PANEL_BYTES = 128
-SWIZZLED = (plgpu.SwizzleTransform(PANEL_BYTES),)
+SWIZZLED = (plgpu.SwizzleTransform(PANEL_BYTES),)  # pyright: ignore[reportAbstractUsage]
 
 # The accumulator's layout while products are in flight: `Layout.WGMMA`, one float to a register.
 IN_FLIGHT = plgpu.Layout.TILED(plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), (-8,), (-4, -3), -1)
@@ -47,8 +47,8 @@ def _atoms(panels: ir.Value, k_minor: bool) -> ir.Value:
     return mgpu.memref_transpose(atoms, (1, 0, 2, 3) if k_minor else (0, 1, 3, 2))
 
 
-def _registers(acc: jax.Array | jax.ShapeDtypeStruct, layout: Any) -> plgpu.ShapeDtypeStruct:
-    return plgpu.ShapeDtypeStruct(acc.shape, jnp.float32, layout)
+def _registers(acc: jax.Array, layout: Any) -> plgpu.ShapeDtypeStruct:
+    return plgpu.ShapeDtypeStruct(acc.shape, acc.dtype, layout)
 
 
 def zeros(shape: tuple[int, int]) -> jax.Array:
@@ -56,7 +56,7 @@ def zeros(shape: tuple[int, int]) -> jax.Array:
     if target.current().interpreted:
         return jnp.zeros(shape, jnp.float32)
 
-    @plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, IN_FLIGHT))
+    @inline(return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), IN_FLIGHT))
     def allocate(_: Any) -> mgpu.FragmentedArray:
         return mgpu.WGMMAAccumulator.zero(*shape)._value
 
@@ -74,7 +74,7 @@ def multiply(acc: jax.Array, *terms: tuple[Tile, Tile]) -> jax.Array:
     refs = [(a.panels, b.panels) for a, b in terms]
     ref_types = [(ptx.read_only(SWIZZLED),) * 2] * len(terms)
 
-    @plgpu.inline_mgpu(arg_types=(IN_FLIGHT, ref_types), return_type=_registers(acc, IN_FLIGHT))
+    @inline(arg_types=(IN_FLIGHT, ref_types), return_type=_registers(acc, IN_FLIGHT))
     def issue(_: Any, registers: mgpu.FragmentedArray, memrefs: Any) -> mgpu.FragmentedArray:
         total = mgpu.WGMMAAccumulator.from_registers(registers, sync=False)
         ptx.statement("wgmma.fence.sync.aligned;")
@@ -98,7 +98,7 @@ def settle(acc: jax.Array) -> jax.Array:
     if target.current().interpreted:
         return acc
 
-    @plgpu.inline_mgpu(arg_types=(IN_FLIGHT,), return_type=_registers(acc, plgpu.Layout.WGMMA))
+    @inline(arg_types=(IN_FLIGHT,), return_type=_registers(acc, plgpu.Layout.WGMMA))
     def read(_: Any, registers: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         ptx.statement("wgmma.wait_group.sync.aligned 0;")
         # To the compiler the registers were ready all along: the barrier keeps their readers below the wait.

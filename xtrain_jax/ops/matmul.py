@@ -31,7 +31,7 @@ class Matmul(Op):
     precision: precisions.Precision
     dtype: jnp.dtype
 
-    def _sizes(self, a: Any, b: Any) -> tuple[tuple[int, ...], int, int, int]:
+    def _sizes(self, a: Any, b: Any) -> tuple[tuple[Any, ...], int, int, int]:
         """The batch shape, m, k and n."""
         m, k = a.shape[-2:][:: -1 if self.transposed[0] else 1]
         return (
@@ -65,7 +65,7 @@ class Matmul(Op):
         _, m, k, n = self._sizes(a, b)
         if self._is_float64(a, b):
             return "cuBLAS has tensor cores for float64, and the kernel does not"
-        if sorted((m, k, n))[1] < TILE and max(a.size, b.size) < TILE**3 or max(m, k, n) < TILE:
+        if (sorted((m, k, n))[1] < TILE and max(a.size, b.size) < TILE**3) or max(m, k, n) < TILE:
             return "the matrices are smaller than a tile"
         return None
 
@@ -122,7 +122,7 @@ class Matmul(Op):
         summed = [i for i, size in enumerate(batch) if own[i] != size]
 
         def lengthened(z: jax.Array, k_minor: bool) -> jax.Array:
-            """Joins those axes to k, so that they are summed in the accumulator. Only `k_minor` costs a copy."""
+            """Joins those axes to k, to be summed in the accumulator. Only `k_minor` costs a copy."""
             z = jnp.broadcast_to(z, (*batch, *z.shape[-2:]))
             k_axis = z.ndim - 1 if k_minor else z.ndim - 2
             z = jnp.moveaxis(z, summed, range(k_axis - len(summed), k_axis))

@@ -35,5 +35,5 @@ def resolve(precision: lax.PrecisionLike) -> Precision:
         return max(map(lax.Precision, pair), key=lambda one: one.value)
     except ValueError:
         raise ValueError(
-            f'precision must be None, "highest", "tensorfloat32" or another of JAX\'s spellings; got {precision!r}.'
+            f'precision must be spelled as in JAX, such as "highest" or "tensorfloat32"; got {precision!r}.'
         ) from None

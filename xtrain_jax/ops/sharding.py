@@ -89,7 +89,7 @@ def on_shards(
 
 
 def on_replicas(function: Callable[..., Arrays], *args: jax.Array) -> Arrays:
-    """`function(*args)` on each device along the Explicit axes that remain, as Pallas takes only manual ones."""
+    """`function(*args)` on each device along the remaining Explicit axes: Pallas takes only manual ones."""
     mesh = _mesh(args)
     if not mesh.explicit_axes:
         return function(*args)
