@@ -64,12 +64,12 @@ def test_three_rows_of_a_wide_array_are_added(route):
     x, values = (rng.uniform(-1, 1, (n, 6144)).astype(np.float32) for n in (7, 3))
     got = xt.rows_add(x, np.array([1, 4, 6]), values)
     assert_close(got, added(x, [1, 4, 6], values), 1e-6)
-    assert_same(got[::5], x[::5].astype(np.float64))
+    assert_same(np.asarray(got)[::5], x[::5].astype(np.float64))
 
 
 def test_a_thousand_bfloat16_ones_in_one_row_all_count(route):
-    x, ones = jnp.zeros((2048, 4), jnp.bfloat16), jnp.ones((1024, 4), jnp.bfloat16)
-    assert_same(xt.rows_add(x, jnp.zeros(1024, jnp.int32), ones), added(x, 0, 1024))
+    x, ones = np.zeros((2048, 4), jnp.bfloat16), np.ones((1024, 4), jnp.bfloat16)
+    assert_same(xt.rows_add(x, np.zeros(1024, np.int32), ones), added(x, 0, 1024))
 
 
 # An odd width with many groups to a block, a ragged last strip, a single column, and whole strips.
@@ -84,7 +84,7 @@ def test_skewed_negative_and_dropped_rows(route, dtype, width):
 
 
 def test_a_run_longer_than_one_turn_of_the_join(kernel_route):
-    x, rows, values = problem(5, 330, 256)
+    x, rows, values = problem(5, 120, 256)
     rows[20:] = 3
     values[20:] = np.nan_to_num(values[20:])
     many_cores = target.Target((9, 0), cores=132, interpreted=kernel_route == "interpret")
@@ -115,8 +115,8 @@ def test_each_is_the_others_gradient(route):
 
 @pytest.mark.parametrize("dtypes", [("float32", "bfloat16"), ("bfloat16", "float32")])
 def test_the_result_has_the_dtype_of_x_and_values_are_not_rounded_first(route, dtypes):
-    x, values = jnp.ones((2, 1), dtypes[0]), jnp.array([[257.0], [-256.0]], dtypes[1])
-    got = xt.rows_add(x, jnp.array([1, 1]), values)
+    x, values = np.ones((2, 1), jnp.dtype(dtypes[0])), np.array([[257.0], [-256.0]], jnp.dtype(dtypes[1]))
+    got = xt.rows_add(x, np.array([1, 1]), values)
     assert got.dtype == x.dtype
     assert_same(got, added(x, [1, 1], values))
 
@@ -140,7 +140,7 @@ def test_no_id_wraps_around_in_a_cast(x64, ids):
 
 @pytest.mark.parametrize(("size", "count", "width"), [(0, 2, 3), (2, 0, 3), (2, 3, 0)])
 def test_empty_axes(route, size, count, width):
-    x, rows = jnp.ones((size, width)), jnp.zeros(count, jnp.int32)
+    x, rows = np.ones((size, width), np.float32), np.zeros(count, np.int32)
     assert_same(xt.rows_add(x, rows, 1.0), np.ones((size, width)))
     assert_same(xt.embed(x, rows), looked_up(x, rows))
 
@@ -267,18 +267,19 @@ def test_the_kernels_lower(arch, dtype, count, width):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("count", "width", "dtype"),
+    ("setting", "count", "width", "dtype"),
     [
-        (16384, 1024, "bfloat16"),
-        (16385, 576, "float32"),
-        (65536, 24, "float16"),
-        (5001, 131, "float64"),
-        (3_000_000, 1, "float32"),
+        ("xla", 4096, 128, "bfloat16"),
+        ("pallas", 16384, 1024, "bfloat16"),
+        ("pallas", 16385, 576, "float32"),
+        ("pallas", 65536, 24, "float16"),
+        ("pallas", 5001, 131, "float64"),
+        ("pallas", 3_000_000, 1, "float32"),
     ],
 )
-def test_real_sizes_are_right_and_repeat_to_the_bit(route, count, width, dtype):
-    with jax.enable_x64(dtype == "float64"):
-        x, rows, values = problem(50257, count, width, dtype)
+def test_real_sizes_are_right_and_repeat_to_the_bit(setting, count, width, dtype):
+    with xt.implementation(setting), jax.enable_x64(dtype == "float64"):
+        x, rows, values = problem(10007, count, width, dtype)
         kept = (rows >= -len(x)) & (rows < len(x))
         want = x.astype(np.float64)
         np.add.at(want, rows[kept], values[kept].astype(np.float64))
@@ -287,8 +288,8 @@ def test_real_sizes_are_right_and_repeat_to_the_bit(route, count, width, dtype):
         # The error of a long sum follows the size of its terms, however much they cancel.
         scale = np.sqrt(np.bincount(rows[kept] % len(x), minlength=len(x)) + 1.0)[:, None]
         assert_close(np.asarray(got, np.float64) / scale, want / scale, TOLERANCE[dtype])
-        assert all(bool((xt.rows_add(*args) == got).all()) for _ in range(3))
-        np.testing.assert_array_equal(xt.embed(*args[:2])[:4096].astype(float), looked_up(x, rows[:4096]))
+        assert all(np.array_equal(xt.rows_add(*args), got) for _ in range(3))
+        assert_same(np.asarray(xt.embed(*args[:2]))[-4096:], looked_up(x, rows[-4096:]))
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ import xtrain_jax as xt
 from benchmarks.case import Case, Target, normal, share_of_copy
 
 SIZE, COUNT, WIDTH = 49152, 16384, 1024
-BATCHES = 8  # of rows and values to a call, which keeps them out of the cache and hides the dispatch
+BATCHES = 15  # of rows and values to a call, which keeps them out of the cache and hides the dispatch
 DRAWS = {
     "Zipf": lambda rng, count: rng.zipf(1.2, count) % SIZE,
     "equal": lambda rng, count: np.full(count, rng.integers(SIZE)),
@@ -40,7 +40,7 @@ def adding(name, draw, dtype, contestants, *, count=COUNT, width=WIDTH, batches=
     changed = np.mean([len(np.unique(one)) for one in rows])
 
     def inputs():
-        values = (normal(seed + 1, (count, width), dtype) for seed in range(batches))
+        values = normal(1, (batches, count, width), dtype)
         return normal(0, (SIZE, width), dtype), *zip(map(jnp.asarray, rows), values, strict=True)
 
     return Case(
@@ -49,7 +49,7 @@ def adding(name, draw, dtype, contestants, *, count=COUNT, width=WIDTH, batches=
         {who: in_turn(add) for who, add in contestants.items()},
         tolerance=5e-5 if dtype == "float32" else 2**-8,
         bytes=float(count + 2 * changed) * width * jnp.dtype(dtype).itemsize,
-        chained=True,
+        chained=batches > 1,  # A lone call takes the host longer than the GPU, so there kernels are timed.
         repeats=batches,
         group="Adding and reading rows",
         **options,
@@ -79,7 +79,7 @@ def cases():
         yield embedding(dtype)
     for draw in ("equal", "distinct"):
         contestants = {"ours": xt.rows_add, "XLA in float32": widened_scatter}
-        yield adding(name(draw, "bfloat16", 1024), draw, "bfloat16", contestants, count=1024)
+        yield adding(name(draw, "bfloat16", 1024), draw, "bfloat16", contestants, count=1024, batches=1)
     contestants = {"ours": xt.rows_add, "XLA": scatter}
     yield adding(
         "rows_add 2097152×64 Zipf float32", "Zipf", "float32", contestants, count=2**21, width=64, batches=1

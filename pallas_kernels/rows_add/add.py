@@ -26,7 +26,8 @@ from pallas_kernels.rows_add.sort import sort_rows
 class Tuning:
     blocks_per_core: int = 4
     depth: int = 8  # rows whose loads a thread has in flight
-    join_threads: int = 64
+    join_threads: int = 32
+    shortest: int = 2
     join_depth: int = 16
 
 
@@ -37,7 +38,7 @@ def rows_add(x: jax.Array, rows: jax.Array, values: jax.Array, tuning: Tuning = 
     strips = Strips.fit(x.shape[1], wide)
     # One wave of blocks: more would only leave more runs to join.
     chunks = max(target.current().cores * tuning.blocks_per_core // strips.count, 1) * strips.groups
-    length = pl.cdiv(len(rows), chunks * tuning.depth) * tuning.depth
+    length = max(pl.cdiv(len(rows), chunks * tuning.depth), tuning.shortest) * tuning.depth
 
     x_gmem = in_place.new_ref(x)
     heads, tails = _sum_chunks(x_gmem, keys, order, values, strips, length, wide, tuning)

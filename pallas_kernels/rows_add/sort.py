@@ -6,6 +6,7 @@ first within its tile and then over all the tiles. That is O(n^1.5), so long inp
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ WARP = 32  # also how many keys a block places
 def sort_rows(rows: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     """The `indexed.resolve` of `rows` in rising order, and the position in `rows` that each came from."""
     count = len(rows)
-    tile = max(blocks.THREADS, pl.next_power_of_2(4 * math.isqrt(count)))  # balances the two kernels
+    tile = max(blocks.THREADS, pl.next_power_of_2(6 * math.isqrt(count)))  # balances the two kernels
     if count > MOST_KEYS or (size + 1) * tile > 2**31:
         return lax.sort_key_val(indexed.resolve(rows, size), lax.iota(jnp.int32, count))
     keys, order = _sort_tiles(rows, size, tile)
@@ -35,7 +36,7 @@ def _spread(x: jax.Array, shape: tuple[int, int], axis: int, layout: Layout) -> 
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (axis,)), layout)
 
 
-def _launch(body: object, name: str, *arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _launch(body: Callable[..., None], name: str, *arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Runs `body` once for every `WARP` keys, to write a new `keys` and `order`."""
     count = len(arrays[0])
     out_type = [jax.ShapeDtypeStruct((count,), jnp.int32)] * 2
@@ -88,12 +89,10 @@ def _merge_tiles(keys: jax.Array, order: jax.Array, tile: int) -> tuple[jax.Arra
         start = tile * plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout)
         bound = _spread(key, shape, 1, layout) + jnp.where(start < own_start, 1, 0)  # earlier tiles win ties
 
-        def narrow(halvings: jax.Array, found: jax.Array) -> jax.Array:
-            step = jnp.maximum(tile >> halvings, 1)
+        found = start
+        for step in (max(tile >> halvings, 1) for halvings in range(1, tile.bit_length() + 1)):
             probe = indexed.take(keys_gmem, found + (step - 1), layout, fill=last)
-            return jnp.where(probe < bound, found + step, found)
-
-        found = lax.fori_loop(jnp.int32(1), jnp.int32(tile.bit_length() + 1), narrow, start)
+            found = jnp.where(probe < bound, found + step, found)
         before = jnp.where(start == own_start, _spread(position, shape, 1, layout), found) - start
         place = before.sum(0, jnp.int32)
         indexed.put(merged_keys_gmem, place, key, across)
