@@ -21,7 +21,7 @@ class Case:
         clock over a chain of calls. Any other is timed as the sum of its kernels' times.
       prepare: by contestant, turns the arguments into the ones that it takes. Not timed.
       compare: by contestant, picks from its output what is held to the reference.
-      compiler_options: XLA's, by contestant.
+      compilers: by contestant, takes the place of `Lowered.compile`.
       repeats: how many times one call does the work, as it may to keep its inputs out of the cache.
     """
 
@@ -36,7 +36,7 @@ class Case:
     x64: bool = False
     prepare: Mapping[str, Callable] = dataclasses.field(default_factory=dict)
     compare: Mapping[str, Callable] = dataclasses.field(default_factory=dict)
-    compiler_options: Mapping[str, dict] = dataclasses.field(default_factory=dict)
+    compilers: Mapping[str, Callable] = dataclasses.field(default_factory=dict)
     repeats: int = 1
     group: str = ""
 
@@ -51,6 +51,11 @@ class Target(NamedTuple):
 
 def normal(seed: int, shape: Sequence[int], dtype: Any = jnp.bfloat16, scale: float = 1.0) -> jax.Array:
     return (jax.random.normal(jax.random.key(seed, impl="rbg"), shape) * scale).astype(dtype)
+
+
+def with_flags(**flags: Any) -> Callable:
+    """An entry for `Case.compilers`, which sets XLA's flags."""
+    return lambda lowered: lowered.compile(flags)
 
 
 def speedup(row: dict, peer: str | None = None) -> float:

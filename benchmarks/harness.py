@@ -73,7 +73,7 @@ def _compile(case: Case) -> Programs:
     for name in sorted(case.contestants, key=lambda name: name == "ours"):
         specs, start = jax.eval_shape(_arguments(case, name)), time.perf_counter()
         lowered = jax.jit(case.contestants[name], donate_argnums=(0,) if case.chained else ()).lower(*specs)
-        programs.contestants[name] = lowered.compile(case.compiler_options.get(name))
+        programs.contestants[name] = case.compilers.get(name, jax.stages.Lowered.compile)(lowered)
         programs.seconds[name] = round(time.perf_counter() - start, 1)
         got = jax.eval_shape(case.compare.get(name, lambda output: output), lowered.out_info)
         want = got if want is None else want

@@ -6,10 +6,10 @@ import statistics
 import jax.numpy as jnp
 
 import xtrain_jax as xt
-from benchmarks.case import Case, Target, normal, speedup
+from benchmarks.case import Case, Target, normal, speedup, with_flags
 
 # Without this XLA may pick a Triton kernel of its own, and the peer would not be cuBLAS.
-CUBLAS = {"xla_gpu_enable_triton_gemm": False}
+CUBLAS = with_flags(xla_gpu_enable_triton_gemm=False)
 
 WEIGHTS = ("qkv", "out", "gate_up", "down", "head")
 # Tokens a step, and the [k, n] of each weight. The head is the embedding table, so it is stored [n, k].
@@ -49,7 +49,7 @@ def cases():
             f"{name} {m}×{k}×{n}",
             functools.partial(operands, m, k, n, transposed),
             {"ours": ours(transposed), "cuBLAS": plain(transposed)},
-            compiler_options={"cuBLAS": CUBLAS},
+            compilers={"cuBLAS": CUBLAS},
             tolerance=4e-3,  # one rounding to bfloat16 on each side
             flops=2 * m * k * n,
             group="bfloat16 products of three models",

@@ -21,7 +21,7 @@ def _case(size, data="normal", precision=None, dtype=jnp.float32, contestant=Non
         f"{dtype.__name__} {size}³, {data} data" + (f', precision="{precision}"' if precision else ""),
         normal if data == "normal" else functools.partial(_wide_range, size),
         {"ours": contestant or ours(precision=precision), "cuBLAS": plain(precision=precision or "highest")},
-        compiler_options={"cuBLAS": CUBLAS},
+        compilers={"cuBLAS": CUBLAS},
         tolerance=1e-13 if dtype == jnp.float64 else 1e-3 if precision == "tensorfloat32" else 1e-5,
         flops=2 * size**3,
         x64=dtype == jnp.float64,

@@ -24,7 +24,7 @@ class Store:
     """Writes `[batch · splits, m, n]`: the result in `dtype`, or each split's partial sum in float32.
 
     Attributes:
-      arrays: nothing, or factors `[batch, m]` and `[batch, n]` for the rows and columns, padded to whole tiles.
+      arrays: nothing, or factors `[batch, m]` and `[batch, n]` for rows and columns, padded to whole tiles.
     """
 
     dtype: DTypeLike
