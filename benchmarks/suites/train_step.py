@@ -109,10 +109,10 @@ def case(name):
             "plain JAX": peer_start,
         },
         compare={
-            "ours": lambda state: first_moments(state.optimizer.mu),
+            "ours": lambda state: first_moments(state.optimizer.unpacked().mu),
             "plain JAX": lambda state: first_moments(optax.tree.get(state[1], "mu")),
         },
-        compiler_options={"ours": repeatable.COMPILER_OPTIONS},
+        compilers={"ours": repeatable.compile_lowered},
         tolerance=5e-2,  # two bfloat16 backward passes that round in different places
         flops=flops(config, settings),
         chained=True,
