@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import in_place, leaf_blocks, target
@@ -26,7 +27,7 @@ MAX_LEAVES = 80
 # Leaves whose sizes are all multiples of this move in vectors of 16 bytes, whatever their dtype.
 ALIGNMENT = 8
 # What a thread loads before it computes: enough to hide the latency, and few enough registers to fill an SM.
-BYTES_PER_THREAD = 128
+BYTES_PER_THREAD = 64
 
 
 def wide(*dtypes: Any) -> jnp.dtype:
@@ -46,6 +47,21 @@ class Result(NamedTuple):
 
     arrays: Leaf = ()
     terms: jax.Array | None = None
+
+
+class Packs(NamedTuple):
+    """Flat buffers that hold the first arrays of all leaves, at their `offsets`. They are overwritten."""
+
+    buffers: Leaf = ()
+    offsets: tuple[int, ...] = ()
+
+
+class Outputs(NamedTuple):
+    """The new `Packs.buffers`, each leaf's other results, and the sum of all terms."""
+
+    buffers: Leaf
+    leaves: Sequence[Leaf]
+    total: jax.Array | None
 
 
 class Formula(abc.ABC):
@@ -71,45 +87,62 @@ class Formula(abc.ABC):
         )
 
 
-def _tiling(sizes: Sequence[int], loaded: Leaf, stored: Leaf) -> leaf_blocks.Tiling:
+def _tiling(lengths: Sequence[int], loaded: Leaf, stored: Leaf) -> leaf_blocks.Tiling:
+    """The widest vectors that divide all `lengths`, and a power of two of them to a thread."""
     widest = max(x.dtype.itemsize for x in (*loaded, *stored))
-    vector = math.gcd(16 // widest, *sizes)
+    vector = math.gcd(16 // widest, *lengths)
     per_thread = BYTES_PER_THREAD // sum(x.dtype.itemsize for x in loaded)
-    return leaf_blocks.Tiling(THREADS * max(vector, 1 << (per_thread - 1).bit_length()), vector)
+    return leaf_blocks.Tiling(THREADS * max(vector, pl.next_power_of_2(per_thread)), vector)
+
+
+def _on_block(
+    formula: Formula,
+    tables_gmem: Sequence[Ref],
+    block: leaf_blocks.Block,
+    loaded: Sequence[int],
+    tiling: leaf_blocks.Tiling,
+) -> jax.Array | None:
+    """Loads the arrays at the positions `loaded`, stores the results, and returns the terms."""
+    within = plgpu.broadcasted_iota(jnp.uint32, (tiling.size,), 0, layout=tiling.layout)
+    place = Place(block.leaf, within + block.number.astype(jnp.uint32) * tiling.size)
+    # The GPU has no layout for a short vector, and the interpreter pays dearly for each access.
+    tables = [ref[...] for ref in tables_gmem] if target.current().interpreted else tables_gmem
+    result = formula(place, tables, *map(block.load, loaded))
+    for i, values in enumerate(result.arrays):
+        block.store(i, values)
+    return result.terms
 
 
 def map_leaves(
-    formula: Formula, tables: Sequence[jax.Array], leaves: Sequence[Leaf]
-) -> tuple[list[Leaf], jax.Array | None]:
-    """`formula` of each of up to `MAX_LEAVES` leaves: their results, and the sum of all their terms.
+    formula: Formula, tables: Sequence[jax.Array], packs: Packs, leaves: Sequence[Leaf]
+) -> Outputs:
+    """`formula` of each of up to `MAX_LEAVES` leaves.
 
     A leaf's arrays have one shape, which is not empty. All leaves have the same dtypes.
     """
-    types, kept = formula.result_types(tables, leaves[0]), formula.overwrites
-    written = len(types.arrays)
-    sizes = [leaf[0].size for leaf in leaves]
-    tiling = _tiling(sizes, leaves[0], types.arrays)
-    count = tiling.starts(sizes)[-1]
+    arrays, sizes = (*packs.buffers, *leaves[0]), [leaf[0].size for leaf in leaves]
+    types = formula.result_types(tables, arrays)
+    tiling = _tiling([*sizes, *packs.offsets], arrays, types.arrays)
+    count, kept = tiling.starts(sizes)[-1], formula.overwrites - len(packs.buffers)
 
-    def body(tables_gmem: Sequence[Ref], old_gmem: Any, new_gmem: Any, sums_gmem: Sequence[Ref]) -> None:
-        position = lax.axis_index("block")
-        # A leaf's results come first, and then the arrays that are only read.
-        refs = [(*old[:kept], *new, *old[kept:]) for old, new in zip(old_gmem, new_gmem, strict=True)]
-        block = leaf_blocks.find(refs, position, tiling, written=written)
-        within = plgpu.broadcasted_iota(jnp.uint32, (tiling.size,), 0, layout=tiling.layout)
-        place = Place(block.leaf, within + block.number.astype(jnp.uint32) * tiling.size)
-        arrays = map(block.load, [*range(kept), *range(written, len(refs[0]))])
-        # The GPU has no layout for a short vector, and the interpreter pays dearly for each access.
-        entries = [ref[...] for ref in tables_gmem] if target.current().interpreted else tables_gmem
-        result = formula(place, entries, *arrays)
-        for i, values in enumerate(result.arrays):
-            block.store(i, values)
-        if result.terms is not None:
-            sums_gmem[0][position] = jnp.sum(result.terms)
+    def body(tables_gmem: Any, packs_gmem: Any, old_gmem: Any, new_gmem: Any, sums_gmem: Any) -> None:
+        def refs(i: int) -> Sequence[Ref]:
+            """Leaf `i`'s results, and then the arrays that are only read."""
+            parts = (r if r.size == sizes[i] else r.at[pl.ds(packs.offsets[i], sizes[i])] for r in packs_gmem)
+            return *parts, *old_gmem[i][:kept], *new_gmem[i], *old_gmem[i][kept:]
+
+        position, written = lax.axis_index("block"), len(types.arrays)
+        all_refs = [refs(i) for i in range(len(leaves))]
+        block = leaf_blocks.find(all_refs, position, tiling, written=written)
+        loaded = [*range(formula.overwrites), *range(written, len(all_refs[0]))]
+        if (terms := _on_block(formula, tables_gmem, block, loaded, tiling)) is not None:
+            sums_gmem[0][position] = jnp.sum(terms)
 
     flat = [[x.ravel() for x in leaf] for leaf in leaves]
+    buffers = [in_place.new_ref(buffer) for buffer in packs.buffers]
     old: list[Any] = [(*map(in_place.new_ref, leaf[:kept]), *leaf[kept:]) for leaf in flat]
-    new_types = [[jax.ShapeDtypeStruct((size,), x.dtype) for x in types.arrays[kept:]] for size in sizes]
+    fresh = types.arrays[formula.overwrites :]
+    new_types = [[jax.ShapeDtypeStruct((size,), x.dtype) for x in fresh] for size in sizes]
     sum_types = [] if types.terms is None else [jax.ShapeDtypeStruct((count,), types.terms.dtype)]
     new, sums = target.launch(
         body,
@@ -118,10 +151,10 @@ def map_leaves(
         grid=(count,),
         grid_names=("block",),
         auto_barriers=False,  # Each thread touches only its own elements.
-    )(tables, old)
+    )(tables, buffers, old)
 
     results = [
-        tuple(x.reshape(leaf[0].shape) for x in (*map(jax.freeze, refs[:kept]), *fresh))
-        for leaf, refs, fresh in zip(leaves, old, new, strict=True)
+        tuple(x.reshape(leaf[0].shape) for x in (*map(jax.freeze, refs[:kept]), *made))
+        for leaf, refs, made in zip(leaves, old, new, strict=True)
     ]
-    return results, jnp.sum(sums[0]) if sums else None
+    return Outputs(tuple(map(jax.freeze, buffers)), results, jnp.sum(sums[0]) if sums else None)

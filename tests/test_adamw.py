@@ -14,6 +14,7 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xtrain_jax as xt
+from pallas_kernels import target
 from pallas_kernels.leaves import MAX_LEAVES
 
 FLOATS = ["bfloat16", "float16", "float32", "float64"]
@@ -79,14 +80,24 @@ def test_fifteen_steps_match_numpy_and_optax(route, stepper, dtype, bound):
         assert_trees_close(got, run(optax.adamw, through_update), rtol=0, atol=bound)
 
 
-def check_one_step(params, grads, *, max_grad_norm, compute_dtype):
+def check_one_step(params, grads, *, max_grad_norm, compute_dtype, pack):
     """A step from moments that are not zero, with a mask and a `pre_scale`, against NumPy."""
     mask = jax.tree.map(lambda p: p.ndim > 1, params)
-    tx = xt.adamw(0.1, weight_decay=0.5, mask=mask, max_grad_norm=max_grad_norm, compute_dtype=compute_dtype)
+    tx = xt.adamw(
+        0.1,
+        weight_decay=0.5,
+        mask=mask,
+        max_grad_norm=max_grad_norm,
+        compute_dtype=compute_dtype,
+        pack_moments=pack,
+    )
     state = tx.init(params)
     mu = jax.tree.map(lambda m: normal(1, m.shape, m.dtype), state.mu)
-    nu = jax.tree.map(lambda v: normal(2, v.shape, v.dtype) ** 2 + 0.5, state.nu)
-    new, state = tx.step(params, grads, state._replace(count=jnp.int32(6), mu=mu, nu=nu), pre_scale=0.5)
+    nu = jax.tree.map(lambda v: jnp.asarray(np.asarray(normal(2, v.shape, v.dtype)) ** 2 + 0.5), state.nu)
+    before = state._replace(count=jnp.int32(6), mu=mu, nu=nu)
+    new, state = tx.step(params, grads, before, pre_scale=0.5)
+    assert jax.tree.structure(state) == jax.tree.structure(before)
+    (_, mu, nu, *_), state = jax.jit(lambda *states: [s.unpacked() for s in states])(before, state)
 
     norm = 0.5 * math.sqrt(sum(np.sum(f64(g) ** 2) for g in jax.tree.leaves(grads)))
     scale = 0.5 * min(1, (max_grad_norm or math.inf) / norm)
@@ -104,14 +115,15 @@ def check_one_step(params, grads, *, max_grad_norm, compute_dtype):
     jax.tree.map(check, params, grads, mu, nu, mask, new, state.mu, state.nu, state.compute_params)
 
 
-@pytest.mark.parametrize("max_grad_norm", [None, 20.0])
-def test_any_tree_takes_a_step(route, x64, max_grad_norm):
+@pytest.mark.parametrize(("max_grad_norm", "pack"), [(None, True), (20.0, False)])
+def test_any_tree_takes_a_step(route, x64, max_grad_norm, pack):
     leaves = {  # shape, dtype of the parameter, dtype of the gradient
         "scalar": ((), "float32", "float32"),
         "three": ((3,), "float32", "float32"),
         "a block and one": ((25, 41), "float32", "float32"),
         "empty": ((0, 4), "float32", "float32"),
         "narrow gradient": ((2, 3, 352), "float32", "bfloat16"),
+        "beside it": ((8,), "float32", "float32"),
         "wide gradient": ((5, 2), "float16", "float32"),
         "bfloat16": ((4, 8), "bfloat16", "bfloat16"),
         "float64": ((7, 1), "float64", "float64"),
@@ -119,7 +131,9 @@ def test_any_tree_takes_a_step(route, x64, max_grad_norm):
     params = {name: normal(i, shape, dtype) for i, (name, (shape, dtype, _)) in enumerate(leaves.items())}
     grads = {name: normal(9 + i, shape, dtype) for i, (name, (shape, _, dtype)) in enumerate(leaves.items())}
     nothing = {"none": None, "nested": ([], {})}
-    check_one_step(params | nothing, grads | nothing, max_grad_norm=max_grad_norm, compute_dtype="bfloat16")
+    check_one_step(
+        params | nothing, grads | nothing, max_grad_norm=max_grad_norm, compute_dtype="bfloat16", pack=pack
+    )
 
 
 @pytest.mark.gpu
@@ -140,7 +154,7 @@ def test_every_block_finds_its_leaf_in_a_full_launch(
     assert len(shapes) > MAX_LEAVES
     params = [normal(i, shape, dtype) for i, shape in enumerate(shapes)]
     grads = [normal(100 + i, shape, grad_dtype) for i, shape in enumerate(shapes)]
-    check_one_step(params, grads, max_grad_norm=100.0, compute_dtype=compute_dtype)
+    check_one_step(params, grads, max_grad_norm=100.0, compute_dtype=compute_dtype, pack=unit != 2)
 
 
 @pytest.mark.gpu
@@ -213,8 +227,9 @@ def test_a_gradient_that_is_not_finite_skips_the_step(route, stepper):
     assert_trees_close((after, state.count, state.skipped), (np.array([0.8, 1.8]), 2, 2), atol=1e-4)
 
 
-def test_the_first_donating_step_works_in_place(route):
-    tx = xt.adamw(0.1, max_grad_norm=0.0, compute_dtype="float32")
+@pytest.mark.parametrize("pack", [False, True])
+def test_the_first_donating_step_works_in_place(route, pack):
+    tx = xt.adamw(0.1, max_grad_norm=0.0, compute_dtype="float32", pack_moments=pack)
     params, grads = [jnp.ones(8), jnp.ones(8)], [jnp.zeros(8)] * 2
     state = tx.init(params)
 
@@ -300,6 +315,33 @@ def test_an_equinox_model_keeps_its_functions_and_frozen_leaves(stepper):
     assert tx.step(model, grads, tx.init(weights))[0].activation is model.activation
 
 
+def test_packed_moments_take_the_same_steps_as_trees(route, stepper):
+    params = [normal(i, shape) for i, shape in enumerate([(8, 2), (16,), (2, 8), (3,), (5,)])]
+    grads = [params[1].reshape(8, 2), None, params[0].T, params[3], params[4].astype(jnp.bfloat16)]
+
+    def run(pack):
+        tx = xt.adamw(0.1, pack_moments=pack)
+        return lax.fori_loop(0, 2, lambda _, s: stepper(tx)(s[0], grads, s[1]), (params, tx.init(params)))
+
+    new, state = run(pack=True)
+    assert [buffer.shape for buffer in jax.tree.leaves(state.mu)] == [(48,), (8,)]
+    with xt.implementation("xla"):
+        assert_trees_close((new, state.unpacked()), run(pack=False))
+
+
+def test_moments_are_packed_by_default_only_for_many_leaves_on_one_gpu():
+    def buffers(params):
+        return len(jax.tree.leaves(jax.eval_shape(xt.adamw(0.1).init, params).mu))
+
+    small, large = (jax.ShapeDtypeStruct((size,), jnp.float32) for size in (8, 2**24))
+    spread = small.update(sharding=jax.NamedSharding(jax.sharding.AbstractMesh((2,), ("x",)), jax.P("x")))
+    with target.assume(target.H100):
+        counts = [buffers(tree) for tree in ([small] * 32, [small] * 33, [small, large] * 20, [spread] * 33)]
+    assert counts == [32, 1, 21, 33]
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert buffers([small] * 33) == 33
+
+
 def test_a_tree_with_no_leaves_still_counts():
     tx = xt.adamw(0.1, max_grad_norm=1.0)
     params, state = tx.step({}, {}, tx.init({}))
@@ -382,6 +424,14 @@ def test_moments_may_be_split_more_finely_than_parameters(mesh):
     assert state.mu["both"].sharding.spec == SPECS["both"]
 
 
+def test_packed_moments_still_work_when_the_parameters_are_sharded(mesh):
+    params, grads, want = sharded_problem(mesh)
+    tx = xt.adamw(0.1, eps=0.1, max_grad_norm=1.0, pack_moments=True)
+    new, state = tx.step(params, grads, tx.init(params))
+    assert_trees_close((new, state.grad_norm), want)
+    assert new["both"].sharding.spec == SPECS["both"]
+
+
 def step_with(params=None, grads=None, **options):
     tx, good = xt.adamw(**{"learning_rate": 0.1} | options), {"w": jnp.ones(3)}
     return tx.step(params or good, grads or good, tx.init(good))
@@ -440,13 +490,13 @@ def test_a_thousand_leaves_take_few_launches_of_two_shapes(kernel_route):
     ],
 )
 def test_the_kernels_lower(x64, stepper, dtype, grad_dtype, compute_dtype, arch):
-    shapes = [(2**16, 2**15 + 8), (8,), (3, 5)]
+    shapes = [(2**16, 2**15 + 8), (8,), (16,), (3, 5)]
     params, grads = ([jax.ShapeDtypeStruct(shape, d) for shape in shapes] for d in (dtype, grad_dtype))
-    tx = xt.adamw(0.1, compute_dtype=compute_dtype)
+    tx = xt.adamw(0.1, compute_dtype=compute_dtype, pack_moments=True)
     with xt.implementation("pallas"):
         state = jax.eval_shape(tx.init, params)
         program = xt.testing.lower_for_hopper(stepper(tx), params, grads, state, arch=arch).as_text()
-    assert program.count("custom_call @mosaic_gpu") == 2
+    assert program.count("custom_call @mosaic_gpu") == 3
 
 
 @pytest.mark.lowering
@@ -454,7 +504,7 @@ def test_the_kernels_lower(x64, stepper, dtype, grad_dtype, compute_dtype, arch)
 @pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
 def test_the_widest_launch_compiles_within_4_kib_of_parameters(x64, arch):
     params = [jax.ShapeDtypeStruct((8,), "float16")] * MAX_LEAVES + [jax.ShapeDtypeStruct((3,), "float64")]
-    tx = xt.adamw(0.1, max_grad_norm=1.0, compute_dtype="bfloat16")
+    tx = xt.adamw(0.1, max_grad_norm=1.0, compute_dtype="bfloat16", pack_moments=False)
     report = xt.testing.compile_for_hopper(
         tx.update, params, jax.eval_shape(tx.init, params), params, arch=arch
     )

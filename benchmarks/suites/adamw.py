@@ -1,11 +1,14 @@
 """Clipping and AdamW over whole parameter trees, beside optax under `jit`, with the state donated."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import xtrain_jax as xt
-from benchmarks.case import Case, Target, normal, share_of_copy, speedup
+from benchmarks.case import Case, Target, share_of_copy, speedup
 from xtrain_jax.models.params import abstract_params
 from xtrain_jax.training.settings import PRESETS
 
@@ -32,17 +35,38 @@ TARGETS = [
 ]
 
 
+@functools.cache
+def noise(size, dtype):
+    period = 0.02 * np.random.default_rng(0).standard_normal(1_000_003)
+    return np.resize(period.astype(dtype), size)
+
+
+def random_tree(shapes, dtype, start=0):
+    """Each leaf is another window on the same noise, which is quick to make."""
+    values = noise(max(x.size for x in shapes) + len(shapes), dtype)
+    return jax.device_put([values[i : i + x.size].reshape(x.shape) for i, x in enumerate(shapes, start)])
+
+
 def case(name, shapes, compute_dtype=None):
     """With a `compute_dtype`, the gradients are in it, and so is a copy of the weights that both keep."""
-    ours = xt.adamw(1e-3, max_grad_norm=1.0, compute_dtype=compute_dtype)
-    peer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    # An eps of the size of a clipped gradient makes the first step, which is checked, depend on the clipping.
+    ours = xt.adamw(1e-3, eps=1e-4, max_grad_norm=1.0, compute_dtype=compute_dtype)
+    peer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3, eps=1e-4))
 
     def inputs():
-        params = [normal(i, x.shape, jnp.float32, 0.02) for i, x in enumerate(shapes)]
-        return params, [(0.1 * p).astype(compute_dtype or p.dtype) for p in params]
+        return random_tree(shapes, jnp.float32), random_tree(shapes, compute_dtype or jnp.float32, start=1)
 
     def copies(params):
         return compute_dtype and optax.tree.cast(params, compute_dtype)
+
+    def with_state(init):
+        """Both states start as zeros, but for the copy, which no step reads. Nothing need be compiled."""
+
+        def prepare(params, grads):
+            zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(init, params))
+            return (params, *jax.device_put(zeros)), grads
+
+        return prepare
 
     def peer_step(state, grads):
         params, moments, _ = state
@@ -60,13 +84,10 @@ def case(name, shapes, compute_dtype=None):
         bytes=per_parameter * sum(x.size for x in shapes),
         chained=True,
         prepare={
-            "ours": lambda params, grads: ((params, ours.init(params)), grads),
-            "optax": lambda params, grads: ((params, peer.init(params), copies(params)), grads),
+            "ours": with_state(lambda params: (ours.init(params),)),
+            "optax": with_state(lambda params: (peer.init(params), copies(params))),
         },
-        compare={
-            "ours": lambda state: (state[0], state[1].mu, state[1].nu),
-            "optax": lambda state: (state[0], state[1][1][0].mu, state[1][1][0].nu),
-        },
+        compare=dict.fromkeys(("ours", "optax"), lambda state: state[0]),
         group="Clip + AdamW",
     )
 

@@ -10,13 +10,22 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import PyTree
 
+from pallas_kernels import target
 from pallas_kernels.leaves import FLOATS, wide
-from xtrain_jax.optim import checks
+from xtrain_jax.optim import checks, packing
 from xtrain_jax.optim.clipping import AxisName
 from xtrain_jax.optim.update import AdamWState as AdamWState
 from xtrain_jax.optim.update import Options, Scalars, advance
 
 type Rate = ArrayLike | Callable[[jax.Array], ArrayLike]
+
+FEW_LEAVES = 32
+
+
+def _packing_pays(leaves: list[jax.Array]) -> bool:
+    """Packed moments cannot follow their parameters' shardings, and only the kernel updates them in place."""
+    meshes = {jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves)}
+    return len(leaves) > FEW_LEAVES and all(mesh.size <= 1 for mesh in meshes) and target.detect() is not None
 
 
 def _is_none(x: Any) -> bool:
@@ -46,18 +55,26 @@ class _Optimizer:
     max_grad_norm: ArrayLike | None
     compute_dtype: jnp.dtype | None
     axis_name: AxisName
+    pack_moments: bool | None
 
     def init(self, params: PyTree) -> AdamWState:
         params = jax.tree.map(jnp.asarray, params)
         for path, param in jax.tree.leaves_with_path(params):
             checks.real(f"params{jax.tree_util.keystr(path)}", param, trained=True)
+        leaves = jax.tree.leaves(params)
+        pack = _packing_pays(leaves) if self.pack_moments is None else self.pack_moments
+
+        def zeros() -> Any:
+            if pack and leaves:
+                return packing.zeros(params)
+            return jax.tree.map(lambda p: jnp.zeros_like(p, wide(p.dtype)), params)
+
         # Every array gets a buffer of its own, or the first step could not donate them all.
-        mu, nu = (jax.tree.map(lambda p: jnp.zeros_like(p, wide(p.dtype)), params) for _ in range(2))
         copies = None
         if self.compute_dtype is not None:
             copies = jax.tree.map(lambda p: p.astype(self.compute_dtype, copy=True), params)
-        norm = jnp.zeros((), wide(*(p.dtype for p in jax.tree.leaves(params))))
-        return AdamWState(jnp.zeros((), jnp.int32), mu, nu, norm, jnp.zeros((), jnp.int32), copies)
+        norm = jnp.zeros((), wide(*(p.dtype for p in leaves)))
+        return AdamWState(jnp.zeros((), jnp.int32), zeros(), zeros(), norm, jnp.zeros((), jnp.int32), copies)
 
     def __call__(
         self,
@@ -79,7 +96,7 @@ class _Optimizer:
     ) -> tuple[PyTree, AdamWState]:
         self._check_state(state)
         checks.scalar("pre_scale", pre_scale)
-        structure = jax.tree.structure(state.mu)
+        structure = packing.structure_of(state.mu)
         old, gradients = _entries("params", params, structure), _entries("grads", grads, structure)
         options = Options(
             self._decays(structure.unflatten(old)), gives_update, self.compute_dtype, self.axis_name
@@ -153,6 +170,7 @@ def adamw(
     max_grad_norm: ArrayLike | None = None,
     compute_dtype: DTypeLike | None = None,
     axis_name: AxisName = None,
+    pack_moments: bool | None = None,
 ) -> AdamW:
     """AdamW, as an optax `GradientTransformation` that also has a fused, in-place `step`.
 
@@ -176,6 +194,9 @@ def adamw(
         `math.inf` skips without clipping.
       compute_dtype: keeps the parameters in this dtype too, as `state.compute_params`.
       axis_name: inside `shard_map`, the mesh axes that the gradients are split over, for their norm.
+      pack_moments: whether `init` keeps the moments in a few flat buffers, which makes a step over many
+        leaves much quicker to dispatch. By default it does for more than 32 leaves on one GPU.
+        `state.unpacked()` has them as trees.
 
     >>> tx = adamw(0.5, weight_decay=0.0, max_grad_norm=1.0)
     >>> params = {"w": jnp.array([1.0, 2.0])}
@@ -198,6 +219,6 @@ def adamw(
             f"compute_dtype must be None, bfloat16, float16, float32 or float64; got {compute_dtype}."
         )
     optimizer = _Optimizer(
-        learning_rate, b1, b2, eps, weight_decay, mask, max_grad_norm, compute_dtype, axis_name
+        learning_rate, b1, b2, eps, weight_decay, mask, max_grad_norm, compute_dtype, axis_name, pack_moments
     )
     return AdamW(optimizer.init, cast(optax.TransformUpdateFn, optimizer))

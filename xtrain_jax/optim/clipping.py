@@ -69,7 +69,7 @@ def norm_from(sums: Sequence[jax.Array], axis_name: AxisName) -> jax.Array:
 
 def scaled_norm(leaves: Sequence[jax.Array], pre_scale: jax.Array, axis_name: AxisName) -> jax.Array:
     """The global norm of `pre_scale * leaves`."""
-    _, sums = over_leaves(SumOfSquares(), [(x,) for x in leaves], (pre_scale[None],))
+    _, sums, _ = over_leaves(SumOfSquares(), [(x,) for x in leaves], (pre_scale[None],))
     return norm_from(sums, axis_name)
 
 
@@ -140,5 +140,5 @@ def _clip(tree: Any, max_norm: jax.Array, pre_scale: jax.Array, axis_name: AxisN
     pre_scale = pre_scale.astype(dtype)
     norm = scaled_norm(leaves, pre_scale, axis_name)
     factor = pre_scale * clip_factor(norm, max_norm.astype(dtype))
-    clipped, _ = over_leaves(Scale(formulas.Clip()), [(x,) for x in leaves], (factor[None],))
+    clipped, *_ = over_leaves(Scale(formulas.Clip()), [(x,) for x in leaves], (factor[None],))
     return structure.unflatten(x for (x,) in clipped), norm

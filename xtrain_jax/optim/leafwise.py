@@ -12,7 +12,17 @@ import numpy as np
 from jax import lax
 from jax.experimental.hijax import ShapedArray
 
-from pallas_kernels.leaves import ALIGNMENT, FLOATS, MAX_LEAVES, Formula, Leaf, Place, map_leaves
+from pallas_kernels.leaves import (
+    ALIGNMENT,
+    FLOATS,
+    MAX_LEAVES,
+    Formula,
+    Leaf,
+    Outputs,
+    Packs,
+    Place,
+    map_leaves,
+)
 from pallas_kernels.target import Target
 from xtrain_jax.ops.op import Arrays, Op, Signature
 from xtrain_jax.ops.rules import apply
@@ -28,34 +38,60 @@ def _on_leaf(formula: Formula, position: int, tables: Arrays, leaf: Leaf) -> tup
     return arrays, None if terms is None else jnp.sum(terms)
 
 
-def _flatten(results: Sequence[Leaf], total: jax.Array | None) -> Arrays:
-    return (*itertools.chain(*results), *(() if total is None else (total,)))
+def _replace_parts(buffer: jax.Array, offsets: Sequence[int], parts: Sequence[jax.Array]) -> jax.Array:
+    """`buffer` with `parts` at the rising `offsets`."""
+    pieces, end = [], 0
+    for offset, part in zip(offsets, parts, strict=True):
+        pieces += [buffer[end:offset]] * (offset > end) + [part.ravel()]
+        end = offset + part.size
+    return lax.concatenate([*pieces, buffer[end:]], 0)
+
+
+def _flatten(outputs: Outputs) -> Arrays:
+    total = () if outputs.total is None else (outputs.total,)
+    return *outputs.buffers, *itertools.chain(*outputs.leaves), *total
 
 
 @dataclasses.dataclass(frozen=True)
 class Leafwise(Op):
     """`formula` over one group of leaves.
 
-    The arguments are `tables` small vectors and then each leaf's `width` arrays. The outputs are each
-    leaf's results and then, if the formula has terms, their sum.
+    The arguments are `tables` small vectors, the `packs` buffers of a `Packs` with these `offsets`, and
+    then each leaf's other `width` arrays. The outputs are those of `Outputs`, flattened.
     """
 
     formula: Formula
     tables: int = 1
     width: int = 1
+    packs: int = 0
+    offsets: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.formula.name
 
-    def split[T](self, args: Sequence[T]) -> tuple[tuple[T, ...], list[tuple[T, ...]]]:
-        return tuple(args[: self.tables]), list(itertools.batched(args[self.tables :], self.width))
+    def split(self, args: Sequence[Any]) -> tuple[Arrays, Packs, list[Leaf]]:
+        tables, rest = tuple(args[: self.tables]), tuple(args[self.tables :])
+        packs = Packs(rest[: self.packs], self.offsets)
+        return tables, packs, list(itertools.batched(rest[self.packs :], self.width))
+
+    def counts(self, args: Sequence[Any]) -> tuple[int, int]:
+        """How many outputs each leaf has, and how many sums there are."""
+        tables, packs, leaves = self.split(args)
+        types = self.formula.result_types(tables, (*packs.buffers, *leaves[0]))
+        return len(types.arrays) - self.packs, types.terms is not None
 
     def plain(self, *args: jax.Array) -> Arrays:
-        tables, leaves = self.split(args)
-        done = [_on_leaf(self.formula, i, tables, leaf) for i, leaf in enumerate(leaves)]
-        results, sums = zip(*done, strict=True)
-        return _flatten(results, None if sums[0] is None else jnp.sum(jnp.stack(sums)))
+        tables, (buffers, offsets), leaves = self.split(args)
+
+        def on_leaf(i: int, leaf: Leaf) -> tuple[Leaf, jax.Array | None]:
+            parts = (b[offsets[i] : offsets[i] + leaf[0].size].reshape(leaf[0].shape) for b in buffers)
+            return _on_leaf(self.formula, i, tables, (*parts, *leaf))
+
+        results, sums = zip(*itertools.starmap(on_leaf, enumerate(leaves)), strict=True)
+        buffers = tuple(_replace_parts(b, offsets, [r[i] for r in results]) for i, b in enumerate(buffers))
+        total = None if sums[0] is None else jnp.sum(jnp.stack(sums))
+        return _flatten(Outputs(buffers, [result[self.packs :] for result in results], total))
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
         if target.capability < (8, 0):
@@ -64,20 +100,19 @@ class Leafwise(Op):
         return f"it takes bfloat16, float16, float32 and float64, not {odd[0]}" if odd else None
 
     def kernel(self, *args: jax.Array) -> Arrays:
-        return _flatten(*map_leaves(self.formula, *self.split(args)))
+        return _flatten(map_leaves(self.formula, *self.split(args)))
 
     def signature(self, *avals: ShapedArray) -> Signature:
-        tables, leaves = self.split(avals)
-        types = self.formula.result_types(tables, leaves[0])
+        (*_, leaves), (each, sums) = self.split(avals), self.counts(avals)
         names = [tuple((i, axis) for axis in range(leaf[0].ndim)) for i, leaf in enumerate(leaves)]
         return Signature(
-            [(None,)] * self.tables + [axes for axes in names for _ in range(self.width)],
-            [axes for axes in names for _ in types.arrays] + [()] * (types.terms is not None),
+            [(None,)] * (self.tables + self.packs) + [axes for axes in names for _ in range(self.width)],
+            [(None,)] * self.packs + [axes for axes in names for _ in range(each)] + [()] * sums,
         )
 
     def describe(self, *avals: Any) -> str:
-        _, leaves = self.split(avals)
-        dtypes = ", ".join(aval.dtype.name for aval in leaves[0])
+        _, packs, leaves = self.split(avals)
+        dtypes = ", ".join(aval.dtype.name for aval in (*packs.buffers, *leaves[0]))
         count = f"{len(leaves)} {'leaf' if len(leaves) == 1 else 'leaves'}"
         return f"{count} of {dtypes} with {sum(leaf[0].size for leaf in leaves):,} elements"
 
@@ -96,7 +131,7 @@ def _kind(leaf: Leaf) -> Hashable:
     )
 
 
-def _groups(leaves: Sequence[Leaf]) -> list[tuple[int, ...]]:
+def groups(leaves: Sequence[Leaf]) -> list[tuple[int, ...]]:
     """The leaves of each launch. In order of size, a model's many like leaves make like launches."""
     kinds: dict[Hashable, list[int]] = {}
     for i in sorted(range(len(leaves)), key=lambda i: (-leaves[i][0].size, leaves[i][0].shape)):
@@ -105,20 +140,26 @@ def _groups(leaves: Sequence[Leaf]) -> list[tuple[int, ...]]:
 
 
 def over_leaves(
-    op: Leafwise, leaves: Sequence[Leaf], shared: Arrays, own: Sequence[np.ndarray] = ()
-) -> tuple[list[Leaf], list[jax.Array]]:
-    """`op` over any leaves, each of whose arrays are sharded alike: their results, and each group's sum.
+    op: Leafwise,
+    leaves: Sequence[Leaf],
+    shared: Arrays,
+    own: Sequence[np.ndarray] = (),
+    packs: Packs | None = None,
+) -> tuple[list[Leaf], list[jax.Array], Arrays]:
+    """`op` over any leaves: their results, each group's sum, and the new buffers of `packs`.
 
-    The op's tables are the `shared` ones, and then the group's part of those that have an entry a leaf.
+    A leaf's arrays are sharded alike, and not at all if there are `packs`. The op's tables are the `shared`
+    ones, and then the group's part of those that have an entry for each leaf.
     """
     results: list[Leaf] = [()] * len(leaves)
-    sums = []
-    for group in _groups(leaves):
+    (buffers, offsets), sums = packs or Packs(), []
+    for group in groups(leaves):
+        op = dataclasses.replace(op, packs=len(buffers), offsets=offsets and tuple(offsets[i] for i in group))
         tables = (*shared, *(jnp.asarray(table[list(group)]) for table in own))
-        args = (*tables, *itertools.chain(*(leaves[i] for i in group)))
-        outputs = apply(op, *args) if leaves[group[0]][0].size else op.plain(*args)
-        each = len(op.formula.result_types(tables, leaves[group[0]]).arrays)
-        for position, i in enumerate(group):
-            results[i] = outputs[position * each : (position + 1) * each]
-        sums += outputs[len(group) * each :]
-    return results, sums
+        args = (*tables, *buffers, *itertools.chain(*(leaves[i] for i in group)))
+        outputs = iter(apply(op, *args) if leaves[group[0]][0].size else op.plain(*args))
+        buffers, (each, _) = tuple(itertools.islice(outputs, op.packs)), op.counts(args)
+        for i in group:
+            results[i] = tuple(itertools.islice(outputs, each))
+        sums += outputs
+    return results, sums, buffers

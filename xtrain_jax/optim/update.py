@@ -1,6 +1,7 @@
 """One step of AdamW over a pytree: the norm, the step's coefficients, and the update of every leaf."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +10,11 @@ import numpy as np
 import optax
 
 from pallas_kernels import adamw as formula
-from pallas_kernels.leaves import Leaf, wide
-from xtrain_jax.optim import checks
+from pallas_kernels.leaves import Leaf, Packs, wide
+from xtrain_jax.optim import checks, packing
 from xtrain_jax.optim.clipping import AxisName, clip_factor, norm_from, scaled_norm
 from xtrain_jax.optim.leafwise import Leafwise, over_leaves
+from xtrain_jax.optim.packing import Packed
 
 
 class AdamWState(NamedTuple):
@@ -20,7 +22,7 @@ class AdamWState(NamedTuple):
 
     Attributes:
       count: the steps taken, not counting those skipped. Schedules are evaluated at it.
-      mu: the first moments, a tree like the parameters, in float32 or float64.
+      mu: the first moments, in float32 or float64: a tree like the parameters, or one that is `Packed`.
       nu: the second moments, likewise.
       grad_norm: the global norm of the latest `pre_scale * grads`, before clipping.
       skipped: how many steps were skipped because that norm was not finite.
@@ -33,6 +35,10 @@ class AdamWState(NamedTuple):
     grad_norm: jax.Array
     skipped: jax.Array
     compute_params: Any
+
+    def unpacked(self) -> "AdamWState":
+        """This state with `mu` and `nu` as trees like the parameters. Steps take either form, and keep it."""
+        return self._replace(mu=packing.unpack(self.mu), nu=packing.unpack(self.nu))
 
 
 class Scalars(NamedTuple):
@@ -50,7 +56,7 @@ class Scalars(NamedTuple):
 
 
 class Options(NamedTuple):
-    """What is compiled in. `decays` has an entry for each leaf of the state's moments."""
+    """What is compiled in. `decays` has an entry for each parameter."""
 
     decays: tuple[bool, ...]
     gives_update: bool
@@ -58,13 +64,17 @@ class Options(NamedTuple):
     axis_name: AxisName
 
 
-def _sharded_like(x: jax.Array, model: jax.Array) -> jax.Array:
-    sharding = jax.typeof(model).sharding
-    return x if jax.typeof(x).sharding.spec == sharding.spec else jax.reshard(x, sharding)
+type Update = Callable[..., tuple[list[Leaf], list[jax.Array], Leaf]]
 
 
-def _leaf(path: str, mu: jax.Array, nu: jax.Array, param: jax.Array, grad: jax.Array) -> Leaf:
-    """A leaf's arrays, checked. They are split as its moments are, which may be finer than its parameter."""
+def _sharded_like(x: jax.Array, model: jax.Array | None) -> jax.Array:
+    """`x`, split as `model` is, or else whole on every device."""
+    own = jax.typeof(x).sharding
+    sharding = own.update(spec=jax.P(*[None] * x.ndim)) if model is None else jax.typeof(model).sharding
+    return x if own.spec == sharding.spec else jax.reshard(x, sharding)
+
+
+def _check(path: str, param: jax.Array, grad: jax.Array, mu: Any, nu: Any) -> None:
     checks.real(f"params{path}", param, trained=True)
     checks.real(f"grads{path}", grad)
     if grad.shape != param.shape:
@@ -75,7 +85,37 @@ def _leaf(path: str, mu: jax.Array, nu: jax.Array, param: jax.Array, grad: jax.A
                 f"state.{name}{path} must be {wide(param.dtype)}{list(param.shape)}; "
                 f"got {moment.dtype}{list(moment.shape)}. Make the state with init(params)."
             )
-    return tuple(_sharded_like(x, mu) for x in (mu, nu, param, grad))
+
+
+def _update_trees(
+    update: Update, pairs: dict[int, Leaf], mu: Any, nu: Any
+) -> tuple[dict[int, Leaf], list[jax.Array], Any, Any]:
+    """Each leaf's other results, the sums, and the new moments. The work is split as the moments are."""
+    (mus, structure), nus = jax.tree.flatten(mu), jax.tree.leaves(nu)
+    leaves = [tuple(_sharded_like(x, mus[i]) for x in (mus[i], nus[i], *pair)) for i, pair in pairs.items()]
+    results, sums, _ = update(list(pairs), leaves, Packs())
+    for i, result in zip(pairs, results, strict=True):
+        mus[i], nus[i] = result[:2]
+    others = {i: result[2:] for i, result in zip(pairs, results, strict=True)}
+    return others, sums, structure.unflatten(mus), structure.unflatten(nus)
+
+
+def _update_packed(
+    update: Update, pairs: dict[int, Leaf], mu: Packed, nu: Packed
+) -> tuple[dict[int, Leaf], list[jax.Array], Any, Any]:
+    """The same, a pair of buffers at a time."""
+    others, sums, moments = {}, [], []
+    for members, *buffers in zip(mu.layout.members, mu.buffers, nu.buffers, strict=True):
+        offsets = {
+            i: offset for i, offset in zip(members, mu.layout.bounds(members), strict=False) if i in pairs
+        }
+        leaves = [tuple(_sharded_like(x, None) for x in pairs[i]) for i in offsets]
+        results, more, new = update(list(offsets), leaves, Packs(tuple(buffers), tuple(offsets.values())))
+        others.update(zip(offsets, results, strict=True))
+        sums += more
+        moments.append(tuple(map(_sharded_like, new, buffers)))
+    mus, nus = zip(*moments, strict=True)
+    return others, sums, Packed(mus, mu.layout), Packed(nus, nu.layout)
 
 
 def _coefficients(s: Scalars, step: jax.Array, grad_scale: jax.Array, skip: jax.Array) -> jax.Array:
@@ -105,44 +145,47 @@ def advance(
 ) -> tuple[list[Any], AdamWState]:
     """The new parameters, or their updates, and the new state.
 
-    `params`, `grads` and the first result have an entry for each leaf of `state.mu`. A leaf whose gradient
-    is None keeps its state, and its entry is None.
+    `params`, `grads` and the first result have an entry for each parameter. One whose gradient is None
+    keeps its state, and its entry is None.
     """
-    paths_and_mus, structure = jax.tree.flatten_with_path(state.mu)
-    paths, mus = [jax.tree_util.keystr(path) for path, _ in paths_and_mus], jax.tree.leaves(state.mu)
-    nus, copies = jax.tree.leaves(state.nu), jax.tree.leaves(state.compute_params)
-    moving = [i for i, grad in enumerate(grads) if grad is not None]
-    leaves = [_leaf(paths[i], mus[i], nus[i], params[i], grads[i]) for i in moving]
-    dtype = wide(*(x.dtype for leaf in leaves for x in leaf))
+    pairs = {i: pair for i, pair in enumerate(zip(params, grads, strict=True)) if pair[1] is not None}
+    mu_types, nu_types = jax.eval_shape(lambda: (packing.unpack(state.mu), packing.unpack(state.nu)))
+    for i, ((path, mu), nu) in enumerate(
+        zip(jax.tree.leaves_with_path(mu_types), jax.tree.leaves(nu_types), strict=True)
+    ):
+        if i in pairs:
+            _check(jax.tree_util.keystr(path), params[i], grads[i], mu, nu)
+    dtype = wide(*(x.dtype for pair in pairs.values() for x in pair))
     scalars = jax.tree.map(lambda x: x.astype(dtype), scalars)
 
     norm, grad_scale, skip = None, scalars.pre_scale, jnp.bool(False)
     if scalars.max_grad_norm is not None:
-        norm = scaled_norm([grad for *_, grad in leaves], scalars.pre_scale, options.axis_name)
+        norm = scaled_norm([grads[i] for i in pairs], scalars.pre_scale, options.axis_name)
         grad_scale, skip = grad_scale * clip_factor(norm, scalars.max_grad_norm), ~jnp.isfinite(norm)
 
     # With no clipping the norm is only for show, so the update sums it and reads the gradients just once.
     rule = formula.AdamW(options.gives_update, options.compute_dtype, sums_squares=norm is None)
     step = jnp.asarray(optax.safe_increment(state.count))
-    results, sums = over_leaves(
-        Leafwise(rule, tables=len(formula.Tables._fields), width=4),
-        leaves,
-        shared=(_coefficients(scalars, step, grad_scale, skip), step.astype(jnp.uint32)[None]),
-        own=(np.array(moving, np.uint32), np.array(options.decays, np.float32)[moving]),
-    )
+    shared = _coefficients(scalars, step, grad_scale, skip), step.astype(jnp.uint32)[None]
 
-    outputs: list[Any] = [None] * len(mus)
-    for i, (mus[i], nus[i], output, *copy) in zip(moving, results, strict=True):
+    def update(numbers: list[int], leaves: Sequence[Leaf], packs: Packs) -> Any:
+        op = Leafwise(rule, tables=len(formula.Tables._fields), width=4 - len(packs.buffers))
+        own = np.array(numbers, np.uint32), np.array([options.decays[i] for i in numbers], np.float32)
+        return over_leaves(op, leaves, shared, own, packs)
+
+    if isinstance(state.mu, Packed) and isinstance(state.nu, Packed):
+        results, sums, mu, nu = _update_packed(update, pairs, state.mu, state.nu)
+    else:
+        results, sums, mu, nu = _update_trees(
+            update, pairs, packing.unpack(state.mu), packing.unpack(state.nu)
+        )
+
+    outputs: list[Any] = [None] * len(params)
+    copies, structure = jax.tree.flatten(state.compute_params)
+    for i, (output, *copy) in results.items():
         outputs[i] = _sharded_like(output, params[i])
         if copy:
             copies[i] = _sharded_like(copy[0], copies[i])
-    return outputs, AdamWState(
-        count=jnp.where(skip, state.count, step),
-        mu=structure.unflatten(mus),
-        nu=structure.unflatten(nus),
-        grad_norm=(norm_from(sums, options.axis_name) if norm is None else norm).astype(
-            state.grad_norm.dtype
-        ),
-        skipped=state.skipped + skip,
-        compute_params=jax.tree.structure(state.compute_params).unflatten(copies),
-    )
+    norm = norm_from(sums, options.axis_name) if norm is None else norm
+    count, norm = jnp.where(skip, state.count, step), norm.astype(state.grad_norm.dtype)
+    return outputs, AdamWState(count, mu, nu, norm, state.skipped + skip, structure.unflatten(copies))
