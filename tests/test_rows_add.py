@@ -236,6 +236,15 @@ def test_sharded_arguments_are_gathered_only_if_they_clash(kind, table, ids, gat
     assert_close(gradient, added(np.zeros(x.shape), rows, values))
 
 
+def test_a_sharded_batch_of_tables_is_not_gathered():
+    x, rows, values = problem(5, (2, 6), 3)
+    args = np.stack([x, -x]), rows, values
+    with xt.implementation("xla"):
+        got, gathered = run_sharded(jax.vmap(xt.rows_add), cpu_mesh("Explicit"), args, [P("data")] * 3)
+    assert not gathered
+    assert_close(got, np.stack(list(map(added, *args))))
+
+
 def test_the_plain_form_for_gpus_gathers_nothing_over_auto_axes():
     args, specs = problem(9, 24, 3), (P(), P("data"), P("data"))
     got, gathered = run_sharded(ordered_scatter.add_by_device, cpu_mesh("Auto"), args, specs)

@@ -19,7 +19,7 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels import blocks, ptx, target
-from pallas_kernels.blocks import Layout, Ref
+from pallas_kernels.blocks import Layout, Ref, inline
 
 NOWHERE = -1
 
@@ -35,7 +35,7 @@ def take(ref: Ref, index: jax.Array, layout: Layout, fill: int) -> jax.Array:
     if target.current().interpreted:
         return ref[...].at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
-    @plgpu.inline_mgpu(
+    @inline(
         arg_types=(ptx.read_only(), layout),
         return_type=plgpu.ShapeDtypeStruct(index.shape, ref.dtype, layout),
     )
@@ -56,7 +56,7 @@ def put(ref: Ref, index: jax.Array, values: jax.Array, layout: Layout) -> None:
         _each_row(ref, index, values, lambda row, value: blocks.store(ref, (row,), value[None], layout))
         return
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
+    @inline(arg_types=(plgpu.RefType(), layout, layout))
     def write(_: Any, memref: ir.Value, index: mgpu.FragmentedArray, values: mgpu.FragmentedArray) -> None:
         for value, place in zip(values.registers.flat, _row_addresses(memref, index), strict=True):
             ptx.store(value, *place)
@@ -132,7 +132,7 @@ class Strips:
             )
         shape = (len(rows), self.columns)
 
-        @plgpu.inline_mgpu(
+        @inline(
             arg_types=(ptx.read_only(), self.per_row, plgpu.Layout.WG_SPLAT(())),
             return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, self.layout),
         )
@@ -149,7 +149,7 @@ class Strips:
             _each_row(ref, rows, block, lambda row, x: blocks.store(ref, (row, strip), x[None], self.layout))
             return
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), self.layout, self.per_row, plgpu.Layout.WG_SPLAT(())))
+        @inline(arg_types=(plgpu.RefType(), self.layout, self.per_row, plgpu.Layout.WG_SPLAT(())))
         def write(
             _: Any, memref: ir.Value, block: mgpu.FragmentedArray, *index: mgpu.FragmentedArray
         ) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,18 +16,22 @@ from pallas_kernels.rows_add import embed as embed_kernel
 from pallas_kernels.rows_add.indexed import resolve
 from pallas_kernels.target import Target
 from xtrain_jax.ops import ordered_scatter
-from xtrain_jax.ops.op import Apply, Arrays, Axes, Op, Signature
-from xtrain_jax.ops.rowwise import FLOATS, float_dtype
+from xtrain_jax.ops.op import Apply, Arrays, Axes, Signature
+from xtrain_jax.ops.rowwise import FLOATS, RowOp, float_dtype
 from xtrain_jax.ops.rules import apply
 from xtrain_jax.ops.sharding import on_shards
 
 MOST_ROWS = 2**30  # The kernels count rows in 32 bits. Their offsets have 64.
 
 
-def _obstacle(target: Target, table: ShapedArray, ids: ShapedArray) -> str | None:
-    if target.capability < (8, 0):
-        return f"it needs sm_80 or later, and this is {target}"
-    return "it takes at most 2^30 rows" if max(table.shape[0], ids.size) > MOST_ROWS else None
+class _Indexed(RowOp):
+    """An op whose first two arguments are a table and indices into it, in either order."""
+
+    own_backward = True
+
+    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+        counts = (a.shape[0] if a.dtype in FLOATS else a.size for a in avals[:2])
+        return "it takes at most 2^30 rows" if max(counts) > MOST_ROWS else super().obstacle(target, *avals)
 
 
 def _names(table: jax.Array | ShapedArray, ids: jax.Array | ShapedArray) -> tuple[Axes, Axes]:
@@ -35,9 +39,12 @@ def _names(table: jax.Array | ShapedArray, ids: jax.Array | ShapedArray) -> tupl
     return tuple(f"id{i}" for i in range(ids.ndim)), tuple(f"column{i}" for i in range(1, table.ndim))
 
 
-def _stack(args: Arrays, mapped: Sequence[bool]) -> Arrays:
+def _on_batch(function: Callable[..., Arrays], args: Arrays, mapped: Sequence[bool], rank: int) -> Arrays:
+    """`function` of each device's part of a batch, which every argument is given. Its result has `rank`."""
     size = len(args[list(mapped).index(True)])
-    return tuple(x if m else lax.broadcast(x, (size,)) for x, m in zip(args, mapped, strict=True))
+    args = tuple(x if m else lax.broadcast(x, (size,)) for x, m in zip(args, mapped, strict=True))
+    *inputs, output = (("batch", *[None] * (n - 1)) for n in (*(x.ndim for x in args), rank))
+    return on_shards(function, lambda: Signature(inputs, [output]), args)
 
 
 def _end_to_end(tables: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -51,11 +58,10 @@ def _end_to_end(tables: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
-class Embed(Op):
+class Embed(_Indexed):
     """`ids` come first so that, where they and the table are split over one mesh axis, they stay put."""
 
     name = "embed"
-    own_backward = True
     nan_outside: bool
 
     @property
@@ -66,9 +72,6 @@ class Embed(Op):
         if not len(table):
             return (jnp.full_like(table, self.fill, shape=ids.shape + table.shape[1:]),)
         return (table.at[ids].get(mode="fill", fill_value=self.fill),)
-
-    def obstacle(self, target: Target, ids: ShapedArray, table: ShapedArray) -> str | None:
-        return _obstacle(target, table, ids)
 
     def kernel(self, ids: jax.Array, table: jax.Array) -> Arrays:
         if not table.size or not ids.size:
@@ -87,25 +90,24 @@ class Embed(Op):
         return None, *apply(RowsAdd(), jnp.zeros_like(table), ids, *cotangents)
 
     def fold(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays:
-        ids, table = args
-        if mapped[1]:
-            ids, tables = _stack(args, mapped)
+        def look_up(ids: jax.Array, tables: jax.Array) -> Arrays:
             table, ids = _end_to_end(tables, ids)
-        return apply(self, ids, table)
+            return apply(self, ids, table)
+
+        if not mapped[1]:
+            return apply(self, *args)
+        ids, tables = args
+        return _on_batch(look_up, args, mapped, ids.ndim - mapped[0] + tables.ndim - 1)
 
 
 @dataclasses.dataclass(frozen=True)
-class RowsAdd(Op):
+class RowsAdd(_Indexed):
     name = "rows_add"
-    own_backward = True
 
     def plain(self, x: jax.Array, rows: jax.Array, values: jax.Array) -> Arrays:
         if not x.size or not rows.size:
             return (x,)
         return (ordered_scatter.add_rows(x, rows.ravel(), values.reshape(rows.size, *x.shape[1:])),)
-
-    def obstacle(self, target: Target, x: ShapedArray, rows: ShapedArray, values: ShapedArray) -> str | None:
-        return _obstacle(target, x, rows)
 
     def kernel(self, x: jax.Array, rows: jax.Array, values: jax.Array) -> Arrays:
         if not x.size or not rows.size:
@@ -128,8 +130,10 @@ class RowsAdd(Op):
         )
 
     def fold(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays:
-        xs, rows, values = _stack(args, mapped)
-        return (apply(self, *_end_to_end(xs, rows), values)[0].reshape(xs.shape),)
+        def add(xs: jax.Array, rows: jax.Array, values: jax.Array) -> Arrays:
+            return (apply(self, *_end_to_end(xs, rows), values)[0].reshape(xs.shape),)
+
+        return _on_batch(add, args, mapped, args[0].ndim + (not mapped[0]))
 
 
 def _spec(x: jax.Array) -> tuple:
