@@ -401,6 +401,12 @@ def test_explicitly_sharded_leaves_stay_where_they_are(route, mesh):
     assert not re.search("all-gather|all-to-all|collective-permute", step.as_text())
 
 
+def test_without_clipping_the_update_sums_the_norm_over_shards(kernel_route, mesh):
+    params, grads, (_, norm) = sharded_problem(mesh)
+    tx = xt.adamw(0.1)
+    assert_trees_close(tx.step(params, grads, tx.init(params))[1].grad_norm, norm)
+
+
 def test_shard_map_clips_by_the_whole_norm_given_axis_name(route, mesh):
     params, grads, want = sharded_problem(mesh)
     tx = xt.adamw(0.1, eps=0.1, max_grad_norm=1.0, axis_name=("x", "y"))

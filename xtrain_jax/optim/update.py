@@ -74,7 +74,7 @@ def _sharded_like(x: jax.Array, model: jax.Array | None) -> jax.Array:
     return x if own.spec == sharding.spec else jax.reshard(x, sharding)
 
 
-def _check(path: str, param: jax.Array, grad: jax.Array, mu: Any, nu: Any) -> None:
+def _check_leaf(path: str, param: jax.Array, grad: jax.Array, mu: Any, nu: Any) -> None:
     checks.real(f"params{path}", param, trained=True)
     checks.real(f"grads{path}", grad)
     if grad.shape != param.shape:
@@ -85,6 +85,14 @@ def _check(path: str, param: jax.Array, grad: jax.Array, mu: Any, nu: Any) -> No
                 f"state.{name}{path} must be {wide(param.dtype)}{list(param.shape)}; "
                 f"got {moment.dtype}{list(moment.shape)}. Make the state with init(params)."
             )
+
+
+def _check(pairs: dict[int, Leaf], state: AdamWState) -> None:
+    types = jax.eval_shape(AdamWState.unpacked, state)
+    mus, nus = jax.tree.leaves_with_path(types.mu), jax.tree.leaves(types.nu)
+    for i, (param, grad) in pairs.items():
+        path, mu = mus[i]
+        _check_leaf(jax.tree_util.keystr(path), param, grad, mu, nus[i])
 
 
 def _update_trees(
@@ -106,9 +114,8 @@ def _update_packed(
     """The same, a pair of buffers at a time."""
     others, sums, moments = {}, [], []
     for members, *buffers in zip(mu.layout.members, mu.buffers, nu.buffers, strict=True):
-        offsets = {
-            i: offset for i, offset in zip(members, mu.layout.bounds(members), strict=False) if i in pairs
-        }
+        starts = mu.layout.bounds(members)[:-1]
+        offsets = {i: start for i, start in zip(members, starts, strict=True) if i in pairs}
         leaves = [tuple(_sharded_like(x, None) for x in pairs[i]) for i in offsets]
         results, more, new = update(list(offsets), leaves, Packs(tuple(buffers), tuple(offsets.values())))
         others.update(zip(offsets, results, strict=True))
@@ -149,12 +156,7 @@ def advance(
     keeps its state, and its entry is None.
     """
     pairs = {i: pair for i, pair in enumerate(zip(params, grads, strict=True)) if pair[1] is not None}
-    mu_types, nu_types = jax.eval_shape(lambda: (packing.unpack(state.mu), packing.unpack(state.nu)))
-    for i, ((path, mu), nu) in enumerate(
-        zip(jax.tree.leaves_with_path(mu_types), jax.tree.leaves(nu_types), strict=True)
-    ):
-        if i in pairs:
-            _check(jax.tree_util.keystr(path), params[i], grads[i], mu, nu)
+    _check(pairs, state)
     dtype = wide(*(x.dtype for pair in pairs.values() for x in pair))
     scalars = jax.tree.map(lambda x: x.astype(dtype), scalars)
 
@@ -176,9 +178,8 @@ def advance(
     if isinstance(state.mu, Packed) and isinstance(state.nu, Packed):
         results, sums, mu, nu = _update_packed(update, pairs, state.mu, state.nu)
     else:
-        results, sums, mu, nu = _update_trees(
-            update, pairs, packing.unpack(state.mu), packing.unpack(state.nu)
-        )
+        state = state.unpacked()
+        results, sums, mu, nu = _update_trees(update, pairs, state.mu, state.nu)
 
     outputs: list[Any] = [None] * len(params)
     copies, structure = jax.tree.flatten(state.compute_params)
