@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm
+from jaxlib.mlir.dialects import arith
 
 from pallas_kernels import ptx, target
 
@@ -102,22 +102,13 @@ def store(ref: Ref, index: Index, block: jax.Array, layout: Layout) -> None:
     write(ref, plgpu.layout_cast(block, layout), *map(jnp.int32, index))
 
 
-def prefetch(ref: Ref, index: Index, shape: tuple[int, ...], layout: Layout) -> None:
-    """Starts the block that `load` would read on its way to the L2 cache. It takes no registers."""
-    if target.current().interpreted:
-        return
-
-    @inline(arg_types=(ptx.read_only(), *_scalars(index)))
-    def request(_: Any, memref: ir.Value, *index: mgpu.FragmentedArray) -> None:
-        _, locate = _addressing(ref, memref, index, shape, layout.to_mgpu(), [False] * len(index))
-        for _, (at,) in _pieces(shape, layout.to_mgpu(), layout.to_mgpu().vector_length):
-            address, inside = locate(at)
-            void = ir.Type.parse("!llvm.void")
-            llvm.inline_asm(
-                void, [address, inside], "@$1 prefetch.global.L2 [$0];", "l,b", has_side_effects=True
-            )
-
-    request(ref, *map(jnp.int32, index))
+def vectors(
+    ref: Ref, memref: ir.Value, index: Sequence[mgpu.FragmentedArray], shape: Sequence[int], layout: Layout
+) -> list[tuple[ir.Value, ir.Value]]:
+    """For inline code: the address of each of a thread's vectors in a block, and whether it is inside."""
+    tiled = layout.to_mgpu()
+    _, locate = _addressing(ref, memref, index, shape, tiled, [False] * len(index))
+    return [locate(at) for _, (at,) in _pieces(shape, tiled, tiled.vector_length)]
 
 
 def _scalars(index: Index) -> list[Layout]:

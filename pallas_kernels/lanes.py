@@ -11,8 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
@@ -22,11 +20,10 @@ from pallas_kernels import target
 from pallas_kernels.blocks import THREADS, Layout, Ref, inline, row_layout
 
 WARP = 32
-WARPGROUP_AXIS = "warpgroup"
 _FIRST_FREE_BARRIER = 9  # Mosaic takes the first of the 16, and one for each of up to 8 warpgroups.
 
 
-def _fragments(registers: Sequence[ir.Value], shape: tuple[int, ...], layout: Layout) -> mgpu.FragmentedArray:
+def fragments(registers: Sequence[ir.Value], shape: tuple[int, ...], layout: Layout) -> mgpu.FragmentedArray:
     tiled = layout.to_mgpu()
     array = np.array(registers, object).reshape(tiled.registers_shape(shape))
     return mgpu.FragmentedArray(_registers=array, _layout=tiled, _is_signed=None)
@@ -40,6 +37,12 @@ def _register(elements: Sequence[ir.Value]) -> ir.Value:
     return vector.from_elements(ir.VectorType.get((len(elements),), elements[0].type), elements)
 
 
+def alternate(even: ir.Value, odd: ir.Value) -> ir.Value:
+    """One vector of the elements of two, taken in turn."""
+    (length,) = ir.VectorType(even.type).shape
+    return vector.shuffle(even, odd, [i + side for i in range(length) for side in (0, length)])
+
+
 def unzip(block: jax.Array, threads: int, length: int) -> tuple[jax.Array, jax.Array]:
     """The even and the odd columns, from vectors of `2 * length` to vectors of `length`."""
     if target.current().interpreted:
@@ -51,7 +54,7 @@ def unzip(block: jax.Array, threads: int, length: int) -> tuple[jax.Array, jax.A
     @inline(arg_types=(row_layout(threads, 2 * length),), return_type=(half, half))
     def separate(_: Any, value: mgpu.FragmentedArray) -> tuple[mgpu.FragmentedArray, ...]:
         halves = ([_register(_elements(r)[first::2]) for r in value.registers.flat] for first in (0, 1))
-        return tuple(_fragments(registers, half.shape, half.layout) for registers in halves)
+        return tuple(fragments(registers, half.shape, half.layout) for registers in halves)
 
     return separate(block)
 
@@ -65,48 +68,50 @@ def interleave(even: jax.Array, odd: jax.Array, threads: int, length: int) -> ja
 
     @inline(arg_types=(row_layout(threads, length),) * 2, return_type=whole)
     def merge(_: Any, even: mgpu.FragmentedArray, odd: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        order = [i + side for i in range(length) for side in (0, length)]
         pairs = zip(even.registers.flat, odd.registers.flat, strict=True)
-        return _fragments([vector.shuffle(a, b, order) for a, b in pairs], shape, whole.layout)
+        return fragments([alternate(a, b) for a, b in pairs], shape, whole.layout)
 
     return merge(even, odd)
 
 
-def sum_scratch(tiles: int, dtype: jnp.dtype, warpgroups: int) -> list[Any]:
-    """What `row_sum` needs, for blocks that give each thread `tiles` rows."""
-    slots = plgpu.SMEM((tiles, warpgroups * THREADS // WARP), dtype)
-    return [slots, plgpu.Barrier(num_arrivals=warpgroups)] if target.current().interpreted else [slots]
+def sum_scratch(tiles: int, dtype: jnp.dtype, warpgroups: int) -> Any:
+    """What `row_sums` needs, for three blocks that give each thread a share of `tiles` rows."""
+    return plgpu.SMEM((3 * tiles, warpgroups * THREADS // WARP), dtype)
 
 
-def row_sum(block: jax.Array, threads: int, length: int, team: int, scratch: Sequence[Ref]) -> jax.Array:
-    """Each row's sum in every one of its columns. The order of addition is fixed.
+def row_sums(
+    blocks: Sequence[jax.Array], threads: int, length: int, team: int, scratch: Ref
+) -> Sequence[jax.Array]:
+    """Of each block, each row's sum in every one of its columns. The order of addition is fixed.
 
     A `team` of adjacent warpgroups holds blocks that lie side by side, and each gets the sum over them all.
     """
+    shape, layout = blocks[0].shape, row_layout(threads, length)
     if target.current().interpreted:
-        sums = block.sum(1) if team == 1 else _interpret_exchange(block.sum(1), team, *scratch)
-        return jnp.broadcast_to(sums[:, None], block.shape)
-    layout = row_layout(threads, length)
+        return [jnp.broadcast_to(block.sum(1, keepdims=True), shape) for block in blocks]
+    kind, tiles = plgpu.ShapeDtypeStruct(shape, blocks[0].dtype, layout), shape[0] * threads // THREADS
 
-    @inline(
-        arg_types=(layout, plgpu.RefType()),
-        return_type=plgpu.ShapeDtypeStruct(block.shape, block.dtype, layout),
-    )
-    def add_up(_: Any, value: mgpu.FragmentedArray, slots_smem: ir.Value) -> mgpu.FragmentedArray:
-        rows = value.registers.reshape(block.shape[0] * threads // THREADS, -1)
-        sums = [_add(_elements(_add(row))) for row in rows]
+    @inline(arg_types=([layout] * len(blocks), plgpu.RefType()), return_type=[kind] * len(blocks))
+    def add_up(
+        _: Any, values: list[mgpu.FragmentedArray], slots_smem: ir.Value
+    ) -> list[mgpu.FragmentedArray]:
+        rows = np.concatenate([value.registers.reshape(tiles, -1) for value in values])
+        # A chain within each vector, so that products fuse into it.
+        sums = [_add([functools.reduce(arith.addf, _elements(register)) for register in row]) for row in rows]
         for step in range(min(threads, WARP).bit_length() - 1):
             sums = [arith.addf(own, _swap(own, 1 << step)) for own in sums]
         if threads > WARP:
             sums = _exchange(sums, threads * team // WARP, slots_smem)
-        registers = [_register([total] * length) for total in sums for _ in range(rows.shape[1])]
-        return _fragments(registers, block.shape, layout)
+        spread = [_register([total] * length) for total in sums for _ in range(rows.shape[1])]
+        size = len(spread) // len(values)
+        return [fragments(spread[i : i + size], shape, layout) for i in range(0, len(spread), size)]
 
-    return add_up(block, scratch[0])
+    return add_up(list(blocks), scratch)
 
 
-def _add(values: Any) -> ir.Value:
-    return functools.reduce(arith.addf, values)
+def _add(values: Sequence[ir.Value]) -> ir.Value:
+    half = len(values) // 2
+    return arith.addf(_add(values[:half]), _add(values[half:])) if half else values[0]
 
 
 def _swap(value: ir.Value, distance: int) -> ir.Value:
@@ -140,16 +145,4 @@ def _exchange(sums: Sequence[ir.Value], warps: int, slots_smem: ir.Value) -> lis
         memref.store(own, slots_smem, slot(row, warp))
     wait()  # until this one has been written
     peers = [arith.addi(first, mgpu.c(i, i32)) for i in range(warps)]
-    return [_add(memref.load(slots_smem, slot(row, peer)) for peer in peers) for row in range(len(sums))]
-
-
-def _interpret_exchange(sums: jax.Array, team: int, slots_smem: Ref, barrier: Ref) -> jax.Array:
-    def wait() -> None:
-        plgpu.barrier_arrive(barrier)
-        plgpu.barrier_wait(barrier)
-
-    warpgroup = lax.axis_index(WARPGROUP_AXIS)
-    wait()
-    slots_smem[:, pl.ds(warpgroup, 1)] = sums[:, None]
-    wait()
-    return slots_smem[:, pl.ds(warpgroup // team * team, team)].sum(1)
+    return [_add([memref.load(slots_smem, slot(row, peer)) for peer in peers]) for row in range(len(sums))]

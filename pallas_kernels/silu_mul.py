@@ -1,5 +1,6 @@
 """`silu(gate) · up (+ residual)` and its gradient, on 2-D arrays. Each element is read and written once.
 
+16-bit results use the hardware's approximate `exp`, whose error is far below their rounding.
 `gate_up` is either two arrays, or one that holds the gate in the first half of its columns.
 """
 
@@ -38,7 +39,7 @@ def _halves(refs: Sequence[Ref]) -> Sequence[Ref]:
 
 def _plan(gate_up: Sequence[jax.Array], result: jax.Array | jax.ShapeDtypeStruct) -> Walk:
     arrays = (*gate_up, result)
-    return plan(result.shape, vector_length(arrays, result.shape[1]), accumulator(*arrays), registers=16)
+    return plan(result.shape, vector_length(arrays, result.shape[1]), accumulator(*arrays), registers=24)
 
 
 def forward(
@@ -53,7 +54,9 @@ def forward(
         extra = [] if residual is None else [block.load(residual_gmem)]
         block.store(y_gmem, sum(extra, gated(gate, up)))
 
-    return _plan(gate_up, result).run(body, (gate_up, residual), result, name="silu_mul")
+    return _plan(gate_up, result).run(
+        body, (gate_up, residual), result, name="silu_mul", approx_math=dtype.itemsize == 2
+    )
 
 
 def backward(gate_up: Sequence[jax.Array], cotangent: jax.Array) -> Sequence[jax.Array]:
@@ -65,4 +68,10 @@ def backward(gate_up: Sequence[jax.Array], cotangent: jax.Array) -> Sequence[jax
         for ref, gradient in zip(_halves(gradients_gmem), gradients, strict=True):
             block.store(ref, gradient)
 
-    return _plan(gate_up, cotangent).run(body, (gate_up, cotangent), gate_up, name="silu_mul_backward")
+    return _plan(gate_up, cotangent).run(
+        body,
+        (gate_up, cotangent),
+        gate_up,
+        name="silu_mul_backward",
+        approx_math=cotangent.dtype.itemsize == 2,
+    )

@@ -1,7 +1,8 @@
 """The walk over a `[rows, width]` array in blocks, which the row-wise kernels share.
 
-These kernels are bound by memory. A warpgroup holds a block in registers, loading all of it at once to keep
-enough bytes in flight. `plan` shapes the block; `Walk.run` launches a body over all the blocks.
+These kernels are bound by memory. A warpgroup takes a block at a time, asking for all of it at once to keep
+enough bytes in flight. `plan` shapes the block. `Walk.run` launches a program for each block, and `stream`
+one for each multiprocessor.
 """
 
 import dataclasses
@@ -75,79 +76,41 @@ class Walk:
         `inputs` is a pytree of arrays and `outputs` one of their types. `options` go to `target.launch`.
         """
 
-        def program(inputs: Any, outputs: Any, scratch: Sequence[Ref]) -> None:
-            rest, segment = _divmod(lax.axis_index("program"), self.segments)
-            row, part = _divmod(rest, parts)
-            column = segment * self.team + (lax.axis_index(lanes.WARPGROUP_AXIS) if self.team > 1 else 0)
-            body(Block(self, row, column, part, scratch), inputs, outputs)
+        def program(inputs: Any, outputs: Any, sum_scratch: Ref, _: Any) -> None:
+            rest, column = coordinates(lax.axis_index("program"), self.segments)
+            row, part = coordinates(rest, parts)
+            body(Block(self, row, column, part, sum_scratch), inputs, outputs)
 
-        return self._launch(program, inputs, outputs, self.row_blocks * parts, self.team, options)
+        assert self.team == 1
+        return self.launch(program, inputs, outputs, (), programs=self.row_blocks * parts, **options)
 
-    def run_and_sum(
-        self, body: Callable[..., Any], inputs: Any, outputs: Any, *, count: int, **options: Any
-    ) -> tuple[Any, list[jax.Array]]:
-        """As `run`, but `body` returns `count` blocks, and each is summed over all rows to `[width]`.
-
-        Each team takes a fixed share of the blocks and keeps its sums in registers, so the order is fixed
-        and there is one small row of partial sums for each team to add at the end.
-        """
-        stack = max(1, min(WARPGROUPS // self.team, self.row_blocks))
-        programs = min(
-            pl.cdiv(self.row_blocks, stack), max(1, target.current().cores // max(1, self.segments))
-        )
-        teams, tile_rows = programs * stack, THREADS // self.threads
-
-        def program(inputs: Any, all_outputs: Any, scratch: Sequence[Ref]) -> None:
-            outputs, partials = all_outputs
-            number, segment = _divmod(lax.axis_index("program"), self.segments)
-            level, seat = _divmod(lax.axis_index(lanes.WARPGROUP_AXIS), self.team)
-            team, column = level * programs + number, segment * self.team + seat
-
-            def step(turn: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-                terms = body(Block(self, turn * teams + team, column, 0, scratch, teams), inputs, outputs)
-                for row in range(0, self.shape[0], tile_rows):
-                    sums = [s + term[row : row + tile_rows] for s, term in zip(sums, terms, strict=True)]
-                return sums
-
-            zeros = plgpu.layout_cast(jnp.zeros((tile_rows, self.shape[1]), self.dtype), self.layout)
-            sums = lax.fori_loop(0, pl.cdiv(self.row_blocks, teams), step, [zeros] * count)
-            for partial_gmem, total in zip(partials, sums, strict=True):
-                blocks.store(partial_gmem, (team, column), total, self.layout)
-
-        partial = jax.ShapeDtypeStruct((min(teams * tile_rows, self.rows), self.width), self.dtype)
-        results, partials = self._launch(
-            program, inputs, (outputs, [partial] * count), programs, stack * self.team, options
-        )
-        return results, [partial.sum(0) for partial in partials]
-
-    def _launch(
+    def launch(
         self,
         program: Callable[..., None],
         inputs: Any,
         outputs: Any,
-        per_segment: int,
-        warpgroups: int,
-        options: Any,
+        scratch: Any,
+        *,
+        programs: int,
+        warpgroups: int = 1,
+        **options: Any,
     ) -> Any:
-        if not per_segment * self.segments:
+        """Runs `programs` of `program(inputs, outputs, sum_scratch, scratch)` for each segment, on refs."""
+        if not programs * self.segments:
             return jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), outputs)
-        (arrays, in_tree), (types, out_tree) = jax.tree.flatten(inputs), jax.tree.flatten(outputs)
-
-        def kernel(*refs: Ref) -> None:
-            first, last = len(arrays), len(arrays) + len(types)
-            program(in_tree.unflatten(refs[:first]), out_tree.unflatten(refs[first:last]), refs[last:])
-
+        groups = inputs, outputs, lanes.sum_scratch(self.tiles[0], self.dtype, warpgroups), scratch
+        tree = jax.tree.structure(groups)
         results = target.launch(
-            kernel,
-            out_type=[jax.ShapeDtypeStruct(y.shape, y.dtype) for y in types],
-            scratch_types=lanes.sum_scratch(self.tiles[0], self.dtype, warpgroups),
-            grid=(per_segment * self.segments,),  # one axis, as CUDA's other two stop at 65535
+            lambda *refs: program(*tree.unflatten(refs)),
+            out_type=[jax.ShapeDtypeStruct(y.shape, y.dtype) for y in jax.tree.leaves(outputs)],
+            scratch_types=jax.tree.leaves(groups[2:]),
+            grid=(programs * self.segments,),  # one axis, as CUDA's other two stop at 65535
             grid_names=("program",),
             num_threads=warpgroups,
-            thread_name=lanes.WARPGROUP_AXIS,
+            thread_name="warpgroup",
             **options,
-        )(*arrays)
-        return out_tree.unflatten(results)
+        )(*jax.tree.leaves(inputs))
+        return jax.tree.structure(outputs).unflatten(results)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,19 +121,11 @@ class Block:
     row: jax.Array
     column: jax.Array
     part: jax.Array | int
-    scratch: Sequence[Ref]
-    stride: int = 0  # how many blocks down this warpgroup goes next, if it goes on
+    sum_scratch: Ref
 
     def load(self, ref: Ref) -> jax.Array:
-        return blocks.load(ref, (self.row, self.column), self.walk.shape, self.walk.layout).astype(
-            self.walk.dtype
-        )
-
-    def prefetch(self, *refs: Ref | None) -> None:
-        """Asks for this warpgroup's next block of each ref, so that memory stays busy while it computes."""
-        for ref in refs:
-            if self.stride and ref is not None:
-                blocks.prefetch(ref, (self.row + self.stride, self.column), self.walk.shape, self.walk.layout)
+        block = blocks.load(ref, (self.row, self.column), self.walk.shape, self.walk.layout)
+        return block.astype(self.walk.dtype)
 
     def broadcast(self, ref: Ref) -> jax.Array:
         """A `[1, width]` ref in every row, or a `[rows, 1]` one in every column, in the ref's dtype."""
@@ -179,9 +134,9 @@ class Block:
     def store(self, ref: Ref, value: jax.Array) -> None:
         blocks.store(ref, (self.row, self.column), value.astype(ref.dtype), self.walk.layout)
 
-    def row_sum(self, value: jax.Array) -> jax.Array:
-        """Each row's sum over the team's segment, in every column."""
-        return lanes.row_sum(value, self.walk.threads, self.walk.vector, self.walk.team, self.scratch)
+    def row_sums(self, values: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        """Of up to three blocks, each row's sum over the team's segment, in every column."""
+        return lanes.row_sums(values, self.walk.threads, self.walk.vector, self.walk.team, self.sum_scratch)
 
     def inside(self, axis: int) -> jax.Array | int:
         """How many of the block's rows (axis 0) or columns (axis 1) lie inside the array."""
@@ -189,17 +144,18 @@ class Block:
         whole, rest = divmod((self.walk.rows, self.walk.width)[axis], extent)
         return jnp.where(index < whole, extent, jnp.where(index == whole, rest, 0)).astype(jnp.int32)
 
-    def mask(self, axis: int, value: jax.Array, fill: float) -> jax.Array:
-        """`value`, with `fill` in the rows (axis 0) or columns (axis 1) beyond the edge."""
+    def mask(self, axis: int, value: jax.Array) -> jax.Array:
+        """`value`, with zeros in the rows (axis 0) or columns (axis 1) beyond the edge."""
         if axis == 1 and self.walk.width % (self.walk.team * self.walk.shape[1]) == 0:
             return value
         position = plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, value.shape, axis), self.walk.layout)
         if axis == 1:  # No vector straddles the edge, so one predicate serves all its elements.
             position &= -self.walk.vector
-        return jnp.where(position < self.inside(axis), value, fill)
+        return jnp.where(position < self.inside(axis), value, 0)
 
 
-def _divmod(index: jax.Array, by: int) -> tuple[jax.Array, jax.Array]:
+def coordinates(index: jax.Array, by: int) -> tuple[jax.Array, jax.Array]:
+    """`divmod`, without the corrections for a negative `index`."""
     return lax.div(index, jnp.int32(by)), lax.rem(index, jnp.int32(by))
 
 
@@ -231,4 +187,6 @@ def plan(
             team = pl.cdiv(tiles, budget)
         across = pl.cdiv(tiles, pl.cdiv(tiles, budget))
     down = max(1, min(budget // across, pl.cdiv(rows * threads, THREADS)))
+    if target.current().interpreted:  # A team's threads, waiting on one another, can use up XLA's CPU pool.
+        across, team = across * team, 1
     return Walk(rows, width, threads, vector, (down, across), team, dtype)

@@ -1,62 +1,107 @@
-"""Masked loads and stores of blocks, and the walk that the row-wise kernels make over them."""
+"""Blocks that hang over an array's edge: loads give zeros there, and stores leave it alone."""
 
-import re
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax import lax
 
 import xtrain_jax as xt
-from pallas_kernels import blocks, target, walk
+from pallas_kernels import blocks, target
 
-LAYOUT = blocks.row_layout(8, 4)
-
-
-def copy_columns(x, start, stop):
-    """`x[:, 1, start:stop]`, in blocks of 16 by 32."""
-
-    def body(x_gmem, y_gmem):
-        at = lax.axis_index("row"), lax.axis_index("column")
-        blocks.store(y_gmem, at, blocks.load(x_gmem.at[:, 1].at[:, start:stop], at, (16, 32), LAYOUT), LAYOUT)
-
-    y = jax.ShapeDtypeStruct((len(x), stop - start), x.dtype)
-    grid = -(-y.shape[0] // 16), -(-y.shape[1] // 32)
-    return target.launch(body, name="copy", out_type=y, grid=grid, grid_names=("row", "column"))(x)
+# The array's shape and dtype, the threads to a row, and the elements to a thread.
+CASES = {
+    "one element": ((1, 1), "float32", 32, 4),
+    "whole blocks": ((8, 128), "float32", 32, 4),
+    "a block and one more": ((5, 129), "float32", 32, 4),
+    "odd rows of 16 bits": ((7, 259), "bfloat16", 32, 8),
+    "rows aligned to 4 bytes": ((3, 1030), "float16", 128, 8),
+    "narrow rows": ((35, 6), "float64", 4, 2),
+    "bytes": ((17, 131), "int8", 8, 16),
+}
+each_case = pytest.mark.parametrize("case", CASES)
 
 
-# Rows of `width`, the slice taken of them, and the most float32 elements that may then move at once.
-SLICES = [(40, 4, 40, 4), (40, 2, 38, 2), (40, 1, 37, 1), (42, 0, 36, 2), (40, 0, 35, 1)]
+def numbered(shape, dtype):
+    """No zeros, and no two neighbours alike along either axis."""
+    return (np.arange(np.prod(shape)).reshape(shape) % 113 + 1).astype(dtype)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("width", "start", "stop", "_"), SLICES)
-def test_a_slice_at_any_alignment_is_copied(width, start, stop, _):
-    x = np.arange(17 * 2 * width, dtype=np.float32).reshape(17, 2, width)
-    np.testing.assert_array_equal(jax.jit(lambda x: copy_columns(x, start, stop))(x), x[:, 1, start:stop])
+def copy(source, canvas, threads, vector, *, window=np.s_[:, :], source_window=np.s_[:, :], broadcast=False):
+    """Copies blocks from `source` to `canvas`, with a block to spare past the canvas on each axis."""
+    block, layout = (128 // threads, threads * vector), blocks.row_layout(threads, vector)
+    canvas_ref = jax.new_ref(canvas)
+
+    def body(source_gmem):
+        index = lax.axis_index("row"), lax.axis_index("column")
+        loaded = blocks.load(source_gmem.at[source_window], index, block, layout, broadcast=broadcast)
+        blocks.store(canvas_ref.at[window], index, loaded, layout)
+
+    grid = tuple(size // extent + 1 for size, extent in zip(canvas.shape, block, strict=True))
+    target.launch(body, name="copy", out_type=(), grid=grid, grid_names=("row", "column"))(source)
+    return jax.freeze(canvas_ref)
+
+
+@pytest.fixture
+def run(kernel_route, x64):
+    def run(case, source, canvas, **options):
+        kernel = functools.partial(copy, threads=CASES[case][2], vector=CASES[case][3], **options)
+        interpreted = kernel_route == "interpret"
+        return np.asarray(
+            (functools.partial(xt.testing.interpret, kernel) if interpreted else jax.jit(kernel))(
+                source, canvas
+            )
+        )
+
+    return run
+
+
+@each_case
+def test_a_load_gives_zeros_beyond_the_edge(run, case):
+    shape, dtype, *_ = CASES[case]
+    x = numbered(shape, dtype)
+    want = np.pad(x, [(0, 3), (0, 8)])
+    np.testing.assert_array_equal(run(case, x, np.full_like(want, -1)), want)
+
+
+@each_case
+def test_a_store_touches_nothing_beyond_the_edge_of_a_slice(run, case):
+    """Both slices start off any vector's alignment."""
+    (rows, columns), dtype, *_ = CASES[case]
+    x, canvas = numbered((rows + 4, columns + 8), dtype), np.full((rows + 2, columns + 8), -1, dtype)
+    window = np.s_[1 : 1 + rows, 3 : 3 + columns]
+    want = canvas.copy()
+    want[window] = x[:rows, 1 : 1 + columns]
+    np.testing.assert_array_equal(run(case, x, canvas, window=window, source_window=np.s_[:, 1:]), want)
+
+
+@pytest.mark.parametrize("shape", [(1, 129), (5, 1), (1, 1)], ids=str)
+def test_an_axis_of_one_is_broadcast_on_request(run, shape):
+    x = numbered(shape, "float32")
+    got = run("a block and one more", x, np.zeros((5, 129), "float32"), broadcast=True)
+    np.testing.assert_array_equal(got, np.broadcast_to(x, (5, 129)))
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_every_case_lowers(arch, x64):
+    def everything(*arrays):
+        return [copy(x, x, *case[2:]) for x, case in zip(arrays, CASES.values(), strict=True)]
+
+    arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype, *_ in CASES.values()]
+    lowered = xt.testing.lower_for_hopper(everything, *arrays, arch=arch)
+    assert lowered.as_text().count("custom_call @mosaic_gpu") == len(CASES)
 
 
 @pytest.mark.lowering
 @pytest.mark.skipif(not xt.testing.can_compile(), reason="needs JAX's CUDA plugin")
-def test_loads_are_as_wide_as_the_alignment_allows_and_no_wider():
-    def all_slices(*arrays):
-        return [copy_columns(x, start, stop) for x, (_, start, stop, _) in zip(arrays, SLICES, strict=True)]
-
-    arrays = [jax.ShapeDtypeStruct((17, 2, width), jnp.float32) for width, *_ in SLICES]
-    report = xt.testing.compile_for_hopper(all_slices, *arrays)
-    widths = [int(re.findall(r"ld\.global(?:\.v(\d))?\.b32", kernel.ptx)[0] or 1) for kernel in report]
-    assert sorted(widths) == sorted(elements for *_, elements in SLICES)
-
-
-@settings(max_examples=200)
-@given(st.integers(1, 2**24), st.integers(1, 2**17), st.sampled_from([jnp.bfloat16, jnp.float32]))
-def test_a_row_is_held_whole_within_the_registers_whenever_it_can_be(rows, width, dtype):
-    vector = walk.vector_length([jax.ShapeDtypeStruct((), dtype)], width)
-    with target.assume(target.H100):
-        plan = walk.plan((rows, width), vector, jnp.dtype("float32"), registers=32, row_registers=32)
-    assert plan.shape[0] * plan.shape[1] <= 32 * blocks.THREADS
-    assert plan.team <= walk.WARPGROUPS
-    assert (plan.segments == 1) == (width <= 16384)
+def test_accesses_are_as_wide_as_the_rows_are_aligned():
+    arrays = [jax.ShapeDtypeStruct((8, columns), jnp.float32) for columns in (128, 130, 129)]
+    report = xt.testing.compile_for_hopper(lambda *arrays: [copy(x, x, 32, 4) for x in arrays], *arrays)
+    widths = [
+        {line.split("ld.global")[1].split()[0] for line in k.ptx.splitlines() if "ld.global" in line}
+        for k in report
+    ]
+    assert sorted(map(sorted, widths)) == [[".b32"], [".v2.b32"], [".v4.b32"]]

@@ -62,8 +62,8 @@ def test_every_dtype_keeps_its_precision(route, dtype):
         pytest.param(xt.layer_norm, (3, 1), id="width 1"),
         pytest.param(xt.layer_norm, (45, 97), id="prime width"),
         pytest.param(xt.rms_norm, (37, 576), id="several turns, the last ragged"),
-        pytest.param(xt.layer_norm, (5, 4100), id="two teams to a program"),
-        pytest.param(xt.rms_norm, (3, 9000), id="a team of three"),
+        pytest.param(xt.rms_norm, (35, 4096), id="more turns than the ring has slots"),
+        pytest.param(xt.layer_norm, (11, 9000), id="a team to a row, and no room for a ring"),
         pytest.param(xt.layer_norm, (2, 33001), id="too wide to hold"),
     ],
 )

@@ -128,31 +128,32 @@ def silu_cases(width, operands, rows=0):
 
 
 def cases():
-    for width in (576, 1024, 2048, 6144, 16384):
-        yield from norm_cases("rms_norm", width)
-    yield from norm_cases("rms_norm", 4096, dtype=f32)
-    for name in ("add_rms_norm", "layer_norm"):
-        for width in (576, 4096, 16384):
-            yield from norm_cases(name, width)
-    for name in ("rms_norm", "add_rms_norm", "layer_norm"):
-        yield from norm_cases(name, 6144, rows=7)
-
     last_64 = (
         functools.partial(xt.rope, offset=128, pairing="interleaved_to_half"),
         functools.partial(rope, offset=128, interleaved=True),
     )
-    yield from rope_cases("rope", 9, 64, xt.rope, rope)
-    yield from rope_cases("rope", 128, 128, xt.rope, rope)
-    yield from rope_cases("rope of the last 64", 64, 192, *last_64)
-    yield from rope_cases("rope of the last 64", 4, 192, *last_64, rows=7)
-    yield from rope_cases(
-        "rope_qkv", 48, 64, *(functools.partial(f, kv_heads=8) for f in (xt.rope_qkv, rope_qkv))
-    )
+    qkv = functools.partial(xt.rope_qkv, kv_heads=8), functools.partial(rope_qkv, kv_heads=8)
+    large = [
+        *(norm_cases("rms_norm", width) for width in (576, 2048, 16384)),
+        norm_cases("rms_norm", 4096, dtype=f32),
+        norm_cases("add_rms_norm", 1024),
+        *(norm_cases("layer_norm", width) for width in (576, 16384)),
+        rope_cases("rope", 9, 64, xt.rope, rope),
+        rope_cases("rope of the last 64", 64, 192, *last_64),
+        rope_cases("rope_qkv", 48, 64, *qkv),
+        silu_cases(16384, operands=2),
+        silu_cases(576, operands=1),
+    ]
+    for pair in large:
+        yield from pair
 
-    yield from silu_cases(8192, operands=2)
-    yield from silu_cases(2048, operands=2, rows=7)
-    for width in (576, 16384):
-        yield from silu_cases(width, operands=1)
+    yield from norm_cases("rms_norm", 6144, rows=7)
+    few = [
+        *(norm_cases(name, 6144, rows=7) for name in ("add_rms_norm", "layer_norm")),
+        rope_cases("rope of the last 64", 4, 192, *last_64, rows=7),
+        silu_cases(2048, operands=2, rows=7),
+    ]
+    yield from (forward for forward, _ in few)
 
 
 def least(group, prefixes, figure):

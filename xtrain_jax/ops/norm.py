@@ -30,17 +30,16 @@ class RmsNorm(WithBackwardKernel):
     dtype: jnp.dtype
 
     def plain(self, *args: jax.Array) -> Arrays:
-        def mean(_: str, value: jax.Array) -> jax.Array:
-            return value.mean(-1, keepdims=True)
+        def means(**terms: jax.Array) -> kernels.Moments:
+            return {name: term.mean(-1, keepdims=True) for name, term in terms.items()}
 
-        wide = jnp.promote_types(accumulator(*args), self.dtype)
-        x, *weights = (lax.broadcast_to_rank(x, args[0].ndim).astype(wide) for x in args)
-        x = kernels.deviation(x, mean, self.centred)
-        return (kernels.affine(x * kernels.inverse_scale(x, mean, self.eps), *weights).astype(self.dtype),)
+        x, *weights = (lax.broadcast_to_rank(x, args[0].ndim).astype(accumulator(*args, self)) for x in args)
+        moments = kernels.measure(lambda: x, means, self.centred)
+        return (kernels.normalise(x, moments, self.eps, weights).astype(self.dtype),)
 
     def kernel(self, *args: jax.Array) -> Arrays:
         x, *weights = args
-        (y,) = kernels.forward(as_matrix(x), *weights, eps=self.eps, centred=self.centred, dtype=self.dtype)
+        (y,) = kernels.forward(as_matrix(x), weights, eps=self.eps, centred=self.centred, dtype=self.dtype)
         return (y.reshape(x.shape),)
 
     def backward_kernel(
@@ -101,8 +100,8 @@ class AddRmsNorm(RowOp):
         x, residual, weight = args
         outputs = kernels.forward(
             as_matrix(x),
-            weight,
-            residual=as_matrix(residual),
+            [weight],
+            as_matrix(residual),
             eps=self.norm.eps,
             centred=False,
             dtype=self.norm.dtype,
