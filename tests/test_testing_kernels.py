@@ -1,6 +1,10 @@
 """The checks that need no GPU, on kernels written as a user would write them."""
 
 import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -182,3 +186,17 @@ def test_compiling_is_for_the_architecture_asked_for():
     assert "for 'sm_120a'" in compiled.log
     with pytest.raises(xt.testing.KernelError, match="sm_80"):
         xt.testing.compile_for_hopper(staged, X, arch="sm_80")
+
+
+FEW_THREADS = """
+import numpy as np, xtrain_jax as xt
+with xt.implementation("interpret"):
+    assert (xt.matmul(np.ones((130, 520), "float16"), np.ones((520, 260), "float16")) == 520).all()
+"""
+
+
+def test_warpgroups_that_wait_do_not_starve_a_machine_with_few_cores():
+    """In a process of its own, since these tests have 8 devices, and XLA a thread for each."""
+    environment = os.environ | {"PJRT_NPROC": "1", "JAX_PLATFORMS": "cpu"}
+    root = Path(__file__).parent.parent
+    subprocess.run([sys.executable, "-c", FEW_THREADS], cwd=root, env=environment, timeout=120, check=True)

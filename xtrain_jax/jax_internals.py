@@ -6,6 +6,7 @@ for a GPU that the machine lacks. Nothing here is loaded when kernels run on a G
 
 import contextlib
 import functools
+import threading
 import types
 from collections.abc import Callable
 from concurrent import futures
@@ -14,6 +15,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax._src import dispatch
 from jax._src.interpreters import mlir
 from jax._src.pallas.mosaic.interpret import race_detection_state as shared_races
@@ -22,6 +24,10 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax._src.pallas.mosaic_gpu.interpret import race_detection_state as gpu_races
 from jax._src.pallas.mosaic_gpu.interpret.jaxpr_interpret import JaxprInterpreter
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
+from jaxlib import xla_client
+
+MOST_WARPGROUPS = 64  # that wait at once, on all devices
+_compiling = threading.Lock()  # A block's warpgroups share one program: the first compiles it for all.
 
 _add_callback = mlir.ModuleContext.add_host_callback
 _copy_out = gpu_callbacks.copy_smem_to_gmem
@@ -33,26 +39,37 @@ def _raise_race(report: str) -> None:
     raise RuntimeError(report)
 
 
-def _with_settings(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, under the x64 mode and the default device of now, in whichever thread it is called."""
-    x64, device = jax.enable_x64.value, jax.default_device.value
+def _keeping_x64(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, in the x64 mode of now, in whichever thread it is called."""
+    x64 = jax.enable_x64.value
 
     def call(*args: Any) -> Any:
-        with jax.enable_x64(x64), jax.default_device(device):
+        with jax.enable_x64(x64):
             return function(*args)
 
     return call
 
 
 def _add_callback_keeping_x64(module: mlir.ModuleContext, callback: Any) -> None:
-    _add_callback(
-        module, _with_settings(callback) if jax.enable_x64.value and callable(callback) else callback
-    )
+    _add_callback(module, _keeping_x64(callback) if jax.enable_x64.value and callable(callback) else callback)
 
 
-class _Warpgroups(futures.ThreadPoolExecutor):
+class _WarpgroupPool(futures.ThreadPoolExecutor):
     def submit(self, function: Callable[..., Any], /, *args: Any) -> futures.Future[Any]:  # type: ignore[override]
-        return super().submit(_with_settings(function), *args)
+        return super().submit(_keeping_x64(function), *args)
+
+
+@functools.cache
+def _warpgroup_device() -> Any:
+    """A CPU client has a thread for each core, or for each device if those are more."""
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=MOST_WARPGROUPS).devices()[0]
+
+
+def _run_warpgroup(jaxpr: Any, *args: Any) -> None:
+    args = jax.tree.map(np.asarray, args)
+    with _compiling, jax.default_device(_warpgroup_device()):
+        program = jax.jit(thread_map._run, static_argnums=0).trace(jaxpr, *args).lower().compile()
+    program(*args)
 
 
 @gpu_callbacks.fail_on_exception
@@ -89,7 +106,9 @@ def mend_interpreter() -> None:
         (gpu_races, "print", _raise_race),
         # `with jax.enable_x64()` holds for one thread, but memory accesses and warpgroups run in others.
         (mlir.ModuleContext, "add_host_callback", _add_callback_keeping_x64),
-        (thread_map, "futures", types.SimpleNamespace(ThreadPoolExecutor=_Warpgroups)),
+        (thread_map, "futures", types.SimpleNamespace(ThreadPoolExecutor=_WarpgroupPool)),
+        # A warpgroup that waits on a barrier holds one of XLA's threads, and with few cores none is left.
+        (thread_map, "_run_jaxpr", _run_warpgroup),
         # The end of a block resets the race detector of every device, so none may be in the middle of one.
         (gpu_callbacks, "cluster_finished", _finish_cluster_on_all_devices),
         # It lacks `mma`, dependent launch, and the predicated copy behind `emit_pipeline`'s `out_specs`.
