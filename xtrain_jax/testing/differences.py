@@ -4,10 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from xtrain_jax.testing.subject import Subject, Weights, slot_weights
 
@@ -60,7 +58,7 @@ class Differences:
     def __init__(self, subject: Subject, weights: Sequence[np.ndarray], eps: float | None) -> None:
         if eps is not None and not 0 < eps < math.inf:
             raise ValueError(f"eps must be positive and finite, or None to have it chosen; got {eps}.")
-        self.inputs, self.eps = subject.inputs, eps
+        self.inputs, self.on_each, self.eps = subject.inputs, subject.on_each, eps
         self.weights = _rows([w[None] for w in weights])[0]
         self.dtypes = [self._coarsest(x, *weights) for x in self.inputs]
         if eps is None and all(x.dtype == np.float64 for x in self.inputs) and self.dtypes[0] != np.float64:
@@ -68,8 +66,6 @@ class Differences:
                 f"The inputs are float64, but the function returns {self.dtypes[0]}, so this would be no "
                 f"float64 check. Keep float64 throughout, pass {self.dtypes[0]} inputs, or choose eps."
             )
-        # A loop on the device and not `vmap`, which would test the function's batching rule in its place.
-        self._evaluate = jax.jit(lambda batch: lax.map(subject.function, batch))
 
     @staticmethod
     def _coarsest(*arrays: np.ndarray) -> np.dtype:
@@ -92,7 +88,7 @@ class Differences:
             spans[i] = np.subtract(*ends.astype(np.float64)) @ direction / (direction @ direction)
 
         batch = [rows.reshape(len(rows), *x.shape) for rows, x in zip(moved, self.inputs, strict=True)]
-        terms = _rows(self._evaluate(batch)) * self.weights
+        terms = _rows(self.on_each(batch)) * self.weights
         # Slot by slot, so that the slots that do not move add no rounding error.
         changes, squares = terms[::2] - terms[1::2], terms[::2] ** 2
         rounded = np.sqrt(squares.sum(1, where=changes != 0) + squares.max(1))
@@ -146,7 +142,7 @@ def numeric_grad(
     """
     subject = Subject(function, args)
     with subject.in_its_precision():
-        weights = slot_weights(subject.function(subject.inputs), weights, np.random.default_rng(seed))
+        weights = slot_weights(subject.output_types(), weights, np.random.default_rng(seed))
         slopes = Differences(subject, weights, eps).along(every_entry(subject)).values
     parts = np.split(slopes, np.cumsum([x.size for x in subject.inputs])[:-1])
     gradients = subject.arguments(

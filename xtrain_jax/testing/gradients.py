@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,6 +14,23 @@ from xtrain_jax.testing.subject import Subject, Weights, coefficients, slot_weig
 
 MOST_ENTRIES = 2048  # to check one by one
 DIRECTIONS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `check_grad`."""
+
+    eps: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    weights: Weights = None
+    directions: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in (("rtol", 0), ("atol", 0), ("directions", 1)):
+            if (value := getattr(self, name)) is not None and not value >= least:
+                raise ValueError(f"{name} must be at least {least}, or None for the default; got {value}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +113,18 @@ def _probes(subject: Subject, directions: int | None, rng: np.random.Generator) 
     ]
 
 
+def compare(subject: Subject, options: Options) -> GradReport:
+    rng = np.random.default_rng(options.seed)
+    with subject.in_its_precision():
+        weights = slot_weights(subject.output_types(), options.weights, rng)
+        differences = Differences(subject, weights, options.eps)
+        # Scaled and scaled back, exactly, or a scalar's backward pass could ignore its cotangent unseen.
+        scaled = subject.pull_back(subject.inputs, [jnp.asarray(-2 * w, w.dtype) for w in weights])
+        gradients = [np.asarray(gradient, np.float64) / -2 for gradient in scaled]
+        judge = _Judge(subject, differences, gradients, options.rtol, options.atol)
+        return judge.report(_probes(subject, options.directions, rng))
+
+
 def check_grad(
     function: Callable[..., Any],
     *args: Any,
@@ -126,23 +154,10 @@ def check_grad(
         if there are at most 2048 in all, and otherwise 4 directions.
       seed: of the random weights and directions.
     """
-    for name, value, least in (("rtol", rtol, 0), ("atol", atol, 0), ("directions", directions, 1)):
-        if value is not None and not value >= least:
-            raise ValueError(f"{name} must be at least {least}, or None for the default; got {value}.")
-    subject, rng = Subject(function, args), np.random.default_rng(seed)
-    with subject.in_its_precision():
-        outputs, pull_back = jax.vjp(subject.function, list(map(jnp.asarray, subject.inputs)))
-        weights = slot_weights(outputs, weights, rng)
-        # Scaled and scaled back, exactly, or a scalar's backward pass could ignore its cotangent unseen.
-        (gradients,) = pull_back([jnp.asarray(-2 * w, w.dtype) for w in weights])
-        gradients = [np.asarray(gradient, np.float64) / -2 for gradient in gradients]
-        judge = _Judge(subject, Differences(subject, weights, eps), gradients, rtol, atol)
-        return judge.report(_probes(subject, directions, rng))
+    return compare(Subject(function, args), Options(eps, rtol, atol, weights, directions, seed))
 
 
 def assert_grad(function: Callable[..., Any], *args: Any, **options: Any) -> None:
     """`check_grad`, raising an `AssertionError` that shows the report unless it passes."""
     __tracebackhide__ = True  # pytest then points at the caller
-    report = check_grad(function, *args, **options)
-    if not report.passed:
-        raise AssertionError(repr(report))
+    check_grad(function, *args, **options).require()

@@ -3,12 +3,12 @@
 import dataclasses
 import html
 import math
-from typing import NamedTuple
 
 from xtrain_jax.table import Table
 
 
-class Comparison(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Comparison:
     """The entry of one array at which reverse mode and central differences agree least.
 
     Attributes:
@@ -63,6 +63,12 @@ class GradReport(Table):
 
     def __bool__(self) -> bool:
         return self.passed
+
+    def require(self) -> None:
+        """Raises an `AssertionError` that shows the report, unless it passed."""
+        __tracebackhide__ = True  # pytest then points at the caller
+        if not self.passed:
+            raise AssertionError(repr(self))
 
     def summary(self) -> str:
         worst = self.worst

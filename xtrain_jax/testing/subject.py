@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 type Weights = Any | Callable[[tuple[int, ...]], Any]
 
@@ -42,6 +43,8 @@ class Subject:
     Attributes:
       inputs: those leaves, on the host, where float64 stays float64.
       names: how a report refers to each.
+      on_each: the outputs for each of a batch of inputs.
+      pull_back: from inputs and a cotangent for each output, the gradients.
     """
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
@@ -68,7 +71,16 @@ class Subject:
                 raise ValueError("The function returns no floats, so there is no gradient to check.")
             return [jnp.asarray(y) for y in outputs if _is_float(y)]
 
-        self.function = jax.jit(flat)
+        self._function = jax.jit(flat)
+        # A loop on the device and not `vmap`, which would test the function's batching rule in its place.
+        self.on_each = jax.jit(lambda batch: lax.map(self._function, batch))
+        self.pull_back = jax.jit(lambda inputs, cotangents: jax.vjp(self._function, inputs)[1](cotangents)[0])
+
+    def output_types(self) -> Sequence[Any]:
+        """The shape and dtype of each output. A function that cannot be traced must be run for them."""
+        if jax.config.jax_disable_jit:
+            return self._function(self.inputs)
+        return jax.eval_shape(self._function, self.inputs)
 
     def arguments(self, inputs: Sequence[Any], others: Sequence[Any] | None = None) -> tuple[Any, ...]:
         """`args`, with `inputs` for its float leaves, and for the rest `others` or None."""
@@ -84,16 +96,15 @@ class Subject:
             yield
 
 
-def slot_weights(
-    outputs: Sequence[jax.Array], weights: Weights, rng: np.random.Generator
-) -> list[np.ndarray]:
+def slot_weights(outputs: Sequence[Any], weights: Weights, rng: np.random.Generator) -> list[np.ndarray]:
     """The coefficient of each slot of each output in the scalar that is differentiated, in its dtype."""
     shapes = [y.shape for y in outputs]
+    values: list[Any]
     if weights is None:
         values = [1.0] if shapes == [()] else [coefficients(rng, shape) for shape in shapes]
     else:
         values = list(map(weights, shapes)) if callable(weights) else jax.tree.leaves(weights)
-    if (given := list(map(np.shape, values))) != shapes:
+    if (given := [np.shape(w) for w in values]) != shapes:
         raise ValueError(
             f"weights must have the shapes of the function's float results, {shapes}; got {given}."
         )

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,8 +12,9 @@ from jax.typing import DTypeLike
 
 from xtrain_jax.ops import routing
 from xtrain_jax.table import Table
-from xtrain_jax.testing.gradients import assert_grad, check_grad
+from xtrain_jax.testing.gradients import Options, compare
 from xtrain_jax.testing.report import COLUMNS, GradReport
+from xtrain_jax.testing.subject import Subject
 
 type Shape = tuple[int, ...]
 type Inputs = Callable[[np.random.Generator, Shape], Any]
@@ -21,29 +22,29 @@ type Inputs = Callable[[np.random.Generator, Shape], Any]
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class SweepCase:
-    """The function at one dtype and one shape for each argument. Each check runs afresh."""
+    """The function at one dtype and one shape for each argument."""
 
     function: Callable[..., Any]
     shapes: tuple[Shape, ...]
     dtype: np.dtype
     inputs: Inputs
-    options: Mapping[str, Any]
+    options: Options
     setting: routing.Setting
 
-    @property
-    def args(self) -> list[np.ndarray]:
-        rng = np.random.default_rng(self.options.get("seed", 0))
-        return [np.asarray(self.inputs(rng, shape), self.dtype) for shape in self.shapes]
+    @functools.cached_property
+    def _subject(self) -> Subject:
+        rng = np.random.default_rng(self.options.seed)
+        return Subject(
+            self.function, [np.asarray(self.inputs(rng, shape), self.dtype) for shape in self.shapes]
+        )
 
-    def _run[T](self, check: Callable[..., T]) -> T:
+    def check_grad(self, **options: Any) -> GradReport:
+        """The report, with `options` in the place of the sweep's. A second check compiles nothing."""
         with contextlib.nullcontext() if self.setting == "auto" else routing.implementation(self.setting):
-            return check(self.function, *self.args, **self.options)
+            return compare(self._subject, dataclasses.replace(self.options, **options))
 
-    def check_grad(self) -> GradReport:
-        return self._run(check_grad)
-
-    def assert_grad(self) -> None:
-        self._run(assert_grad)
+    def assert_grad(self, **options: Any) -> None:
+        self.check_grad(**options).require()
 
     @property
     def passed(self) -> bool:
@@ -134,7 +135,7 @@ def sweep(
     dtypes = [jnp.dtype(dtype) for dtype in dtypes]
     setting = routing.current_request().setting
     cases = tuple(
-        SweepCase(function, _one_for_each_argument(entry), dtype, inputs, options, setting)
+        SweepCase(function, _one_for_each_argument(entry), dtype, inputs, Options(**options), setting)
         for entry in shapes
         for dtype in dtypes
     )

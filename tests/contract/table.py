@@ -1,0 +1,196 @@
+"""The table of ops. An entry here is all that an op needs to be held to the whole contract."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from conftest import KERNEL_ROUTE
+
+import xtrain_jax as xt
+from contract import textbook
+from contract.entry import Arg, Entry
+
+CLIPPING = dict(max_norm=0.25, pre_scale=0.5)
+ADAMW = dict(learning_rate=0.3, b1=0.8, b2=0.9, weight_decay=0.1)
+
+
+def fourth_adamw_step(param, grad, mu, nu):
+    optimizer = xt.adamw(**ADAMW)
+    state = optimizer.init(param)._replace(count=jnp.int32(3), mu=mu, nu=nu)
+    param, state = optimizer.step(param, grad, state)
+    return param, state.mu, state.nu
+
+
+def positive(x):
+    return abs(x) + 0.5
+
+
+def small(x):
+    """Keeps logits near 1, where 16 bits still resolve them, even if all inputs are positive."""
+    signs = np.broadcast_to((-1) ** np.arange(x.shape[-1]), x.shape)
+    return x * signs / max(x.shape[-1], 1) ** 0.5
+
+
+def rows_never_read(fill, table, ids):
+    return np.where(np.isin(np.arange(len(table)), ids)[:, None], table, fill), ids
+
+
+def rows_out_of_range(fill, x, rows, values):
+    dropped = rows % 2 == 0
+    return x, np.where(dropped, len(x), rows), np.where(dropped[..., None], fill, values)
+
+
+def past_kv_lengths(fill, q, k, v, kv_lengths):
+    valid = (np.arange(k.shape[-3]) < kv_lengths[..., None])[..., None, None]
+    return q, np.where(valid, k, fill), np.where(valid, v, fill), kv_lengths
+
+
+def ignored_tokens(fill, x, table, labels, weights):
+    ignored = labels % 2 == 0
+    return np.where(ignored[..., None], fill, x), table, np.where(ignored, -100, labels), weights
+
+
+X, WEIGHT = Arg("x", "... d"), Arg("weight", "d")
+POSITIONS = Arg("positions", "... s", below=5000)
+LEAVES = (Arg("tree", "... d"), Arg("tree", "f"))
+
+OPS = [
+    Entry(
+        "matmul", xt.matmul, jnp.matmul, (Arg("a", "... d"), Arg("b", "d f")), tensor_cores=True, split="f"
+    ),
+    Entry(
+        "matmul, transposed",
+        functools.partial(xt.matmul, transpose_a=True, transpose_b=True),
+        lambda a, b: a.mT @ b.mT,
+        (Arg("a", "... t s"), Arg("b", "f t")),
+        tensor_cores=True,
+        split="s",
+    ),
+    Entry("rms_norm", xt.rms_norm, textbook.rms_norm, (X, WEIGHT)),
+    Entry("add_rms_norm", xt.add_rms_norm, textbook.add_rms_norm, (X, Arg("residual", "... d"), WEIGHT)),
+    Entry("layer_norm", xt.layer_norm, textbook.layer_norm, (X, WEIGHT, Arg("bias", "d"))),
+    Entry("rope", xt.rope, textbook.rope, (Arg("x", "... s h 2e"), POSITIONS), split="h"),
+    Entry(
+        "rope_qkv",
+        functools.partial(xt.rope_qkv, kv_heads=1),
+        textbook.rope_qkv,
+        (Arg("x", "... s h+2 2e"), POSITIONS),
+        split="s",
+        nonempty="h",
+    ),
+    Entry(
+        "silu_mul",
+        xt.silu_mul,
+        textbook.silu_mul,
+        (Arg("gate", "... d"), Arg("up", "... d"), Arg("residual", "... d")),
+        split="d",
+    ),
+    Entry(
+        "silu_mul, packed",
+        xt.silu_mul,
+        lambda x: textbook.silu_mul(*jnp.split(x, 2, -1)),
+        (Arg("gate", "... 2d"),),
+    ),
+    Entry(
+        "embed",
+        xt.embed,
+        textbook.embed,
+        (Arg("table", "v d"), Arg("ids", "...", below="v")),
+        split="d",
+        nonempty="v",
+        padding=rows_never_read,
+    ),
+    Entry(
+        "rows_add",
+        xt.rows_add,
+        textbook.rows_add,
+        (Arg("x", "v d"), Arg("rows", "...", below="v"), Arg("values", "... d")),
+        rowwise=False,
+        split="d",
+        in_place=0,
+        padding=rows_out_of_range,
+    ),
+    Entry(
+        "attention",
+        lambda q, k, v, kv_lengths: xt.attention(q, k, v, is_causal=True, kv_lengths=kv_lengths),
+        textbook.attention,
+        (
+            Arg("q", "... s 2h e"),
+            Arg("k", "... t h e"),
+            Arg("v", "... t h e"),
+            Arg("kv_lengths", "...", below="t+1"),
+        ),
+        kernels="none",
+        split="h",
+        nonempty="h",
+        padding=past_kv_lengths,
+    ),
+    Entry(
+        "linear_cross_entropy",
+        lambda x, table, labels, weights: xt.linear_cross_entropy(x, table, labels, weights=weights),
+        textbook.linear_cross_entropy,
+        (
+            X,
+            Arg("table", "v d", domain=small),
+            Arg("labels", "...", below="v"),
+            Arg("weights", "...", domain=positive),
+        ),
+        kernels="none",
+        rowwise=False,
+        split="v",
+        nonempty="v",
+        padding=ignored_tokens,
+    ),
+    Entry(
+        "global_norm",
+        lambda *tree: xt.global_norm(tree),
+        textbook.global_norm,
+        LEAVES,
+        rowwise=False,
+        split="d",
+    ),
+    Entry(
+        "clip_by_global_norm",
+        lambda *tree: xt.clip_by_global_norm(tree, **CLIPPING),
+        functools.partial(textbook.clip_by_global_norm, **CLIPPING),
+        LEAVES,
+        rowwise=False,
+        split="d",
+        in_place=0,
+    ),
+    Entry(
+        "adamw",
+        fourth_adamw_step,
+        functools.partial(textbook.adamw, step=4, **ADAMW),
+        (
+            Arg("params", "... d"),
+            Arg("grads", "... d"),
+            Arg("state", "... d", wide=True),
+            Arg("state", "... d", wide=True, domain=positive),
+        ),
+        kernels="forward",
+        split="d",
+        in_place=0,
+    ),
+]
+
+WITH_KERNELS = [op for op in OPS if op.kernels != "none"]
+
+
+def routes_of(op, *, always=False):
+    """XLA, and the kernels if there are any. Only tests that ask for them `always` get the dearest cases.
+
+    Those are the interpreter for an op's second entry, which shares its kernels with the first, and the
+    XLA route on a GPU, which differs from the CPU's in its numbers alone.
+    """
+    interpreted = KERNEL_ROUTE == "interpret"
+    xla = always or interpreted or op.kernels == "none"
+    kernels = op.kernels != "none" and (always or not interpreted or "," not in op.name)
+    return ["xla"] * xla + [KERNEL_ROUTE] * kernels
+
+
+def on_each_route(where=lambda op: True, *, always=False):
+    """Gives a test its `op` and `route`."""
+    pairs = [(op, route) for op in filter(where, OPS) for route in routes_of(op, always=always)]
+    return pytest.mark.parametrize(("op", "route"), pairs, indirect=["route"])

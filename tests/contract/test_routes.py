@@ -1,0 +1,124 @@
+"""Every op is routed honestly, refuses bad shapes by name, and compiles for the GPUs that it claims."""
+
+import collections
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import xtrain_jax as xt
+from contract.entry import RAGGED, axis_name
+from contract.oracle import values_and_gradients
+from contract.table import OPS, WITH_KERNELS, on_each_route
+from pallas_kernels import target
+from xtrain_jax.testing.lowering import ARCHITECTURES
+
+REAL = {"...": (4, 512), "d": 4096, "f": 1024, "v": 32000, "s": 128, "t": 128, "h": 8, "e": 64}
+
+
+def types(op, dtype, sizes):
+    """The arguments and cotangents of `values_and_gradients`, as types alone."""
+    args = [jax.ShapeDtypeStruct(arg.shape(sizes), arg.dtype(dtype)) for arg in op.args]
+    with jax.numpy_rank_promotion("allow"):
+        return args, jax.eval_shape(op.textbook, *args)
+
+
+def routes(op, gpu, dtype="bfloat16"):
+    """How many calls take each route under `auto`: in the forward pass, and in both passes."""
+    args, cotangents = types(op, dtype, REAL)
+    with target.assume(gpu):
+        passes = (
+            xt.explain(op.function, *args),
+            xt.explain(values_and_gradients(op.function), args, cotangents),
+        )
+    return [collections.Counter(e.route for e in entries for _ in range(e.calls)) for entries in passes]
+
+
+@pytest.mark.parametrize("op", WITH_KERNELS)
+def test_on_hopper_auto_means_kernels_in_both_passes(op):
+    for dtype in ("bfloat16", "float16", "float32"):
+        forward, both = routes(op, target.H100, dtype)
+        assert set(forward) == set(both) == {"pallas"}
+        assert (both.total() > forward.total()) == (op.kernels == "both")
+
+
+@pytest.mark.parametrize("op", WITH_KERNELS)
+def test_other_gpus_get_the_memory_bound_kernels_alone(op):
+    for arch in ("sm_80", "sm_120"):
+        assert ("pallas" in routes(op, ARCHITECTURES[arch])[1]) != op.tensor_cores
+    assert set(routes(op, target.Target((7, 5), cores=40))[1]) == {"xla"}
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_cpu_gets_xla_and_a_demand_for_kernels_raises(op):
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert {entry.route for entry in xt.explain(op.function, *op.draw())} == {"xla"}
+        with xt.implementation("pallas"), pytest.raises(ValueError, match="no NVIDIA GPU"):
+            op.function(*op.draw())
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op not in WITH_KERNELS])
+def test_an_op_with_no_kernel_says_so(op, kernel_route):
+    with pytest.raises(ValueError, match="no kernel"):
+        op.function(*op.draw("bfloat16"))
+
+
+def mismatches(op):
+    """Each argument that shares an axis with an earlier one, and the sizes at which it no longer fits."""
+    seen = set()
+    for i, arg in enumerate(op.args):
+        own = [axis_name(axis) for axis in arg.axes.split()]
+        if shared := [axis for axis in own if axis in seen]:
+            yield i, RAGGED | {shared[0]: (7, 7) if shared[0] == "..." else 7}
+        seen.update(own)
+
+
+@on_each_route(lambda op: any(mismatches(op)), always=True)
+def test_a_shape_that_does_not_fit_is_named_at_trace_time(op, route):
+    for i, sizes in mismatches(op):
+        args, _ = types(op, "float32", RAGGED)
+        args[i] = args[i].update(shape=op.args[i].shape(sizes))
+        with pytest.raises(ValueError, match=rf"\b{op.args[i].name}\b") as error:
+            jax.eval_shape(op.function, *args)
+        assert ", ".join(map(str, args[i].shape)) in str(error.value)
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("op", WITH_KERNELS)
+def test_layers_past_2_to_the_31_elements_lower_and_share_their_kernels(op):
+    largest = max(np.prod(arg.shape(REAL | {"...": ()})) for arg in op.args if arg.has_rows)
+    rows = 2**31 // int(largest) + 1 if largest > 1 else 2**31 // REAL["d"] + 1
+    layer = types(op, "bfloat16", REAL | {"...": (rows,)})
+    step = values_and_gradients(op.function)
+    lowered = xt.testing.lower_for_hopper(
+        lambda *layers: [step(*each) for each in layers], layer, layer, layer
+    )
+    kernels = collections.Counter(re.findall(r'kernel_hash = "((?:[^"\\]|\\.)*)"', lowered.as_text()))
+    assert kernels and max(kernels.values()) < 3
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("op", WITH_KERNELS)
+def test_ragged_float64_lowers(op, x64):
+    with xt.implementation("pallas"):
+        xt.testing.lower_for_hopper(values_and_gradients(op.function), *types(op, "float64", RAGGED))
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
+def test_memory_bound_kernels_compile_for_other_gpus(arch):
+    """All in one program, since each compilation is a new process. Without the plugin it is only lowered."""
+    ops = [op for op in WITH_KERNELS if not op.tensor_cores]
+
+    def everything(*inputs):
+        return [values_and_gradients(op.function)(*each) for op, each in zip(ops, inputs, strict=True)]
+
+    inputs = [types(op, "bfloat16", REAL | {"s": 2}) for op in ops]
+    if xt.testing.can_compile():
+        report = xt.testing.compile_for_hopper(everything, *inputs, arch=arch)
+        assert len(report.kernels) >= len(ops)
+        assert all(f"for '{arch}" in kernel.log for kernel in report)
+    else:
+        lowered = xt.testing.lower_for_hopper(everything, *inputs, arch=arch)
+        assert lowered.as_text().count("custom_call @mosaic_gpu") >= len(ops)

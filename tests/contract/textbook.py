@@ -1,0 +1,79 @@
+"""Each op as a textbook gives it. Nothing here comes from xtrain_jax."""
+
+import jax
+import jax.numpy as jnp
+
+
+def rms_norm(x, weight):
+    return x / jnp.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * weight
+
+
+def add_rms_norm(x, residual, weight):
+    return rms_norm(x + residual, weight), x + residual
+
+
+def layer_norm(x, weight, bias):
+    return (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5) * weight + bias
+
+
+def rope(x, positions):
+    """Each pair as a complex number."""
+    half = x.shape[-1] // 2
+    angles = positions[..., None, None] * 10000.0 ** (-jnp.arange(half) / half)
+    turned = (x[..., :half] + 1j * x[..., half:]) * jnp.exp(1j * angles)
+    return jnp.concatenate([turned.real, turned.imag], -1).astype(x.dtype)
+
+
+def rope_qkv(qkv, positions):
+    """With one head of k and one of v."""
+    return rope(qkv[..., :-2, :], positions), rope(qkv[..., -2:-1, :], positions), qkv[..., -1:, :]
+
+
+def silu_mul(gate, up, residual=0):
+    return gate / (1 + jnp.exp(-gate)) * up + residual
+
+
+def embed(table, ids):
+    return jnp.einsum("...v,vd->...d", jax.nn.one_hot(ids, len(table), dtype=table.dtype), table)
+
+
+def rows_add(x, rows, values):
+    chosen = jax.nn.one_hot(rows, len(x), dtype=values.dtype)
+    return (x + jnp.tensordot(chosen, values, [tuple(range(rows.ndim))] * 2)).astype(x.dtype)
+
+
+def attention(q, k, v, kv_lengths):
+    """Causal, with the last query at the last valid key, and two heads of q to each of k and v."""
+    k, v = (jnp.repeat(x, 2, axis=-2) for x in (k, v))
+    queries, keys = q.shape[-3], k.shape[-3]
+    last_visible = kv_lengths[..., None, None] - queries + jnp.arange(queries)[:, None]
+    visible = (jnp.arange(keys) <= last_visible)[..., None, :, :]
+    scores = jnp.einsum("...qhd,...khd->...hqk", q, k) / max(q.shape[-1], 1) ** 0.5
+    weights = jnp.exp(scores) * visible
+    total = weights.sum(-1, keepdims=True)
+    return jnp.einsum("...hqk,...khd->...qhd", weights / jnp.where(total > 0, total, 1), v)
+
+
+def widened(x):
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def linear_cross_entropy(x, table, labels, weights):
+    log_p = jax.nn.log_softmax(widened(x @ table.T))
+    losses = -(log_p * jax.nn.one_hot(labels, len(table), dtype=log_p.dtype)).sum(-1)
+    return (losses * weights).sum() / (weights.sum() if weights.size else 1)
+
+
+def global_norm(*leaves):
+    return jnp.sqrt(sum((widened(x) ** 2).sum() for x in leaves))
+
+
+def clip_by_global_norm(*leaves, max_norm, pre_scale):
+    norm = pre_scale * global_norm(*leaves)
+    return tuple((x * pre_scale * jnp.minimum(1, max_norm / norm)).astype(x.dtype) for x in leaves), norm
+
+
+def adamw(p, g, m, v, *, step, learning_rate, b1, b2, weight_decay):
+    m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g * g
+    direction = m / (1 - b1**step) / (jnp.sqrt(v / (1 - b2**step)) + 1e-8)
+    return (p - learning_rate * (direction + weight_decay * p)).astype(p.dtype), m, v
