@@ -97,7 +97,8 @@ def _read(walk: Walk, slot_smem: Ref) -> jax.Array:
     if target.current().interpreted:
         return slot_smem[...].astype(walk.dtype)
     widened = slot_smem.dtype == jnp.bfloat16
-    kind = plgpu.ShapeDtypeStruct(walk.shape, jnp.float32 if widened else slot_smem.dtype, walk.layout)
+    dtype = jnp.dtype(jnp.float32 if widened else slot_smem.dtype)
+    kind = plgpu.ShapeDtypeStruct(walk.shape, dtype, walk.layout)
 
     @inline(arg_types=(ptx.read_only(),), return_type=kind)
     def read(_: Any, slot: ir.Value) -> mgpu.FragmentedArray:

@@ -151,12 +151,12 @@ def rms_norm(
     The result has the dtype that `x` and `weight` promote to, unless `dtype` names another. So pass
     `dtype=x.dtype` to keep float32 weights, and their gradients, with bfloat16 activations.
 
-    >>> print(rms_norm(jnp.array([1.0, 7.0]), jnp.array([5.0, 10.0])).round(3))
-    [ 1. 14.]
+    >>> [round(y, 3) for y in rms_norm(jnp.array([1.0, 7.0]), jnp.array([5.0, 10.0])).tolist()]
+    [1.0, 14.0]
     """
     _check("rms_norm", x, eps, weight=weight)
     dtype = float_dtype("rms_norm", dtype, x=x, weight=weight)
-    return apply(RmsNorm(eps, dtype), *as_floats(x, weight))[0]
+    return apply(RmsNorm(float(eps), dtype), *as_floats(x, weight))[0]
 
 
 @functools.partial(jax.jit, static_argnames=("eps", "dtype"))
@@ -176,7 +176,7 @@ def add_rms_norm(
     if residual.shape != x.shape:
         raise ValueError(f"add_rms_norm: residual must have the shape of x, {x.shape}; got {residual.shape}.")
     dtype = float_dtype("add_rms_norm", dtype, x=x, residual=residual, weight=weight)
-    normed, total = apply(AddRmsNorm(_RmsNormOfSum(eps, dtype)), *as_floats(x, residual, weight))
+    normed, total = apply(AddRmsNorm(_RmsNormOfSum(float(eps), dtype)), *as_floats(x, residual, weight))
     return normed, total
 
 
@@ -196,4 +196,4 @@ def layer_norm(
     """
     _check("layer_norm", x, eps, weight=weight, bias=bias)
     dtype = float_dtype("layer_norm", dtype, x=x, weight=weight, bias=bias)
-    return apply(LayerNorm(eps, dtype), *as_floats(x, weight, bias))[0]
+    return apply(LayerNorm(float(eps), dtype), *as_floats(x, weight, bias))[0]

@@ -49,7 +49,8 @@ class Rope(RowOp):
         *sources, positions, table = args
         rotation, pairs = self.rotation, table.shape[1]
         rows = [lax.broadcast_to_rank(row, sources[0].ndim) for row in table]
-        cos, sin = rotation.cos_sin(positions[..., None, None], rows)
+        # Left free, XLA's CPU back end works these out again in each fusion that uses them.
+        cos, sin = lax.optimization_barrier(rotation.cos_sin(positions[..., None, None], rows))
 
         def turn(x: jax.Array) -> jax.Array:
             before, part, after = jnp.split(x, (rotation.offset, rotation.offset + 2 * pairs), axis=-1)
@@ -191,8 +192,8 @@ def rope(
       frequencies: radians per position for each pair, in place of `theta`. NumPy float64 keeps its
         precision. A JAX array may be traced and differentiated.
 
-    >>> print(rope(jnp.array([[[1.0, 0.0]]]), jnp.array([257])).round(3))
-    [[[ 0.819 -0.573]]]
+    >>> [round(y, 3) for y in rope(jnp.array([[[1.0, 0.0]]]), jnp.array([257])).ravel().tolist()]
+    [0.819, -0.573]
     """
     return _rope(x, positions, *_traced_or_constant(frequencies), theta, pairing, rotary_dim, offset, None)[0]
 
