@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import in_place, leaf_blocks, target
+from pallas_kernels import leaf_blocks, target
 from pallas_kernels.blocks import THREADS, Ref
 
 type Leaf = tuple[jax.Array, ...]
@@ -139,8 +139,8 @@ def map_leaves(
             sums_gmem[0][position] = jnp.sum(terms)
 
     flat = [[x.ravel() for x in leaf] for leaf in leaves]
-    buffers = [in_place.new_ref(buffer) for buffer in packs.buffers]
-    old: list[Any] = [(*map(in_place.new_ref, leaf[:kept]), *leaf[kept:]) for leaf in flat]
+    buffers = [jax.new_ref(buffer) for buffer in packs.buffers]
+    old: list[Any] = [(*map(jax.new_ref, leaf[:kept]), *leaf[kept:]) for leaf in flat]
     fresh = types.arrays[formula.overwrites :]
     new_types = [[jax.ShapeDtypeStruct((size,), x.dtype) for x in fresh] for size in sizes]
     sum_types = [] if types.terms is None else [jax.ShapeDtypeStruct((count,), types.terms.dtype)]

@@ -136,6 +136,17 @@ def test_dtypes_promote_as_in_jnp_matmul(enable_x64):
                 assert jax.eval_shape(xt.matmul, a, b).dtype == jax.eval_shape(jnp.matmul, a, b).dtype
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float8_e4m3fn"])
+def test_strict_promotion_and_narrow_dtypes_are_taken(dtype):
+    with jax.numpy_dtype_promotion("strict"):
+        assert jax.eval_shape(xt.matmul, *[jax.ShapeDtypeStruct((2, 2), dtype)] * 2).dtype == dtype
+
+
+def test_a_product_transposes_as_a_linear_function(route):
+    x, w, y = uniform(0, (4, 8), "float32"), uniform(1, (8, 3), "float32"), uniform(2, (4, 3), "float32")
+    assert_close(*jax.linear_transpose(lambda x: xt.matmul(x, w), x)(y), wide(y) @ wide(w).T)
+
+
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_a_single_column_of_ones_sums(route, x64, dtype):
     np.testing.assert_array_equal(wide(xt.matmul(jnp.ones((32, 32), dtype), jnp.ones((32, 1), dtype))), 32)
@@ -173,3 +184,9 @@ def test_offsets_do_not_wrap_past_2_to_the_31(kernel_route, n):
     np.testing.assert_array_equal(wide(out.max(1)), wide(8 * a[:, 0]))
     back = xt.matmul(out, jnp.ones((n, 8), jnp.bfloat16), preferred_element_type=jnp.float32)
     np.testing.assert_array_equal(back, 8 * n * wide(a))
+
+
+@pytest.mark.gpu
+def test_one_side_may_be_longer_than_2_to_the_31(kernel_route):
+    x = jnp.pad(jnp.ones(8, jnp.bfloat16), (2**31 + 4096, 0))
+    assert xt.matmul(x, x) == 8

@@ -12,6 +12,7 @@ from pallas_kernels.gemm import planning, survey
 
 # On a GPU, large enough that the default tries the float16 split. The interpreter is made to try it.
 M, K, N = (2048, 2304, 2560) if ON_HOPPER else (40, 72, 24)
+TINY = 1e-37 if ON_HOPPER else 1e-29  # A CPU flushes the subnormal numbers on the way to the parts.
 BOUNDS = {
     None: 2**-20,
     "highest": 2**-20,
@@ -47,6 +48,7 @@ DATA = {
     "cotangent by 1e±30": lambda r, a, b, c: (a, b, c * decades(r, (M, 1))),
     "all by 1e-9": lambda r, a, b, c: (1e-9 * a, 1e-9 * b, 1e9 * c),
     "2^±30 within rows": lambda r, *xs: [x * np.exp2(r.uniform(-30, 30, x.shape)) for x in xs],
+    "tiny by huge": lambda r, a, b, c: (TINY * np.copysign(1 + abs(a), a), 1e30 * b, c),
     "needle": lambda r, a, b, c: (*needle(a, b), c),
 }
 
@@ -95,6 +97,13 @@ def test_lesser_precisions_keep_their_bounds_and_are_really_used(kernel_route, p
         by_default = xt.matmul(a, b)
     np.testing.assert_array_equal(by_default, xt.matmul(a, b, precision=precision))
     assert error(xt.matmul(a, b)[:64], a[:64], b) < error(by_default[:64], a[:64], b) <= BOUNDS[precision]
+
+
+def test_highest_keeps_every_bit_for_a_16_bit_result_too(kernel_route):
+    x = 1 + 2**-7 - 2**-20
+    a, b = np.float32([[x, 1]]), np.float32([[x], [-((1 + 2**-7) ** 2)]])
+    got = xt.matmul(a, b, precision="highest", preferred_element_type=jnp.bfloat16)
+    np.testing.assert_allclose(np.float32(got), x * x - (1 + 2**-7) ** 2, atol=2**-21)
 
 
 def test_highest_keeps_every_bit(route):

@@ -1,8 +1,14 @@
 """A functional training toolkit for JAX, on Pallas kernels for NVIDIA Hopper."""
 
 from xtrain_jax import testing as testing
+from xtrain_jax.generation.loop import generate as generate
 from xtrain_jax.models.config import ModelConfig as ModelConfig
 from xtrain_jax.models.params import init_params as init_params
+from xtrain_jax.models.pretrained import load_pretrained as load_pretrained
+from xtrain_jax.models.pretrained import save_pretrained as save_pretrained
+from xtrain_jax.models.quantization import dequantize_params as dequantize_params
+from xtrain_jax.models.quantization import quantize_params as quantize_params
+from xtrain_jax.models.tokenizer import load_tokenizer as load_tokenizer
 from xtrain_jax.models.transformer import forward as forward
 from xtrain_jax.ops.attention import attention as attention
 from xtrain_jax.ops.explain import explain as explain
@@ -11,6 +17,8 @@ from xtrain_jax.ops.matmul import matmul as matmul
 from xtrain_jax.ops.norm import add_rms_norm as add_rms_norm
 from xtrain_jax.ops.norm import layer_norm as layer_norm
 from xtrain_jax.ops.norm import rms_norm as rms_norm
+from xtrain_jax.ops.quantize import QuantizedArray as QuantizedArray
+from xtrain_jax.ops.quantize import quantize as quantize
 from xtrain_jax.ops.rope import rope as rope
 from xtrain_jax.ops.rope import rope_qkv as rope_qkv
 from xtrain_jax.ops.routing import implementation as implementation

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -55,7 +56,10 @@ type Convert = Callable[[jax.Array], Sequence[jax.Array]]
 
 @dataclasses.dataclass(frozen=True)
 class _Product:
-    """`a·bᵀ`, each operand as the `counts` parts of dtype `element` that its `converts` gives."""
+    """`a·bᵀ`, each operand as the `counts` parts of dtype `element` that its `converts` gives.
+
+    Each part stands `lift` times further above its worth than the one before.
+    """
 
     operands: tuple[Operand, Operand]
     element: DTypeLike
@@ -63,12 +67,11 @@ class _Product:
     converts: Sequence[Convert]
     out_dtype: DTypeLike
     scales: Sequence[jax.Array] = ()
+    lift: float = 1
 
     @property
     def terms(self) -> list[tuple[int, int]]:
-        """The pairs of parts that matter, the smallest first so that the large do not swamp them."""
-        pairs = [(i, j) for i in range(self.counts[0]) for j in range(self.counts[1])]
-        return sorted((pair for pair in pairs if sum(pair) < max(self.counts)), key=sum, reverse=True)
+        return parts.terms(*self.counts)
 
     @property
     def problem(self) -> Problem:
@@ -78,7 +81,7 @@ class _Product:
 
     @property
     def promote(self) -> bool:
-        return len(self.terms) > 1 and self.out_dtype == jnp.float32
+        return self.lift != 1 or (len(self.terms) > 1 and self.out_dtype == jnp.float32)
 
     def plan(self, *, through_registers: bool = False) -> Tiling:
         out_bytes = jnp.dtype(self.out_dtype).itemsize
@@ -98,10 +101,14 @@ class _Product:
         a, b = self._loader(0, "m", tiling), self._loader(1, "n", tiling)
 
         def multiply(acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
-            tiles = (
-                (a.tile(stages[0], i, member, tiling.consumers), b.tile(stages[1], j)) for i, j in self.terms
-            )
-            return tensor_core.multiply(acc, *tiles)
+            for scale, terms in itertools.groupby(self.terms, lambda term: self.lift ** sum(term)):
+                tiles = (
+                    (a.tile(stages[0], i, member, tiling.consumers), b.tile(stages[1], j)) for i, j in terms
+                )
+                acc = tensor_core.multiply(acc, *tiles)
+                if scale != 1:
+                    acc = tensor_core.rescaled(acc, 1 / self.lift)
+            return acc
 
         store = Store(self.out_dtype, tiling, tuple(map(_whole_tiles, self.scales)))
         name = f"gemm_{jnp.dtype(self.element).name}_x{len(self.terms)}_{tiling.m}x{tiling.n}"
@@ -125,13 +132,10 @@ def _as_they_are(a: Operand, b: Operand, out_dtype: DTypeLike) -> _Product:
 
 
 def _in_bfloat16(a: Operand, b: Operand, most: int, out_dtype: DTypeLike) -> _Product:
-    exact = {"bfloat16": 1, "float16": 2, "float32": 3}
-    i, j = (min(exact[x.array.dtype.name], most) for x in (a, b))
-    converts = (
-        functools.partial(parts.bfloat16_parts, count=i),
-        functools.partial(parts.bfloat16_parts, count=j),
-    )
-    return _Product((a, b), jnp.bfloat16, (i, j), converts, out_dtype)
+    i, j = (min(parts.EXACT[x.array.dtype.name], most) for x in (a, b))
+    lift = parts.LIFT if max(i, j) == 3 else 1
+    converts = [functools.partial(parts.bfloat16_parts, count=count, lift=lift) for count in (i, j)]
+    return _Product((a, b), jnp.bfloat16, (i, j), converts, out_dtype, lift=lift)
 
 
 def _in_float16(a: Operand, b: Operand, rows: Sequence[survey.Rows]) -> _Product:
@@ -160,8 +164,9 @@ def matmul(a: Operand, b: Operand, out_dtype: DTypeLike, accuracy: Accuracy = Ac
     if dtypes in ({"bfloat16"}, {"float16"}):
         product, ready = _as_they_are(a, b, out_dtype), tma_takes(a.array) and tma_takes(b.array)
     else:
-        # A 16-bit result cannot show an operand's third part.
-        most = {Accuracy.BF16: 1, Accuracy.BF16_X3: 2}.get(accuracy, 3 if out_dtype == jnp.float32 else 2)
+        # Unless all bits are asked for, a 16-bit result takes 16 of each operand: more than it keeps itself.
+        most = 3 if out_dtype == jnp.float32 else 2
+        most = {Accuracy.BF16: 1, Accuracy.BF16_X3: 2, Accuracy.EXACT: 3}.get(accuracy, most)
         product, ready = _in_bfloat16(a, b, most, out_dtype), False
 
     if not ready and planning.is_thin(product.problem):

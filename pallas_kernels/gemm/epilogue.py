@@ -62,14 +62,10 @@ class Store:
             size // part for size, part in zip(self.tiling.accumulator, piece.shape, strict=True)
         )
         at = ((work.m * self.tiling.consumers + member) * rows + down, work.n * columns + across)
-        matrix, slots = work.batch * self.tiling.splits + work.split, self.tiling.out_slots
-        if piece.shape != smem.shape[1:]:  # Narrower than a panel, and too little output to be worth staging.
+        matrix = work.batch * self.tiling.splits + work.split
+        if piece.shape != smem.shape[2:]:  # Narrower than a panel, and too little output to be worth staging.
             return blocks.store(out_gmem.at[matrix], at, piece, plgpu.Layout.WGMMA)
-        if i == 0 or i >= slots:  # The slot's last contents must have been read. This also aligns the warps.
-            plgpu.wait_smem_to_gmem(slots - 1 if i else 0, wait_read_only=True)
-        smem[i % slots] = piece
-        plgpu.commit_smem()  # TMA, or another warp, reads it next.
-        return _send(smem.at[i % slots], out_gmem, matrix, at)
+        return store_panel(out_gmem, smem.at[member], matrix, at, i, piece)
 
     def _panels(self) -> list[tuple[tuple[int, int], tuple[slice, slice]]]:
         rows, columns = self.tiling.accumulator
@@ -89,6 +85,23 @@ def _factors(gmem: Ref, batch: jax.Array, block: jax.Array, shape: tuple[int, ..
     window = gmem.at[batch if gmem.shape[0] > 1 else 0, pl.ds(block * shape[axis], shape[axis])]
     factors = plgpu.load(window, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
     return lax.broadcast_in_dim(factors, shape, (axis,))
+
+
+def store_panel(
+    out_gmem: Ref,
+    slots_smem: Ref,
+    matrix: jax.Array,
+    at: tuple[jax.Array, jax.Array],
+    i: int,
+    panel: jax.Array,
+) -> None:
+    """Stores a tile's panel number `i` as block `at` of a matrix, through one of a consumer's slots."""
+    slots = slots_smem.shape[0]
+    if i == 0 or i >= slots:  # The slot's last contents must have been read. This also aligns the warps.
+        plgpu.wait_smem_to_gmem(slots - 1 if i else 0, wait_read_only=True)
+    slots_smem[i % slots] = panel
+    plgpu.commit_smem()  # TMA, or another warp, reads it next.
+    _send(slots_smem.at[i % slots], out_gmem, matrix, at)
 
 
 def _send(panel_smem: Ref, out_gmem: Ref, matrix: jax.Array, at: tuple[jax.Array, jax.Array]) -> None:

@@ -72,7 +72,7 @@ class Epilogue(Protocol):
     def out_type(self, problem: Problem) -> Any: ...
 
     def scratch_type(self) -> Any:
-        """Its shared memory, with the consumers along the first axis."""
+        """Its shared memory and barriers, for all consumers. `store` is given the same tree of refs."""
 
     def pieces(self, gmem: Any, acc: jax.Array, work: Work, member: jax.Array) -> Sequence[Any]:
         """What is to be stored, in registers."""
@@ -106,6 +106,9 @@ class MainLoop:
 
     With `promote`, each k step starts from zero and is added to the total in ordinary float32. Tensor
     cores truncate as they accumulate, which only results of float32 accuracy can see.
+
+    With `plain_loads`, consumers read the stages into registers. Every thread then releases a stage for
+    itself, and only within its block, so no loader may multicast.
     """
 
     name: str
@@ -115,10 +118,16 @@ class MainLoop:
     multiply: Multiply
     epilogue: Epilogue
     promote: bool = False
+    plain_loads: bool = False
 
     def run(self) -> Any:
         t = self.tiling
         arrivals = sum(loader.arrivals(t) for loader in self.loaders)
+        drained = (
+            plgpu.Barrier
+            if self.plain_loads
+            else partial(plgpu.ClusterBarrier, collective_axes=(CLUSTER_AXIS,))
+        )
         kernel = target.launch(
             self._body,
             name=self.name,
@@ -128,9 +137,7 @@ class MainLoop:
                 [loader.stage_type(t) for loader in self.loaders],
                 self.epilogue.scratch_type(),
                 plgpu.Barrier(num_arrivals=arrivals, num_barriers=t.stages),
-                plgpu.ClusterBarrier(
-                    collective_axes=(CLUSTER_AXIS,), num_arrivals=t.consumers, num_barriers=t.stages
-                ),
+                drained(num_arrivals=t.consumers, num_barriers=t.stages),
             ),
             grid=(self._clusters,),
             grid_names=("cluster",),
@@ -154,7 +161,7 @@ class MainLoop:
         t = self.tiling
         _, splits, rows, columns = t.grid(self.problem)
         outer, tile = _divmod(job, rows * columns)
-        batch, split = _divmod(outer, splits)
+        batch, split = (outer, lax.axis_index(CLUSTER_AXIS)) if t.joined else _divmod(outer, splits)
         m, n = plgpu.planar_snake(tile, (rows, columns), minor_dim=1, tile_width=t.band)
         m, n = (
             i * size + (size > 1) * lax.axis_index(CLUSTER_AXIS)
@@ -191,7 +198,7 @@ class MainLoop:
                 at_launch = REGISTERS // THREADS // (t.consumers + 1) // 8 * 8
                 gained = (at_launch - PRODUCER_REGISTERS) // t.consumers // 8 * 8
                 plgpu.set_max_registers(at_launch + gained, action="increase")
-            self._consume(ring, extras_gmem, out_gmem, out_smem.at[warpgroup], warpgroup)
+            self._consume(ring, extras_gmem, out_gmem, out_smem, warpgroup)
 
         lax.cond(warpgroup >= t.consumers, producer, consumer)
 

@@ -9,6 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 
 MANTISSA = 23
+LIFT = 2.0**6  # the most at which no sum of lifted terms exceeds the whole product, and so overflows
+EXACT = {"bfloat16": 1, "float16": 2, "float32": 3}  # the bfloat16 parts that hold all of a value
+
+
+def terms(left: int, right: int) -> list[tuple[int, int]]:
+    """The pairs of parts that matter, the smallest first so that the large do not swamp them."""
+    pairs = [(i, j) for i in range(left) for j in range(right)]
+    return sorted((pair for pair in pairs if sum(pair) < max(left, right)), key=sum, reverse=True)
 
 
 def _shortened(x: jax.Array, mantissa: int, *, rounded: bool) -> jax.Array:
@@ -20,13 +28,16 @@ def _shortened(x: jax.Array, mantissa: int, *, rounded: bool) -> jax.Array:
     return lax.bitcast_convert_type(bits & -(1 << dropped), jnp.float32)
 
 
-def bfloat16_parts(x: jax.Array, count: int) -> list[jax.Array]:
-    """`x` as a sum of `count` parts. The first and largest is cut, not rounded, so it cannot overflow."""
+def bfloat16_parts(x: jax.Array, count: int, lift: float = 1) -> list[jax.Array]:
+    """`x` as a sum of `count` parts. The first and largest is cut, not rounded, so it cannot overflow.
+
+    Each later part is `lift` times further above its worth, which keeps a tiny value's from underflowing.
+    """
     parts = []
     for i in range(count - 1):
         x = x.astype(jnp.float32)
         parts.append(_shortened(x, 7, rounded=i > 0))
-        x = x - parts[-1]
+        x = x - parts[-1] if lift == 1 else (x - parts[-1]) * lift
     return [part.astype(jnp.bfloat16) for part in (*parts, x)]
 
 

@@ -63,16 +63,21 @@ def zeros(shape: tuple[int, int]) -> jax.Array:
     return allocate()
 
 
-def multiply(acc: jax.Array, *terms: tuple[Tile, Tile]) -> jax.Array:
-    """Starts `acc + Σ a·bᵀ` over the terms, as one group of products. Only `settle` may read the result."""
+def multiply(acc: jax.Array, *terms: tuple[Tile | jax.Array, Tile]) -> jax.Array:
+    """Starts `acc + Σ a·bᵀ` over the terms, as one group of products. Only `settle` may read the result.
+
+    An `a` may also be one panel's width of 16-bit registers, in `Layout.WGMMA`.
+    """
     if target.current().interpreted:
         for a, b in terms:
-            acc += jnp.matmul(a.read(), b.read().T, precision="highest")
+            left = a.read() if isinstance(a, Tile) else a.astype(jnp.float32)
+            acc += jnp.matmul(left, b.read().T, precision="highest")
         plgpu.commit_smem()  # These were plain loads, which TMA must not overtake when it refills the tiles.
         return acc
 
-    refs = [(a.panels, b.panels) for a, b in terms]
-    ref_types = [(ptx.read_only(SWIZZLED),) * 2] * len(terms)
+    panels = ptx.read_only(SWIZZLED)
+    refs = [(a.panels if isinstance(a, Tile) else a, b.panels) for a, b in terms]
+    ref_types = [(panels if isinstance(a, Tile) else plgpu.Layout.WGMMA, panels) for a, _ in terms]
 
     @inline(arg_types=(IN_FLIGHT, ref_types), return_type=_registers(acc, IN_FLIGHT))
     def issue(_: Any, registers: mgpu.FragmentedArray, memrefs: Any) -> mgpu.FragmentedArray:
@@ -80,7 +85,8 @@ def multiply(acc: jax.Array, *terms: tuple[Tile, Tile]) -> jax.Array:
         ptx.statement("wgmma.fence.sync.aligned;")
         for (a, b), (a_memref, b_memref) in zip(terms, memrefs, strict=True):
             b_atoms = mgpu.memref_transpose(_atoms(b_memref, b.k_minor), (1, 0, 3, 2))
-            total = mgpu.wgmma(total, _atoms(a_memref, a.k_minor), b_atoms, swizzle=PANEL_BYTES)
+            left = _atoms(a_memref, a.k_minor) if isinstance(a, Tile) else a_memref
+            total = mgpu.wgmma(total, left, b_atoms, swizzle=PANEL_BYTES)
         ptx.statement("wgmma.commit_group.sync.aligned;")
         return total.value
 
@@ -93,15 +99,28 @@ def wait(pending: int) -> None:
         plgpu.wgmma_wait(pending)
 
 
-def settle(acc: jax.Array) -> jax.Array:
-    """Waits for all products, and gives the accumulator in `Layout.WGMMA`."""
+def settle(acc: jax.Array, pending: int = 0) -> jax.Array:
+    """Waits for all groups of products but the last `pending`, and gives the accumulator in `Layout.WGMMA`."""
     if target.current().interpreted:
         return acc
 
     @inline(arg_types=(IN_FLIGHT,), return_type=_registers(acc, plgpu.Layout.WGMMA))
     def read(_: Any, registers: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        ptx.statement("wgmma.wait_group.sync.aligned 0;")
+        ptx.statement(f"wgmma.wait_group.sync.aligned {pending};")
         # To the compiler the registers were ready all along: the barrier keeps their readers below the wait.
         return mgpu.optimization_barrier(registers).to_layout(mgpu.WGMMA_LAYOUT)
 
     return read(acc)
+
+
+def rescaled(acc: jax.Array, factor: float) -> jax.Array:
+    """Waits for all products, and gives the accumulator times `factor`, ready for more."""
+    scaled = settle(acc) * factor
+    if target.current().interpreted:
+        return scaled
+
+    @inline(arg_types=(plgpu.Layout.WGMMA,), return_type=_registers(acc, IN_FLIGHT))
+    def resume(_: Any, registers: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        return mgpu.WGMMAAccumulator.from_registers(registers)._value
+
+    return resume(scaled)

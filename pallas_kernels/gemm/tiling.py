@@ -10,8 +10,8 @@ OUT_ROWS = 64
 
 
 def tma_takes(array: Any) -> bool:
-    """TMA addresses only rows that start at multiples of 16 bytes."""
-    return array.shape[-1] * jnp.dtype(array.dtype).itemsize % 16 == 0
+    """TMA addresses only rows that start at multiples of 16 bytes, and by 32-bit coordinates."""
+    return array.shape[-1] * jnp.dtype(array.dtype).itemsize % 16 == 0 and max(array.shape) < 2**31
 
 
 class Problem(NamedTuple):
@@ -36,6 +36,7 @@ class Tiling:
       band: how many clusters wide a band of tiles is.
       out_slots: the panels of shared memory that each consumer's output passes through.
       deferred: whether a tile is stored during the next one's steps, which takes registers to hold it.
+      joined: whether a tile's splits are the blocks of one cluster, in place of `cluster`.
     """
 
     m: int
@@ -48,6 +49,7 @@ class Tiling:
     band: int = 8
     out_slots: int = 2
     deferred: bool = False
+    joined: bool = False
 
     @property
     def accumulator(self) -> tuple[int, int]:
@@ -55,7 +57,7 @@ class Tiling:
 
     @property
     def cluster_size(self) -> int:
-        return self.cluster[0] * self.cluster[1]
+        return self.splits if self.joined else self.cluster[0] * self.cluster[1]
 
     def steps_per_split(self, problem: Problem) -> int:
         return pl.cdiv(problem.steps, self.splits)
@@ -66,4 +68,4 @@ class Tiling:
             pl.cdiv(problem.m, self.m * self.cluster[0]),
             pl.cdiv(problem.n, self.n * self.cluster[1]),
         )
-        return problem.batch, self.splits, rows, columns
+        return problem.batch, 1 if self.joined else self.splits, rows, columns

@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import in_place, target
+from pallas_kernels import target
 from pallas_kernels.blocks import Ref
 from pallas_kernels.rows_add import indexed
 from pallas_kernels.rows_add.indexed import NOWHERE, Strips
@@ -40,7 +40,7 @@ def rows_add(x: jax.Array, rows: jax.Array, values: jax.Array, tuning: Tuning = 
     chunks = max(target.current().cores * tuning.blocks_per_core // strips.count, 1) * strips.groups
     length = max(pl.cdiv(len(rows), chunks * tuning.depth), tuning.shortest) * tuning.depth
 
-    x_gmem = in_place.new_ref(x)
+    x_gmem = jax.new_ref(x)
     heads, tails = _sum_chunks(x_gmem, keys, order, values, strips, length, wide, tuning)
     if len(rows) > length:
         _join_chunks(x_gmem, keys, heads, tails, length, tuning)

@@ -58,7 +58,7 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanat
     are not arrays are passed as they are. To see a backward pass, explain `jax.grad(function)`.
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
-    arrays = {i: x for i, x in enumerate(leaves) if hasattr(x, "shape") and not isinstance(x, type)}
+    arrays = {i: x for i, x in enumerate(leaves) if hasattr(x, "dtype") and not isinstance(x, type)}
 
     def call(traced: dict[int, Any]) -> None:
         args, kwargs = tree.unflatten([traced.get(i, leaf) for i, leaf in enumerate(leaves)])

@@ -16,6 +16,8 @@ from pallas_kernels.gemm import dense, float64
 from pallas_kernels.target import Target
 from xtrain_jax.ops import precision as precisions
 from xtrain_jax.ops.op import Apply, Arrays, Op, Signature
+from xtrain_jax.ops.quantize import QuantizedArray
+from xtrain_jax.ops.quantized_matmul import quantized_matmul
 from xtrain_jax.ops.rules import apply
 
 KERNEL_DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -47,7 +49,9 @@ class Matmul(Op):
     def plain(self, a: jax.Array, b: jax.Array) -> Arrays:
         a, b = (x.mT if transposed else x for x, transposed in zip((a, b), self.transposed, strict=True))
         precision = self.precision
-        if precision is None and jnp.finfo(jnp.result_type(a, b, jnp.bfloat16)).bits > 16:
+        if precision is None and any(
+            jnp.issubdtype(x.dtype, jnp.inexact) and x.dtype.itemsize > 2 for x in (a, b)
+        ):
             precision = lax.Precision.HIGHEST
         with jax.numpy_rank_promotion("allow"):
             return (jnp.matmul(a, b, precision=precision, preferred_element_type=self.dtype),)
@@ -55,11 +59,7 @@ class Matmul(Op):
     def obstacle(self, target: Target, a: ShapedArray, b: ShapedArray) -> str | None:
         if any(dtype.name not in KERNEL_DTYPES for dtype in (a.dtype, b.dtype, self.dtype)):
             return f"the kernel takes only {', '.join(KERNEL_DTYPES)}"
-        if self.precision not in precisions.ACCURACY:
-            return f"the kernel does not have the algorithm {self.precision}"
-        if not target.is_hopper:
-            return f"the kernel needs Hopper (sm_90), and this GPU is {target}"
-        return None
+        return precisions.obstacle(self.precision, target)
 
     def drawback(self, a: ShapedArray, b: ShapedArray) -> str | None:
         _, m, k, n = self._sizes(a, b)
@@ -160,7 +160,7 @@ def _check(op: Matmul, a: jax.Array, b: jax.Array, shown: str) -> None:
 )
 def matmul(
     a: ArrayLike,
-    b: ArrayLike,
+    b: ArrayLike | QuantizedArray,
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
@@ -173,6 +173,7 @@ def matmul(
     `precision` or `jax.default_matmul_precision` asks for less.
 
     Args:
+      b: may be one matrix from `quantize`. The result then has `a`'s dtype.
       transpose_a, transpose_b: multiply by `a.mT` or `b.mT`, without the copy that writing that would cost.
       precision: for float32 operands. `"highest"` keeps all 24 bits, so that `x @ I` is exact;
         `"tensorfloat32"` keeps 11.
@@ -181,6 +182,8 @@ def matmul(
     >>> matmul(jnp.ones((2, 3)), jnp.ones((4, 3)), transpose_b=True).shape
     (2, 4)
     """
+    if isinstance(a, QuantizedArray) or isinstance(b, QuantizedArray):
+        return quantized_matmul(a, b, (transpose_a, transpose_b), precision, preferred_element_type)
     a, b = jnp.asarray(a), jnp.asarray(b)
     shown = f"a of shape {a.shape} and b of shape {b.shape}"
     if 0 in (a.ndim, b.ndim):
@@ -196,4 +199,5 @@ def matmul(
 
     matrices = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     _check(op, *matrices, shown)
-    return apply(op, *matrices)[0].squeeze([axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
+    product = apply(op, *matrices)[0]
+    return product.squeeze([axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])

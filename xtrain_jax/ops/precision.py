@@ -4,6 +4,7 @@ import jax
 from jax import lax
 
 from pallas_kernels.gemm.dense import Accuracy
+from pallas_kernels.target import Target
 
 type Precision = lax.Precision | lax.DotAlgorithmPreset | lax.DotAlgorithm | None
 
@@ -20,6 +21,13 @@ ACCURACY: dict[Precision, Accuracy] = {
     _Preset.TF32_TF32_F32: Accuracy.TF32,
     _Preset.DEFAULT: Accuracy.TF32,
 }
+
+
+def obstacle(precision: Precision, target: Target) -> str | None:
+    """Why no product of ours on tensor cores can run at `precision` on `target`."""
+    if precision not in ACCURACY:
+        return f"the kernel does not have the algorithm {precision}"
+    return None if target.is_hopper else f"the kernel needs Hopper (sm_90), and this GPU is {target}"
 
 
 def resolve(precision: lax.PrecisionLike) -> Precision:

@@ -17,7 +17,7 @@ from pallas_kernels import target as targets
 from xtrain_jax.ops import routing
 from xtrain_jax.ops.op import Arrays, Op, Signature
 from xtrain_jax.ops.routing import Request, Route
-from xtrain_jax.ops.sharding import on_replicas, on_shards
+from xtrain_jax.ops.sharding import as_if_alone, on_replicas, on_shards
 
 # While `explain` traces, ops on the XLA route bind a `Call` too, so that they show in the jaxpr.
 explaining = jax.make_user_context(False)
@@ -48,13 +48,7 @@ def _plain(op: Op, *args: jax.Array) -> Arrays:
 def _kernel(op: Op, target: targets.Target, *args: jax.Array) -> Arrays:
     """The kernel, traced once per shape however many layers call it."""
     with targets.assume(target):
-        outputs = op.kernel(*args)
-    # Pallas types its outputs as replicated, which under `shard_map` would multiply their gradients.
-    varying = jax.typeof(args[0]).manual_axis_type.varying
-    missing = (tuple(sorted(varying - jax.typeof(y).manual_axis_type.varying)) for y in outputs)
-    return tuple(
-        lax.pcast(y, axes, to="varying") if axes else y for y, axes in zip(outputs, missing, strict=True)
-    )
+        return as_if_alone(op.kernel, *args)
 
 
 class Call(hijax.HiPrim):
@@ -88,6 +82,25 @@ class Call(hijax.HiPrim):
 
     lin, linearized = hijax.linearize_from_jvp
     vjp_fwd, vjp_bwd_retval = hijax.vjp_from_lin
+
+    def transpose(self, cotangents: Any, *args: Any) -> None:
+        """For an op that is linear in the arguments that come as accumulators, whose values cannot matter."""
+        zeros = (hijax.instantiate_zeros(hijax.Zero(aval)) for aval in self.in_avals)
+        primals = tuple(
+            zero if isinstance(x, hijax.GradAccum) else x for x, zero in zip(args, zeros, strict=True)
+        )
+        self.pull_back(cotangents, primals, self(*primals), args)
+
+    def pull_back(self, cotangents: Any, primals: Arrays, outputs: Arrays, accumulators: Any) -> None:
+        """Adds the op's backward pass into those of `accumulators` that are any."""
+        wanted = [isinstance(accumulator, hijax.GradAccum) for accumulator in accumulators]
+        cotangents = tuple(map(hijax.instantiate_zeros, cotangents))
+        gradients = self.op.backward(
+            functools.partial(_apply, self.request), primals, outputs, cotangents, wanted
+        )
+        for accumulator, gradient, is_wanted in zip(accumulators, gradients, wanted, strict=True):
+            if is_wanted and gradient is not None:
+                accumulator.accum(gradient)
 
     def batch(self, axis_data: Any, args: Arrays, dims: Sequence[int | None]) -> tuple[Arrays, Any]:
         mapped = [dim is not None for dim in dims]
@@ -140,16 +153,7 @@ class Tangent(hijax.HiPrim):
         return jax.jvp(plain, (moving,), (tuple(tangents),))[1]
 
     def transpose(self, cotangents: Any, primals: Arrays, outputs: Arrays, accumulators: Any) -> None:
-        gradients = self.call.op.backward(
-            functools.partial(_apply, self.call.request),
-            primals,
-            outputs,
-            tuple(map(hijax.instantiate_zeros, cotangents)),
-            [isinstance(accumulator, hijax.GradAccum) for accumulator in accumulators],
-        )
-        for accumulator, gradient in zip(accumulators, gradients, strict=True):
-            if isinstance(accumulator, hijax.GradAccum) and gradient is not None:
-                accumulator.accum(gradient)
+        self.call.pull_back(cotangents, primals, outputs, accumulators)
 
     def jvp(self, primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
         tangents = jax.tree.map(

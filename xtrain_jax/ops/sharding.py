@@ -8,10 +8,19 @@ from collections.abc import Callable, Hashable, Sequence
 
 import jax
 from jax import lax
+from jax.extend import core
+from jax.interpreters import mlir
 
 from xtrain_jax.ops.op import Arrays, Axes, Signature
 
 type Placement = dict[Hashable, tuple[str, ...]]
+
+
+# The identity, typed as replicated. `lax.pcast` has no such cast, since in general it is unsound.
+_forget_varying = core.Primitive("forget_varying")
+_forget_varying.def_impl(lambda x: x)
+_forget_varying.def_abstract_eval(lambda x: x.update(manual_axis_type=jax.sharding.ManualAxisType()))
+mlir.register_lowering(_forget_varying, lambda _, x: [x])
 
 
 def _mesh_axes(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
@@ -22,7 +31,7 @@ def _place(signature: Signature, specs: Sequence[jax.P]) -> Placement:
     """The mesh axes that split each named axis. Where inputs disagree the earlier one stays as it is."""
     splits: dict[Hashable, list[tuple[str, ...]]] = {}
     for axes, spec in zip(signature.inputs, specs, strict=True):
-        for name, entry in zip(axes, spec, strict=True):
+        for name, entry in zip(axes, spec.partitions, strict=True):
             splits.setdefault(name, []).append(_mesh_axes(entry))
     splits.pop(None, None)
 
@@ -39,17 +48,32 @@ def _place(signature: Signature, specs: Sequence[jax.P]) -> Placement:
     return placement
 
 
+def _varying(x: jax.Array) -> frozenset[str]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def _vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
+    missing = tuple(sorted(axes - _varying(x)))
+    return lax.pcast(x, missing, to="varying") if missing else x
+
+
 def _vary_alike(args: Arrays) -> Arrays:
     """Inside `shard_map`, casts all arguments to vary over the same axes, as JAX's primitives do.
 
     The cast transposes to a `psum`, which is what sums a replicated weight's gradient, once.
     """
-    varying = [jax.typeof(x).manual_axis_type.varying for x in args]
-    everywhere = frozenset().union(*varying)
-    return tuple(
-        x if axes == everywhere else lax.pcast(x, tuple(sorted(everywhere - axes)), to="varying")
-        for x, axes in zip(args, varying, strict=True)
-    )
+    everywhere = frozenset().union(*map(_varying, args))
+    return tuple(_vary(x, everywhere) for x in args)
+
+
+def as_if_alone(kernel: Callable[..., Arrays], *args: jax.Array) -> Arrays:
+    """`kernel(*args)` with the arguments typed as replicated, and its outputs as varying like them.
+
+    Pallas refuses refs that vary over `shard_map`'s axes, and types its outputs as replicated, which would
+    multiply their gradients by the number of devices.
+    """
+    axes = _varying(args[0])
+    return tuple(_vary(y, axes) for y in kernel(*(_forget_varying.bind(x) if axes else x for x in args)))
 
 
 def _mesh(args: Arrays) -> jax.sharding.AbstractMesh:
@@ -65,7 +89,9 @@ def on_shards(
     Other axes are left alone, because an enclosing `vmap` may be using them.
     """
     specs = [jax.typeof(x).sharding.spec for x in args]
-    used = {axis for spec in specs for entry in spec for axis in _mesh_axes(entry)}
+    used = {axis for spec in specs for entry in spec.partitions for axis in _mesh_axes(entry)}
+    if any(spec.reduced for spec in specs):  # which `shard_map` takes only over the whole mesh
+        used = set(_mesh(args).explicit_axes)
     if not used or (names := signature()) is None:
         return function(*_vary_alike(args))
     placement, mesh = _place(names, specs), _mesh(args)
@@ -81,7 +107,12 @@ def on_shards(
             results.append(lax.psum(result, tuple(sorted(summed))) if summed else result)
         return tuple(results)
 
-    in_specs, out_specs = tuple(map(spec, names.inputs)), tuple(map(spec, names.outputs))
+    if mesh.manual_axes:  # JAX cannot lower the residuals that nested `shard_map`s would otherwise keep.
+        on_one_device = jax.checkpoint(on_one_device)
+    in_specs = tuple(
+        spec(axes).update(reduced=s.reduced) for axes, s in zip(names.inputs, specs, strict=True)
+    )
+    out_specs = tuple(map(spec, names.outputs))
     placed = [jax.reshard(x, jax.NamedSharding(mesh, s)) for x, s in zip(args, in_specs, strict=True)]
     return jax.shard_map(on_one_device, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=used)(
         *placed
