@@ -22,6 +22,8 @@ class Case:
       prepare: by contestant, turns the arguments into the ones that it takes. Not timed.
       compare: by contestant, picks from its output what is held to the reference.
       compilers: by contestant, takes the place of `Lowered.compile`.
+      foreign: peers outside JAX, by name. Each is called to get ready, and returns what gives one call's µs.
+        Their output is not checked.
       repeats: how many times one call does the work, as it may to keep its inputs out of the cache.
     """
 
@@ -37,6 +39,7 @@ class Case:
     prepare: Mapping[str, Callable] = dataclasses.field(default_factory=dict)
     compare: Mapping[str, Callable] = dataclasses.field(default_factory=dict)
     compilers: Mapping[str, Callable] = dataclasses.field(default_factory=dict)
+    foreign: Mapping[str, Callable[[], Callable[[], float]]] = dataclasses.field(default_factory=dict)
     repeats: int = 1
     group: str = ""
 

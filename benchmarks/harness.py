@@ -32,6 +32,7 @@ class Programs:
     reference: Callable | None
     contestants: dict = dataclasses.field(default_factory=dict)
     seconds: dict = dataclasses.field(default_factory=dict)
+    foreign: dict = dataclasses.field(default_factory=dict)
 
 
 def load_suite(name: str):
@@ -78,6 +79,7 @@ def _compile(case: Case) -> Programs:
         got = jax.eval_shape(case.compare.get(name, lambda output: output), lowered.out_info)
         want = got if want is None else want
         list(_error_programs(got, want))
+    programs.foreign = {name: start() for name, start in case.foreign.items()}
     return programs
 
 
@@ -126,6 +128,7 @@ def _measure(case: Case, programs: Programs) -> dict:
             else:
                 kernels[name] = _kernel_times(executable, arguments[name])
                 samples[name].append(sum(us for _, us in kernels[name]))
+    samples |= {name: [timer()] * ROUNDS for name, timer in programs.foreign.items()}
     return {
         "correct": all(error <= case.tolerance for error in errors.values()),
         "error": {name: float(f"{error:.2g}") for name, error in errors.items()},

@@ -107,8 +107,8 @@ class MainLoop:
     With `promote`, each k step starts from zero and is added to the total in ordinary float32. Tensor
     cores truncate as they accumulate, which only results of float32 accuracy can see.
 
-    With `plain_loads`, consumers read the stages into registers. Every thread then releases a stage for
-    itself, and only within its block, so no loader may multicast.
+    With `synchronous`, `multiply` returns only when its products are done, and may read the stage with plain
+    loads. Each thread then releases the stage at once, within its own block, so no loader may multicast.
     """
 
     name: str
@@ -118,14 +118,14 @@ class MainLoop:
     multiply: Multiply
     epilogue: Epilogue
     promote: bool = False
-    plain_loads: bool = False
+    synchronous: bool = False
 
     def run(self) -> Any:
         t = self.tiling
         arrivals = sum(loader.arrivals(t) for loader in self.loaders)
         drained = (
             plgpu.Barrier
-            if self.plain_loads
+            if self.synchronous
             else partial(plgpu.ClusterBarrier, collective_axes=(CLUSTER_AXIS,))
         )
         kernel = target.launch(
@@ -300,8 +300,18 @@ class MainLoop:
             meanwhile(step)
             return acc, slot, ring.after(slot)
 
+        def in_turn(step: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            acc, slot = carry
+            acc = start(slot, acc)
+            plgpu.barrier_arrive(ring.drained.at[slot])
+            meanwhile(step)
+            return acc, ring.after(slot)
+
         if self.promote:
             return _repeat(work.steps, promoted, (self._zeros(), slot))
+        if self.synchronous:
+            acc, slot = _repeat(work.steps, in_turn, (tensor_core.zeros(shape), slot))
+            return tensor_core.settle(acc), slot
         acc, last, slot = _repeat(work.steps, overlapped, (tensor_core.zeros(shape), slot, slot))
         return finish(last, acc), slot
 

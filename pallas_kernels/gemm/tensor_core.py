@@ -100,7 +100,7 @@ def wait(pending: int) -> None:
 
 
 def settle(acc: jax.Array, pending: int = 0) -> jax.Array:
-    """Waits for all groups of products but the last `pending`, and gives the accumulator in `Layout.WGMMA`."""
+    """Waits for all but the last `pending` groups of products, and gives `acc` in `Layout.WGMMA`."""
     if target.current().interpreted:
         return acc
 

@@ -1,0 +1,54 @@
+"""Times PyTorch's int4 product, in a process of its own so that its CUDA libraries do not meet JAX's.
+
+It takes groups of 128 and bfloat16 scales. The figure is the wall time of a replayed CUDA graph.
+"""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+GROUP = 128
+REPLAYS = 50
+
+
+def start(rows: int, k: int, n: int, copies: int) -> Callable[[], float]:
+    """Loads PyTorch now. What it returns gives the µs for one product with each of `copies` weights."""
+    command = [sys.executable, __file__, *map(str, (rows, k, n, copies))]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    assert process.stdout is not None
+    process.stdout.readline()
+    return lambda: float(process.communicate("\n")[0])
+
+
+def main(rows: int, k: int, n: int, copies: int) -> None:
+    import torch  # pyright: ignore[reportMissingImports]
+
+    def weights():
+        codes = torch.randint(256, (n, k // 2), dtype=torch.uint8, device="cuda")
+        return torch._convert_weight_to_int4pack(codes, 8)
+
+    x, scales = (torch.randn(shape).bfloat16().cuda() for shape in ((rows, k), (k // GROUP, n, 2)))
+    every = [weights() for _ in range(copies)]
+
+    def products():
+        return [torch._weight_int4pack_mm(x, w, GROUP, scales) for w in every]
+
+    products()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        products()
+
+    def microseconds() -> float:
+        begun = time.perf_counter()
+        for _ in range(REPLAYS):
+            graph.replay()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - begun) / REPLAYS * 1e6
+
+    print("ready", flush=True)
+    input()  # until the card is free
+    print(min(microseconds() for _ in range(5)))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,137 @@
+"""How quantised weights are stored, and how a warpgroup unpacks them into registers.
+
+A `[k, n]` matrix of integers is cut into 64×64 blocks, `uint16[k / 64, n / 64, bits, 256]`. A code is the
+integer plus `2^(bits - 1)`, and 8-bit codes are two planes of nibbles, the low one first. Within a plane,
+each 16×16 square is an 8×8 matrix of `uint16`, whose four nibbles come from the square's four quarters.
+That is the shape `ldmatrix` moves, so one instruction gives each thread its share of a tensor-core operand,
+without bank conflicts, whichever of k and n is summed over.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.typing import DTypeLike
+from jaxlib.mlir.dialects import arith, llvm
+
+from pallas_kernels import blocks, ptx, target
+from pallas_kernels.blocks import Ref
+
+BLOCK = 64
+_MATRIX_BYTES = 128
+_PLANE_BYTES = 16 * _MATRIX_BYTES
+
+# A block's k and n each split into square, half and element. These are the axes in their stored order:
+# block of k, block of n, square of n, square of k, element of n, element of k, half of k, half of n.
+_STORED_ORDER = (0, 4, 5, 1, 7, 3, 2, 6)
+
+
+def _shifts() -> np.ndarray:
+    return np.arange(0, 16, 4, dtype=np.uint16)
+
+
+def _split(x: jax.Array, axis: int, *sizes: int) -> jax.Array:
+    """JAX follows a sharding through a reshape only if that splits, or joins, one axis."""
+    return x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
+
+
+def pack(integers: jax.Array, bits: int) -> jax.Array:
+    """The stored form of signed `[k, n]` integers, with both sides multiples of `BLOCK`."""
+    codes = (integers.astype(jnp.int16) + (1 << bits - 1)).astype(jnp.uint16)
+    for axis in 1, 0:
+        codes = _split(codes, axis, codes.shape[axis] // BLOCK, 4, 2, 8)
+    codes = lax.collapse(lax.collapse(codes.transpose(_STORED_ORDER), 6, 8), 3, 6)
+    planes = jnp.concatenate([codes >> shift & 15 for shift in range(0, bits, 4)], axis=2)
+    return (planes << _shifts().reshape(1, 1, 1, 1, 4)).sum(-1, dtype=jnp.uint16)
+
+
+def unpack(stored: jax.Array) -> jax.Array:
+    """The `int8[k, n]` that `pack` was given."""
+    bits = stored.shape[2]
+    nibbles = jnp.stack([stored >> shift & 15 for shift in _shifts()], axis=-1).astype(jnp.int16)
+    integers = sum((nibbles[:, :, at : at + 4] << at for at in range(0, bits, 4)), -(1 << bits - 1))
+    integers = _split(_split(jnp.asarray(integers, jnp.int8), 4, 2, 2), 3, 4, 8, 8)
+    return lax.collapse(lax.collapse(integers.transpose(np.argsort(_STORED_ORDER)), 4, 8), 0, 4)
+
+
+def _load_matrices(address: ir.Value, *, transposed: bool) -> list[ir.Value]:
+    i32 = ir.IntegerType.get_signless(32)
+    loaded = llvm.inline_asm(
+        llvm.StructType.get_literal([i32] * 4),
+        [address],
+        f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$0, $1, $2, $3}}, [$4];",
+        "=r,=r,=r,=r,r",
+        has_side_effects=True,
+    )
+    return [llvm.extractvalue(i32, loaded, [i]) for i in range(4)]
+
+
+def _to_floats(words: list[ir.Value], nibble: int, dtype: DTypeLike) -> ir.Value:
+    """Two integers as packed floats, from one nibble of each half of each plane's word.
+
+    A nibble ORed into the mantissa of a power of two, whose last place is worth 1 (or 16, for the high
+    plane), is that power plus its value. Subtracting the powers and the codes' offset is then exact.
+    """
+    i32, kind = ir.IntegerType.get_signless(32), "bf16x2" if dtype == jnp.bfloat16 else "f16x2"
+
+    def instruction(text: str, *operands: ir.Value) -> ir.Value:
+        return llvm.inline_asm(i32, list(operands), text, "=r" + ",r" * len(operands))
+
+    def twice(value: int) -> ir.Value:
+        return mgpu.c(int(np.full(2, value, dtype).view(np.int32)[0]), i32)
+
+    powers = [16**plane << jnp.finfo(dtype).nmant for plane in range(len(words))]
+    total = twice(-sum(powers) - 16 ** len(words) // 2)
+    for word, power in reversed(list(zip(words, powers, strict=True))):
+        shifted = arith.shrui(word, mgpu.c(4 * nibble, i32))
+        term = instruction("lop3.b32 $0, $1, 0x000f000f, $2, 0xea;", shifted, twice(power))  # a & b | c
+        total = instruction(f"add.rn.{kind} $0, $1, $2;", term, total)
+    return total
+
+
+def operand(blocks_smem: Ref, dtype: DTypeLike, *, transposed: bool) -> jax.Array:
+    """A row of blocks `[1, count, ·, ·]` as `[n, k]`, or if `transposed` a column of them as `[k, n]`.
+
+    The integers come as bfloat16 or float16 in `Layout.WGMMA`.
+    """
+    if target.current().interpreted:
+        integers = unpack(blocks_smem[...]).astype(dtype)
+        return integers if transposed else integers.T
+
+    axis, planes = 0 if transposed else 1, blocks_smem.shape[2] // 4
+    shape = (blocks_smem.shape[axis] * BLOCK, BLOCK)
+
+    @blocks.inline(
+        arg_types=(ptx.read_only(),), return_type=plgpu.ShapeDtypeStruct(shape, dtype, plgpu.Layout.WGMMA)
+    )
+    def read(_: Any, memref: ir.Value) -> mgpu.FragmentedArray:
+        i32, layout = ir.IntegerType.get_signless(32), mgpu.WGMMA_LAYOUT
+        block_bytes = 2 * ir.MemRefType(memref.type).get_strides_and_offset()[0][axis]
+
+        # A warp takes one square of each of the operand's 16 columns. Each lane points to one matrix's row.
+        address, thread = llvm.ptrtoint(i32, mgpu.utils.memref_ptr(memref)), mgpu.utils.thread_idx()
+        by_square, by_warp = (4, 1) if transposed else (1, 4)
+        for low, mask, size in (0, 7, 16), (3, 3, by_square * _MATRIX_BYTES), (5, 3, by_warp * _MATRIX_BYTES):
+            field = arith.andi(arith.shrui(thread, mgpu.c(low, i32)), mgpu.c(mask, i32))
+            address = arith.addi(address, arith.muli(field, mgpu.c(size, i32)))
+
+        def load(block: int, plane: int) -> list[ir.Value]:
+            offset = mgpu.c(block * block_bytes + plane * _PLANE_BYTES, i32)
+            return _load_matrices(arith.addi(address, offset), transposed=transposed)
+
+        words = [[load(block, plane) for plane in range(planes)] for block in range(shape[0] // BLOCK)]
+        registers = np.empty(layout.registers_shape(shape), object)
+        pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
+        for register in np.ndindex(registers.shape):
+            row, column = layout.tiling.untile_indices(register)
+            k_half, n_half = (i // 8 % 2 for i in ((row, column) if transposed else (column, row)))
+            square = [plane[column // 16] for plane in words[row // BLOCK]]
+            registers[register] = mgpu.utils.bitcast(_to_floats(square, 2 * k_half + n_half, dtype), pair)
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+    return read(blocks_smem)

@@ -1,0 +1,283 @@
+"""Products with int4 or int8 weights on the main loop, in either orientation.
+
+Codes, scales and activations all come by TMA. Each consumer unpacks its codes straight into the registers
+that tensor cores take their first operand from, so the product is formed transposed. With few rows it is
+bound by the codes' bytes, and with many by the tensor cores.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels import target
+from pallas_kernels.blocks import Ref
+from pallas_kernels.gemm import codes, parts, quantized_planning, tensor_core
+from pallas_kernels.gemm.codes import BLOCK
+from pallas_kernels.gemm.dense import Accuracy
+from pallas_kernels.gemm.mainloop import MainLoop, Work
+from pallas_kernels.gemm.quantized_planning import FEW_ROWS, Plan, Shape
+from pallas_kernels.gemm.tensor_core import Tile
+from pallas_kernels.gemm.tiling import Tiling
+from pallas_kernels.gemm.transposed_store import TransposedStore
+
+SMALLEST_GROUP = 16
+
+
+class Weights(NamedTuple):
+    """`[k, n]` as `codes.pack` stores it, and float32 scales `[groups, n]`, each for `group` of k or all."""
+
+    codes: jax.Array
+    scales: jax.Array
+    group: int | None
+
+    def in_powers_of_two(self) -> "Weights":
+        """The same weights in groups that no tile straddles."""
+        if self.group is None:
+            return self
+        span = self.group & -self.group
+        return Weights(self.codes, jnp.repeat(self.scales, self.group // span, axis=0), span)
+
+    def group_of(self, block: Any) -> Any:
+        """The group in which a block of k starts."""
+        if self.group is None:
+            return 0
+        return block * max(BLOCK // self.group, 1) >> max(self.group // BLOCK, 1).bit_length() - 1
+
+    def groups_in(self, blocks: int) -> int:
+        return pl.cdiv(blocks * BLOCK, self.group or blocks * BLOCK)
+
+
+@dataclasses.dataclass(frozen=True)
+class _BoxLoader:
+    """Copies a box of an array, whose corner is `corner(tile, step)` along the first two axes."""
+
+    arrays: jax.Array
+    box: tuple[int, int]
+    corner: Callable[[jax.Array, jax.Array], tuple[Any, Any]]
+
+    def stage_type(self, tiling: Tiling) -> Any:
+        return plgpu.SMEM((tiling.stages, *self.box, *self.arrays.shape[2:]), self.arrays.dtype)
+
+    def arrivals(self, tiling: Tiling) -> int:
+        return 1
+
+    def fetch(self, gmem: Ref, tiling: Tiling, work: Work, step: jax.Array) -> Callable[[Ref, Ref], None]:
+        window = gmem.at[tuple(map(pl.ds, self.corner(work.m, step), self.box))]
+        return lambda stage, barrier: plgpu.copy_gmem_to_smem(window, stage, barrier)
+
+
+@dataclasses.dataclass(frozen=True)
+class _RowsLoader:
+    """Copies `depth` panels of each part `[rows, panels, 64]` of the activations.
+
+    One copy brings them all by swapping the first two axes, which the interpreter's TMA cannot do.
+    """
+
+    arrays: Sequence[jax.Array]
+    depth: int
+
+    def stage_type(self, tiling: Tiling) -> Any:
+        shape = (tiling.stages, len(self.arrays), self.depth, tiling.n, BLOCK)
+        return plgpu.SMEM(shape, self.arrays[0].dtype, transforms=tensor_core.SWIZZLED)
+
+    def arrivals(self, tiling: Tiling) -> int:
+        return len(self.arrays) * (self.depth if target.current().interpreted else 1)
+
+    def fetch(self, gmem: Any, tiling: Tiling, work: Work, step: jax.Array) -> Callable[[Ref, Ref], None]:
+        rows, first = pl.ds(work.n * tiling.n, tiling.n), step * self.depth
+
+        def fill(stage: Ref, barrier: Ref) -> None:
+            for part, part_gmem in enumerate(gmem):
+                if target.current().interpreted:
+                    for i in range(self.depth):
+                        window = part_gmem.at[rows, pl.ds((first + i) * BLOCK, BLOCK)]
+                        plgpu.copy_gmem_to_smem(window, stage.at[part, i], barrier)
+                else:
+                    window = part_gmem.at[rows, pl.ds(first, self.depth)]
+                    plgpu.copy_gmem_to_smem(window, stage.at[part].transpose((1, 0, 2)), barrier)
+
+        return fill
+
+
+@dataclasses.dataclass(frozen=True)
+class _Share:
+    """One consumer's view of one stage."""
+
+    product: "Product"
+    plan: Plan
+    stages: Sequence[Ref]
+    member: jax.Array
+
+    def _corner(self, panel: int) -> tuple[Any, Any]:
+        """The stage's first block of outputs, and block of inputs, that this consumer takes for `panel`."""
+        team, way = self.plan.place(self.member)
+        return team * self.plan.blocks, way * self.plan.panels + panel
+
+    def integers(self, panel: int) -> jax.Array:
+        output, block = self._corner(panel)
+        window = self.product.oriented(pl.ds(block, 1), pl.ds(output, self.plan.blocks))
+        return codes.operand(
+            self.stages[0].at[window], self.product.element, transposed=self.product.transposed
+        )
+
+    def scales(self, panel: int, columns: int) -> jax.Array:
+        """Those of `integers(panel)`, as `[outputs, columns]`."""
+        weights, (output, block) = self.product.weights, self._corner(panel)
+        shape, n_axis = (self.plan.blocks * BLOCK, columns), int(self.product.transposed)
+        (k, k_blocks), (n, _) = self.product.oriented((block, 1), (output, self.plan.blocks))
+
+        def of_group(i: int) -> jax.Array:
+            line = self.stages[2].at[weights.group_of(k) + i, pl.ds(n * BLOCK, shape[n_axis])]
+            values = plgpu.load(line, layout=plgpu.Layout.WGMMA.reduce(1 - n_axis), optimized=False)
+            return lax.broadcast_in_dim(values, shape, (n_axis,))
+
+        scales, count = of_group(0), weights.groups_in(k_blocks)
+        for i in range(1, count):
+            along_k = plgpu.broadcasted_iota(jnp.int32, shape, 1 - n_axis, layout=plgpu.Layout.WGMMA)
+            scales = jnp.where(along_k >= i * k_blocks * BLOCK // count, of_group(i), scales)
+        return scales
+
+    def rows(self, panel: int, part: int) -> Tile:
+        return Tile(self.stages[1].at[part, pl.ds(self._corner(panel)[1], 1)], k_minor=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """`x @ weights`, or `x @ weights.T` if `transposed`, cut to its first `outputs` columns."""
+
+    x: jax.Array
+    weights: Weights
+    outputs: int
+    transposed: bool
+    out_dtype: DTypeLike
+    accuracy: Accuracy = Accuracy.FLOAT32
+
+    def oriented[T](self, along_inputs: T, along_outputs: T) -> tuple[T, T]:
+        """The pair in the order k, n."""
+        return (along_outputs, along_inputs) if self.transposed else (along_inputs, along_outputs)
+
+    @property
+    def _most_parts(self) -> int:
+        """The bfloat16 parts of a float32 that the result can show."""
+        if self.x.dtype == self.out_dtype != jnp.float32:
+            return 1
+        asked = {Accuracy.BF16: 1, Accuracy.BF16_X3: 2, Accuracy.TF32: 2}.get(self.accuracy, 3)
+        return min(asked, 3 if self.out_dtype == jnp.float32 else 2)
+
+    @property
+    def element(self) -> DTypeLike:
+        return jnp.float16 if self.x.dtype == self.out_dtype == jnp.float16 else jnp.bfloat16
+
+    @property
+    def _x_parts(self) -> int:
+        return min(parts.EXACT[self.x.dtype.name], self._most_parts)
+
+    @property
+    def _scales_factor_out(self) -> bool:
+        """Whether each output has one scale for a whole panel."""
+        return not self.transposed and self.weights.groups_in(1) == 1
+
+    @property
+    def _terms(self) -> list[tuple[int, int]]:
+        return parts.terms(1 if self._scales_factor_out else self._most_parts, self._x_parts)
+
+    @property
+    def shape(self) -> Shape:
+        inputs, outputs = self.oriented(*self.weights.codes.shape[:2])
+        bits, exact = self.weights.codes.shape[2], self._most_parts > 1
+        return Shape(
+            len(self.x), inputs, outputs, bits, self._x_parts, len(self._terms), exact, self.transposed
+        )
+
+    def _scale_sums(self, acc: jax.Array, share: _Share) -> jax.Array:
+        """Multiplies by the integers and scales each group's sum: exact, and cheap for few rows."""
+        panels, shape = share.plan.panels, (len(acc), acc.shape[1])
+        length = panels // self.weights.groups_in(panels)
+        total, group, scales = tensor_core.settle(acc), tensor_core.zeros(shape), share.scales(0, shape[1])
+        for panel in range(panels):
+            starts_group, last = panel > 0 and panel % length == 0, (group, scales)
+            if starts_group:
+                group, scales = tensor_core.zeros(shape), share.scales(panel, shape[1])
+            integers = share.integers(panel)
+            group = tensor_core.multiply(group, *((integers, share.rows(panel, j)) for _, j in self._terms))
+            if starts_group:
+                total += tensor_core.settle(last[0], pending=1) * last[1]
+        return plgpu.layout_cast(total + tensor_core.settle(group) * scales, tensor_core.IN_FLIGHT)
+
+    def _scale_weights(self, acc: jax.Array, share: _Share) -> jax.Array:
+        """Multiplies by the scaled weights, which costs the same however many rows there are."""
+        for panel in range(share.plan.panels):
+            pieces = self._scaled(share.integers(panel), share.scales(panel, BLOCK))
+            acc = tensor_core.multiply(acc, *((pieces[i], share.rows(panel, j)) for i, j in self._terms))
+        # Were register operands left in flight between steps, ptxas 13 would read the last sums too early.
+        tensor_core.wait(0)
+        return acc
+
+    def _scaled(self, integers: jax.Array, scales: jax.Array) -> list[jax.Array]:
+        """The weights' parts."""
+        if self._most_parts > 1 or self.element == jnp.float16:
+            return self._split(integers.astype(jnp.float32) * scales, self._most_parts)
+        # A packed multiply and a fused multiply-add do the same in half the instructions.
+        high = scales.astype(jnp.bfloat16)
+        return [integers * high + integers * (scales - high.astype(jnp.float32)).astype(jnp.bfloat16)]
+
+    def _split(self, x: jax.Array, count: int) -> list[jax.Array]:
+        return parts.bfloat16_parts(x, count) if count > 1 else [x.astype(self.element)]
+
+    def _loaders(self, plan: Plan) -> tuple[_BoxLoader, _RowsLoader, _BoxLoader]:
+        weights, (down, across) = self.weights, self.oriented(plan.depth, plan.width)
+
+        def corner(tile: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return self.oriented(step * plan.depth, tile * plan.width)
+
+        def scales_corner(tile: jax.Array, step: jax.Array) -> tuple[Any, Any]:
+            k, n = corner(tile, step)
+            return weights.group_of(k), n * BLOCK
+
+        x = jnp.pad(self.x, [(0, 0), (0, -self.x.shape[1] % BLOCK)])
+        if not target.current().interpreted:
+            x = x.reshape(len(x), -1, BLOCK)
+        return (
+            _BoxLoader(weights.codes, (down, across), corner),
+            _RowsLoader(self._split(x, self._x_parts), plan.depth),
+            _BoxLoader(weights.scales, (weights.groups_in(down), across * BLOCK), scales_corner),
+        )
+
+    def run(self, plan: Plan) -> jax.Array:
+        shape, loaders = self.shape, self._loaders(plan)
+        by_sums = self._scales_factor_out and (shape.exact or plan.rows <= FEW_ROWS)
+        method, promote = self._scale_sums if by_sums else self._scale_weights, shape.exact and not by_sums
+
+        def multiply(acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
+            return method(acc, _Share(self, plan, stages, member))
+
+        # The interpreter cannot write to another block's shared memory, so there XLA adds the splits.
+        tiling = plan.tiling(shape, 4 * math.prod(loaders[2].box), joined=not target.current().interpreted)
+        store = TransposedStore((shape.rows, self.outputs), self.out_dtype, plan, tiling)
+        name = f"gemm_int{shape.bits}_x{shape.terms}_{plan.rows}x{plan.width * BLOCK}"
+        loop = MainLoop(
+            name, plan.problem(shape), tiling, loaders, multiply, store, promote, synchronous=True
+        )
+        return store.total(loop.run())
+
+
+def matmul(
+    x: jax.Array,
+    weights: Weights,
+    outputs: int,
+    *,
+    transposed: bool,
+    out_dtype: DTypeLike,
+    accuracy: Accuracy,
+) -> jax.Array:
+    """`[rows, outputs]` from 16- or 32-bit `x`. Groups must be multiples of `SMALLEST_GROUP`."""
+    product = Product(x, weights.in_powers_of_two(), outputs, transposed, out_dtype, accuracy)
+    return product.run(quantized_planning.choose(product.shape, target.current().cores))

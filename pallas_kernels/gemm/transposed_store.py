@@ -1,0 +1,157 @@
+"""The epilogue of a product that is computed transposed, and whose sum may be shared out.
+
+Consumers that took different inputs add their sums through shared memory, and the blocks of a cluster
+through the first one's. Both happen in a fixed order. The total is then stored with its axes swapped.
+"""
+
+import dataclasses
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels import blocks, target
+from pallas_kernels.blocks import Ref
+from pallas_kernels.gemm import epilogue, tensor_core
+from pallas_kernels.gemm.codes import BLOCK
+from pallas_kernels.gemm.mainloop import CLUSTER_AXIS, Work
+from pallas_kernels.gemm.quantized_planning import Plan
+from pallas_kernels.gemm.tiling import OUT_ROWS, Problem, Tiling
+
+# Where the elements of an accumulator are, once its two axes have swapped names.
+_SWAPPED = plgpu.Layout.TILED(plgpu.Tiling(((8, 64), (8, 16), (2, 8), (1,))), (-6,), (-2, -5), -1)
+_SUM_TILES = (plgpu.TilingTransform((8, 8)), plgpu.SwizzleTransform(32))
+
+
+def _transposed(acc: jax.Array) -> jax.Array:
+    """`acc.T` in the layout `_SWAPPED`. Nothing moves."""
+    if target.current().interpreted:
+        return acc.T
+    shape = acc.shape[::-1]
+
+    @blocks.inline(
+        arg_types=(tensor_core.IN_FLIGHT,), return_type=plgpu.ShapeDtypeStruct(shape, acc.dtype, _SWAPPED)
+    )
+    def rename(_: Any, value: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        source, layout = tensor_core.IN_FLIGHT.to_mgpu(), _SWAPPED.to_mgpu()
+        registers = np.empty(layout.registers_shape(shape), object)
+        for i in np.ndindex(registers.shape):
+            registers[i] = value.registers[source.tiling.tile_indices(layout.tiling.untile_indices(i)[::-1])]
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+    return rename(plgpu.layout_cast(acc, tensor_core.IN_FLIGHT))
+
+
+def _add(total: jax.Array, sums_smem: Ref, first: jax.Array, count: int) -> jax.Array:
+    for i in range(count):
+        total += plgpu.load(sums_smem.at[first + i], layout=plgpu.Layout.WGMMA, optimized=False)
+    return total
+
+
+def _meet(barrier: Ref) -> None:
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)
+
+
+class _Scratch(NamedTuple):
+    panels: Any = None  # on their way to TMA
+    consumers: Any = None  # their sums, and the barriers for when those are written and read
+    cluster: Any = None  # the other blocks' sums, and the barrier for their arrival
+
+
+@dataclasses.dataclass(frozen=True)
+class TransposedStore:
+    """Writes `[1, *shape]` in `dtype`, or if the splits are not joined, each one's sum in float32."""
+
+    shape: tuple[int, int]
+    dtype: DTypeLike
+    plan: Plan
+    tiling: Tiling
+    arrays: None = None
+
+    @property
+    def _copies(self) -> int:
+        return 1 if self.tiling.joined else self.tiling.splits
+
+    @property
+    def _staged(self) -> bool:
+        """Narrow tiles are not worth it, and a warp's float32 results fill whole sectors as they are."""
+        return self.plan.rows >= OUT_ROWS and jnp.dtype(self.dtype).itemsize == 2 and self._copies == 1
+
+    def out_type(self, problem: Problem) -> jax.ShapeDtypeStruct:
+        dtype = self.dtype if self._copies == 1 else jnp.float32
+        return jax.ShapeDtypeStruct((self._copies, *self.shape), dtype)
+
+    def scratch_type(self) -> _Scratch:
+        t, teams = self.tiling, self.plan.teams
+
+        def sums(count: int, barrier: plgpu.Barrier) -> Any:
+            return plgpu.SMEM((count, *t.accumulator), jnp.float32, transforms=_SUM_TILES), barrier
+
+        panels = plgpu.SMEM(
+            (teams, t.out_slots, OUT_ROWS, BLOCK), self.dtype, transforms=tensor_core.SWIZZLED
+        )
+        met, senders = plgpu.Barrier(num_arrivals=t.consumers, num_barriers=2), (t.splits - 1) * teams
+        return _Scratch(
+            panels if self._staged else None,
+            sums(t.consumers - teams, met) if self.plan.ways > 1 else None,
+            sums(senders, plgpu.Barrier(num_arrivals=senders)) if t.joined else None,
+        )
+
+    def pieces(self, gmem: Any, acc: jax.Array, work: Work, member: jax.Array) -> list[jax.Array]:
+        return [acc]
+
+    def store(
+        self, out_gmem: Ref, smem: _Scratch, work: Work, member: jax.Array, i: int, piece: jax.Array
+    ) -> None:
+        (team, way), others = self.plan.place(member), self.plan.ways - 1
+        if not others:
+            return self._join(out_gmem, smem, work, team, piece)
+        sums_smem, met = smem.consumers
+        first = team * others
+        pl.when(way > 0)(lambda: sums_smem.__setitem__(first + way - 1, piece))
+        _meet(met.at[0])
+        pl.when(way == 0)(
+            lambda: self._join(out_gmem, smem, work, team, _add(piece, sums_smem, first, others))
+        )
+        return _meet(met.at[1])  # The next tile's sums may not overwrite these before they are read.
+
+    def _join(self, out_gmem: Ref, smem: _Scratch, work: Work, team: jax.Array, total: jax.Array) -> None:
+        if not self.tiling.joined:
+            return self._write(out_gmem, smem, work, team, total)
+        (sums_smem, arrived), others = smem.cluster, self.tiling.splits - 1
+        first = team * others
+
+        def send() -> None:
+            slot, leader = sums_smem.at[first + work.split - 1], jnp.int32(0)
+            plgpu.async_store_smem(
+                total, slot, arrived, cluster_idx=leader, cluster_dim=CLUSTER_AXIS, optimized=False
+            )
+
+        def receive() -> None:
+            plgpu.barrier_wait(arrived)
+            self._write(out_gmem, smem, work, team, _add(total, sums_smem, first, others))
+
+        return lax.cond(work.split > 0, send, receive)
+
+    def _write(self, out_gmem: Ref, smem: _Scratch, work: Work, team: jax.Array, total: jax.Array) -> None:
+        matrix, column = work.split * (self._copies > 1), work.m * self.plan.teams + team
+        if not self._staged:
+            block = _transposed(total).astype(out_gmem.dtype)
+            blocks.store(out_gmem.at[matrix], (work.n, column), block, _SWAPPED)
+            return
+        down, across = self.plan.rows // OUT_ROWS, self.plan.blocks
+        for number, (i, j) in enumerate(itertools.product(range(down), range(across))):
+            panel = _transposed(total[j * BLOCK : (j + 1) * BLOCK, i * OUT_ROWS : (i + 1) * OUT_ROWS])
+            at = (work.n * down + i, column * across + j)
+            epilogue.store_panel(out_gmem, smem.panels.at[team], matrix, at, number, panel.astype(self.dtype))
+
+    def total(self, out: jax.Array) -> jax.Array:
+        return sum(out[1:], out[0]).astype(self.dtype)

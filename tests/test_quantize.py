@@ -1,0 +1,94 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import xtrain_jax as xt
+
+
+def normal(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+def squared_errors(w, rounded, group):
+    return np.square(np.float64(rounded) - w).reshape(-1, group, w.shape[1]).sum(1)
+
+
+@pytest.mark.parametrize(("bits", "group", "gain"), [(4, 64, 0.8), (4, None, 0.6), (8, 64, 0.92)])
+def test_scales_beat_the_largest_magnitude_and_come_near_the_best(bits, group, gain):
+    w, top = normal(1024, 8), 2 ** (bits - 1)
+    size = group or len(w)
+    largest = abs(w).reshape(-1, size, 8).max(1).repeat(size, 0)
+
+    def errors_with(scales):
+        return squared_errors(w, np.clip(np.rint(w / scales), -top, top - 1) * scales, size)
+
+    ours = squared_errors(w, xt.quantize(w, bits=bits, group_size=group).dequantize(), size)
+    naive = errors_with(largest / (top - 1))
+    reaches = np.linspace(top - 1, 2.5 * top, 300)
+    best = np.min([errors_with(sign * largest / reach) for reach in reaches for sign in (1, -1)], axis=0)
+    assert (ours <= naive * 1.001).all()
+    assert ours.sum() < gain * naive.sum()
+    assert ours.sum() < 1.1 * best.sum()
+
+
+@pytest.mark.parametrize(("bits", "k", "group"), [(4, 131, 64), (8, 67, 20), (4, 1, None)])
+def test_weights_on_the_grid_survive(bits, k, group):
+    random, top = np.random.default_rng(0), 2 ** (bits - 1)
+    integers = random.integers(-top, top, (k, 70))
+    integers[:: group or k] = -top
+    w = np.float32(integers * random.uniform(-2, 2, (k, 70))[np.arange(k) // (group or k)])
+    quantized = xt.quantize(w, bits=bits, group_size=group)
+    assert (quantized.shape, quantized.bits) == (w.shape, bits)
+    np.testing.assert_allclose(quantized.dequantize(), w, rtol=1e-6)
+
+
+def test_zeros_extremes_and_nan_keep_to_their_own_groups():
+    w = normal(128, 4) * np.float32([[0, 1e-30, 1e30, 1]])
+    w[3, 3], w[3, 2] = np.nan, np.inf
+    got = np.array(xt.quantize(w).dequantize())
+    assert np.isnan(got[:64, 2:]).all()
+    got[:64, 2:] = w[:64, 2:] = 0
+    assert (abs(got - w) <= 0.25 * abs(w).max(0)).all()
+
+
+@pytest.mark.parametrize("k", [6, 129])
+def test_from_packed_reads_low_nibbles_first_and_ignores_a_spare_one(k):
+    codes = np.random.default_rng(0).integers(0, 256, (5, (k + 1) // 2), np.uint8)
+    scales = normal(5)
+    want = [[((int(codes[j, i // 2]) >> i % 2 * 4) % 16 - 8) * scales[j] for j in range(5)] for i in range(k)]
+    np.testing.assert_array_equal(
+        xt.QuantizedArray.from_packed(codes, scales, in_features=k).dequantize(), want
+    )
+
+
+def test_storage_is_the_codes_and_a_float_for_each_group():
+    w = jax.eval_shape(xt.quantize, jax.ShapeDtypeStruct((4096, 1024), jnp.bfloat16))
+    assert 8 * w.nbytes / (4096 * 1024) == 4.5
+    assert len(jax.tree.leaves(w)) == 2
+
+
+def test_vmap_quantises_a_stack():
+    w = normal(2, 70, 3)
+    stack = jax.vmap(xt.quantize)(w)
+    assert stack.shape == w.shape
+    np.testing.assert_allclose(stack.dequantize()[1], xt.quantize(w[1]).dequantize(), rtol=1e-6)
+
+
+BYTES = np.zeros((3, 2), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: xt.quantize(normal(2, 2, 2)), r"float32\[2, 2, 2\].*vmap"),
+        (lambda: xt.quantize(BYTES), "floats.*uint8"),
+        (lambda: xt.quantize(normal(2, 2), bits=3), "bits.*got 3"),
+        (lambda: xt.quantize(normal(2, 2), group_size=0), "group_size.*got 0"),
+        (lambda: xt.QuantizedArray.from_packed(BYTES, normal(3), in_features=5), r"\[n, 3\].*uint8\[3, 2\]"),
+        (lambda: xt.QuantizedArray.from_packed(BYTES, normal(2), in_features=4), r"\(3,\).*\(2,\)"),
+    ],
+)
+def test_errors_say_what_was_received(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
