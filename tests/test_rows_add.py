@@ -236,6 +236,29 @@ def test_sharded_arguments_are_gathered_only_if_they_clash(kind, table, ids, gat
     assert_close(gradient, added(np.zeros(x.shape), rows, values))
 
 
+def test_a_few_ids_move_rather_than_the_table_that_they_clash_with():
+    table, ids, _ = problem(64, 6, 4)
+    shardings = [jax.NamedSharding(cpu_mesh("Explicit"), P("data"))] * 2
+    with xt.implementation("xla"):
+        args = jax.device_put([table, ids], shardings)
+        compiled = xt.embed.lower(*args).compile()
+    assert "f32[64,4]" not in compiled.as_text()
+    found = compiled(*args)
+    assert found.sharding.spec == P("data", None)
+    assert_same(found, looked_up(table, ids))
+
+
+def test_the_devices_parts_of_a_bfloat16_gradient_are_summed_in_float32():
+    def gradient(table, ids, cotangent):
+        return jax.vjp(lambda table: xt.embed(table, ids), table)[1](cotangent)[0]
+
+    args = np.zeros(3, jnp.bfloat16), np.zeros(4, np.int32), np.array([256, 1, -256, 0], jnp.bfloat16)
+    with xt.implementation("xla"):
+        got, gathered = run_sharded(gradient, cpu_mesh("Explicit"), args, (P(), P("data"), P("data")))
+    assert not gathered
+    assert_same(got, np.array([1.0, 0.0, 0.0]))
+
+
 def test_a_sharded_batch_of_tables_is_not_gathered():
     x, rows, values = problem(5, (2, 6), 3)
     args = np.stack([x, -x]), rows, values

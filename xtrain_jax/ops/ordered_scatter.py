@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.rows_add.indexed import resolve
+from xtrain_jax.ops.split_table import mesh_of
 
 
 def add_rows(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
@@ -22,13 +23,8 @@ def add_rows(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     return lax.platform_dependent(x, rows, values, cpu=serial, default=add_sorted)
 
 
-def _mesh(*arrays: jax.Array) -> jax.sharding.AbstractMesh:
-    meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays))
-    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
-
-
 def _auto_axes(*arrays: jax.Array) -> tuple[str, ...]:
-    mesh = _mesh(*arrays)
+    mesh = mesh_of(arrays)
     return tuple(axis for axis in mesh.auto_axes if mesh.shape[axis] > 1)
 
 
@@ -63,7 +59,7 @@ def add_by_device(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array
 
     How the arguments are split cannot be seen there, so each device takes an equal share of the values.
     """
-    mesh, axes = _mesh(x, rows, values), _auto_axes(x, rows, values)
+    mesh, axes = mesh_of((x, rows, values)), _auto_axes(x, rows, values)
     spare = -len(rows) % math.prod(mesh.shape[axis] for axis in axes)
     rows = jnp.pad(rows, (0, spare), constant_values=len(x))
     values = jnp.pad(values, [(0, spare)] + [(0, 0)] * (values.ndim - 1))

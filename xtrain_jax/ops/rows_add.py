@@ -1,9 +1,9 @@
 """`embed` reads rows of a table and `rows_add` adds to them. Each is the other's gradient."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,12 @@ from pallas_kernels.rows_add import add as add_kernel
 from pallas_kernels.rows_add import embed as embed_kernel
 from pallas_kernels.rows_add.indexed import resolve
 from pallas_kernels.target import Target
-from xtrain_jax.ops import ordered_scatter
-from xtrain_jax.ops.op import Apply, Arrays, Axes, Signature
+from xtrain_jax.ops import ordered_scatter, split_table
+from xtrain_jax.ops.op import Apply, Arrays, Signature
 from xtrain_jax.ops.rowwise import FLOATS, RowOp, float_dtype
 from xtrain_jax.ops.rules import apply
 from xtrain_jax.ops.sharding import on_shards
+from xtrain_jax.ops.split_table import axis_names, spec
 
 MOST_ROWS = 2**30  # The kernels count rows in 32 bits. Their offsets have 64.
 
@@ -32,11 +33,6 @@ class _Indexed(RowOp):
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
         counts = (a.shape[0] if a.dtype in FLOATS else a.size for a in avals[:2])
         return "it takes at most 2^30 rows" if max(counts) > MOST_ROWS else super().obstacle(target, *avals)
-
-
-def _names(table: jax.Array | ShapedArray, ids: jax.Array | ShapedArray) -> tuple[Axes, Axes]:
-    """Names for the axes of `ids`, and for those of one row."""
-    return tuple(f"id{i}" for i in range(ids.ndim)), tuple(f"column{i}" for i in range(1, table.ndim))
 
 
 def _on_batch(function: Callable[..., Arrays], args: Arrays, mapped: Sequence[bool], rank: int) -> Arrays:
@@ -80,7 +76,7 @@ class Embed(_Indexed):
         return (rows.reshape(ids.shape + table.shape[1:]),)
 
     def signature(self, ids: ShapedArray, table: ShapedArray) -> Signature:
-        lead, row = _names(table, ids)
+        lead, row = axis_names(table, ids)
         return Signature([lead, (None, *row)], [(*lead, *row)])
 
     def backward(
@@ -116,18 +112,16 @@ class RowsAdd(_Indexed):
         return (flat.reshape(x.shape),)
 
     def signature(self, x: ShapedArray, rows: ShapedArray, values: ShapedArray) -> Signature:
-        whole, (_, row) = (None,) * rows.ndim, _names(x, rows)
+        whole, (_, row) = (None,) * rows.ndim, axis_names(x, rows)
         return Signature([(None, *row), whole, (*whole, *row)], [(None, *row)])
 
     def backward(
         self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[jax.Array | None]:
         (_, rows, values), (dx,) = args, cotangents
-        return (
-            dx,
-            None,
-            apply(Embed(nan_outside=False), rows, dx)[0].astype(values.dtype) if wanted[2] else None,
-        )
+        if not wanted[2]:
+            return dx, None, None
+        return dx, None, apply(Embed(nan_outside=False), rows, dx)[0].astype(values.dtype)
 
     def fold(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays:
         def add(xs: jax.Array, rows: jax.Array, values: jax.Array) -> Arrays:
@@ -136,60 +130,24 @@ class RowsAdd(_Indexed):
         return _on_batch(add, args, mapped, args[0].ndim + (not mapped[0]))
 
 
-def _spec(x: jax.Array) -> tuple:
-    return tuple(jax.typeof(x).sharding.spec)
+def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+    if split_table.stays_split(table, ids):
+        return split_table.embed(functools.partial(apply, Embed(nan_outside=False)), table, ids)
+    return apply(Embed(nan_outside=True), ids, table)[0]
 
 
-def _apart(split: Any, array: jax.Array) -> Any:
-    """The mesh axes in `split`, an entry of a spec, or None if `array` is split over one of them."""
-    return split if set(jax.tree.leaves(split)).isdisjoint(jax.tree.leaves(_spec(array))) else None
+_look_up_with_wide_gradient = jax.custom_jvp(_look_up)
 
 
-def _row_numbers(table: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """Split like `table`, so that on each device it tells which rows are there."""
-    sharding = jax.typeof(table).sharding.update(spec=jax.P(_spec(table)[0]))
-    return lax.broadcasted_iota(dtype, table.shape[:1], 0, out_sharding=sharding)
+@_look_up_with_wide_gradient.defjvp
+def _differentiate_in_float32(primals: Arrays, tangents: Arrays) -> Arrays:
+    """Keeps each device's part of a 16-bit table's gradient in float32 until the parts have been summed."""
+    table, ids = primals
 
+    def widened(table: jax.Array) -> jax.Array:
+        return _look_up(table.astype(jnp.float32), ids).astype(table.dtype)
 
-def _in_shard(rows: jax.Array, held: jax.Array) -> jax.Array:
-    """Resolved `rows` as rows of the shard that has those numbered `held`. The others are out of range."""
-    return jnp.where(rows < held[0], len(held), rows - held[0])
-
-
-def _embed_from_shards(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """Each device looks up the rows that it holds, and the results are summed."""
-    lead, row = _names(table, ids)
-    signature = Signature([lead, ("table", *row), ("table",)], [(*lead, *row)])
-    rows = resolve(ids, len(table))
-
-    def look_up(rows: jax.Array, shard: jax.Array, held: jax.Array) -> Arrays:
-        return apply(Embed(nan_outside=False), _in_shard(rows, held), shard)
-
-    (found,) = on_shards(look_up, lambda: signature, (rows, table, _row_numbers(table, rows.dtype)))
-    return jnp.where(lax.expand_dims(rows < len(table), range(ids.ndim, found.ndim)), found, jnp.nan)
-
-
-def _add_to_shards(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
-    """Each device adds the values that it holds to the rows that it holds.
-
-    Where the values are split the results are summed, so they start from wide zeros and `x` comes last.
-    """
-    mesh = next(mesh for a in (x, rows, values) if not (mesh := jax.typeof(a).sharding.mesh).empty)
-    split = _spec(rows) if any(_spec(rows)) else _spec(values)[: rows.ndim]
-    split = tuple(_apart(axes, x) for axes in split)
-    x, rows, values = (
-        jax.reshard(a, jax.NamedSharding(mesh, jax.P(*spec)))
-        for a, spec in [(x, _spec(x)), (resolve(rows, len(x)), split), (values, split + _spec(x)[1:])]
-    )
-    lead, row = _names(x, rows)
-    signature = Signature([("table", *row), ("table",), lead, (*lead, *row)], [("table", *row)])
-
-    def add(shard: jax.Array, held: jax.Array, rows: jax.Array, values: jax.Array) -> Arrays:
-        return apply(RowsAdd(), shard, _in_shard(rows, held), values)
-
-    start = jnp.zeros_like(x, jnp.result_type(x, values, jnp.float32)) if any(split) else x
-    (total,) = on_shards(add, lambda: signature, (start, _row_numbers(x, rows.dtype), rows, values))
-    return (x + total).astype(x.dtype) if any(split) else total
+    return _look_up(table, ids), jax.jvp(widened, (table,), tangents[:1])[1]
 
 
 def _check_table(op: str, name: str, table: jax.Array) -> None:
@@ -225,9 +183,10 @@ def embed(table: Float[Array, "size ..."], ids: Integer[ArrayLike, "..."]) -> Fl
     """
     _check_table("embed", "table", table)
     ids = _as_index("embed", "ids", jnp.asarray(ids), len(table))
-    if len(table) and _apart(_spec(table)[0], ids):
-        return _embed_from_shards(table, ids)
-    return apply(Embed(nan_outside=True), ids, table)[0]
+    ids_axes, table_axes = (jax.typeof(x).manual_axis_type.varying for x in (ids, table))
+    if table.dtype.itemsize < 4 and (any(spec(ids)) or ids_axes - table_axes):
+        return _look_up_with_wide_gradient(table, ids)
+    return _look_up(table, ids)
 
 
 @jax.jit
@@ -256,6 +215,6 @@ def rows_add(
             f"got {values.shape}. Give one row of values for each entry of rows."
         )
     values = jnp.broadcast_to(values, shape)
-    if len(x) and any((_spec(x)[0], *_spec(rows), *_spec(values)[: rows.ndim])):
-        return _add_to_shards(x, rows, values)
+    if len(x) and any((spec(x)[0], *spec(rows), *spec(values)[: rows.ndim])):
+        return split_table.rows_add(functools.partial(apply, RowsAdd()), x, rows, values)
     return apply(RowsAdd(), x, rows, values)[0]
