@@ -60,17 +60,19 @@ class AdamW(Formula):
         old_mu, old_nu, param, grad = arrays
         table, step, numbers, decays = Tables(*tables)
         wide, dtype = old_mu.dtype, param.dtype
-        c = Coefficients(*(table[i].astype(wide) for i in range(len(Coefficients._fields))))
+        given = Coefficients._make(table[i] for i in range(len(Coefficients._fields)))
+        c = Coefficients._make(x.astype(wide) for x in given)
 
-        scaled_grad = scaled(grad.astype(jnp.float64) if wide == jnp.float64 else grad, table[0])
+        scaled_grad = scaled(grad.astype(wide) if wide == jnp.float64 else grad, given.grad_scale)
         g, p = scaled_grad.astype(wide), param.astype(wide)
-        mu = c.b1 * old_mu + c.one_minus_b1 * g
-        nu = c.b2 * old_nu + c.one_minus_b2 * (g * g)
-        direction = mu * c.mu_correction / (jnp.sqrt(nu * c.nu_correction) + c.eps)
-        update = -c.learning_rate * (direction + c.weight_decay * decays[place.leaf].astype(wide) * p)
-
         skip = jnp.broadcast_to(c.skip, p.shape) != 0
-        mu, nu, update = jnp.where(skip, old_mu, mu), jnp.where(skip, old_nu, nu), jnp.where(skip, 0, update)
+        # The update reads the moments as they are stored, or XLA would keep copies of the old ones for it.
+        mu = jnp.where(skip, old_mu, c.b1 * old_mu + c.one_minus_b1 * g)
+        nu = jnp.where(skip, old_nu, c.b2 * old_nu + c.one_minus_b2 * (g * g))
+        direction = mu * c.mu_correction / (jnp.sqrt(nu * c.nu_correction) + c.eps)
+        decay = c.weight_decay * decays[place.leaf].astype(wide)
+        update = jnp.where(skip, 0, -c.learning_rate * (direction + decay * p))
+
         moved = p + update
         if dtype.itemsize == 2:
             moved = round_stochastically(moved, dtype, noise(step[0], numbers[place.leaf], place.indices))

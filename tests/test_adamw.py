@@ -170,12 +170,17 @@ def test_offsets_pass_two_to_the_31(kernel_route):
     assert_trees_close(run(), (np.array([0] + [-0.5] * 16), 8, 4), rtol=2**-7)
 
 
-def test_sixteen_bits_lose_neither_moments_nor_small_updates(route, stepper):
-    """One run shows both faults: the first half has no gradient and v = 1, the second a gradient of 1."""
+def test_sixteen_bits_lose_neither_moments_nor_small_updates(route):
+    """The first half has no gradient and v = 1, the second a gradient of 1. Steps alternate with updates."""
     tx = xt.adamw(1e-4, weight_decay=0.0)
     params, grads = jnp.ones(1024, jnp.bfloat16), (jnp.arange(1024) >= 512).astype(jnp.bfloat16)
     state = tx.init(params)._replace(nu=1 - grads.astype(jnp.float32))
-    params, state = lax.fori_loop(0, 1000, lambda _, s: stepper(tx)(s[0], grads, s[1]), (params, state))
+
+    def two_steps(_, carry):
+        params, state = tx.step(carry[0], grads, carry[1])
+        return through_update(tx)(params, grads, state)
+
+    params, state = lax.fori_loop(0, 500, two_steps, (params, state))
     assert_allclose(state.nu[:512], 0.999**1000, rtol=1e-4)
     assert_array_equal(f64(params[:512]), 1)
     assert_allclose(f64(params[512:]).mean(), 0.9, atol=0.003)  # 3.5 standard errors
@@ -244,10 +249,11 @@ def test_the_first_donating_step_works_in_place(route, pack):
     assert_trees_close(params, [1 - 0.1 * 1e-4] * 2)
 
 
-def test_a_step_leaves_its_arguments_alone(route):
-    tx, params = xt.adamw(0.1), jnp.ones(8)
+def test_a_step_leaves_its_arguments_alone(route, stepper):
+    tx, params = xt.adamw(0.1, pack_moments=True), jnp.ones(8)
     state = tx.init(params)
-    assert_trees_close(tx.step(params, params, state)[0], 0.9, atol=1e-4)
+    assert_trees_close(stepper(tx)(params, params, state)[0], 0.9, atol=1e-4)
+    state = state.unpacked()
     assert_same_bits((params, state.mu, state.nu), (1, 0, 0))
 
 
@@ -315,13 +321,13 @@ def test_an_equinox_model_keeps_its_functions_and_frozen_leaves(stepper):
     assert tx.step(model, grads, tx.init(weights))[0].activation is model.activation
 
 
-def test_packed_moments_take_the_same_steps_as_trees(route, stepper):
+def test_packed_moments_take_the_same_steps_as_trees(route):
     params = [normal(i, shape) for i, shape in enumerate([(8, 2), (16,), (2, 8), (3,), (5,)])]
     grads = [params[1].reshape(8, 2), None, params[0].T, params[3], params[4].astype(jnp.bfloat16)]
 
     def run(pack):
         tx = xt.adamw(0.1, pack_moments=pack)
-        return lax.fori_loop(0, 2, lambda _, s: stepper(tx)(s[0], grads, s[1]), (params, tx.init(params)))
+        return lax.fori_loop(0, 2, lambda _, s: tx.step(s[0], grads, s[1]), (params, tx.init(params)))
 
     new, state = run(pack=True)
     assert [buffer.shape for buffer in jax.tree.leaves(state.mu)] == [(48,), (8,)]
