@@ -32,10 +32,11 @@ def assert_close(got, want, dtype=f32):
 
 def test_float32_by_packed_int4_at_full_size(route):
     x = np.random.default_rng(0).uniform(-1, 1, (7, 6144)).astype(f32)
-    w, matrix = packed(6144, 2048)
+    outputs = 256 if route == "interpret" else 2048  # The interpreter takes a second for each hundred.
+    w, matrix = packed(6144, outputs)
     got, want = np.asarray(xt.matmul(x, w)), np.float64(x) @ matrix
     assert (abs(got - want) / np.maximum(1, abs(want))).max() < 2e-5
-    assert len(np.unique(got, axis=1).T) == 2048
+    assert len(np.unique(got, axis=1).T) == outputs
     if route != "interpret":
         np.testing.assert_array_equal(xt.matmul(jax.device_put(x), w), got)
 

@@ -107,7 +107,8 @@ def operand(blocks_smem: Ref, dtype: DTypeLike, *, transposed: bool) -> jax.Arra
     shape = (blocks_smem.shape[axis] * BLOCK, BLOCK)
 
     @blocks.inline(
-        arg_types=(ptx.read_only(),), return_type=plgpu.ShapeDtypeStruct(shape, dtype, plgpu.Layout.WGMMA)
+        arg_types=(ptx.read_only(),),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype(dtype), plgpu.Layout.WGMMA),
     )
     def read(_: Any, memref: ir.Value) -> mgpu.FragmentedArray:
         i32, layout = ir.IntegerType.get_signless(32), mgpu.WGMMA_LAYOUT

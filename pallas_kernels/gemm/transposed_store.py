@@ -27,7 +27,7 @@ from pallas_kernels.gemm.tiling import OUT_ROWS, Problem, Tiling
 
 # Where the elements of an accumulator are, once its two axes have swapped names.
 _SWAPPED = plgpu.Layout.TILED(plgpu.Tiling(((8, 64), (8, 16), (2, 8), (1,))), (-6,), (-2, -5), -1)
-_SUM_TILES = (plgpu.TilingTransform((8, 8)), plgpu.SwizzleTransform(32))
+_SUM_TILES = (plgpu.TilingTransform((8, 8)), plgpu.SwizzleTransform(32))  # pyright: ignore[reportAbstractUsage]
 
 
 def _transposed(acc: jax.Array) -> jax.Array:
@@ -40,7 +40,8 @@ def _transposed(acc: jax.Array) -> jax.Array:
         arg_types=(tensor_core.IN_FLIGHT,), return_type=plgpu.ShapeDtypeStruct(shape, acc.dtype, _SWAPPED)
     )
     def rename(_: Any, value: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        source, layout = tensor_core.IN_FLIGHT.to_mgpu(), _SWAPPED.to_mgpu()
+        source, layout = value.layout, _SWAPPED.to_mgpu()
+        assert isinstance(source, mgpu.TiledLayout) and isinstance(layout, mgpu.TiledLayout)
         registers = np.empty(layout.registers_shape(shape), object)
         for i in np.ndindex(registers.shape):
             registers[i] = value.registers[source.tiling.tile_indices(layout.tiling.untile_indices(i)[::-1])]
