@@ -5,6 +5,8 @@ import math
 import numbers
 from typing import Any
 
+import numpy as np
+
 
 def require_counts(settings: Any, *names: str) -> None:
     """Refuses any of the named fields that is not a whole number of at least 1."""
@@ -22,6 +24,45 @@ def require_positive(settings: Any, *names: str) -> None:
             raise ValueError(f"{name} must be a finite number above 0; got {value!r}.")
 
 
+def checked_ids(name: str, ids: Any, vocab_size: int) -> np.ndarray:
+    """Token ids on the host as int32, after refusing any that is not in the vocabulary."""
+    ids = np.asarray(list(ids) if isinstance(ids, bytes | set | frozenset) else ids)
+    wanted = f"{name} must hold token ids from 0 to {vocab_size - 1}"
+    if ids.size and not np.issubdtype(ids.dtype, np.integer):
+        raise ValueError(f"{wanted}; got {ids.item(0)!r:.40}. Turn text into ids with the model's tokenizer.")
+    if (outside := ids[(ids < 0) | (ids >= vocab_size)]).size:
+        raise ValueError(f"{wanted}; got {outside[0]}. Use the tokenizer that came with the model.")
+    return ids.astype(np.int32)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RopeScaling:
+    """Llama 3's way to lengthen the context, by how many turns a pair makes in `original_context` places.
+
+    A pair that makes fewer than `low_turns` is slowed by `factor`, one that makes more than `high_turns`
+    is left alone, and those between are blended.
+    """
+
+    factor: float
+    low_turns: float
+    high_turns: float
+    original_context: int
+
+    def __post_init__(self) -> None:
+        require_counts(self, "original_context")
+        require_positive(self, "factor", "low_turns", "high_turns")
+        if self.low_turns >= self.high_turns:
+            raise ValueError(
+                f"low_turns must be below high_turns; got {self.low_turns} and {self.high_turns}."
+            )
+
+    def frequencies(self, theta: float, head_dim: int) -> np.ndarray:
+        """Radians a place for each pair, in float64."""
+        plain = theta ** (-np.arange(0, head_dim, 2) / head_dim)
+        turns = plain * self.original_context / (2 * np.pi)
+        return plain * np.interp(turns, [self.low_turns, self.high_turns], [1 / self.factor, 1])
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """Hashable, so it can be a static argument of `jax.jit`.
@@ -32,7 +73,11 @@ class ModelConfig:
       mlp_width: the size of each of SwiGLU's two halves.
       qk_norm: an RMSNorm on each head of the queries and keys, before RoPE, as in Qwen3.
       qkv_bias: a bias on the queries, keys and values, as in Qwen2.
+      out_bias: a bias on attention's output.
+      mlp_bias: a bias on each of the MLP's products.
       tied_head: the logits come from the embedding table, not from a table of their own.
+      context: the most tokens that the model was made to read at once, or None if that is not known.
+      stop_tokens: the ids with which the model ends a text.
     """
 
     vocab_size: int
@@ -44,13 +89,21 @@ class ModelConfig:
     mlp_width: int
     qk_norm: bool = False
     qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
     tied_head: bool = True
     rope_theta: float = 10000.0
+    rope_scaling: RopeScaling | None = None
     norm_eps: float = 1e-5
+    context: int | None = None
+    stop_tokens: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         require_counts(self, "vocab_size", "width", "layers", "heads", "kv_heads", "head_dim", "mlp_width")
         require_positive(self, "rope_theta", "norm_eps")
+        if self.context is not None:
+            require_counts(self, "context")
+        object.__setattr__(self, "stop_tokens", tuple(self.stop_tokens))  # a list would not hash
         if self.heads % self.kv_heads:
             raise ValueError(f"heads must be a multiple of kv_heads; got {self.heads} and {self.kv_heads}.")
         if self.head_dim % 2:

@@ -1,0 +1,84 @@
+"""The keys and values that a layer keeps, so that a new token costs one position's work."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Integer
+
+from xtrain_jax.models.config import ModelConfig
+from xtrain_jax.models.params import Params
+from xtrain_jax.models.transformer import causal_attention, head_logits, run_layers
+
+type KeysValues = tuple[Float[Array, "batch slots kv_heads dim"], Float[Array, "batch slots kv_heads dim"]]
+type Cache = list[KeysValues]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Prompts:
+    """Attends within prompts that are padded at the end, where the causal mask hides it."""
+
+    kept: KeysValues | None
+    window: int | None = dataclasses.field(metadata={"static": True})
+
+    def positions(self, seq: int) -> jax.Array:
+        return jnp.arange(seq)
+
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Self]:
+        return causal_attention(q, k, v, window=self.window), dataclasses.replace(self, kept=(k, v))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _NextToken:
+    """Puts one token after the `lengths` slots that each row has filled, and attends to them all."""
+
+    kept: KeysValues
+    lengths: Integer[Array, " batch"]
+    window: int | None = dataclasses.field(metadata={"static": True})
+
+    def positions(self, seq: int) -> jax.Array:
+        return self.lengths[:, None]
+
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Self]:
+        slots = jnp.arange(len(q)), self.lengths
+        keys, values = (
+            old.at[slots].set(new[:, 0], indices_are_sorted=True, unique_indices=True)
+            for old, new in zip(self.kept, (k, v), strict=True)
+        )
+        mixed = causal_attention(q, keys, values, kv_lengths=self.lengths + 1, window=self.window)
+        return mixed, dataclasses.replace(self, kept=(keys, values))
+
+
+def prefill(
+    config: ModelConfig, params: Params, tokens: Integer[Array, "batch seq"], window: int | None = None
+) -> Cache:
+    """A cache with a slot for each of `tokens`. What padding leaves there is overwritten before it is seen."""
+    _, mixers = run_layers(config, params, tokens, [_Prompts(None, window)] * config.layers)
+    return [mixer.kept for mixer in mixers if mixer.kept]
+
+
+def extend(cache: Cache, slots: int) -> Cache:
+    """`cache` with room for `slots` tokens a row."""
+    return jax.tree.map(lambda x: jnp.pad(x, [(0, 0), (0, slots - x.shape[1]), (0, 0), (0, 0)]), cache)
+
+
+def decode(
+    config: ModelConfig,
+    params: Params,
+    cache: Cache,
+    tokens: Integer[Array, " batch"],
+    lengths: Integer[Array, " batch"],
+    window: int | None = None,
+) -> tuple[Float[Array, "batch vocab_size"], Cache]:
+    """The logits, in at least float32, after each row's first `lengths` tokens and then its one of `tokens`.
+
+    The cache gains those tokens, in place if it is donated or is carried by a loop.
+    """
+    x, mixers = run_layers(
+        config, params, tokens[:, None], [_NextToken(kept, lengths, window) for kept in cache]
+    )
+    logits = head_logits(params, x[:, 0], jnp.promote_types(x.dtype, jnp.float32))
+    return logits, [mixer.kept for mixer in mixers]

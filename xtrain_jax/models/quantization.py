@@ -1,0 +1,81 @@
+"""Quantising a whole model."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal
+
+import jax
+import numpy as np
+
+from xtrain_jax.models.calibration import input_grams, quantize_for_inputs
+from xtrain_jax.models.config import ModelConfig, checked_ids
+from xtrain_jax.models.params import MATRICES, Layer, Params, check_params
+from xtrain_jax.models.weights import dense, is_weight
+from xtrain_jax.ops.quantize import QuantizedArray, quantize
+
+GROUP_SIZES = {4: 32, 8: 128}
+CALIBRATION_SEQ = 512
+
+
+def _calibration_rows(config: ModelConfig, tokens: Sequence[int] | None) -> list[np.ndarray]:
+    """Which inputs are large depends so little on the text that ids spread over the vocabulary show it."""
+    seq = min(CALIBRATION_SEQ, config.context or CALIBRATION_SEQ)
+    if tokens is None:
+        return [np.random.RandomState(0).randint(config.vocab_size, size=seq, dtype=np.int32)]
+    ids = checked_ids("calibration", tokens, config.vocab_size).ravel()
+    if not ids.size:
+        raise ValueError("calibration is empty. Give the ids of a few thousand tokens of text, or None.")
+    return np.split(ids, range(seq, ids.size, seq))
+
+
+def quantize_params(
+    config: ModelConfig,
+    params: Params,
+    *,
+    bits: int = 4,
+    group_size: int | Literal["auto"] | None = "auto",
+    head_bits: int | None = 8,
+    calibration: Sequence[int] | None = None,
+) -> Params:
+    """The model with its matrices in int4 or int8. Norms, biases and the embedding stay as they are.
+
+    The model first reads some tokens, so that each matrix can be rounded to suit the inputs that it meets.
+
+    Args:
+      group_size: how many weights of a column share a scale, or None for all. `"auto"` is 32 for int4 and
+        128 for int8.
+      head_bits: for the head, which suffers most from rounding. A tied model gains a quantised copy of its
+        embedding. None leaves the head a plain array.
+      calibration: the ids of a few thousand tokens of text like that which the model will meet. Rounding
+        errors are then made to cancel on it, which takes a float32 `[k, k]` array for each matrix `[k, n]`.
+    """
+    if bits not in GROUP_SIZES or head_bits not in (*GROUP_SIZES, None):
+        raise ValueError(f"bits must be 4 or 8, and head_bits 4, 8 or None; got {bits!r} and {head_bits!r}.")
+    size = GROUP_SIZES[bits] if group_size == "auto" else group_size
+    if size is not None and not (isinstance(size, int) and size >= 1):
+        raise ValueError(f'group_size must be a whole number of at least 1, "auto" or None; got {size!r}.')
+    rows, params = _calibration_rows(config, calibration), dequantize_params(config, params)
+
+    def quantized(layer: Layer, grams: dict[str, jax.Array]) -> Layer:
+        matrices = {
+            name: quantize_for_inputs(getattr(layer, name), grams[name], bits=bits, group_size=size)
+            for name in MATRICES
+        }
+        return dataclasses.replace(layer, **matrices)
+
+    layers = map(quantized, params.layers, input_grams(config, params, rows, diagonal=calibration is None))
+    head = params.head
+    if head_bits is not None:
+        table = params.embedding if head is None else head
+        head = quantize(table.T, bits=head_bits, group_size=GROUP_SIZES[head_bits])
+    return dataclasses.replace(params, layers=tuple(layers), head=head)
+
+
+def dequantize_params(config: ModelConfig, params: Params) -> Params:
+    """The model as plain arrays in the embedding's dtype, with any LoRA factors merged."""
+    check_params(config, params)
+    dtype, head = params.embedding.dtype, params.head
+    if isinstance(head, QuantizedArray):
+        head = None if config.tied_head else head.dequantize(dtype).T
+    layers = jax.tree.map(lambda weight: dense(weight, dtype), params.layers, is_leaf=is_weight)
+    return dataclasses.replace(params, layers=layers, head=head)

@@ -1,0 +1,89 @@
+"""The forms that a weight matrix `[in, out]` may take, and the one place where the model applies one."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from xtrain_jax.ops.matmul import matmul
+from xtrain_jax.ops.quantize import QuantizedArray, _stored
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Adapted:
+    """The matrix `base + scale · a @ b`, kept in its parts so that the LoRA factors can be trained alone."""
+
+    base: Float[Array, "k n"] | QuantizedArray
+    a: Float[Array, "k rank"]
+    b: Float[Array, "rank n"]
+    scale: float = dataclasses.field(default=1.0, metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Observed:
+    """A matrix that adds `xᵀ·x` of each `x` that it multiplies to the float32 ref `gram`.
+
+    If `gram` is a vector, it takes the diagonal alone.
+    """
+
+    base: Float[Array, "k n"]
+    gram: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    def record(self, x: jax.Array) -> None:
+        rows = x.reshape(-1, x.shape[-1])
+        if self.gram.ndim == 1:
+            self.gram[...] += jnp.square(rows.astype(jnp.float32)).sum(0)
+        else:
+            self.gram[...] += matmul(rows, rows, transpose_a=True, preferred_element_type=jnp.float32)
+
+
+type Weight = jax.Array | QuantizedArray | Adapted | Observed
+
+
+def is_weight(node: Any) -> bool:
+    """For `is_leaf`, so that a walk over the params meets each matrix whole."""
+    return isinstance(node, QuantizedArray | Adapted | Observed)
+
+
+from_integers = jax.jit(_stored, static_argnums=(2, 3))
+
+
+@jax.jit
+def to_integers(weight: QuantizedArray) -> jax.Array:
+    """The int8 matrix from which, with its scales, bits and group size, `from_integers` makes `weight`."""
+    return dataclasses.replace(weight, scales=jnp.ones_like(weight.scales)).dequantize().astype(jnp.int8)
+
+
+def project(x: jax.Array, weight: Weight, bias: jax.Array | None = None) -> jax.Array:
+    """`x @ weight + bias`. LoRA factors are cast to `x`'s dtype, so they may be kept in float32."""
+    if isinstance(weight, Observed):
+        weight.record(x)
+        weight = weight.base
+    if isinstance(weight, Adapted):
+        low_rank = matmul(x, weight.a.astype(x.dtype)) * weight.scale
+        y = project(x, weight.base) + matmul(low_rank, weight.b.astype(x.dtype))
+    else:
+        y = matmul(x, weight)
+    return y if bias is None else y + jnp.broadcast_to(bias, y.shape)
+
+
+def dense(weight: jax.Array | QuantizedArray | Adapted, dtype: DTypeLike) -> jax.Array:
+    """`weight` as a plain array: dequantised and merged in at least float32, and then rounded once."""
+    if isinstance(weight, Adapted):
+        wide = jnp.promote_types(dtype, jnp.float32)
+        change = matmul(weight.a.astype(wide), weight.b.astype(wide))
+        return (dense(weight.base, wide) + weight.scale * change).astype(dtype)
+    return weight.dequantize(dtype) if isinstance(weight, QuantizedArray) else weight.astype(dtype)
