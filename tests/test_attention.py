@@ -201,3 +201,12 @@ def test_arrays_on_the_cpu_of_a_gpu_machine_do_not_go_to_cudnn():
     placed = jax.device_put(args, jax.devices("cpu")[0])
     out, *_ = repeatable.compile_for(output_and_gradients, *placed)(*placed)
     assert error(out, textbook(*args)) < 6e-3
+
+
+def test_a_long_masked_sequence_keeps_no_scores_for_the_backward_pass():
+    def pullback(q, segment_ids):
+        return jax.vjp(lambda q: xt.attention(q, q, q, is_causal=True, segment_ids=segment_ids), q)[1]
+
+    q, segment_ids = np.zeros((1, 1024, 2, 8), np.float32), np.zeros((1, 1024), np.int32)
+    kept = jax.tree.leaves(jax.eval_shape(pullback, q, segment_ids))
+    assert max(x.size for x in kept) == q.size

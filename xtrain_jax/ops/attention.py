@@ -17,6 +17,9 @@ from xtrain_jax.ops.op import Apply, Arrays, Op, Signature
 from xtrain_jax.ops.rowwise import RowOp
 from xtrain_jax.ops.rules import apply
 
+# Beyond so many scores a head, the backward pass recomputes them, or a model would hold every layer's.
+KEPT_SCORES = 512 * 512
+
 
 @dataclasses.dataclass(frozen=True)
 class Attention(Op):
@@ -46,6 +49,10 @@ class Attention(Op):
         return visible
 
     def plain(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: jax.Array) -> Arrays:
+        is_long = q.shape[-3] * k.shape[-3] > KEPT_SCORES
+        return (jax.checkpoint(self._attend) if is_long else self._attend)(q, k, v, *masks)
+
+    def _attend(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: jax.Array) -> Arrays:
         *batch, queries, heads, dim = q.shape
         keys, kv_heads = k.shape[-3:-1]
         wide = jnp.promote_types(q.dtype, jnp.float32)
