@@ -13,7 +13,7 @@ comma := ,
 # $(call install,EXTRA) puts the project in .venv with that extra, and with CUDA's if there is a GPU.
 install = .venv/bin/uv pip install --quiet --python .venv --editable '.[$(1)$(and $(1),$(CUDA),$(comma))$(CUDA)]'
 
-.PHONY: demo test lint clean
+.PHONY: demo test test-slow lint clean
 
 demo: .venv/.demo-$(CUDA)
 	.venv/bin/xtrain train
@@ -22,6 +22,10 @@ demo: .venv/.demo-$(CUDA)
 test: .venv/.test-$(CUDA) .venv-oldest/.installed
 	.venv/bin/pytest --numprocesses $(WORKERS) --dist worksteal
 	JAX_PLATFORMS=cpu .venv-oldest/bin/pytest --numprocesses $(WORKERS) -m lowering
+
+# Whole runs: killed, on a full disk, in two processes, on a gigabyte, and fine-tuning a real model.
+test-slow: .venv/.test-$(CUDA)
+	.venv/bin/pytest -m slow
 
 lint: .venv/.lint-$(CUDA)
 	.venv/bin/ruff check

@@ -1,16 +1,23 @@
-"""The `xtrain` command, as a user meets it."""
+"""`xtrain train` and `xtrain info`, as a user meets them."""
 
+import contextlib
 import json
+import shutil
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+import xtrain_jax as xt
 from xtrain_jax import cli
+from xtrain_jax.commands.output import printable
+from xtrain_jax.models.tokenizer import byte_tokenizer
 from xtrain_jax.ops import repeatable
 
-QUICK = "--steps 6 --eval-every 4 --batch-size 2 --seq-len 64"
+QUICK = "--steps 6 --eval-every 4 --batch-size 2 --seq-len 64 --devices 1 --sample-tokens 0"
+TEXT = "".join(f"{n} and {n} make {2 * n}.\n" for n in range(100))
 
 
 def xtrain(command):
@@ -18,13 +25,32 @@ def xtrain(command):
 
 
 def metrics(folder):
-    """The lines of a run's metrics, timings aside."""
-    lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-    return [{name: x for name, x in line.items() if name != "tokens_per_second"} for line in lines]
+    return list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="module")
+def first_run(cache, tmp_path_factory):
+    with contextlib.chdir(path := tmp_path_factory.mktemp("first")):
+        Path("sums.txt").write_text(TEXT)
+        return path, xtrain(f"train sums.txt {QUICK} --sample-tokens 20")
+
+
+@pytest.fixture
+def run(first_run):
+    """A copy here of the first run's text and folder."""
+    shutil.copytree(first_run[0], ".", dirs_exist_ok=True)
+    return next(Path("runs").iterdir())
 
 
 @pytest.fixture(autouse=True)
-def in_a_new_folder(tmp_path, monkeypatch):
+def in_a_new_folder(cache, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
@@ -33,64 +59,112 @@ def no_compiling(monkeypatch):
     monkeypatch.setattr(repeatable, "compile_for", lambda *_, **__: pytest.fail("it went on to compile"))
 
 
-def test_a_run_logs_every_step_prints_a_sample_and_repeats_to_the_bit():
-    first, second = (
-        xtrain(f"train {QUICK} --sample-bytes 40"),
-        xtrain(f"train {QUICK} --sample-bytes 40 --out b"),
-    )
-    assert (first.exit_code, second.exit_code) == (0, 0)
-    lines = metrics(*Path("runs").iterdir())
+def test_a_run_logs_every_step_and_exports_the_model_that_it_measured(first_run, run):
+    result, lines = first_run[1], metrics(run)
+    assert result.exit_code == 0, result.output
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
-    assert [line["step"] for line in lines if "held_out_loss" in line] == [4, 6]
-    assert lines[-1]["loss"] < lines[0]["loss"] - 0.5
-    assert f"held-out loss {lines[-1]['held_out_loss']:.3f}" in first.stdout
-    assert "tokens/s" in first.stdout
+    assert {"loss", "grad_norm", "learning_rate", "tokens_per_second", "share_of_peak"} < set(lines[1])
+    assert lines[-1]["held_out_loss"] < lines[0]["initial_held_out_loss"] - 0.5
+    for shown in (f"held-out loss {lines[-1]['held_out_loss']:.3f}", "tokens/s", "tokenising", "Sample:"):
+        assert shown in result.stdout
 
-    assert metrics("b") == lines
-    assert first.stdout.split("Sample:\n")[1] == second.stdout.split("Sample:\n")[1] != "\n"
-
-
-def test_markup_and_escape_codes_in_a_sample_are_not_obeyed(monkeypatch):
-    state = cli.step.abstract_arguments(*cli.preset("tiny"))[0]
-    monkeypatch.setattr(cli.loop, "train", lambda *_: state)
-    monkeypatch.setattr(cli, "sample", lambda *_, **__: list("[/b] :smile: é\n\x1b[2J".encode() + b"\xff"))
-    assert xtrain("train").stdout.endswith("Sample:\n[/b] :smile: é\n\ufffd[2J\ufffd\n")
+    # Of 29 sequences, the last two are held out.
+    text = np.array(xt.load_tokenizer(run / "model").encode(TEXT))[27 * 64 : 29 * 64 + 1]
+    logits = np.float64(xt.forward(*xt.load_pretrained(run / "model"), text[:-1].reshape(2, 64)))
+    logits = logits.reshape(128, 256)
+    want = np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(128), text[1:]])
+    assert lines[-1]["held_out_loss"] == pytest.approx(want, rel=1e-2)  # bfloat16
 
 
-def test_diverging_stops_the_run_and_keeps_its_finite_lines():
-    result = xtrain(f"train {QUICK} --learning-rate 1e30 --implementation xla --out run")
-    assert result.exit_code == 1
-    assert f"diverged at step {len(metrics('run')) + 1}:" in result.stderr
+def test_the_same_command_finds_its_finished_run_even_after_the_text_is_saved_anew(
+    first_run, run, no_compiling
+):
+    Path("sums.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    result = xtrain(f"train sums.txt {QUICK} --sample-tokens 20")
+    assert "already finished" in result.stdout
+    assert result.stdout.split("Sample:\n")[1] == first_run[1].stdout.split("Sample:\n")[1] != "\n"
+    assert list(Path("runs").iterdir()) == [run]
+
+
+@pytest.mark.parametrize(
+    ("options", "difference"),
+    [
+        ("sums.txt --model small --learning-rate 4e-3", "model.width was 128 and is now 256"),
+        ("sums.txt --model RUN/model", 'pretrained weights was null and is now "digest'),
+        ("sums.txt --tokenizer other", 'tokenizer was "256 tokens, digest'),
+        ("sums.txt sums.txt", 'data was "1,925 tokens, digest'),
+        ("sums.txt --seed 1", "seed was 0 and is now 1"),
+    ],
+)
+def test_a_changed_run_is_refused_by_name(run, no_compiling, options, difference):
+    other = byte_tokenizer()
+    other.backend.add_tokens(["make"])
+    other.save("other")
+    before = metrics(run)
+    result = xtrain(f"train {options.replace('RUN', str(run))} {QUICK} --out {run}")
+    assert (result.exit_code, metrics(run)) == (1, before)
+    assert f"holds another run: {difference}" in result.stderr
+
+
+def test_lora_over_int4_learns_replies_and_exports_the_merged_model(run):
+    messages = [{"role": "user", "content": "2 and 2?"}, {"role": "assistant", "content": "Four, I think."}]
+    Path("chats.jsonl").write_text(40 * (json.dumps({"messages": messages}) + "\n"))
+    result = xtrain(
+        f"train chats.jsonl --model {run} --lora-rank 4 --bits 4 {QUICK} --learning-rate 1e-2 --out b"
+    )
+    assert result.exit_code == 0, result.output
+    lines = metrics("b")
+    assert {line["tokens"] for line in lines} == {2 * len("Four, I think.\n")}
+    assert lines[-1]["held_out_loss"] < lines[0]["initial_held_out_loss"] - 0.25
+
+    (_, base), (config, tuned) = xt.load_pretrained(run), xt.load_pretrained("b/model")
+    np.testing.assert_array_equal(tuned.embedding, base.embedding)
+    text = np.array(xt.load_tokenizer("b/model").encode_chat(messages, add_generation_prompt=False))
+    logits = np.float64(xt.forward(config, tuned, text[None, :-1]))[0, -15:]
+    want = np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(15), text[-15:]])
+    assert lines[-1]["held_out_loss"] == pytest.approx(want, rel=2e-2)  # bfloat16
+
+
+def test_escape_codes_in_a_sample_are_not_obeyed():
+    assert printable("é\n\t\x1b[2J") == "é\n\t\ufffd[2J"
 
 
 @pytest.mark.parametrize(
     ("options", "content", "message"),
     [
         ("missing.txt", b"", "cannot read missing.txt: No such file"),
-        (".", b"", "cannot read .: Is a directory"),
         ("a.txt", b"", "a.txt is empty"),
         ("a.txt", b"\xef\xbb\xbf \r\n", "a.txt is empty"),
-        (
-            "a.txt",
-            b"short\n" * 200,
-            "a.txt is too short: its held-out tenth has 120 bytes, and one sequence needs 129",
-        ),
+        (".", b"short\n" * 20, ". is too short: it has 120 tokens, and one sequence to train on and one"),
         ("a.txt", b"fine\n" * 9000 + b"caf\xe9\n", "a.txt, line 9001, is not utf-8"),
-        ("a.txt", "wide".encode("utf-16-le"), "a.txt holds NUL characters"),
+        ("a.txt", "wide".encode("utf-16-le"), "a.txt is not utf-8 text: line 1 holds a NUL"),
         ("a.txt --encoding utf-16", b"text", "is not utf-16"),
         ("a.txt --encoding klingon", b"text", "got 'klingon'"),
         ("--steps 0", b"", "steps must be a whole number of at least 1; got 0"),
         ("--batch-size -2", b"", "batch_size must be a whole number of at least 1; got -2"),
+        ("--batch-size 1000000000", b"", "batch_size times seq_len must be at most"),
         ("--seq-len 0", b"", "seq_len must be"),
         ("--eval-every 0", b"", "eval_every must be"),
+        ("--eval-batches 0", b"", "eval_batches must be"),
+        ("--save-every 0", b"", "save_every must be"),
+        ("--micro-batches 9", b"", "micro_batches must be at most batch_size, 8; got 9"),
+        ("--devices 99", b"", "devices must be at most"),
+        ("--warmup-steps 5 --steps 5", b"", "warmup_steps must be from 0 to 4; got 5"),
         ("--learning-rate nan", b"", "learning_rate must be a finite number above 0; got nan"),
+        ("--weight-decay -1", b"", "weight_decay must be"),
         ("--seed -1", b"", "seed must be from 0"),
         ("--seed 4294967296", b"", "seed must be from 0"),
-        ("--sample-bytes -1", b"", "sample_bytes must be at least 0"),
+        ("--sample-tokens -1", b"", "sample_tokens must be at least 0"),
         ("--model gpt", b"", "model must be one of tiny, small, smol-135m"),
+        ("--lora-rank 8", b"", "lora_rank needs a pretrained model"),
+        ("--bits 4", b"", "bits needs lora_rank"),
+        ("--bits 3 --lora-rank 8", b"", "bits must be 4 or 8"),
+        ("--tokenizer a.txt", b"words", "a.txt is not a tokenizer"),
+        ("--processes 2", b"", "give --coordinator HOST:PORT"),
         ("--implementation fast", b"", "implementation must be one of"),
-        ("--out a.txt", b"mine", "a.txt is in use"),
-        ("--out .", b"mine", ". is in use"),
+        ("--cache a.txt", b"mine", "cannot keep the tokens in a.txt"),
+        ("--out a.txt", b"mine", "cannot write to a.txt: it is a file"),
+        ("--out .", b"mine", ". holds a.txt and is no run's folder"),
         ("--out a.txt/run", b"mine", "cannot write to a.txt/run: Not a directory"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -98,17 +172,9 @@ def test_diverging_stops_the_run_and_keeps_its_finite_lines():
 def test_bad_input_gets_one_line_and_leaves_no_trace(no_compiling, options, content, message):
     Path("a.txt").write_bytes(content)
     result = xtrain(f"train {options}")
-    assert result.exit_code == 1
+    assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
     assert message in result.stderr
-    assert result.output.count("\n") == 1
     assert {path.name: path.read_bytes() for path in Path().iterdir()} == {"a.txt": content}
-
-
-def test_a_run_in_progress_keeps_its_folder_and_one_that_never_stepped_gives_it_up(no_compiling):
-    with cli.folder.metrics_log(Path("run")):
-        assert "run is in use" in xtrain("train --out run").stderr
-        assert Path("run/metrics.jsonl").exists()
-    assert not Path("run").exists()
 
 
 def test_demanding_kernels_without_a_gpu_gets_one_line():

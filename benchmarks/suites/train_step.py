@@ -11,11 +11,9 @@ import jax.numpy as jnp
 import optax
 
 from benchmarks.case import Case
-from xtrain_jax.models.params import init_params
 from xtrain_jax.ops import repeatable
-from xtrain_jax.training import step
-from xtrain_jax.training.data import Batch
-from xtrain_jax.training.settings import PRESETS
+from xtrain_jax.training import language_model, step
+from xtrain_jax.training.batches import Batch
 
 TARGETS = []
 
@@ -52,25 +50,14 @@ def peer_loss(config, params, batch):
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels).mean()
 
 
-def flops(config, settings):
-    """Three products for each one of the forward pass, with causal attention as half of its square."""
-    columns = 2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.mlp_width
-    layer = config.width * columns + config.heads * config.head_dim * settings.seq_len
-    return (
-        6
-        * settings.batch_size
-        * settings.seq_len
-        * (config.layers * layer + config.width * config.vocab_size)
-    )
-
-
 def case(name):
-    config, settings = PRESETS[name]
+    model, settings = language_model.open_model(name)
+    config, task = model.config, language_model.bare_task(model, settings)
     tx = optax.chain(
         optax.clip_by_global_norm(settings.max_grad_norm),
         optax.adamw(
-            step.schedule(settings),
-            b2=step.B2,
+            language_model.schedule(settings),
+            b2=language_model.B2,
             weight_decay=settings.weight_decay,
             mask=functools.partial(jax.tree.map, lambda p: p.ndim > 1),
         ),
@@ -84,10 +71,10 @@ def case(name):
 
     def ours(state, batch):
         with repeatable.promise():
-            return step.train_step(config, settings, state, batch)[0]
+            return step.train_step(task.loss, task.optimizer, state, batch)[0]
 
     def peer_start(batch):
-        params = init_params(config, jax.random.key(settings.seed))
+        params = task.params()
         return (params, tx.init(params)), batch
 
     def peer(state, batch):
@@ -105,16 +92,16 @@ def case(name):
         inputs=inputs,
         contestants={"ours": ours, "plain JAX": peer},
         prepare={
-            "ours": lambda batch: (step.init_state(config, settings, jnp.bfloat16), batch),
+            "ours": lambda batch: (step.init_state(task.optimizer, task.params()), batch),
             "plain JAX": peer_start,
         },
         compare={
-            "ours": lambda state: first_moments(state.optimizer.unpacked().mu),
+            "ours": lambda state: first_moments(state.optimizer.mu),
             "plain JAX": lambda state: first_moments(optax.tree.get(state[1], "mu")),
         },
         compilers={"ours": repeatable.compile_lowered},
         tolerance=5e-2,  # two bfloat16 backward passes that round in different places
-        flops=flops(config, settings),
+        flops=task.step_tokens * task.token_flops,
         chained=True,
     )
 

@@ -6,38 +6,57 @@ from typing import NamedTuple
 
 from xtrain_jax.models.config import ModelConfig, require_counts, require_positive
 
+MAX_STEP_TOKENS = 1 << 26  # A batch is made whole on the host.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     """Everything but the model and the text that decides a run's result.
 
     Attributes:
-      batch_size: sequences a step.
+      batch_size: sequences a step, over all devices and micro-batches.
       seq_len: tokens a sequence.
       learning_rate: the schedule's peak.
-      eval_every: steps between measurements of the held-out loss. The last step has one too.
+      warmup_steps: by default a twentieth of the steps.
       seed: decides the first weights and the order of the data.
+      mask_documents: attention stays within each of the documents that share a sequence.
+      lora_rank: trains LoRA adapters of this rank, in place of the model's own weights.
+      lora_alpha: the adapters count `lora_alpha / lora_rank` times.
+      bits: quantises the frozen matrices under the adapters to 4 or 8 bits.
     """
 
     steps: int
     batch_size: int
     seq_len: int
     learning_rate: float
+    warmup_steps: int | None = None
     weight_decay: float = 0.1
     max_grad_norm: float = 1.0
-    eval_every: int = 100
     seed: int = 0
+    mask_documents: bool = True
+    lora_rank: int | None = None
+    lora_alpha: float = 32.0
+    bits: int | None = None
 
     def __post_init__(self) -> None:
-        require_counts(self, "steps", "batch_size", "seq_len", "eval_every")
-        require_positive(self, "learning_rate", "max_grad_norm")
+        require_counts(self, "steps", "batch_size", "seq_len", *["lora_rank"] * (self.lora_rank is not None))
+        require_positive(self, "learning_rate", "max_grad_norm", "lora_alpha")
         if not 0 <= self.weight_decay < math.inf:
             raise ValueError(
                 f"weight_decay must be a finite number of at least 0; got {self.weight_decay!r}."
             )
-        for name in ("steps", "seed"):
-            if not 0 <= getattr(self, name) < 2**31:
-                raise ValueError(f"{name} must be from 0 to {2**31 - 1}; got {getattr(self, name)!r}.")
+        for name, limit in dict(steps=2**31, seed=2**31, warmup_steps=self.steps).items():
+            if not 0 <= (getattr(self, name) or 0) < limit:
+                raise ValueError(f"{name} must be from 0 to {limit - 1}; got {getattr(self, name)!r}.")
+        if self.batch_size * self.seq_len > MAX_STEP_TOKENS:
+            raise ValueError(
+                f"batch_size times seq_len must be at most {MAX_STEP_TOKENS:,}; "
+                f"got {self.batch_size:,} and {self.seq_len:,}."
+            )
+        if self.bits not in (None, 4, 8):
+            raise ValueError(f"bits must be 4 or 8; got {self.bits!r}.")
+        if self.bits and not self.lora_rank:
+            raise ValueError("bits needs lora_rank, because quantised weights cannot be trained themselves.")
 
 
 class Preset(NamedTuple):
@@ -79,8 +98,5 @@ PRESETS = {
     ),
 }
 
-
-def preset(name: str) -> Preset:
-    if name not in PRESETS:
-        raise ValueError(f"model must be one of {', '.join(PRESETS)}; got {name!r}.")
-    return PRESETS[name]
+FINE_TUNING = Settings(steps=200, batch_size=8, seq_len=1024, learning_rate=1e-4)
+LORA_LEARNING_RATE = 5e-4

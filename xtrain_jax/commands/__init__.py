@@ -1,0 +1,1 @@
+"""The commands of `xtrain`, one a file."""

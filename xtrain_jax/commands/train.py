@@ -1,0 +1,191 @@
+"""`xtrain train`: it parses, calls the library and prints."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import typer
+
+from xtrain_jax import training
+from xtrain_jax.commands.output import one_line_errors, printable
+from xtrain_jax.commands.progress import Display
+from xtrain_jax.generation.loop import generate
+from xtrain_jax.models.params import compute_dtype, count_params
+from xtrain_jax.models.pretrained import load_pretrained
+from xtrain_jax.ops import routing
+from xtrain_jax.training import Model, Options, Settings, Task, folder, language_model
+from xtrain_jax.training.corpus import Corpus
+from xtrain_jax.training.placement import choose_devices
+from xtrain_jax.training.settings import PRESETS
+from xtrain_jax.training.task import explain_step
+
+SAMPLE_TEMPERATURE = 0.8
+
+
+def _option(help: str, default: str | None = None) -> Any:
+    """`default` describes one that depends on the rest."""
+    return typer.Option(help=f"{help}  [default: {default}]" if default else help, show_default=not default)
+
+
+@contextlib.contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    for name in ("absl", "asyncio"):  # Orbax logs pages about each error that it then raises.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    try:
+        with one_line_errors():
+            yield
+    except training.Interrupted as stop:
+        typer.echo(stop, err=True)
+        raise typer.Exit(128 + stop.signal_number) from None
+
+
+def _join(distributed: bool, coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    if not distributed and (coordinator, processes, process_id) == (None, None, None):
+        return
+    if not distributed and not (coordinator and process_id in range(processes or 0)):
+        raise ValueError(
+            "give --coordinator HOST:PORT, --processes N and a --process-id from 0 to N - 1, "
+            f"or --distributed; got {coordinator}, {processes} and {process_id}."
+        )
+    jax.distributed.initialize(coordinator, processes, process_id)
+
+
+def _default_folder(name: str, task: Task) -> Path:
+    """The same command finds the same folder again, and any other run gets its own."""
+    digest = hashlib.sha256(json.dumps([task.identity, task.steps]).encode()).hexdigest()[:8]
+    return Path("runs", f"{re.sub(r'[^\w.-]', '-', Path(name).resolve().name)}-{digest}")
+
+
+def _introduction(name: str, model: Model, corpus: Corpus, options: Options, out: Path) -> str:
+    devices = choose_devices(options.devices)
+    where = f"{len(devices)} × " * (len(devices) > 1) + devices[0].device_kind
+    documents = f" in {corpus.documents:,} documents" * (corpus.documents > 1)
+    return (
+        f"Model: {name}, {count_params(model.config):,} parameters, on {where}\n"
+        f"Text: {corpus.source}, {corpus.tokens:,} tokens{documents}\n"
+        f"Run: {out}"
+    )
+
+
+def _sample(model: Model, settings: Settings, exported: Path, length: int) -> str:
+    config, params = load_pretrained(exported, dtype=compute_dtype())
+    (tokens,) = generate(
+        config,
+        params,
+        [model.tokenizer.encode("\n") or [0]],  # Some tokenizers drop all space.
+        max_tokens=length,
+        temperature=SAMPLE_TEMPERATURE,
+        key=jax.random.key(settings.seed),
+        vocab_size=model.tokenizer.vocab_size,
+        window=settings.seq_len,
+    )
+    return model.tokenizer.decode(tokens)
+
+
+def train(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            help="Text, JSON Lines, or folders. With none, Python's help topics.", show_default=False
+        ),
+    ] = None,
+    out: Annotated[Path | None, _option("The run's folder.", "runs/MODEL-DIGEST")] = None,
+    model: Annotated[
+        str, _option(f"A preset ({', '.join(PRESETS)}), or to fine-tune, a folder or a name on the hub.")
+    ] = "tiny",
+    tokenizer: Annotated[
+        str | None, _option("A tokenizer.json, folder or name.", "bytes, or the model's")
+    ] = None,
+    steps: Annotated[int | None, _option("Updates of the weights.", "the model's")] = None,
+    batch_size: Annotated[int | None, _option("Sequences a step, in all.", "the model's")] = None,
+    seq_len: Annotated[int | None, _option("Tokens a sequence.", "the model's")] = None,
+    learning_rate: Annotated[float | None, _option("The schedule's peak.", "the model's")] = None,
+    warmup_steps: Annotated[int | None, _option("Steps up to the peak.", "a twentieth")] = None,
+    weight_decay: Annotated[float, _option("On matrices and tables.")] = Settings.weight_decay,
+    max_grad_norm: Annotated[float, _option("Gradients are clipped to it.")] = Settings.max_grad_norm,
+    seed: Annotated[int, _option("Decides the weights, batches and sample.")] = Settings.seed,
+    lora_rank: Annotated[int | None, _option("Train LoRA adapters of this rank.", "all weights")] = None,
+    lora_alpha: Annotated[float, _option("Adapters count alpha / rank times.")] = Settings.lora_alpha,
+    bits: Annotated[int | None, _option("Quantise the model under LoRA to 4 or 8 bits.")] = None,
+    encoding: Annotated[str, _option("The files' encoding.")] = "utf-8",
+    field: Annotated[str, _option("Where a line of JSON has its text.")] = "text",
+    mask_documents: Annotated[bool, _option("Keep attention within each document.")] = True,
+    cache: Annotated[Path | None, _option("Where tokens are kept.", "~/.cache/xtrain")] = None,
+    save_every: Annotated[int | None, _option("Steps between checkpoints.", "five minutes")] = None,
+    eval_every: Annotated[int, _option("Steps between held-out losses.")] = Options.eval_every,
+    eval_batches: Annotated[int, _option("The most batches in one.")] = language_model.EVAL_BATCHES,
+    micro_batches: Annotated[int, _option("Run each batch in so many parts, to save memory.")] = 1,
+    devices: Annotated[int | None, _option("How many to use.", "all")] = None,
+    fully_sharded: Annotated[
+        bool, typer.Option("--fully-sharded", help="Split the weights and moments over the devices.")
+    ] = False,
+    distributed: Annotated[
+        bool, typer.Option("--distributed", help="Join the processes that Slurm or MPI started.")
+    ] = False,
+    coordinator: Annotated[
+        str | None, _option("HOST:PORT of process 0, for processes started by hand.")
+    ] = None,
+    processes: Annotated[int | None, _option("How many there are.")] = None,
+    process_id: Annotated[int | None, _option("Which this is, from 0.")] = None,
+    sample_tokens: Annotated[int, _option("The length of the closing sample; 0 for none.")] = 400,
+    implementation: Annotated[str, _option("How ops run: auto, pallas, xla or interpret.")] = "auto",
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Print the route of each op in a step, and do not train.")
+    ] = False,
+) -> None:
+    """Train or fine-tune a model on text. The same command again resumes."""
+    with _stopping_cleanly(), routing.implementation(implementation):  # pyright: ignore[reportArgumentType]
+        if sample_tokens < 0:
+            raise ValueError(f"sample_tokens must be at least 0; got {sample_tokens}.")
+        options = Options(
+            micro_batches=micro_batches,
+            devices=devices,
+            fully_sharded=fully_sharded,
+            eval_every=eval_every,
+            save_every=save_every,
+        )
+        given = dict(steps=steps, batch_size=batch_size, seq_len=seq_len, seed=seed)
+        given |= dict(learning_rate=learning_rate, warmup_steps=warmup_steps, mask_documents=mask_documents)
+        given |= dict(weight_decay=weight_decay, max_grad_norm=max_grad_norm)
+        given |= dict(lora_rank=lora_rank, lora_alpha=lora_alpha, bits=bits)
+        _join(distributed, coordinator, processes, process_id)
+        opened, settings = training.open_model(
+            model, tokenizer, **{k: x for k, x in given.items() if x is not None}
+        )
+        language_model.check(opened, settings)
+
+        display = Display(quiet=jax.process_index() > 0)
+        with display.tokenising() as progress:
+            reading = dict(encoding=encoding, field=field)
+            corpus = training.load_corpus(
+                files or [],
+                opened.tokenizer,
+                seq_len=settings.seq_len,
+                cache=cache,
+                progress=progress,
+                **reading,
+            )
+        task = training.make_task(opened, settings, corpus, options, eval_batches=eval_batches)
+        if explain:
+            display.print(str(explain_step(task, options)))
+            return
+
+        out = out or _default_folder(model, task)
+        export = functools.partial(training.export, out / folder.MODEL, opened, settings, corpus, task)
+        with display.training(_introduction(model, opened, corpus, options, out), task.steps) as (
+            start,
+            show,
+        ):
+            training.train(task, out, options, started=start, report=show, finished=export)
+        display.print(f"Saved the model in {out / folder.MODEL}")
+        if sample_tokens and jax.process_index() == 0:
+            display.print(
+                f"\nSample:\n{printable(_sample(opened, settings, out / folder.MODEL, sample_tokens))}"
+            )

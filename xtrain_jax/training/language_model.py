@@ -1,0 +1,220 @@
+"""Training our transformer, fresh or pretrained, as a `Task` for the loop."""
+
+import dataclasses
+import functools
+import hashlib
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import PyTree
+
+from xtrain_jax.models import shards, transformer
+from xtrain_jax.models.config import ModelConfig
+from xtrain_jax.models.files import Source
+from xtrain_jax.models.params import Params, compute_dtype, init_params
+from xtrain_jax.models.pretrained import load_config, load_pretrained, save_pretrained
+from xtrain_jax.models.quantization import dequantize_params, quantize_params
+from xtrain_jax.models.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
+from xtrain_jax.ops.linear_cross_entropy import IGNORE_INDEX
+from xtrain_jax.ops.quantize import QuantizedArray
+from xtrain_jax.optim.adamw import AdamW, adamw
+from xtrain_jax.training import lora
+from xtrain_jax.training.batches import Batch, Batches
+from xtrain_jax.training.corpus import Corpus
+from xtrain_jax.training.encoding import with_chat_template
+from xtrain_jax.training.placement import choose_devices, to_host
+from xtrain_jax.training.settings import FINE_TUNING, LORA_LEARNING_RATE, PRESETS, Settings
+from xtrain_jax.training.step import State
+from xtrain_jax.training.task import Options, Task
+
+B2 = 0.95  # with Adam's 0.999, a sudden large gradient takes too large a step
+EVAL_BATCHES = 8
+TABLE_ROWS = 64  # A fresh model's vocabulary is a multiple, which suits the kernels and sharding.
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """`pretrained` is the name or folder of the first weights, or None for fresh ones."""
+
+    config: ModelConfig
+    tokenizer: Tokenizer
+    pretrained: str | None = None
+
+
+def open_model(name: str, tokenizer: str | None = None, **given: Any) -> tuple[Model, Settings]:
+    """A preset, a model's folder or a name on the hub, and its default settings with the `given` ones."""
+    if name in PRESETS:
+        config, settings = PRESETS[name]
+        settings = dataclasses.replace(settings, **given)
+        words = byte_tokenizer() if tokenizer is None else load_tokenizer(tokenizer)
+        config = dataclasses.replace(
+            config,
+            vocab_size=max(config.vocab_size, words.vocab_size + -words.vocab_size % TABLE_ROWS),
+            context=settings.seq_len,
+            stop_tokens=() if words.eos_id is None else (words.eos_id,),
+        )
+        return Model(config, words), settings
+    if "/" not in name and not os.path.exists(name):
+        raise ValueError(
+            f"model must be one of {', '.join(PRESETS)}, a folder, or OWNER/NAME on the hub; got {name!r}."
+        )
+    rate = LORA_LEARNING_RATE if given.get("lora_rank") else FINE_TUNING.learning_rate
+    settings, config = dataclasses.replace(FINE_TUNING, **{"learning_rate": rate} | given), load_config(name)
+    if "seq_len" not in given:
+        settings = dataclasses.replace(settings, seq_len=min(settings.seq_len, config.context or 2**31))
+    return Model(config, load_tokenizer(tokenizer or name), name), settings
+
+
+def check(model: Model, settings: Settings) -> None:
+    """Refuses settings that do not suit the model."""
+    config = model.config
+    if model.tokenizer.vocab_size > config.vocab_size:
+        raise ValueError(
+            f"{model.tokenizer.origin} has {model.tokenizer.vocab_size:,} tokens, but the model's vocab_size "
+            f"is {config.vocab_size:,}. Use the tokenizer that came with the model."
+        )
+    if config.context and settings.seq_len > config.context:
+        raise ValueError(
+            f"seq_len must be at most the model's context, {config.context}; got {settings.seq_len}."
+        )
+    if settings.lora_rank and not model.pretrained:
+        raise ValueError("lora_rank needs a pretrained model to adapt. Give --model a name or a folder.")
+    if settings.lora_rank and settings.lora_rank > config.width:
+        raise ValueError(
+            f"lora_rank must be at most the model's width, {config.width}; got {settings.lora_rank}."
+        )
+
+
+def schedule(settings: Settings) -> optax.Schedule:
+    """A straight rise over the warm-up, then a cosine down to a tenth of the peak."""
+    peak = settings.learning_rate
+    warmup = settings.steps // 20 if settings.warmup_steps is None else settings.warmup_steps
+    return optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, settings.steps, peak / 10)
+
+
+def optimizer(settings: Settings) -> AdamW:
+    """Clipping and AdamW, with no weight decay on norms and biases."""
+    return adamw(
+        schedule(settings),
+        b2=B2,
+        weight_decay=settings.weight_decay,
+        mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params),
+        max_grad_norm=settings.max_grad_norm,
+        compute_dtype=None if jnp.dtype(compute_dtype()) == jnp.float32 else compute_dtype(),
+        pack_moments=False,
+    )
+
+
+def token_flops(config: ModelConfig, settings: Settings) -> int:
+    """Three products for each of the forward pass, or two for a frozen matrix. Attention is half a square."""
+    columns = 2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.mlp_width
+    weights = config.width * (config.layers * columns + config.vocab_size)
+    attention = config.layers * config.heads * config.head_dim * settings.seq_len
+    return (4 if settings.lora_rank else 6) * weights + 6 * attention
+
+
+def _whole(settings: Settings, params: PyTree, *frozen: Params) -> Params:
+    return lora.adapted(frozen[0], params, settings.lora_alpha) if frozen else params
+
+
+def _loss(
+    config: ModelConfig, settings: Settings, params: PyTree, batch: Batch, *frozen: Params
+) -> tuple[jax.Array, jax.Array]:
+    tokens, labels, segment_ids = jax.tree.map(jnp.asarray, batch)
+    weights = _whole(settings, params, *frozen)
+    total = transformer.loss(config, weights, tokens, labels, segment_ids=segment_ids, reduction="sum")
+    return total, (labels != IGNORE_INDEX).sum()
+
+
+def _pretrained_weights(name: str, settings: Settings) -> Params:
+    """They wait on the host, so that no device has them twice."""
+    config, params = load_pretrained(name, dtype=compute_dtype() if settings.lora_rank else jnp.float32)
+    if not settings.lora_rank:
+        params = dequantize_params(config, params)
+    elif settings.bits:
+        params = quantize_params(config, params, bits=settings.bits, head_bits=None)
+    elif isinstance(
+        params.head, QuantizedArray
+    ):  # The merged export has plain matrices, and so a plain head.
+        params = dataclasses.replace(params, head=dequantize_params(config, params).head)
+    return jax.device_get(params)
+
+
+def _weights_digest(name: str) -> str:
+    digest = hashlib.sha256()
+    for path in sorted({entry.path for entry in shards.read_headers(name).values()}):
+        with open(path, "rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+def bare_task(model: Model, settings: Settings) -> Task:
+    """The task with no text, whose batches are zeros: enough to explain or to time a step."""
+    check(model, settings)
+    base = _pretrained_weights(model.pretrained, settings) if model.pretrained else None
+    zeros = np.zeros((settings.batch_size, settings.seq_len), np.int32)
+
+    def params() -> PyTree:
+        key = jax.random.key(settings.seed)
+        if base is None:
+            return init_params(model.config, key)
+        return lora.init_adapters(base, settings.lora_rank, key) if settings.lora_rank else base
+
+    return Task(
+        loss=functools.partial(_loss, model.config, settings),
+        optimizer=optimizer(settings),
+        params=params,
+        batch=lambda step: Batch(zeros, zeros),
+        steps=settings.steps,
+        frozen=(base,) if settings.lora_rank else (),
+        schedule=schedule(settings),
+        step_tokens=zeros.size,
+        token_flops=token_flops(model.config, settings),
+    )
+
+
+def make_task(
+    model: Model,
+    settings: Settings,
+    corpus: Corpus,
+    options: Options | None = None,
+    *,
+    eval_batches: int = EVAL_BATCHES,
+) -> Task:
+    """The task of learning `corpus`, with batches that the devices and micro-batches of `options` divide."""
+    options = options or Options()
+    if corpus.seq_len != settings.seq_len:
+        raise ValueError(f"corpus must be loaded with seq_len={settings.seq_len}; got {corpus.seq_len}.")
+    if eval_batches < 1:
+        raise ValueError(f"eval_batches must be a whole number of at least 1; got {eval_batches!r}.")
+    if options.micro_batches > settings.batch_size:
+        raise ValueError(
+            f"micro_batches must be at most batch_size, {settings.batch_size}; got {options.micro_batches}."
+        )
+    parts = len(choose_devices(options.devices)) * options.micro_batches
+    batches = Batches(corpus, settings.batch_size, settings.seed, parts, settings.mask_documents)
+    task = bare_task(model, settings)
+    # The likeliest cause of a difference comes first: another tokenizer, say, changes the data too.
+    identity = {
+        "pretrained weights": model.pretrained and f"digest {_weights_digest(model.pretrained)}",
+        "tokenizer": f"{model.tokenizer.vocab_size:,} tokens, digest {corpus.tokenizer_digest}",
+        **{name: x for name, x in dataclasses.asdict(settings).items() if name != "steps"},
+        **{f"model.{name}": x for name, x in dataclasses.asdict(model.config).items()},
+        "data": f"{corpus.tokens:,} tokens, digest {corpus.digest}",
+    }
+    held_out = batches.held_out(eval_batches)
+    return dataclasses.replace(task, batch=batches.training, held_out=held_out, identity=identity)
+
+
+def export(
+    folder: Source, model: Model, settings: Settings, corpus: Corpus, task: Task, state: State
+) -> None:
+    """Writes the trained model in the Hugging Face format, adapters merged. Every process must call it."""
+    params = _whole(settings, to_host(state.params), *task.frozen)
+    if jax.process_index() == 0:
+        tokenizer = with_chat_template(model.tokenizer) if corpus.has_chats else model.tokenizer
+        save_pretrained(folder, model.config, params, tokenizer)

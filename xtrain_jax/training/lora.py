@@ -1,0 +1,42 @@
+"""LoRA: a low-rank change to each matrix of each layer, trained while the model itself stays frozen."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from xtrain_jax.models.params import MATRICES, Params
+from xtrain_jax.models.weights import Adapted
+
+
+class Factors(NamedTuple):
+    a: Float[Array, "k rank"]
+    b: Float[Array, "rank n"]
+
+
+type Adapters = tuple[dict[str, Factors], ...]
+
+
+def init_adapters(base: Params, rank: int, key: PRNGKeyArray) -> Adapters:
+    """`a` is uniform within `±1 / sqrt(k)` and `b` is zero, so the model starts as `base`."""
+    keys = iter(jax.random.split(key, len(MATRICES) * len(base.layers)))
+
+    def factors(k: int, n: int) -> Factors:
+        a = jax.random.uniform(next(keys), (k, rank), jnp.float32, -(k**-0.5), k**-0.5)
+        return Factors(a, jnp.zeros((rank, n), jnp.float32))
+
+    return tuple({name: factors(*getattr(layer, name).shape) for name in MATRICES} for layer in base.layers)
+
+
+def adapted(base: Params, adapters: Adapters, alpha: float) -> Params:
+    """The model with each matrix as `base + alpha / rank · a @ b`, still in its parts."""
+    layers = (
+        dataclasses.replace(
+            layer,
+            **{name: Adapted(getattr(layer, name), a, b, alpha / len(b)) for name, (a, b) in own.items()},
+        )
+        for layer, own in zip(base.layers, adapters, strict=True)
+    )
+    return dataclasses.replace(base, layers=tuple(layers))

@@ -1,0 +1,74 @@
+"""Refusing a step that cannot fit in a device's memory, with the figures."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jaxtyping import PyTree
+
+from xtrain_jax.training.placement import Placement
+
+FOR_WORK = "more --micro-batches, which leaves the result the same, or a lower --batch-size or --seq-len"
+
+
+def capacity(device: Any) -> float:
+    """The bytes that JAX may use on a device. For a CPU that is the machine's memory."""
+    if device.platform == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return (device.memory_stats() or {}).get("bytes_limit") or math.inf
+
+
+def held(tree: PyTree) -> int:
+    """The bytes of `tree` on one device."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def working(step: jax.stages.Compiled) -> int:
+    """The bytes that a step takes beside its arguments."""
+    memory: Any = step.memory_analysis()
+    return (
+        memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes if memory else 0
+    )
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:,.2f} GiB"
+
+
+def _advice(placement: Placement, *, state_fits: bool) -> str:
+    can_shard = len(placement.devices) > 1 and not placement.fully_sharded
+    sharding = "--fully-sharded" if can_shard else "more devices with --fully-sharded"
+    for_state = f"{sharding}, a smaller --model, or to fine-tune, --lora-rank with --bits 4"
+    return f"For the activations, try {FOR_WORK}. " * state_fits + f"For the state, try {for_state}."
+
+
+def check_fit(placement: Placement, state: int, work: int | None = None) -> None:
+    """`work` is None until the step is compiled."""
+    device = next(device for device in placement.devices if device.process_index == jax.process_index())
+    if state + (work or 0) <= (limit := capacity(device)):
+        return
+    needs = f"{_gib(state)} for the weights and the optimizer's state"
+    if work is not None:
+        needs += f" and {_gib(work)} for activations and gradients"
+    raise MemoryError(
+        f"a step needs {needs}, but JAX may use {_gib(limit)} on each {device.device_kind}. "
+        + _advice(placement, state_fits=state <= limit)
+    )
+
+
+@contextlib.contextmanager
+def explained(placement: Placement, state: int) -> Iterator[None]:
+    """A step that passed `check_fit` can still run out, as when another program holds some of the memory."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not str(error).startswith("RESOURCE_EXHAUSTED"):
+            raise
+        raise MemoryError(
+            f"the device ran out of memory, with {_gib(state)} for the weights and the optimizer's state "
+            f"({str(error).splitlines()[0]}). Stop other programs that use it. "
+            + _advice(placement, state_fits=True)
+        ) from None

@@ -1,0 +1,87 @@
+"""Each step's record. Results are read some steps late, so the device never waits for the host."""
+
+import collections
+import json
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from xtrain_jax.training.step import Metrics
+
+STEPS_TIMED = 50  # `tokens_per_second` is over so many of the latest
+
+# Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first name that is in a device's kind counts.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+type Sums = Sequence[tuple[jax.Array, jax.Array]]
+
+
+class Record(NamedTuple):
+    """One step, counted from 1. Losses are in nats a token, and `held_out_loss` is from after the update."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    learning_rate: float | None
+    tokens: float
+    skipped: bool
+    tokens_per_second: int
+    share_of_peak: float | None
+    held_out_loss: float | None = None
+    initial_held_out_loss: float | None = None
+
+    def to_json(self) -> str:
+        """Without the held-out losses that were not measured. JSON has no NaN, so that is null."""
+        fields = {k: x for k, x in self._asdict().items() if x is not None or k not in self._field_defaults}
+        return json.dumps({k: x if x is not None and math.isfinite(x) else None for k, x in fields.items()})
+
+
+class Pending(NamedTuple):
+    """A step's results, which may still be on the device."""
+
+    step: int
+    metrics: Metrics
+    learning_rate: jax.Array | None
+    held_out: Sums
+    initial_held_out: Sums
+
+
+def peak_flops(devices: Sequence[Any]) -> float | None:
+    kind = devices[0].device_kind
+    return next((1e12 * peak * len(devices) for name, peak in PEAK_TFLOPS.items() if name in kind), None)
+
+
+def _mean(sums: Sums) -> float | None:
+    tokens = sum(float(count) for _, count in sums)
+    return sum(float(total) for total, _ in sums) / tokens if tokens else None
+
+
+class Recorder:
+    """Turns `Pending` results into `Record`s, oldest first.
+
+    The speed counts `step_tokens` a step, or if that is None, those in the loss. `token_share` is a token's
+    share of one second at the devices' peak.
+    """
+
+    def __init__(self, step_tokens: int | None, token_share: float | None) -> None:
+        self._step_tokens, self._token_share = step_tokens, token_share
+        self._pending: collections.deque[Pending] = collections.deque()
+        self._marks = collections.deque([(time.perf_counter(), 0.0)], maxlen=STEPS_TIMED + 1)
+
+    def add(self, pending: Pending) -> None:
+        self._pending.append(jax.copy_to_host_async(pending))
+
+    def drain(self, *, keep: int) -> Iterator[Record]:
+        while len(self._pending) > keep:
+            step, metrics, rate, *sums = self._pending.popleft()
+            loss, tokens, grad_norm, skipped = map(float, metrics)
+            held_out = [_mean(part) for part in sums]
+            self._marks.append((time.perf_counter(), self._marks[-1][1] + (self._step_tokens or tokens)))
+            (start, before), (end, after) = self._marks[0], self._marks[-1]
+            speed = (after - before) / (end - start)
+            share = self._token_share and round(speed * self._token_share, 4)
+            rate, tokens = None if rate is None else float(rate), int(tokens) if tokens % 1 == 0 else tokens
+            yield Record(step, loss, grad_norm, rate, tokens, bool(skipped), round(speed), share, *held_out)

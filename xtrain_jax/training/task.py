@@ -1,0 +1,116 @@
+"""What the loop trains, how it goes about it, and the programs that the two compile to."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import PyTree
+
+from xtrain_jax.models.config import require_counts
+from xtrain_jax.ops import repeatable
+from xtrain_jax.ops.explain import Explanation, explain
+from xtrain_jax.training import step
+from xtrain_jax.training.placement import Placement, abstract, choose_devices, put, shardings_of
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task:
+    """What decides a run's result.
+
+    Attributes:
+      loss: from `(params, batch, *frozen)` to the summed loss and the number of tokens in that sum.
+      params: makes the first weights. It is traced for their shapes, and not run when a run resumes.
+      batch: gives the batch of a step, counted from 1, and must depend on nothing else.
+      held_out: batches, of the same shapes, for the held-out loss.
+      frozen: further arrays for `loss`, which are neither trained nor saved.
+      schedule: the optimizer's learning rate, for the metrics.
+      identity: JSON values by name. A folder whose run had other values is refused.
+      step_tokens: the tokens that a step's speed counts; by default those in the loss.
+      token_flops: the arithmetic for each of them, for the share of peak.
+    """
+
+    loss: step.Loss
+    optimizer: optax.GradientTransformation
+    params: Callable[[], PyTree]
+    batch: Callable[[int], PyTree]
+    steps: int
+    held_out: Sequence[PyTree] = ()
+    frozen: tuple[PyTree, ...] = ()
+    schedule: optax.Schedule | None = None
+    identity: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    step_tokens: int | None = None
+    token_flops: float | None = None
+
+    def __post_init__(self) -> None:
+        require_counts(self, "steps")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """What may change when a run resumes. None of it changes the weights by more than rounding.
+
+    Attributes:
+      micro_batches: the parts in which each device runs its rows of a batch.
+      devices: how many to use; by default all.
+      fully_sharded: splits the weights and the optimizer's state over the devices too.
+      eval_every: steps between held-out losses. The last step has one too.
+      save_every: steps between checkpoints. By default there is one every five minutes.
+    """
+
+    micro_batches: int = 1
+    devices: int | None = None
+    fully_sharded: bool = False
+    eval_every: int = 200
+    save_every: int | None = None
+
+    def __post_init__(self) -> None:
+        given = [name for name in ("devices", "save_every") if getattr(self, name) is not None]
+        require_counts(self, "micro_batches", "eval_every", *given)
+
+
+class Programs:
+    """A task on some devices. `state`, `batch` and `frozen` are types: nothing is allocated or compiled."""
+
+    def __init__(self, task: Task, placement: Placement, micro_batches: int = 1) -> None:
+        self._task, self._micro_batches = task, micro_batches
+        self._init = functools.partial(step.init_state, task.optimizer)
+        self.state = abstract(jax.eval_shape(lambda: self._init(task.params())), placement.weights)
+        self.frozen = abstract(task.frozen, placement.weights)
+        self.batch = abstract(task.batch(1), placement.rows)
+
+    def advance(self, state: step.State, batch: PyTree, *frozen: PyTree) -> tuple[step.State, PyTree]:
+        """The next state, and the step's metrics and learning rate."""
+        task = self._task
+        rate = task.schedule and jnp.asarray(task.schedule(state.updates))
+        state, metrics = step.train_step(
+            task.loss, task.optimizer, state, batch, *frozen, micro_batches=self._micro_batches
+        )
+        return state, (metrics, rate)
+
+    def compile_step(self) -> jax.stages.Compiled:
+        """It donates the state, and gives the same bits on every run."""
+        shardings = (shardings_of(self.state), None)
+        return repeatable.compile_for(
+            self.advance, self.state, self.batch, *self.frozen, donate_argnums=0, out_shardings=shardings
+        )
+
+    def compile_summed_loss(self) -> jax.stages.Compiled:
+        function = functools.partial(step.summed_loss, self._task.loss, micro_batches=self._micro_batches)
+        return repeatable.compile_for(function, self.state.compute_params, self.batch, *self.frozen)
+
+    def first_state(self) -> step.State:
+        shardings = shardings_of(self.state)
+        params = put(self._task.params(), shardings.params)
+        return jax.jit(self._init, donate_argnums=0, out_shardings=shardings)(params)
+
+
+def explain_step(task: Task, options: Options) -> Explanation:
+    """The route of every op in a step, as the loop would compile it here."""
+    placement = Placement(choose_devices(options.devices), options.fully_sharded)
+    programs = Programs(task, placement, options.micro_batches)
+    with repeatable.promise():
+        return explain(programs.advance, programs.state, programs.batch, *programs.frozen)
