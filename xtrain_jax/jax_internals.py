@@ -20,7 +20,7 @@ from jax._src import dispatch
 from jax._src.interpreters import mlir
 from jax._src.pallas.mosaic.interpret import race_detection_state as shared_races
 from jax._src.pallas.mosaic.interpret import thread_map
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, interpret_pallas_call
 from jax._src.pallas.mosaic_gpu.interpret import race_detection_state as gpu_races
 from jax._src.pallas.mosaic_gpu.interpret.jaxpr_interpret import JaxprInterpreter
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
@@ -32,7 +32,21 @@ _compiling = threading.Lock()  # A block's warpgroups share one program: the fir
 _add_callback = mlir.ModuleContext.add_host_callback
 _copy_out = gpu_callbacks.copy_smem_to_gmem
 _bind = JaxprInterpreter._interpret_arithmetic_primitive
+_expand = interpret_pallas_call.interpret_pallas_call
 _finish_cluster = gpu_callbacks.cluster_finished
+
+
+@functools.lru_cache(maxsize=256)
+def _expansion(*kernel: Any) -> list[Callable[..., Any]]:
+    """Room for one, since the parameters that follow from `kernel` are made anew each time."""
+    return []
+
+
+def _expand_once(*args: jax.Array, **params: Any) -> Any:
+    known = ("jaxpr", "mesh", "input_output_aliases", "compiler_params", "interpret_params")
+    if not (slot := _expansion(*(params[name] for name in known))):
+        slot.append(jax.jit(functools.partial(_expand, **params), inline=True))
+    return slot[0](*args)
 
 
 def _raise_race(report: str) -> None:
@@ -111,6 +125,8 @@ def mend_interpreter() -> None:
         (thread_map, "_run_jaxpr", _run_warpgroup),
         # The end of a block resets the race detector of every device, so none may be in the middle of one.
         (gpu_callbacks, "cluster_finished", _finish_cluster_on_all_devices),
+        # It would trace a kernel, and compile its warpgroups, again for each program that launches it.
+        (interpret_pallas_call, "interpret_pallas_call", _expand_once),
         # It lacks `mma`, dependent launch, and the predicated copy behind `emit_pipeline`'s `out_specs`.
         (JaxprInterpreter, "_interpret_arithmetic_primitive", _bind_or_emulate),
         (gpu_callbacks, "copy_smem_to_gmem", _copy_out_if),

@@ -74,6 +74,7 @@ class Entry:
       function: from `args` to a pytree of arrays.
       textbook: the same function, sharing no code with it. Its dtypes are the ones expected.
       kernels: which passes are kernels: "both", "forward" or "none".
+      float64: the kernels take it. Otherwise it goes to XLA, and they are checked in float32.
       tensor_cores: the kernels are for Hopper alone. Otherwise they serve sm_80 to sm_120.
       rowwise: each index of the leading axes is computed by itself.
       split: the axis that is split over a mesh's "model" axis, as the first is over "data".
@@ -87,6 +88,7 @@ class Entry:
     textbook: Callable
     args: tuple[Arg, ...]
     kernels: str = "both"
+    float64: bool = True
     tensor_cores: bool = False
     rowwise: bool = True
     split: str | None = None
@@ -102,6 +104,9 @@ class Entry:
     @property
     def axes(self):
         return list(dict.fromkeys(axis_name(axis) for arg in self.args for axis in arg.axes.split()))
+
+    def widest(self, route):
+        return "float64" if self.float64 or route == "xla" else "float32"
 
     def draw(self, dtype="float32", sizes=RAGGED, *, batch=None, **options):
         """Seeded NumPy arguments. `batch` gives each a further first axis of that size, or None."""

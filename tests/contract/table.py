@@ -22,6 +22,10 @@ def fourth_adamw_step(param, grad, mu, nu):
     return param, state.mu, state.nu
 
 
+def matmul_by_quantized(a, nibbles):
+    return xt.matmul(a, xt.quantize(textbook.exact_in_int4(nibbles), bits=4, group_size=64))
+
+
 def positive(x):
     return abs(x) + 0.5
 
@@ -66,6 +70,14 @@ OPS = [
         (Arg("a", "... t s"), Arg("b", "f t")),
         tensor_cores=True,
         split="s",
+    ),
+    Entry(
+        "quantize",
+        matmul_by_quantized,
+        lambda a, nibbles: a @ textbook.exact_in_int4(nibbles).astype(a.dtype),
+        (Arg("a", "... d"), Arg("b", "d f", below=16)),
+        float64=False,
+        tensor_cores=True,
     ),
     Entry("rms_norm", xt.rms_norm, textbook.rms_norm, (X, WEIGHT)),
     Entry("add_rms_norm", xt.add_rms_norm, textbook.add_rms_norm, (X, Arg("residual", "... d"), WEIGHT)),

@@ -46,9 +46,9 @@ def with_quick_values(function):
     return quick
 
 
-def assert_sweep(function, shapes, route=None):
+def assert_sweep(function, shapes, route=None, dtypes=OPTIONS):
     function = with_quick_values(function) if route == "interpret" else function
-    for case in xt.testing.sweep(function, shapes, OPTIONS, inputs=wave):
+    for case in xt.testing.sweep(function, shapes, dtypes, inputs=wave):
         for weights in (stripes, None):
             case.assert_grad(weights=weights, **OPTIONS[case.dtype.name])
 
@@ -66,7 +66,16 @@ def test_our_ops(op, route, leading):
         return op.function(*(arg.domain(next(given)) if arg.is_float else integers[arg] for arg in op.args))
 
     shapes = [arg.shape(sizes) for arg in floats]
-    assert_sweep(function, [shapes], route)
+    assert_sweep(function, [shapes], route, sorted({"float32", op.widest(route)}))
+
+
+def test_the_scales_of_a_quantised_matrix(route):
+    codes = np.random.default_rng(0).integers(256, size=(3, 2), dtype=np.uint8)
+
+    def product(a, scales):
+        return xt.matmul(a, xt.QuantizedArray.from_packed(codes, scales, in_features=3))
+
+    assert_sweep(product, [[(2, 3), (3,)]], route, ["float32"])
 
 
 def test_a_product_summed_over_rows(route):

@@ -100,9 +100,11 @@ def test_layers_past_2_to_the_31_elements_lower_and_share_their_kernels(op):
 
 @pytest.mark.lowering
 @pytest.mark.parametrize("op", WITH_KERNELS)
-def test_ragged_float64_lowers(op, x64):
+def test_ragged_shapes_lower_in_the_widest_dtype(op, x64):
     with xt.implementation("pallas"):
-        xt.testing.lower_for_hopper(values_and_gradients(op.function), *types(op, "float64", RAGGED))
+        xt.testing.lower_for_hopper(
+            values_and_gradients(op.function), *types(op, op.widest("pallas"), RAGGED)
+        )
 
 
 @pytest.mark.lowering

@@ -58,8 +58,14 @@ class TestVariants(chex.TestCase):
 
 @on_each_route()
 def test_forward_and_reverse_mode_to_the_second_order(op, route, x64):
-    function, floats = of_floats(op.function, op.draw("float64", TINY))
-    check_grads(jax.jit(function), floats, order=2, modes=("fwd", "rev"))
+    function, floats = of_floats(op.function, op.draw(op.widest(route), TINY))
+    check_grads(
+        jax.jit(function),
+        floats,
+        order=2,
+        modes=("fwd", "rev"),
+        eps=1e-4 if floats[0].itemsize == 8 else 1e-2,
+    )
 
 
 @on_each_route()

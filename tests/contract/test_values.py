@@ -64,8 +64,12 @@ def test_float16_is_right(op, route):
 
 
 @on_each_route()
-def test_float64_stays_float64(op, route, x64):
-    check(op, op.draw("float64"))
+def test_float64_stays_float64_or_is_refused(op, route, x64):
+    if op.widest(route) == "float64":
+        check(op, op.draw("float64"))
+    else:
+        with pytest.raises(ValueError, match="float64.*cannot run as a kernel"):
+            op.function(*op.draw("float64"))
 
 
 @on_each_route(always=KERNEL_ROUTE == "pallas")

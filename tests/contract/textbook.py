@@ -33,6 +33,12 @@ def silu_mul(gate, up, residual=0):
     return gate / (1 + jnp.exp(-gate)) * up + residual
 
 
+def exact_in_int4(nibbles):
+    """Weights that quantising loses nothing of: each group of 64 rows has one scale, and spans −8 to 7."""
+    row, column = jnp.indices(nibbles.shape)
+    return jnp.where(row % 64 < 2, 15 * (row % 2) - 8, nibbles - 8) * (1 + (row // 64 + column) % 3) / 16
+
+
 def embed(table, ids):
     return jnp.einsum("...v,vd->...d", jax.nn.one_hot(ids, len(table), dtype=table.dtype), table)
 
