@@ -59,6 +59,6 @@ def read_only(transforms: tuple[Any, ...] = ()) -> plgpu.RefType:
     return plgpu.RefType(transforms, **options)
 
 
-def statement(instruction: str) -> None:
-    """An instruction with no operands, which stays where it is put."""
-    llvm.inline_asm(ir.Type.parse("!llvm.void"), [], instruction, "", has_side_effects=True)
+def statement(instruction: str, constraints: str = "", *operands: ir.Value) -> None:
+    """An instruction with no results, which stays where it is put."""
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, instruction, constraints, has_side_effects=True)

@@ -3,6 +3,8 @@
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
+# On a GPU, XLA's products then go straight to cuBLAS. Timing Triton candidates would take most of the run.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
 
 import hypothesis
 import jax
@@ -24,6 +26,7 @@ KERNEL_ROUTE = "pallas" if ON_HOPPER else "interpret"
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a Hopper GPU")
+    config.addinivalue_line("markers", "must: the quickest proof of a kernel on a GPU; run these first")
     config.addinivalue_line("markers", "lowering: lowers kernels for sm_90; also run on the oldest JAX")
 
 

@@ -20,6 +20,7 @@ TILINGS = [
 ]
 
 
+@pytest.mark.must
 @pytest.mark.parametrize("tiling", TILINGS, ids=lambda t: f"{t.m}x{t.n}")
 @pytest.mark.parametrize(("k_minor", "n"), [(True, 267), (False, 264)])
 def test_small_integers_multiply_exactly(monkeypatch, tiling, k_minor, n):

@@ -50,6 +50,7 @@ def assert_product_and_gradients(a, b, transposed=(False, False), **options):
         assert_close(*pair)
 
 
+@pytest.mark.must
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(("m", "k", "n"), [(64, 64, 64), (65, 97, 33), (256, 256, 256)])
 def test_forward_matches_float64_and_xla(route, x64, dtype, m, k, n):
@@ -60,6 +61,7 @@ def test_forward_matches_float64_and_xla(route, x64, dtype, m, k, n):
     assert_close(got, wide(jnp.matmul(a, b, precision="highest")), 1e-3)
 
 
+@pytest.mark.must
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(("m", "k", "n"), [(16, 16, 16), (12, 20, 8)])
 def test_gradients_match_their_formulas_and_central_differences(route, x64, dtype, m, k, n):
@@ -106,6 +108,7 @@ def test_shapes_broadcast_as_in_jnp_matmul(route, a, b):
     assert_product_and_gradients(uniform(0, a, "float16"), uniform(1, b, "float16"))
 
 
+@pytest.mark.must
 @pytest.mark.parametrize(("dtype", "m", "n"), [("bfloat16", 3, 136), ("float32", 17, 131)])
 def test_a_few_rows_take_a_narrow_tile(kernel_route, monkeypatch, dtype, m, n):
     monkeypatch.setattr(planning, "is_narrow", lambda extent, other_size: extent <= 32)
@@ -147,6 +150,7 @@ def test_a_product_transposes_as_a_linear_function(route):
     assert_close(*jax.linear_transpose(lambda x: xt.matmul(x, w), x)(y), wide(y) @ wide(w).T)
 
 
+@pytest.mark.must
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_a_single_column_of_ones_sums(route, x64, dtype):
     np.testing.assert_array_equal(wide(xt.matmul(jnp.ones((32, 32), dtype), jnp.ones((32, 1), dtype))), 32)

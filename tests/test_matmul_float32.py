@@ -21,6 +21,8 @@ BOUNDS = {
     "BF16_BF16_F32": 2**-7,
 }
 
+pytestmark = pytest.mark.must
+
 
 @pytest.fixture(autouse=True)
 def large_product_paths(monkeypatch):

@@ -186,9 +186,7 @@ class MainLoop:
         def producer() -> None:
             if rebalance:
                 plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
-            if (
-                t.producers == 1
-            ):  # One warp is enough for TMA, and arrives on the barriers a quarter as often.
+            if t.producers == 1:  # One warp is enough for TMA, and arrives on barriers a quarter as often.
                 plgpu.warp_map(lambda warp: pl.when(warp == 0)(lambda: self._produce(ring, operands_gmem, 0)))
             else:
                 self._produce(ring, operands_gmem, warpgroup - t.consumers)

@@ -112,6 +112,10 @@ def cycles(problem: Problem, costs: Costs, tiling: Tiling, cores: int) -> float:
             t.m * t.n * costs.terms / OUTPUTS_PER_CYCLE, loaded / L2_BYTES_PER_CYCLE, LEAST_STEP_CYCLES
         )
         step += loaded / 1000  # Loads hide behind products, but the power that they draw slows the clock.
+        if t.n == 64:  # So narrow a product reads shared memory as fast as it can be read.
+            step *= 1.12
+        if costs.promote and t.consumers == 1:  # Nobody multiplies while it adds to its total.
+            step *= 1.5
         step += PAIRING_CYCLES * (t.cluster_size > 1)
 
     waves = pl.cdiv(math.prod(t.grid(problem)), cores // t.cluster_size)

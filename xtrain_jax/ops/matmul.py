@@ -65,6 +65,8 @@ class Matmul(Op):
         _, m, k, n = self._sizes(a, b)
         if self._is_float64(a, b):
             return "cuBLAS has tensor cores for float64, and the kernel does not"
+        if k == 1:
+            return "with nothing to sum it is an elementwise product, which XLA fuses"
         if (sorted((m, k, n))[1] < TILE and max(a.size, b.size) < TILE**3) or max(m, k, n) < TILE:
             return "the matrices are smaller than a tile"
         return None
