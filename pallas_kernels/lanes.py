@@ -14,9 +14,9 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, memref, vector
+from jaxlib.mlir.dialects import arith, memref, vector
 
-from pallas_kernels import target
+from pallas_kernels import ptx, target
 from pallas_kernels.blocks import THREADS, Layout, Ref, inline, row_layout
 
 WARP = 32
@@ -132,10 +132,7 @@ def _exchange(sums: Sequence[ir.Value], warps: int, slots_smem: ir.Value) -> lis
         barrier = mgpu.c(0, i32)
 
     def wait() -> None:
-        void = ir.Type.parse("!llvm.void")
-        llvm.inline_asm(
-            void, [barrier], f"bar.sync $0, {waiting * WARP};", "r,~{memory}", has_side_effects=True
-        )
+        ptx.statement(f"bar.sync $0, {waiting * WARP};", "r,~{memory}", barrier)
 
     def slot(row: int, warp: ir.Value) -> list[ir.Value]:
         return [mgpu.c(row, index), arith.index_castui(index, warp)]

@@ -63,19 +63,15 @@ def _request(walk: Walk, x_gmem: Ref, index: blocks.Index, slot_smem: Ref | None
         sources = blocks.vectors(x_gmem, memref, index, walk.shape, walk.layout)
         if not slots:
             for source in sources:
-                _instruction("@$1 prefetch.global.L2 [$0];", "l,b", *source)
+                ptx.statement("@$1 prefetch.global.L2 [$0];", "l,b", *source)
             return
         size, i32 = walk.vector * x_gmem.dtype.itemsize, ir.IntegerType.get_signless(32)
         copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
         for own, (source, inside) in zip(_own_vectors(slots[0], walk.vector), sources, strict=True):
             taken = arith.select(inside, mgpu.c(size, i32), mgpu.c(0, i32))
-            _instruction(copy, "r,l,r", llvm.ptrtoint(i32, own), source, taken)
+            ptx.statement(copy, "r,l,r", llvm.ptrtoint(i32, own), source, taken)
 
     start(x_gmem, list(index), slots)
-
-
-def _instruction(text: str, constraints: str, *operands: ir.Value) -> None:
-    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, text, constraints, has_side_effects=True)
 
 
 def _statement(text: str) -> None:

@@ -58,6 +58,7 @@ def run(kernel_route, x64):
     return run
 
 
+@pytest.mark.must
 @each_case
 def test_a_load_gives_zeros_beyond_the_edge(run, case):
     shape, dtype, *_ = CASES[case]
@@ -66,6 +67,7 @@ def test_a_load_gives_zeros_beyond_the_edge(run, case):
     np.testing.assert_array_equal(run(case, x, np.full_like(want, -1)), want)
 
 
+@pytest.mark.must
 @each_case
 def test_a_store_touches_nothing_beyond_the_edge_of_a_slice(run, case):
     """Both slices start off any vector's alignment."""

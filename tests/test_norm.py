@@ -1,5 +1,7 @@
 """RMSNorm and LayerNorm against float64 NumPy."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,6 +43,7 @@ def check_add(shape, dtype=jnp.float32):
     assert_close((y, *gradients), (want, dx, dx, dweight), dtype)
 
 
+@pytest.mark.must
 def test_rms_norm_of_seven_rows_of_6144_is_within_its_bound(route):
     rng = np.random.default_rng(0)
     x, weight = np.float32(rng.uniform(-3, 3, (7, 6144))), np.float32(rng.uniform(0.9, 1.1, 6144))
@@ -75,27 +78,33 @@ def test_a_sum_too_wide_to_hold_is_normalised(kernel_route):
     check_add((1, 32772))
 
 
+def gpu_case(checker, shape, dtype, name, must=False):
+    return pytest.param(checker, shape, dtype, id=name, marks=[pytest.mark.must] if must else [])
+
+
+check_layer = functools.partial(check, xt.layer_norm)
+
+
+# Only a GPU has teams and copies that are truly asynchronous. On 132 cores each ring goes round.
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("shape", "dtype"),
+    ("checker", "shape", "dtype"),
     [
-        ((20001, 64), jnp.bfloat16),
-        ((5001, 512), jnp.float16),
-        ((4099, 576), jnp.bfloat16),
-        ((2500, 1024), jnp.float32),
-        ((601, 6144), jnp.bfloat16),
-        ((300, 8191), jnp.float16),
-        ((270, 16384), jnp.float32),
-        ((530, 4096), jnp.float64),
-        ((50, 50257), jnp.float32),
+        gpu_case(check_layer, (10601, 576), jnp.bfloat16, "a warp to a row", must=True),
+        gpu_case(check_add, (531, 12288), jnp.bfloat16, "a team of three", must=True),
+        gpu_case(check_layer, (1101, 4096), jnp.float32, "two teams to a program", must=True),
+        gpu_case(check_layer, (531, 2048), jnp.float64, "float64", must=True),
+        gpu_case(check_add, (17001, 512), jnp.float16, "two warps to a row, a ring of two", must=True),
+        gpu_case(check_layer, (601, 8191), jnp.float16, "no ring"),
+        gpu_case(check_layer, (50, 50257), jnp.float32, "too wide to hold"),
     ],
 )
-def test_inputs_that_fill_the_gpu_are_right(kernel_route, shape, dtype):
+def test_inputs_that_fill_the_gpu_are_right(kernel_route, checker, shape, dtype):
     with precision(dtype):
-        check(xt.layer_norm, shape, dtype)
-        check_add(shape, dtype)
+        checker(shape, dtype)
 
 
+@pytest.mark.must
 @pytest.mark.gpu
 def test_offsets_do_not_wrap_past_two_to_the_31(kernel_route):
     @jax.jit
@@ -169,9 +178,10 @@ def test_one_gradient_can_be_asked_for_alone(kernel_route, argument):
     [
         (lambda x, w: xt.rms_norm(x, w[:3]), ValueError, r"weight must have shape \(4,\).*got \(3,\)"),
         (lambda x, w: xt.layer_norm(x, w, x), ValueError, r"bias must have shape \(4,\).*got \(2, 4\)"),
-        (lambda x, w: xt.add_rms_norm(x, w, w), ValueError, r"residual must have .*\(2, 4\); got \(4,\)"),
+        (lambda x, w: xt.add_rms_norm(x, w, w), ValueError, r"residual must have shape \(2, 4\).*got \(4,\)"),
         (lambda x, w: xt.rms_norm(x[0, 0], w), ValueError, "x is a scalar"),
         (lambda x, w: xt.rms_norm(x, w, eps=-1.0), ValueError, "eps must be 0 or more; got -1.0"),
+        (jax.jit(lambda x, w: xt.rms_norm(x, w, eps=w[0])), TypeError, "eps must be a constant"),
         (lambda x, w: xt.rms_norm(x, w, dtype=jnp.int8), TypeError, "dtype must be .*got int8"),
         (lambda x, w: xt.rms_norm(x.astype(int), w.astype(int)), TypeError, "x of int32, weight of int32"),
     ],
@@ -179,6 +189,33 @@ def test_one_gradient_can_be_asked_for_alone(kernel_route, argument):
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(jnp.ones((2, 4)), jnp.ones(4))
+
+
+def on_cpus(x, *spec):
+    mesh = jax.make_mesh((4,), ("d",), devices=jax.devices("cpu")[:4])
+    return jax.device_put(x, jax.NamedSharding(mesh, jax.P(*spec)))
+
+
+def test_a_row_that_is_split_over_devices_is_not_gathered():
+    x, weight = random(0, (2, 16)), random(1, (16,))
+    args = on_cpus(x, None, "d"), on_cpus(x, None, "d"), on_cpus(weight, "d")
+    with target.assume(target.H100):
+        (entry,) = xt.explain(xt.add_rms_norm, *args)
+    assert (entry.route, "split over devices" in entry.reason) == ("xla", True)
+    program = jax.jit(xt.add_rms_norm).lower(*args).compile()
+    y, total = program(*args)
+    assert "all-gather" not in program.as_text()
+    assert y.sharding.spec == total.sharding.spec == jax.P(None, "d")
+    assert_close([y], [oracle(2 * x, weight, cotangent=x, centred=False)[0]], jnp.float32)
+
+
+def test_the_devices_shares_of_a_weight_gradient_are_added_before_rounding():
+    # Each device has two rows. The first one's share, 257, is not a bfloat16.
+    cotangent = np.array([[256], [1], [-256], [0], [0], [0], [0], [0]], jnp.bfloat16)
+    args = on_cpus(np.ones_like(cotangent), "d"), on_cpus(np.ones(1, jnp.bfloat16))
+    with xt.implementation("xla"):
+        _, (_, dweight) = value_and_vjp(lambda *a: xt.rms_norm(*a, eps=0.0), args, on_cpus(cotangent, "d"))
+    assert_close([dweight], [np.ones(1)], jnp.bfloat16)
 
 
 def all_norms(x, weight):

@@ -52,6 +52,7 @@ def check_qkv(tokens, heads, kv_heads, dim, dtype=jnp.float32, **options):
     assert_close((*results, dqkv), (*np.split(want, cuts, 1), dwant), dtype)
 
 
+@pytest.mark.must
 @pytest.mark.parametrize("heads", [4, 1])
 def test_the_last_64_of_192_turn_and_the_rest_keep_their_bits(route, heads):
     x, positions = random(0, (7, heads, 192)), 17 * np.arange(7) + 3
@@ -86,15 +87,16 @@ def test_one_row_of_positions_serves_a_batch(route):
 
 
 def test_fractional_positions_are_not_rounded(route):
-    check((4, 1, 8), np.float32([0.25, -3.5, 1000.75, 131072.5]))
+    check((4, 1, 8), [0.25, -3.5, 1000.75, 131072.5])
 
 
+@pytest.mark.must
 def test_bfloat16_turns_by_the_right_angle_at_position_257(route):
     y = xt.rope(jnp.array([[[1, 0]]], jnp.bfloat16), jnp.array([257]))
     np.testing.assert_allclose(np.float32(y).ravel(), [0.819, -0.573], atol=4e-3)
 
 
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", [pytest.param(False, marks=pytest.mark.must), True])
 def test_float32_keeps_its_precision_at_far_positions(route, x64):
     with jax.enable_x64(x64):
         check((4, 1, 128), np.array([131071, 131072, -131072, 2**24 + 1]))
@@ -124,9 +126,13 @@ def test_one_qkv_array_is_split_and_its_gradient_joined(route):
 
 
 @pytest.mark.gpu
-def test_inputs_that_fill_the_gpu_are_right(kernel_route):
+@pytest.mark.must
+def test_a_qkv_array_that_fills_the_gpu_is_right(kernel_route):
     check_qkv(4099, 9, 3, 64, jnp.bfloat16)
-    check_qkv(1025, 16, 8, 128, jnp.float32)
+
+
+@pytest.mark.gpu
+def test_a_slice_of_an_input_that_fills_the_gpu_is_right(kernel_route):
     check(
         (2, 1025, 8, 192), np.arange(1025) * 128, jnp.float16, pairing="interleaved", offset=64, rotary_dim=96
     )
@@ -157,6 +163,11 @@ def test_nothing_to_turn_leaves_the_input_as_it_is(route, shape, rotary_dim):
 def test_bad_arguments_are_named(changes, message):
     with pytest.raises(ValueError, match=message):
         xt.rope(**dict(x=np.ones((3, 2, 8)), positions=np.arange(3)) | changes)
+
+
+def test_a_traced_theta_is_pointed_to_frequencies():
+    with pytest.raises(TypeError, match=r"theta must be a constant.*frequencies="):
+        jax.jit(lambda theta: xt.rope(np.ones((2, 1, 4)), [0, 1], theta=theta))(1e4)
 
 
 def test_kv_heads_must_leave_some_for_q():

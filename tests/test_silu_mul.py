@@ -23,6 +23,7 @@ def check_joined(shape, dtype):
     assert_close((y, gradient), (want, np.concatenate(gradients, -1)), dtype)
 
 
+@pytest.mark.must
 def test_seven_rows_of_2048_with_a_residual_are_within_their_bound(route):
     gate, up = np.float32(np.random.default_rng(0).uniform(-4, 4, (2, 7, 2048)))
     want = oracle(gate, up, up)[0] + up
@@ -49,7 +50,10 @@ def test_one_array_holds_the_gate_and_then_up(route, shape, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("shape", "dtype"), [((4099, 576), jnp.bfloat16), ((301, 5633), jnp.float32)])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [pytest.param((4099, 576), jnp.bfloat16, marks=pytest.mark.must), ((301, 5633), jnp.float32)],
+)
 def test_inputs_that_fill_the_gpu_are_right(kernel_route, shape, dtype):
     check_joined(shape, dtype)
 

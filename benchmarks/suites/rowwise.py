@@ -28,19 +28,14 @@ def layer_norm(x, weight, bias):
     return (jax.nn.standardize(x.astype(f32), epsilon=1e-5) * weight[None] + bias[None]).astype(x.dtype)
 
 
-def rope(x, positions, offset=0, interleaved=False):
+def rope(x, positions, offset):
     part = x[..., offset:].astype(f32)
     pairs = part.shape[-1] // 2
     angle = positions[:, None, None] * 10000.0 ** (-jnp.arange(pairs)[None, None] / pairs)
     cos, sin = jnp.cos(angle), jnp.sin(angle)
-    a, b = (part[..., ::2], part[..., 1::2]) if interleaved else jnp.split(part, 2, -1)
+    a, b = part[..., ::2], part[..., 1::2]
     turned = (a * cos - b * sin).astype(x.dtype), (b * cos + a * sin).astype(x.dtype)
     return jnp.concatenate([x[..., :offset], *turned], -1)
-
-
-def rope_qkv(qkv, positions, kv_heads):
-    q, k, v = jnp.split(qkv, (qkv.shape[1] - 2 * kv_heads, qkv.shape[1] - kv_heads), 1)
-    return rope(q, positions), rope(k, positions), v
 
 
 def silu_mul(gate, up=None):
@@ -58,11 +53,10 @@ def with_backward(function, count):
     return both
 
 
-def timed(name, shape, dtype, inputs, ours, peer, *, passes, differentiated):
+def timed(name, shape, inputs, ours, peer, *, passes, differentiated):
     """The cases of one op. `passes` counts the arrays of `shape` that move, forward and backward."""
-    label = f"{name} {jnp.dtype(dtype).name} {'×'.join(map(str, shape))}"
-    size, tolerance = math.prod(shape) * jnp.dtype(dtype).itemsize, 1e-2 if dtype == bf16 else 2e-4
-    case = functools.partial(Case, tolerance=tolerance)
+    label = f"{name} bfloat16 {'×'.join(map(str, shape))}"
+    size, case = 2 * math.prod(shape), functools.partial(Case, tolerance=1e-2)
     few = shape[0] == 7
     yield case(
         label, inputs, {"ours": ours, "XLA": peer}, bytes=passes[0] * size, group=FEW if few else FORWARD
@@ -82,13 +76,13 @@ def timed(name, shape, dtype, inputs, ours, peer, *, passes, differentiated):
     )
 
 
-def norm_cases(name, width, rows=0, dtype=bf16):
+def norm_cases(name, width, rows=0):
     shape = (rows or ELEMENTS // width, width)
 
     def inputs():
-        more = {"add_rms_norm": [(shape, dtype)], "layer_norm": [((width,), f32)]}.get(name, [])
+        more = {"add_rms_norm": [(shape, bf16)], "layer_norm": [((width,), f32)]}.get(name, [])
         return (
-            normal(0, shape, dtype),
+            normal(0, shape),
             1 + normal(1, (width,), f32, 0.1),
             *(normal(2, *kind) for kind in more),
         )
@@ -104,8 +98,8 @@ def norm_cases(name, width, rows=0, dtype=bf16):
             2,
         ),
     }[name]
-    ours = functools.partial(ours, dtype=dtype)
-    return timed(name, shape, dtype, inputs, ours, peer, passes=passes, differentiated=count)
+    ours = functools.partial(ours, dtype=bf16)
+    return timed(name, shape, inputs, ours, peer, passes=passes, differentiated=count)
 
 
 def rope_cases(name, heads, dim, ours, peer, rows=0):
@@ -114,7 +108,7 @@ def rope_cases(name, heads, dim, ours, peer, rows=0):
     def inputs():
         return normal(0, shape), jnp.arange(shape[0]) % 2048
 
-    return timed(name, shape, bf16, inputs, ours, peer, passes=(2, 2), differentiated=1)
+    return timed(name, shape, inputs, ours, peer, passes=(2, 2), differentiated=1)
 
 
 def silu_cases(width, operands, rows=0):
@@ -124,24 +118,18 @@ def silu_cases(width, operands, rows=0):
         return tuple(normal(i, (shape[0], 2 * width // operands)) for i in range(operands))
 
     name = "silu_mul" if operands == 2 else "silu_mul of one array"
-    return timed(name, shape, bf16, inputs, xt.silu_mul, silu_mul, passes=(3, 5), differentiated=operands)
+    return timed(name, shape, inputs, xt.silu_mul, silu_mul, passes=(3, 5), differentiated=operands)
 
 
 def cases():
     last_64 = (
         functools.partial(xt.rope, offset=128, pairing="interleaved_to_half"),
-        functools.partial(rope, offset=128, interleaved=True),
+        functools.partial(rope, offset=128),
     )
-    qkv = functools.partial(xt.rope_qkv, kv_heads=8), functools.partial(rope_qkv, kv_heads=8)
     large = [
-        *(norm_cases("rms_norm", width) for width in (576, 2048, 16384)),
-        norm_cases("rms_norm", 4096, dtype=f32),
-        norm_cases("add_rms_norm", 1024),
-        *(norm_cases("layer_norm", width) for width in (576, 16384)),
-        rope_cases("rope", 9, 64, xt.rope, rope),
+        *(norm_cases(name, width) for name in ("rms_norm", "layer_norm") for width in (576, 16384)),
+        norm_cases("add_rms_norm", 2048),
         rope_cases("rope of the last 64", 64, 192, *last_64),
-        rope_cases("rope_qkv", 48, 64, *qkv),
-        silu_cases(16384, operands=2),
         silu_cases(576, operands=1),
     ]
     for pair in large:
@@ -149,7 +137,7 @@ def cases():
 
     yield from norm_cases("rms_norm", 6144, rows=7)
     few = [
-        *(norm_cases(name, 6144, rows=7) for name in ("add_rms_norm", "layer_norm")),
+        norm_cases("layer_norm", 6144, rows=7),
         rope_cases("rope of the last 64", 4, 192, *last_64, rows=7),
         silu_cases(2048, operands=2, rows=7),
     ]

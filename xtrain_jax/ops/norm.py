@@ -13,11 +13,17 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels import norm as kernels
+from pallas_kernels.target import Target
 from pallas_kernels.walk import accumulator
 from xtrain_jax.ops.backward import WithBackwardKernel
 from xtrain_jax.ops.op import Apply, Arrays, Signature
-from xtrain_jax.ops.rowwise import RowOp, as_floats, as_matrix, float_dtype
+from xtrain_jax.ops.rowwise import RowOp, as_floats, as_matrix, constant, float_dtype
 from xtrain_jax.ops.rules import apply
+
+
+def _splits_rows(aval: ShapedArray) -> bool:
+    """Whether devices hold parts of one row. JAX's own rules then exchange sums, and gather nothing."""
+    return aval.sharding.shard_shape(aval.shape)[-1] < aval.shape[-1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +66,14 @@ class RmsNorm(WithBackwardKernel):
     def shared(self, count: int) -> Sequence[bool]:
         return [False] + [True] * (count - 1)
 
-    def signature(self, *avals: ShapedArray) -> Signature:
+    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+        if _splits_rows(avals[0]):
+            return "the last axis is split over devices, and the kernel needs whole rows"
+        return super().obstacle(target, *avals)
+
+    def signature(self, *avals: ShapedArray) -> Signature | None:
+        if _splits_rows(avals[0]):
+            return None
         rows = (*range(avals[0].ndim - 1), None)
         return Signature([(None,) if shared else rows for shared in self.shared(len(avals))], [rows])
 
@@ -82,15 +95,15 @@ class _RmsNormOfSum(RmsNorm):
         wide = lax.reduce_precision(wide, jnp.finfo(wide.dtype).nexp, jnp.finfo(total.dtype).nmant)
         return *super().plain(wide, weight), wide.astype(total.dtype)
 
-    def signature(self, *avals: ShapedArray) -> Signature:
-        inputs, (rows,) = super().signature(*avals)
-        return Signature(inputs, [rows, rows])
+    def signature(self, *avals: ShapedArray) -> Signature | None:
+        names = super().signature(*avals)
+        return names and Signature(names.inputs, [*names.outputs] * 2)
 
 
 @dataclasses.dataclass(frozen=True)
 class AddRmsNorm(RowOp):
     name = "add_rms_norm"
-    norm: _RmsNormOfSum
+    norm: RmsNorm
 
     def plain(self, *args: jax.Array) -> Arrays:
         x, residual, weight = args
@@ -121,24 +134,52 @@ class AddRmsNorm(RowOp):
     def shared(self, count: int) -> Sequence[bool]:
         return False, False, True
 
-    def signature(self, *avals: ShapedArray) -> Signature:
-        (rows, weight), outputs = self.norm.signature(*avals[1:])
-        return Signature([rows, rows, weight], outputs)
+    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+        return self.norm.obstacle(target, max(avals[:2], key=_splits_rows), avals[2])
+
+    def signature(self, *avals: ShapedArray) -> Signature | None:
+        names = self.norm.signature(max(avals[:2], key=_splits_rows), avals[2])
+        return names and Signature([names.inputs[0], *names.inputs], names.outputs)
 
 
-def _check(op: str, x: jax.Array, eps: float, **weights: jax.Array | None) -> None:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _norm(
+    kind: type[RmsNorm],
+    eps: float,
+    dtype: DTypeLike | None,
+    x: jax.Array,
+    residual: jax.Array | None,
+    weight: jax.Array,
+    bias: jax.Array | None,
+) -> Arrays:
+    op = kind.name
     if x.ndim == 0:
         raise ValueError(f"{op} normalises the last axis of x, but x is a scalar. Give it an axis.")
     if not eps >= 0:
         raise ValueError(f"{op}: eps must be 0 or more; got {eps}.")
-    for name, weight in weights.items():
-        if weight is not None and weight.shape != x.shape[-1:]:
-            raise ValueError(
-                f"{op}: {name} must have shape {x.shape[-1:]}, as x is {x.shape}; got {weight.shape}."
-            )
+    others = dict(residual=residual, weight=weight, bias=bias)
+    for (name, other), shape in zip(others.items(), (x.shape, x.shape[-1:], x.shape[-1:]), strict=True):
+        if other is not None and other.shape != shape:
+            raise ValueError(f"{op}: {name} must have shape {shape}, as x is {x.shape}; got {other.shape}.")
+
+    norm = kind(eps, float_dtype(op, dtype, x=x, **others))
+    args = as_floats(x, residual, weight, bias)
+    count = 1 if residual is None else 2
+    rows, weights = args[:count], args[count:]
+    if any(map(_spans_devices, rows)):  # The devices' shares of a gradient are added in the weight's dtype.
+        weights = [w.astype(accumulator(w)) for w in weights]
+    return apply(norm if residual is None else AddRmsNorm(norm), *rows, *weights)
 
 
-@functools.partial(jax.jit, static_argnames=("eps", "dtype"))
+def _spans_devices(x: jax.Array) -> bool:
+    aval = jax.typeof(x)
+    return any(aval.sharding.spec.partitions) or bool(aval.manual_axis_type.varying)
+
+
+def _eps(eps: float) -> float:
+    return constant("eps", eps, "Pass a Python float.")
+
+
 def rms_norm(
     x: Float[Array, "*rows d"],
     weight: Float[Array, " d"],
@@ -154,12 +195,9 @@ def rms_norm(
     >>> [round(y, 3) for y in rms_norm(jnp.array([1.0, 7.0]), jnp.array([5.0, 10.0])).tolist()]
     [1.0, 14.0]
     """
-    _check("rms_norm", x, eps, weight=weight)
-    dtype = float_dtype("rms_norm", dtype, x=x, weight=weight)
-    return apply(RmsNorm(float(eps), dtype), *as_floats(x, weight))[0]
+    return _norm(RmsNorm, _eps(eps), dtype, x, None, weight, None)[0]
 
 
-@functools.partial(jax.jit, static_argnames=("eps", "dtype"))
 def add_rms_norm(
     x: Float[Array, "*rows d"],
     residual: Float[Array, "*rows d"],
@@ -172,15 +210,10 @@ def add_rms_norm(
 
     The sum is rounded to its own dtype before it is normalised. `dtype` is that of the first result only.
     """
-    _check("add_rms_norm", x, eps, weight=weight)
-    if residual.shape != x.shape:
-        raise ValueError(f"add_rms_norm: residual must have the shape of x, {x.shape}; got {residual.shape}.")
-    dtype = float_dtype("add_rms_norm", dtype, x=x, residual=residual, weight=weight)
-    normed, total = apply(AddRmsNorm(_RmsNormOfSum(float(eps), dtype)), *as_floats(x, residual, weight))
+    normed, total = _norm(_RmsNormOfSum, _eps(eps), dtype, x, residual, weight, None)
     return normed, total
 
 
-@functools.partial(jax.jit, static_argnames=("eps", "dtype"))
 def layer_norm(
     x: Float[Array, "*rows d"],
     weight: Float[Array, " d"],
@@ -194,6 +227,4 @@ def layer_norm(
     The variance is the mean of the squared deviations, so a large mean does not cancel it. Dtypes are as
     in `rms_norm`.
     """
-    _check("layer_norm", x, eps, weight=weight, bias=bias)
-    dtype = float_dtype("layer_norm", dtype, x=x, weight=weight, bias=bias)
-    return apply(LayerNorm(float(eps), dtype), *as_floats(x, weight, bias))[0]
+    return _norm(LayerNorm, _eps(eps), dtype, x, None, weight, bias)[0]

@@ -17,7 +17,7 @@ from pallas_kernels import angles
 from pallas_kernels import rope as kernels
 from pallas_kernels.rope import Rotation
 from xtrain_jax.ops.op import Apply, Arrays, Signature
-from xtrain_jax.ops.rowwise import RowOp, float_dtype
+from xtrain_jax.ops.rowwise import RowOp, constant, float_dtype
 from xtrain_jax.ops.rules import apply
 
 type Pairing = Literal["half", "interleaved", "interleaved_to_half"]
@@ -119,7 +119,7 @@ def _rope(
     x: jax.Array,
     positions: jax.Array,
     traced: jax.Array | None,
-    constant: tuple[float, ...] | None,
+    fixed: tuple[float, ...] | None,
     theta: float,
     pairing: Pairing,
     rotary_dim: int | None,
@@ -127,12 +127,13 @@ def _rope(
     kv_heads: int | None,
 ) -> Arrays:
     op = "rope" if kv_heads is None else "rope_qkv"
+    positions = jnp.asarray(positions)
     _check_shapes(op, x, positions, kv_heads)
     if pairing not in _ADJACENT:
         raise ValueError(f"{op}: pairing must be one of {', '.join(map(repr, _ADJACENT))}; got {pairing!r}.")
     if not 0 < theta < math.inf:
         raise ValueError(f"{op}: theta must be positive and finite; got {theta}.")
-    given, dim = traced if constant is None else constant, x.shape[-1]
+    given, dim = traced if fixed is None else fixed, x.shape[-1]
     if rotary_dim is None:
         rotary_dim = dim - offset if given is None else 2 * len(given)
     if rotary_dim % 2 or not 0 <= offset <= offset + rotary_dim <= dim:
@@ -150,22 +151,23 @@ def _rope(
         table = angles.split(traced.astype(jnp.promote_types(traced.dtype, wide))).astype(wide)
     else:
         default = theta ** (-np.arange(0, rotary_dim, 2) / rotary_dim)
-        table = jnp.asarray(angles.split_constant(default if constant is None else np.array(constant)), wide)
+        table = jnp.asarray(angles.split_constant(default if fixed is None else np.array(fixed)), wide)
     if positions.dtype.itemsize < 4:
         positions = positions.astype(jnp.int32 if jnp.isdtype(positions.dtype, "integral") else jnp.float32)
     rope = Rope(Rotation(offset, *_ADJACENT[pairing]), kv_heads)
     return apply(rope, x, jnp.broadcast_to(positions, x.shape[:-2]), table)
 
 
-def _traced_or_constant(frequencies: Frequencies | None) -> tuple[jax.Array | None, tuple[float, ...] | None]:
-    """Frequencies on the host go in as a constant, since `jit` would round an argument to float32."""
+def _spectrum(
+    theta: float, frequencies: Frequencies | None
+) -> tuple[jax.Array | None, tuple[float, ...] | None, float]:
+    """Traced frequencies, fixed ones (which `jit` would round, were they an argument), and `theta`."""
+    theta = constant("theta", theta, "To vary it, pass frequencies=theta ** (-jnp.arange(pairs) / pairs).")
     if frequencies is not None and np.ndim(frequencies) != 1:
-        raise ValueError(
-            f"frequencies must be a vector, one for each pair; got shape {np.shape(frequencies)}."
-        )
+        raise ValueError(f"frequencies must be a vector, one for each pair; got {np.shape(frequencies)}.")
     if frequencies is None or isinstance(frequencies, jax.Array):
-        return frequencies, None
-    return None, tuple(map(float, frequencies))
+        return frequencies, None, theta
+    return None, tuple(map(float, frequencies)), theta
 
 
 def rope(
@@ -195,7 +197,7 @@ def rope(
     >>> [round(y, 3) for y in rope(jnp.array([[[1.0, 0.0]]]), jnp.array([257])).ravel().tolist()]
     [0.819, -0.573]
     """
-    return _rope(x, positions, *_traced_or_constant(frequencies), theta, pairing, rotary_dim, offset, None)[0]
+    return _rope(x, positions, *_spectrum(theta, frequencies), pairing, rotary_dim, offset, None)[0]
 
 
 def rope_qkv(
@@ -214,7 +216,5 @@ def rope_qkv(
     This takes the output of one QKV product in one pass, forward and backward. Slicing it for `rope`
     would copy each slice first.
     """
-    q, k, v = _rope(
-        qkv, positions, *_traced_or_constant(frequencies), theta, pairing, rotary_dim, offset, kv_heads
-    )
+    q, k, v = _rope(qkv, positions, *_spectrum(theta, frequencies), pairing, rotary_dim, offset, kv_heads)
     return q, k, v

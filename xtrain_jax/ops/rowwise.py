@@ -27,6 +27,13 @@ def float_dtype(op: str, dtype: DTypeLike | None = None, /, **arrays: jax.Array 
     return jnp.dtype(promoted if dtype is None else jax.dtypes.canonicalize_dtype(dtype))
 
 
+def constant(name: str, value: float, way_out: str) -> float:
+    """An option that is compiled into the kernel, as a Python float."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be a constant; got a traced {value.dtype}. {way_out}")
+    return float(value)
+
+
 def as_floats(*arrays: jax.Array | None) -> Arrays:
     """The arrays that are not None. Integer and weakly typed ones take the dtype that all promote to."""
     given = [x for x in arrays if x is not None]
