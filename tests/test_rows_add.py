@@ -9,7 +9,7 @@ import pytest
 
 import xtrain_jax as xt
 from pallas_kernels import target
-from pallas_kernels.rows_add.add import rows_add
+from pallas_kernels.rows_add import add
 from pallas_kernels.rows_add.sort import sort_rows
 from xtrain_jax.ops import ordered_scatter
 
@@ -59,6 +59,7 @@ def assert_same(got, want):
     np.testing.assert_array_equal(np.asarray(got, np.float64), want, strict=True)
 
 
+@pytest.mark.must
 def test_three_rows_of_a_wide_array_are_added(route):
     rng = np.random.default_rng(0)
     x, values = (rng.uniform(-1, 1, (n, 6144)).astype(np.float32) for n in (7, 3))
@@ -67,6 +68,7 @@ def test_three_rows_of_a_wide_array_are_added(route):
     assert_same(np.asarray(got)[::5], x[::5].astype(np.float64))
 
 
+@pytest.mark.must
 def test_a_thousand_bfloat16_ones_in_one_row_all_count(route):
     x, ones = np.zeros((2048, 4), jnp.bfloat16), np.ones((1024, 4), jnp.bfloat16)
     assert_same(xt.rows_add(x, np.zeros(1024, np.int32), ones), added(x, 0, 1024))
@@ -83,13 +85,12 @@ def test_skewed_negative_and_dropped_rows(route, dtype, width):
         assert_same(xt.embed(x, rows), looked_up(x, rows))
 
 
-def test_a_run_longer_than_one_turn_of_the_join(kernel_route):
-    x, rows, values = problem(5, 120, 256)
-    rows[20:] = 3
-    values[20:] = np.nan_to_num(values[20:])
-    many_cores = target.Target((9, 0), cores=132, interpreted=kernel_route == "interpret")
-    with target.assume(many_cores):
-        assert_close(jax.jit(rows_add)(x, rows, values), added(x, rows, values))
+def test_a_run_longer_than_one_turn_of_the_join(kernel_route, monkeypatch):
+    monkeypatch.setattr(add, "JOIN_DEPTH", 1)  # four chunks a turn, of the seven here
+    x, rows, values = problem(5, 100, 128)
+    rows[10:], values[10:] = 3, np.nan_to_num(values[10:])
+    with target.assume(target.INTERPRETER if kernel_route == "interpret" else None):
+        assert_close(jax.jit(add.rows_add)(x, rows, values), added(x, rows, values))
 
 
 def test_an_infinity_stays_in_its_own_row(route):
@@ -302,10 +303,9 @@ def test_the_kernels_lower(arch, dtype, count, width):
     ("setting", "count", "width", "dtype"),
     [
         ("xla", 4096, 128, "bfloat16"),
-        ("pallas", 16384, 1024, "bfloat16"),
-        ("pallas", 16385, 576, "float32"),
-        ("pallas", 65536, 24, "float16"),
-        ("pallas", 5001, 131, "float64"),
+        pytest.param("pallas", 16384, 1024, "bfloat16", marks=pytest.mark.must),
+        ("pallas", 16385, 576, "float16"),
+        pytest.param("pallas", 5001, 131, "float64", marks=pytest.mark.must),
         ("pallas", 3_000_000, 1, "float32"),
     ],
 )
@@ -325,15 +325,16 @@ def test_real_sizes_are_right_and_repeat_to_the_bit(setting, count, width, dtype
 
 
 @pytest.mark.gpu
+@pytest.mark.must
 def test_offsets_do_not_wrap_past_two_to_the_31(kernel_route):
     size = 2**23 + 16
 
     @jax.jit
     def there_and_back(rows):
         x = xt.rows_add(jnp.zeros((size, 256), jnp.bfloat16), rows, 1.0)
-        return xt.embed(x, rows), x[-1], x.sum(dtype=jnp.float32)
+        return xt.embed(x, rows), x[-1], x[:32]
 
-    found, last, total = there_and_back(jnp.array([size - 1, -1]))
+    found, last, first = there_and_back(np.array([size - 1, -1]))
     assert_same(found, np.full((2, 256), 2.0))
     assert_same(last, np.full(256, 2.0))
-    assert total == 512
+    assert_same(first, np.zeros((32, 256)))

@@ -76,7 +76,7 @@ def cases():
     for dtype, peer in [("float32", {"XLA": scatter}), ("bfloat16", {"XLA in float32": widened_scatter})]:
         for draw in DRAWS:
             yield adding(name(draw, dtype), draw, dtype, {"ours": xt.rows_add, **peer})
-        yield embedding(dtype)
+    yield embedding("bfloat16")
     for draw in ("equal", "distinct"):
         contestants = {"ours": xt.rows_add, "XLA in float32": widened_scatter}
         yield adding(name(draw, "bfloat16", 1024), draw, "bfloat16", contestants, count=1024, batches=1)

@@ -6,7 +6,6 @@ the runs that lie within one chunk, and `_join_chunks` those that cross from one
 is read once, and every row that changes is read once, rounded once and written once.
 """
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -17,45 +16,34 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.blocks import Ref
+from pallas_kernels.lanes import WARP
 from pallas_kernels.rows_add import indexed
 from pallas_kernels.rows_add.indexed import NOWHERE, Strips
 from pallas_kernels.rows_add.sort import sort_rows
 
-
-@dataclasses.dataclass(frozen=True)
-class Tuning:
-    blocks_per_core: int = 4
-    depth: int = 8  # rows whose loads a thread has in flight
-    join_threads: int = 32
-    shortest: int = 2
-    join_depth: int = 16
+BLOCKS_PER_CORE = 4  # as many as are resident at once: further chunks would only leave more runs to join
+DEPTH = 8  # rows whose loads a thread has in flight
+JOIN_DEPTH = 16
+SHORTEST_CHUNK = 2 * DEPTH  # so that a thousand additions to one row are joined in one turn
 
 
-def rows_add(x: jax.Array, rows: jax.Array, values: jax.Array, tuning: Tuning = Tuning()) -> jax.Array:
+def rows_add(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     """`x.at[rows].add(values)` for `x [size, width]`, int32 `rows [count]` and `values [count, width]`."""
     keys, order = sort_rows(rows, len(x))
     wide = jnp.result_type(x, values, jnp.float32)
     strips = Strips.fit(x.shape[1], wide)
-    # One wave of blocks: more would only leave more runs to join.
-    chunks = max(target.current().cores * tuning.blocks_per_core // strips.count, 1) * strips.groups
-    length = max(pl.cdiv(len(rows), chunks * tuning.depth), tuning.shortest) * tuning.depth
+    chunks = max(target.current().cores * BLOCKS_PER_CORE // strips.count, 1) * strips.groups
+    length = max(pl.cdiv(len(rows), chunks * DEPTH) * DEPTH, SHORTEST_CHUNK)
 
     x_gmem = jax.new_ref(x)
-    heads, tails = _sum_chunks(x_gmem, keys, order, values, strips, length, wide, tuning)
+    heads, tails = _sum_chunks(x_gmem, keys, order, values, strips, length, wide)
     if len(rows) > length:
-        _join_chunks(x_gmem, keys, heads, tails, length, tuning)
+        _join_chunks(x_gmem, keys, heads, tails, length)
     return jax.freeze(x_gmem)
 
 
 def _sum_chunks(
-    x_gmem: Ref,
-    keys: jax.Array,
-    order: jax.Array,
-    values: jax.Array,
-    strips: Strips,
-    length: int,
-    wide: Any,
-    tuning,
+    x_gmem: Ref, keys: jax.Array, order: jax.Array, values: jax.Array, strips: Strips, length: int, wide: Any
 ) -> tuple[jax.Array, jax.Array]:
     """Each group of threads walks one strip of one chunk. A run's sum starts from its row of `x`.
 
@@ -63,7 +51,6 @@ def _sum_chunks(
     there is one, and its tail is its part of its last run.
     """
     dropped, groups, chunks = x_gmem.shape[0], strips.groups, pl.cdiv(len(keys), length)
-    depth = tuning.depth
 
     def body(keys_gmem: Ref, order_gmem: Ref, values_gmem: Ref, heads_gmem: Ref, tails_gmem: Ref) -> None:
         block, strip = strips.locate()
@@ -73,24 +60,22 @@ def _sum_chunks(
             return indexed.take(keys_gmem, position, strips.per_row, fill=dropped)
 
         def repeat(per_group: jax.Array) -> jax.Array:
-            return jnp.concatenate([per_group] * depth)
+            return jnp.concatenate([per_group] * DEPTH)
 
         inherited = repeat(keys_at(chunk * length - 1))
 
         def step(i: jax.Array, total: jax.Array) -> jax.Array:
-            around = jnp.concatenate([chunk * length + i * depth + row for row in range(-1, depth + 1)])
+            around = jnp.concatenate([chunk * length + i * DEPTH + row for row in range(-1, DEPTH + 1)])
             nearby = keys_at(around)
-            previous, key, following = (nearby[row * groups : (row + depth) * groups] for row in range(3))
+            previous, key, following = (nearby[row * groups : (row + DEPTH) * groups] for row in range(3))
             source = indexed.take(order_gmem, around[groups:-groups], strips.per_row, fill=NOWHERE)
             starts, ends = key != previous, key != following
 
-            terms = strips.load(values_gmem, jnp.where(key == dropped, NOWHERE, source), strip)
-            old = strips.load(x_gmem, jnp.where(starts, key, NOWHERE), strip)
+            terms = strips.load(values_gmem, jnp.where(key == dropped, NOWHERE, source), strip).astype(wide)
+            old = strips.load(x_gmem, jnp.where(starts, key, NOWHERE), strip).astype(wide)
             totals = []
-            for at in (slice(row * groups, (row + 1) * groups) for row in range(depth)):
-                total = jnp.where(strips.spread(starts[at]), old[at].astype(wide), total) + terms[at].astype(
-                    wide
-                )
+            for at in (slice(row * groups, (row + 1) * groups) for row in range(DEPTH)):
+                total = jnp.where(strips.spread(starts[at]), old[at], total) + terms[at]
                 totals.append(total)
 
             sums, whole = jnp.concatenate(totals), key != inherited
@@ -99,20 +84,20 @@ def _sum_chunks(
             return total
 
         zeros = plgpu.layout_cast(jnp.zeros((groups, strips.columns), wide), strips.layout)
-        strips.store(tails_gmem, chunk, strip, lax.fori_loop(0, jnp.int32(length // depth), step, zeros))
+        strips.store(tails_gmem, chunk, strip, lax.fori_loop(0, jnp.int32(length // DEPTH), step, zeros))
 
     out_type = [jax.ShapeDtypeStruct((chunks, strips.width), wide)] * 2
-    return strips.launch(body, pl.cdiv(chunks, groups), name="rows_add", out_type=out_type)(
-        keys, order, values
-    )
+    kernel = strips.launch(body, pl.cdiv(chunks, groups), name="rows_add", out_type=out_type)
+    return kernel(keys, order, values)
 
 
-def _join_chunks(
-    x_gmem: Ref, keys: jax.Array, heads: jax.Array, tails: jax.Array, length: int, tuning
-) -> None:
-    """For each chunk with a head, adds to that the tails of the chunks that its run came through."""
-    dropped, strips = x_gmem.shape[0], Strips.fit(x_gmem.shape[1], heads.dtype, tuning.join_threads)
-    reach = tuning.join_depth * strips.groups
+def _join_chunks(x_gmem: Ref, keys: jax.Array, heads: jax.Array, tails: jax.Array, length: int) -> None:
+    """For each chunk with a head, adds to that the tails of the chunks that its run came through.
+
+    Strips are narrow here, so that the warps of a block can share out the tails of a long run.
+    """
+    dropped, strips = x_gmem.shape[0], Strips.fit(x_gmem.shape[1], heads.dtype, most_threads=WARP)
+    reach = JOIN_DEPTH * strips.groups
 
     def body(keys_gmem: Ref, heads_gmem: Ref, tails_gmem: Ref) -> None:
         previous, strip = strips.locate()
@@ -138,7 +123,7 @@ def _join_chunks(
             first_group = strips.iota(strips.groups) == 0
             head = strips.load(heads_gmem, jnp.where(first_group, chunk, NOWHERE), strip)
             _, totals = lax.while_loop(lambda c: key_at(c[0] * length - 1) == key, add_tails, (chunk, head))
-            total = plgpu.layout_cast(lax.broadcast_in_dim(totals.sum(0), totals.shape, (1,)), strips.layout)
+            total = indexed.spread(totals.sum(0), totals.shape, 1, strips.layout)
             strips.store(x_gmem, jnp.where(first_group, key, NOWHERE), strip, total.astype(x_gmem.dtype))
 
     strips.launch(body, len(heads) - 1, name="rows_add_join")(keys, heads, tails)

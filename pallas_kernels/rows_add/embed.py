@@ -11,11 +11,11 @@ from pallas_kernels.rows_add.indexed import Strips
 DEPTH = 4  # rows whose loads a thread has in flight
 
 
-def embed(table: jax.Array, ids: jax.Array, fill: float, depth: int = DEPTH) -> jax.Array:
+def embed(table: jax.Array, ids: jax.Array, fill: float) -> jax.Array:
     """Rows int32 `ids [count]` of `table [size, width]`, and rows of `fill` for the ids out of range."""
     size, width = table.shape
     strips = Strips.fit(width, table.dtype)
-    height = depth * strips.groups
+    height = DEPTH * strips.groups
 
     def body(table_gmem: Ref, ids_gmem: Ref, out_gmem: Ref) -> None:
         block, strip = strips.locate()

@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
-from pallas_kernels import blocks, ptx, target
+from pallas_kernels import blocks, ptx, target, walk
 from pallas_kernels.blocks import Layout, Ref, inline
 
 NOWHERE = -1
@@ -28,6 +28,11 @@ def resolve(rows: jax.Array, size: int) -> jax.Array:
     """`rows` with the negative ones counted from the end, and `size` for each that is out of range."""
     rows = jnp.where(rows < 0, rows + size, rows)
     return jnp.where(rows < 0, size, jnp.minimum(rows, size))
+
+
+def spread(x: jax.Array, shape: tuple[int, ...], axis: int, layout: Layout) -> jax.Array:
+    """A block that has the vector `x` along `axis`. Mosaic must be told a broadcast's layout at once."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (axis,)), layout)
 
 
 def take(ref: Ref, index: jax.Array, layout: Layout, fill: int) -> jax.Array:
@@ -112,16 +117,14 @@ class Strips:
 
     def locate(self) -> tuple[jax.Array, jax.Array]:
         """The block and the strip that this instance of the kernel has."""
-        tile, count = lax.axis_index("tile"), jnp.int32(self.count)
-        return lax.div(tile, count), lax.rem(tile, count)
+        return walk.coordinates(lax.axis_index("tile"), self.count)
 
     def iota(self, rows: int) -> jax.Array:
         return plgpu.broadcasted_iota(jnp.int32, (rows,), 0, layout=self.per_row)
 
     def spread(self, per_row: jax.Array) -> jax.Array:
         """A block that has each row's number in every column."""
-        shape = (len(per_row), self.columns)
-        return plgpu.layout_cast(lax.broadcast_in_dim(per_row, shape, (0,)), self.layout)
+        return spread(per_row, (len(per_row), self.columns), 0, self.layout)
 
     def load(self, ref: Ref, rows: jax.Array, strip: jax.Array) -> jax.Array:
         """Strip number `strip` of `ref[rows]`, with zeros outside `ref`."""

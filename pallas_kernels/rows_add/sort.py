@@ -16,10 +16,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import blocks, target
 from pallas_kernels.blocks import Layout, Ref
+from pallas_kernels.lanes import WARP
 from pallas_kernels.rows_add import indexed
+from pallas_kernels.rows_add.indexed import spread
 
 MOST_KEYS = 2**16
-WARP = 32  # also how many keys a block places
 
 
 def sort_rows(rows: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
@@ -30,10 +31,6 @@ def sort_rows(rows: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
         return lax.sort_key_val(indexed.resolve(rows, size), lax.iota(jnp.int32, count))
     keys, order = _sort_tiles(rows, size, tile)
     return (keys, order) if count <= tile else _merge_tiles(keys, order, tile)
-
-
-def _spread(x: jax.Array, shape: tuple[int, int], axis: int, layout: Layout) -> jax.Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (axis,)), layout)
 
 
 def _launch(body: Callable[..., None], name: str, *arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -62,7 +59,7 @@ def _sort_tiles(rows: jax.Array, size: int, tile: int) -> tuple[jax.Array, jax.A
         key, own = load(position, down)
         _, others = load(start + plgpu.broadcasted_iota(jnp.int32, (tile,), 0, layout=across), across)
 
-        difference = _spread(others, (WARP, tile), 1, layout) - _spread(own, (WARP, tile), 0, layout)
+        difference = spread(others, (WARP, tile), 1, layout) - spread(own, (WARP, tile), 0, layout)
         place = start - (difference >> 31).sum(1, jnp.int32)  # the sign is quicker to add than a comparison
         indexed.put(keys_gmem, place, key, down)
         indexed.put(order_gmem, place, position, down)
@@ -87,13 +84,13 @@ def _merge_tiles(keys: jax.Array, order: jax.Array, tile: int) -> tuple[jax.Arra
         source = indexed.take(order_gmem, position, across, fill=0)
 
         start = tile * plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout)
-        bound = _spread(key, shape, 1, layout) + jnp.where(start < own_start, 1, 0)  # earlier tiles win ties
+        bound = spread(key, shape, 1, layout) + jnp.where(start < own_start, 1, 0)  # earlier tiles win ties
 
-        found = start
+        found = start  # Unrolled, the probes have constant offsets.
         for step in (max(tile >> halvings, 1) for halvings in range(1, tile.bit_length() + 1)):
             probe = indexed.take(keys_gmem, found + (step - 1), layout, fill=last)
             found = jnp.where(probe < bound, found + step, found)
-        before = jnp.where(start == own_start, _spread(position, shape, 1, layout), found) - start
+        before = jnp.where(start == own_start, spread(position, shape, 1, layout), found) - start
         place = before.sum(0, jnp.int32)
         indexed.put(merged_keys_gmem, place, key, across)
         indexed.put(merged_order_gmem, place, source, across)

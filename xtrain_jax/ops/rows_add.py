@@ -140,7 +140,7 @@ _look_up_with_wide_gradient = jax.custom_jvp(_look_up)
 
 
 @_look_up_with_wide_gradient.defjvp
-def _differentiate_in_float32(primals: Arrays, tangents: Arrays) -> Arrays:
+def _differentiate_in_float32(primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
     """Keeps each device's part of a 16-bit table's gradient in float32 until the parts have been summed."""
     table, ids = primals
 
