@@ -58,7 +58,6 @@ def main() -> None:
     parser.add_argument("files", nargs="*", help="by default Python's help topics")
     parser.add_argument("--model", default="smol-135m", help="a preset")
     parser.add_argument("--steps", type=int, default=100, help="in each half")
-    parser.add_argument("--compile-only", action="store_true", help="only fill JAX's compilation cache")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -68,8 +67,6 @@ def main() -> None:
         task = dataclasses.replace(task, held_out=())
         programs = Programs(task, Placement(jax.devices()[:1]))
         advance, state = programs.compile_step(), programs.first_state()
-        if options.compile_only:
-            return
         batch = put(task.batch(1), shardings_of(programs.batch))
         before = bare_seconds(advance, state, batch, options.steps // 2)
         print(f"bare step: {1e3 * before:.2f} ms", file=sys.stderr)

@@ -76,6 +76,19 @@ def test_a_run_logs_every_step_and_exports_the_model_that_it_measured(first_run,
     assert lines[-1]["held_out_loss"] == pytest.approx(want, rel=1e-2)  # bfloat16
 
 
+def test_a_run_is_known_by_the_values_that_format_1_recorded(run):
+    """Users' runs resume only while these keep their names and meanings."""
+    recorded = json.loads((run / "run.json").read_text())["identity"]
+    settings = dict(batch_size=2, seq_len=64, learning_rate=4e-3, warmup_steps=None, weight_decay=0.1, seed=0)
+    settings |= dict(max_grad_norm=1.0, mask_documents=True, lora_rank=None, lora_alpha=32.0, bits=None)
+    model = dict(vocab_size=256, width=128, layers=2, heads=2, kv_heads=1, head_dim=64, mlp_width=384)
+    digests = dict(
+        tokenizer="256 tokens, digest 5b0e580d1091a86a", data="1,925 tokens, digest 000aec647b0f705c"
+    )
+    want = settings | digests | {f"model.{name}": x for name, x in model.items()}
+    assert {name: recorded[name] for name in want} == want
+
+
 def test_the_same_command_finds_its_finished_run_even_after_the_text_is_saved_anew(
     first_run, run, no_compiling
 ):

@@ -133,6 +133,7 @@ def chat(*contents):
         ("[" * 100_000, "line 1, is not JSON"),
         ('{"messages": "hi"}', 'line 1, has a string as its "messages"'),
         ('{"messages": [{"role": "user"}]}', 'line 1, message 1, has no "content" field'),
+        (chat("a", "b").replace("assistant", "Assistant"), "message 2, has the role 'Assistant'"),
         (chat("Anyone?"), 'line 1, has no message whose role is "assistant"'),
         (chat("a", "\0"), "line 1, message 2, holds a NUL"),
         ('{"text": ""}\n', "a.jsonl is empty"),
@@ -254,6 +255,15 @@ def test_epochs_cover_the_text_once_in_new_orders_and_never_touch_the_held_out_p
         assert abs(np.corrcoef(tokens[:, 0], np.arange(len(tokens)))[0, 1]) < 0.15
     assert len({tuple(np.argsort(batch.tokens[:, 0])) for batch in epochs}) == 5
     assert len({batch.tokens[0, 0] % 20 for batch in epochs}) > 1
+
+
+def test_the_order_is_the_one_that_saved_runs_began_with(load):
+    assert Batches(load(**counting(1000)), 4, seed=3).training(50).tokens[:, 0].tolist() == [
+        293,
+        149,
+        277,
+        429,
+    ]
 
 
 def test_a_batch_depends_on_the_seed_and_the_step_alone(load):

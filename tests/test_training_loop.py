@@ -100,6 +100,7 @@ def test_results_are_read_only_after_later_steps_are_under_way(tmp_path, monkeyp
     assert last.share_of_peak == pytest.approx(last.tokens_per_second * 50 / 1e6, abs=1e-4)
 
 
+@pytest.mark.must
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
 def test_a_signal_saves_first_and_the_run_resumes_to_the_same_bits(tmp_path, whole, number):
     handler = signal.getsignal(number)
@@ -132,7 +133,7 @@ def test_by_default_a_checkpoint_comes_by_the_clock_and_two_are_kept(tmp_path, m
 
 
 def test_a_checkpoint_restores_onto_other_numbers_of_devices(tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "choose_devices", lambda count: jax.devices("cpu")[:count])
+    monkeypatch.setattr("xtrain_jax.training.task.choose_devices", lambda count: jax.devices("cpu")[:count])
     task = dataclasses.replace(PLAIN, held_out=())
     want = train(task, tmp_path / "one", ONE)
     stages = {3: Options(fully_sharded=True), 6: Options(devices=3, micro_batches=2), 10: ONE}

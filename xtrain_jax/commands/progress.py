@@ -1,6 +1,8 @@
 """What `xtrain train` shows while it works."""
 
 import contextlib
+import io
+import sys
 from collections.abc import Callable, Iterator
 
 from rich import progress
@@ -14,6 +16,8 @@ class Display:
     """Lines and progress bars. A bar appears only once there is work for it."""
 
     def __init__(self, *, quiet: bool) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A sample may hold what the locale cannot show.
+            sys.stdout.reconfigure(errors="replace")
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, quiet=quiet)
 
     def print(self, text: str) -> None:

@@ -22,7 +22,6 @@ from xtrain_jax.models.pretrained import load_pretrained
 from xtrain_jax.ops import routing
 from xtrain_jax.training import Model, Options, Settings, Task, folder, language_model
 from xtrain_jax.training.corpus import Corpus
-from xtrain_jax.training.placement import choose_devices
 from xtrain_jax.training.settings import PRESETS
 from xtrain_jax.training.task import explain_step
 
@@ -64,7 +63,7 @@ def _default_folder(name: str, task: Task) -> Path:
 
 
 def _introduction(name: str, model: Model, corpus: Corpus, options: Options, out: Path) -> str:
-    devices = choose_devices(options.devices)
+    devices = options.placement().devices
     where = f"{len(devices)} × " * (len(devices) > 1) + devices[0].device_kind
     documents = f" in {corpus.documents:,} documents" * (corpus.documents > 1)
     return (

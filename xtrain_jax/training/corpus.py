@@ -34,7 +34,6 @@ class Corpus:
     source: str
     seq_len: int
     format: WordFormat
-    tokenizer_digest: str
     digest: str
     tokens: int
     documents: int
@@ -131,7 +130,13 @@ def load_corpus(
         folder.mkdir(parents=True, exist_ok=True)
         files = files or [sources.builtin_text(folder)]
         key = _digest(
-            [CACHE_FORMAT, [*map(os.path.abspath, paths or files)], encoding, field, encoder.digest]
+            [
+                CACHE_FORMAT,
+                [os.path.abspath(path) for path in paths or files],
+                encoding,
+                field,
+                encoder.digest,
+            ]
         )
         index, words, partial = (folder / f"{key}.{suffix}" for suffix in ("json", "tokens", "partial"))
         with index.open("a", encoding="utf-8") as lock:
@@ -158,4 +163,4 @@ def load_corpus(
         raise ValueError(
             f"cannot keep the tokens in {folder}: {error.strerror}. Give --cache another folder."
         ) from None
-    return Corpus(source, seq_len, encoder.format, encoder.digest, memory=memory, **facts)
+    return Corpus(source, seq_len, encoder.format, memory=memory, **facts)

@@ -33,7 +33,7 @@ def _read_manifest(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-def _check_same_run(folder: Path, manifest: dict[str, Any], identity: dict[str, Any]) -> None:
+def _check_same_run(folder: Path, manifest: dict[str, Any], identity: Mapping[str, Any]) -> None:
     """What the manifest lacks is not compared, so that a later version may record more."""
     checkpoints.check_format(manifest["format"], folder / MANIFEST)
     differences = [
@@ -49,7 +49,7 @@ def _check_same_run(folder: Path, manifest: dict[str, Any], identity: dict[str, 
         )
 
 
-def _write_manifest(folder: Path, identity: dict[str, Any]) -> None:
+def _write_manifest(folder: Path, identity: Mapping[str, Any]) -> None:
     manifest = {"written_by": "xtrain-jax", "format": checkpoints.FORMAT, "identity": identity}
     with (folder / _NEW_MANIFEST).open("w", encoding="utf-8") as file:
         print(json.dumps(manifest, indent=2), file=file, flush=True)

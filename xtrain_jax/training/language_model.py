@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import json
 import os
 from typing import Any
 
@@ -15,18 +16,18 @@ from jaxtyping import PyTree
 from xtrain_jax.models import shards, transformer
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.files import Source
-from xtrain_jax.models.params import Params, compute_dtype, init_params
+from xtrain_jax.models.params import Params, abstract_params, compute_dtype, init_params
 from xtrain_jax.models.pretrained import load_config, load_pretrained, save_pretrained
-from xtrain_jax.models.quantization import dequantize_params, quantize_params
+from xtrain_jax.models.quantization import dequantize_params
 from xtrain_jax.models.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
 from xtrain_jax.ops.linear_cross_entropy import IGNORE_INDEX
 from xtrain_jax.ops.quantize import QuantizedArray
 from xtrain_jax.optim.adamw import AdamW, adamw
-from xtrain_jax.training import lora
+from xtrain_jax.training import lora, memory
 from xtrain_jax.training.batches import Batch, Batches
 from xtrain_jax.training.corpus import Corpus
 from xtrain_jax.training.encoding import with_chat_template
-from xtrain_jax.training.placement import choose_devices, to_host
+from xtrain_jax.training.placement import abstract, to_host
 from xtrain_jax.training.settings import FINE_TUNING, LORA_LEARNING_RATE, PRESETS, Settings
 from xtrain_jax.training.step import State
 from xtrain_jax.training.task import Options, Task
@@ -136,10 +137,8 @@ def _pretrained_weights(name: str, settings: Settings) -> Params:
     if not settings.lora_rank:
         params = dequantize_params(config, params)
     elif settings.bits:
-        params = quantize_params(config, params, bits=settings.bits, head_bits=None)
-    elif isinstance(
-        params.head, QuantizedArray
-    ):  # The merged export has plain matrices, and so a plain head.
+        params = lora.quantized(dequantize_params(config, params), settings.bits)
+    elif isinstance(params.head, QuantizedArray):  # The merged export has plain matrices, so a plain head.
         params = dataclasses.replace(params, head=dequantize_params(config, params).head)
     return jax.device_get(params)
 
@@ -150,6 +149,11 @@ def _weights_digest(name: str) -> str:
         with open(path, "rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:16]
+
+
+def _vocabulary_digest(tokenizer: Tokenizer) -> str:
+    """Not of the whole file, which each version of the library spells anew. The data shows other changes."""
+    return hashlib.sha256(json.dumps(sorted(tokenizer.backend.get_vocab().items())).encode()).hexdigest()[:16]
 
 
 def bare_task(model: Model, settings: Settings) -> Task:
@@ -195,13 +199,18 @@ def make_task(
         raise ValueError(
             f"micro_batches must be at most batch_size, {settings.batch_size}; got {options.micro_batches}."
         )
-    parts = len(choose_devices(options.devices)) * options.micro_batches
+    placement = options.placement()
+    if not settings.lora_rank:  # The weights and two moments, before any is downloaded or read.
+        memory.check_fit(
+            placement, 3 * memory.held(abstract(abstract_params(model.config), placement.weights))
+        )
+    parts = len(placement.devices) * options.micro_batches
     batches = Batches(corpus, settings.batch_size, settings.seed, parts, settings.mask_documents)
     task = bare_task(model, settings)
     # The likeliest cause of a difference comes first: another tokenizer, say, changes the data too.
     identity = {
         "pretrained weights": model.pretrained and f"digest {_weights_digest(model.pretrained)}",
-        "tokenizer": f"{model.tokenizer.vocab_size:,} tokens, digest {corpus.tokenizer_digest}",
+        "tokenizer": f"{model.tokenizer.vocab_size:,} tokens, digest {_vocabulary_digest(model.tokenizer)}",
         **{name: x for name, x in dataclasses.asdict(settings).items() if name != "steps"},
         **{f"model.{name}": x for name, x in dataclasses.asdict(model.config).items()},
         "data": f"{corpus.tokens:,} tokens, digest {corpus.digest}",

@@ -15,7 +15,7 @@ from xtrain_jax.training import folder as folders
 from xtrain_jax.training import memory, processes
 from xtrain_jax.training.checkpoints import Checkpoints
 from xtrain_jax.training.metrics import Pending, Record, Recorder, Sums, peak_flops
-from xtrain_jax.training.placement import Placement, choose_devices, put, shardings_of
+from xtrain_jax.training.placement import Placement, put, shardings_of
 from xtrain_jax.training.prefetch import prefetched
 from xtrain_jax.training.step import State
 from xtrain_jax.training.task import Options, Programs, Task
@@ -154,7 +154,7 @@ def train(
       Interrupted: on Ctrl-C or SIGTERM, after saving.
     """
     folder, options = Path(folder), options or Options()
-    placement = Placement(choose_devices(options.devices), options.fully_sharded)
+    placement = options.placement()
     with contextlib.ExitStack() as stack:
         processes.require_same("their settings or data", [dict(task.identity), task.steps, repr(options)])
         with processes.together():

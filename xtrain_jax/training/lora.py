@@ -1,6 +1,7 @@
 """LoRA: a low-rank change to each matrix of each layer, trained while the model itself stays frozen."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from xtrain_jax.models.params import MATRICES, Params
+from xtrain_jax.models.quantization import GROUP_SIZES
 from xtrain_jax.models.weights import Adapted
+from xtrain_jax.ops import repeatable
+from xtrain_jax.ops.quantize import QuantizedArray, quantize
 
 
 class Factors(NamedTuple):
@@ -17,6 +21,26 @@ class Factors(NamedTuple):
 
 
 type Adapters = tuple[dict[str, Factors], ...]
+
+
+def quantized(base: Params, bits: int) -> Params:
+    """`base` with its matrices quantised, to the same bits each time, since a resumed run does it again.
+
+    That rules out `quantize_params`, which runs the model to choose its rounding.
+    """
+
+    @functools.cache
+    def program(like: jax.ShapeDtypeStruct) -> jax.stages.Compiled:
+        return repeatable.compile_for(lambda w: quantize(w, bits=bits, group_size=GROUP_SIZES[bits]), like)
+
+    def one(w: jax.Array) -> QuantizedArray:
+        return program(jax.ShapeDtypeStruct(w.shape, w.dtype))(w)
+
+    layers = (
+        dataclasses.replace(layer, **{name: one(getattr(layer, name)) for name in MATRICES})
+        for layer in base.layers
+    )
+    return dataclasses.replace(base, layers=tuple(layers))
 
 
 def init_adapters(base: Params, rank: int, key: PRNGKeyArray) -> Adapters:

@@ -1,6 +1,7 @@
 """Text files, folders of them and JSON Lines, read a piece at a time so that memory stays flat."""
 
 import codecs
+import io
 import json
 import os
 import re
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, TextIO
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 RECORD_SUFFIXES = (".jsonl", ".ndjson")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_RECORD = 1 << 24  # characters in one line of JSON
 PIECE = 1 << 14  # characters; a longer document is tokenised in pieces, which run in parallel
 
@@ -135,9 +137,11 @@ def _chat(messages: Any, where: str) -> Chat:
     if not isinstance(messages, list):
         raise ValueError(f'{where} has {_kind(messages)} as its "messages", which must be a list.')
     for number, message in enumerate(messages, 1):
-        for field in ("role", "content"):
-            if "\0" in _string(message, field, f"{where} message {number},"):
-                raise ValueError(f"{where} message {number}, holds a NUL character. Remove it.")
+        place = f"{where} message {number},"
+        if (role := _string(message, "role", place)) not in ROLES:  # A misspelt reply would not be learnt.
+            raise ValueError(f"{place} has the role {role[:40]!r}, which must be one of {', '.join(ROLES)}.")
+        if "\0" in _string(message, "content", place):
+            raise ValueError(f"{place} holds a NUL character. Remove it.")
     if not any(message["role"] == "assistant" for message in messages):
         raise ValueError(f'{where} has no message whose role is "assistant", so it has no reply to learn.')
     return Chat(messages, where)
@@ -181,12 +185,12 @@ def read(path: Path, *, encoding: str = "utf-8", field: str = "text") -> Iterato
     """
     advice = "Name its encoding with --encoding."
     try:
-        with path.open(encoding=encoding) as file:
+        with path.open("rb") as raw, io.TextIOWrapper(raw, encoding) as file:
             if file.read(1) != "\ufeff":
                 file.seek(0)
             has_records = path.suffix.lower() in (*RECORD_SUFFIXES, ".json")
             for item in _records(path, file, field) if has_records else _text(file):
-                yield item, file.buffer.tell()
+                yield item, raw.tell()
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}. Name a text file.") from None
     except LookupError:

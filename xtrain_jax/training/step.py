@@ -115,16 +115,18 @@ def _totals(
     with_grads: bool,
 ) -> tuple[PyTree, PyTree]:
     """The sums and gradients that `function` gives, added up over micro-batches and devices."""
-    mesh, specs = _mesh(batch), _specs((params, batch, frozen))
-    if mesh.size <= 1:
+    if (mesh := _mesh(batch)).size <= 1:
         return _summed(lambda part: function(params, part, *frozen), batch, micro_batches)
-    axes = mesh.axis_names
-    if len(axes) > 1 or any(spec[0] not in (axes, axes[0]) for spec in jax.tree.leaves(specs[1])):
-        raise ValueError(f"batch must have its rows split over a mesh of one axis; got {specs[1]} on {mesh}.")
-    grad_specs = specs[0] if with_grads else None
+    axes, specs = mesh.axis_names, _specs((params, batch, frozen))
+    param_specs, batch_specs, frozen_specs = specs
+    grad_specs = param_specs if with_grads else None
+    if len(axes) > 1 or not all(spec[0] for spec in jax.tree.leaves(batch_specs)):
+        raise ValueError(
+            f"batch must have its rows split over a mesh of one Explicit axis; got {batch_specs} on {mesh}."
+        )
 
     def on_one_device(params: PyTree, batch: PyTree, frozen: tuple[PyTree, ...]) -> tuple[PyTree, PyTree]:
-        params, frozen = jax.tree.map(_gathered, (params, frozen), (specs[0], specs[2]))
+        params, frozen = jax.tree.map(_gathered, (params, frozen), (param_specs, frozen_specs))
 
         def one(part: PyTree) -> tuple[PyTree, PyTree]:
             sums, grads = function(params, part, *frozen)

@@ -71,6 +71,9 @@ class Options:
         given = [name for name in ("devices", "save_every") if getattr(self, name) is not None]
         require_counts(self, "micro_batches", "eval_every", *given)
 
+    def placement(self) -> Placement:
+        return Placement(choose_devices(self.devices), self.fully_sharded)
+
 
 class Programs:
     """A task on some devices. `state`, `batch` and `frozen` are types: nothing is allocated or compiled."""
@@ -78,7 +81,7 @@ class Programs:
     def __init__(self, task: Task, placement: Placement, micro_batches: int = 1) -> None:
         self._task, self._micro_batches = task, micro_batches
         self._init = functools.partial(step.init_state, task.optimizer)
-        self.state = abstract(jax.eval_shape(lambda: self._init(task.params())), placement.weights)
+        self.state = abstract(jax.eval_shape(self._init, jax.eval_shape(task.params)), placement.weights)
         self.frozen = abstract(task.frozen, placement.weights)
         self.batch = abstract(task.batch(1), placement.rows)
 
@@ -110,7 +113,6 @@ class Programs:
 
 def explain_step(task: Task, options: Options) -> Explanation:
     """The route of every op in a step, as the loop would compile it here."""
-    placement = Placement(choose_devices(options.devices), options.fully_sharded)
-    programs = Programs(task, placement, options.micro_batches)
+    programs = Programs(task, options.placement(), options.micro_batches)
     with repeatable.promise():
         return explain(programs.advance, programs.state, programs.batch, *programs.frozen)
