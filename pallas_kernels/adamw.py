@@ -70,13 +70,13 @@ class AdamW(Formula):
         mu = jnp.where(skip, old_mu, c.b1 * old_mu + c.one_minus_b1 * g)
         nu = jnp.where(skip, old_nu, c.b2 * old_nu + c.one_minus_b2 * (g * g))
         direction = mu * c.mu_correction / (jnp.sqrt(nu * c.nu_correction) + c.eps)
-        decay = c.weight_decay * decays[place.leaf].astype(wide)
-        update = jnp.where(skip, 0, -c.learning_rate * (direction + decay * p))
+        decay = jnp.where(jnp.broadcast_to(decays[place.leaf], p.shape) != 0, c.weight_decay * p, 0)
+        update = jnp.where(skip, 0, -c.learning_rate * (direction + decay))
 
         moved = p + update
         if dtype.itemsize == 2:
             moved = round_stochastically(moved, dtype, noise(step[0], numbers[place.leaf], place.indices))
-            update = moved - p
+            update = jnp.where(moved == p, 0, moved - p)  # `p` may be infinite
         if self.gives_update:
             update = update.astype(dtype)
             moved = p + update.astype(wide)  # as `optax.apply_updates` will find it

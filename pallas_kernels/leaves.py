@@ -6,7 +6,6 @@ XLA, with no atomics, so its order is fixed.
 """
 
 import abc
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,10 +17,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import leaf_blocks, target
 from pallas_kernels.blocks import THREADS, Ref
+from pallas_kernels.walk import vector_length
 
 type Leaf = tuple[jax.Array, ...]
 
-FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)))
 # A kernel's parameters must fit in 4 KiB, and a leaf has up to six arrays, whose addresses are 8 bytes each.
 MAX_LEAVES = 80
 # Leaves whose sizes are all multiples of this move in vectors of 16 bytes, whatever their dtype.
@@ -89,8 +88,7 @@ class Formula(abc.ABC):
 
 def _tiling(lengths: Sequence[int], loaded: Leaf, stored: Leaf) -> leaf_blocks.Tiling:
     """The widest vectors that divide all `lengths`, and a power of two of them to a thread."""
-    widest = max(x.dtype.itemsize for x in (*loaded, *stored))
-    vector = math.gcd(16 // widest, *lengths)
+    vector = vector_length((*loaded, *stored), *lengths)
     per_thread = BYTES_PER_THREAD // sum(x.dtype.itemsize for x in loaded)
     return leaf_blocks.Tiling(THREADS * max(vector, pl.next_power_of_2(per_thread)), vector)
 

@@ -54,30 +54,39 @@ def assert_same_bits(got, want):
     jax.tree.map(lambda a, b: assert_array_equal(f64(a), f64(b)), got, want)
 
 
+START = [np.array([[0.5, -1], [2, 0]]), np.array([1.5, -0.25, 0.75])]
+INDICES = [np.arange(p.size).reshape(p.shape) for p in START]
+GRADS = [[0.5 * np.sin(0.123 * (13 * t + 7 * i + 3 * j)) for i, j in enumerate(INDICES)] for t in range(15)]
+
+
+def fifteen_steps(make, stepper, dtype, transfers="disallow"):
+    tx = make(lambda t: 0.01 + 0.001 * t.astype(dtype), weight_decay=0.1)
+    params, grads = jax.device_put(jax.tree.map(lambda x: x.astype(dtype), (START, GRADS)))
+    step, state = jax.jit(stepper(tx)), tx.init(params)
+    with jax.transfer_guard(transfers):
+        for step_grads in grads:
+            params, state = step(params, step_grads, state)
+    return params
+
+
+@functools.cache
+def fifteen_optax_steps(dtype):
+    return fifteen_steps(optax.adamw, through_update, dtype)
+
+
+@pytest.mark.must
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-6), ("float64", 1e-12)])
 def test_fifteen_steps_match_numpy_and_optax(route, stepper, dtype, bound):
-    start = [np.array([[0.5, -1], [2, 0]]), np.array([1.5, -0.25, 0.75])]
-    flat = [np.arange(p.size).reshape(p.shape) for p in start]
-    grads = [[0.5 * np.sin(0.123 * (13 * t + 7 * i + 3 * j)) for i, j in enumerate(flat)] for t in range(15)]
-    exact = [(p, 0, 0) for p in start]
-    for t, step_grads in enumerate(grads):
+    exact = [(p, 0, 0) for p in START]
+    for t, step_grads in enumerate(GRADS):
         pairs = zip(exact, step_grads, strict=True)
         exact = [textbook(p, g, m, v, t + 1, 0.01 + 0.001 * t, 0.1) for (p, m, v), g in pairs]
 
-    def run(make, stepper):
-        tx = make(lambda t: 0.01 + 0.001 * t.astype(dtype), weight_decay=0.1)
-        params, on_device = jax.tree.map(lambda x: jnp.asarray(x, dtype), (start, grads))
-        step, state = jax.jit(stepper(tx)), tx.init(params)
-        # The interpreter itself lives on the host.
-        with jax.transfer_guard("allow" if route == "interpret" else "disallow"):
-            for step_grads in on_device:
-                params, state = step(params, step_grads, state)
-        return params
-
     with jax.enable_x64(dtype == "float64"):
-        got = run(xt.adamw, stepper)
+        # The interpreter itself lives on the host.
+        got = fifteen_steps(xt.adamw, stepper, dtype, "allow" if route == "interpret" else "disallow")
         assert_trees_close(got, [p for p, _, _ in exact], rtol=0, atol=bound)
-        assert_trees_close(got, run(optax.adamw, through_update), rtol=0, atol=bound)
+        assert_trees_close(got, fifteen_optax_steps(dtype), rtol=0, atol=bound)
 
 
 def check_one_step(params, grads, *, max_grad_norm, compute_dtype, pack):
@@ -140,7 +149,7 @@ def test_any_tree_takes_a_step(route, x64, max_grad_norm, pack):
 @pytest.mark.parametrize(
     ("dtype", "grad_dtype", "compute_dtype", "unit"),
     [
-        ("float32", "bfloat16", "bfloat16", 8),
+        pytest.param("float32", "bfloat16", "bfloat16", 8, marks=pytest.mark.must),
         ("float32", "float32", "float16", 1),
         ("bfloat16", "bfloat16", "float32", 2),
         ("float16", "float16", "bfloat16", 8),
@@ -158,6 +167,7 @@ def test_every_block_finds_its_leaf_in_a_full_launch(
 
 
 @pytest.mark.gpu
+@pytest.mark.must
 def test_offsets_pass_two_to_the_31(kernel_route):
     size, tx = 2**31 + 4096, xt.adamw(0.5, weight_decay=0.0, max_grad_norm=8.0)
 
@@ -170,6 +180,7 @@ def test_offsets_pass_two_to_the_31(kernel_route):
     assert_trees_close(run(), (np.array([0] + [-0.5] * 16), 8, 4), rtol=2**-7)
 
 
+@pytest.mark.must
 def test_sixteen_bits_lose_neither_moments_nor_small_updates(route):
     """The first half has no gradient and v = 1, the second a gradient of 1. Steps alternate with updates."""
     tx = xt.adamw(1e-4, weight_decay=0.0)
@@ -220,6 +231,7 @@ def test_rounding_keeps_nan():
     assert jnp.isnan(tx.step(params, grads, tx.init(params))[0]).all()
 
 
+@pytest.mark.must
 def test_a_gradient_that_is_not_finite_skips_the_step(route, stepper):
     tx = xt.adamw(0.1, max_grad_norm=1.0, compute_dtype="bfloat16")
     step, params = jax.jit(stepper(tx)), jnp.array([1.0, 2.0])
@@ -232,7 +244,7 @@ def test_a_gradient_that_is_not_finite_skips_the_step(route, stepper):
     assert_trees_close((after, state.count, state.skipped), (np.array([0.8, 1.8]), 2, 2), atol=1e-4)
 
 
-@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize("pack", [False, pytest.param(True, marks=pytest.mark.must)])
 def test_the_first_donating_step_works_in_place(route, pack):
     tx = xt.adamw(0.1, max_grad_norm=0.0, compute_dtype="float32", pack_moments=pack)
     params, grads = [jnp.ones(8), jnp.ones(8)], [jnp.zeros(8)] * 2
@@ -335,17 +347,32 @@ def test_packed_moments_take_the_same_steps_as_trees(route):
         assert_trees_close((new, state.unpacked()), run(pack=False))
 
 
-def test_moments_are_packed_by_default_only_for_many_leaves_on_one_gpu():
-    def buffers(params):
+def test_moments_are_packed_by_default_only_for_many_leaves_on_a_lone_gpu(monkeypatch):
+    def buffers(params, devices=1):
+        monkeypatch.setattr(jax, "device_count", lambda: devices)
         return len(jax.tree.leaves(jax.eval_shape(xt.adamw(0.1).init, params).mu))
 
     small, large = (jax.ShapeDtypeStruct((size,), jnp.float32) for size in (8, 2**24))
-    spread = small.update(sharding=jax.NamedSharding(jax.sharding.AbstractMesh((2,), ("x",)), jax.P("x")))
     with target.assume(target.H100):
-        counts = [buffers(tree) for tree in ([small] * 32, [small] * 33, [small, large] * 20, [spread] * 33)]
-    assert counts == [32, 1, 21, 33]
+        assert [buffers(tree) for tree in ([small] * 32, [small] * 33, [small, large] * 20)] == [32, 1, 21]
+        assert buffers([small] * 33, devices=2) == 33
     with jax.default_device(jax.devices("cpu")[0]):
         assert buffers([small] * 33) == 33
+
+
+def test_an_infinite_parameter_that_does_not_decay_stays_infinite(stepper):
+    params = [jnp.array([-np.inf, 0], dtype) for dtype in ("float32", "bfloat16")]
+    tx = xt.adamw(0.1, mask=False)
+    assert_same_bits(stepper(tx)(params, [np.zeros(2)] * 2, tx.init(params))[0], params)
+
+
+def test_multisteps_recovers_from_an_infinite_gradient_if_told_to_skip_it():
+    tx = optax.MultiSteps(xt.adamw(0.5, max_grad_norm=1.0), 2, should_skip_update_fn=optax.skip_not_finite)
+    step, params = jax.jit(through_update(tx)), jnp.ones(2)
+    state = tx.init(params)
+    for grad in (np.inf, 1, 1):
+        params, state = step(params, np.float32([grad, 1]), state)
+    assert_trees_close(params, 0.5, atol=1e-4)
 
 
 def test_a_tree_with_no_leaves_still_counts():
@@ -436,12 +463,15 @@ def test_moments_may_be_split_more_finely_than_parameters(mesh):
     assert state.mu["both"].sharding.spec == SPECS["both"]
 
 
-def test_packed_moments_still_work_when_the_parameters_are_sharded(mesh):
+def test_a_state_made_before_sharding_follows_the_parameters_unless_it_is_packed(mesh):
     params, grads, want = sharded_problem(mesh)
-    tx = xt.adamw(0.1, eps=0.1, max_grad_norm=1.0, pack_moments=True)
-    new, state = tx.step(params, grads, tx.init(params))
+    tx = xt.adamw(0.1, eps=0.1, max_grad_norm=1.0, compute_dtype="bfloat16", pack_moments=True)
+    state = tx.init(jax.device_get(params))
+    with pytest.raises(ValueError, match=r"params\['both'\] is split .* pack_moments=False"):
+        tx.step(params, grads, state)
+    new, state = tx.step(params, grads, state.unpacked())
     assert_trees_close((new, state.grad_norm), want)
-    assert new["both"].sharding.spec == SPECS["both"]
+    assert state.mu["both"].sharding.spec == state.compute_params["both"].sharding.spec == SPECS["both"]
 
 
 def step_with(params=None, grads=None, **options):

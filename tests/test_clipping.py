@@ -63,6 +63,7 @@ def test_clipping_matches_optax_above_and_below_the_limit(route):
         assert_close(our_clip(tree, max_norm, pre_scale), textbook_clip(tree, max_norm, pre_scale))
 
 
+@pytest.mark.must
 def test_clipping_neither_divides_by_zero_nor_hides_nan(route):
     assert_close(xt.clip_by_global_norm(jnp.zeros(2), 0.0), (np.zeros(2), 0))
     assert_close(xt.clip_by_global_norm(jnp.array([3.0, 4.0]), 1.0), (np.array([0.6, 0.8]), 5))

@@ -11,7 +11,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import PyTree
 
 from pallas_kernels import target
-from pallas_kernels.leaves import FLOATS, wide
+from pallas_kernels.leaves import wide
+from xtrain_jax.ops.rowwise import FLOATS
 from xtrain_jax.optim import checks, packing
 from xtrain_jax.optim.clipping import AxisName
 from xtrain_jax.optim.update import AdamWState as AdamWState
@@ -24,8 +25,7 @@ FEW_LEAVES = 32
 
 def _packing_pays(leaves: list[jax.Array]) -> bool:
     """Packed moments cannot follow their parameters' shardings, and only the kernel updates them in place."""
-    meshes = {jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves)}
-    return len(leaves) > FEW_LEAVES and all(mesh.size <= 1 for mesh in meshes) and target.detect() is not None
+    return len(leaves) > FEW_LEAVES and jax.device_count() == 1 and target.detect() is not None
 
 
 def _is_none(x: Any) -> bool:
@@ -178,10 +178,11 @@ def adamw(
         p ← p − lr·((m / (1 − b1^t)) / (sqrt(v / (1 − b2^t)) + eps) + weight_decay·p)
 
     The moments and the arithmetic are float32, or float64 for a float64 parameter. A 16-bit parameter is
-    rounded stochastically, so that updates below its last bit add up; the noise is a function of the
-    step, the leaf and the index. Gradients may have any float dtype, and a gradient of None leaves its
-    parameter alone. As in optax and PyTorch the decay is multiplied by the learning rate, but its
-    default is optax's.
+    rounded stochastically, so that updates below its last bit add up; the noise is a function of the step,
+    the leaf and the index within the device's shard. With 16-bit parameters or a `compute_dtype`, this must
+    come last in an `optax.chain`. Gradients may have any float dtype, and a gradient of None leaves its
+    parameter alone. As in optax and PyTorch the decay is multiplied by the learning rate, but its default
+    is optax's.
 
     Args:
       learning_rate: a scalar, which may be traced, or a schedule of `state.count`.
@@ -191,12 +192,14 @@ def adamw(
       weight_decay: a scalar or a schedule.
       mask: which leaves decay: a tree of booleans, a prefix of one, or a function from `params` to one.
       max_grad_norm: clips the gradients to this global norm, and skips a step whose norm is not finite.
-        `math.inf` skips without clipping.
+        `math.inf` skips without clipping. An enclosing `optax.MultiSteps` never forgets such a gradient,
+        unless it is given `should_skip_update_fn=optax.skip_not_finite`.
       compute_dtype: keeps the parameters in this dtype too, as `state.compute_params`.
-      axis_name: inside `shard_map`, the mesh axes that the gradients are split over, for their norm.
+      axis_name: inside `shard_map`, the mesh axes that the gradients are split over. Their norm needs
+        it, with or without clipping.
       pack_moments: whether `init` keeps the moments in a few flat buffers, which makes a step over many
-        leaves much quicker to dispatch. By default it does for more than 32 leaves on one GPU.
-        `state.unpacked()` has them as trees.
+        leaves much quicker to dispatch. By default it does for more than 32 leaves if JAX's only device
+        is an NVIDIA GPU. `state.unpacked()` has them as trees.
 
     >>> tx = adamw(0.5, weight_decay=0.0, max_grad_norm=1.0)
     >>> params = {"w": jnp.array([1.0, 2.0])}

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.leaves import FLOATS
+from xtrain_jax.ops.rowwise import FLOATS
 
 
 def _show(x: Any) -> str:

@@ -14,7 +14,6 @@ from jax.experimental.hijax import ShapedArray
 
 from pallas_kernels.leaves import (
     ALIGNMENT,
-    FLOATS,
     MAX_LEAVES,
     Formula,
     Leaf,
@@ -25,6 +24,7 @@ from pallas_kernels.leaves import (
 )
 from pallas_kernels.target import Target
 from xtrain_jax.ops.op import Arrays, Op, Signature
+from xtrain_jax.ops.rowwise import FLOATS
 from xtrain_jax.ops.rules import apply
 
 

@@ -67,10 +67,11 @@ class Options(NamedTuple):
 type Update = Callable[..., tuple[list[Leaf], list[jax.Array], Leaf]]
 
 
-def _sharded_like(x: jax.Array, model: jax.Array | None) -> jax.Array:
-    """`x`, split as `model` is, or else whole on every device."""
-    own = jax.typeof(x).sharding
-    sharding = own.update(spec=jax.P(*[None] * x.ndim)) if model is None else jax.typeof(model).sharding
+def _sharded_like(x: jax.Array, *models: jax.Array) -> jax.Array:
+    """`x`, split as the first of `models` that has been placed on a mesh, or else whole."""
+    own, shardings = jax.typeof(x).sharding, [jax.typeof(model).sharding for model in models]
+    whole = own.update(spec=jax.P(*[None] * x.ndim))
+    sharding = next((sharding for sharding in shardings if not sharding.mesh.empty), whole)
     return x if own.spec == sharding.spec else jax.reshard(x, sharding)
 
 
@@ -92,7 +93,12 @@ def _check(pairs: dict[int, Leaf], state: AdamWState) -> None:
     mus, nus = jax.tree.leaves_with_path(types.mu), jax.tree.leaves(types.nu)
     for i, (param, grad) in pairs.items():
         path, mu = mus[i]
-        _check_leaf(jax.tree_util.keystr(path), param, grad, mu, nus[i])
+        _check_leaf(name := jax.tree_util.keystr(path), param, grad, mu, nus[i])
+        if isinstance(state.mu, Packed) and any(spec := jax.typeof(param).sharding.spec):
+            raise ValueError(
+                f"params{name} is split as {spec}, which packed moments cannot follow. "
+                "Give adamw pack_moments=False, or pass state.unpacked()."
+            )
 
 
 def _update_trees(
@@ -100,7 +106,10 @@ def _update_trees(
 ) -> tuple[dict[int, Leaf], list[jax.Array], Any, Any]:
     """Each leaf's other results, the sums, and the new moments. The work is split as the moments are."""
     (mus, structure), nus = jax.tree.flatten(mu), jax.tree.leaves(nu)
-    leaves = [tuple(_sharded_like(x, mus[i]) for x in (mus[i], nus[i], *pair)) for i, pair in pairs.items()]
+    leaves = [
+        tuple(_sharded_like(x, mus[i], param) for x in (mus[i], nus[i], param, grad))
+        for i, (param, grad) in pairs.items()
+    ]
     results, sums, _ = update(list(pairs), leaves, Packs())
     for i, result in zip(pairs, results, strict=True):
         mus[i], nus[i] = result[:2]
@@ -116,7 +125,7 @@ def _update_packed(
     for members, *buffers in zip(mu.layout.members, mu.buffers, nu.buffers, strict=True):
         starts = mu.layout.bounds(members)[:-1]
         offsets = {i: start for i, start in zip(members, starts, strict=True) if i in pairs}
-        leaves = [tuple(_sharded_like(x, None) for x in pairs[i]) for i in offsets]
+        leaves = [tuple(map(_sharded_like, pairs[i])) for i in offsets]
         results, more, new = update(list(offsets), leaves, Packs(tuple(buffers), tuple(offsets.values())))
         others.update(zip(offsets, results, strict=True))
         sums += more
@@ -186,7 +195,7 @@ def advance(
     for i, (output, *copy) in results.items():
         outputs[i] = _sharded_like(output, params[i])
         if copy:
-            copies[i] = _sharded_like(copy[0], copies[i])
+            copies[i] = _sharded_like(copy[0], copies[i], params[i])
     norm = norm_from(sums, options.axis_name) if norm is None else norm
     count, norm = jnp.where(skip, state.count, step), norm.astype(state.grad_norm.dtype)
     return outputs, AdamWState(count, mu, nu, norm, state.skipped + skip, structure.unflatten(copies))
