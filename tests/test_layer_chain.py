@@ -26,7 +26,9 @@ def layer_in_numpy(x, norm, matrix, positions, stream, rows):
     return stream
 
 
-@pytest.mark.parametrize(("width", "heads"), [(515, 1), pytest.param(6144, 4, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("width", "heads"), [(515, 1), pytest.param(6144, 4, marks=[pytest.mark.gpu, pytest.mark.must])]
+)
 def test_a_layer_stays_on_the_device_and_matches_float64(route, width, heads):
     random = np.random.default_rng(0)
     x, norm = np.float32(random.uniform(-3, 3, (7, width))), np.float32(random.uniform(0.9, 1.1, width))

@@ -40,7 +40,7 @@ def test_weights_on_the_grid_survive(bits, k, group):
     w = np.float32(integers * random.uniform(-2, 2, (k, 70))[np.arange(k) // (group or k)])
     quantized = xt.quantize(w, bits=bits, group_size=group)
     assert (quantized.shape, quantized.bits) == (w.shape, bits)
-    np.testing.assert_allclose(quantized.dequantize(), w, rtol=1e-6)
+    np.testing.assert_allclose(quantized.dequantize(), w, rtol=2e-6)  # A GPU divides to two ulps.
 
 
 def test_zeros_extremes_and_nan_keep_to_their_own_groups():
@@ -60,6 +60,12 @@ def test_from_packed_reads_low_nibbles_first_and_ignores_a_spare_one(k):
     np.testing.assert_array_equal(
         xt.QuantizedArray.from_packed(codes, scales, in_features=k).dequantize(), want
     )
+
+
+def test_integers_come_back_clipped_to_their_bits():
+    integers = np.random.default_rng(0).integers(-10, 10, (70, 3), np.int8)
+    w = xt.QuantizedArray.from_integers(integers, np.ones((3, 3), np.float32), bits=4, group_size=32)
+    np.testing.assert_array_equal(w.integers(), integers.clip(-8, 7), strict=True)
 
 
 def test_storage_is_the_codes_and_a_float_for_each_group():
@@ -87,6 +93,8 @@ BYTES = np.zeros((3, 2), np.uint8)
         (lambda: xt.quantize(normal(2, 2), group_size=0), "group_size.*got 0"),
         (lambda: xt.QuantizedArray.from_packed(BYTES, normal(3), in_features=5), r"\[n, 3\].*uint8\[3, 2\]"),
         (lambda: xt.QuantizedArray.from_packed(BYTES, normal(2), in_features=4), r"\(3,\).*\(2,\)"),
+        (lambda: xt.QuantizedArray.from_integers(BYTES, normal(1, 2), bits=4, group_size=None), "uint8"),
+        (lambda: xt.QuantizedArray.from_integers([[1]], normal(1), bits=4, group_size=2), r"\(1, 1\)"),
     ],
 )
 def test_errors_say_what_was_received(call, message):

@@ -13,7 +13,7 @@ from pallas_kernels.gemm import quantized
 from pallas_kernels.gemm.quantized_planning import Plan
 
 bf16, f16, f32 = jnp.bfloat16, jnp.float16, jnp.float32
-gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
+gpu = functools.partial(pytest.param, marks=[pytest.mark.gpu, pytest.mark.must])
 
 # Of the largest entry. A 16-bit result is rounded once, and may come from weights that are rounded too.
 TOLERANCE = {"bfloat16": 7e-3, "float16": 1e-3, "float32": 2e-6, "float64": 1e-14}
@@ -30,6 +30,7 @@ def assert_close(got, want, dtype=f32):
     )
 
 
+@pytest.mark.must
 def test_float32_by_packed_int4_at_full_size(route):
     x = np.random.default_rng(0).uniform(-1, 1, (7, 6144)).astype(f32)
     outputs = 256 if route == "interpret" else 2048  # The interpreter takes a second for each hundred.
@@ -81,11 +82,11 @@ def run_plan(plan, transposed, x, w):
     ("plan", "rows", "inputs", "outputs", "group", "transposed"),
     [
         (Plan(8, 4, panels=4), 7, 520, 300, 128, False),
-        (Plan(16, 4, ways=2, panels=1), 17, 260, 130, 64, False),
-        (Plan(8, 2, ways=2, splits=2), 1, 770, 64, None, False),
+        (Plan(16, 2, ways=2, panels=1), 17, 260, 130, 64, False),
+        (Plan(8, 1, ways=2, splits=2), 1, 770, 64, None, False),
         (Plan(128, 2, panels=1), 130, 130, 136, 16, True),
-        gpu(Plan(16, 4, ways=4, splits=4), 16, 6144, 2048, 64, False),
-        gpu(Plan(32, 4, ways=4, panels=1), 32, 1000, 20001, 256, True),
+        gpu(Plan(16, 1, ways=4, splits=3), 16, 6144, 2048, 64, False),
+        gpu(Plan(32, 1, ways=4, panels=1), 32, 1000, 20001, 256, True),
         gpu(Plan(128, 2, splits=2), 500, 2048, 2040, 64, False),
         gpu(Plan(256, 2, panels=1), 2100, 4096, 4099, 32, False),
         gpu(Plan(192, 3, panels=1), 2100, 4096, 4104, 128, True),

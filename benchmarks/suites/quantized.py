@@ -10,78 +10,69 @@ import jax.numpy as jnp
 import xtrain_jax as xt
 from benchmarks import torch_int4
 from benchmarks.case import Case, Target, normal, share_of_copy, speedup
-from pallas_kernels.gemm import codes
 
 FEW, MANY = "Quantised weights, few rows, not in cache", "Quantised weights, many rows"
 SMALL, LARGE = (6144, 2048), (8192, 28672)
 ROTATED_BYTES = 2**27  # well over the L2 cache
-DENSE = "our bfloat16"
 
 
-def _name(rows, k, n, bits=4, group=None):
-    return f"int{bits} {rows}×{k}×{n}" + (f", groups of {group}" if group else "")
+def _name(rows, k, n, group=None):
+    return f"int4 {rows}×{k}×{n}" + (f", groups of {group}" if group else "")
 
 
-def _weights(k, n, bits, group):
-    return xt.quantize(normal(1, (k, n), scale=0.02), bits=bits, group_size=group)
-
-
-def _reference(x, w, *_, transposed=False):
-    matrix = w.dequantize()
-    return jnp.matmul(x.astype(jnp.float32), matrix.T if transposed else matrix, precision="highest")
+def _weights(k, n, group):
+    integers = jnp.round(normal(1, (k, n), jnp.float32, 3)).astype(jnp.int8)
+    scales = normal(2, (k // (group or k), n), jnp.float32, 0.01)
+    return xt.QuantizedArray.from_integers(integers, scales, bits=4, group_size=group)
 
 
 def _xla(x, integers, scales):
-    """`integers` are `[n, k]`. XLA fuses their conversion into its own product."""
-    w = integers.astype(x.dtype)
-    if len(scales) == 1:
-        return (x @ w.T * scales).astype(x.dtype)
-    return x @ (w.reshape(len(w), len(scales), -1) * scales.T[..., None].astype(x.dtype)).reshape(w.shape).T
+    """`integers` are int4 `[n, k]`. XLA fuses their conversion into its own product."""
+    return (x @ integers.astype(x.dtype).T * scales).astype(x.dtype)
 
 
-def few_rows(rows, k, n, bits=4, group=None):
-    copies = max(2, ROTATED_BYTES // (k * n * bits // 8))
+def _few_rows(rows, k, n, group):
+    copies = max(2, ROTATED_BYTES // (k * n // 2))
 
     def inputs():
-        w = _weights(k, n, bits, group)
-        return normal(0, (rows, k)), w, codes.unpack(w.codes).T.astype(f"int{bits}")
+        w = _weights(k, n, group)
+        return normal(0, (rows, k)), w, w.integers().T.astype(jnp.int4)
 
     def rotated(*args):
         return [jax.device_put(args, may_alias=False) for _ in range(copies)]
 
-    with_torch = (bits, group) == (4, None) and importlib.util.find_spec("torch")
+    contestants = {"ours": lambda *sets: [xt.matmul(*operands) for operands in sets]}
+    if group is None:
+        contestants["XLA"] = lambda *sets: [_xla(*operands) for operands in sets]
+    with_torch = (k, n, group) == (*SMALL, None) and importlib.util.find_spec("torch")
     return Case(
-        _name(rows, k, n, bits, group),
+        _name(rows, k, n, group),
         inputs,
-        {
-            "ours": lambda *sets: [xt.matmul(*operands) for operands in sets],
-            "XLA": lambda *sets: [_xla(*operands) for operands in sets],
-        },
+        contestants,
         tolerance=5e-3,
-        reference=_reference,
-        bytes=k * n * bits // 8 + 4 * n * (k // (group or k)),
+        reference=lambda x, w, _: (x[:, :, None] * w.dequantize()[None]).sum(1),
+        bytes=k * n // 2 + 4 * n * (k // (group or k)),
         prepare={"ours": lambda x, w, _: rotated(x, w), "XLA": lambda x, w, q: rotated(x, q, w.scales)},
-        compare=dict.fromkeys(["ours", "XLA"], lambda products: products[-1]),
+        compare=dict.fromkeys(contestants, lambda products: products[-1]),
         foreign={"PyTorch": functools.partial(torch_int4.start, rows, k, n, copies)} if with_torch else {},
         repeats=copies,
         group=FEW,
     )
 
 
-def many_rows(rows, k, n, bits=4, group=64, transposed=False):
+def _many_rows(rows, k, n, transposed=False):
     def inputs():
-        w = _weights(k, n, bits, group)
+        w = _weights(k, n, 64)
         return normal(0, (rows, n if transposed else k)), w, w.dequantize(jnp.bfloat16)
 
     return Case(
-        _name(rows, k, n, bits, group) + ", gradient in x" * transposed,
+        _name(rows, k, n, 64) + ", gradient in x" * transposed,
         inputs,
         {
             "ours": lambda x, w, _: xt.matmul(x, w, transpose_b=transposed),
-            DENSE: lambda x, _, w: xt.matmul(x, w, transpose_b=transposed),
+            "our bfloat16": lambda x, _, w: xt.matmul(x, w, transpose_b=transposed),
         },
         tolerance=5e-3,
-        reference=functools.partial(_reference, transposed=transposed),
         flops=2 * rows * k * n,
         group=MANY,
     )
@@ -89,11 +80,9 @@ def many_rows(rows, k, n, bits=4, group=64, transposed=False):
 
 def cases():
     for shape in LARGE, SMALL:
-        yield from (few_rows(rows, *shape, group=group) for group in (None, 64) for rows in (1, 16))
-    yield few_rows(16, *LARGE, bits=8)
-    yield from (many_rows(rows, *LARGE) for rows in (64, 512, 4096))
-    yield from (many_rows(rows, *SMALL) for rows in (512, 4096))
-    yield many_rows(4096, *LARGE, transposed=True)
+        yield from (_few_rows(rows, *shape, group) for group in (None, 64) for rows in (1, 16))
+    yield from (_many_rows(rows, *shape) for shape in (LARGE, SMALL) for rows in (512, 4096))
+    yield _many_rows(4096, *LARGE, transposed=True)
 
 
 def _row(rows, *shape, **options):
@@ -110,7 +99,7 @@ def _over_both_peers(m, rows, _):
 
 
 def _over_dense(rows, _):
-    return min(speedup(row) for row in rows if row["group"] == MANY and " 64×" not in row["name"])
+    return min(speedup(row) for row in rows if row["group"] == MANY)
 
 
 def _groups(rows, limits):

@@ -94,17 +94,12 @@ def _to_floats(words: list[ir.Value], nibble: int, dtype: DTypeLike) -> ir.Value
     return total
 
 
-def operand(blocks_smem: Ref, dtype: DTypeLike, *, transposed: bool) -> jax.Array:
-    """A row of blocks `[1, count, ·, ·]` as `[n, k]`, or if `transposed` a column of them as `[k, n]`.
-
-    The integers come as bfloat16 or float16 in `Layout.WGMMA`.
-    """
+def operand(block_smem: Ref, dtype: DTypeLike, *, transposed: bool) -> jax.Array:
+    """One block's integers as `[n, k]`, or if `transposed` as `[k, n]`: 16-bit floats in `Layout.WGMMA`."""
     if target.current().interpreted:
-        integers = unpack(blocks_smem[...]).astype(dtype)
+        integers = unpack(block_smem[...][None, None]).astype(dtype)
         return integers if transposed else integers.T
-
-    axis, planes = 0 if transposed else 1, blocks_smem.shape[2] // 4
-    shape = (blocks_smem.shape[axis] * BLOCK, BLOCK)
+    shape = (BLOCK, BLOCK)
 
     @blocks.inline(
         arg_types=(ptx.read_only(),),
@@ -112,27 +107,23 @@ def operand(blocks_smem: Ref, dtype: DTypeLike, *, transposed: bool) -> jax.Arra
     )
     def read(_: Any, memref: ir.Value) -> mgpu.FragmentedArray:
         i32, layout = ir.IntegerType.get_signless(32), mgpu.WGMMA_LAYOUT
-        block_bytes = 2 * ir.MemRefType(memref.type).get_strides_and_offset()[0][axis]
 
-        # A warp takes one square of each of the operand's 16 columns. Each lane points to one matrix's row.
+        # Each warp takes a row of the operand's squares, and each lane points to one row of one matrix.
         address, thread = llvm.ptrtoint(i32, mgpu.utils.memref_ptr(memref)), mgpu.utils.thread_idx()
         by_square, by_warp = (4, 1) if transposed else (1, 4)
         for low, mask, size in (0, 7, 16), (3, 3, by_square * _MATRIX_BYTES), (5, 3, by_warp * _MATRIX_BYTES):
             field = arith.andi(arith.shrui(thread, mgpu.c(low, i32)), mgpu.c(mask, i32))
             address = arith.addi(address, arith.muli(field, mgpu.c(size, i32)))
 
-        def load(block: int, plane: int) -> list[ir.Value]:
-            offset = mgpu.c(block * block_bytes + plane * _PLANE_BYTES, i32)
-            return _load_matrices(arith.addi(address, offset), transposed=transposed)
-
-        words = [[load(block, plane) for plane in range(planes)] for block in range(shape[0] // BLOCK)]
+        starts = (mgpu.c(i * _PLANE_BYTES, i32) for i in range(block_smem.shape[0] // 4))
+        planes = [_load_matrices(arith.addi(address, start), transposed=transposed) for start in starts]
         registers = np.empty(layout.registers_shape(shape), object)
         pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
         for register in np.ndindex(registers.shape):
             row, column = layout.tiling.untile_indices(register)
             k_half, n_half = (i // 8 % 2 for i in ((row, column) if transposed else (column, row)))
-            square = [plane[column // 16] for plane in words[row // BLOCK]]
+            square = [plane[column // 16] for plane in planes]
             registers[register] = mgpu.utils.bitcast(_to_floats(square, 2 * k_half + n_half, dtype), pair)
         return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 
-    return read(blocks_smem)
+    return read(block_smem)

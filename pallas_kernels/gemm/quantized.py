@@ -6,7 +6,6 @@ bound by the codes' bytes, and with many by the tensor cores.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from pallas_kernels.gemm import codes, parts, quantized_planning, tensor_core
 from pallas_kernels.gemm.codes import BLOCK
 from pallas_kernels.gemm.dense import Accuracy
 from pallas_kernels.gemm.mainloop import MainLoop, Work
-from pallas_kernels.gemm.quantized_planning import FEW_ROWS, Plan, Shape
+from pallas_kernels.gemm.quantized_planning import Plan, Shape
 from pallas_kernels.gemm.tensor_core import Tile
 from pallas_kernels.gemm.tiling import Tiling
 from pallas_kernels.gemm.transposed_store import TransposedStore
@@ -57,7 +56,7 @@ class Weights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _BoxLoader:
-    """Copies a box of an array, whose corner is `corner(tile, step)` along the first two axes."""
+    """Copies a `box` of an array, whose corner is `corner(tile, step)` along the first two axes."""
 
     arrays: jax.Array
     box: tuple[int, int]
@@ -116,37 +115,34 @@ class _Share:
     stages: Sequence[Ref]
     member: jax.Array
 
-    def _corner(self, panel: int) -> tuple[Any, Any]:
-        """The stage's first block of outputs, and block of inputs, that this consumer takes for `panel`."""
-        team, way = self.plan.place(self.member)
-        return team * self.plan.blocks, way * self.plan.panels + panel
+    def _input(self, panel: int) -> jax.Array:
+        return self.plan.place(self.member)[1] * self.plan.panels + panel
+
+    def _block(self, panel: int) -> tuple[jax.Array, jax.Array]:
+        return self.product.oriented(self._input(panel), self.plan.place(self.member)[0])
 
     def integers(self, panel: int) -> jax.Array:
-        output, block = self._corner(panel)
-        window = self.product.oriented(pl.ds(block, 1), pl.ds(output, self.plan.blocks))
-        return codes.operand(
-            self.stages[0].at[window], self.product.element, transposed=self.product.transposed
-        )
+        block_smem = self.stages[0].at[self._block(panel)]
+        return codes.operand(block_smem, self.product.element, transposed=self.product.transposed)
 
     def scales(self, panel: int, columns: int) -> jax.Array:
         """Those of `integers(panel)`, as `[outputs, columns]`."""
-        weights, (output, block) = self.product.weights, self._corner(panel)
-        shape, n_axis = (self.plan.blocks * BLOCK, columns), int(self.product.transposed)
-        (k, k_blocks), (n, _) = self.product.oriented((block, 1), (output, self.plan.blocks))
+        weights, (k, n) = self.product.weights, self._block(panel)
+        shape, n_axis = (BLOCK, columns), int(self.product.transposed)
 
         def of_group(i: int) -> jax.Array:
-            line = self.stages[2].at[weights.group_of(k) + i, pl.ds(n * BLOCK, shape[n_axis])]
+            line = self.stages[2].at[weights.group_of(k) + i, pl.ds(n * BLOCK, BLOCK)]
             values = plgpu.load(line, layout=plgpu.Layout.WGMMA.reduce(1 - n_axis), optimized=False)
             return lax.broadcast_in_dim(values, shape, (n_axis,))
 
-        scales, count = of_group(0), weights.groups_in(k_blocks)
+        scales, count = of_group(0), weights.groups_in(1)
         for i in range(1, count):
             along_k = plgpu.broadcasted_iota(jnp.int32, shape, 1 - n_axis, layout=plgpu.Layout.WGMMA)
-            scales = jnp.where(along_k >= i * k_blocks * BLOCK // count, of_group(i), scales)
+            scales = jnp.where(along_k >= i * BLOCK // count, of_group(i), scales)
         return scales
 
     def rows(self, panel: int, part: int) -> Tile:
-        return Tile(self.stages[1].at[part, pl.ds(self._corner(panel)[1], 1)], k_minor=True)
+        return Tile(self.stages[1].at[part, pl.ds(self._input(panel), 1)], k_minor=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,25 +177,14 @@ class Product:
         return min(parts.EXACT[self.x.dtype.name], self._most_parts)
 
     @property
-    def _scales_factor_out(self) -> bool:
-        """Whether each output has one scale for a whole panel."""
-        return not self.transposed and self.weights.groups_in(1) == 1
-
-    @property
-    def _terms(self) -> list[tuple[int, int]]:
-        return parts.terms(1 if self._scales_factor_out else self._most_parts, self._x_parts)
-
-    @property
     def shape(self) -> Shape:
-        inputs, outputs = self.oriented(*self.weights.codes.shape[:2])
-        bits, exact = self.weights.codes.shape[2], self._most_parts > 1
-        return Shape(
-            len(self.x), inputs, outputs, bits, self._x_parts, len(self._terms), exact, self.transposed
-        )
+        down, across, bits, _ = self.weights.codes.shape
+        sides, groups = self.oriented(down, across), self.weights.groups_in(1)
+        return Shape(len(self.x), *sides, bits, groups, self._x_parts, self._most_parts, self.transposed)
 
     def _scale_sums(self, acc: jax.Array, share: _Share) -> jax.Array:
         """Multiplies by the integers and scales each group's sum: exact, and cheap for few rows."""
-        panels, shape = share.plan.panels, (len(acc), acc.shape[1])
+        panels, shape = share.plan.panels, (BLOCK, share.plan.rows)
         length = panels // self.weights.groups_in(panels)
         total, group, scales = tensor_core.settle(acc), tensor_core.zeros(shape), share.scales(0, shape[1])
         for panel in range(panels):
@@ -207,7 +192,9 @@ class Product:
             if starts_group:
                 group, scales = tensor_core.zeros(shape), share.scales(panel, shape[1])
             integers = share.integers(panel)
-            group = tensor_core.multiply(group, *((integers, share.rows(panel, j)) for _, j in self._terms))
+            group = tensor_core.multiply(
+                group, *((integers, share.rows(panel, j)) for _, j in self.shape.terms)
+            )
             if starts_group:
                 total += tensor_core.settle(last[0], pending=1) * last[1]
         return plgpu.layout_cast(total + tensor_core.settle(group) * scales, tensor_core.IN_FLIGHT)
@@ -216,7 +203,7 @@ class Product:
         """Multiplies by the scaled weights, which costs the same however many rows there are."""
         for panel in range(share.plan.panels):
             pieces = self._scaled(share.integers(panel), share.scales(panel, BLOCK))
-            acc = tensor_core.multiply(acc, *((pieces[i], share.rows(panel, j)) for i, j in self._terms))
+            acc = tensor_core.multiply(acc, *((pieces[i], share.rows(panel, j)) for i, j in self.shape.terms))
         # Were register operands left in flight between steps, ptxas 13 would read the last sums too early.
         tensor_core.wait(0)
         return acc
@@ -233,10 +220,10 @@ class Product:
         return parts.bfloat16_parts(x, count) if count > 1 else [x.astype(self.element)]
 
     def _loaders(self, plan: Plan) -> tuple[_BoxLoader, _RowsLoader, _BoxLoader]:
-        weights, (down, across) = self.weights, self.oriented(plan.depth, plan.width)
+        weights, (down, across) = self.weights, self.oriented(plan.depth, plan.teams)
 
         def corner(tile: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return self.oriented(step * plan.depth, tile * plan.width)
+            return self.oriented(step * plan.depth, tile * plan.teams)
 
         def scales_corner(tile: jax.Array, step: jax.Array) -> tuple[Any, Any]:
             k, n = corner(tile, step)
@@ -253,16 +240,16 @@ class Product:
 
     def run(self, plan: Plan) -> jax.Array:
         shape, loaders = self.shape, self._loaders(plan)
-        by_sums = self._scales_factor_out and (shape.exact or plan.rows <= FEW_ROWS)
+        by_sums = plan.scales_sums(shape)
         method, promote = self._scale_sums if by_sums else self._scale_weights, shape.exact and not by_sums
 
         def multiply(acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
             return method(acc, _Share(self, plan, stages, member))
 
         # The interpreter cannot write to another block's shared memory, so there XLA adds the splits.
-        tiling = plan.tiling(shape, 4 * math.prod(loaders[2].box), joined=not target.current().interpreted)
+        tiling = plan.tiling(shape, joined=not target.current().interpreted)
         store = TransposedStore((shape.rows, self.outputs), self.out_dtype, plan, tiling)
-        name = f"gemm_int{shape.bits}_x{shape.terms}_{plan.rows}x{plan.width * BLOCK}"
+        name = f"gemm_int{shape.bits}_x{len(shape.terms)}_{plan.rows}x{plan.teams * BLOCK}"
         loop = MainLoop(
             name, plan.problem(shape), tiling, loaders, multiply, store, promote, synchronous=True
         )

@@ -6,6 +6,7 @@ The weights take the tensor cores' 64-row side, and the activations' rows the si
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,32 +15,57 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.gemm import planning
+from pallas_kernels.gemm import parts, planning
 from pallas_kernels.gemm.codes import BLOCK
 from pallas_kernels.gemm.tensor_core import PANEL_BYTES
 from pallas_kernels.gemm.tiling import OUT_ROWS, Problem, Tiling
 
 FEW_ROWS = 32
 BAND_ROWS = 2048
+LEAST_STAGES = 3
+CLUSTERED_SHARE = 0.91  # Clusters of over two blocks do not divide every group of multiprocessors.
+MOST_SCALE_BLOCKS = 4  # along n in a stage, as TMA copies at most 256 elements a side
 
-# Cycles of one multiprocessor, for one block of weights unless they say otherwise.
+# Cycles of one multiprocessor, counted from the instructions for one block of weights.
 UNPACK_CYCLES = 80
-UNPACK_LATENCY = 280  # which only other consumers can hide
+SCALE_CYCLES = 50  # more for each part of a scaled weight, and again if the scales run along the inputs
 CYCLES_PER_ROW = 2
-JOIN_CYCLES = 700  # a tile, for summing across a cluster
+START_CYCLES = 200  # from the end of a consumer's step to its next product, beyond unpacking
+STEP_CYCLES = 50  # at the barriers
+JOIN_CYCLES = 1000  # for summing a tile across a cluster
 
 
 class Shape(NamedTuple):
-    """What the choice depends on. `parts` are those of the activations, `terms` the products for a block."""
+    """What the choice depends on.
+
+    Attributes:
+      groups: those in one block.
+      parts: the activations' 16-bit parts.
+      weight_parts: how many a scaled weight would need, for the accuracy of the result.
+    """
 
     rows: int
     inputs: int
     outputs: int
     bits: int
+    groups: int
     parts: int
-    terms: int
-    exact: bool  # whether the result is too wide for weights that are rounded to 16 bits
+    weight_parts: int
     transposed: bool
+
+    @property
+    def exact(self) -> bool:
+        return self.weight_parts > 1
+
+    @property
+    def scales_factor_out(self) -> bool:
+        """Whether each output has one scale for a whole block."""
+        return self.groups == 1 and not self.transposed
+
+    @property
+    def terms(self) -> list[tuple[int, int]]:
+        """The products for one block, as a part of the weights and a part of the activations."""
+        return parts.terms(1 if self.scales_factor_out else self.weight_parts, self.parts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,27 +74,21 @@ class Plan:
 
     Attributes:
       rows: the activations' rows in a tile.
-      consumers: the warpgroups that multiply.
-      ways: how many of them form a team, which shares its outputs, each taking other inputs.
-      blocks, panels: one consumer's outputs, and its inputs in one step.
+      teams: a tile's outputs, each of which has its own team of consumers.
+      ways: the consumers in a team, each taking other inputs.
+      panels: one consumer's inputs in one step, a power of two.
       splits: the blocks of a cluster, which share a tile and each take other steps.
     """
 
     rows: int
-    consumers: int
+    teams: int
     ways: int = 1
-    blocks: int = 1
     panels: int = 2
     splits: int = 1
 
     @property
-    def teams(self) -> int:
-        return self.consumers // self.ways
-
-    @property
-    def width(self) -> int:
-        """A tile's outputs."""
-        return self.teams * self.blocks
+    def consumers(self) -> int:
+        return self.teams * self.ways
 
     @property
     def depth(self) -> int:
@@ -79,26 +99,28 @@ class Plan:
         """A consumer's team, and its number within that."""
         return lax.div(member, jnp.int32(self.ways)), lax.rem(member, jnp.int32(self.ways))
 
+    def scales_sums(self, shape: Shape) -> bool:
+        """Whether scales go on each group's sum, which takes two more accumulators, or on the weights."""
+        return shape.scales_factor_out and (shape.exact or self.rows <= FEW_ROWS)
+
     def problem(self, shape: Shape) -> Problem:
         """The main loop gives each consumer its own rows, so shared outputs count `ways` times."""
-        outputs = pl.cdiv(shape.outputs, self.width) * self.width * self.ways * BLOCK
+        outputs = pl.cdiv(shape.outputs, self.teams) * self.consumers * BLOCK
         return Problem(1, outputs, shape.rows, pl.cdiv(shape.inputs, self.depth))
 
     def stage_bytes(self, shape: Shape) -> int:
-        """Of codes and activations."""
-        return self.depth * (
-            self.width * BLOCK * BLOCK * shape.bits // 8 + shape.parts * self.rows * PANEL_BYTES
-        )
+        block = BLOCK * (BLOCK * shape.bits // 8 + 4 * shape.groups)
+        return self.depth * (self.teams * block + shape.parts * self.rows * PANEL_BYTES)
 
-    def tiling(self, shape: Shape, scale_bytes: int, *, joined: bool) -> Tiling:
-        """With as many stages as fit beside the epilogue's memory, given the bytes of a stage's scales."""
-        sums = self.width * (self.ways + self.splits - 2) * BLOCK * self.rows * 4
+    def tiling(self, shape: Shape, *, joined: bool = True) -> Tiling:
+        """With as many stages as fit beside the epilogue's memory."""
+        sums = self.teams * (self.ways + self.splits - 2) * BLOCK * self.rows * 4
         slot = self.teams * OUT_ROWS * PANEL_BYTES * (self.rows >= OUT_ROWS)
-        room, stage = planning.SHARED_BYTES - sums - slot, self.stage_bytes(shape) + scale_bytes
+        room, stage = planning.SHARED_BYTES - sums - slot, self.stage_bytes(shape)
         steps = pl.cdiv(self.problem(shape).steps, self.splits)
-        stages = min(room // stage, planning.MOST_STAGES, max(steps, 2))
+        stages = min(room // stage, planning.MOST_STAGES, max(steps, LEAST_STAGES))
         return Tiling(
-            self.consumers * self.blocks * BLOCK,
+            self.consumers * BLOCK,
             self.rows,
             stages=stages,
             consumers=self.consumers,
@@ -109,37 +131,58 @@ class Plan:
         )
 
 
+def _staffs(shape: Shape) -> list[tuple[int, int, int]]:
+    """Rows, consumers, and the most panels whose weights fit in registers beside the accumulators."""
+    few = min(max(8, pl.next_power_of_2(shape.rows)), FEW_ROWS)
+    if shape.exact:
+        counts = (1, 2, 3, 4) if shape.scales_factor_out else (1, 2)
+        return [(few, consumers, 1) for consumers in counts] + [(64, 2, 1)] * (shape.rows > few)
+    panels = 4 if shape.scales_factor_out else 2
+    staffs = [(few, 1, panels), (few, 2, panels), (few, 3, panels), (few, 4, 2 if few > 16 else panels)]
+    return staffs + [(64, 4, 2), (128, 2, 2), (128, 3, 2), (192, 3, 1), (256, 2, 1)] * (shape.rows > few)
+
+
 def _plans(shape: Shape) -> Iterator[Plan]:
-    rows = min(max(8, pl.next_power_of_2(shape.rows)), FEW_ROWS)
-    # Weights in several parts take the registers of two consumers, and TMA takes 256 scales along a row.
-    team = 2 if shape.terms > shape.parts else 4
-    deepest = 4 if shape.transposed else 8
-    for consumers, ways in (team, 1), (team - 1, 1), (team, 2), (team, team):
-        panels = max(min(4, deepest // ways) // shape.parts, 1)
-        for splits in (1, 2, 4) if ways == consumers else (1,):
-            yield Plan(rows, consumers, ways, panels=panels, splits=splits)
-    if shape.rows > FEW_ROWS and shape.exact:
-        yield from (Plan(64, 2, panels=1), Plan(64, 2, ways=2, panels=1))
-    elif shape.rows > FEW_ROWS:
-        yield from (Plan(64, 4), Plan(64, 2), Plan(128, 2), Plan(256, 2, panels=1), Plan(192, 3, panels=1))
-        yield from (Plan(64, 2, ways=2, splits=splits) for splits in (1, 2, 4))
+    for rows, consumers, most_panels in _staffs(shape):
+        for ways, panels, splits in itertools.product((1, 2, 4), (1, 2, 4), range(1, 5)):
+            if consumers % ways == 0 and panels <= most_panels:
+                yield Plan(rows, consumers // ways, ways, panels, splits)
 
 
-def cycles(shape: Shape, plan: Plan, cores: int) -> float:
-    problem, tiles = plan.problem(shape), pl.cdiv(shape.outputs, plan.width) * pl.cdiv(shape.rows, plan.rows)
-    steps = pl.cdiv(problem.steps, plan.splits)
-    if plan.splits > 1 and (tiles * plan.splits > cores or steps * (plan.splits - 1) >= problem.steps):
-        return float("inf")  # A cluster sums only one tile, and none of its blocks may be idle.
+def _tiles(shape: Shape, plan: Plan) -> int:
+    return pl.cdiv(shape.outputs, plan.teams) * pl.cdiv(shape.rows, plan.rows)
 
-    products = plan.rows * shape.terms * CYCLES_PER_ROW
-    block = max(products + UNPACK_CYCLES / 4, UNPACK_CYCLES, UNPACK_LATENCY / plan.consumers)
+
+def _is_possible(shape: Shape, plan: Plan, cores: int) -> bool:
+    """A cluster sums only one tile, and none of its blocks may be idle."""
+    steps, clustered = plan.problem(shape).steps, cores if plan.splits <= 2 else cores * CLUSTERED_SHARE
+    at_once = plan.splits == 1 or _tiles(shape, plan) * plan.splits <= clustered
+    return (
+        at_once
+        and pl.cdiv(steps, plan.splits) * (plan.splits - 1) < steps
+        and plan.tiling(shape).stages >= LEAST_STAGES
+        and (plan.depth if shape.transposed else plan.teams) <= MOST_SCALE_BLOCKS
+    )
+
+
+def _cycles(shape: Shape, plan: Plan, cores: int) -> float:
+    scalings = 0 if plan.scales_sums(shape) else shape.weight_parts + shape.transposed
+    unpack = UNPACK_CYCLES + scalings * SCALE_CYCLES
+    product = max(plan.rows, FEW_ROWS) * len(shape.terms) * CYCLES_PER_ROW
+    # Alone, a consumer issues at half the rate. Others hide some of its wait behind their last products.
+    alone = START_CYCLES + unpack + plan.panels * max(product, 2 * unpack)
+    wait = max(START_CYCLES + unpack - (plan.consumers - 1) * max(product / 4, unpack), 0)
+    together = plan.consumers * plan.panels * max(product + unpack / 3, unpack) + wait
     loads = plan.stage_bytes(shape) / planning.L2_BYTES_PER_CYCLE
-    step = max(plan.width * plan.depth * block + loads / 8, loads, planning.LEAST_STEP_CYCLES)
-    store = plan.width * BLOCK * plan.rows * 2 / planning.EPILOGUE_BYTES_PER_CYCLE
-    tile = steps * step + store + planning.TILE_CYCLES + JOIN_CYCLES * (plan.splits > 1)
-    return pl.cdiv(tiles * plan.splits, cores) * tile
+    step = max(alone, together, loads) + loads / 8 + STEP_CYCLES
+
+    store = plan.consumers * BLOCK * plan.rows * 2 / planning.EPILOGUE_BYTES_PER_CYCLE
+    join = (plan.splits > 1) * (JOIN_CYCLES + store * plan.splits / plan.ways)
+    tile = pl.cdiv(plan.problem(shape).steps, plan.splits) * step + store + join + planning.TILE_CYCLES
+    return pl.cdiv(_tiles(shape, plan) * plan.splits, cores) * tile + loads  # the first stage's, in the open
 
 
 @functools.lru_cache(maxsize=256)
 def choose(shape: Shape, cores: int) -> Plan:
-    return min(_plans(shape), key=lambda plan: cycles(shape, plan, cores))
+    possible = (plan for plan in _plans(shape) if _is_possible(shape, plan, cores))
+    return min(possible, key=lambda plan: _cycles(shape, plan, cores))

@@ -5,7 +5,6 @@ through the first one's. Both happen in a fixed order. The total is then stored 
 """
 
 import dataclasses
-import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -148,11 +147,12 @@ class TransposedStore:
             block = _transposed(total).astype(out_gmem.dtype)
             blocks.store(out_gmem.at[matrix], (work.n, column), block, _SWAPPED)
             return
-        down, across = self.plan.rows // OUT_ROWS, self.plan.blocks
-        for number, (i, j) in enumerate(itertools.product(range(down), range(across))):
-            panel = _transposed(total[j * BLOCK : (j + 1) * BLOCK, i * OUT_ROWS : (i + 1) * OUT_ROWS])
-            at = (work.n * down + i, column * across + j)
-            epilogue.store_panel(out_gmem, smem.panels.at[team], matrix, at, number, panel.astype(self.dtype))
+        count = self.plan.rows // OUT_ROWS
+        for i in range(count):
+            panel = _transposed(total[:, i * OUT_ROWS : (i + 1) * OUT_ROWS]).astype(self.dtype)
+            epilogue.store_panel(
+                out_gmem, smem.panels.at[team], matrix, (work.n * count + i, column), i, panel
+            )
 
     def total(self, out: jax.Array) -> jax.Array:
         return sum(out[1:], out[0]).astype(self.dtype)

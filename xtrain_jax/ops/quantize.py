@@ -23,7 +23,7 @@ def _static() -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class QuantizedArray:
-    """A `[k, n]` matrix as signed integers times scales: a pytree, made by `quantize` or `from_packed`.
+    """A `[k, n]` matrix as signed integers times scales: a pytree, made by `quantize` or a `from_` method.
 
     The first two axes of both arrays run along k and n, so one `PartitionSpec` shards them as it would
     the matrix, in multiples of 64.
@@ -82,14 +82,48 @@ class QuantizedArray:
         nibbles = jnp.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), 2 * width)
         return _stored(nibbles[:, :in_features].T.astype(jnp.int8) - 8, scales[None], 4, None)
 
+    @staticmethod
+    @functools.partial(jax.jit, static_argnames=("bits", "group_size"))
+    def from_integers(
+        integers: ArrayLike, scales: ArrayLike, *, bits: int, group_size: int | None
+    ) -> "QuantizedArray":
+        """From signed `[k, n]` integers, clipped to `bits` bits, and `[groups, n]` scales."""
+        integers, scales = jnp.asarray(integers), jnp.asarray(scales)
+        _check_format("from_integers", bits, group_size)
+        if integers.ndim != 2 or not jnp.issubdtype(integers.dtype, jnp.signedinteger):
+            raise ValueError(
+                f"from_integers needs signed integers [k, n]; got {integers.dtype}{list(integers.shape)}."
+            )
+        wanted = (-(-len(integers) // group_size) if group_size else 1, integers.shape[1])
+        if scales.shape != wanted:
+            raise ValueError(
+                f"from_integers needs scales of shape {wanted}, a row for each group; got {scales.shape}."
+            )
+        return _stored(_nearest(integers.astype(jnp.int32), bits), scales, bits, group_size)
+
+    @jax.jit
+    def integers(self) -> jax.Array:
+        """`int8[k, n]`. With `scales[:, :n]`, it is a form to save that does not depend on the kernels."""
+        if self.codes.ndim > 4:
+            return jax.vmap(QuantizedArray.integers)(self)
+        k, n = self.shape
+        return layout.unpack(self.codes)[:k, :n]
+
     @functools.partial(jax.jit, static_argnames="dtype")
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """The matrix itself. Each weight is rounded to float32, or float64 if asked, and then to `dtype`."""
         if self.codes.ndim > 4:
             return jax.vmap(lambda matrix: matrix.dequantize(dtype))(self)
         (k, n), wide = self.shape, jnp.promote_types(dtype, jnp.float32)
-        groups = _grouped(layout.unpack(self.codes)[:k], self.group_size).astype(wide)
-        return _ungrouped(groups * self.scales[:, None].astype(wide), k)[:, :n].astype(dtype)
+        groups = _grouped(self.integers(), self.group_size).astype(wide)
+        return _ungrouped(groups * self.scales[:, None, :n].astype(wide), k).astype(dtype)
+
+
+def _check_format(caller: str, bits: int, group_size: int | None) -> None:
+    if bits not in (4, 8):
+        raise ValueError(f"{caller} needs bits to be 4 or 8; got {bits!r}.")
+    if group_size is not None and (not isinstance(group_size, int) or group_size < 1):
+        raise ValueError(f"{caller} needs group_size to be a positive int, or None; got {group_size!r}.")
 
 
 def _padded(x: jax.Array, rows: int, columns: int) -> jax.Array:
@@ -163,10 +197,7 @@ def quantize(w: ArrayLike, *, bits: int = 4, group_size: int | None = 64) -> Qua
             f"quantize needs w to be a matrix of floats [k, n]; got {w.dtype}{list(w.shape)}. "
             "For a stack of matrices, use jax.vmap."
         )
-    if bits not in (4, 8):
-        raise ValueError(f"quantize needs bits to be 4 or 8; got {bits!r}.")
-    if group_size is not None and (not isinstance(group_size, int) or group_size < 1):
-        raise ValueError(f"quantize needs group_size to be a positive int, or None; got {group_size!r}.")
+    _check_format("quantize", bits, group_size)
 
     groups = _grouped(lax.stop_gradient(w).astype(jnp.float32), group_size)
     scales = _best_scales(groups, bits)
