@@ -11,6 +11,13 @@ from xtrain_jax.testing import assert_grad, check_grad, numeric_grad, sweep
 BOTH = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    """Nothing here depends on the device, and a GPU compiles slowly."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 def normal(*shape, dtype="float64"):
     return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
 
@@ -155,6 +162,7 @@ AWKWARD = {
     "near a pole": (jnp.log, np.array([2e-3, 1.0, 50.0])),
     "near a kink": (jnp.abs, np.array([1e-3, -3e-3, 1.0])),
     "a long sum": (lambda x: (x**2).sum(), normal(300)),
+    "many kinks": (lambda x: x.max(-1), normal(64, 300)),
     "a mean of many": (lambda x: (x**2).mean(), normal(64, 64)),
 }
 

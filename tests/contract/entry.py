@@ -1,6 +1,7 @@
 """What the table says about an op, and how arguments are made from that."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable
 
@@ -78,6 +79,7 @@ class Entry:
       tensor_cores: the kernels are for Hopper alone. Otherwise they serve sm_80 to sm_120.
       rowwise: each index of the leading axes is computed by itself.
       split: the axis that is split over a mesh's "model" axis, as the first is over "data".
+      gathers: the axes over which it falls short of the contract, by gathering where `jax.numpy` would not.
       nonempty: the axes that may not have size 0.
       in_place: the argument that is overwritten under donation.
       padding: from a value and the arguments, the same with that value in the slots that nothing uses.
@@ -92,6 +94,7 @@ class Entry:
     tensor_cores: bool = False
     rowwise: bool = True
     split: str | None = None
+    gathers: str = ""
     nonempty: str = ""
     in_place: int | None = None
     padding: Callable | None = None
@@ -104,6 +107,11 @@ class Entry:
     @property
     def axes(self):
         return list(dict.fromkeys(axis_name(axis) for arg in self.args for axis in arg.axes.split()))
+
+    def rows_past_2_to_the_31(self, sizes):
+        """How many make the largest argument with rows that large, or for bare ids an output of width d."""
+        row = max(math.prod(arg.shape(sizes | {"...": ()})) for arg in self.args if arg.has_rows)
+        return 2**31 // (row if row > 1 else sizes["d"]) + 1
 
     def widest(self, route):
         return "float64" if self.float64 or route == "xla" else "float32"

@@ -49,6 +49,11 @@ def program(function):
     return jax.jit(values_and_gradients(function))
 
 
+def on_the_cpu(textbook, *args):
+    with jax.numpy_rank_promotion("allow"), jax.default_device(jax.devices("cpu")[0]):
+        return jax.device_get(jax.jit(textbook)(*args))
+
+
 def cotangents_for(textbook, args, values=np.random.Generator.standard_normal):
     """Seeded, and of the shapes and dtypes that the outputs must have."""
     rng = np.random.default_rng(1)
@@ -68,8 +73,8 @@ def assert_matches(got, textbook, args, cotangents, *, floor=0):
     wide = jax.tree.map(
         lambda x: np.asarray(x, np.float64) if is_float(x) else np.asarray(x), (args, cotangents)
     )
-    with jax.enable_x64(), jax.numpy_rank_promotion("allow"), jax.default_device(jax.devices("cpu")[0]):
-        want = jax.device_get(program(textbook)(*wide))
+    with jax.enable_x64():
+        want = on_the_cpu(program(textbook), *wide)
 
     # A result is no finer than the finest of what it came from.
     least = min(TOLERANCE[x.dtype.name] for x in args[:2] if is_float(x))

@@ -77,6 +77,7 @@ OPS = [
         lambda a, nibbles: a @ textbook.exact_in_int4(nibbles).astype(a.dtype),
         (Arg("a", "... d"), Arg("b", "d f", below=16)),
         float64=False,
+        gathers="df",
         tensor_cores=True,
     ),
     Entry("rms_norm", xt.rms_norm, textbook.rms_norm, (X, WEIGHT)),
@@ -89,6 +90,7 @@ OPS = [
         textbook.rope_qkv,
         (Arg("x", "... s h+2 2e"), POSITIONS),
         split="s",
+        gathers="h",
         nonempty="h",
     ),
     Entry(
@@ -135,6 +137,7 @@ OPS = [
         ),
         kernels="none",
         split="h",
+        gathers="ste",
         nonempty="h",
         padding=past_kv_lengths,
     ),
@@ -193,16 +196,19 @@ WITH_KERNELS = [op for op in OPS if op.kernels != "none"]
 def routes_of(op, *, always=False):
     """XLA, and the kernels if there are any. Only tests that ask for them `always` get the dearest cases.
 
-    Those are the interpreter for an op's second entry, which shares its kernels with the first, and the
-    XLA route on a GPU, which differs from the CPU's in its numbers alone.
+    Those are the kernels of an op's second entry, which it shares with the first, and the XLA route on a
+    GPU, which differs from the CPU's in its numbers alone.
     """
-    interpreted = KERNEL_ROUTE == "interpret"
-    xla = always or interpreted or op.kernels == "none"
-    kernels = op.kernels != "none" and (always or not interpreted or "," not in op.name)
+    xla = always or KERNEL_ROUTE == "interpret" or op.kernels == "none"
+    kernels = op.kernels != "none" and (always or "," not in op.name)
     return ["xla"] * xla + [KERNEL_ROUTE] * kernels
 
 
-def on_each_route(where=lambda op: True, *, always=False):
-    """Gives a test its `op` and `route`."""
-    pairs = [(op, route) for op in filter(where, OPS) for route in routes_of(op, always=always)]
-    return pytest.mark.parametrize(("op", "route"), pairs, indirect=["route"])
+def on_each_route(where=lambda op: True, *, always=False, must=False):
+    """Gives a test its `op` and `route`. With `must`, its real kernels run first on a GPU."""
+    cases = [
+        pytest.param(op, route, marks=[pytest.mark.must] * (must and route == "pallas"))
+        for op in filter(where, OPS)
+        for route in routes_of(op, always=always)
+    ]
+    return pytest.mark.parametrize(("op", "route"), cases, indirect=["route"])

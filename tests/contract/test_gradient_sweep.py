@@ -53,9 +53,7 @@ def assert_sweep(function, shapes, route=None, dtypes=OPTIONS):
             case.assert_grad(weights=weights, **OPTIONS[case.dtype.name])
 
 
-@pytest.mark.parametrize("leading", [(), (2,), (2, 2)], ids=lambda shape: f"{len(shape)}_leading_axes")
-@on_each_route()
-def test_our_ops(op, route, leading):
+def assert_op_sweep(op, route, leading):
     sizes = TINY | {"...": leading}
     rng = np.random.default_rng(4)
     integers = {arg: arg.draw(rng, None, sizes) for arg in op.args if not arg.is_float}
@@ -67,6 +65,17 @@ def test_our_ops(op, route, leading):
 
     shapes = [arg.shape(sizes) for arg in floats]
     assert_sweep(function, [shapes], route, sorted({"float32", op.widest(route)}))
+
+
+@on_each_route(must=True)
+def test_our_ops_with_one_leading_axis(op, route):
+    assert_op_sweep(op, route, (2,))
+
+
+@pytest.mark.parametrize("leading", [(), (2, 2)], ids=["none", "two"])
+@on_each_route()
+def test_our_ops_with_other_leading_axes(op, route, leading):
+    assert_op_sweep(op, route, leading)
 
 
 def test_the_scales_of_a_quantised_matrix(route):

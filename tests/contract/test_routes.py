@@ -4,7 +4,6 @@ import collections
 import re
 
 import jax
-import numpy as np
 import pytest
 
 import xtrain_jax as xt
@@ -87,9 +86,7 @@ def test_a_shape_that_does_not_fit_is_named_at_trace_time(op, route):
 @pytest.mark.lowering
 @pytest.mark.parametrize("op", WITH_KERNELS)
 def test_layers_past_2_to_the_31_elements_lower_and_share_their_kernels(op):
-    largest = max(np.prod(arg.shape(REAL | {"...": ()})) for arg in op.args if arg.has_rows)
-    rows = 2**31 // int(largest) + 1 if largest > 1 else 2**31 // REAL["d"] + 1
-    layer = types(op, "bfloat16", REAL | {"...": (rows,)})
+    layer = types(op, "bfloat16", REAL | {"...": (op.rows_past_2_to_the_31(REAL),)})
     step = values_and_gradients(op.function)
     lowered = xt.testing.lower_for_hopper(
         lambda *layers: [step(*each) for each in layers], layer, layer, layer

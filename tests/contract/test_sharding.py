@@ -1,5 +1,6 @@
 """On 8 devices every op gives the values and gradients of one, and gathers no more than `jax.numpy`."""
 
+import dataclasses
 import re
 
 import jax
@@ -57,22 +58,36 @@ def gathers(compiled):
     return len(re.findall(r" all-(?:gather|to-all)(?:-start)?\(", compiled.as_text()))
 
 
-def assert_as_on_one_device(op, axis_type):
+def extra_gathers(op, axis_type):
+    """Checks the results against one device's, and counts the gathers beyond those of `jax.numpy`."""
     args, cotangents, got, compiled = run_sharded(op, op.function, axis_type)
     assert_matches(got, op.textbook, args, cotangents)
-    if count := gathers(compiled):
-        with jax.numpy_rank_promotion("allow"):
-            assert count <= gathers(run_sharded(op, op.textbook, AxisType.Auto)[-1])
+    with jax.numpy_rank_promotion("allow"):
+        return (count := gathers(compiled)) and count - gathers(
+            run_sharded(op, op.textbook, AxisType.Auto)[-1]
+        )
 
 
 @on_each_route()
 def test_explicit_axes(op, route):
-    assert_as_on_one_device(op, AxisType.Explicit)
+    assert extra_gathers(op, AxisType.Explicit) <= 0
+
+
+@pytest.mark.parametrize(
+    ("op", "axis"), [(op, axis) for op in OPS for axis in op.axes if axis not in ("...", op.split)]
+)
+def test_any_other_axis_may_be_split_too(op, axis):
+    """On XLA, since a kernel may need the axis whole. The results are right even where it gathers."""
+    with xt.implementation("xla"):
+        extra = extra_gathers(dataclasses.replace(op, split=axis), AxisType.Explicit)
+    assert (extra > 0) == (axis in op.gathers)
+    if extra > 0:
+        pytest.xfail("it gathers more than jax.numpy")
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_auto_axes_take_xla_and_explain_names_the_way_out(op, kernel_route):
-    assert_as_on_one_device(op, AxisType.Auto)
+    assert extra_gathers(op, AxisType.Auto) <= 0
     replicated = jax.NamedSharding(jax.make_mesh((8,), ("data",), (AxisType.Auto,)), P())
     entries = xt.explain(op.function, *jax.device_put(op.draw(), replicated))
     assert {(e.route, "use Explicit axes or shard_map" in e.reason) for e in entries} == {("xla", True)}

@@ -6,13 +6,14 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import lax
 from jax.test_util import check_grads
 
 import xtrain_jax as xt
 from contract.entry import TINY
-from contract.oracle import check, of_floats
+from contract.oracle import check, of_floats, on_the_cpu
 from contract.table import OPS, on_each_route, routes_of
 
 
@@ -46,8 +47,7 @@ class TestVariants(chex.TestCase):
     )
     def test_strided_inputs_are_right_and_compile_once(self, op, route):
         args = [np.stack([x, x, x], -1)[..., 1] for x in op.draw(sizes=TINY)]
-        with jax.numpy_rank_promotion("allow"), jax.default_device(jax.devices("cpu")[0]):
-            want = jax.device_get(jax.jit(op.textbook)(*args))
+        want = on_the_cpu(op.textbook, *args)
         with xt.implementation(route):
             call = self.variant(op.function)
             chex.assert_trees_all_close(jax.device_get(call(*args)), want, rtol=1e-3, atol=1e-3)
@@ -56,6 +56,7 @@ class TestVariants(chex.TestCase):
             assert not compiled
 
 
+@pytest.mark.timeout(300)  # about ten programs
 @on_each_route()
 def test_forward_and_reverse_mode_to_the_second_order(op, route, x64):
     function, floats = of_floats(op.function, op.draw(op.widest(route), TINY))

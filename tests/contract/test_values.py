@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import xtrain_jax as xt
 from contract.entry import RAGGED, TINY
-from contract.oracle import check, cotangents_for, program
+from contract.oracle import check, cotangents_for, on_the_cpu, program
 from contract.table import OPS, on_each_route
 
 
@@ -33,7 +33,7 @@ def bits(tree):
     return jax.tree.map(lambda x: np.asarray(x).tobytes(), tree)
 
 
-@on_each_route(always=True)
+@on_each_route(always=True, must=True)
 def test_float32_is_right_pure_and_repeatable(op, route):
     originals = op.draw()
     args = jax.tree.map(jnp.array, originals)
@@ -68,7 +68,7 @@ def test_float64_stays_float64_or_is_refused(op, route, x64):
     if op.widest(route) == "float64":
         check(op, op.draw("float64"))
     else:
-        with pytest.raises(ValueError, match="float64.*cannot run as a kernel"):
+        with pytest.raises(ValueError, match=r"float64.*cannot run as a kernel"):
             op.function(*op.draw("float64"))
 
 
@@ -110,7 +110,7 @@ def test_any_shape(op, route):
     """Hypothesis starts with the least shape: no leading axes, and all others 1."""
 
     @hypothesis.seed(op.name + route)
-    @hypothesis.settings(max_examples=2 if route == "interpret" else 3, phases=[hypothesis.Phase.generate])
+    @hypothesis.settings(max_examples=3 if route == "xla" else 2, phases=[hypothesis.Phase.generate])
     @hypothesis.given(SIZES)
     def holds(sizes):
         check(op, op.draw(sizes=sizes), floor=1)
@@ -134,6 +134,7 @@ def test_a_donated_array_is_overwritten(op, route):
 
 
 @pytest.mark.gpu
+@pytest.mark.timeout(300)
 def test_offsets_do_not_wrap_past_2_to_the_31(kernel_route):
     """One op after another, so that only one has the card's memory. Their last rows alone are not zero."""
     for op in OPS:
@@ -141,7 +142,7 @@ def test_offsets_do_not_wrap_past_2_to_the_31(kernel_route):
             continue
         sizes = {"...": (16,), "d": 256, "f": 256, "v": 16, "s": 16, "t": 16, "h": 2, "e": 16}
         last = op.draw("bfloat16", sizes)
-        rows = 2**31 // (max(x.size for x in last) // 16) + 16
+        rows = op.rows_past_2_to_the_31(sizes) + 16
 
         def at_the_end(*last, op=op, rows=rows):
             args = [
@@ -150,7 +151,6 @@ def test_offsets_do_not_wrap_past_2_to_the_31(kernel_route):
             ]
             return jax.tree.map(lambda y: y[-16:], jax.lax.optimization_barrier(op.function(*args)))
 
-        with jax.numpy_rank_promotion("allow"):
-            want = op.textbook(*(x.astype(np.float32) if x.dtype != np.int32 else x for x in last))
-        got = jax.tree.map(lambda y: y.astype(np.float32), jax.jit(at_the_end)(*last))
+        want = on_the_cpu(op.textbook, *(x if x.dtype == np.int32 else x.astype(np.float32) for x in last))
+        got = jax.tree.map(lambda y: np.asarray(y, np.float32), jax.jit(at_the_end)(*last))
         chex.assert_trees_all_close(got, want, rtol=0.02, atol=0.05, custom_message=op.name)

@@ -36,7 +36,8 @@ def silu_mul(gate, up, residual=0):
 def exact_in_int4(nibbles):
     """Weights that quantising loses nothing of: each group of 64 rows has one scale, and spans −8 to 7."""
     row, column = jnp.indices(nibbles.shape)
-    return jnp.where(row % 64 < 2, 15 * (row % 2) - 8, nibbles - 8) * (1 + (row // 64 + column) % 3) / 16
+    nibbles = nibbles * (row % 64 > 1) + 15 * (row % 64 == 1)
+    return (nibbles - 8) * (1 + (row // 64 + column) % 3) / 16
 
 
 def embed(table, ids):

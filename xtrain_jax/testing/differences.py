@@ -32,6 +32,10 @@ class Probe(NamedTuple):
     start: int
     direction: np.ndarray
 
+    @property
+    def is_entry(self) -> bool:
+        return len(self.direction) == 1 and self.direction[0] == 1
+
     def of(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         return arrays[self.input].reshape(-1)[self.start : self.start + len(self.direction)]
 
@@ -50,6 +54,14 @@ def every_entry(subject: Subject) -> list[Probe]:
 def _rows(batches: Sequence[Any]) -> np.ndarray:
     """Arrays that share a first axis, as one float64 matrix."""
     return np.concatenate([np.asarray(x, np.float64).reshape(len(x), -1) for x in batches], axis=1)
+
+
+def _pooled(doubts: np.ndarray, probes: Sequence[Probe]) -> np.ndarray:
+    """An input's random directions all get their largest doubt, since one's may be small by luck."""
+    groups = np.array([i if probe.is_entry else len(probes) + probe.input for i, probe in enumerate(probes)])
+    largest = np.zeros(groups.max() + 1)
+    np.maximum.at(largest, groups, doubts)
+    return largest[groups]
 
 
 class Differences:
@@ -120,7 +132,7 @@ class Differences:
         best = Slopes(coarse.values, np.full(len(probes), np.inf))
         for level in range(1, MOST_STEPS):
             fine = self._at(probes, steps / 4**level)
-            doubt = coarse.uncertainty + np.abs(coarse.values - fine.values)
+            doubt = _pooled(coarse.uncertainty + np.abs(coarse.values - fine.values), probes)
             best = Slopes(*np.where(doubt < best.uncertainty, (coarse.values, doubt), best))
             if np.all(best.uncertainty <= np.maximum(2 * fine.uncertainty, rtols / 10 * np.abs(best.values))):
                 break

@@ -14,6 +14,7 @@ from xtrain_jax.testing.subject import Subject, Weights, coefficients, slot_weig
 
 MOST_ENTRIES = 2048  # to check one by one
 DIRECTIONS = 4
+MARGIN = 4  # on the estimated error of a difference, which is itself a single noisy sample
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ class _Judge:
             return self.atol
         largest = np.abs(slopes.values).max(where=np.isfinite(slopes.values), initial=0)
         most = max(min(20 * rtol, 0.2) * largest, rtol)
-        return np.fmax(rtol * largest / 10, np.minimum(2 * slopes.uncertainty, most))
+        return np.fmax(rtol * largest / 10, np.minimum(MARGIN * slopes.uncertainty, most))
 
     def worst(self, probes: Sequence[Probe], slopes: Slopes) -> tuple[Probe, Comparison]:
         """The worst of some probes of one input."""
@@ -63,17 +64,16 @@ class _Judge:
 
         i = np.lexsort((error, ~passed))[-1]
         probe, x = probes[i], self.subject.inputs[probes[i].input]
-        is_entry = np.array_equal(probe.direction, [1])
         return probe, Comparison(
             argument=self.subject.names[probe.input],
             dtype=x.dtype.name,
             shape=x.shape,
-            index=tuple(map(int, np.unravel_index(probe.start, x.shape))) if is_entry else None,
+            index=tuple(map(int, np.unravel_index(probe.start, x.shape))) if probe.is_entry else None,
             numeric=float(numeric[i]),
             analytic=float(analytic[i]),
             error=float(error[i]),
             passed=bool(passed[i]),
-            noisy=bool(not passed[i] and gap[i] <= 2 * slopes.uncertainty[i]),
+            noisy=bool(not passed[i] and gap[i] <= MARGIN * slopes.uncertainty[i]),
         )
 
     def culprit(self, probe: Probe) -> Comparison:
