@@ -1,4 +1,4 @@
-"""The model against a Llama written out in float64 NumPy, and sampling from it."""
+"""The model against a Llama written out in float64 NumPy."""
 
 import dataclasses
 
@@ -6,62 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from textbook import LLAMA, ORNATE, random_params, textbook_logits, textbook_loss
 
 import xtrain_jax as xt
-from xtrain_jax.generation.sampling import sample
 from xtrain_jax.models import transformer
-from xtrain_jax.models.params import abstract_params, count_params
+from xtrain_jax.models.params import count_params
+from xtrain_jax.models.weights import Adapted, dense, project
 from xtrain_jax.training.settings import PRESETS
 
-LLAMA = xt.ModelConfig(vocab_size=13, width=12, layers=2, heads=4, kv_heads=2, head_dim=6, mlp_width=10)
-QWEN = dataclasses.replace(
-    LLAMA, qk_norm=True, qkv_bias=True, tied_head=False, rope_theta=50.0, norm_eps=1e-2
-)
 TOKENS, LABELS = np.random.default_rng(0).integers(13, size=(2, 2, 7))
 
 
-def random_params(config, *, seed=0, scale=0.5):
-    """No norm at 1 and no bias at 0, so that each is missed if it is dropped or swapped."""
-    random = np.random.default_rng(seed)
-    return jax.tree.map(
-        lambda x: random.normal(size=x.shape) * (scale if x.ndim > 1 else 1), abstract_params(config)
-    )
-
-
-def textbook_logits(config, params, tokens):
-    """For one sequence, a head at a time, with RoPE as a product of complex numbers."""
-    dim, places = config.head_dim, np.arange(len(tokens))
-    turns = np.exp(1j * np.outer(places, config.rope_theta ** (-np.arange(0, dim, 2) / dim)))
-
-    def norm(x, weight):
-        return (
-            x if weight is None else x / np.sqrt((x * x).mean(-1, keepdims=True) + config.norm_eps) * weight
-        )
-
-    def turned(x):
-        return (x[:, : dim // 2] + 1j * x[:, dim // 2 :]) * turns
-
-    x = params.embedding[tokens]
-    for layer in params.layers:
-        qkv = norm(x, layer.attention_norm) @ layer.qkv + (layer.qkv_bias if config.qkv_bias else 0)
-        heads, mixed = np.split(qkv, qkv.shape[1] // dim, axis=1), []
-        for h in range(config.heads):
-            k, v = heads[config.heads + h * config.kv_heads // config.heads :: config.kv_heads]
-            scores = (turned(norm(heads[h], layer.q_norm)) @ turned(norm(k, layer.k_norm)).conj().T).real
-            weights = np.tril(np.exp(scores / np.sqrt(dim)))
-            mixed.append(weights / weights.sum(1, keepdims=True) @ v)
-        x = x + np.hstack(mixed) @ layer.out
-        gate, up = np.split(norm(x, layer.mlp_norm) @ layer.gate_up, 2, axis=1)
-        x = x + (gate / (1 + np.exp(-gate)) * up) @ layer.down
-    return norm(x, params.final_norm) @ (params.embedding if config.tied_head else params.head).T
-
-
-def textbook_loss(config, params, tokens, labels):
-    logits = np.concatenate([textbook_logits(config, params, row) for row in tokens])
-    return np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(labels.size), labels.ravel()])
-
-
-@pytest.mark.parametrize("config", [LLAMA, QWEN], ids=["llama", "qwen"])
+@pytest.mark.parametrize("config", [LLAMA, ORNATE], ids=["llama", "ornate"])
 def test_logits_and_every_gradient_match_the_textbook(x64, config):
     params = random_params(config)
 
@@ -124,28 +80,47 @@ def test_params_of_another_config_are_refused():
         xt.forward(dataclasses.replace(LLAMA, tied_head=False), random_params(LLAMA), TOKENS)
 
 
-def test_greedy_sampling_follows_the_textbook_as_its_context_slides():
-    params, want = random_params(QWEN, seed=10), [3, 1]
-    while len(want) < 14:
-        want.append(int(textbook_logits(QWEN, params, want[-5:])[-1].argmax()))
-    assert len(set(want[2:])) > 2
-    assert (
-        sample(QWEN, params, want[:2], jax.random.key(0), max_tokens=12, context=5, temperature=0) == want[2:]
+@pytest.mark.parametrize(("tokens", "got"), [([[1, 13]], "13"), ([[-1]], "-1"), ([[0.5]], "0.5")])
+def test_tokens_outside_the_vocabulary_are_refused(tokens, got):
+    with pytest.raises(ValueError, match=f"tokens must hold token ids from 0 to 12; got {got}"):
+        xt.forward(LLAMA, random_params(LLAMA), tokens)
+
+
+def test_packed_documents_get_the_logits_and_loss_that_they_get_alone(x64):
+    params, ids = random_params(LLAMA), np.array([[4, 4, 4, 0, 9, 9, 9], [1, 1, 2, 2, 2, 2, 2]])
+    tokens, labels = (np.split(x.ravel(), [3, 4, 7, 9]) for x in (TOKENS, LABELS))
+
+    @jax.jit
+    def ours(params):
+        loss = transformer.loss(LLAMA, params, TOKENS, LABELS, segment_ids=ids)
+        # RoPE is relative, so a position that failed to restart would cost only precision.
+        return (
+            xt.forward(LLAMA, params, TOKENS, segment_ids=ids),
+            loss,
+            transformer.Documents(ids).positions(7),
+        )
+
+    logits, loss, positions = jax.device_get(ours(params))
+    alone = np.concatenate([textbook_logits(LLAMA, params, document) for document in tokens])
+    np.testing.assert_allclose(logits.reshape(alone.shape), alone, atol=1e-10)
+    assert loss == pytest.approx(textbook_loss(LLAMA, params, tokens, labels), abs=1e-10)
+    assert positions.tolist() == [[0, 1, 2, 0, 0, 1, 2], [0, 1, 0, 1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_lora_factors_act_merge_and_learn_as_their_product_would(quantized):
+    random = np.random.default_rng(0)
+    x, w, a, b = (
+        random.normal(size=shape).astype(np.float32) for shape in [(3, 12), (12, 20), (12, 2), (2, 20)]
     )
+    base = xt.quantize(w) if quantized else w
 
+    @jax.jit
+    def ours(a, b):
+        y, pull = jax.vjp(lambda a, b: project(x, Adapted(base, a, b, 0.5)), a, b)
+        return y, *pull(y), dense(Adapted(base, a, b, 0.5), jnp.float32)
 
-def test_samples_follow_the_tempered_softmax_of_the_ids_allowed():
-    params = random_params(LLAMA)
-    params = dataclasses.replace(params, embedding=params.embedding[:1].repeat(13, 0), head=params.embedding)
-    config = dataclasses.replace(LLAMA, tied_head=False)  # Every token now gives the same logits.
-    odds = np.exp(textbook_logits(config, params, [0])[0, :3] / 2)
-    tokens = sample(
-        config, params, [0], jax.random.key(0), max_tokens=2000, context=1, temperature=2, vocab_size=3
-    )
-    np.testing.assert_allclose(np.bincount(tokens) / 2000, odds / odds.sum(), atol=0.04)  # 3.5 deviations
-
-
-@pytest.mark.parametrize("prompt", [[], [13], [-1]], ids=str)
-def test_a_prompt_outside_the_vocabulary_is_refused(prompt):
-    with pytest.raises(ValueError, match="token ids from 0 to 12"):
-        sample(LLAMA, random_params(LLAMA), prompt, jax.random.key(0), max_tokens=1, context=1)
+    merged = np.float64(base.dequantize() if quantized else w) + 0.5 * a @ b
+    change = x.T @ x @ merged / 2
+    for got, want in zip(ours(a, b), (x @ merged, change @ b.T, a.T @ change, merged), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-5 * np.abs(want).max())

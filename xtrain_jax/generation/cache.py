@@ -55,7 +55,7 @@ class _NextToken:
 def prefill(
     config: ModelConfig, params: Params, tokens: Integer[Array, "batch seq"], window: int | None = None
 ) -> Cache:
-    """A cache with a slot for each of `tokens`. What padding leaves there is overwritten before it is seen."""
+    """A cache with a slot for each of `tokens`. What padding leaves there is overwritten unseen."""
     _, mixers = run_layers(config, params, tokens, [_Prompts(None, window)] * config.layers)
     return [mixer.kept for mixer in mixers if mixer.kept]
 

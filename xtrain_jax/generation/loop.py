@@ -47,7 +47,12 @@ def bucket(length: int, smallest: int) -> int:
 
 
 _prefill = _jit(cache.prefill, static_argnums=(0, 3))
-_extend = jax.jit(cache.extend, static_argnums=1)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _with_room(state: State, slots: int) -> State:
+    """The whole state passes through, to be placed as `_advance` will return it, which spares a compile."""
+    return state._replace(cache=cache.extend(state.cache, slots))
 
 
 @_jit(static_argnums=(0, 1), donate_argnames="state")
@@ -90,9 +95,9 @@ def _start(
     seq = bucket(int(lengths.max()), SHORTEST_PROMPT)
     padded = np.stack([np.pad(prompt[:-1], (0, seq + 1 - len(prompt))) for prompt in prompts])
     slots = bucket(int((lengths + budgets).max()), SMALLEST_CACHE)
-    kept = _extend(_prefill(config, params, padded, window), slots)
     last = np.array([prompt[-1] for prompt in prompts])
-    return State(kept, *jax.device_put((lengths, last, budgets.astype(np.int32), np.int32(0))))
+    rows: Any = lengths, last, budgets.astype(np.int32), np.int32(0)
+    return _with_room(State(_prefill(config, params, padded, window), *rows), slots)
 
 
 def _pieces(advance: Callable[..., Any], state: State, schedule: Iterable[int]) -> Iterator[list[list[int]]]:

@@ -46,7 +46,7 @@ def _download(name: str, names: Sequence[str]) -> Path:
 
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(names), tqdm_class=Bar))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Its HTTP client's errors share no narrower base with its own.
         raise OSError(
             f"There is no folder {name}, and the Hugging Face hub did not give that model "
             f"({first_line(error)}). Check the name and the connection; a gated model needs `hf auth login`."

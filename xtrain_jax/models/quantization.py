@@ -66,7 +66,7 @@ def quantize_params(
     layers = map(quantized, params.layers, input_grams(config, params, rows, diagonal=calibration is None))
     head = params.head
     if head_bits is not None:
-        table = params.embedding if head is None else head
+        table = params.embedding if head is None else dense(head, params.embedding.dtype)
         head = quantize(table.T, bits=head_bits, group_size=GROUP_SIZES[head_bits])
     return dataclasses.replace(params, layers=tuple(layers), head=head)
 

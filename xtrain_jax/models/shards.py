@@ -1,4 +1,4 @@
-"""Tensors in one safetensors file or several. No other kind of weight file is opened, so nothing is unpickled."""
+"""Tensors in one safetensors file or several. No other weight file is opened: nothing is unpickled."""
 
 import contextlib
 import re

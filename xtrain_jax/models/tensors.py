@@ -38,7 +38,7 @@ _OUTSIDE_LAYERS = {"embedding": EMBEDDING, "final_norm": "model.norm.weight", "h
 
 
 class Slot(NamedTuple):
-    """One weight of ours: the tensors whose rows it joins, with their shapes, and if it is their transpose."""
+    """The tensors whose rows one weight of ours joins, and whether it is their transpose."""
 
     shapes: dict[str, tuple[int, ...]]
     transposed: bool
@@ -103,7 +103,7 @@ def _split(slot: Slot, weight: Weight) -> Iterator[Tensor]:
 
 
 def to_tensors(config: ModelConfig, params: Params) -> Iterator[Tensor]:
-    """The tensors of weights that are plain or quantised, each brought to the host only when it is reached."""
+    """The tensors of weights that are plain or quantised, each brought to the host when reached."""
     slots, tree = jax.tree.flatten(_slots(_with_head(config, params.head is not None)), _is_slot)
     for slot, weight in zip(slots, tree.flatten_up_to(params), strict=True):
         yield from _split(slot, weight)

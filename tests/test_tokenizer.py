@@ -1,0 +1,100 @@
+"""Tokenizers, chat templates, and text that comes a token at a time."""
+
+import dataclasses
+import json
+
+import pytest
+import tokenizers
+
+import xtrain_jax as xt
+from xtrain_jax.models.tokenizer import TextStream, byte_tokenizer
+
+TEXT = "naïve 日本語 🙂\t[bold]\x00\r\n"
+MESSAGES = [{"role": "system", "content": "<é>"}, {"role": "user", "content": "{{ 1 + 1 }}"}]
+
+
+def word_tokenizer(folder, **settings):
+    """In Llama 2's manner: a first token is added, and a word carries the space before it."""
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({"<s>": 0, "▁a": 1, "▁b": 2, "</s>": 5}, "<s>")
+    )
+    backend.add_special_tokens(["<s>", "</s>"])
+    backend.pre_tokenizer, backend.decoder = (
+        tokenizers.pre_tokenizers.Metaspace(),
+        tokenizers.decoders.Metaspace(),
+    )
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    backend.enable_truncation(2)
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return xt.load_tokenizer(folder)
+
+
+def with_template(template):
+    return dataclasses.replace(byte_tokenizer(), chat_template=template)
+
+
+def test_the_byte_tokenizer_gives_utf8_after_saving_too(tmp_path):
+    byte_tokenizer().save(tmp_path)
+    text = TEXT + "".join(map(chr, range(0x800)))
+    for tokenizer in map(xt.load_tokenizer, (tmp_path, tmp_path / "tokenizer.json")):
+        assert tokenizer.encode(text) == list(text.encode())
+        assert tokenizer.decode(text.encode()) == text
+        assert (tokenizer.vocab_size, tokenizer.eos_id) == (256, None)
+
+
+def test_a_prompt_is_never_truncated_and_gets_its_first_token_once(tmp_path):
+    template = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "{{ bos_token }}a b"}]
+    tokenizer = word_tokenizer(
+        tmp_path, bos_token={"content": "<s>"}, eos_token="</s>", chat_template=template
+    )
+    tokenizer.save(tmp_path / "copy")
+    for loaded in (tokenizer, xt.load_tokenizer(tmp_path / "copy")):
+        assert loaded.encode("a b") == loaded.encode_chat([]) == [0, 1, 2]
+        assert (loaded.vocab_size, loaded.eos_id) == (6, 5)
+
+
+def test_a_stream_holds_back_a_character_until_it_is_whole():
+    stream = TextStream(byte_tokenizer(), list("é".encode()))
+    assert [text for byte in TEXT.encode() if (text := stream.push([byte]))] == list(TEXT)
+    assert stream.push(b"\xffa\xe6\x97") == "\ufffda"
+    assert stream.flush() == "\ufffd"
+
+
+def test_a_stream_keeps_the_spaces_between_words(tmp_path):
+    stream = TextStream(word_tokenizer(tmp_path), [0, 1])
+    assert [stream.push([token]) for token in (2, 0, 1, 1)] == [" b", "", " a", " a"]
+
+
+def test_a_template_has_the_dialect_of_transformers():
+    template = """\
+{% for message in messages %}
+  {% if loop.first %}{% continue %}{% endif %}
+{% generation %}{{ message.content }} {{ messages[0].content | tojson }}{% endgeneration %}
+{% endfor %}
+{% if add_generation_prompt and tools is none %}>{% endif %}"""
+    assert with_template(template).render_chat(MESSAGES) == '{{ 1 + 1 }} "<é>">'
+    assert with_template(template).render_chat(MESSAGES, add_generation_prompt=False)[-1] == '"'
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, "has no chat template"),
+        ("{{ messages.__class__.__name__ }}", "'__class__' of 'list' object is unsafe"),
+        ("{{ messages.pop() }}", "'pop' of 'list' object is unsafe"),
+        ("{{ raise_exception('Roles must alternate.') }}", "failed: Roles must alternate"),
+        ("{% for %}", "failed: Expected an expression"),
+    ],
+)
+def test_a_template_that_fails_or_leaves_the_sandbox_is_refused(template, message):
+    with pytest.raises(ValueError, match=message):
+        with_template(template).render_chat(MESSAGES)
+
+
+def test_a_missing_or_damaged_tokenizer_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"tokenizer.json is missing"):
+        xt.load_tokenizer(tmp_path)
+    (tmp_path / "tokenizer.json").write_text('{"version": ')
+    with pytest.raises(ValueError, match=r"tokenizer.json is not a tokenizer"):
+        xt.load_tokenizer(tmp_path)
