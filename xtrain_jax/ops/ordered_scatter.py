@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.rows_add.indexed import resolve
-from xtrain_jax.ops.split_table import mesh_of
+from xtrain_jax.ops.sharding import mesh_of
 
 
 def add_rows(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:

@@ -76,7 +76,7 @@ def as_if_alone(kernel: Callable[..., Arrays], *args: jax.Array) -> Arrays:
     return tuple(_vary(y, axes) for y in kernel(*(_forget_varying.bind(x) if axes else x for x in args)))
 
 
-def _mesh(args: Arrays) -> jax.sharding.AbstractMesh:
+def mesh_of(args: Arrays) -> jax.sharding.AbstractMesh:
     meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in args))
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
@@ -91,10 +91,10 @@ def on_shards(
     specs = [jax.typeof(x).sharding.spec for x in args]
     used = {axis for spec in specs for entry in spec.partitions for axis in _mesh_axes(entry)}
     if any(spec.reduced for spec in specs):  # which `shard_map` takes only over the whole mesh
-        used = set(_mesh(args).explicit_axes)
+        used = set(mesh_of(args).explicit_axes)
     if not used or (names := signature()) is None:
         return function(*_vary_alike(args))
-    placement, mesh = _place(names, specs), _mesh(args)
+    placement, mesh = _place(names, specs), mesh_of(args)
 
     def spec(axes: Axes) -> jax.P:
         return jax.P(*(placement.get(name) or None for name in axes))
@@ -121,7 +121,7 @@ def on_shards(
 
 def on_replicas(function: Callable[..., Arrays], *args: jax.Array) -> Arrays:
     """`function(*args)` on each device along the remaining Explicit axes: Pallas takes only manual ones."""
-    mesh = _mesh(args)
+    mesh = mesh_of(args)
     if not mesh.explicit_axes:
         return function(*args)
     return jax.shard_map(

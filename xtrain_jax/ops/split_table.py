@@ -13,12 +13,7 @@ from jax.experimental.hijax import ShapedArray
 
 from pallas_kernels.rows_add.indexed import resolve
 from xtrain_jax.ops.op import Arrays, Axes, Signature
-from xtrain_jax.ops.sharding import on_shards
-
-
-def mesh_of(arrays: Arrays) -> jax.sharding.AbstractMesh:
-    meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays))
-    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+from xtrain_jax.ops.sharding import mesh_of, on_shards
 
 
 def axis_names(table: jax.Array | ShapedArray, ids: jax.Array | ShapedArray) -> tuple[Axes, Axes]:
