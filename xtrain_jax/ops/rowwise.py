@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import Tracer
 from jax.experimental.hijax import ShapedArray
 from jax.typing import DTypeLike
 
@@ -27,9 +28,9 @@ def float_dtype(op: str, dtype: DTypeLike | None = None, /, **arrays: jax.Array 
     return jnp.dtype(promoted if dtype is None else jax.dtypes.canonicalize_dtype(dtype))
 
 
-def constant(name: str, value: float, way_out: str) -> float:
+def constant(name: str, value: float | jax.Array, way_out: str) -> float:
     """An option that is compiled into the kernel, as a Python float."""
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, Tracer):
         raise TypeError(f"{name} must be a constant; got a traced {value.dtype}. {way_out}")
     return float(value)
 
