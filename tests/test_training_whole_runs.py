@@ -145,6 +145,18 @@ def test_eight_devices_match_one(home, one_device, options):
     assert_same_curve(home / f"eight{options}", one_device)
 
 
+def test_lora_over_int4_on_eight_devices_resumes_on_one_to_the_same_curve(home, one_device):
+    command = f"{SHORT} --model one --lora-rank 8 --bits 4"
+    run(f"{command} --out lora", home)
+    with started(f"{command} --out lora8 --fully-sharded --save-every 1", home, devices=8) as process:
+        wait_for(lambda: steps_logged(home / "lora8") >= 3, process)
+        os.kill(process.pid, signal.SIGINT)
+        process.join()
+    assert process.exitcode == 128 + signal.SIGINT
+    assert "Resuming after" in run(f"{command} --out lora8", home)
+    assert_same_curve(home / "lora8", home / "lora")
+
+
 def run_two(home, command, *, meanwhile=lambda processes: None):
     """The statuses and outputs of two processes on loopback, with two devices each."""
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -52,7 +52,8 @@ def peer_loss(config, params, batch):
 
 def case(name):
     model, settings = language_model.open_model(name)
-    config, task = model.config, language_model.bare_task(model, settings)
+    config = model.config
+    make_task = functools.partial(language_model.bare_task, model, settings)  # It asks for the device.
     tx = optax.chain(
         optax.clip_by_global_norm(settings.max_grad_norm),
         optax.adamw(
@@ -70,11 +71,16 @@ def case(name):
         return (Batch(tokens[:, :-1], tokens[:, 1:]),)
 
     def ours(state, batch):
+        task = make_task()
         with repeatable.promise():
             return step.train_step(task.loss, task.optimizer, state, batch)[0]
 
+    def our_start(batch):
+        task = make_task()
+        return step.init_state(task.optimizer, task.params()), batch
+
     def peer_start(batch):
-        params = task.params()
+        params = make_task().params()
         return (params, tx.init(params)), batch
 
     def peer(state, batch):
@@ -92,7 +98,7 @@ def case(name):
         inputs=inputs,
         contestants={"ours": ours, "plain JAX": peer},
         prepare={
-            "ours": lambda batch: (step.init_state(task.optimizer, task.params()), batch),
+            "ours": our_start,
             "plain JAX": peer_start,
         },
         compare={
@@ -101,7 +107,7 @@ def case(name):
         },
         compilers={"ours": repeatable.compile_lowered},
         tolerance=5e-2,  # two bfloat16 backward passes that round in different places
-        flops=task.step_tokens * task.token_flops,
+        flops=settings.batch_size * settings.seq_len * language_model.token_flops(config, settings),
         chained=True,
     )
 

@@ -22,6 +22,7 @@ from xtrain_jax.models.pretrained import load_pretrained
 from xtrain_jax.ops import routing
 from xtrain_jax.training import Model, Options, Settings, Task, folder, language_model
 from xtrain_jax.training.corpus import Corpus
+from xtrain_jax.training.processes import together
 from xtrain_jax.training.settings import PRESETS
 from xtrain_jax.training.task import explain_step
 
@@ -54,6 +55,13 @@ def _join(distributed: bool, coordinator: str | None, processes: int | None, pro
             f"or --distributed; got {coordinator}, {processes} and {process_id}."
         )
     jax.distributed.initialize(coordinator, processes, process_id)
+
+
+def _corpus(files: list[Path], model: Model, settings: Settings, display: Display, **reading: Any) -> Corpus:
+    with display.tokenising() as progress:
+        return training.load_corpus(
+            files, model.tokenizer, seq_len=settings.seq_len, progress=progress, **reading
+        )
 
 
 def _default_folder(name: str, task: Task) -> Path:
@@ -154,37 +162,26 @@ def train(
         given |= dict(learning_rate=learning_rate, warmup_steps=warmup_steps, mask_documents=mask_documents)
         given |= dict(weight_decay=weight_decay, max_grad_norm=max_grad_norm)
         given |= dict(lora_rank=lora_rank, lora_alpha=lora_alpha, bits=bits)
-        _join(distributed, coordinator, processes, process_id)
-        opened, settings = training.open_model(
-            model, tokenizer, **{k: x for k, x in given.items() if x is not None}
-        )
-        language_model.check(opened, settings)
+        given = {name: x for name, x in given.items() if x is not None}
 
+        _join(distributed, coordinator, processes, process_id)
         display = Display(quiet=jax.process_index() > 0)
-        with display.tokenising() as progress:
-            reading = dict(encoding=encoding, field=field)
-            corpus = training.load_corpus(
-                files or [],
-                opened.tokenizer,
-                seq_len=settings.seq_len,
-                cache=cache,
-                progress=progress,
-                **reading,
+        with together():
+            opened, settings = training.open_model(model, tokenizer, **given)
+            language_model.check(opened, settings)
+            corpus = _corpus(
+                files or [], opened, settings, display, encoding=encoding, field=field, cache=cache
             )
-        task = training.make_task(opened, settings, corpus, options, eval_batches=eval_batches)
+            task = training.make_task(opened, settings, corpus, options, eval_batches=eval_batches)
         if explain:
             display.print(str(explain_step(task, options)))
             return
 
         out = out or _default_folder(model, task)
-        export = functools.partial(training.export, out / folder.MODEL, opened, settings, corpus, task)
-        with display.training(_introduction(model, opened, corpus, options, out), task.steps) as (
-            start,
-            show,
-        ):
-            training.train(task, out, options, started=start, report=show, finished=export)
-        display.print(f"Saved the model in {out / folder.MODEL}")
+        exported, introduction = out / folder.MODEL, _introduction(model, opened, corpus, options, out)
+        export = functools.partial(training.export, exported, opened, settings, corpus, task)
+        with display.training(introduction, task.steps) as (started, report):
+            training.train(task, out, options, started=started, report=report, finished=export)
+        display.print(f"Saved the model in {exported}")
         if sample_tokens and jax.process_index() == 0:
-            display.print(
-                f"\nSample:\n{printable(_sample(opened, settings, out / folder.MODEL, sample_tokens))}"
-            )
+            display.print(f"\nSample:\n{printable(_sample(opened, settings, exported, sample_tokens))}")
