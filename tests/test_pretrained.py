@@ -160,6 +160,12 @@ def test_an_export_has_the_tensors_and_states_its_format(tmp_path):
         }.items() <= file.metadata().items()
 
 
+def test_the_same_weights_give_the_same_bytes(tmp_path):
+    for name in "abc":
+        xt.save_pretrained(tmp_path / name, CONFIG, PARAMS)
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in "abc"}) == 1
+
+
 @pytest.mark.parametrize(
     "config",
     [CONFIG, LLAMA, dataclasses.replace(LLAMA, qkv_bias=True), dataclasses.replace(ORNATE, qk_norm=False)],

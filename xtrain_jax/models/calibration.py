@@ -18,7 +18,7 @@ from jaxtyping import Array, Float
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.params import MATRICES, Params
 from xtrain_jax.models.transformer import hidden_states
-from xtrain_jax.models.weights import Observed, from_integers
+from xtrain_jax.models.weights import Observed
 from xtrain_jax.ops.quantize import QuantizedArray
 
 REACHES = (0.85, 1.25, 12)  # where a group's extreme may land, as shares of the range: from, to, how many
@@ -122,4 +122,4 @@ def quantize_for_inputs(
         feedback = jnp.pad(_feedback(gram[order][:, order], power[order]), [spare, spare])
         rows = (jnp.pad(x[order], [spare, (0, 0)]) for x in (w, steps))
         integers = _round_in_turn(*rows, feedback=feedback, bits=bits)[jnp.argsort(order)]
-    return from_integers(integers.astype(jnp.int8), scales, bits, group_size)
+    return QuantizedArray.from_integers(integers.astype(jnp.int8), scales, bits=bits, group_size=group_size)

@@ -1,6 +1,7 @@
 """Tensors in one safetensors file or several. No other weight file is opened: nothing is unpickled."""
 
 import contextlib
+import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -104,6 +105,16 @@ def _groups(tensors: Iterable[Tensor], limit: int) -> Iterator[list[Tensor]]:
     yield group
 
 
+def _sort_header(path: Path) -> None:
+    """The writer lists metadata in hash order, so the same weights would not give the same bytes."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        file.seek(8)
+        file.write(json.dumps(header, separators=(",", ":")).encode().ljust(size))
+
+
 def write_shards(folder: Path, tensors: Iterable[Tensor], stamp: dict[str, str], shard_bytes: int) -> None:
     """Writes files of up to `shard_bytes`, or of one larger tensor, holding one file's tensors at a time."""
     import safetensors.numpy
@@ -120,6 +131,7 @@ def write_shards(folder: Path, tensors: Iterable[Tensor], stamp: dict[str, str],
             )
         except safetensors.SafetensorError as error:
             raise OSError(f"Cannot write weights under {folder.parent}: {first_line(error)}.") from None
+        _sort_header(folder / str(number))
         contents.append([tensor.name for tensor in group])
         total += sum(tensor.values.nbytes for tensor in group)
 

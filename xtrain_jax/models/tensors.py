@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.params import MATRICES, Params, abstract_params
 from xtrain_jax.models.shards import Entry, Tensor
-from xtrain_jax.models.weights import Weight, from_integers, to_integers
+from xtrain_jax.models.weights import Weight
 from xtrain_jax.ops.quantize import QuantizedArray
 
 FLOATS = ("BF16", "F16", "F32", "F64")
@@ -96,7 +96,7 @@ def _split(slot: Slot, weight: Weight) -> Iterator[Tensor]:
         yield from map(Tensor, slot.shapes, np.split(rows, edges))
         return
     note = json.dumps({"bits": weight.bits, "group_size": weight.group_size})
-    codes = np.split(_codes(np.asarray(to_integers(weight)).T, weight.bits), edges)
+    codes = np.split(_codes(np.asarray(weight.integers()).T, weight.bits), edges)
     scales = np.split(np.asarray(weight.scales).T[: weight.shape[1]], edges)
     for name, *parts in zip(slot.shapes, codes, scales, strict=True):
         yield from map(Tensor, _quantized_names(name), parts, (note, None))
@@ -170,7 +170,8 @@ def _read_plain(parts: Sequence[Entry], transposed: bool, dtype: DTypeLike) -> j
 
 def _read_quantized(pairs: Sequence[Sequence[Entry]], bits: int, group_size: int | None, k: int) -> Weight:
     codes, scales = (np.concatenate([part.read() for part in parts]) for parts in zip(*pairs, strict=True))
-    return from_integers(_integers(codes, bits, k).T, scales.T, bits, group_size)
+    integers = _integers(codes, bits, k)
+    return QuantizedArray.from_integers(integers.T, scales.T, bits=bits, group_size=group_size)
 
 
 def _without_spares(config: ModelConfig, entries: dict[str, Entry]) -> dict[str, Entry]:

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from xtrain_jax.ops.matmul import matmul
-from xtrain_jax.ops.quantize import QuantizedArray, _stored
+from xtrain_jax.ops.quantize import QuantizedArray
 
 
 @jax.tree_util.register_dataclass
@@ -56,15 +56,6 @@ type Weight = jax.Array | QuantizedArray | Adapted | Observed
 def is_weight(node: Any) -> bool:
     """For `is_leaf`, so that a walk over the params meets each matrix whole."""
     return isinstance(node, QuantizedArray | Adapted | Observed)
-
-
-from_integers = jax.jit(_stored, static_argnums=(2, 3))
-
-
-@jax.jit
-def to_integers(weight: QuantizedArray) -> jax.Array:
-    """The int8 matrix from which, with its scales, bits and group size, `from_integers` makes `weight`."""
-    return dataclasses.replace(weight, scales=jnp.ones_like(weight.scales)).dequantize().astype(jnp.int8)
 
 
 def project(x: jax.Array, weight: Weight, bias: jax.Array | None = None) -> jax.Array:
