@@ -70,6 +70,7 @@ def ask(folder, jobs):
     return results
 
 
+@pytest.mark.must
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_model_that_transformers_made_has_its_logits_loss_and_gradients(tmp_path, kind):
     """On the kernels where there is a Hopper. The tied table's gradient is the sum of its two uses."""

@@ -44,6 +44,7 @@ def test_decoding_with_the_cache_equals_the_full_pass(x64):
         np.testing.assert_allclose(got, textbook_logits(CONFIG, params, row)[start : start + 5], atol=1e-10)
 
 
+@pytest.mark.must
 @pytest.mark.gpu
 def test_in_bfloat16_on_the_kernels_decoding_follows_the_full_pass(kernel_route):
     config = xt.ModelConfig(vocab_size=64, width=64, layers=1, heads=1, kv_heads=1, head_dim=64, mlp_width=64)
