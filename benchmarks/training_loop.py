@@ -2,7 +2,8 @@
 
 The loop runs twice `--steps` steps, with a checkpoint between the halves. The first half gives its steady
 speed. What the second half takes beyond that is the cost of a checkpoint, which is then spread over the five
-minutes between two. The bare step is the same program on one batch, timed before the loop and after it.
+minutes between two. The bare step is the same program on one batch, timed before the loop and after it,
+and the faster counts.
 """
 
 import argparse
@@ -74,7 +75,7 @@ def main() -> None:
         print(f"in the loop: {1e3 * steady:.2f} ms, and {checkpoint:.2f} s a checkpoint", file=sys.stderr)
         after = bare_seconds(advance, state, batch, options.steps // 2)
 
-    bare = (before + after) / 2
+    bare = min(before, after)
     results = dict(
         card=jax.devices()[0].device_kind,
         jax=jax.__version__,
