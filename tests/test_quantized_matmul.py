@@ -85,6 +85,7 @@ def run_plan(plan, transposed, x, w):
         (Plan(16, 2, ways=2, panels=1), 17, 260, 130, 64, False),
         (Plan(8, 1, ways=2, splits=2), 1, 770, 64, None, False),
         (Plan(128, 2, panels=1), 130, 130, 136, 16, True),
+        (Plan(8, 3, panels=1), 5, 64, 390, 128, True),  # The second tile starts inside a group.
         gpu(Plan(16, 1, ways=4, splits=3), 16, 6144, 2048, 64, False),
         gpu(Plan(32, 1, ways=4, panels=1), 32, 1000, 20001, 256, True),
         gpu(Plan(128, 2, splits=2), 500, 2048, 2040, 64, False),

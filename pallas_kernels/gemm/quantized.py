@@ -6,6 +6,7 @@ bound by the codes' bytes, and with many by the tensor cores.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -37,11 +38,13 @@ class Weights(NamedTuple):
     scales: jax.Array
     group: int | None
 
-    def in_powers_of_two(self) -> "Weights":
-        """The same weights in groups that no tile straddles."""
+    def regrouped(self, blocks: int) -> "Weights":
+        """The same weights in groups of a power of two, which tiles of `blocks` along k do not straddle."""
         if self.group is None:
             return self
         span = self.group & -self.group
+        if span % (blocks * BLOCK):
+            span = math.gcd(span, blocks * BLOCK)
         return Weights(self.codes, jnp.repeat(self.scales, self.group // span, axis=0), span)
 
     def group_of(self, block: Any) -> Any:
@@ -239,6 +242,10 @@ class Product:
         )
 
     def run(self, plan: Plan) -> jax.Array:
+        weights = self.weights.regrouped(self.oriented(plan.depth, plan.teams)[0])
+        return dataclasses.replace(self, weights=weights)._launch(plan)
+
+    def _launch(self, plan: Plan) -> jax.Array:
         shape, loaders = self.shape, self._loaders(plan)
         by_sums = plan.scales_sums(shape)
         method, promote = self._scale_sums if by_sums else self._scale_weights, shape.exact and not by_sums
@@ -266,5 +273,5 @@ def matmul(
     accuracy: Accuracy,
 ) -> jax.Array:
     """`[rows, outputs]` from 16- or 32-bit `x`. Groups must be multiples of `SMALLEST_GROUP`."""
-    product = Product(x, weights.in_powers_of_two(), outputs, transposed, out_dtype, accuracy)
+    product = Product(x, weights.regrouped(1), outputs, transposed, out_dtype, accuracy)
     return product.run(quantized_planning.choose(product.shape, target.current().cores))
