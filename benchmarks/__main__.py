@@ -50,11 +50,11 @@ def main() -> None:
     limits = {"copy_tb_s": round(rows[0]["bytes"] / rows[0]["us"]["XLA"] / 1e6, 3)}
     folder = report.RESULTS / re.sub(r"\W+", "-", card).lower()
     folder.mkdir(parents=True, exist_ok=True)
-    for suite in chosen[1:]:
-        run = dict(card=card, driver=driver, **versions, date=str(datetime.date.today()), limits=limits)
-        run |= dict(suite=suite, rows=[row for row in rows if row["suite"] == suite])
-        (folder / f"{suite}.json").write_text(report.to_json(run), encoding="utf-8")
-        print(report.targets([run]), report.tables(run), sep="\n\n", end="\n\n")
+    setting = dict(card=card, driver=driver, **versions, date=str(datetime.date.today()), limits=limits)
+    runs = [setting | dict(suite=s, rows=[row for row in rows if row["suite"] == s]) for s in chosen[1:]]
+    for run in runs:
+        (folder / f"{run['suite']}.json").write_text(report.to_json(run), encoding="utf-8")
+    print(*map(report.tables, runs), report.targets(runs), sep="\n\n")
     if wrong := [row["name"] for row in rows if not row["correct"]]:
         sys.exit(f"Wrong or failed: {json.dumps(wrong, ensure_ascii=False)}")
 

@@ -1,5 +1,6 @@
 """Compiles cases in parallel processes, then checks and times them one process at a time."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -22,6 +23,7 @@ from benchmarks.case import Case
 # reverses each round, and the first round only brings the card to its working state.
 ROUNDS = 5
 CALLS = 5
+CHAIN_SECONDS = 0.4
 
 
 @dataclasses.dataclass
@@ -83,22 +85,43 @@ def _compile(case: Case) -> Programs:
     return programs
 
 
+class _Calls(jax.stages.Wrapped):
+    """For the profiler, which calls twice: one call to warm up, then `CALLS` of them as one."""
+
+    def __init__(self, executable):
+        self.executable, self.counts = executable, iter((1, CALLS))
+
+    def __call__(self, *args):
+        return [self.executable(*args) for _ in range(next(self.counts))]
+
+
 def _kernel_times(executable, args) -> list[tuple[str, float]]:
-    """Each kernel's name and median time in µs."""
-    _, runs = profiler.Cupti(finalize=False).measure(executable, aggregate=False, iterations=CALLS)(*args)
-    return [
-        (calls[0][0], statistics.median(ms for _, ms in calls) * 1e3) for calls in zip(*runs, strict=True)
-    ]
+    """Each kernel's name and median time in µs. Kernels that may overlap finish in any order."""
+    _, launches = profiler.Cupti(finalize=False).measure(_Calls(executable), aggregate=False)(*args)
+    by_name = collections.defaultdict(list)
+    for name, ms in launches:
+        by_name[name].append(ms * 1e3)
+    medians = {name: np.median(np.reshape(us, (CALLS, -1)), 0) for name, us in by_name.items()}
+    return [(name, float(us)) for name, each in medians.items() for us in each]
 
 
 def _wall_time(executable, args: list) -> float:
-    """µs a call. `args[0]` is donated, and replaced as it goes."""
-    args[0] = jax.block_until_ready(executable(*args))
+    """µs a call, over a chain long enough to hide the first call's dispatch. `args[0]` is donated."""
     start = time.perf_counter()
-    for _ in range(2 * CALLS):
+    args[0] = jax.block_until_ready(executable(*args))
+    calls = max(10, round(CHAIN_SECONDS / (time.perf_counter() - start)))
+    start = time.perf_counter()
+    for _ in range(calls):
         args[0] = executable(*args)
     jax.block_until_ready(args[0])
-    return (time.perf_counter() - start) / (2 * CALLS) * 1e6
+    return (time.perf_counter() - start) / calls * 1e6
+
+
+def _queued_time(executable, args) -> float:
+    """µs a call by the wall clock, which unlike the kernels' times shows any wait for the host."""
+    start = time.perf_counter()
+    jax.block_until_ready([executable(*args) for _ in range(CALLS)])
+    return (time.perf_counter() - start) / CALLS * 1e6
 
 
 def _check(case: Case, programs: Programs) -> tuple[dict, dict]:
@@ -128,6 +151,7 @@ def _measure(case: Case, programs: Programs) -> dict:
             else:
                 kernels[name] = _kernel_times(executable, arguments[name])
                 samples[name].append(sum(us for _, us in kernels[name]))
+    wall = {name: round(_queued_time(programs.contestants[name], arguments[name])) for name in kernels}
     samples |= {name: [timer()] * ROUNDS for name, timer in programs.foreign.items()}
     return {
         "correct": all(error <= case.tolerance for error in errors.values()),
@@ -135,6 +159,7 @@ def _measure(case: Case, programs: Programs) -> dict:
         "us": {
             name: round(statistics.median(times[1:]) / case.repeats, 2) for name, times in samples.items()
         },
+        "wall_us": wall,
         "compile_s": programs.seconds,
         "profile": {
             name: [(kernel[:60], round(us, 1)) for kernel, us in times[:12]]

@@ -22,6 +22,7 @@ hypothesis.settings.load_profile("quick")
 GPU = target.detect()
 ON_HOPPER = GPU is not None and GPU.is_hopper
 KERNEL_ROUTE = "pallas" if ON_HOPPER else "interpret"
+collect_ignore = ["transformers_oracle.py"]  # a script, for whichever interpreter has transformers
 
 
 def pytest_configure(config):

@@ -86,10 +86,18 @@ def test_error_is_that_of_true_float32(kernel_route, data, precision):
 
 
 def test_a_long_positive_sum_does_not_drift(kernel_route):
-    (size, k), random = (2048, 65536) if ON_HOPPER else (8, 4096), np.random.default_rng(0)
+    (size, k), random = (1024, 65536) if ON_HOPPER else (8, 4096), np.random.default_rng(0)
     a, b = random.random((size, k), np.float32), random.random((k, size), np.float32)
-    theirs = error(jnp.matmul(a, b, precision="highest")[:8], a[:8], b)
-    assert error(xt.matmul(a, b)[:8], a[:8], b) <= max(2**-20, theirs)
+    want = a[:8].astype(np.float64) @ b[:, :128].astype(np.float64)
+    ours, highest, theirs = (
+        np.abs(np.asarray(got)[:8, :128] / want - 1).max()
+        for got in (
+            xt.matmul(a, b),
+            xt.matmul(a, b, precision="highest"),
+            jnp.matmul(a, b, precision="highest"),
+        )
+    )
+    assert max(ours, highest) <= max(2**-20, theirs)
 
 
 @pytest.mark.parametrize("precision", ["BF16_BF16_F32_X3", "tensorfloat32", "BF16_BF16_F32"])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.case import Case, Target, normal, speedup
-from benchmarks.suites.matmul import operands, ours, plain
+from benchmarks.suites.matmul import CUBLAS, operands, ours, plain
 
 ODD, SKINNY, RANDOM = "Rows that TMA refuses", "Skinny products", "Random shapes, forward and backward"
 SEED = 2027
@@ -35,10 +35,13 @@ def _case(group, m, k, n, dtype, backward=False):
 
     wrap = with_backward if backward else lambda product: product
     single = dtype == jnp.float32
+    # At true float32 and this size cuBLAS is near the card's limit, so XLA's search is not waited for.
+    peer = "cuBLAS" if single and m * k * n > 1e10 else "XLA"
     return Case(
         f"{dtype.__name__} {m}×{k}×{n}",
         inputs,
-        {"ours": wrap(ours()), "XLA": wrap(plain(precision="highest" if single else None))},
+        {"ours": wrap(ours()), peer: wrap(plain(precision="highest" if single else None))},
+        compilers={"cuBLAS": CUBLAS},
         tolerance=1e-5 if single else 4e-3,
         flops=0 if group == SKINNY else 2 * m * k * n * (1 + 2 * backward),
         bytes=(group == SKINNY) * k * n * jnp.dtype(dtype).itemsize,

@@ -48,13 +48,12 @@ class Matmul(Op):
 
     def plain(self, a: jax.Array, b: jax.Array) -> Arrays:
         a, b = (x.mT if transposed else x for x, transposed in zip((a, b), self.transposed, strict=True))
-        precision = self.precision
-        if precision is None and any(
-            jnp.issubdtype(x.dtype, jnp.inexact) and x.dtype.itemsize > 2 for x in (a, b)
-        ):
-            precision = lax.Precision.HIGHEST
+        product = functools.partial(jnp.matmul, preferred_element_type=self.dtype)
+        wide = any(jnp.issubdtype(x.dtype, jnp.inexact) and x.dtype.itemsize > 2 for x in (a, b))
         with jax.numpy_rank_promotion("allow"):
-            return (jnp.matmul(a, b, precision=precision, preferred_element_type=self.dtype),)
+            if wide and self.precision is None:
+                return (precisions.true_float32(product, a, b),)
+            return (product(a, b, precision=self.precision),)
 
     def obstacle(self, target: Target, a: ShapedArray, b: ShapedArray) -> str | None:
         if any(dtype.name not in KERNEL_DTYPES for dtype in (a.dtype, b.dtype, self.dtype)):

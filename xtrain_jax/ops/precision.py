@@ -1,5 +1,8 @@
 """JAX's spellings of `precision=`, and what each asks of our float32 kernels."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 from jax import lax
 
@@ -45,3 +48,12 @@ def resolve(precision: lax.PrecisionLike) -> Precision:
         raise ValueError(
             f'precision must be spelled as in JAX, such as "highest" or "tensorfloat32"; got {precision!r}.'
         ) from None
+
+
+def true_float32(product: Callable[..., jax.Array], a: jax.Array, b: jax.Array) -> jax.Array:
+    """`product(a, b, precision=...)` with no loss of bits, on any platform."""
+    highest = functools.partial(product, precision=lax.Precision.HIGHEST)
+    if a.size != a.shape[-1]:
+        return highest(a, b)
+    # A CPU never rounds the operands, but told not to, it multiplies a vector twenty times slower.
+    return lax.platform_dependent(a, b, cpu=product, default=highest)

@@ -1,6 +1,7 @@
 """The product of activations and a `QuantizedArray`, which `matmul` hands over to."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,13 +40,11 @@ class QuantizedMatmul(Op):
         narrow = x.dtype == self.dtype and x.dtype.itemsize == 2
         dtype = x.dtype if narrow else jnp.result_type(x, self.dtype, jnp.float32)
         w = self._weights(codes, scales).dequantize(dtype)
-        product = lax.dot_general(
-            x.astype(dtype),
-            w,
-            (((x.ndim - 1,), (int(self.transposed),)), ((), ())),
-            precision=None if narrow else self.precision or lax.Precision.HIGHEST,
-        )
-        return (product.astype(self.dtype),)
+        axes = (((x.ndim - 1,), (int(self.transposed),)), ((), ()))
+        product = functools.partial(lax.dot_general, dimension_numbers=axes)
+        if not narrow and self.precision is None:
+            return (precisions.true_float32(product, x.astype(dtype), w).astype(self.dtype),)
+        return (product(x.astype(dtype), w, precision=None if narrow else self.precision).astype(self.dtype),)
 
     def obstacle(self, target: Target, x: ShapedArray, codes: ShapedArray, scales: ShapedArray) -> str | None:
         if x.dtype.name not in KERNEL_DTYPES or self.dtype.name not in KERNEL_DTYPES:
