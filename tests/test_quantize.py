@@ -100,3 +100,32 @@ BYTES = np.zeros((3, 2), np.uint8)
 def test_errors_say_what_was_received(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_wide_integers_are_clipped_and_do_not_wrap(x64):
+    integers = np.int64([[2**32 + 1, 2**31, -(2**32)]])
+    w = xt.QuantizedArray.from_integers(integers, np.ones((1, 3)), bits=4, group_size=None)
+    assert w.integers().tolist() == [[7, 7, -8]]
+
+
+def test_a_group_longer_than_k_costs_no_memory():
+    w = np.float32([[-8, 0.5], [3, -0.25]])
+    compiled = jax.jit(lambda w: xt.quantize(w, group_size=2**20).dequantize()).lower(w).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**20
+    np.testing.assert_array_equal(compiled(w), w)
+
+
+@pytest.mark.parametrize(
+    ("shape", "spec", "message"),
+    [
+        ((128, 576), jax.P(None, "d"), "blocks of 64.*9 along axis 1"),
+        ((384, 64), jax.P("d"), "groups of 128"),
+    ],
+)
+def test_shards_that_cut_a_block_or_group_are_refused_with_the_way_out(shape, spec, message):
+    if len(jax.devices()) < 2:
+        pytest.skip("needs two devices")
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), devices=jax.devices()[:2])):
+        w = jax.device_put(np.ones(shape, np.float32), spec)
+        with pytest.raises(ValueError, match=f"{message}.*2 devices.*jax.reshard"):
+            xt.quantize(w, group_size=128)

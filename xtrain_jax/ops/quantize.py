@@ -99,7 +99,7 @@ class QuantizedArray:
             raise ValueError(
                 f"from_integers needs scales of shape {wanted}, a row for each group; got {scales.shape}."
             )
-        return _stored(_nearest(integers.astype(jnp.int32), bits), scales, bits, group_size)
+        return _stored(_nearest(integers.astype(int), bits), scales, bits, group_size)
 
     @jax.jit
     def integers(self) -> jax.Array:
@@ -114,7 +114,8 @@ class QuantizedArray:
         """The matrix itself. Each weight is rounded to float32, or float64 if asked, and then to `dtype`."""
         if self.codes.ndim > 4:
             return jax.vmap(lambda matrix: matrix.dequantize(dtype))(self)
-        (k, n), wide = self.shape, jnp.promote_types(dtype, jnp.float32)
+        with jax.numpy_dtype_promotion("standard"):
+            (k, n), wide = self.shape, jnp.promote_types(dtype, jnp.float32)
         groups = _grouped(self.integers(), self.group_size).astype(wide)
         return _ungrouped(groups * self.scales[:, None, :n].astype(wide), k).astype(dtype)
 
@@ -126,13 +127,27 @@ def _check_format(caller: str, bits: int, group_size: int | None) -> None:
         raise ValueError(f"{caller} needs group_size to be a positive int, or None; got {group_size!r}.")
 
 
+def _check_split(x: jax.Array, axis: int, unit: int, what: str) -> None:
+    """Each device must hold whole `what`s, of `unit` along `axis`."""
+    size, aval = x.shape[axis], jax.typeof(x)
+    devices = size // aval.sharding.shard_shape(x.shape)[axis] if size else 1
+    if (count := -(-size // unit)) % devices:
+        raise ValueError(
+            f"Quantised weights are sharded in whole {what}s of {unit}; got {aval}, whose {count} along "
+            f"axis {axis} do not divide among {devices} devices. Leave that axis whole, with jax.reshard."
+        )
+
+
 def _padded(x: jax.Array, rows: int, columns: int) -> jax.Array:
     return jnp.pad(x, [(0, rows), (0, columns)]) if rows or columns else x
 
 
 def _grouped(x: jax.Array, group_size: int | None) -> jax.Array:
-    """`[groups, group_size, n]`, with zeros to fill the last group."""
+    """`[groups, group_size, n]`, with zeros to fill the last of several groups."""
     if group_size is None:
+        return x[None]
+    _check_split(x, 0, group_size, "group")
+    if 0 < len(x) < group_size:
         return x[None]
     x = _padded(x, -len(x) % group_size, 0)
     return x.reshape(len(x) // group_size, group_size, x.shape[1])
@@ -143,6 +158,8 @@ def _ungrouped(groups: jax.Array, k: int) -> jax.Array:
 
 
 def _stored(integers: jax.Array, scales: jax.Array, bits: int, group_size: int | None) -> QuantizedArray:
+    for axis in 0, 1:
+        _check_split(integers, axis, BLOCK, "block")
     rows, columns = (-size % BLOCK for size in integers.shape)
     codes = layout.pack(_padded(integers, rows, columns), bits)
     return QuantizedArray(codes, _padded(scales.astype(jnp.float32), 0, columns), group_size, (rows, columns))
