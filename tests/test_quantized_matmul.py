@@ -193,3 +193,11 @@ def test_kernels_lower_for_hopper(rows, k, n, bits, group, dtype):
     x, w = jax.ShapeDtypeStruct((rows, k), dtype), jax.eval_shape(quantize, jax.ShapeDtypeStruct((k, n), f32))
     with xt.implementation("pallas"):
         xt.testing.lower_for_hopper(jax.value_and_grad(lambda x, w: xt.matmul(x, w).sum()), x, w)
+
+
+@pytest.mark.parametrize("out", [bf16, f32])
+def test_the_plain_form_takes_strict_dtype_promotion(out):
+    (w, matrix), x = grouped(20, 9), normal((2, 20), bf16)
+    with jax.numpy_dtype_promotion("strict"), xt.implementation("xla"):
+        got = xt.matmul(x, w, preferred_element_type=out)
+    assert_close(got, np.float64(x) @ matrix, out)

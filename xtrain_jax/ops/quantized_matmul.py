@@ -38,7 +38,8 @@ class QuantizedMatmul(Op):
 
     def plain(self, x: jax.Array, codes: jax.Array, scales: jax.Array) -> Arrays:
         narrow = x.dtype == self.dtype and x.dtype.itemsize == 2
-        dtype = x.dtype if narrow else jnp.result_type(x, self.dtype, jnp.float32)
+        with jax.numpy_dtype_promotion("standard"):
+            dtype = x.dtype if narrow else jnp.result_type(x, self.dtype, jnp.float32)
         w = self._weights(codes, scales).dequantize(dtype)
         axes = (((x.ndim - 1,), (int(self.transposed),)), ((), ()))
         product = functools.partial(lax.dot_general, dimension_numbers=axes)
