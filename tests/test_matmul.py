@@ -145,6 +145,13 @@ def test_strict_promotion_and_narrow_dtypes_are_taken(dtype):
         assert jax.eval_shape(xt.matmul, *[jax.ShapeDtypeStruct((2, 2), dtype)] * 2).dtype == dtype
 
 
+def test_the_kernel_runs_under_strict_promotion(kernel_route):
+    a, b = uniform(0, (4, 8), "float32"), uniform(1, (8, 3), "float32")
+    with jax.numpy_dtype_promotion("strict"):
+        got = xt.matmul(a, b)
+    assert_close(got, wide(a) @ wide(b))
+
+
 def test_a_product_transposes_as_a_linear_function(route):
     x, w, y = uniform(0, (4, 8), "float32"), uniform(1, (8, 3), "float32"), uniform(2, (4, 3), "float32")
     assert_close(*jax.linear_transpose(lambda x: xt.matmul(x, w), x)(y), wide(y) @ wide(w).T)

@@ -47,7 +47,7 @@ def _plain(op: Op, *args: jax.Array) -> Arrays:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _kernel(op: Op, target: targets.Target, *args: jax.Array) -> Arrays:
     """The kernel, traced once per shape however many layers call it."""
-    with targets.assume(target):
+    with targets.assume(target), jax.numpy_dtype_promotion("standard"):
         return as_if_alone(op.kernel, *args)
 
 
