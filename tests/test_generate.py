@@ -26,7 +26,7 @@ def generate(prompts=PROMPTS, params=PARAMS, **options):
 def cached_logits(config, params, tokens, lengths, steps):
     """The logits of `steps` places in each row, from `lengths` on. The rest of the cache holds NaN."""
     kept = cache.extend(cache.prefill(config, params, tokens), 2 * tokens.shape[1])
-    filled = (np.arange(2 * tokens.shape[1]) < lengths[:, None])[:, :, None, None]
+    filled = (np.arange(2 * tokens.shape[1]) < lengths[:, None])[:, None, :, None]
 
     def step(kept, places):
         logits, kept = cache.decode(config, params, kept, jnp.asarray(tokens)[np.arange(2), places], places)
@@ -108,7 +108,7 @@ def test_new_prompts_and_settings_compile_nothing(caplog):
 def test_the_loop_updates_its_cache_in_place():
     rows = jax.ShapeDtypeStruct((3,), jnp.int32)
     config = dataclasses.replace(CONFIG, layers=8)
-    keys = jax.ShapeDtypeStruct((3, 1 << 17, config.kv_heads, config.head_dim), jnp.float32)
+    keys = jax.ShapeDtypeStruct((3, config.kv_heads, 1 << 17, config.head_dim), jnp.float32)
     state = loop.State([(keys, keys)] * 8, rows, rows, rows, np.int32(0))
     arguments = (
         random_params(config, dtype=np.float32),

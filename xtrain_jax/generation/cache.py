@@ -11,7 +11,8 @@ from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.params import Params
 from xtrain_jax.models.transformer import causal_attention, head_logits, run_layers
 
-type KeysValues = tuple[Float[Array, "batch slots kv_heads dim"], Float[Array, "batch slots kv_heads dim"]]
+# Heads come before slots, as attention's products want them. XLA would otherwise transpose the whole cache.
+type KeysValues = tuple[Float[Array, "batch kv_heads slots dim"], Float[Array, "batch kv_heads slots dim"]]
 type Cache = list[KeysValues]
 
 
@@ -27,7 +28,8 @@ class _Prompts:
         return jnp.arange(seq)
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Self]:
-        return causal_attention(q, k, v, window=self.window), dataclasses.replace(self, kept=(k, v))
+        kept = k.swapaxes(1, 2), v.swapaxes(1, 2)
+        return causal_attention(q, k, v, window=self.window), dataclasses.replace(self, kept=kept)
 
 
 @jax.tree_util.register_dataclass
@@ -43,12 +45,14 @@ class _NextToken:
         return self.lengths[:, None]
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Self]:
-        slots = jnp.arange(len(q)), self.lengths
+        slots = jnp.arange(len(q))[:, None], jnp.arange(k.shape[2])[None], self.lengths[:, None]
         keys, values = (
             old.at[slots].set(new[:, 0], indices_are_sorted=True, unique_indices=True)
             for old, new in zip(self.kept, (k, v), strict=True)
         )
-        mixed = causal_attention(q, keys, values, kv_lengths=self.lengths + 1, window=self.window)
+        mixed = causal_attention(
+            q, keys.swapaxes(1, 2), values.swapaxes(1, 2), kv_lengths=self.lengths + 1, window=self.window
+        )
         return mixed, dataclasses.replace(self, kept=(keys, values))
 
 
@@ -62,7 +66,7 @@ def prefill(
 
 def extend(cache: Cache, slots: int) -> Cache:
     """`cache` with room for `slots` tokens a row."""
-    return jax.tree.map(lambda x: jnp.pad(x, [(0, 0), (0, slots - x.shape[1]), (0, 0), (0, 0)]), cache)
+    return jax.tree.map(lambda x: jnp.pad(x, [(0, 0), (0, 0), (0, slots - x.shape[2]), (0, 0)]), cache)
 
 
 def decode(

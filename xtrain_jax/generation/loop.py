@@ -83,7 +83,8 @@ def _advance(
         drawn = lax.dynamic_update_index_in_dim(drawn, shown, state.step - first, 1)
         return State(kept, state.lengths + going, tokens, left, state.step + 1), drawn
 
-    nothing = jnp.full(state.cache[0][0].shape[:2], NO_TOKEN, jnp.int32)
+    batch, _, slots, _ = state.cache[0][0].shape
+    nothing = jnp.full((batch, slots), NO_TOKEN, jnp.int32)
     return lax.while_loop(unfinished, draw, (state, nothing))
 
 
