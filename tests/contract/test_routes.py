@@ -105,6 +105,24 @@ def test_ragged_shapes_lower_in_the_widest_dtype(op, x64):
 
 
 @pytest.mark.lowering
+@pytest.mark.parametrize("op", WITH_KERNELS)
+def test_kernels_lower_under_shard_map(op):
+    """The tests of sharded values run on the newest JAX only, and the oldest types shards differently."""
+    inputs = types(op, "bfloat16", REAL | {"s": 2})
+    step = values_and_gradients(op.function)
+
+    def varying(*inputs):
+        results = step(*jax.lax.pcast(inputs, "data", to="varying"))
+        return jax.tree.map(lambda y: y[None], results)
+
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh), xt.implementation("pallas"):
+        xt.testing.lower_for_hopper(
+            jax.shard_map(varying, in_specs=jax.P(), out_specs=jax.P("data")), *inputs
+        )
+
+
+@pytest.mark.lowering
 @pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
 def test_memory_bound_kernels_compile_for_other_gpus(arch):
     """All in one program, since each compilation is a new process. Without the plugin it is only lowered."""

@@ -19,11 +19,12 @@ from xtrain_jax.ops.backward import WithBackwardKernel
 from xtrain_jax.ops.op import Apply, Arrays, Signature
 from xtrain_jax.ops.rowwise import RowOp, as_floats, as_matrix, constant, float_dtype
 from xtrain_jax.ops.rules import apply
+from xtrain_jax.ops.sharding import pieces
 
 
 def _splits_rows(aval: ShapedArray) -> bool:
     """Whether devices hold parts of one row. JAX's own rules then exchange sums, and gather nothing."""
-    return aval.sharding.shard_shape(aval.shape)[-1] < aval.shape[-1]
+    return pieces(aval, -1) > 1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels.gemm import codes as layout
 from pallas_kernels.gemm.codes import BLOCK
+from xtrain_jax.ops.sharding import pieces
 
 CANDIDATES = 24
 
@@ -130,7 +131,7 @@ def _check_format(caller: str, bits: int, group_size: int | None) -> None:
 def _check_split(x: jax.Array, axis: int, unit: int, what: str) -> None:
     """Each device must hold whole `what`s, of `unit` along `axis`."""
     size, aval = x.shape[axis], jax.typeof(x)
-    devices = size // aval.sharding.shard_shape(x.shape)[axis] if size else 1
+    devices = pieces(aval, axis)
     if (count := -(-size // unit)) % devices:
         raise ValueError(
             f"Quantised weights are sharded in whole {what}s of {unit}; got {aval}, whose {count} along "

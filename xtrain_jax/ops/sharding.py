@@ -4,10 +4,12 @@ All of this stands outside the kernel's primitive, so JAX's own rules for `shard
 put the collectives into the backward pass.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
 from jax import lax
+from jax.experimental.hijax import ShapedArray
 from jax.extend import core
 from jax.interpreters import mlir
 
@@ -25,6 +27,12 @@ mlir.register_lowering(_forget_varying, lambda _, x: [x])
 
 def _mesh_axes(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def pieces(aval: ShapedArray, axis: int) -> int:
+    """How many pieces Explicit mesh axes cut one axis of an array into."""
+    sharding = aval.sharding
+    return math.prod(sharding.mesh.shape[name] for name in _mesh_axes(sharding.spec.partitions[axis]))
 
 
 def _place(signature: Signature, specs: Sequence[jax.P]) -> Placement:
