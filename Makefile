@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs. PYTHON must be 3.12 or later.
 PYTHON ?= $(firstword $(foreach name,python3 python3.12 python3.13 python3.14,\
 	$(shell $(name) -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $(name))))
-WORKERS ?= 2
+WORKERS ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 16 ? n : 16)))
 OLDEST_JAX := $(shell sed -n 's/^ *"jax>=\([0-9.]*\)",.*/\1/p' pyproject.toml)
 
 # CUDA 13 needs driver 580 or later. `make demo CUDA=` installs for the CPU alone.
