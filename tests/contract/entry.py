@@ -80,6 +80,7 @@ class Entry:
       rowwise: each index of the leading axes is computed by itself.
       split: the axis that is split over a mesh's "model" axis, as the first is over "data".
       gathers: the axes over which it falls short of the contract, by gathering where `jax.numpy` would not.
+      in_blocks: the axes that may be split only into whole blocks, which a tiny array does not have.
       nonempty: the axes that may not have size 0.
       in_place: the argument that is overwritten under donation.
       padding: from a value and the arguments, the same with that value in the slots that nothing uses.
@@ -95,6 +96,7 @@ class Entry:
     rowwise: bool = True
     split: str | None = None
     gathers: str = ""
+    in_blocks: str = ""
     nonempty: str = ""
     in_place: int | None = None
     padding: Callable | None = None

@@ -77,7 +77,7 @@ OPS = [
         lambda a, nibbles: a @ textbook.exact_in_int4(nibbles).astype(a.dtype),
         (Arg("a", "... d"), Arg("b", "d f", below=16)),
         float64=False,
-        gathers="df",
+        in_blocks="df",
         tensor_cores=True,
     ),
     Entry("rms_norm", xt.rms_norm, textbook.rms_norm, (X, WEIGHT)),

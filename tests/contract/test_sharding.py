@@ -79,6 +79,10 @@ def test_explicit_axes(op, route):
 def test_any_other_axis_may_be_split_too(op, axis):
     """On XLA, since a kernel may need the axis whole. The results are right even where it gathers."""
     with xt.implementation("xla"):
+        if axis in op.in_blocks:
+            with pytest.raises(ValueError, match="sharded in whole"):
+                run_sharded(dataclasses.replace(op, split=axis), op.function, AxisType.Explicit)
+            return
         extra = extra_gathers(dataclasses.replace(op, split=axis), AxisType.Explicit)
     assert (extra > 0) == (axis in op.gathers)
     if extra > 0:
