@@ -6,7 +6,8 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -34,10 +35,17 @@ def _option(help: str, default: str | None = None) -> Any:
     return typer.Option(help=f"{help}  [default: {default}]" if default else help, show_default=not default)
 
 
+def _unless_from_a_failed_save(report: Callable[[Any], object], unraisable: Any) -> None:
+    """Once one write of a save fails, Orbax closes the event loop to which the others still report."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        report(unraisable)
+
+
 @contextlib.contextmanager
 def _stopping_cleanly() -> Iterator[None]:
     for name in ("absl", "asyncio"):  # Orbax logs pages about each error that it then raises.
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    sys.unraisablehook = functools.partial(_unless_from_a_failed_save, sys.unraisablehook)
     try:
         with one_line_errors():
             yield
