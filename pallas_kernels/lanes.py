@@ -23,10 +23,13 @@ WARP = 32
 _FIRST_FREE_BARRIER = 9  # Mosaic takes the first of the 16, and one for each of up to 8 warpgroups.
 
 
-def fragments(registers: Sequence[ir.Value], shape: tuple[int, ...], layout: Layout) -> mgpu.FragmentedArray:
+def fragments(
+    registers: Sequence[ir.Value], shape: tuple[int, ...], layout: Layout, dtype: Any = jnp.float32
+) -> mgpu.FragmentedArray:
+    """A block of a thread's `registers`. Only integers need their `dtype`, which says if they are signed."""
     tiled = layout.to_mgpu()
-    array = np.array(registers, object).reshape(tiled.registers_shape(shape))
-    return mgpu.FragmentedArray(_registers=array, _layout=tiled, _is_signed=None)
+    array = np.fromiter(registers, object).reshape(tiled.registers_shape(shape))
+    return mgpu.FragmentedArray(_registers=array, _layout=tiled, _is_signed=mgpu.utils.is_signed(dtype))
 
 
 def _elements(register: ir.Value) -> list[ir.Value]:

@@ -16,8 +16,9 @@ from jax import lax
 
 from pallas_kernels import blocks
 from pallas_kernels.blocks import Ref
+from pallas_kernels.leaves import wide
 from pallas_kernels.stream import Readers, stream
-from pallas_kernels.walk import Block, Walk, accumulator, plan, vector_length
+from pallas_kernels.walk import Block, Walk, plan, vector_length
 
 type Moments = dict[str, jax.Array]
 type Rows = Mapping[str, jax.Array]
@@ -103,7 +104,7 @@ def _measure_wide(walk: Walk, rows: Rows, weights: Sequence[jax.Array], centred:
 
 def _plan(arrays: Sequence[Any], weights: Sequence[jax.Array], row_registers: int) -> Walk:
     """64 bytes of each array to a thread, unless a row needs more."""
-    shape, dtype = arrays[0].shape, accumulator(*arrays, *weights)
+    shape, dtype = arrays[0].shape, wide(*(x.dtype for x in (*arrays, *weights)))
     registers = 16 * dtype.itemsize // max(x.dtype.itemsize for x in arrays)
     vector = vector_length(arrays, shape[1])
     return plan(shape, vector, dtype, registers=min(registers, 32), row_registers=row_registers)

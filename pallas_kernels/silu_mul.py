@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.blocks import Ref
-from pallas_kernels.walk import Block, Walk, accumulator, plan, vector_length
+from pallas_kernels.leaves import wide
+from pallas_kernels.walk import Block, Walk, plan, vector_length
 
 
 def _sigmoid(x: jax.Array) -> jax.Array:
@@ -39,7 +40,8 @@ def _halves(refs: Sequence[Ref]) -> Sequence[Ref]:
 
 def _plan(gate_up: Sequence[jax.Array], result: jax.Array | jax.ShapeDtypeStruct) -> Walk:
     arrays = (*gate_up, result)
-    return plan(result.shape, vector_length(arrays, result.shape[1]), accumulator(*arrays), registers=24)
+    dtype = wide(*(x.dtype for x in arrays))
+    return plan(result.shape, vector_length(arrays, result.shape[1]), dtype, registers=24)
 
 
 def forward(

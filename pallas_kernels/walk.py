@@ -22,11 +22,6 @@ from pallas_kernels.blocks import THREADS, Layout, Ref
 WARPGROUPS = 4  # to a multiprocessor: the most that leaves each thread 128 registers
 
 
-def accumulator(*arrays: Any) -> jnp.dtype:
-    """The dtype to compute in: float32, or float64 if any of `arrays` is."""
-    return jnp.result_type(jnp.float32, *(x.dtype for x in arrays))
-
-
 def vector_length(arrays: Sequence[Any], *multiples: int) -> int:
     """The most elements that divide all `multiples` and fit a 16-byte access to any of `arrays`."""
     return math.gcd(*(16 // x.dtype.itemsize for x in arrays), *multiples)
@@ -77,12 +72,13 @@ class Walk:
         """
 
         def program(inputs: Any, outputs: Any, sum_scratch: Ref, _: Any) -> None:
-            rest, column = coordinates(lax.axis_index("program"), self.segments)
+            rest, segment = coordinates(lax.axis_index("program"), self.segments)
             row, part = coordinates(rest, parts)
+            column = segment * self.team + (lax.axis_index("warpgroup") if self.team > 1 else 0)
             body(Block(self, row, column, part, sum_scratch), inputs, outputs)
 
-        assert self.team == 1
-        return self.launch(program, inputs, outputs, (), programs=self.row_blocks * parts, **options)
+        programs = self.row_blocks * parts
+        return self.launch(program, inputs, outputs, (), programs=programs, warpgroups=self.team, **options)
 
     def launch(
         self,

@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
@@ -18,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
-from pallas_kernels import blocks, ptx, target, walk
+from pallas_kernels import blocks, lanes, ptx, target, walk
 from pallas_kernels.blocks import Layout, Ref, inline
 
 NOWHERE = -1
@@ -50,7 +49,7 @@ def take(ref: Ref, index: jax.Array, layout: Layout, fill: int) -> jax.Array:
             arith.select(inside, ptx.load(kind, address, inside), mgpu.c(fill, kind))
             for address, inside in _row_addresses(memref, index)
         ]
-        return _assemble(loaded, index.shape, layout, ref.dtype)
+        return lanes.fragments(loaded, index.shape, layout, ref.dtype)
 
     return read(ref, index)
 
@@ -142,7 +141,7 @@ class Strips:
         def read(_: Any, memref: ir.Value, *index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
             kind = ir.VectorType.get((self.vector,), ir.MemRefType(memref.type).element_type)
             loaded = [ptx.load(kind, *place) for place in self._addresses(memref, *index)]
-            return _assemble(loaded, shape, self.layout, ref.dtype)
+            return lanes.fragments(loaded, shape, self.layout, ref.dtype)
 
         return read(ref, rows, strip)
 
@@ -192,11 +191,3 @@ def _row_addresses(
         offset = arith.muli(arith.extui(i64, row), mgpu.c(math.prod(kind.shape[1:]), i64))
         exists = arith.cmpi(arith.CmpIPredicate.ult, row, mgpu.c(kind.shape[0], row.type))
         yield mgpu.utils.getelementptr(first, [offset], kind.element_type), exists
-
-
-def _assemble(
-    vectors: list[ir.Value], shape: tuple[int, ...], layout: Layout, dtype: Any
-) -> mgpu.FragmentedArray:
-    tiled = layout.to_mgpu()
-    registers = np.fromiter(vectors, object).reshape(tiled.registers_shape(shape))
-    return mgpu.FragmentedArray(_registers=registers, _layout=tiled, _is_signed=mgpu.utils.is_signed(dtype))

@@ -13,8 +13,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels import norm as kernels
+from pallas_kernels.leaves import wide
 from pallas_kernels.target import Target
-from pallas_kernels.walk import accumulator
 from xtrain_jax.ops.backward import WithBackwardKernel
 from xtrain_jax.ops.op import Apply, Arrays, Signature
 from xtrain_jax.ops.rowwise import RowOp, as_floats, as_matrix, constant, float_dtype
@@ -40,7 +40,8 @@ class RmsNorm(WithBackwardKernel):
         def means(**terms: jax.Array) -> kernels.Moments:
             return {name: term.mean(-1, keepdims=True) for name, term in terms.items()}
 
-        x, *weights = (lax.broadcast_to_rank(x, args[0].ndim).astype(accumulator(*args, self)) for x in args)
+        dtype = wide(self.dtype, *(x.dtype for x in args))
+        x, *weights = (lax.broadcast_to_rank(x, args[0].ndim).astype(dtype) for x in args)
         moments = kernels.measure(lambda: x, means, self.centred)
         return (kernels.normalise(x, moments, self.eps, weights).astype(self.dtype),)
 
@@ -91,10 +92,10 @@ class _RmsNormOfSum(RmsNorm):
 
     def plain(self, *args: jax.Array) -> Arrays:
         total, weight = args
-        wide = total.astype(accumulator(total))  # so that its two gradients are added before rounding
+        x = total.astype(wide(total.dtype))  # so that its two gradients are added before rounding
         # XLA would otherwise skip the sum's rounding, and normalise other values than it returns.
-        wide = lax.reduce_precision(wide, jnp.finfo(wide.dtype).nexp, jnp.finfo(total.dtype).nmant)
-        return *super().plain(wide, weight), wide.astype(total.dtype)
+        x = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(total.dtype).nmant)
+        return *super().plain(x, weight), x.astype(total.dtype)
 
     def signature(self, *avals: ShapedArray) -> Signature | None:
         names = super().signature(*avals)
@@ -168,7 +169,7 @@ def _norm(
     count = 1 if residual is None else 2
     rows, weights = args[:count], args[count:]
     if any(map(_spans_devices, rows)):  # The devices' shares of a gradient are added in the weight's dtype.
-        weights = [w.astype(accumulator(w)) for w in weights]
+        weights = [w.astype(wide(w.dtype)) for w in weights]
     return apply(norm if residual is None else AddRmsNorm(norm), *rows, *weights)
 
 

@@ -47,6 +47,11 @@ def as_matrix(x: jax.Array) -> jax.Array:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def too_old(target: Target) -> str | None:
+    """Why `target` cannot run a memory-bound kernel, or None if it can."""
+    return None if target.capability >= (8, 0) else f"it needs sm_80 or later, and this GPU is {target}"
+
+
 class RowOp(Op):
     """A memory-bound op with any number of leading axes, over which it does the same to every row."""
 
@@ -55,7 +60,7 @@ class RowOp(Op):
         return [False] * count
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
-        return None if target.capability >= (8, 0) else f"it needs sm_80 or later, and this GPU is {target}"
+        return too_old(target)
 
     def fold(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
         """A mapped axis is just more rows, unless each slice has weights of its own."""

@@ -9,7 +9,7 @@ from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float
 
 from pallas_kernels import silu_mul as kernels
-from pallas_kernels.walk import accumulator
+from pallas_kernels.leaves import wide
 from xtrain_jax.ops.backward import WithBackwardKernel
 from xtrain_jax.ops.op import Apply, Arrays, Signature
 from xtrain_jax.ops.rowwise import as_floats, as_matrix, float_dtype
@@ -27,7 +27,7 @@ class SiluMul(WithBackwardKernel):
     def plain(self, *args: jax.Array) -> Arrays:
         if self.operands == 1:
             args = (*jnp.split(args[0], 2, axis=-1), *args[1:])
-        gate, up, *residual = (x.astype(accumulator(self)) for x in args)
+        gate, up, *residual = (x.astype(wide(self.dtype)) for x in args)
         return (sum(residual, kernels.gated(gate, up, jax.nn.sigmoid)).astype(self.dtype),)
 
     def _matrices(self, arrays: Arrays) -> list[jax.Array]:

@@ -24,7 +24,7 @@ from pallas_kernels.leaves import (
 )
 from pallas_kernels.target import Target
 from xtrain_jax.ops.op import Arrays, Op, Signature
-from xtrain_jax.ops.rowwise import FLOATS
+from xtrain_jax.ops.rowwise import FLOATS, too_old
 from xtrain_jax.ops.rules import apply
 
 
@@ -94,8 +94,8 @@ class Leafwise(Op):
         return _flatten(Outputs(buffers, [result[self.packs :] for result in results], total))
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
-        if target.capability < (8, 0):
-            return f"it needs sm_80 or later, and this GPU is {target}"
+        if reason := too_old(target):
+            return reason
         odd = [aval.dtype for aval in avals[self.tables :] if aval.dtype not in FLOATS]
         return f"it takes bfloat16, float16, float32 and float64, not {odd[0]}" if odd else None
 
