@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.blocks import Ref
 from pallas_kernels.gemm import parts, planning, survey, tensor_core
-from pallas_kernels.gemm.epilogue import Store
+from pallas_kernels.gemm.epilogue import Store, whole_tiles
 from pallas_kernels.gemm.loaders import RegisterLoader, Side, TmaLoader
 from pallas_kernels.gemm.mainloop import MainLoop
 from pallas_kernels.gemm.planning import Costs
@@ -110,7 +110,7 @@ class _Product:
                     acc = tensor_core.rescaled(acc, 1 / self.lift)
             return acc
 
-        store = Store(self.out_dtype, tiling, tuple(map(_whole_tiles, self.scales)))
+        store = Store(self.out_dtype, tiling, tuple(map(whole_tiles, self.scales)))
         name = f"gemm_{jnp.dtype(self.element).name}_x{len(self.terms)}_{tiling.m}x{tiling.n}"
         return store.total(MainLoop(name, self.problem, tiling, [a, b], multiply, store, self.promote).run())
 
@@ -121,10 +121,6 @@ def _padded(x: jax.Array, multiple: int) -> jax.Array:
 
 def _aligned(x: jax.Array) -> jax.Array:
     return x if tma_takes(x) else _padded(x, tensor_core.panel_width(x.dtype))
-
-
-def _whole_tiles(scales: jax.Array) -> jax.Array:
-    return jnp.pad(scales, [(0, 0), (0, 512 + -scales.shape[-1] % 8)])
 
 
 def _as_they_are(a: Operand, b: Operand, out_dtype: DTypeLike) -> _Product:

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from pallas_kernels import blocks
 from pallas_kernels.blocks import Ref
 from pallas_kernels.gemm import tensor_core
-from pallas_kernels.gemm.mainloop import CLUSTER_AXIS, Work
+from pallas_kernels.gemm.schedule import CLUSTER_AXIS, Work
 from pallas_kernels.gemm.tensor_core import Tile
 from pallas_kernels.gemm.tiling import Tiling
 
@@ -62,10 +62,14 @@ class TmaLoader(PanelLoader):
     def arrivals(self, tiling: Tiling) -> int:
         return self.parts * self._panels(tiling)[0]
 
+    def window(self, gmem: Ref, tiling: Tiling, work: Work, i: jax.Array, j: jax.Array) -> Ref:
+        """Block `(i, j)` of the operand, the size of a panel."""
+        _, rows, width = self._panels(tiling)
+        return gmem.at[_matrix(gmem, work), pl.ds(i * rows, rows), pl.ds(j * width, width)]
+
     def fetch(
         self, gmem: Sequence[Ref], tiling: Tiling, work: Work, step: jax.Array
     ) -> Callable[[Ref, Ref], None]:
-        _, rows, width = self._panels(tiling)
         # Blocks that lie side by side along the other dimension need the same tile, and each loads half.
         shared = tiling.cluster[self.side == "m"] > 1
 
@@ -73,9 +77,7 @@ class TmaLoader(PanelLoader):
             for part, part_gmem in enumerate(gmem):
                 for panel, (i, j) in enumerate(self._blocks(tiling, work, step)):
                     plgpu.copy_gmem_to_smem(
-                        part_gmem.at[
-                            _matrix(part_gmem, work), pl.ds(i * rows, rows), pl.ds(j * width, width)
-                        ],
+                        self.window(part_gmem, tiling, work, i, j),
                         stage.at[part, panel],
                         barrier,
                         collective_axes=CLUSTER_AXIS if shared else None,

@@ -6,15 +6,15 @@ warpgroups multiply each stage into float32 registers, and hand the finished til
 registers allow, the tile is stored piece by piece during the next tile's steps, so that the tensor cores
 do not wait for it.
 
-A product is what it plugs in: `Loader`s that fill a stage, a `Multiply` that consumes one, and an
-`Epilogue`. The loop is bound by the tensor cores, or by memory when one side is thin.
+A product is what it plugs in: `Loader`s that fill a stage, a `Multiply` that consumes one, an `Epilogue`, and
+a `Schedule` of its tiles. The loop is bound by the tensor cores, or by memory when one side is thin.
 """
 
+import abc
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -25,22 +25,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import target
 from pallas_kernels.blocks import THREADS, Ref
 from pallas_kernels.gemm import tensor_core
+from pallas_kernels.gemm.schedule import CLUSTER_AXIS, Bands, Schedule, Work, divide
 from pallas_kernels.gemm.tiling import Problem, Tiling
 
-CLUSTER_AXIS = "pair"
 REGISTERS = 65536  # of one multiprocessor
-PRODUCER_REGISTERS = 40
-
-
-class Work(NamedTuple):
-    """One output tile's share of the reduction. `m` and `n` count tiles, the others k steps."""
-
-    batch: jax.Array
-    split: jax.Array
-    m: jax.Array
-    n: jax.Array
-    first: jax.Array
-    steps: jax.Array
 
 
 class Loader(Protocol):
@@ -62,23 +50,38 @@ class Loader(Protocol):
         ...
 
 
-class Epilogue(Protocol):
-    """Turns one consumer's finished accumulator into output, in pieces that can leave one at a time."""
+class Epilogue(abc.ABC):
+    """Turns one consumer's finished accumulator into output, in pieces that can leave one at a time.
 
-    @property
-    def arrays(self) -> Any:
-        """A pytree of kernel inputs. `pieces` is given the same tree of refs."""
+    Its `arrays` are a pytree of kernel inputs. Its methods are given the same tree of refs, as `gmem`.
+    """
 
+    arrays: Any
+    fetches: ClassVar[bool] = False  # whether a piece waits for loads, and so is best stored late
+
+    @abc.abstractmethod
     def out_type(self, problem: Problem) -> Any: ...
 
+    @abc.abstractmethod
     def scratch_type(self) -> Any:
-        """Its shared memory and barriers, for all consumers. `store` is given the same tree of refs."""
+        """Its shared memory and barriers, for all consumers, which its methods are given as `smem`."""
 
-    def pieces(self, gmem: Any, acc: jax.Array, work: Work, member: jax.Array) -> Sequence[Any]:
-        """What is to be stored, in registers."""
-        ...
+    def begin(self, gmem: Any, work: Work, member: jax.Array) -> Any:
+        """Loads what `pieces` needs before the tile's first step, so that nobody waits for it."""
+        return None
 
-    def store(self, out_gmem: Any, smem: Ref, work: Work, member: jax.Array, i: int, piece: Any) -> None:
+    @abc.abstractmethod
+    def pieces(self, begun: Any, acc: jax.Array, work: Work, member: jax.Array) -> Sequence[Any]:
+        """What is to be stored, in registers. The tensor cores are idle meanwhile."""
+
+    def fetch(self, gmem: Any, smem: Any, work: Work, member: jax.Array, i: int) -> None:
+        """Starts the loads of piece number `i`, once the piece before it has been stored."""
+        return None
+
+    @abc.abstractmethod
+    def store(
+        self, gmem: Any, out_gmem: Any, smem: Any, work: Work, member: jax.Array, i: int, piece: Any
+    ) -> None:
         """Stores piece number `i`. The pieces of a tile come in order."""
 
 
@@ -119,6 +122,8 @@ class MainLoop:
     epilogue: Epilogue
     promote: bool = False
     synchronous: bool = False
+    schedule: Schedule | None = None  # by default, `Bands`
+    approx_math: bool = False
 
     def run(self) -> Any:
         t = self.tiling
@@ -132,7 +137,8 @@ class MainLoop:
             self._body,
             name=self.name,
             auto_barriers=False,
-            out_type=self.epilogue.out_type(self.problem),
+            approx_math=self.approx_math,
+            out_type=[self.epilogue.out_type(self.problem)],
             scratch_types=(
                 [loader.stage_type(t) for loader in self.loaders],
                 self.epilogue.scratch_type(),
@@ -146,37 +152,26 @@ class MainLoop:
             num_threads=t.consumers + t.producers,
             thread_name="warpgroup",
         )
-        return kernel([loader.arrays for loader in self.loaders], self.epilogue.arrays)
+        operands = [loader.arrays for loader in self.loaders]
+        return kernel(self._schedule.arrays, operands, self.epilogue.arrays)[0]
 
     @property
-    def _jobs(self) -> int:
-        return math.prod(self.tiling.grid(self.problem))
+    def _schedule(self) -> Schedule:
+        return self.schedule or Bands(self.problem, self.tiling)
 
     @property
     def _clusters(self) -> int:
-        return min(self._jobs, target.current().cores // self.tiling.cluster_size)
+        return min(self._schedule.most, target.current().cores // self.tiling.cluster_size)
 
-    def _work(self, job: jax.Array) -> Work:
-        """Tiles are taken in bands, so that those in flight together share their operands in L2."""
-        t = self.tiling
-        _, splits, rows, columns = t.grid(self.problem)
-        outer, tile = _divmod(job, rows * columns)
-        batch, split = (outer, lax.axis_index(CLUSTER_AXIS)) if t.joined else _divmod(outer, splits)
-        m, n = plgpu.planar_snake(tile, (rows, columns), minor_dim=1, tile_width=t.band)
-        m, n = (
-            i * size + (size > 1) * lax.axis_index(CLUSTER_AXIS)
-            for i, size in zip((m, n), t.cluster, strict=True)
-        )
-        share = t.steps_per_split(self.problem)
-        return Work(batch, split, m, n, split * share, jnp.minimum(share, self.problem.steps - split * share))
-
-    def _each_work[T](self, visit: Callable[[Work, T], T], carry: T) -> T:
+    def _each_work[T](self, jobs_gmem: Any, visit: Callable[[Work, T], T], carry: T) -> T:
         """Folds `visit` over this block's tiles."""
-        first = lax.axis_index("cluster")
-        turns = _divmod(self._jobs - first + self._clusters - 1, self._clusters)[0]
-        return _repeat(turns, lambda i, carry: visit(self._work(first + i * self._clusters), carry), carry)
+        first, work = lax.axis_index("cluster"), partial(self._schedule.work, jobs_gmem)
+        turns = divide(self._schedule.count(jobs_gmem) - first + self._clusters - 1, self._clusters)[0]
+        return _repeat(turns, lambda i, carry: visit(work(first + i * self._clusters), carry), carry)
 
-    def _body(self, operands_gmem: Any, extras_gmem: Any, out_gmem: Any, *scratch: Any) -> None:
+    def _body(
+        self, jobs_gmem: Any, operands_gmem: Any, extras_gmem: Any, out_gmem: Any, *scratch: Any
+    ) -> None:
         t, warpgroup = self.tiling, lax.axis_index("warpgroup")
         stages_smem, out_smem, *barriers = scratch
         ring = _Ring(stages_smem, *barriers)
@@ -185,27 +180,28 @@ class MainLoop:
 
         def producer() -> None:
             if rebalance:
-                plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
+                plgpu.set_max_registers(t.producer_registers, action="decrease")
+            produce = partial(self._produce, ring, jobs_gmem, operands_gmem)
             if t.producers == 1:  # One warp is enough for TMA, and arrives on barriers a quarter as often.
-                plgpu.warp_map(lambda warp: pl.when(warp == 0)(lambda: self._produce(ring, operands_gmem, 0)))
+                plgpu.warp_map(lambda warp: pl.when(warp < t.producer_warps)(lambda: produce(warp)))
             else:
-                self._produce(ring, operands_gmem, warpgroup - t.consumers)
+                produce(warpgroup - t.consumers)
 
         def consumer() -> None:
             if rebalance:
                 at_launch = REGISTERS // THREADS // (t.consumers + 1) // 8 * 8
-                gained = (at_launch - PRODUCER_REGISTERS) // t.consumers // 8 * 8
+                gained = (at_launch - t.producer_registers) // t.consumers // 8 * 8
                 plgpu.set_max_registers(at_launch + gained, action="increase")
-            self._consume(ring, extras_gmem, out_gmem, out_smem, warpgroup)
+            self._consume(ring, jobs_gmem, extras_gmem, out_gmem, out_smem, warpgroup)
 
         lax.cond(warpgroup >= t.consumers, producer, consumer)
 
-    def _produce(self, ring: _Ring, operands_gmem: Any, producer: jax.Array | int) -> None:
+    def _produce(self, ring: _Ring, jobs_gmem: Any, operands_gmem: Any, producer: jax.Array | int) -> None:
         """Fills the stages in order. Several producers share them out, each keeping to its own."""
-        t = self.tiling
+        t, producers = self.tiling, self.tiling.producers * self.tiling.producer_warps
 
         def fill_stage(work: Work, step: jax.Array, slot: jax.Array) -> jax.Array:
-            @pl.when(t.producers == 1 or _divmod(slot, t.producers)[1] == producer)
+            @pl.when(producers == 1 or divide(slot, producers)[1] == producer)
             def _() -> None:
                 pairs = zip(self.loaders, operands_gmem, strict=True)
                 fills = [loader.fetch(gmem, t, work, work.first + step) for loader, gmem in pairs]
@@ -216,49 +212,71 @@ class MainLoop:
 
             return ring.after(slot)
 
-        self._each_work(lambda work, slot: _repeat(work.steps, partial(fill_stage, work), slot), jnp.int32(0))
+        self._each_work(
+            jobs_gmem, lambda work, slot: _repeat(work.steps, partial(fill_stage, work), slot), jnp.int32(0)
+        )
         # The block may not exit while its neighbour has yet to arrive on these barriers.
-        for slot in range(0, t.stages, t.producers):
+        for slot in range(0, t.stages, producers):
             plgpu.barrier_wait(ring.drained.at[slot + producer])
 
     def _consume(
-        self, ring: _Ring, extras_gmem: Any, out_gmem: Any, out_smem: Ref, member: jax.Array
+        self, ring: _Ring, jobs_gmem: Any, extras_gmem: Any, out_gmem: Any, out_smem: Ref, member: jax.Array
     ) -> None:
-        t = self.tiling
+        t, epilogue = self.tiling, self.epilogue
         for slot in range(t.stages):  # All stages start free.
             plgpu.barrier_arrive(ring.drained.at[slot])
 
-        def stores(work: Work, pieces: Sequence[Any]) -> list[Callable[[], None]]:
-            store = partial(self.epilogue.store, out_gmem, out_smem, work, member)
-            return [partial(store, i, piece) for i, piece in enumerate(pieces)]
+        def fetch(work: Work, i: int) -> None:
+            epilogue.fetch(extras_gmem, out_smem, work, member, i)
+
+        def store(work: Work, i: int, piece: Any) -> None:
+            epilogue.store(extras_gmem, out_gmem, out_smem, work, member, i, piece)
+
+        def store_all(work: Work, pieces: Sequence[Any]) -> None:
+            for i, piece in enumerate(pieces):
+                fetch(work, i)
+                store(work, i, piece)
+
+        def tile(
+            work: Work, slot: jax.Array, meanwhile: Callable[[jax.Array], None]
+        ) -> tuple[jax.Array, Any]:
+            begun = epilogue.begin(extras_gmem, work, member)
+            acc, slot = self._accumulate(ring, work, slot, member, meanwhile)
+            return slot, epilogue.pieces(begun, acc, work, member)
 
         def at_once(work: Work, slot: jax.Array) -> jax.Array:
-            acc, slot = self._accumulate(ring, work, slot, member, lambda step: None)
-            for store in stores(work, self.epilogue.pieces(extras_gmem, acc, work, member)):
-                store()
+            slot, pieces = tile(work, slot, lambda step: None)
+            store_all(work, pieces)
             return slot
 
         def deferred(work: Work, carry: tuple[jax.Array, Work, Sequence[Any]]) -> Any:
             slot, last, pieces = carry
 
             # Pieces are spread over the steps, and consumers take turns, so that one is always multiplying.
-            gap = jnp.maximum(_divmod(work.steps, len(pieces))[0], 1)
-            first = _divmod(gap * member, t.consumers)[0]
+            gap = jnp.maximum(divide(work.steps, len(pieces))[0], 1)
+            first = divide(gap * member, t.consumers)[0]
 
             def store_last(step: jax.Array) -> None:
-                for i, store in enumerate(stores(last, pieces)):
-                    pl.when((step == jnp.minimum(first + i * gap, work.steps - 1)) & (last.steps > 0))(store)
+                def at(moment: jax.Array) -> Callable[[Callable[[], None]], None]:
+                    return pl.when((step == jnp.minimum(moment, work.steps - 1)) & (last.steps > 0))
 
-            acc, slot = self._accumulate(ring, work, slot, member, store_last)
-            return slot, work, self.epilogue.pieces(extras_gmem, acc, work, member)
+                for i, piece in enumerate(pieces):
+                    if epilogue.fetches:
+                        at(first + i * gap)(partial(fetch, last, i))
+                    at(first + i * gap + epilogue.fetches * (gap - 1))(partial(store, last, i, piece))
+
+            slot, fresh = tile(work, slot, store_last)
+            return slot, work, fresh
 
         if t.deferred:
-            nothing = Work(*[jnp.int32(0)] * len(Work._fields))
-            pieces = self.epilogue.pieces(extras_gmem, self._zeros(), nothing, member)
-            for store in stores(*self._each_work(deferred, (jnp.int32(0), nothing, pieces))[1:]):
-                store()
+            nothing = jax.tree.map(jnp.zeros_like, self._schedule.work(jobs_gmem, jnp.int32(0)))
+            blank = epilogue.pieces(
+                epilogue.begin(extras_gmem, nothing, member), self._zeros(), nothing, member
+            )
+            _, last, pieces = self._each_work(jobs_gmem, deferred, (jnp.int32(0), nothing, blank))
+            pl.when(last.steps > 0)(lambda: store_all(last, pieces))
         else:
-            self._each_work(at_once, jnp.int32(0))
+            self._each_work(jobs_gmem, at_once, jnp.int32(0))
         plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the copies that read it.
 
     def _zeros(self) -> jax.Array:
@@ -316,8 +334,3 @@ class MainLoop:
 
 def _repeat[T](count: jax.Array, body: Callable[[jax.Array, T], T], carry: T) -> T:
     return lax.fori_loop(jnp.int32(0), count, body, carry)
-
-
-def _divmod(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    """Of a scalar that is not negative, which spares the sign corrections of `//` and `%`."""
-    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))

@@ -41,6 +41,9 @@ class Costs(NamedTuple):
     promote: bool = False
     through_registers: bool = False
     may_narrow: bool = False  # whether b's tile can be narrower than a panel
+    piece: int = 0  # the columns that a fused epilogue finishes at once, or 0 for a plain store
+    slots: int = 1  # the panels of shared memory that such a piece needs
+    spare: int = 0  # the registers that it needs, beyond a plain store's
 
     def written_bytes(self, tiling: Tiling) -> int:
         return 4 if tiling.splits > 1 else self.out_bytes
@@ -72,6 +75,15 @@ def _shapes(problem: Problem, costs: Costs) -> Iterator[Tiling]:
         yield from (lone(m, n, producers=2 if sum(costs.parts) > 2 else 3) for m, n in ((64, 128), (128, 64)))
     elif costs.promote:  # The total and the step's sum each take a tile of registers.
         yield from (lone(64, 64), lone(64, 128), Tiling(128, 64), Tiling(128, 128))
+    elif costs.piece:
+        shapes = [
+            *(lone(64, n) for n in (64, 128, 256)),
+            Tiling(128, 128),
+            Tiling(128, 192),
+            Tiling(128, 256),
+        ]
+        shapes += [Tiling(128, 256, cluster=(2, 1)), Tiling(192, 128, consumers=3)]
+        yield from (shape for shape in shapes if shape.n % costs.piece == 0)
     else:
         yield from (lone(64, 64), lone(64, 128), lone(128, 64), lone(64, 256), Tiling(256, 64))
         yield from (lone(128, 128), lone(128, 128, cluster=(1, 2)), Tiling(128, 192))
@@ -85,13 +97,14 @@ def complete(problem: Problem, costs: Costs, tiling: Tiling, cores: int) -> Tili
     t = tiling
     *_, columns = grid = t.grid(problem)
     floats = math.prod(t.accumulator) // THREADS
-    registers = floats * (1 + costs.promote) + floats * costs.written_bytes(t) // 4
+    registers = floats * (1 + costs.promote) + floats * costs.written_bytes(t) // 4 + costs.spare
     available = 64 if t.producers > 1 else 192 if t.consumers < 3 else 128
     deferred = math.prod(grid) > cores // t.cluster_size and registers <= available
 
     stage = (t.m * costs.parts[0] + t.n * costs.parts[1]) * PANEL_BYTES
     slot = t.consumers * OUT_ROWS * PANEL_BYTES
-    stages = min((SHARED_BYTES - slot * (1 if deferred or t.consumers > 2 else 2)) // stage, MOST_STAGES)
+    least_slots = max(costs.slots, 1 if deferred or t.consumers > 2 else 2)
+    stages = min((SHARED_BYTES - slot * least_slots) // stage, MOST_STAGES)
     stages -= stages % t.producers
     out_slots = min((SHARED_BYTES - stages * stage) // slot, 4)
 
@@ -120,7 +133,7 @@ def cycles(problem: Problem, costs: Costs, tiling: Tiling, cores: int) -> float:
 
     waves = pl.cdiv(math.prod(t.grid(problem)), cores // t.cluster_size)
     products = t.steps_per_split(problem) * step + TILE_CYCLES
-    store = t.m * t.n * costs.written_bytes(t) / EPILOGUE_BYTES_PER_CYCLE
+    store = t.m * t.n * costs.written_bytes(t) * costs.slots / EPILOGUE_BYTES_PER_CYCLE
     busy = waves * max(products, store) + store if t.deferred else waves * (products + store)
 
     operands = problem.batch * (problem.m + problem.n) * problem.steps * PANEL_BYTES
@@ -132,7 +145,8 @@ def cycles(problem: Problem, costs: Costs, tiling: Tiling, cores: int) -> float:
 @functools.lru_cache(maxsize=256)
 def ranked(problem: Problem, costs: Costs, cores: int) -> list[Tiling]:
     """Every tiling that fits, the cheapest first. No split is empty."""
-    splits = sorted({pl.cdiv(problem.steps, pl.cdiv(problem.steps, s)) for s in range(1, MOST_SPLITS + 1)})
+    most = 1 if costs.piece else MOST_SPLITS
+    splits = sorted({pl.cdiv(problem.steps, pl.cdiv(problem.steps, s)) for s in range(1, most + 1)})
     cuts = (dataclasses.replace(shape, splits=s) for shape in _shapes(problem, costs) for s in splits)
     tilings = (complete(problem, costs, cut, cores) for cut in cuts)
     return sorted((t for t in tilings if t.stages >= 2), key=lambda t: cycles(problem, costs, t, cores))

@@ -22,7 +22,8 @@ from pallas_kernels.blocks import Ref
 from pallas_kernels.gemm import codes, parts, quantized_planning, tensor_core
 from pallas_kernels.gemm.codes import BLOCK
 from pallas_kernels.gemm.dense import Accuracy
-from pallas_kernels.gemm.mainloop import MainLoop, Work
+from pallas_kernels.gemm.mainloop import MainLoop
+from pallas_kernels.gemm.schedule import Work
 from pallas_kernels.gemm.quantized_planning import Plan, Shape
 from pallas_kernels.gemm.tensor_core import Tile
 from pallas_kernels.gemm.tiling import Tiling
@@ -136,7 +137,7 @@ class _Share:
         def of_group(i: int) -> jax.Array:
             line = self.stages[2].at[weights.group_of(k) + i, pl.ds(n * BLOCK, BLOCK)]
             values = plgpu.load(line, layout=plgpu.Layout.WGMMA.reduce(1 - n_axis), optimized=False)
-            return lax.broadcast_in_dim(values, shape, (n_axis,))
+            return lax.broadcast_in_dim(values * (1 / codes.unit(self.product.element)), shape, (n_axis,))
 
         scales, count = of_group(0), weights.groups_in(1)
         for i in range(1, count):

@@ -20,7 +20,8 @@ from pallas_kernels import blocks, target
 from pallas_kernels.blocks import Ref
 from pallas_kernels.gemm import epilogue, tensor_core
 from pallas_kernels.gemm.codes import BLOCK
-from pallas_kernels.gemm.mainloop import CLUSTER_AXIS, Work
+from pallas_kernels.gemm.mainloop import Epilogue
+from pallas_kernels.gemm.schedule import CLUSTER_AXIS, Work
 from pallas_kernels.gemm.quantized_planning import Plan
 from pallas_kernels.gemm.tiling import OUT_ROWS, Problem, Tiling
 
@@ -67,7 +68,7 @@ class _Scratch(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class TransposedStore:
+class TransposedStore(Epilogue):
     """Writes `[1, *shape]` in `dtype`, or if the splits are not joined, each one's sum in float32."""
 
     shape: tuple[int, int]
@@ -105,11 +106,18 @@ class TransposedStore:
             sums(senders, plgpu.Barrier(num_arrivals=senders)) if t.joined else None,
         )
 
-    def pieces(self, gmem: Any, acc: jax.Array, work: Work, member: jax.Array) -> list[jax.Array]:
+    def pieces(self, begun: None, acc: jax.Array, work: Work, member: jax.Array) -> list[jax.Array]:
         return [acc]
 
     def store(
-        self, out_gmem: Ref, smem: _Scratch, work: Work, member: jax.Array, i: int, piece: jax.Array
+        self,
+        gmem: None,
+        out_gmem: Ref,
+        smem: _Scratch,
+        work: Work,
+        member: jax.Array,
+        i: int,
+        piece: jax.Array,
     ) -> None:
         (team, way), others = self.plan.place(member), self.plan.ways - 1
         if not others:

@@ -62,6 +62,13 @@ class Op(abc.ABC):
         """Which axes may be given in pieces. Only an op with no kernel may leave that to JAX, with None."""
         return None
 
+    def keeping(self, moving: Sequence[bool]) -> "Op | None":
+        """The op to run instead when the `moving` arguments are differentiated, if there is another.
+
+        Its outputs are this one's, and then further ones that only this one's `backward` is given.
+        """
+        return None
+
     def backward(
         self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[jax.Array | None]:

@@ -25,10 +25,11 @@ explaining = jax.make_user_context(False)
 
 def apply(op: Op, /, *args: jax.Array) -> Arrays:
     """`op` of `args`, by the route that the current `implementation` setting gives."""
-    return _apply(routing.current_request(), op, *args)
+    return apply_for(routing.current_request(), op, *args)
 
 
-def _apply(request: Request, op: Op, /, *args: jax.Array) -> Arrays:
+def apply_for(request: Request, op: Op, /, *args: jax.Array) -> Arrays:
+    """`apply`, under a setting that was in force earlier."""
     avals = tuple(map(jax.typeof, args))
     route = routing.choose(op, request, avals)
 
@@ -75,10 +76,11 @@ class Call(hijax.HiPrim):
         return kernel(*args)
 
     def jvp(self, primals: Arrays, tangents: Any) -> tuple[Arrays, Arrays]:
-        outputs = self(*primals)
         moving = tuple(None if isinstance(tangent, hijax.Zero) else tangent for tangent in tangents)
+        keeping = self.op.keeping([tangent is not None for tangent in moving])
+        outputs = apply_for(self.request, keeping, *primals) if keeping else self(*primals)
         args = (primals, outputs, moving)
-        return outputs, Tangent(self, jax.tree.map(jax.typeof, args))(*args)
+        return outputs[: len(self.out_aval)], Tangent(self, jax.tree.map(jax.typeof, args))(*args)
 
     lin, linearized = hijax.linearize_from_jvp
     vjp_fwd, vjp_bwd_retval = hijax.vjp_from_lin
@@ -96,7 +98,7 @@ class Call(hijax.HiPrim):
         wanted = [isinstance(accumulator, hijax.GradAccum) for accumulator in accumulators]
         cotangents = tuple(map(hijax.instantiate_zeros, cotangents))
         gradients = self.op.backward(
-            functools.partial(_apply, self.request), primals, outputs, cotangents, wanted
+            functools.partial(apply_for, self.request), primals, outputs, cotangents, wanted
         )
         for accumulator, gradient, is_wanted in zip(accumulators, gradients, wanted, strict=True):
             if is_wanted and gradient is not None:
@@ -107,7 +109,7 @@ class Call(hijax.HiPrim):
         if not any(mapped):
             return self(*args), (None,) * len(self.out_aval)
         args = tuple(x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims, strict=True))
-        outputs = self.op.fold(functools.partial(_apply, self.request), args, mapped)
+        outputs = self.op.fold(functools.partial(apply_for, self.request), args, mapped)
         return outputs or self._loop(args, mapped), (0,) * len(self.out_aval)
 
     def _loop(self, args: Arrays, mapped: Sequence[bool]) -> Arrays:
@@ -123,7 +125,7 @@ class Call(hijax.HiPrim):
         def loop(*args: jax.Array) -> Arrays:
             def one(slices: list[jax.Array | None]) -> Arrays:
                 inputs = (x if piece is None else piece for x, piece in zip(args, slices, strict=True))
-                return _apply(self.request, self.op, *inputs)
+                return apply_for(self.request, self.op, *inputs)
 
             return lax.map(one, [x if m else None for x, m in zip(args, mapped, strict=True)])
 

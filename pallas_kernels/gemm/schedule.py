@@ -1,0 +1,77 @@
+"""The order in which a product's tiles are handed to the blocks of its kernel."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gemm.tiling import Problem, Tiling
+
+CLUSTER_AXIS = "pair"
+
+
+class Work(NamedTuple):
+    """One output tile's share of the reduction. `m` and `n` count tiles, the others k steps."""
+
+    batch: jax.Array
+    split: jax.Array
+    m: jax.Array
+    n: jax.Array
+    first: jax.Array
+    steps: jax.Array
+
+
+class Schedule(Protocol):
+    """Numbers a product's jobs. A cluster takes one at a time, and a job has at least one step."""
+
+    @property
+    def arrays(self) -> Any:
+        """A pytree of kernel inputs. `count` and `work` are given the same tree of refs."""
+
+    @property
+    def most(self) -> int:
+        """A bound on `count` that is known when the kernel is traced."""
+        ...
+
+    def count(self, gmem: Any) -> jax.Array | int: ...
+
+    def work(self, gmem: Any, job: jax.Array) -> Any:
+        """This block's part of a job: a `Work`, or a named tuple of int32 that has `first` and `steps`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Bands:
+    """Tiles are taken in bands, so that those in flight together share their operands in L2."""
+
+    problem: Problem
+    tiling: Tiling
+    arrays: None = None
+
+    @property
+    def most(self) -> int:
+        return math.prod(self.tiling.grid(self.problem))
+
+    def count(self, gmem: None) -> int:
+        return self.most
+
+    def work(self, gmem: None, job: jax.Array) -> Work:
+        t = self.tiling
+        _, splits, rows, columns = t.grid(self.problem)
+        outer, tile = divide(job, rows * columns)
+        batch, split = (outer, lax.axis_index(CLUSTER_AXIS)) if t.joined else divide(outer, splits)
+        m, n = plgpu.planar_snake(tile, (rows, columns), minor_dim=1, tile_width=t.band)
+        m, n = (
+            i * size + (size > 1) * lax.axis_index(CLUSTER_AXIS)
+            for i, size in zip((m, n), t.cluster, strict=True)
+        )
+        share = t.steps_per_split(self.problem)
+        return Work(batch, split, m, n, split * share, jnp.minimum(share, self.problem.steps - split * share))
+
+
+def divide(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
+    """`divmod` of a scalar that is not negative, which spares the sign corrections of `//` and `%`."""
+    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
