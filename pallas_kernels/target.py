@@ -61,6 +61,7 @@ def launch(
     name: str,
     auto_barriers: bool = True,
     approx_math: bool = False,
+    reduction_scratch_bytes: int = 2048,
     **options: Any,
 ) -> Any:
     """`plgpu.kernel` for the current target, interpreted with race detection if that is the interpreter.
@@ -71,6 +72,7 @@ def launch(
         lowering_semantics=plgpu.LoweringSemantics.Lane,
         unsafe_no_auto_barriers=not auto_barriers,
         approx_math=approx_math,
+        reduction_scratch_bytes=reduction_scratch_bytes,
     )
     interpret = plgpu.InterpretGPUParams(detect_races=True) if current().interpreted else None
     return plgpu.kernel(body, kernel_name=name, compiler_params=params, interpret=interpret, **options)

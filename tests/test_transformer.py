@@ -11,7 +11,8 @@ from textbook import LLAMA, ORNATE, random_params, textbook_logits, textbook_los
 import xtrain_jax as xt
 from xtrain_jax.models import transformer
 from xtrain_jax.models.params import count_params
-from xtrain_jax.models.weights import Adapted, dense, project
+from xtrain_jax.models.weights import Adapted, dense
+from xtrain_jax.ops.weights import project
 from xtrain_jax.training.settings import PRESETS
 
 TOKENS, LABELS = np.random.default_rng(0).integers(13, size=(2, 2, 7))

@@ -12,6 +12,10 @@ from xtrain_jax.models.tokenizer import load_tokenizer as load_tokenizer
 from xtrain_jax.models.transformer import forward as forward
 from xtrain_jax.ops.attention import attention as attention
 from xtrain_jax.ops.explain import explain as explain
+from xtrain_jax.ops.fused.layer import Stream as Stream
+from xtrain_jax.ops.fused.linear import linear as linear
+from xtrain_jax.ops.fused.mlp import norm_mlp as norm_mlp
+from xtrain_jax.ops.fused.qkv import norm_qkv as norm_qkv
 from xtrain_jax.ops.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy
 from xtrain_jax.ops.matmul import matmul as matmul
 from xtrain_jax.ops.norm import add_rms_norm as add_rms_norm

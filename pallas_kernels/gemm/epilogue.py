@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import blocks, target
 from pallas_kernels.blocks import Ref
-from pallas_kernels.gemm import tensor_core
+from pallas_kernels.gemm import panels, tensor_core
 from pallas_kernels.gemm.mainloop import Epilogue
 from pallas_kernels.gemm.schedule import Work
 from pallas_kernels.gemm.tiling import OUT_ROWS, Problem, Tiling, tma_takes
@@ -119,7 +119,7 @@ def stage_panel(slots_smem: Ref, i: int, panel: jax.Array) -> Ref:
     slots = slots_smem.shape[0]
     if i == 0 or i >= slots:  # The slot's last contents must have been read. This also aligns the warps.
         plgpu.wait_smem_to_gmem(slots - 1 if i else 0, wait_read_only=True)
-    slots_smem[i % slots] = panel
+    panels.write(slots_smem.at[i % slots], panel)
     plgpu.commit_smem()  # TMA, or another warp, reads it next.
     return slots_smem.at[i % slots]
 

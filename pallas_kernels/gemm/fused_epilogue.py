@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.blocks import Ref
-from pallas_kernels.gemm import tensor_core
+from pallas_kernels.gemm import panels, tensor_core
 from pallas_kernels.gemm.epilogue import stage_panel, vector
 from pallas_kernels.gemm.mainloop import Epilogue
 from pallas_kernels.gemm.schedule import Work
@@ -47,17 +47,17 @@ def by_row(values: jax.Array, like: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(values, like.shape, (0,))
 
 
-def in_strips(function: Callable[..., Sequence[jax.Array]], *panels: jax.Array) -> list[jax.Array]:
-    """`function` of a few columns of `panels` at a time, so that few of its float32 values are live at once.
+def in_strips(function: Callable[..., Sequence[jax.Array]], *blocks: jax.Array) -> list[jax.Array]:
+    """`function` of a few columns of `blocks` at a time, so that few of its float32 values are live at once.
 
     Its results are joined side by side, or if they are vectors, added.
     """
     strips = []
-    for start in range(0, panels[0].shape[1], STRIP):
-        parts = lax.optimization_barrier([panel[:, start : start + STRIP] for panel in panels])
+    for start in range(0, blocks[0].shape[1], STRIP):
+        parts = lax.optimization_barrier([block[:, start : start + STRIP] for block in blocks])
         results = function(*(part.astype(jnp.float32) for part in parts))
         strips.append(
-            lax.optimization_barrier([y.astype(panels[0].dtype) if y.ndim == 2 else y for y in results])
+            lax.optimization_barrier([y.astype(blocks[0].dtype) if y.ndim == 2 else y for y in results])
         )
     return [jnp.concatenate(y, 1) if y[0].ndim == 2 else sum(y[1:], y[0]) for y in zip(*strips, strict=True)]
 
@@ -213,9 +213,7 @@ class Fused(Epilogue):
         slots_smem, arrived = smem[0].at[member], smem[1].at[member]
         if self.fetches:
             plgpu.barrier_wait(arrived)
-        inputs = [
-            plgpu.load(slots_smem.at[slot], layout=plgpu.Layout.WGMMA) for slot in range(len(self.reads(0)))
-        ]
+        inputs = [panels.read(slots_smem.at[slot]) for slot in range(len(self.reads(0)))]
         column = work.n * self._count + i
         piece = lax.optimization_barrier(piece)  # Or the work on it is hoisted out of the steps, and spills.
         self.finish(Piece(piece, inputs, column, self, gmem | out_gmem, slots_smem, work, member))

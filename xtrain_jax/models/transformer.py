@@ -16,15 +16,17 @@ from jaxtyping import Array, Float, Integer
 
 from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.params import Layer, Params, check_params
-from xtrain_jax.models.weights import is_weight, project
+from xtrain_jax.models.weights import is_weight
 from xtrain_jax.ops.attention import attention
+from xtrain_jax.ops.fused.layer import Stream
+from xtrain_jax.ops.fused.linear import linear
+from xtrain_jax.ops.fused.mlp import norm_mlp
+from xtrain_jax.ops.fused.qkv import norm_qkv
 from xtrain_jax.ops.linear_cross_entropy import Reduction, cross_entropy
 from xtrain_jax.ops.matmul import matmul
-from xtrain_jax.ops.norm import add_rms_norm, rms_norm
-from xtrain_jax.ops.rope import rope, rope_qkv
+from xtrain_jax.ops.norm import rms_norm
 from xtrain_jax.ops.routing import implementation
 from xtrain_jax.ops.rows_add import embed
-from xtrain_jax.ops.silu_mul import silu_mul
 
 
 class Mixer(Protocol):
@@ -58,50 +60,39 @@ class Documents:
         return causal_attention(q, k, v, segment_ids=self.segment_ids), self
 
 
-def _queries_keys_values(
-    config: ModelConfig, layer: Layer, x: jax.Array, mixer: Mixer
-) -> tuple[jax.Array, ...]:
-    qkv = project(x, layer.qkv, layer.qkv_bias)
-    qkv = qkv.reshape(*x.shape[:-1], config.heads + 2 * config.kv_heads, config.head_dim)
-    positions, theta = mixer.positions(x.shape[-2]), config.rope_theta
-    scaled = config.rope_scaling and config.rope_scaling.frequencies(theta, config.head_dim)
-    if layer.q_norm is None or layer.k_norm is None:
-        return rope_qkv(qkv, positions, kv_heads=config.kv_heads, theta=theta, frequencies=scaled)
-
-    q, k, v = jnp.split(qkv, [config.heads, config.heads + config.kv_heads], axis=-2)
-    q = rope(rms_norm(q, layer.q_norm, eps=config.norm_eps), positions, theta=theta, frequencies=scaled)
-    k = rope(rms_norm(k, layer.k_norm, eps=config.norm_eps), positions, theta=theta, frequencies=scaled)
-    return q, k, v
-
-
-@jax.named_scope("attention")
-def _self_attention[M: Mixer](config: ModelConfig, layer: Layer, x: jax.Array, mixer: M) -> tuple[Array, M]:
-    mixed, mixer = mixer.attend(*_queries_keys_values(config, layer, x, mixer))
-    mixed = mixed.reshape(*x.shape[:-1], config.heads * config.head_dim)
-    return project(mixed, layer.out, layer.out_bias), mixer
-
-
-@jax.named_scope("mlp")
-def _mlp(layer: Layer, x: jax.Array) -> jax.Array:
-    return project(silu_mul(project(x, layer.gate_up, layer.gate_up_bias)), layer.down, layer.down_bias)
-
-
 @functools.partial(jax.jit, static_argnums=0)
-def _layer[M: Mixer](
-    config: ModelConfig, layer: Layer, next_norm: jax.Array, x: jax.Array, stream: jax.Array, mixer: M
-) -> tuple[jax.Array, jax.Array, M]:
-    """From the residual stream and its norm `x` to the next two. Jitted, all layers share one trace.
+def _layer[M: Mixer](config: ModelConfig, layer: Layer, stream: Stream, mixer: M) -> tuple[Stream, M]:
+    """Jitted, so that all layers share one trace."""
+    tokens, theta = stream.values.shape[:-1], config.rope_theta
+    with jax.named_scope("attention"):
+        qkv, stream = norm_qkv(
+            stream,
+            layer.attention_norm,
+            layer.qkv,
+            mixer.positions(tokens[-1]),
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            bias=layer.qkv_bias,
+            q_norm=layer.q_norm,
+            k_norm=layer.k_norm,
+            eps=config.norm_eps,
+            theta=theta,
+            frequencies=config.rope_scaling and config.rope_scaling.frequencies(theta, config.head_dim),
+        )
+        mixed, mixer = mixer.attend(*qkv)
+        stream = linear(lax.collapse(mixed, len(tokens)), layer.out, layer.out_bias, residual=stream)
+    with jax.named_scope("mlp"):
+        biases = dict(gate_up_bias=layer.gate_up_bias, down_bias=layer.down_bias)
+        return norm_mlp(
+            stream, layer.mlp_norm, layer.gate_up, layer.down, eps=config.norm_eps, **biases
+        ), mixer
 
-    Each addition to the stream is fused with the norm that follows it, the last with the next layer's.
-    """
-    attended, mixer = _self_attention(config, layer, x, mixer)
-    x, stream = add_rms_norm(attended, stream, layer.mlp_norm, eps=config.norm_eps)
-    x, stream = add_rms_norm(_mlp(layer, x), stream, next_norm, eps=config.norm_eps)
-    return x, stream, mixer
+
+_recomputed_layer = jax.checkpoint(_layer, static_argnums=0)
 
 
 def run_layers[M: Mixer](
-    config: ModelConfig, params: Params, tokens: jax.Array, mixers: Sequence[M]
+    config: ModelConfig, params: Params, tokens: jax.Array, mixers: Sequence[M], *, recompute: bool = False
 ) -> tuple[jax.Array, list[M]]:
     """The hidden states of `tokens`, given a mixer for each layer, and those mixers afterwards."""
     if tokens.ndim == 0 or not jnp.issubdtype(tokens.dtype, jnp.integer):
@@ -109,13 +100,11 @@ def run_layers[M: Mixer](
             f"tokens must be integers of shape [batch, seq]; got {tokens.dtype}{list(tokens.shape)}."
         )
     check_params(config, params)
-    first_norm, *next_norms = *(layer.attention_norm for layer in params.layers), params.final_norm
-    stream = embed(params.embedding, tokens)
-    x, kept = rms_norm(stream, first_norm, eps=config.norm_eps), []
-    for layer, next_norm, mixer in zip(params.layers, next_norms, mixers, strict=True):
-        x, stream, mixer = _layer(config, layer, next_norm, x, stream, mixer)
+    stream, kept = Stream.of(embed(params.embedding, tokens)), []
+    for layer, mixer in zip(params.layers, mixers, strict=True):
+        stream, mixer = (_recomputed_layer if recompute else _layer)(config, layer, stream, mixer)
         kept.append(mixer)
-    return x, kept
+    return rms_norm(stream.values, params.final_norm, eps=config.norm_eps, dtype=stream.values.dtype), kept
 
 
 def hidden_states(
@@ -124,19 +113,23 @@ def hidden_states(
     tokens: Integer[Array, "*batch seq"],
     *,
     segment_ids: Integer[Array, "*batch seq"] | None = None,
+    recompute: bool = False,
 ) -> Float[Array, "*batch seq width"]:
     """What the head reads: each token's vector after the final norm.
 
     Args:
       segment_ids: for documents packed into one row, an id for each that no other in the row has.
         Each document then gets what it would get alone.
+      recompute: the backward pass runs each layer again, and so keeps only the stream between layers.
     """
     if segment_ids is not None and segment_ids.shape != tokens.shape:
         raise ValueError(
             f"segment_ids must be one for each token, of shape {list(tokens.shape)}; "
             f"got {list(segment_ids.shape)}."
         )
-    return run_layers(config, params, tokens, [Documents(segment_ids)] * config.layers)[0]
+    return run_layers(config, params, tokens, [Documents(segment_ids)] * config.layers, recompute=recompute)[
+        0
+    ]
 
 
 def head_logits(params: Params, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The forms that a weight matrix `[in, out]` may take, and the one place where the model applies one."""
+"""The forms that the model's matrices `[in, out]` may take, beyond plain and quantised arrays."""
 
 import dataclasses
 from typing import Any
@@ -26,6 +26,11 @@ class Adapted:
     def shape(self) -> tuple[int, ...]:
         return self.base.shape
 
+    def applied_to(self, x: jax.Array) -> jax.Array:
+        """The factors are cast to `x`'s dtype, so they may be kept in float32."""
+        low_rank = matmul(x, self.a.astype(x.dtype)) * self.scale
+        return matmul(x, self.base) + matmul(low_rank, self.b.astype(x.dtype))
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +54,10 @@ class Observed:
         else:
             self.gram[...] += matmul(rows, rows, transpose_a=True, preferred_element_type=jnp.float32)
 
+    def applied_to(self, x: jax.Array) -> jax.Array:
+        self.record(x)
+        return matmul(x, self.base)
+
 
 type Weight = jax.Array | QuantizedArray | Adapted | Observed
 
@@ -56,19 +65,6 @@ type Weight = jax.Array | QuantizedArray | Adapted | Observed
 def is_weight(node: Any) -> bool:
     """For `is_leaf`, so that a walk over the params meets each matrix whole."""
     return isinstance(node, QuantizedArray | Adapted | Observed)
-
-
-def project(x: jax.Array, weight: Weight, bias: jax.Array | None = None) -> jax.Array:
-    """`x @ weight + bias`. LoRA factors are cast to `x`'s dtype, so they may be kept in float32."""
-    if isinstance(weight, Observed):
-        weight.record(x)
-        weight = weight.base
-    if isinstance(weight, Adapted):
-        low_rank = matmul(x, weight.a.astype(x.dtype)) * weight.scale
-        y = project(x, weight.base) + matmul(low_rank, weight.b.astype(x.dtype))
-    else:
-        y = matmul(x, weight)
-    return y if bias is None else y + jnp.broadcast_to(bias, y.shape)
 
 
 def dense(weight: jax.Array | QuantizedArray | Adapted, dtype: DTypeLike) -> jax.Array:

@@ -94,7 +94,13 @@ class Rope(RowOp):
         return Signature([*[heads] * len(sources), tokens, (None, None)], [heads] * results)
 
 
-def _check_shapes(op: str, x: jax.Array, positions: jax.Array, kv_heads: int | None) -> None:
+def default_frequencies(theta: float, rotary_dim: int) -> np.ndarray:
+    if not 0 < theta < math.inf:
+        raise ValueError(f"theta must be positive and finite; got {theta}.")
+    return theta ** (-np.arange(0, rotary_dim, 2) / rotary_dim)
+
+
+def check_shapes(op: str, x: jax.Array, positions: jax.Array, kv_heads: int | None) -> None:
     if x.ndim < 3:
         raise ValueError(
             f"{op}: x must be [..., seq, heads, dim]; got {x.shape}. For one head, pass x[..., None, :]."
@@ -128,11 +134,9 @@ def _rope(
 ) -> Arrays:
     op = "rope" if kv_heads is None else "rope_qkv"
     positions = jnp.asarray(positions)
-    _check_shapes(op, x, positions, kv_heads)
+    check_shapes(op, x, positions, kv_heads)
     if pairing not in _ADJACENT:
         raise ValueError(f"{op}: pairing must be one of {', '.join(map(repr, _ADJACENT))}; got {pairing!r}.")
-    if not 0 < theta < math.inf:
-        raise ValueError(f"{op}: theta must be positive and finite; got {theta}.")
     given, dim = traced if fixed is None else fixed, x.shape[-1]
     if rotary_dim is None:
         rotary_dim = dim - offset if given is None else 2 * len(given)
@@ -150,7 +154,7 @@ def _rope(
     if traced is not None:
         table = angles.split(traced.astype(jnp.promote_types(traced.dtype, wide))).astype(wide)
     else:
-        default = theta ** (-np.arange(0, rotary_dim, 2) / rotary_dim)
+        default = default_frequencies(theta, rotary_dim)
         table = jnp.asarray(angles.split_constant(default if fixed is None else np.array(fixed)), wide)
     if positions.dtype.itemsize < 4:
         positions = positions.astype(jnp.int32 if jnp.isdtype(positions.dtype, "integral") else jnp.float32)

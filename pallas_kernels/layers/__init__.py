@@ -1,0 +1,1 @@
+"""The products of a transformer layer, with everything between them in their epilogues."""

@@ -1,0 +1,92 @@
+"""RMSNorm in front of a product, with no pass of its own in either direction.
+
+`z = (x · scale · weight) @ w` is `scale · (x @ (weight · w))`, where `scale` is a number for each row. So
+the weight goes into the matrix, and the scale into the epilogue. Backwards, the norm's gradient needs the
+sum of `dz · z` along each row, which is made where `dz` is.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.gemm import planning
+from pallas_kernels.gemm.epilogue import Store
+from pallas_kernels.gemm.fused_epilogue import Panel, Piece, by_row, whole_panels
+from pallas_kernels.layers.product import Product
+
+
+class Normed(NamedTuple):
+    """`rms_norm(x, weight) @ w`. `scale` is the norm's factor for each row, padded to `whole_panels`."""
+
+    x: jax.Array
+    scale: jax.Array
+    weight: jax.Array
+    w: jax.Array
+
+    @property
+    def folded(self) -> jax.Array:
+        """The matrix that `x` itself is multiplied by."""
+        return (self.w.astype(jnp.float32) * self.weight.astype(jnp.float32)[:, None]).astype(self.w.dtype)
+
+    def input_gradient(self, scaled: jax.Array, stretch: jax.Array, passed: jax.Array) -> jax.Array:
+        """`passed` plus the gradient of `x`, from `scale · dz` and its padded row sums against `z`."""
+
+        def finish(piece: Piece) -> None:
+            x, passed = (panel.astype(jnp.float32) for panel in piece.inputs)
+            dx = piece.sums.astype(jnp.float32) * piece.columns("weight", piece.column) + passed
+            piece.write(dx - x * by_row(piece.rows("shrink"), x), Panel("dx", piece.column))
+
+        shrink = stretch * self.scale / self.x.shape[1]
+        return Product(scaled, self.w, (False, True)).fused(
+            "norm_gradient",
+            finish,
+            {"x": self.x, "passed": passed, "weight": whole_panels(self.weight), "shrink": shrink},
+            {"dx": jax.ShapeDtypeStruct(self.x.shape, self.x.dtype)},
+            reads=lambda column: [Panel("x", column), Panel("passed", column)],
+            spare=16,
+        )["dx"]
+
+    def weight_gradients(self, scaled: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The gradients of `weight` and `w`, which both follow from that of `folded`."""
+        product, weight = Product(self.x, scaled, (True, False)), self.weight.astype(jnp.float32)
+
+        def both(dfolded: jax.Array, weight: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+            dfolded = dfolded.astype(jnp.float32)
+            return (dfolded * w.astype(jnp.float32)).sum(1), dfolded * by_row(weight, dfolded)
+
+        def finish(piece: Piece) -> None:
+            dweight, dw = both(piece.sums, piece.rows("weight"), *piece.inputs)
+            piece.write(dw, Panel("dw", piece.column))
+            piece.write_rows("dweight", dweight)
+
+        tiling = planning.choose(product.problem, planning.Costs())
+        if tiling.splits > 1:  # XLA adds the splits, and does the rest in the same pass.
+            store = Store(jnp.float32, tiling)
+            dweight, dw = both(store.total(product.run("gemm_split", tiling, store))[0], weight, self.w)
+        else:
+            out = product.fused(
+                "norm_weight_gradients",
+                finish,
+                {"w": self.w, "weight": whole_panels(weight)},
+                {"dw": jax.ShapeDtypeStruct(self.w.shape, self.w.dtype), "dweight": product.row_sums_type()},
+                reads=lambda column: [Panel("w", column)],
+            )
+            dweight, dw = out["dweight"].sum(0)[: len(weight)], out["dw"]
+        return dweight.astype(self.weight.dtype), dw.astype(self.w.dtype)
+
+    def gradients(
+        self, scaled: jax.Array, stretch: jax.Array, passed: jax.Array, bias: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
+        """Of `x`, `weight`, `w` and a `bias` that was added to `z`, and so counted in `stretch`."""
+        dbias = None
+        if bias is not None:
+            wide = scaled.astype(jnp.float32)
+            stretch -= whole_panels((wide * bias.astype(jnp.float32)[None]).sum(1))
+            dbias = (wide / self.scale[: len(wide), None]).sum(0).astype(bias.dtype)
+        return self.input_gradient(scaled, stretch, passed), *self.weight_gradients(scaled), dbias
+
+
+def normed(x: jax.Array, mean_square: jax.Array, weight: jax.Array, w: jax.Array, eps: float) -> Normed:
+    return Normed(x, whole_panels(lax.rsqrt(mean_square + eps)), weight, w)

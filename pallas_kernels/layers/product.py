@@ -1,0 +1,86 @@
+"""A 16-bit product of two matrices on the main loop, planned for the epilogue that finishes it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_kernels.blocks import Ref
+from pallas_kernels.gemm import planning, tensor_core
+from pallas_kernels.gemm.epilogue import Store
+from pallas_kernels.gemm.fused_epilogue import SIDE, Fused, Piece
+from pallas_kernels.gemm.loaders import TmaLoader
+from pallas_kernels.gemm.mainloop import Epilogue, MainLoop
+from pallas_kernels.gemm.planning import Costs
+from pallas_kernels.gemm.schedule import Work
+from pallas_kernels.gemm.tiling import Problem, Tiling
+
+
+class PairedLoader(TmaLoader):
+    """From weights `[k, 2, n]`, takes a panel of each half in turn, so that they meet in one accumulator."""
+
+    def window(self, gmem: Ref, tiling: Tiling, work: Work, i: jax.Array, j: jax.Array) -> Ref:
+        return gmem.at[pl.ds(i * SIDE, SIDE), j & 1, pl.ds((j >> 1) * SIDE, SIDE)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """`a @ b`, each transposed if `transposed` says so. TMA must take both. `b` may be `[k, 2, n]`."""
+
+    a: jax.Array
+    b: jax.Array
+    transposed: tuple[bool, bool] = (False, False)
+
+    @property
+    def problem(self) -> Problem:
+        m, k = self.a.shape[:: -1 if self.transposed[0] else 1]
+        n = self.b.shape[0 if self.transposed[1] else -1]
+        return Problem(1, m, n if self.b.ndim == 2 else 2 * SIDE * pl.cdiv(n, SIDE), pl.cdiv(k, SIDE))
+
+    def run(self, name: str, tiling: Tiling, epilogue: Epilogue) -> Any:
+        a = TmaLoader("m", not self.transposed[0], self.a.dtype, 1, [self.a[None]])
+        kind, weights = (TmaLoader, self.b[None]) if self.b.ndim == 2 else (PairedLoader, self.b)
+        b = kind("n", self.transposed[1], self.b.dtype, 1, [weights])
+
+        def multiply(acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
+            return tensor_core.multiply(
+                acc, (a.tile(stages[0], 0, member, tiling.consumers), b.tile(stages[1], 0))
+            )
+
+        name = f"{name}_{tiling.m}x{tiling.n}"
+        return MainLoop(name, self.problem, tiling, [a, b], multiply, epilogue, approx_math=True).run()
+
+    def fused(
+        self,
+        name: str,
+        finish: Callable[[Piece], None],
+        arrays: dict[str, jax.Array | None],
+        outputs: dict[str, jax.ShapeDtypeStruct],
+        *,
+        spare: int = 0,
+        **options: Any,
+    ) -> dict[str, jax.Array]:
+        """The `outputs` of a `Fused` epilogue, whose `finish` takes `spare` registers."""
+        given = {key: x for key, x in arrays.items() if x is not None}
+        epilogue = Fused(Tiling(SIDE, SIDE), self.a.dtype, finish, given, outputs, **options)
+        costs = Costs(piece=epilogue.width * SIDE, slots=max(len(epilogue.reads(0)), 2), spare=spare)
+        tiling = planning.choose(self.problem, costs)
+        return self.run(name, tiling, dataclasses.replace(epilogue, tiling=tiling))
+
+    def row_sums_type(self, width: int = 1) -> jax.ShapeDtypeStruct:
+        """Of an output with one float32 for each row of each piece."""
+        _, m, n, _ = self.problem
+        return jax.ShapeDtypeStruct((pl.cdiv(n, width * SIDE), SIDE * pl.cdiv(m, SIDE)), jnp.float32)
+
+    def added_to(self, total: jax.Array) -> jax.Array:
+        """`total + a @ b` for a float32 `total`, in place. Each element is added to once."""
+        tiling = planning.choose(self.problem, Costs(out_bytes=4))
+        if tiling.splits > 1:
+            store = Store(jnp.float32, tiling)
+            return total + store.total(self.run("gemm_split", tiling, store))[0]
+        total_gmem = jax.new_ref(total[None])
+        self.run("gemm_add", tiling, Store(jnp.float32, tiling, into=total_gmem))
+        return jax.freeze(total_gmem)[0]

@@ -1,0 +1,86 @@
+"""SwiGLU as the epilogue of the product before it, and its gradient as that of the product after it.
+
+The gate and the value that it gates are kept side by side, as `[tokens, 2, width]`. Their product is not
+kept: the backward pass has both at hand, and makes it again.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.gemm.fused_epilogue import SIDE, Panel, Piece, in_strips, whole_panels
+from pallas_kernels.layers.normed import Normed
+from pallas_kernels.layers.product import Product
+from pallas_kernels.silu_mul import gated, gated_gradients
+
+
+def finish_forward(piece: Piece) -> None:
+    """Writes "hidden" and, if there is such an output, "gate_up". There may be an input "bias"."""
+    halves = [piece.sums[:, :SIDE], piece.sums[:, SIDE:]]
+    for part, half in enumerate(halves):
+        if "bias" in piece.gmem:
+            halves[part] = (half.astype(jnp.float32) + piece.columns("bias", piece.column, part)).astype(
+                half.dtype
+            )
+        if "gate_up" in piece.gmem:
+            piece.write(halves[part], Panel("gate_up", piece.column, part))
+    piece.write(gated(*(half.astype(jnp.float32) for half in halves)), Panel("hidden", piece.column))
+
+
+def reads_backward(column: jax.Array) -> list[Panel]:
+    return [Panel("gate_up", column, part) for part in range(2)]
+
+
+def finish_backward(piece: Piece) -> None:
+    """From the hidden values' gradient: "hidden" again, "dgate_up", and its row sums against "gate_up"."""
+
+    def gradients(dhidden: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
+        dgate, dup = gated_gradients(gate, up, dhidden)
+        return [dgate, dup, gated(gate, up), (dgate * gate + dup * up).sum(1)]
+
+    dgate, dup, hidden, stretch = in_strips(gradients, piece.sums, *piece.inputs)
+    piece.write(dgate, Panel("dgate_up", piece.column, 0))
+    piece.write(dup, Panel("dgate_up", piece.column, 1))
+    piece.write(hidden, Panel("hidden", piece.column))
+    piece.write_rows("stretch", stretch)
+
+
+def forward(norm: Normed, bias: jax.Array | None, *, keep: bool) -> list[jax.Array]:
+    """The hidden values and, to `keep` for the backward pass, the product itself."""
+    (tokens, depth), width, dtype = norm.x.shape, norm.w.shape[1] // 2, norm.x.dtype
+    outputs = {"hidden": jax.ShapeDtypeStruct((tokens, width), dtype)}
+    if keep:
+        outputs["gate_up"] = jax.ShapeDtypeStruct((tokens, 2, width), dtype)
+    out = Product(norm.x, norm.folded.reshape(depth, 2, width)).fused(
+        "swiglu",
+        finish_forward,
+        {
+            "scale": norm.scale,
+            "bias": None if bias is None else jax.vmap(whole_panels)(bias.reshape(2, width)),
+        },
+        outputs,
+        width=2,
+        early_rows=["scale"],
+    )
+    return [out[name].reshape(tokens, -1) for name in outputs]
+
+
+def backward(
+    dy: jax.Array, down: jax.Array, gate_up: jax.Array, scale: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The hidden values; and what `Normed.gradients` takes, the gradient of `gate_up` and its row sums."""
+    product, tokens, width = Product(dy, down, (False, True)), len(dy), len(down)
+    gate_up = gate_up.reshape(tokens, 2, width)
+    out = product.fused(
+        "swiglu_gradient",
+        finish_backward,
+        {"gate_up": gate_up, "scale": scale},
+        {
+            "hidden": jax.ShapeDtypeStruct((tokens, width), dy.dtype),
+            "dgate_up": jax.ShapeDtypeStruct(gate_up.shape, dy.dtype),
+            "stretch": product.row_sums_type(),
+        },
+        reads=reads_backward,
+        early_rows=["scale"],
+        spare=40,
+    )
+    return out["hidden"], out["dgate_up"].reshape(tokens, 2 * width), out["stretch"].sum(0)

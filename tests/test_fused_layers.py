@@ -1,0 +1,157 @@
+"""The fused layers' kernels against `jax.grad` of the textbook formulas in float64."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from conftest import ON_HOPPER
+
+import xtrain_jax as xt
+
+EPS, THETA = 1e-5, 500.0
+TOKENS = (3, 1447) if ON_HOPPER else (2, 35)  # several waves of tiles there; ragged ones everywhere
+
+
+def norm(x, weight):
+    return x / jnp.sqrt((x * x).mean(-1, keepdims=True) + EPS) * jnp.broadcast_to(weight, x.shape)
+
+
+def affine(x, w, bias):
+    return x @ w + (0 if bias is None else jnp.broadcast_to(bias, (*x.shape[:-1], w.shape[1])))
+
+
+def textbook_linear(x, w, bias, residual):
+    return affine(x, w, bias) + (0 if residual is None else residual)
+
+
+def textbook_mlp(x, norm_weight, gate_up, down, gate_up_bias, down_bias):
+    gate, up = jnp.split(affine(norm(x, norm_weight), gate_up, gate_up_bias), 2, -1)
+    return x + affine(gate / (1 + jnp.exp(-gate)) * up, down, down_bias)
+
+
+def textbook_qkv(x, norm_weight, w, bias, q_norm, k_norm, *, heads, kv_heads, positions):
+    qkv = affine(norm(x, norm_weight), w, bias).reshape(*x.shape[:-1], heads + 2 * kv_heads, -1)
+    q, k, v = jnp.split(qkv, [heads, heads + kv_heads], -2)
+    pairs = q.shape[-1] // 2
+    angles = positions[..., None, None] * THETA ** (-np.arange(pairs) / pairs)
+    cos, sin = (f(angles).astype(jnp.promote_types(x.dtype, "float32")) for f in (np.cos, np.sin))
+
+    def turn(y, weight):
+        a, b = jnp.split(y if weight is None else norm(y, weight), 2, -1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(y.dtype)
+
+    return (turn(q, q_norm), turn(k, k_norm), v), x
+
+
+def draw(dtype, **shapes):
+    """Rows of x differ in size by a factor of 50, and a norm's weight has both signs and a zero."""
+    rng = np.random.default_rng(0)
+
+    def one(name, shape):
+        x = rng.standard_normal(shape)
+        if name == "x":
+            return x * np.exp(rng.uniform(-2, 2, (*shape[:-1], 1)))
+        if "norm" in name:
+            return np.where(np.arange(shape[0]) == 3, 0, 1 + x / 2)
+        return x / np.sqrt(shape[0]) if len(shape) == 2 else x
+
+    return {name: shape and one(name, shape).astype(jnp.dtype(dtype)) for name, shape in shapes.items()}
+
+
+def values_and_gradients(function, args):
+    outputs, pull_back = jax.vjp(lambda args: function(**args), args)
+    rng = np.random.default_rng(1)
+    cotangents = jax.tree.map(lambda y: (rng.integers(-16, 17, y.shape) / 8).astype(y.dtype), outputs)
+    return outputs, pull_back(cotangents)[0]
+
+
+def errors(got, want):
+    def error(x, y):
+        return np.linalg.norm(np.asarray(x, np.float64) - y) / np.linalg.norm(y)
+
+    return {jax.tree_util.keystr(k): e for k, e in jax.tree.leaves_with_path(jax.tree.map(error, got, want))}
+
+
+def assert_as_good_as_plain_jax(name, function, textbook, args):
+    """Each output and gradient has at most twice the error of the textbook formula run in the same dtype."""
+    ours = functools.partial(values_and_gradients, function)
+    assert {name, f"{name} backward"} <= {row.op for row in xt.explain(ours, args) if row.route != "xla"}
+    theirs = jax.jit(functools.partial(values_and_gradients, textbook))
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        want = jax.tree.map(np.asarray, theirs(jax.tree.map(lambda x: x.astype(np.float64), args)))
+    got = jax.jit(ours)(args)
+    with jax.default_device(jax.devices("cpu")[0]):
+        plain = errors(theirs(args), want)
+    assert {k: (e, plain[k]) for k, e in errors(got, want).items() if not e <= 2 * plain[k]} == {}
+    if ON_HOPPER:
+        jax.tree.map(np.testing.assert_array_equal, jax.jit(ours)(args), got)
+        jax.tree.map(np.testing.assert_array_equal, jax.jit(function)(**args), got[0])
+
+
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+@pytest.mark.must
+@pytest.mark.parametrize(
+    ("dtype", "d", "n", "bias", "residual"),
+    [
+        ("float16", 72, 136, True, True),
+        on_gpu("bfloat16", 584, 1032, False, True),
+        on_gpu("bfloat16", 64, 8, True, False),
+    ],
+)
+def test_linear(kernel_route, dtype, d, n, bias, residual):
+    args = draw(
+        dtype,
+        x=(*TOKENS, d),
+        w=(d, n),
+        bias=(n,) if bias else None,
+        residual=(*TOKENS, n) if residual else None,
+    )
+    assert_as_good_as_plain_jax("linear", xt.linear, textbook_linear, args)
+
+
+@pytest.mark.must
+@pytest.mark.parametrize(
+    ("dtype", "d", "f", "biases"),
+    [("bfloat16", 72, 136, True), on_gpu("bfloat16", 576, 1536, False), on_gpu("float16", 1032, 2056, True)],
+)
+def test_norm_mlp(kernel_route, dtype, d, f, biases):
+    shapes = dict(x=(*TOKENS, d), norm_weight=(d,), gate_up=(d, 2 * f), down=(f, d))
+    args = draw(
+        dtype, **shapes, gate_up_bias=(2 * f,) if biases else None, down_bias=(d,) if biases else None
+    )
+    assert_as_good_as_plain_jax("norm_mlp", xt.norm_mlp, textbook_mlp, args)
+
+
+@pytest.mark.must
+@pytest.mark.parametrize(
+    ("dtype", "d", "heads", "kv_heads", "dim", "bias", "norms"),
+    [
+        ("bfloat16", 72, 2, 1, 64, True, False),
+        ("bfloat16", 64, 1, 1, 128, False, True),
+        on_gpu("bfloat16", 576, 9, 3, 64, False, False),
+        on_gpu("bfloat16", 1024, 16, 8, 128, False, True),
+        on_gpu("float16", 200, 7, 1, 64, True, True),
+        on_gpu("float16", 200, 3, 3, 128, True, False),
+    ],
+)
+def test_norm_qkv(kernel_route, dtype, d, heads, kv_heads, dim, bias, norms):
+    n, head = (heads + 2 * kv_heads) * dim, (dim,) if norms else None
+    args = draw(
+        dtype,
+        x=(*TOKENS, d),
+        norm_weight=(d,),
+        w=(d, n),
+        bias=(n,) if bias else None,
+        q_norm=head,
+        k_norm=head,
+    )
+    options = dict(
+        heads=heads, kv_heads=kv_heads, positions=np.random.default_rng(2).integers(131072, size=TOKENS)
+    )
+    ours = functools.partial(xt.norm_qkv, theta=THETA, **options)
+    assert_as_good_as_plain_jax("norm_qkv", ours, functools.partial(textbook_qkv, **options), args)

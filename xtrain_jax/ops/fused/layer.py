@@ -1,0 +1,245 @@
+"""What the fused layers share: the residual stream, and an op whose arguments have names and may be absent.
+
+Each layer is written once from the single ops, as `composed`. That is its plain-JAX form, and it is what
+runs, on those ops' kernels, when the fused kernels do not suit the inputs.
+"""
+
+import abc
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.hijax import ShapedArray
+from jaxtyping import Array, Float
+
+from pallas_kernels.leaves import wide
+from pallas_kernels.target import Target
+from xtrain_jax.ops import routing
+from xtrain_jax.ops.op import Apply, Arrays, Signature
+from xtrain_jax.ops.rowwise import RowOp
+from xtrain_jax.ops.rules import apply
+from xtrain_jax.ops.sharding import pieces
+
+type Named = dict[str, Any]
+
+FEWEST_TOKENS = 512  # Fewer do not repay a pass over the weights, nor fill the card without a split sum.
+
+
+class Stream(NamedTuple):
+    """A residual stream, with the mean square of each token's values for the norm that reads it next.
+
+    The layer that writes the stream measures it in passing. Gradients flow through `values` alone.
+    """
+
+    values: Float[Array, "*tokens d"]
+    mean_square: Float[Array, "*tokens"]
+
+    @classmethod
+    def of(cls, values: "Float[Array, '*tokens d'] | Stream") -> "Stream":
+        """Measures an array, to start a stream."""
+        if isinstance(values, Stream):
+            return cls(values.values, lax.stop_gradient(values.mean_square))
+        return cls(values, jnp.square(lax.stop_gradient(values).astype(wide(values.dtype))).mean(-1))
+
+
+def values_of(stream: jax.Array | Stream) -> jax.Array:
+    return stream.values if isinstance(stream, Stream) else stream
+
+
+def in_form_of[S: (jax.Array, Stream)](given: S, values: jax.Array, mean_square: jax.Array) -> S:
+    return Stream(values, lax.stop_gradient(mean_square)) if isinstance(given, Stream) else values
+
+
+def check_shapes(op: str, reason: str, **arguments: tuple[Any, tuple[int, ...]]) -> None:
+    """Each argument is an array, or None, and the shape that it must have."""
+    for name, (x, shape) in arguments.items():
+        if x is not None and x.shape != shape:
+            raise ValueError(f"{op}: {name} must have shape {shape}, as {reason}; got {x.shape}.")
+
+
+def check_matrix(op: str, name: str, w: Any, x: jax.Array) -> None:
+    if x.ndim == 0 or len(w.shape) != 2 or w.shape[0] != x.shape[-1]:
+        raise ValueError(f"{op}: x must be [..., d] and {name} [d, outputs]; got {x.shape} and {w.shape}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer(RowOp):
+    """Takes the arguments in `names`, the first of which is "x". Its kernels see the tokens as one axis."""
+
+    by_token: ClassVar[frozenset[str]]  # the arguments with x's leading axes; the others are weights
+    sixteen_bit: ClassVar[frozenset[str]]  # the arguments that tensor cores or TMA read
+
+    names: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
+
+    @abc.abstractmethod
+    def composed(self, **args: Any) -> Arrays:
+        """The layer, from single ops."""
+
+    @abc.abstractmethod
+    def forward(self, args: Named, keep: bool) -> tuple[Arrays, Arrays]:
+        """The outputs and, with `keep`, what else `gradients` needs."""
+
+    @abc.abstractmethod
+    def gradients(self, args: Named, outputs: Arrays, kept: Arrays, cotangents: Arrays) -> Named:
+        """The gradients by name. XLA drops the kernels of those that nobody wants."""
+
+    def kept_widths(self, args: Named) -> Sequence[int]:
+        """The last axis of each array that `forward` keeps."""
+        return ()
+
+    def __call__(self, **args: Any) -> Arrays:
+        given = {name: x for name, x in args.items() if x is not None}
+        if all(isinstance(x, jax.Array) for x in given.values()):
+            op = dataclasses.replace(self, names=tuple(given))
+            request, avals = routing.current_request(), [*map(jax.typeof, given.values())]
+            if request.target and not op.obstacle(request.target, *avals):
+                if routing.choose(op, request, avals).name != "xla":
+                    return apply(op, *given.values())
+        return self.composed(**given)
+
+    def named(self, args: Sequence[Any]) -> Named:
+        return dict(zip(self.names, args, strict=True))
+
+    def flat(self, args: Arrays) -> Named:
+        """The arguments by name, with the tokens as one axis."""
+        rank = args[0].ndim - 1
+        return {n: _merged(x, rank) if n in self.by_token else x for n, x in self.named(args).items()}
+
+    def plain(self, *args: jax.Array) -> Arrays:
+        with routing.implementation("xla"):
+            return self.composed(**self.named(args))
+
+    def kernel(self, *args: jax.Array) -> Arrays:
+        return _unmerged(self.forward(self.flat(args), keep=False)[0], args[0])
+
+    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+        args = self.named(avals)
+        moved = [args[name] for name in self.sixteen_bit & args.keys()]
+        first_whole = {name: (avals[0].ndim - 1) * (name in self.by_token) for name in args}
+        if not target.is_hopper:
+            return f"it needs Hopper, and this GPU is {target}"
+        if {x.dtype.name for x in moved} not in ({"bfloat16"}, {"float16"}) or jnp.float64 in (
+            x.dtype for x in avals
+        ):
+            return "it takes matrices that are all bfloat16 or all float16"
+        if any(x.shape[-1] % 8 or not x.size for x in moved):
+            return "it takes widths that are multiples of 8"
+        if any(pieces(x, axis) > 1 for name, x in args.items() for axis in range(first_whole[name], x.ndim)):
+            return "it takes arrays that are split over devices only by token"
+        return None
+
+    def drawback(self, *avals: ShapedArray) -> str | None:
+        few = avals[0].size < FEWEST_TOKENS * avals[0].shape[-1]
+        return "the single ops are faster on so few tokens" if few else None
+
+    def shared(self, count: int) -> Sequence[bool]:
+        return [name not in self.by_token for name in self.names]
+
+    def signature(self, *avals: ShapedArray) -> Signature:
+        return _signature(self, avals, self.shared(len(avals)))
+
+    def keeping(self, moving: Sequence[bool]) -> "Keeping":
+        return Keeping(self)
+
+    def backward(
+        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[jax.Array | None]:
+        backward = Gradients(self, tuple(wanted), len(cotangents))
+        gradients = iter(apply(backward, *args, *cotangents, *map(lax.stop_gradient, outputs)))
+        return [next(gradients) if w else None for w in wanted]
+
+
+def _merged(x: jax.Array, rank: int) -> jax.Array:
+    return x.reshape(-1, *x.shape[rank:])
+
+
+def _unmerged(arrays: Sequence[jax.Array], like: jax.Array) -> Arrays:
+    return tuple(y.reshape(*like.shape[:-1], *y.shape[1:]) for y in arrays)
+
+
+def _signature(op: RowOp, avals: Sequence[ShapedArray], shared: Sequence[bool]) -> Signature:
+    """Only the tokens may be split, and every output has them."""
+    tokens = range(avals[0].ndim - 1)
+
+    def axes(x: Any, is_shared: bool = False) -> tuple[int | None, ...]:
+        return tuple(i if i in tokens and not is_shared else None for i in range(x.ndim))
+
+    return Signature([*map(axes, avals, shared)], [*map(axes, jax.eval_shape(op.plain, *avals))])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Part(RowOp):
+    """A pass of a layer, which runs where the layer does."""
+
+    layer: Layer
+
+    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+        return self.layer.obstacle(target, *avals[: len(self.layer.names)])
+
+    def shared(self, count: int) -> Sequence[bool]:
+        return [*self.layer.shared(count), *[False] * (count - len(self.layer.names))]
+
+    def describe(self, *avals: Any) -> str:
+        return self.layer.describe(*avals[: len(self.layer.names)])
+
+
+class Keeping(_Part):
+    """The layer, and what its backward kernels need. The plain backward pass needs none of that."""
+
+    @property
+    def name(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.layer.name
+
+    def plain(self, *args: jax.Array) -> Arrays:
+        blank = jnp.zeros_like(args[0][..., :1])
+        kept = (
+            jnp.broadcast_to(blank, (*blank.shape[:-1], n))
+            for n in self.layer.kept_widths(self.layer.named(args))
+        )
+        return *self.layer.plain(*args), *kept
+
+    def kernel(self, *args: jax.Array) -> Arrays:
+        outputs, kept = self.layer.forward(self.layer.flat(args), keep=True)
+        return _unmerged((*outputs, *kept), args[0])
+
+    def signature(self, *avals: ShapedArray) -> Signature:
+        return _signature(self, avals, self.shared(len(avals)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradients(_Part):
+    """From the layer's arguments, its `count` cotangents and all that `Keeping` gave, those `wanted`."""
+
+    wanted: tuple[bool, ...]
+    count: int
+
+    @property
+    def name(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return f"{self.layer.name} backward"
+
+    def plain(self, *args: jax.Array) -> Arrays:
+        n = len(self.wanted)
+        gradients = jax.vjp(self.layer.plain, *args[:n])[1](args[n : n + self.count])
+        return tuple(itertools.compress(gradients, self.wanted))
+
+    def kernel(self, *args: jax.Array) -> Arrays:
+        n, count = len(self.wanted), self.count
+        rest = tuple(_merged(x, args[0].ndim - 1) for x in args[n:])
+        found: Mapping[str, jax.Array] = self.layer.gradients(
+            self.layer.flat(args[:n]), rest[count : 2 * count], rest[2 * count :], rest[:count]
+        )
+        wanted = itertools.compress(self.layer.named(args[:n]).items(), self.wanted)
+        return tuple(found[name].reshape(x.shape).astype(x.dtype) for name, x in wanted)
+
+    def signature(self, *avals: ShapedArray) -> Signature:
+        inputs, _ = _signature(self, avals, self.shared(len(avals)))
+        return Signature(inputs, [*itertools.compress(inputs, self.wanted)])
+
+    def fold(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+        """As more tokens, the slices would have their weight gradients summed together."""
+        summed = any(itertools.compress(self.layer.shared(len(self.wanted)), self.wanted))
+        return None if summed else super().fold(apply, args, mapped)

@@ -1,0 +1,100 @@
+"""The feed-forward half of a transformer layer: RMSNorm, a SwiGLU network, and the residual."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.experimental.hijax import ShapedArray
+from jaxtyping import Array, Float
+
+from pallas_kernels.layers import residual, swiglu
+from pallas_kernels.layers.normed import Normed, normed
+from pallas_kernels.target import Target
+from xtrain_jax.ops.fused.layer import Layer, Named, Stream, check_matrix, check_shapes, in_form_of, values_of
+from xtrain_jax.ops.fused.linear import Linear, weight_gradients
+from xtrain_jax.ops.norm import rms_norm
+from xtrain_jax.ops.op import Arrays
+from xtrain_jax.ops.rowwise import constant
+from xtrain_jax.ops.silu_mul import silu_mul
+from xtrain_jax.ops.weights import Weight, project
+
+
+@dataclasses.dataclass(frozen=True)
+class NormMlp(Layer):
+    """Two kernels forwards and four backwards, which keep only the first product between them."""
+
+    name = "norm_mlp"
+    by_token = frozenset({"x", "mean_square"})
+    sixteen_bit = frozenset({"x", "gate_up", "down"})
+
+    eps: float
+
+    def composed(self, x: jax.Array, **args: Any) -> Arrays:  # pyright: ignore[reportIncompatibleMethodOverride]
+        unit = rms_norm(x, args["norm_weight"], eps=self.eps, dtype=x.dtype)
+        hidden = silu_mul(project(unit, args["gate_up"], args.get("gate_up_bias")))
+        return Linear()(x=hidden, w=args["down"], bias=args.get("down_bias"), residual=x)
+
+    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+        odd = self.named(avals)["down"].shape[0] % 8
+        return "it takes widths that are multiples of 8" if odd else super().obstacle(target, *avals)
+
+    def _norm(self, args: Named) -> Normed:
+        return normed(args["x"], args["mean_square"], args["norm_weight"], args["gate_up"], self.eps)
+
+    def kept_widths(self, args: Named) -> Sequence[int]:
+        return [args["gate_up"].shape[1]]
+
+    def forward(self, args: Named, keep: bool) -> tuple[Arrays, Arrays]:
+        hidden, *kept = swiglu.forward(self._norm(args), args.get("gate_up_bias"), keep=keep)
+        return residual.linear(hidden, args["down"], args.get("down_bias"), args["x"]), tuple(kept)
+
+    def gradients(self, args: Named, outputs: Arrays, kept: Arrays, cotangents: Arrays) -> Named:
+        norm, dy = self._norm(args), cotangents[0]
+        hidden, *upstream = swiglu.backward(dy, args["down"], kept[0], norm.scale)
+        found = (
+            *norm.gradients(*upstream, passed=dy, bias=args.get("gate_up_bias")),
+            *weight_gradients(hidden, dy),
+        )
+        return dict(
+            zip(("x", "norm_weight", "gate_up", "gate_up_bias", "down", "down_bias"), found, strict=True)
+        )
+
+
+@functools.partial(jax.jit, static_argnames="eps")
+def _norm_mlp(stream: Any, *, eps: float, **weights: Any) -> Any:
+    x, gate_up = values_of(stream), weights["gate_up"]
+    check_matrix("norm_mlp", "gate_up", gate_up, x)
+    if (doubled := gate_up.shape[1]) % 2:
+        raise ValueError(
+            f"norm_mlp: gate_up must be [d, 2 * f], the gate's columns first; got {gate_up.shape}."
+        )
+    width = x.shape[-1:]
+    shapes = dict(norm_weight=width, down=(doubled // 2, *width), gate_up_bias=(doubled,), down_bias=width)
+    reason = f"x is {x.shape} and gate_up {gate_up.shape}"
+    check_shapes("norm_mlp", reason, **{name: (weights[name], shape) for name, shape in shapes.items()})
+    return in_form_of(stream, *NormMlp(eps)(x=x, mean_square=Stream.of(stream).mean_square, **weights))
+
+
+def norm_mlp[S: (Array, Stream)](
+    x: S,
+    norm_weight: Float[Array, " d"],
+    gate_up: Weight,
+    down: Weight,
+    *,
+    gate_up_bias: Float[Array, " 2*f"] | None = None,
+    down_bias: Float[Array, " d"] | None = None,
+    eps: float = 1e-5,
+) -> S:
+    """`x + silu_mul(rms_norm(x, norm_weight) @ gate_up) @ down`. Given a `Stream`, it returns one.
+
+    `gate_up` is `[d, 2·f]`, with the gate's columns first, and `down` is `[f, d]`. Either may be quantised.
+    The norm's weight and the biases may be kept in float32 without changing the result's dtype.
+
+    >>> y = norm_mlp(jnp.array([3.0]), jnp.ones(1), jnp.array([[20.0, 0.5]]), jnp.ones((1, 1)))
+    >>> round(y.item(), 3)
+    13.0
+    """
+    weights = dict(gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias)
+    return _norm_mlp(x, eps=constant("eps", eps, "Pass a Python float."), norm_weight=norm_weight, **weights)

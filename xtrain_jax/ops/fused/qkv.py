@@ -1,0 +1,159 @@
+"""All of a transformer layer that comes before attention: RMSNorm, the QKV product, q/k norm and RoPE."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.hijax import ShapedArray
+from jaxtyping import Array, Float, Real
+
+from pallas_kernels import angles
+from pallas_kernels.layers import qkv as kernels
+from pallas_kernels.layers.normed import Normed, normed
+from pallas_kernels.rope import Rotation
+from pallas_kernels.target import Target
+from xtrain_jax.ops import rope as ropes
+from xtrain_jax.ops.fused.layer import Layer, Named, Stream, check_matrix, check_shapes, in_form_of, values_of
+from xtrain_jax.ops.norm import rms_norm
+from xtrain_jax.ops.op import Arrays
+from xtrain_jax.ops.rowwise import constant
+from xtrain_jax.ops.weights import Weight, project
+
+
+@dataclasses.dataclass(frozen=True)
+class NormQkv(Layer):
+    """Gives `q`, `k`, `v` and `x` itself, whose gradient is then added in an epilogue."""
+
+    name = "norm_qkv"
+    by_token = frozenset({"x", "mean_square", "positions"})
+    sixteen_bit = frozenset({"x", "w"})
+
+    heads: int
+    kv_heads: int
+    eps: float
+    frequencies: tuple[float, ...]
+
+    @property
+    def dim(self) -> int:
+        return 2 * len(self.frequencies)
+
+    def composed(self, x: jax.Array, **args: Any) -> Arrays:  # pyright: ignore[reportIncompatibleMethodOverride]
+        qkv = project(
+            rms_norm(x, args["norm_weight"], eps=self.eps, dtype=x.dtype), args["w"], args.get("bias")
+        )
+        qkv = qkv.reshape(*x.shape[:-1], self.heads + 2 * self.kv_heads, self.dim)
+        turning = dict(positions=args["positions"], frequencies=self.frequencies)
+        if "q_norm" not in args:
+            return *ropes.rope_qkv(qkv, kv_heads=self.kv_heads, **turning), x
+        q, k, v = jnp.split(qkv, [self.heads, self.heads + self.kv_heads], axis=-2)
+        q, k = (rms_norm(y, args[n], eps=self.eps, dtype=y.dtype) for y, n in ((q, "q_norm"), (k, "k_norm")))
+        return ropes.rope(q, **turning), ropes.rope(k, **turning), v, x
+
+    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+        if self.dim not in kernels.HEAD_SIZES or not jnp.issubdtype(
+            self.named(avals)["positions"].dtype, jnp.integer
+        ):
+            return "it takes heads of 64 or 128 at whole positions"
+        return super().obstacle(target, *avals)
+
+    def _parts(self, args: Named) -> tuple[Normed, kernels.Heads]:
+        table = jnp.asarray(angles.split_constant(np.array(self.frequencies)), jnp.float32)[:, None]
+        cos_sin = Rotation(0, False, False).cos_sin(args["positions"].astype(jnp.int32)[:, None], [*table])
+        norms = [args["q_norm"], args["k_norm"]] if "q_norm" in args else None
+        heads = kernels.Heads(
+            (self.heads, self.kv_heads, self.kv_heads), jnp.concatenate(cos_sin, 1), norms, self.eps
+        )
+        return normed(args["x"], args["mean_square"], args["norm_weight"], args["w"], self.eps), heads
+
+    def kept_widths(self, args: Named) -> Sequence[int]:
+        return [(self.heads + self.kv_heads) * self.dim] * ("q_norm" in args)
+
+    def forward(self, args: Named, keep: bool) -> tuple[Arrays, Arrays]:
+        norm, heads = self._parts(args)
+        q, k, v, *kept = kernels.forward(norm, args.get("bias"), heads, keep=keep)
+        return (*(y.reshape(len(y), -1, self.dim) for y in (q, k, v)), args["x"]), tuple(kept)
+
+    def gradients(self, args: Named, outputs: Arrays, kept: Arrays, cotangents: Arrays) -> Named:
+        norm, heads = self._parts(args)
+        qkv, dqkv = ([lax.collapse(y, 1) for y in arrays[:3]] for arrays in (outputs, cotangents))
+        *upstream, dnorms = kernels.backward(dqkv, [*qkv, *kept], norm.scale, heads)
+        found = *norm.gradients(*upstream, passed=cotangents[3], bias=args.get("bias")), *dnorms
+        return dict(zip(("x", "norm_weight", "w", "bias", "q_norm", "k_norm"), found, strict=False))
+
+
+@functools.partial(jax.jit, static_argnums=range(5))
+def _norm_qkv(
+    heads: int,
+    kv_heads: int,
+    eps: float,
+    theta: float,
+    frequencies: tuple[float, ...] | None,
+    stream: Any,
+    positions: jax.Array,
+    weights: Named,
+) -> Any:
+    x, w, count = values_of(stream), weights["w"], heads + 2 * kv_heads
+    check_matrix("norm_qkv", "w", w, x)
+    if min(heads, kv_heads) < 1 or w.shape[1] % (2 * count):
+        raise ValueError(
+            f"norm_qkv: w's columns must be {heads} + 2 * {kv_heads} heads of an even size, at least one "
+            f"each for q, k and v; got {w.shape}."
+        )
+    if (weights["q_norm"] is None) != (weights["k_norm"] is None):
+        raise ValueError("norm_qkv: q_norm and k_norm go together; got only one. Pass both or neither.")
+    dim = w.shape[1] // count
+    shapes = dict(norm_weight=x.shape[-1:], bias=w.shape[1:], q_norm=(dim,), k_norm=(dim,))
+    given = {name: (weights[name], shape) for name, shape in shapes.items()}
+    spectrum = ropes.default_frequencies(theta, dim) if frequencies is None else np.array(frequencies)
+    check_shapes("norm_qkv", f"x is {x.shape} and a head {dim}", frequencies=(spectrum, (dim // 2,)), **given)
+    positions = jnp.asarray(positions)
+    ropes.check_shapes("norm_qkv", x[..., None, :], positions, None)
+
+    stream, given = Stream.of(stream), stream
+    q, k, v, x = NormQkv(heads, kv_heads, eps, tuple(spectrum.tolist()))(
+        x=x, mean_square=stream.mean_square, positions=jnp.broadcast_to(positions, x.shape[:-1]), **weights
+    )
+    return (q, k, v), in_form_of(given, x, stream.mean_square)
+
+
+def norm_qkv[S: (Array, Stream)](
+    x: S,
+    norm_weight: Float[Array, " d"],
+    w: Weight,
+    positions: Real[Array, "*#batch seq"],
+    *,
+    heads: int,
+    kv_heads: int,
+    bias: Float[Array, " outputs"] | None = None,
+    q_norm: Float[Array, " dim"] | None = None,
+    k_norm: Float[Array, " dim"] | None = None,
+    eps: float = 1e-5,
+    theta: float = 10000.0,
+    frequencies: Sequence[float] | np.ndarray | None = None,
+) -> tuple[tuple[Array, Array, Array], S]:
+    """`(q, k, v)` for `attention`, from `rms_norm(x, norm_weight) @ w + bias`; and `x` again.
+
+    The columns of `w` are the heads of `q`, then of `k`, then of `v`. Each head of `q` and `k` is normed
+    by `q_norm` and `k_norm`, if given, and turned as by `rope` with the pairing `"half"`.
+
+    Use the returned `x` from here on. It is the same array, but its gradient then joins this layer's inside
+    a product, where otherwise it takes a pass of its own.
+
+    Args:
+      x: `[..., seq, d]`, or a `Stream` of that shape.
+      frequencies: constants in radians per position, one for each pair, in place of `theta`.
+
+    >>> (q, k, v), x = norm_qkv(jnp.ones((5, 8)), jnp.ones(8), jnp.ones((8, 24)), jnp.arange(5), heads=4, kv_heads=1)
+    >>> q.shape, k.shape
+    ((5, 4, 4), (5, 1, 4))
+    """
+    way_out = "To vary it, use rms_norm, matmul and rope."
+    fixed = None if frequencies is None else tuple(constant("frequencies", f, way_out) for f in frequencies)
+    weights = dict(norm_weight=norm_weight, w=w, bias=bias, q_norm=q_norm, k_norm=k_norm)
+    options = heads, kv_heads, constant("eps", eps, way_out), constant("theta", theta, way_out), fixed
+    return _norm_qkv(*options, x, positions, weights)
