@@ -2,12 +2,15 @@
 
 from xtrain_jax import testing as testing
 from xtrain_jax.generation.loop import generate as generate
+from xtrain_jax.models.config import ExpertConfig as ExpertConfig
 from xtrain_jax.models.config import ModelConfig as ModelConfig
 from xtrain_jax.models.params import init_params as init_params
 from xtrain_jax.models.pretrained import load_pretrained as load_pretrained
 from xtrain_jax.models.pretrained import save_pretrained as save_pretrained
 from xtrain_jax.models.quantization import dequantize_params as dequantize_params
 from xtrain_jax.models.quantization import quantize_params as quantize_params
+from xtrain_jax.models.router import load_balancing_loss as load_balancing_loss
+from xtrain_jax.models.router import top_k_router as top_k_router
 from xtrain_jax.models.tokenizer import load_tokenizer as load_tokenizer
 from xtrain_jax.models.transformer import forward as forward
 from xtrain_jax.ops.attention import attention as attention
@@ -16,8 +19,10 @@ from xtrain_jax.ops.fused.layer import Stream as Stream
 from xtrain_jax.ops.fused.linear import linear as linear
 from xtrain_jax.ops.fused.mlp import norm_mlp as norm_mlp
 from xtrain_jax.ops.fused.qkv import norm_qkv as norm_qkv
+from xtrain_jax.ops.grouped_matmul import grouped_matmul as grouped_matmul
 from xtrain_jax.ops.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy
 from xtrain_jax.ops.matmul import matmul as matmul
+from xtrain_jax.ops.moe import moe as moe
 from xtrain_jax.ops.norm import add_rms_norm as add_rms_norm
 from xtrain_jax.ops.norm import layer_norm as layer_norm
 from xtrain_jax.ops.norm import rms_norm as rms_norm

@@ -8,6 +8,7 @@ in turn, each making up for the errors before it, as in GPTQ.
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from xtrain_jax.models.config import ModelConfig
-from xtrain_jax.models.params import MATRICES, Params
+from xtrain_jax.models.params import Layer, Params
 from xtrain_jax.models.transformer import hidden_states
 from xtrain_jax.models.weights import Observed
 from xtrain_jax.ops.quantize import QuantizedArray
@@ -29,19 +30,24 @@ DAMPING = 0.2  # added to the diagonal of the inputs' correlations, which a shor
 def input_grams(
     config: ModelConfig, params: Params, texts: Sequence[np.ndarray], *, diagonal: bool
 ) -> list[dict[str, jax.Array]]:
-    """For each layer's matrices by name, `xᵀ·x` of what they multiply as the model reads `texts`."""
+    """For each layer's matrices and router by name, `xᵀ·x` of their inputs as the model reads `texts`."""
+    watches: list[dict[str, Observed]] = []
 
-    def observed(w: jax.Array) -> Observed:
+    def observed(w: Any) -> Observed:
         return Observed(w, jax.new_ref(jnp.zeros((len(w),) * (1 if diagonal else 2), jnp.float32)))
 
-    watches = [{name: observed(getattr(layer, name)) for name in MATRICES} for layer in params.layers]
-    layers = (
-        dataclasses.replace(layer, **watch) for layer, watch in zip(params.layers, watches, strict=True)
-    )
-    watched = dataclasses.replace(params, layers=tuple(layers))
+    def watch(layer: Layer) -> Layer:
+        watches.append(own := {name: observed(w) for name, w in layer.matrices.items()})
+        layer = dataclasses.replace(layer, **own)
+        if layer.experts is None:
+            return layer
+        own["router"] = observed(layer.experts.router)
+        return dataclasses.replace(layer, experts=dataclasses.replace(layer.experts, router=own["router"]))
+
+    watched = dataclasses.replace(params, layers=tuple(map(watch, params.layers)))
     for tokens in texts:
         hidden_states(config, watched, jnp.asarray(tokens[None]))
-    return [{name: jax.freeze(weight.gram) for name, weight in watch.items()} for watch in watches]
+    return [{name: jax.freeze(weight.gram) for name, weight in own.items()} for own in watches]
 
 
 def _nearest(x: jax.Array, bits: int) -> jax.Array:
@@ -123,3 +129,11 @@ def quantize_for_inputs(
         rows = (jnp.pad(x[order], [spare, (0, 0)]) for x in (w, steps))
         integers = _round_in_turn(*rows, feedback=feedback, bits=bits)[jnp.argsort(order)]
     return QuantizedArray.from_integers(integers.astype(jnp.int8), scales, bits=bits, group_size=group_size)
+
+
+@functools.partial(jax.jit, static_argnames=("bits", "group_size"))
+def quantize_stack(
+    stack: Float[Array, "count k n"], gram: Float[Array, "k *k"], *, bits: int, group_size: int | None
+) -> QuantizedArray:
+    """`quantize_for_inputs` of each matrix, one at a time, since it takes several float32 copies of each."""
+    return lax.map(lambda w: quantize_for_inputs(w, gram, bits=bits, group_size=group_size), stack)

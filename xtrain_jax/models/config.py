@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from xtrain_jax.models.router import Scoring, check_choice
+
 
 def require_counts(settings: Any, *names: str) -> None:
     """Refuses any of the named fields that is not a whole number of at least 1."""
@@ -64,6 +66,33 @@ class RopeScaling:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class ExpertConfig:
+    """A mixture of `count` SwiGLU experts in place of a layer's MLP, of which each token takes `top_k`.
+
+    Attributes:
+      mlp_width: of one expert.
+      scoring, normalize: as for `top_k_router`.
+      balance: the weight of the load-balancing loss in training.
+      dense_layers: the layers, counted from 0, that keep a plain MLP.
+    """
+
+    count: int
+    top_k: int
+    mlp_width: int
+    scoring: Scoring = "softmax"
+    normalize: bool = True
+    balance: float = 0.001
+    dense_layers: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_counts(self, "count", "top_k", "mlp_width")
+        check_choice(self.count, self.top_k, self.scoring)
+        if not 0 <= self.balance < math.inf:
+            raise ValueError(f"balance must be a finite number of at least 0; got {self.balance!r}.")
+        object.__setattr__(self, "dense_layers", tuple(sorted(set(self.dense_layers))))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """Hashable, so it can be a static argument of `jax.jit`.
 
@@ -78,6 +107,7 @@ class ModelConfig:
       tied_head: the logits come from the embedding table, not from a table of their own.
       context: the most tokens that the model was made to read at once, or None if that is not known.
       stop_tokens: the ids with which the model ends a text.
+      experts: makes the layers mixtures of experts, which have no biases.
     """
 
     vocab_size: int
@@ -97,6 +127,7 @@ class ModelConfig:
     norm_eps: float = 1e-5
     context: int | None = None
     stop_tokens: tuple[int, ...] = ()
+    experts: ExpertConfig | None = None
 
     def __post_init__(self) -> None:
         require_counts(self, "vocab_size", "width", "layers", "heads", "kv_heads", "head_dim", "mlp_width")
@@ -108,3 +139,11 @@ class ModelConfig:
             raise ValueError(f"heads must be a multiple of kv_heads; got {self.heads} and {self.kv_heads}.")
         if self.head_dim % 2:
             raise ValueError(f"head_dim must be even, because RoPE turns pairs; got {self.head_dim}.")
+        if self.experts and not set(self.experts.dense_layers) <= set(range(self.layers)):
+            raise ValueError(
+                f"experts.dense_layers must be from 0 to {self.layers - 1}; got {self.experts.dense_layers}."
+            )
+
+    def experts_of(self, layer: int) -> ExpertConfig | None:
+        """None if layer number `layer` has a plain MLP."""
+        return None if self.experts is None or layer in self.experts.dense_layers else self.experts

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from xtrain_jax.models.config import ModelConfig, RopeScaling
+from xtrain_jax.models.config import ExpertConfig, ModelConfig, RopeScaling
 from xtrain_jax.models.files import read_json
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -18,7 +18,12 @@ FILES = (CONFIG, GENERATION_CONFIG)
 # transformers refuses it: given only an unknown `quantization_config`, it would run on random weights.
 PLAIN, QUANTIZED, VERSION = "huggingface", "xtrain_jax_quantized", 1
 
-ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
 
 _SIZES = {
     "vocab_size": "vocab_size",
@@ -82,6 +87,22 @@ def _rope(settings: dict[str, Any]) -> dict[str, Any]:
     return dict(rope_theta=theta, rope_scaling=RopeScaling(**scaling) if scaling else None)
 
 
+def _experts(settings: dict[str, Any], layers: int) -> ExpertConfig:
+    """New files count the experts in `num_local_experts`. Two settings each keep some layers dense."""
+    listed, every = settings.get("mlp_only_layers") or [], _get(settings, "decoder_sparse_step", int, 1)
+    if not isinstance(listed, list) or not all(type(layer) is int for layer in listed):
+        raise _unsupported("mlp_only_layers", listed, "a list of layer numbers there")
+    balanced = settings.get("router_aux_loss_coef") != 0
+    return ExpertConfig(
+        count=_get(settings, "num_local_experts" if "num_local_experts" in settings else "num_experts", int),
+        top_k=_get(settings, "num_experts_per_tok", int),
+        mlp_width=_get(settings, "moe_intermediate_size", int),
+        normalize=_get(settings, "norm_topk_prob", bool, False),
+        balance=_get(settings, "router_aux_loss_coef", float, 0.001) if balanced else 0.0,
+        dense_layers=tuple(i for i in range(layers) if i in listed or (i + 1) % every),
+    )
+
+
 def _model_type(settings: dict[str, Any]) -> str:
     stamp = _get(settings, "xtrain_jax", dict, {"format": PLAIN, "version": VERSION})
     if stamp.get("format") not in (PLAIN, QUANTIZED) or stamp.get("version") != VERSION:
@@ -117,13 +138,14 @@ def _parse(settings: dict[str, Any]) -> ModelConfig:
         head_dim=_get(
             settings, "head_dim", int, 128 if kind == "qwen3" else sizes["width"] // sizes["heads"]
         ),
-        qk_norm=kind == "qwen3",
+        qk_norm=kind in ("qwen3", "qwen3_moe"),
         qkv_bias=bias or kind == "qwen2",
         out_bias=bias,
         mlp_bias=kind == "llama" and _get(settings, "mlp_bias", bool, False),
         tied_head=_get(settings, "tie_word_embeddings", bool, False),
         norm_eps=_get(settings, "rms_norm_eps", float, 1e-6),
         context=_get(settings, "max_position_embeddings", int, None),
+        experts=_experts(settings, sizes["layers"]) if kind == "qwen3_moe" else None,
     )
 
 
@@ -147,8 +169,33 @@ def read_config(folder: Path) -> ModelConfig:
     return dataclasses.replace(config, stop_tokens=_stop_tokens(folder))
 
 
-def _architecture(config: ModelConfig) -> tuple[str, dict[str, bool]]:
-    """The `model_type` that has this config's norms and biases, and its settings for them."""
+def _qwen3_moe(config: ModelConfig, experts: ExpertConfig) -> dict[str, Any]:
+    if (
+        not config.qk_norm
+        or config.qkv_bias != config.out_bias
+        or config.mlp_bias
+        or experts.scoring != "softmax"
+    ):
+        raise ValueError(
+            "Experts are exported as Qwen3-MoE, so this model cannot be. Give it qk_norm, softmax scoring, "
+            "no mlp_bias, and both qkv_bias and out_bias or neither."
+        )
+    return {
+        "attention_bias": config.qkv_bias,
+        "num_experts": int(experts.count),
+        "num_experts_per_tok": int(experts.top_k),
+        "moe_intermediate_size": int(experts.mlp_width),
+        "norm_topk_prob": experts.normalize,
+        "router_aux_loss_coef": float(experts.balance),
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [int(layer) for layer in experts.dense_layers],
+    }
+
+
+def _architecture(config: ModelConfig) -> tuple[str, dict[str, Any]]:
+    """The `model_type` that has this config's norms, biases and experts, and its settings for them."""
+    if config.experts:
+        return "qwen3_moe", _qwen3_moe(config, config.experts)
     if config.qkv_bias == config.out_bias and not config.qk_norm:
         return "llama", {"attention_bias": config.qkv_bias, "mlp_bias": config.mlp_bias}
     if config.qkv_bias == config.out_bias and not config.mlp_bias:
@@ -164,7 +211,7 @@ def _architecture(config: ModelConfig) -> tuple[str, dict[str, bool]]:
 
 def config_files(config: ModelConfig, dtype: str, *, quantized: bool) -> dict[str, dict[str, Any]]:
     """The contents of `FILES`, in the old spellings, which every version of transformers reads."""
-    kind, biases = _architecture(config)
+    kind, particulars = _architecture(config)
     scaling = config.rope_scaling and {
         "rope_type": "llama3",
         **{theirs: cast(getattr(config.rope_scaling, ours)) for ours, (theirs, cast) in _LLAMA3.items()},
@@ -177,7 +224,7 @@ def config_files(config: ModelConfig, dtype: str, *, quantized: bool) -> dict[st
         **{theirs: int(getattr(config, ours)) for ours, theirs in _SIZES.items()},
         "num_key_value_heads": int(config.kv_heads),
         "head_dim": int(config.head_dim),
-        **biases,
+        **particulars,
         "hidden_act": "silu",
         "tie_word_embeddings": config.tied_head,
         "rms_norm_eps": float(config.norm_eps),

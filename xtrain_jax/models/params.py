@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from xtrain_jax.models.config import ModelConfig
-from xtrain_jax.models.weights import Weight, is_weight
+from xtrain_jax.models.config import ExpertConfig, ModelConfig
+from xtrain_jax.models.weights import Observed, Weight, is_weight
 from xtrain_jax.ops import routing
 from xtrain_jax.ops.quantize import QuantizedArray
 
@@ -19,8 +20,22 @@ MATRICES = ("qkv", "out", "gate_up", "down")
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Experts:
+    """A layer's router, and its experts' matrices in stacks."""
+
+    router: Float[Array, "width count"] | Observed
+    gate: Float[Array, "count width mlp_width"] | QuantizedArray
+    up: Float[Array, "count width mlp_width"] | QuantizedArray
+    down: Float[Array, "count mlp_width width"] | QuantizedArray
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Layer:
-    """`qkv` holds the query heads' columns, then the keys', then the values'; `gate_up` the gate's first."""
+    """`qkv` holds the query heads' columns, then the keys', then the values'; `gate_up` the gate's first.
+
+    A layer has either `gate_up` and `down`, or `experts`.
+    """
 
     attention_norm: Float[Array, " width"]
     qkv: Weight  # [width, qkv_width]
@@ -29,11 +44,17 @@ class Layer:
     k_norm: Float[Array, " head_dim"] | None
     out: Weight  # [heads · head_dim, width]
     mlp_norm: Float[Array, " width"]
-    gate_up: Weight  # [width, 2 · mlp_width]
-    down: Weight  # [mlp_width, width]
+    gate_up: Weight | None  # [width, 2 · mlp_width]
+    down: Weight | None  # [mlp_width, width]
     out_bias: Float[Array, " width"] | None = None
     gate_up_bias: Float[Array, " 2*mlp_width"] | None = None
     down_bias: Float[Array, " width"] | None = None
+    experts: Experts | None = None
+
+    @property
+    def matrices(self) -> dict[str, Weight]:
+        """Those of `MATRICES` that it has, by name."""
+        return {name: w for name in MATRICES if (w := getattr(self, name)) is not None}
 
 
 @jax.tree_util.register_dataclass
@@ -68,28 +89,39 @@ def init_params(config: ModelConfig, key: PRNGKeyArray, *, dtype: DTypeLike = jn
     qkv_width = (config.heads + 2 * config.kv_heads) * head_dim
     residual_scale = INIT_SCALE / math.sqrt(2 * config.layers)
 
-    def normal(rows: int, columns: int, scale: float = INIT_SCALE) -> jax.Array:
-        return (jax.random.normal(next(keys), (rows, columns), jnp.float32) * scale).astype(dtype)
+    def normal(*shape: int, scale: float = INIT_SCALE, keys: Iterator[jax.Array] = keys) -> jax.Array:
+        return (jax.random.normal(next(keys), shape, jnp.float32) * scale).astype(dtype)
 
-    def layer() -> Layer:
+    def experts(sizes: ExpertConfig) -> Experts:
+        own, count, inner = iter(jax.random.split(next(keys), 4)), sizes.count, sizes.mlp_width
+        return Experts(
+            router=normal(width, count, keys=own),
+            gate=normal(count, width, inner, keys=own),
+            up=normal(count, width, inner, keys=own),
+            down=normal(count, inner, width, scale=residual_scale, keys=own),
+        )
+
+    def layer(mixture: ExpertConfig | None) -> Layer:
+        mlp_bias = config.mlp_bias and not mixture
         return Layer(
             attention_norm=jnp.ones(width, dtype),
             qkv=normal(width, qkv_width),
             qkv_bias=jnp.zeros(qkv_width, dtype) if config.qkv_bias else None,
             q_norm=jnp.ones(head_dim, dtype) if config.qk_norm else None,
             k_norm=jnp.ones(head_dim, dtype) if config.qk_norm else None,
-            out=normal(config.heads * head_dim, width, residual_scale),
+            out=normal(config.heads * head_dim, width, scale=residual_scale),
             mlp_norm=jnp.ones(width, dtype),
-            gate_up=normal(width, 2 * config.mlp_width),
-            down=normal(config.mlp_width, width, residual_scale),
+            gate_up=None if mixture else normal(width, 2 * config.mlp_width),
+            down=None if mixture else normal(config.mlp_width, width, scale=residual_scale),
             out_bias=jnp.zeros(width, dtype) if config.out_bias else None,
-            gate_up_bias=jnp.zeros(2 * config.mlp_width, dtype) if config.mlp_bias else None,
-            down_bias=jnp.zeros(width, dtype) if config.mlp_bias else None,
+            gate_up_bias=jnp.zeros(2 * config.mlp_width, dtype) if mlp_bias else None,
+            down_bias=jnp.zeros(width, dtype) if mlp_bias else None,
+            experts=experts(mixture) if mixture else None,
         )
 
     return Params(
         embedding=normal(config.vocab_size, width),
-        layers=tuple(layer() for _ in range(config.layers)),
+        layers=tuple(layer(config.experts_of(i)) for i in range(config.layers)),
         final_norm=jnp.ones(width, dtype),
         head=None if config.tied_head else normal(config.vocab_size, width),
     )
@@ -116,6 +148,12 @@ def check_params(config: ModelConfig, params: Params) -> None:
                 f"params{name} is {given.get(name, 'absent')}, but by config it is "
                 f"{wanted.get(name, 'absent')}. Pass the config that the params were made with."
             )
+
+
+def mlp_columns(config: ModelConfig) -> int:
+    """How many vectors of `width` weights a token meets in all the MLPs, routers and chosen experts."""
+    mixtures = map(config.experts_of, range(config.layers))
+    return sum(m.count + 3 * m.top_k * m.mlp_width if m else 3 * config.mlp_width for m in mixtures)
 
 
 def count_params(config: ModelConfig) -> int:

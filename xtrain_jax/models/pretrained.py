@@ -25,7 +25,7 @@ def load_config(name_or_folder: Source) -> ModelConfig:
 
 
 def load_pretrained(name_or_folder: Source, *, dtype: DTypeLike = jnp.bfloat16) -> tuple[ModelConfig, Params]:
-    """A Llama, Qwen2 or Qwen3 model, with its weights on the default device.
+    """A Llama, Qwen2, Qwen3 or Qwen3-MoE model, with its weights on the default device.
 
     Args:
       name_or_folder: a model's folder, a training run's, or else `OWNER/NAME` on the Hugging Face hub.

@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from xtrain_jax.models.calibration import input_grams, quantize_for_inputs
+from xtrain_jax.models.calibration import input_grams, quantize_for_inputs, quantize_stack
 from xtrain_jax.models.config import ModelConfig, checked_ids
-from xtrain_jax.models.params import MATRICES, Layer, Params, check_params
+from xtrain_jax.models.params import Experts, Layer, Params, check_params
 from xtrain_jax.models.weights import dense, is_weight
 from xtrain_jax.ops.quantize import QuantizedArray, quantize
 
@@ -28,6 +29,13 @@ def _calibration_rows(config: ModelConfig, tokens: Sequence[int] | None) -> list
     return np.split(ids, range(seq, ids.size, seq))
 
 
+def _quantized_experts(experts: Experts, gram: jax.Array, **options: Any) -> Experts:
+    """Gate and up read what the router reads. An expert's inputs to `down` are too few to learn from."""
+    grams = {"gate": gram, "up": gram, "down": jnp.ones(experts.down.shape[1], jnp.float32)}
+    stacks = {name: quantize_stack(getattr(experts, name), gram, **options) for name, gram in grams.items()}
+    return dataclasses.replace(experts, **stacks)
+
+
 def quantize_params(
     config: ModelConfig,
     params: Params,
@@ -37,7 +45,7 @@ def quantize_params(
     head_bits: int | None = 8,
     calibration: Sequence[int] | None = None,
 ) -> Params:
-    """The model with its matrices in int4 or int8. Norms, biases and the embedding stay as they are.
+    """The model with its matrices in int4 or int8. Norms, biases, routers and the embedding stay as they are.
 
     The model first reads some tokens, so that each matrix can be rounded to suit the inputs that it meets.
 
@@ -57,11 +65,12 @@ def quantize_params(
     rows, params = _calibration_rows(config, calibration), dequantize_params(config, params)
 
     def quantized(layer: Layer, grams: dict[str, jax.Array]) -> Layer:
+        options: dict[str, Any] = dict(bits=bits, group_size=size)
         matrices = {
-            name: quantize_for_inputs(getattr(layer, name), grams[name], bits=bits, group_size=size)
-            for name in MATRICES
+            name: quantize_for_inputs(w, grams[name], **options) for name, w in layer.matrices.items()
         }
-        return dataclasses.replace(layer, **matrices)
+        experts = layer.experts and _quantized_experts(layer.experts, grams["router"], **options)
+        return dataclasses.replace(layer, **matrices, experts=experts)
 
     layers = map(quantized, params.layers, input_grams(config, params, rows, diagonal=calibration is None))
     head = params.head

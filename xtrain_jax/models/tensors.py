@@ -1,13 +1,15 @@
 """Our weights as the named tensors of a Hugging Face checkpoint, and back.
 
-There a matrix is `[out, in]`, and the products that we fuse are apart. A quantised matrix is stored in
-the same orientation as `.codes` and `.scales`, in a form that does not depend on any kernel's layout.
+There a matrix is `[out, in]`, and the products that we fuse and the experts that we stack are apart.
+A quantised matrix is stored in the same orientation as `.codes` and `.scales`, in a form that does not depend
+on any kernel's layout.
 """
 
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -38,10 +40,11 @@ _OUTSIDE_LAYERS = {"embedding": EMBEDDING, "final_norm": "model.norm.weight", "h
 
 
 class Slot(NamedTuple):
-    """The tensors whose rows one weight of ours joins, and whether it is their transpose."""
+    """The tensors whose rows one weight of ours joins, or that it stacks, and whether it turns them."""
 
     shapes: dict[str, tuple[int, ...]]
     transposed: bool
+    stacked: bool = False
 
 
 def _is_slot(node: Any) -> bool:
@@ -57,6 +60,12 @@ def _slots(config: ModelConfig) -> Params:
         field = path[-1].name
         if field in _OUTSIDE_LAYERS:
             return Slot({_OUTSIDE_LAYERS[field]: weight.shape}, False)
+        if field == "router":
+            return Slot({f"model.layers.{path[1].idx}.mlp.gate.weight": weight.shape[::-1]}, True)
+        if weight.ndim == 3:
+            count, k, n = weight.shape
+            names = (f"model.layers.{path[1].idx}.mlp.experts.{i}.{field}_proj.weight" for i in range(count))
+            return Slot(dict.fromkeys(names, (n, k)), True, stacked=True)
         stem, (rows, *columns) = field.removesuffix("_bias"), weight.shape[::-1]
         kind = "weight" if stem == field else "bias"
         names = (f"model.layers.{path[1].idx}.{module}.{kind}" for module in _MODULES[stem])
@@ -90,6 +99,11 @@ def _integers(codes: np.ndarray, bits: int, columns: int) -> np.ndarray:
 
 
 def _split(slot: Slot, weight: Weight) -> Iterator[Tensor]:
+    if slot.stacked:
+        stack = jax.device_get(weight)
+        for i, (name, shape) in enumerate(slot.shapes.items()):
+            yield from _split(Slot({name: shape}, True), jax.tree.map(operator.itemgetter(i), stack))
+        return
     edges = np.cumsum([shape[0] for shape in slot.shapes.values()])[:-1]
     if not isinstance(weight, QuantizedArray):
         rows = np.asarray(weight).T if slot.transposed else np.asarray(weight)
@@ -144,6 +158,9 @@ class _Reader:
 
     def plan(self, slot: Slot, dtype: DTypeLike) -> functools.partial[Weight]:
         """A function that reads the slot's weight."""
+        if slot.stacked:
+            reads = [self.plan(Slot({name: shape}, True), dtype) for name, shape in slot.shapes.items()]
+            return functools.partial(_read_stack, reads, self.source)
         first = next(iter(slot.shapes))
         codes = self.left.get(_quantized_names(first)[0]) if slot.transposed or first == HEAD else None
         if codes is None:
@@ -172,6 +189,13 @@ def _read_quantized(pairs: Sequence[Sequence[Entry]], bits: int, group_size: int
     codes, scales = (np.concatenate([part.read() for part in parts]) for parts in zip(*pairs, strict=True))
     integers = _integers(codes, bits, k)
     return QuantizedArray.from_integers(integers.T, scales.T, bits=bits, group_size=group_size)
+
+
+def _read_stack(reads: Sequence[Callable[[], Weight]], source: str) -> Weight:
+    matrices = [read() for read in reads]
+    if len({(jax.tree.structure(w), getattr(w, "bits", None)) for w in matrices}) > 1:
+        raise ValueError(f"{source} has a layer whose experts are not quantised alike. Save the model again.")
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *matrices)
 
 
 def _without_spares(config: ModelConfig, entries: dict[str, Entry]) -> dict[str, Entry]:

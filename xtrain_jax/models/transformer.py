@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Integer
 
 from xtrain_jax.models.config import ModelConfig, checked_ids
+from xtrain_jax.models.experts import norm_experts
 from xtrain_jax.models.params import Layer, Params, check_params
 from xtrain_jax.models.weights import is_weight
 from xtrain_jax.ops.attention import attention
@@ -61,8 +62,10 @@ class Documents:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _layer[M: Mixer](config: ModelConfig, layer: Layer, stream: Stream, mixer: M) -> tuple[Stream, M]:
-    """Jitted, so that all layers share one trace."""
+def _layer[M: Mixer](
+    config: ModelConfig, layer: Layer, stream: Stream, mixer: M
+) -> tuple[Stream, M, Array | None]:
+    """The last result is the experts' load-balancing loss. Jitted, so that like layers share one trace."""
     tokens, theta = stream.values.shape[:-1], config.rope_theta
     with jax.named_scope("attention"):
         qkv, stream = norm_qkv(
@@ -81,30 +84,53 @@ def _layer[M: Mixer](config: ModelConfig, layer: Layer, stream: Stream, mixer: M
         )
         mixed, mixer = mixer.attend(*qkv)
         stream = linear(lax.collapse(mixed, len(tokens)), layer.out, layer.out_bias, residual=stream)
+    if config.experts and layer.experts:
+        stream, imbalance = norm_experts(
+            config.experts, stream, layer.mlp_norm, layer.experts, eps=config.norm_eps
+        )
+        return stream, mixer, imbalance
+    assert layer.gate_up is not None and layer.down is not None
     with jax.named_scope("mlp"):
         biases = dict(gate_up_bias=layer.gate_up_bias, down_bias=layer.down_bias)
-        return norm_mlp(
-            stream, layer.mlp_norm, layer.gate_up, layer.down, eps=config.norm_eps, **biases
-        ), mixer
+        stream = norm_mlp(stream, layer.mlp_norm, layer.gate_up, layer.down, eps=config.norm_eps, **biases)
+    return stream, mixer, None
 
 
 _recomputed_layer = jax.checkpoint(_layer, static_argnums=0)
 
 
-def run_layers[M: Mixer](
-    config: ModelConfig, params: Params, tokens: jax.Array, mixers: Sequence[M], *, recompute: bool = False
-) -> tuple[jax.Array, list[M]]:
-    """The hidden states of `tokens`, given a mixer for each layer, and those mixers afterwards."""
+def _layers[M: Mixer](
+    config: ModelConfig, params: Params, tokens: jax.Array, mixers: Sequence[M], recompute: bool
+) -> tuple[jax.Array, list[M], list[jax.Array]]:
+    """The hidden states, the mixers afterwards, and the load-balancing loss of each layer of experts."""
     if tokens.ndim == 0 or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(
             f"tokens must be integers of shape [batch, seq]; got {tokens.dtype}{list(tokens.shape)}."
         )
     check_params(config, params)
-    stream, kept = Stream.of(embed(params.embedding, tokens)), []
+    stream, kept, imbalances = Stream.of(embed(params.embedding, tokens)), [], []
     for layer, mixer in zip(params.layers, mixers, strict=True):
-        stream, mixer = (_recomputed_layer if recompute else _layer)(config, layer, stream, mixer)
+        stream, mixer, imbalance = (_recomputed_layer if recompute else _layer)(config, layer, stream, mixer)
         kept.append(mixer)
-    return rms_norm(stream.values, params.final_norm, eps=config.norm_eps, dtype=stream.values.dtype), kept
+        imbalances += [] if imbalance is None else [imbalance]
+    x = rms_norm(stream.values, params.final_norm, eps=config.norm_eps, dtype=stream.values.dtype)
+    return x, kept, imbalances
+
+
+def run_layers[M: Mixer](
+    config: ModelConfig, params: Params, tokens: jax.Array, mixers: Sequence[M]
+) -> tuple[jax.Array, list[M]]:
+    """The hidden states of `tokens`, given a mixer for each layer, and those mixers afterwards."""
+    return _layers(config, params, tokens, mixers, recompute=False)[:2]
+
+
+def _documents(config: ModelConfig, tokens: jax.Array, segment_ids: jax.Array | None) -> list[Documents]:
+    if segment_ids is not None and segment_ids.shape != tokens.shape:
+        raise ValueError(
+            f"segment_ids must be one for each token, of shape {list(tokens.shape)}; "
+            f"got {list(segment_ids.shape)}."
+        )
+    return [Documents(segment_ids)] * config.layers
 
 
 def hidden_states(
@@ -122,14 +148,7 @@ def hidden_states(
         Each document then gets what it would get alone.
       recompute: the backward pass runs each layer again, and so keeps only the stream between layers.
     """
-    if segment_ids is not None and segment_ids.shape != tokens.shape:
-        raise ValueError(
-            f"segment_ids must be one for each token, of shape {list(tokens.shape)}; "
-            f"got {list(segment_ids.shape)}."
-        )
-    return run_layers(config, params, tokens, [Documents(segment_ids)] * config.layers, recompute=recompute)[
-        0
-    ]
+    return _layers(config, params, tokens, _documents(config, tokens, segment_ids), recompute)[0]
 
 
 def head_logits(params: Params, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:

@@ -1,0 +1,195 @@
+"""A mixture of SwiGLU experts on the main loop, forward and backward, for 16-bit operands.
+
+A slot is one of a token's choices. Slots are sorted by expert, and each expert's are padded to whole tiles,
+so that what lies between the products is stored and loaded with no masks. The tokens' own rows are never
+copied into that order: the products gather them as they load, and the padding comes as zeros.
+Only the gate and the value that it gates are kept for the backward pass.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.blocks import Ref
+from pallas_kernels.gemm import grouped, grouped_planning, groups
+from pallas_kernels.gemm.epilogue import Store
+from pallas_kernels.gemm.fused_epilogue import SIDE, Fused, Panel, Piece, by_row, in_strips
+from pallas_kernels.gemm.gather import GatherLoader
+from pallas_kernels.gemm.grouped import ALIGNED, RowsLoader, RowsStore
+from pallas_kernels.gemm.groups import OverRows, OverSums
+from pallas_kernels.gemm.loaders import TmaLoader
+from pallas_kernels.gemm.planning import Costs
+from pallas_kernels.gemm.tiling import Problem, Tiling
+from pallas_kernels.layers import swiglu
+from pallas_kernels.silu_mul import gated, gated_gradients
+
+
+class Matrices(NamedTuple):
+    gate: jax.Array
+    up: jax.Array
+    down: jax.Array
+
+    def aligned(self) -> "Matrices":
+        gate, up = (grouped.aligned(w, ALIGNED, SIDE) for w in self[:2])
+        return Matrices(gate, up, grouped.aligned(self.down, SIDE, ALIGNED))
+
+
+def _padded_rows(slots: int, experts: int) -> int:
+    height = grouped_planning.height(slots, experts)
+    return groups.most_tiles(slots, experts, height) * height
+
+
+def kept_shape(slots: int, experts: int, width: int) -> tuple[int, int, int]:
+    """Of the gate and `up` that `forward` keeps, for experts that are `width` wide inside."""
+    return _padded_rows(slots, experts), 2, width + -width % SIDE
+
+
+class _Order:
+    """The padded order of the slots of `ids`, in which an id of `experts` has no place."""
+
+    def __init__(self, ids: jax.Array, experts: int) -> None:
+        count, height = ids.size, grouped_planning.height(ids.size, experts)
+        order, edges = groups.sort(ids.ravel(), experts)
+        tiles = groups.row_tiles(edges, count, height)
+        sorted_at = tiles.row[:, None] + lax.broadcasted_iota(jnp.int32, (1, height), 1)
+        self.ids, self.experts = ids, experts
+        self.slots = jnp.where(sorted_at < tiles.end[:, None], order[sorted_at], count).ravel()
+        self.tokens = lax.div(self.slots, jnp.int32(ids.shape[1]))
+
+        rows, row = len(self.slots), lax.iota(jnp.int32, len(tiles.row)) * height
+        self.places = jnp.full(count, rows, jnp.int32).at[self.slots].set(lax.iota(jnp.int32, rows))
+        self.tiles = tiles._replace(row=row, end=row + height)
+        starts = groups.tiles_before(edges, height)[:-1] * height
+        self.spans = starts, starts + jnp.diff(edges)
+
+    def over_rows(self, depth: int, width: int, costs: Costs, *, gathers: bool = False) -> OverRows:
+        problem = Problem(1, len(self.slots), width, pl.cdiv(depth, SIDE))
+        tiling = grouped_planning.over_rows(problem, self.experts, costs, self.ids.size, gathers=gathers)
+        return OverRows(self.tiles, self.experts, problem, tiling)
+
+    def over_sums(self, m: int, n: int, cluster: tuple[int, int]) -> OverSums:
+        problem = Problem(self.experts, m, n, pl.cdiv(self.ids.size, self.experts * SIDE))
+        return OverSums(
+            self.spans, len(self.slots), problem, grouped_planning.over_sums(problem, Costs(), cluster)
+        )
+
+    def by_slot(self, rows: jax.Array, k: int | slice = slice(None)) -> jax.Array:
+        """What the padded `rows` hold for choice `k` of each token, or zeros."""
+        return rows.at[self.places.reshape(self.ids.shape)[:, k]].get(mode="fill", fill_value=0)
+
+    def combine(self, rows: jax.Array, weights: jax.Array | None) -> jax.Array:
+        """For each token, the float32 sum of its slots' weighted `rows`, in the order of its choices."""
+        terms = (self.by_slot(rows, k).astype(jnp.float32) for k in range(self.ids.shape[1]))
+        if weights is not None:
+            terms = (term * weights[:, k, None] for k, term in enumerate(terms))
+        return sum(terms, jnp.float32(0)).astype(rows.dtype)
+
+
+class _PairedLoader(TmaLoader):
+    """From the gate's and `up`'s matrices, a panel of each in turn, so that they meet in one accumulator."""
+
+    def fetch(self, gmem: Any, tiling: Tiling, work: Any, step: jax.Array) -> Callable[[Ref, Ref], None]:
+        def fill(stage: Ref, barrier: Ref) -> None:
+            for panel in range(count := self.arrivals(tiling)):
+                window = self.window(gmem[panel % 2], tiling, work, step, work.n * (count // 2) + panel // 2)
+                plgpu.copy_gmem_to_smem(window, stage.at[0, panel], barrier)
+
+        return fill
+
+
+class _ChainedLoader(TmaLoader):
+    """The gate's matrices and then `up`'s, as one operand along the sum."""
+
+    def fetch(self, gmem: Any, tiling: Tiling, work: Any, step: jax.Array) -> Callable[[Ref, Ref], None]:
+        half, fetch = gmem[0].shape[2] // SIDE, super().fetch
+        gate, up = fetch(gmem[:1], tiling, work, step), fetch(gmem[1:], tiling, work, step - half)
+        return lambda *into: lax.cond(step < half, lambda: gate(*into), lambda: up(*into))
+
+
+def _finish_backward(piece: Piece) -> None:
+    """The product is the hidden values' gradient before the routing weight, so it gives that weight's too."""
+    weights = piece.rows("weights")
+
+    def gradients(dhidden: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
+        hidden, weight = gated(gate, up), by_row(weights, gate)
+        return [*gated_gradients(gate, up, dhidden * weight), hidden * weight, (hidden * dhidden).sum(1)]
+
+    dgate, dup, hidden, dweights = in_strips(gradients, piece.sums, *piece.inputs)
+    piece.write(dgate, Panel("dgate_up", piece.column, 0))
+    piece.write(dup, Panel("dgate_up", piece.column, 1))
+    piece.write(hidden, Panel("hidden", piece.column))
+    piece.write_rows("dweights", dweights)
+
+
+def _project(name: str, order: _Order, rows: jax.Array, matrices: TmaLoader, width: int) -> jax.Array:
+    schedule = order.over_rows(rows.shape[1], width, Costs())
+    store = RowsStore(rows.dtype, schedule.tiling, whole=True)
+    return grouped.run(name, schedule, RowsLoader("m", True, rows.dtype, 1, [rows]), matrices, store)
+
+
+def forward(
+    x: jax.Array, ids: jax.Array, weights: jax.Array, matrices: Matrices, *, keep: bool
+) -> tuple[jax.Array, ...]:
+    """The result and, to `keep`, what `backward` needs. No axis is empty, and unused slots weigh 0."""
+    dtype, columns, x, w = x.dtype, x.shape[1], grouped.aligned(x, ALIGNED), matrices.aligned()
+    (experts, d, f), order = w.gate.shape, _Order(ids, len(w.gate))
+    outputs = {"hidden": jax.ShapeDtypeStruct((len(order.slots), f), dtype)}
+    if keep:
+        outputs["gate_up"] = jax.ShapeDtypeStruct(kept_shape(ids.size, experts, f), dtype)
+
+    schedule = order.over_rows(d, 2 * f, Costs(piece=2 * SIDE, slots=2), gathers=True)
+    out = grouped.run(
+        "experts_swiglu",
+        schedule,
+        GatherLoader("m", True, dtype, 1, (x, order.tokens)),
+        _PairedLoader("n", False, dtype, 1, w[:2]),
+        Fused(schedule.tiling, dtype, swiglu.finish_forward, {}, outputs, width=2),
+    )
+    results = _project("experts_down", order, out["hidden"], TmaLoader("n", False, dtype, 1, [w.down]), d)
+    return order.combine(results, weights)[:, :columns], *([out["gate_up"]] if keep else [])
+
+
+def backward(
+    x: jax.Array, ids: jax.Array, weights: jax.Array, matrices: Matrices, gate_up: jax.Array, dy: jax.Array
+) -> tuple[jax.Array, ...]:
+    """The gradients of `x`, the weights and the three matrices."""
+    likes, dtype, w = (x, weights, *matrices), x.dtype, matrices.aligned()
+    x, dy = (grouped.aligned(rows, ALIGNED) for rows in (x, dy))
+    (_, d, f), order, rows = w.gate.shape, _Order(ids, len(w.gate)), len(gate_up)
+
+    schedule = order.over_rows(d, f, Costs(piece=SIDE, slots=2, spare=40), gathers=True)
+    inputs = {"gate_up": gate_up, "weights": weights.ravel().at[order.slots].get(mode="fill", fill_value=0)}
+    outputs = {
+        "hidden": jax.ShapeDtypeStruct((rows, f), dtype),
+        "dgate_up": jax.ShapeDtypeStruct(gate_up.shape, dtype),
+        "dweights": jax.ShapeDtypeStruct((f // SIDE, rows), jnp.float32),
+    }
+    out = grouped.run(
+        "experts_swiglu_gradient",
+        schedule,
+        GatherLoader("m", True, dtype, 1, (dy, order.tokens)),
+        TmaLoader("n", True, dtype, 1, [w.down]),
+        Fused(schedule.tiling, dtype, _finish_backward, inputs, outputs, reads=swiglu.reads_backward),
+    )
+    dgate_up = out["dgate_up"].reshape(rows, 2 * f)
+    dx = order.combine(
+        _project("experts_dx", order, dgate_up, _ChainedLoader("n", True, dtype, 1, w[:2]), d), None
+    )
+
+    def summed(name: str, schedule: OverSums, *loaders: Any) -> jax.Array:
+        return grouped.run(name, schedule, *loaders, Store(dtype, schedule.tiling))
+
+    tokens = GatherLoader("m", False, dtype, 1, (x, order.tokens))
+    halves = (RowsLoader("n", False, dtype, 1, [dgate_up], skip) for skip in (0, f))
+    dgate, dup = (summed("experts_dgate_up", order.over_sums(d, f, (2, 1)), tokens, half) for half in halves)
+    hidden = RowsLoader("m", False, dtype, 1, [out["hidden"]])
+    cotangents = GatherLoader("n", False, dtype, 1, (dy, order.tokens))
+    ddown = summed("experts_ddown", order.over_sums(f, d, (1, 2)), hidden, cotangents)
+
+    gradients = dx, order.by_slot(out["dweights"].sum(0)), dgate, dup, ddown
+    return tuple(g[tuple(map(slice, like.shape))] for g, like in zip(gradients, likes, strict=True))

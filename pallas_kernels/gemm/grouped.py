@@ -1,0 +1,148 @@
+"""Products of 16-bit groups of rows, each by a matrix of its own, and the matrices' gradient.
+
+Both are bound by the tensor cores, less what is wasted of each group's last tile. TMA reads on past a group's
+end. In the first product those rows are not stored, and in the second the last step is loaded another way.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.blocks import Ref
+from pallas_kernels.gemm import grouped_planning, groups, tensor_core
+from pallas_kernels.gemm.epilogue import Store, stage_panel
+from pallas_kernels.gemm.gather import GatherLoader
+from pallas_kernels.gemm.groups import STEP, OverRows, OverSums, RowTiles
+from pallas_kernels.gemm.loaders import PanelLoader, Side, TmaLoader
+from pallas_kernels.gemm.mainloop import Epilogue, MainLoop
+from pallas_kernels.gemm.planning import Costs
+from pallas_kernels.gemm.tiling import OUT_ROWS, Problem, Tiling
+from pallas_kernels.rows_add.indexed import NOWHERE, Strips
+
+ALIGNED = 8  # 16-bit elements to the 16 bytes that a row must be a multiple of
+
+
+@dataclasses.dataclass(frozen=True)
+class RowsLoader(TmaLoader):
+    """An operand `[rows, columns]` from a job's `row` on, less its first `skip` columns."""
+
+    skip: int = 0
+
+    def window(self, gmem: Ref, tiling: Tiling, work: Any, i: jax.Array, j: jax.Array) -> Ref:
+        _, rows, width = self._panels(tiling)
+        first = work.row if self.k_minor else work.row + i * rows
+        return gmem.at[pl.ds(first, rows), pl.ds(self.skip + j * width, width)]
+
+
+class _EndingLoader(RowsLoader):
+    """Gives zeros from a group's end on. A NaN there, in either operand, would reach the whole sum."""
+
+    def fetch(self, gmem: Any, tiling: Tiling, work: Any, step: jax.Array) -> Callable[[Ref, Ref], None]:
+        whole = super().fetch(gmem, tiling, work, step)
+        gather = GatherLoader(self.side, self.k_minor, self.dtype, 1, (self.arrays[0], None))
+
+        def last(stage: Ref, barrier: Ref) -> None:
+            gather.fetch((gmem[0], None), tiling, work, step)(stage, barrier)
+            for _ in range(self.arrivals(tiling) - gather.arrivals(tiling)):
+                plgpu.barrier_arrive(barrier)
+
+        is_whole = work.row + (step + 1) * STEP <= work.end
+        return lambda *into: lax.cond(is_whole, lambda: whole(*into), lambda: last(*into))
+
+
+@dataclasses.dataclass(frozen=True)
+class RowsStore(Store):
+    """Writes `[m, n]` from a job's `row` to its `end`, or if `whole`, the tile's. Consumers have 64 rows."""
+
+    whole: bool = False
+
+    def out_type(self, problem: Problem) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((problem.m, problem.n), self.dtype)
+
+    def store(
+        self, gmem: Any, out_gmem: Ref, smem: Ref, work: Any, member: jax.Array, i: int, piece: jax.Array
+    ) -> None:
+        width = piece.shape[1]
+        first, strip = work.row + member * OUT_ROWS, work.n * (self.tiling.n // width) + i
+        panel_smem = stage_panel(smem.at[member], i, piece)
+
+        def send() -> None:
+            plgpu.copy_smem_to_gmem(
+                panel_smem, out_gmem.at[pl.ds(first, OUT_ROWS), pl.ds(strip * width, width)]
+            )
+
+        def send_by_row() -> None:
+            strips = Strips(out_gmem.shape[1], threads=8, vector=width // 8)
+            rows = first + strips.iota(OUT_ROWS)
+            panel = plgpu.load(panel_smem, layout=strips.layout, optimized=False)
+            strips.store(out_gmem, jnp.where(rows < work.end, rows, NOWHERE), strip, panel)
+
+        if self.whole:
+            return send()
+        return lax.cond(first + OUT_ROWS <= work.end, send, lambda: pl.when(first < work.end)(send_by_row))
+
+
+def run(name: str, schedule: OverRows | OverSums, a: Any, b: Any, epilogue: Epilogue) -> Any:
+    """The product of what two `PanelLoader`s bring."""
+    t, order = schedule.tiling, -1 if isinstance(a, GatherLoader) else 1
+
+    def multiply(acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
+        left, right = stages[::order]
+        return tensor_core.multiply(acc, (a.tile(left, 0, member, t.consumers), b.tile(right, 0)))
+
+    parts = (schedule.problem, t, [a, b][::order], multiply, epilogue)
+    return MainLoop(f"{name}_{t.m}x{t.n}", *parts, schedule=schedule, approx_math=True).run()
+
+
+def aligned(x: jax.Array, *multiples: int) -> jax.Array:
+    """`x` with zeros to make its last axes multiples of these."""
+    spare = [-size % multiple for size, multiple in zip(x.shape[-len(multiples) :], multiples, strict=True)]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - len(spare)) + [(0, s) for s in spare]) if any(spare) else x
+
+
+def all_tiles(edges: jax.Array, rows: int, height: int) -> RowTiles:
+    """With tiles also for the rows before and after the groups, as groups −1 and one past the last."""
+    tiles = groups.row_tiles(jnp.pad(edges, 1, constant_values=(0, rows)), rows, height)
+    return tiles._replace(group=tiles.group - 1)
+
+
+def matmul(
+    x: jax.Array,
+    w: jax.Array,
+    edges: jax.Array,
+    *,
+    transposed: bool,
+    dtype: DTypeLike,
+    tiling: Tiling | None = None,
+) -> jax.Array:
+    """`x[edges[i]:edges[i + 1]] @ w[i]`, or `@ w[i].T`, and zeros elsewhere. No axis is empty."""
+    columns, x, w = w.shape[2 - transposed], aligned(x, ALIGNED), aligned(w, ALIGNED, ALIGNED)
+    problem = Problem(1, len(x), w.shape[2 - transposed], pl.cdiv(x.shape[1], STEP))
+    t = tiling or grouped_planning.over_rows(
+        problem, len(w), Costs(out_bytes=jnp.dtype(dtype).itemsize), len(x)
+    )
+    schedule = OverRows(all_tiles(edges, len(x), t.m * t.cluster[0]), len(w), problem, t)
+    a, b = RowsLoader("m", True, x.dtype, 1, [x]), TmaLoader("n", transposed, w.dtype, 1, [w])
+    return run("grouped", schedule, a, b, RowsStore(dtype, t))[:, :columns]
+
+
+def sums(
+    a: jax.Array, b: jax.Array, edges: jax.Array, *, dtype: DTypeLike, tiling: Tiling | None = None
+) -> jax.Array:
+    """`a[rows].T @ b[rows]` for the rows `edges[i]:edges[i + 1]` of each group. No axis is empty."""
+    (rows, m), n, count = a.shape, b.shape[1], len(edges) - 1
+    problem = Problem(count, m, n + -n % ALIGNED, pl.cdiv(rows, count * STEP))
+    t = tiling or grouped_planning.over_sums(problem, Costs(out_bytes=jnp.dtype(dtype).itemsize))
+
+    def loader(side: Side, x: jax.Array) -> PanelLoader:
+        return _EndingLoader(side, False, x.dtype, 1, [aligned(x, ALIGNED)])
+
+    schedule = OverSums((edges[:-1], edges[1:]), rows, problem, t)
+    return run("grouped_sums", schedule, loader("m", a), loader("n", b), Store(dtype, t))[..., :n]

@@ -1,0 +1,47 @@
+"""The rule that picks a grouped product's tiling: the dense products' model, on groups of the mean size."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from jax.experimental import pallas as pl
+
+from pallas_kernels import target
+from pallas_kernels.gemm import gather, planning
+from pallas_kernels.gemm.planning import Costs
+from pallas_kernels.gemm.tiling import OUT_ROWS, Problem, Tiling
+
+
+def height(rows: int, groups: int) -> int:
+    """Of a tile. A second consumer is of no use to groups that one mostly covers."""
+    return OUT_ROWS if rows <= 48 * groups else 2 * OUT_ROWS
+
+
+def completed(problem: Problem, costs: Costs, shape: Tiling) -> Tiling:
+    t = planning.complete(problem, costs, shape, target.current().cores)
+    return dataclasses.replace(t, stages=t.stages - t.stages % t.producer_warps)
+
+
+def _cheapest(problem: Problem, costs: Costs, shapes: Iterable[Tiling]) -> Tiling:
+    tilings = (completed(problem, costs, shape) for shape in shapes)
+    fitting = (t for t in tilings if t.stages >= 2)
+    return min(fitting, key=lambda t: planning.cycles(problem, costs, t, target.current().cores))
+
+
+def over_rows(problem: Problem, groups: int, costs: Costs, rows: int, *, gathers: bool = False) -> Tiling:
+    """For groups that share `rows` rows. Neighbouring tiles may differ in group, so none pair up."""
+    m = height(rows, groups)
+    likely = problem._replace(m=m * max(pl.cdiv(rows + min(rows, groups) * m // 2, m), min(rows, groups)))
+    staff = dict(consumers=m // OUT_ROWS, producer_warps=gather.WARPS if gathers else 1)
+    widths = (n for n in (64, 128, 192, 256) if n % (costs.piece or n) == 0)
+    return _cheapest(likely, costs, (Tiling(m, n, **staff) for n in widths))
+
+
+def over_sums(problem: Problem, costs: Costs, cluster: tuple[int, int] = (2, 1)) -> Tiling:
+    """`problem` has the mean number of steps, and `cluster` is the pairing that the loaders allow."""
+    shapes = [
+        Tiling(64, 64, consumers=1),
+        Tiling(128, 128),
+        Tiling(128, 256),
+        Tiling(128, 256, cluster=cluster),
+    ]
+    return _cheapest(problem, costs, (dataclasses.replace(t, producer_warps=gather.WARPS) for t in shapes))

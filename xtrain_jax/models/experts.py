@@ -1,0 +1,32 @@
+"""The mixture of experts that takes the place of a layer's MLP."""
+
+import jax
+from jaxtyping import Array, Float
+
+from pallas_kernels.leaves import wide
+from xtrain_jax.models.config import ExpertConfig
+from xtrain_jax.models.params import Experts
+from xtrain_jax.models.router import load_balancing_loss, top_k_router
+from xtrain_jax.models.weights import Observed
+from xtrain_jax.ops.fused.layer import Stream
+from xtrain_jax.ops.matmul import matmul
+from xtrain_jax.ops.moe import moe
+from xtrain_jax.ops.norm import rms_norm
+
+
+@jax.named_scope("experts")
+def norm_experts(
+    config: ExpertConfig, stream: Stream, norm_weight: jax.Array, experts: Experts, *, eps: float
+) -> tuple[Stream, Float[Array, "*batch"]]:
+    """The stream plus the experts' mixture of its norm, and each sequence's load-balancing loss.
+
+    Taken within a sequence, that loss does not depend on how a batch is shared among devices.
+    """
+    x, router = rms_norm(stream.values, norm_weight, eps=eps, dtype=stream.values.dtype), experts.router
+    if isinstance(router, Observed):
+        router.record(x)
+        router = router.base
+    logits = matmul(x, router, preferred_element_type=wide(x.dtype))  # In 16 bits, many would tie.
+    routing = top_k_router(logits, config.top_k, scoring=config.scoring, normalize=config.normalize)
+    y = moe(x, routing.expert_ids, routing.expert_weights, experts.gate, experts.up, experts.down)
+    return Stream.of(stream.values + y), load_balancing_loss(routing)
