@@ -7,6 +7,7 @@ That is the shape `ldmatrix` moves, so one instruction gives each thread its sha
 without bank conflicts, whichever of k and n is summed over.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -50,11 +51,19 @@ def pack(integers: jax.Array, bits: int) -> jax.Array:
     return (planes << _shifts().reshape(1, 1, 1, 1, 4)).sum(-1, dtype=jnp.uint16)
 
 
+def planes(stored: Any) -> int:
+    return stored.shape[-2] // 4
+
+
 def unpack(stored: jax.Array) -> jax.Array:
     """The `int8[k, n]` that `pack` was given."""
-    bits = stored.shape[2]
-    nibbles = jnp.stack([stored >> shift & 15 for shift in _shifts()], axis=-1).astype(jnp.int16)
-    integers = sum((nibbles[:, :, at : at + 4] << at for at in range(0, bits, 4)), -(1 << bits - 1))
+    return unpack_planes(jnp.split(stored, planes(stored), axis=2))
+
+
+def unpack_planes(each: Sequence[jax.Array]) -> jax.Array:
+    """`unpack`, of the planes apart. They may be cut to fewer squares along n."""
+    nibbles = (jnp.stack([plane >> shift & 15 for shift in _shifts()], axis=-1) for plane in each)
+    integers = sum((x.astype(jnp.int16) << 4 * i for i, x in enumerate(nibbles)), -(16 ** len(each) // 2))
     integers = _split(_split(jnp.asarray(integers, jnp.int8), 4, 2, 2), 3, 4, 8, 8)
     return lax.collapse(lax.collapse(integers.transpose(np.argsort(_STORED_ORDER)), 4, 8), 0, 4)
 
@@ -71,33 +80,47 @@ def _load_matrices(address: ir.Value, *, transposed: bool) -> list[ir.Value]:
     return [llvm.extractvalue(i32, loaded, [i]) for i in range(4)]
 
 
-def _to_floats(words: list[ir.Value], nibble: int, dtype: DTypeLike) -> ir.Value:
-    """Two integers as packed floats, from one nibble of each half of each plane's word.
+def unit(dtype: DTypeLike) -> float:
+    """What the integer 1 is unpacked as: the smallest subnormal times the largest power of two."""
+    info = jnp.finfo(dtype)
+    return float(info.smallest_subnormal) * 2.0 ** (info.maxexp - 1)
 
-    A nibble ORed into the mantissa of a power of two, whose last place is worth 1 (or 16, for the high
-    plane), is that power plus its value. Subtracting the powers and the codes' offset is then exact.
+
+def to_floats(words: Sequence[ir.Value], dtype: DTypeLike) -> list[ir.Value]:
+    """From one 32-bit word of each plane, a pair of floats for each of the four nibbles, in `unit`s.
+
+    A byte with zeros above it is a float: that many of the smallest subnormal. So one multiply-add scales it
+    and takes off the codes' offset, exactly. Integer instructions run at half the rate, and are kept few.
     """
     i32, kind = ir.IntegerType.get_signless(32), "bf16x2" if dtype == jnp.bfloat16 else "f16x2"
+    pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
 
     def instruction(text: str, *operands: ir.Value) -> ir.Value:
         return llvm.inline_asm(i32, list(operands), text, "=r" + ",r" * len(operands))
 
-    def twice(value: int) -> ir.Value:
+    def twice(value: float) -> ir.Value:
         return mgpu.c(int(np.full(2, value, dtype).view(np.int32)[0]), i32)
 
-    powers = [16**plane << jnp.finfo(dtype).nmant for plane in range(len(words))]
-    total = twice(-sum(powers) - 16 ** len(words) // 2)
-    for word, power in reversed(list(zip(words, powers, strict=True))):
-        shifted = arith.shrui(word, mgpu.c(4 * nibble, i32))
-        term = instruction("lop3.b32 $0, $1, 0x000f000f, $2, 0xea;", shifted, twice(power))  # a & b | c
-        total = instruction(f"add.rn.{kind} $0, $1, $2;", term, total)
-    return total
+    def floats(code: ir.Value, worth: int = 1) -> ir.Value:
+        factor, offset = 2.0 ** (jnp.finfo(dtype).maxexp - 1) / worth, -(16 ** len(words)) // 2 * unit(dtype)
+        scaled = instruction(f"fma.rn.{kind} $0, $1, $2, $3;", code, twice(factor), twice(offset))
+        return mgpu.utils.bitcast(scaled, pair)
+
+    if len(words) == 1:
+        halves = words[0], arith.shrui(words[0], mgpu.c(8, i32))
+        return [
+            floats(arith.andi(h, mgpu.c(0xF000F * worth, i32)), worth) for h in halves for worth in (1, 16)
+        ]
+    (low, high), four = words, mgpu.c(4, i32)
+    nibbles = (low, arith.shli(high, four)), (arith.shrui(low, four), high)
+    whole = [instruction("lop3.b32 $0, $1, $2, 0x0f0f0f0f, 0xe4;", *both) for both in nibbles]  # c ? a : b
+    return [floats(instruction(f"prmt.b32 $0, $1, 0, {i};", w)) for i in (0x4240, 0x4341) for w in whole]
 
 
 def operand(block_smem: Ref, dtype: DTypeLike, *, transposed: bool) -> jax.Array:
-    """One block's integers as `[n, k]`, or if `transposed` as `[k, n]`: 16-bit floats in `Layout.WGMMA`."""
+    """One block's integers as `[n, k]`, or if `transposed` as `[k, n]`: `unit`s in `Layout.WGMMA`."""
     if target.current().interpreted:
-        integers = unpack(block_smem[...][None, None]).astype(dtype)
+        integers = unpack(block_smem[...][None, None]).astype(dtype) * unit(dtype)
         return integers if transposed else integers.T
     shape = (BLOCK, BLOCK)
 
@@ -115,15 +138,14 @@ def operand(block_smem: Ref, dtype: DTypeLike, *, transposed: bool) -> jax.Array
             field = arith.andi(arith.shrui(thread, mgpu.c(low, i32)), mgpu.c(mask, i32))
             address = arith.addi(address, arith.muli(field, mgpu.c(size, i32)))
 
-        starts = (mgpu.c(i * _PLANE_BYTES, i32) for i in range(block_smem.shape[0] // 4))
-        planes = [_load_matrices(arith.addi(address, start), transposed=transposed) for start in starts]
+        starts = (mgpu.c(i * _PLANE_BYTES, i32) for i in range(planes(block_smem)))
+        loaded = [_load_matrices(arith.addi(address, start), transposed=transposed) for start in starts]
         registers = np.empty(layout.registers_shape(shape), object)
-        pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
+        squares = [to_floats(words, dtype) for words in zip(*loaded, strict=True)]
         for register in np.ndindex(registers.shape):
             row, column = layout.tiling.untile_indices(register)
             k_half, n_half = (i // 8 % 2 for i in ((row, column) if transposed else (column, row)))
-            square = [plane[column // 16] for plane in planes]
-            registers[register] = mgpu.utils.bitcast(_to_floats(square, 2 * k_half + n_half, dtype), pair)
+            registers[register] = squares[column // 16][2 * k_half + n_half]
         return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 
     return read(block_smem)

@@ -114,12 +114,12 @@ def vector(gmem: Ref, start: jax.Array, size: int, axis: int) -> jax.Array:
     return plgpu.load(window, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
 
 
-def stage_panel(slots_smem: Ref, i: int, panel: jax.Array) -> Ref:
+def stage_panel(slots_smem: Ref, i: int, panel: jax.Array, *, transposed: bool = False) -> Ref:
     """Puts the panel number `i` of a run in one of a consumer's slots, ready for one copy out."""
     slots = slots_smem.shape[0]
     if i == 0 or i >= slots:  # The slot's last contents must have been read. This also aligns the warps.
         plgpu.wait_smem_to_gmem(slots - 1 if i else 0, wait_read_only=True)
-    panels.write(slots_smem.at[i % slots], panel)
+    (panels.write_transposed if transposed else panels.write)(slots_smem.at[i % slots], panel)
     plgpu.commit_smem()  # TMA, or another warp, reads it next.
     return slots_smem.at[i % slots]
 
@@ -133,13 +133,14 @@ def store_panel(
     panel: jax.Array,
     *,
     add: bool = False,
+    transposed: bool = False,
 ) -> None:
     """Stores a tile's panel number `i` as block `at` of a matrix, or with `add`, adds it to that block."""
     if add and target.current().interpreted:  # The interpreter's copies cannot add.
         layout = plgpu.Layout.WGMMA
         total = blocks.load(out_gmem.at[matrix], at, panel.shape, layout) + panel
         return blocks.store(out_gmem.at[matrix], at, total, layout)
-    panel_smem, (rows, width) = stage_panel(slots_smem, i, panel), panel.shape
+    panel_smem, (rows, width) = stage_panel(slots_smem, i, panel, transposed=transposed), panel.shape
     if tma_takes(out_gmem):
         window = out_gmem.at[matrix, pl.ds(at[0] * rows, rows), pl.ds(at[1] * width, width)]
         return plgpu.copy_smem_to_gmem(panel_smem, window, reduction_op="add" if add else None)

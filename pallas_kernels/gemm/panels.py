@@ -27,6 +27,10 @@ _FIRST = {
 _ADDRESS = """{{ .reg .b32 t, row, at, x; mov.u32 t, %tid.x; {}
 and.b32 x, row, 7; shl.b32 x, x, 4; xor.b32 at, at, x;
 bfe.u32 x, t, 5, 2; mad.lo.u32 row, x, 16, row; mad.lo.u32 $0, row, 128, at; }}"""
+# Transposed, a warp has two chunks of every row, and each eight lanes name eight rows of one of them.
+_TRANSPOSED_ADDRESS = """{ .reg .b32 t, row, at, x; mov.u32 t, %tid.x; and.b32 row, t, 7;
+bfe.u32 at, t, 3, 1; bfe.u32 x, t, 5, 2; mad.lo.u32 at, x, 2, at; xor.b32 at, at, row; shl.b32 at, at, 4;
+bfe.u32 x, t, 4, 1; mad.lo.u32 row, x, 8, row; mad.lo.u32 $0, row, 128, at; }"""
 
 
 def _accesses(panel: ir.Value, registers: np.ndarray, itemsize: int) -> Iterator[tuple[ir.Value, int, Any]]:
@@ -61,6 +65,25 @@ def write(panel_smem: Ref, value: jax.Array) -> None:
                 ptx.statement(instruction, "r,r,r,r,r", address, *words)
             else:
                 ptx.statement(f"st.shared.b64 [$0+{offset}], $1;", "r,l", address, *words)
+
+    store(panel_smem, value)
+
+
+def write_transposed(panel_smem: Ref, value: jax.Array) -> None:
+    """`panel_smem[...] = value.T`, for one panel of 64 by 64 in 16 bits."""
+    if target.current().interpreted:
+        panel_smem[...] = value.T
+        return
+
+    @inline(arg_types=(plgpu.RefType(SWIZZLED), plgpu.Layout.WGMMA))
+    def store(_: Any, panel: ir.Value, array: mgpu.FragmentedArray) -> None:
+        i32 = ir.IntegerType.get_signless(32)
+        own = llvm.inline_asm(i32, [], _TRANSPOSED_ADDRESS, "=r")
+        address = arith.addi(llvm.ptrtoint(i32, mgpu.utils.memref_ptr(panel)), own)
+        for i, group in enumerate(array.registers.reshape(4, 4)):
+            instruction = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0+{16 * i * PANEL_BYTES}], "
+            words = [llvm.bitcast(i32, register) for register in group]
+            ptx.statement(instruction + "{$1, $2, $3, $4};", "r,r,r,r,r", address, *words)
 
     store(panel_smem, value)
 

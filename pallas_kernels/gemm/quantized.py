@@ -23,8 +23,8 @@ from pallas_kernels.gemm import codes, parts, quantized_planning, tensor_core
 from pallas_kernels.gemm.codes import BLOCK
 from pallas_kernels.gemm.dense import Accuracy
 from pallas_kernels.gemm.mainloop import MainLoop
-from pallas_kernels.gemm.schedule import Work
 from pallas_kernels.gemm.quantized_planning import Plan, Shape
+from pallas_kernels.gemm.schedule import Work
 from pallas_kernels.gemm.tensor_core import Tile
 from pallas_kernels.gemm.tiling import Tiling
 from pallas_kernels.gemm.transposed_store import TransposedStore

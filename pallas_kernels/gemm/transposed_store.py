@@ -157,10 +157,9 @@ class TransposedStore(Epilogue):
             return
         count = self.plan.rows // OUT_ROWS
         for i in range(count):
-            panel = _transposed(total[:, i * OUT_ROWS : (i + 1) * OUT_ROWS]).astype(self.dtype)
-            epilogue.store_panel(
-                out_gmem, smem.panels.at[team], matrix, (work.n * count + i, column), i, panel
-            )
+            panel = total[:, i * OUT_ROWS : (i + 1) * OUT_ROWS].astype(self.dtype)
+            at = (work.n * count + i, column)
+            epilogue.store_panel(out_gmem, smem.panels.at[team], matrix, at, i, panel, transposed=True)
 
     def total(self, out: jax.Array) -> jax.Array:
         return sum(out[1:], out[0]).astype(self.dtype)
