@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Integer
 
 from xtrain_jax.models.config import ModelConfig, checked_ids
-from xtrain_jax.models.experts import norm_experts
+from xtrain_jax.models.experts import balancing_pull, norm_experts
 from xtrain_jax.models.params import Layer, Params, check_params
 from xtrain_jax.models.weights import is_weight
 from xtrain_jax.ops.attention import attention
@@ -23,7 +23,7 @@ from xtrain_jax.ops.fused.layer import Stream
 from xtrain_jax.ops.fused.linear import linear
 from xtrain_jax.ops.fused.mlp import norm_mlp
 from xtrain_jax.ops.fused.qkv import norm_qkv
-from xtrain_jax.ops.linear_cross_entropy import Reduction, cross_entropy
+from xtrain_jax.ops.linear_cross_entropy import Reduction, linear_cross_entropy
 from xtrain_jax.ops.matmul import matmul
 from xtrain_jax.ops.norm import rms_norm
 from xtrain_jax.ops.routing import implementation
@@ -178,6 +178,26 @@ def forward(
     return _forward(config, params, tokens, segment_ids)
 
 
+@functools.partial(jax.jit, static_argnums=0, static_argnames=("reduction", "recompute", "balanced"))
+def _loss(
+    config: ModelConfig,
+    params: Params,
+    tokens: Array,
+    labels: Array,
+    segment_ids: Array | None,
+    *,
+    reduction: Reduction,
+    recompute: bool,
+    balanced: bool,
+) -> Array:
+    x, _, imbalances = _layers(config, params, tokens, _documents(config, tokens, segment_ids), recompute)
+    head = params.embedding if params.head is None else params.head
+    total = linear_cross_entropy(x, head, labels, transpose_table=is_weight(head), reduction=reduction)
+    if balanced and config.experts and imbalances:
+        total += balancing_pull(config.experts, imbalances, labels, reduction)
+    return total
+
+
 def loss(
     config: ModelConfig,
     params: Params,
@@ -186,9 +206,14 @@ def loss(
     *,
     segment_ids: Integer[Array, "*batch seq"] | None = None,
     reduction: Reduction = "mean",
+    recompute: bool = False,
+    balanced: bool = False,
 ) -> Float[Array, "..."]:
-    """The cross-entropy of `labels`, each the token after its place in `tokens`, or −100 to skip it."""
-    logits = forward(config, params, tokens, segment_ids=segment_ids)
-    # `linear_cross_entropy` in its two parts, so that the product keeps the caller's setting.
-    with implementation("auto"):  # This part has no kernel yet either.
-        return cross_entropy(logits, labels, reduction=reduction)
+    """The cross-entropy of `labels`, each the token after its place in `tokens`, or −100 to skip it.
+
+    With `balanced`, the gradient is that of this plus the experts' load-balancing loss. The value stays.
+    """
+    if not isinstance(tokens, jax.Array):
+        tokens = jnp.asarray(checked_ids("tokens", tokens, config.vocab_size))
+    options: dict[str, Any] = dict(reduction=reduction, recompute=recompute, balanced=balanced)
+    return _loss(config, params, tokens, labels, segment_ids, **options)

@@ -1,0 +1,73 @@
+"""`xt.linear_cross_entropy` against XLA's product and optax's loss, on the heads of three models."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import xtrain_jax as xt
+from benchmarks.case import Case, Target, normal, speedup
+
+# Tokens a step, width and vocabulary.
+HEADS = {
+    "qwen3-0.6b": (16384, 1024, 151936),
+    "smol-135m": (32768, 576, 49152),
+    "llama-1b": (16384, 2048, 128256),
+}
+
+
+def inputs(tokens, d, vocab, transposed=False):
+    table = normal(1, (d, vocab) if transposed else (vocab, d), scale=0.02)
+    return normal(0, (tokens, d)), table, jax.random.randint(jax.random.key(2), (tokens,), 0, vocab)
+
+
+def plain(x, table, labels, *, transpose_table):
+    logits = (x @ (table if transpose_table else table.T)).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+def case(model, *, transposed=False, gradients=True):
+    tokens, d, vocab = HEADS[model]
+
+    def contestant(loss):
+        loss = functools.partial(loss, transpose_table=transposed)
+        return jax.value_and_grad(loss, (0, 1)) if gradients else loss
+
+    return Case(
+        f"{model} {tokens}×{d}×{vocab}"
+        + ", table [d, vocab]" * transposed
+        + ", no gradients" * (not gradients),
+        functools.partial(inputs, tokens, d, vocab, transposed),
+        {"ours": contestant(xt.linear_cross_entropy), "XLA": contestant(plain)},
+        tolerance=6e-3,  # two roundings to bfloat16 on each side
+        flops=(6 if gradients else 2) * tokens * d * vocab,
+        group="Linear + cross-entropy in bfloat16, with both gradients",
+    )
+
+
+def cases():
+    yield case("qwen3-0.6b")
+    yield case("qwen3-0.6b", transposed=True)
+    yield case("qwen3-0.6b", gradients=False)
+    yield case("smol-135m")
+    yield case("llama-1b")
+
+
+def worse_layout(figure):
+    def of(rows, _):
+        return min(
+            figure(row) for row in rows if "qwen3" in row["name"] and "no gradients" not in row["name"]
+        )
+
+    return of
+
+
+TARGETS = [
+    Target("The loss at 16384×1024×151936 over XLA, in the worse layout", 1.3, worse_layout(speedup)),
+    Target(
+        "XLA's temporary memory for that loss over ours",
+        8,
+        worse_layout(lambda row: row["temp_bytes"]["XLA"] / row["temp_bytes"]["ours"]),
+    ),
+]

@@ -1,0 +1,157 @@
+"""A bfloat16 head's scores and gradients for one chunk of tokens, in three products and no other pass.
+
+The logits' gradient is a row's `exp(logit − shift)` times one factor, everywhere but at its label. So the
+first product stores those powers, in bfloat16, which has float32's range. The label's entry is then patched,
+and the factor is applied to the rows of `dx`, and to those of `x` on their way into the table's gradient.
+
+The shift must be known before the logits are, and is the label's own logit. If another lies so far above
+it that the powers might overflow, the first product runs again. The device decides that, not the host.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.gemm import dense, planning
+from pallas_kernels.gemm.dense import Operand
+from pallas_kernels.gemm.epilogue import Store
+from pallas_kernels.gemm.tiling import Problem
+from pallas_kernels.loss.powers import LEAST, Powers, Tiles, main_loop
+
+type Scores = tuple[jax.Array, ...]
+type Slopes = Callable[[jax.Array, jax.Array], Scores]  # from the odds and `picked` to their cotangents
+
+CHUNK_BYTES = 1.25e9
+HEADROOM = 40  # nats by which a logit may exceed its shift
+LEAST_FACTOR = 2.0**-40  # the other classes' share of a row's gradient, which keeps its label's entry finite
+
+
+class Head(Protocol):
+    """A table, and what is done with it to each chunk `x[rows, d]`. The scores are `(odds, picked)`."""
+
+    def chunk_tokens(self, tokens: int) -> int:
+        """How many of `tokens` a chunk should have at most."""
+        ...
+
+    def scores(self, x: jax.Array, labels: jax.Array) -> Scores: ...
+
+    def start(self) -> Any:
+        """The running total of the table's gradient, before any chunk."""
+
+    def gradients(
+        self, x: jax.Array, labels: jax.Array, slopes: Slopes, total: Any, *, wants_x: bool, odds: Any
+    ) -> tuple[Scores, jax.Array | None, Any]:
+        """The scores, `dx`, and `total` with this chunk added, unless it is None. `odds` may be None too."""
+        ...
+
+    def finish(self, total: Any) -> jax.Array:
+        """The table's gradient."""
+        ...
+
+
+def _aligned(matrix: jax.Array) -> jax.Array:
+    """With rows that TMA takes."""
+    return jnp.pad(matrix, [(0, 0), (0, matrix.shape[1] % 8 and -matrix.shape[1] % 64)])
+
+
+def _balanced(d_odds: jax.Array, d_label: jax.Array, sums: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each row's factor, and the entry that gives `d_label` when multiplied by it.
+
+    The label's term is most of a gradient, so the factor is nudged to make up for that entry's rounding.
+    """
+    factors = d_odds / jnp.maximum(sums, jnp.finfo(jnp.float32).tiny)
+    least = abs(d_label) * LEAST_FACTOR / jnp.maximum(sums, 1)
+    factors = jnp.where(abs(factors) < least, least, factors)
+    entries = lax.reduce_precision(jnp.where(factors == 0, 0, d_label / factors), 8, 7)
+    return jnp.where(entries == 0, factors, d_label / entries), entries.astype(jnp.bfloat16)
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedHead(Head):
+    """`table` is `[vocab, d]`, or if `transposed` `[d, vocab]`, and aligned."""
+
+    table: jax.Array
+    transposed: bool
+    vocab: int
+    d: int
+
+    @classmethod
+    def of(cls, table: jax.Array, transposed: bool) -> "FusedHead":
+        return cls(_aligned(table), transposed, *table.shape[:: -1 if transposed else 1])
+
+    def chunk_tokens(self, tokens: int) -> int:
+        """Each chunk makes a pass over the table's gradient, which its products hide from 2048 tokens up."""
+        fitting = int(CHUNK_BYTES / 2 / self.vocab) // 128 * 128
+        return max(min(fitting, max(-(-tokens // 4), 2048, 2**24 // self.vocab)), 1024)
+
+    def _powers(self, x: jax.Array) -> Powers:
+        return Powers(len(x), self.d, self.vocab, k_minor=not self.transposed)
+
+    def _picked(self, x: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The labels' logits, and which labels are in the table."""
+        held = (labels >= 0) & (labels < self.vocab)
+        rows = jnp.take(self.table, labels, axis=int(self.transposed), mode="clip")
+        rows = (rows.T if self.transposed else rows)[:, : self.d]
+        return jnp.where(held, (x.astype(jnp.float32) * rows.astype(jnp.float32)).sum(1), 0), held
+
+    def scores(self, x: jax.Array, labels: jax.Array) -> Scores:
+        kernel, (picked, _) = self._powers(x), self._picked(x, labels)
+        tiles = kernel.fill(
+            kernel.blank(with_powers=False), _aligned(x), self.table, labels, None, jnp.bool(1)
+        )
+        sums, peaks = tiles.sums[:, : len(x)], tiles.peaks[:, : len(x)]
+        peak = peaks.max(0)
+        return jnp.log((sums * jnp.exp(peaks - peak[None])).sum(0)) + (peak - picked), picked
+
+    def gradients(
+        self, x: jax.Array, labels: jax.Array, slopes: Slopes, total: Any, *, wants_x: bool, odds: Any
+    ) -> tuple[Scores, jax.Array | None, Any]:
+        kernel, (picked, held), x = self._powers(x), self._picked(x, labels), _aligned(x)
+
+        def attempt(_: Any, carry: tuple[Tiles, jax.Array, jax.Array]) -> tuple[Tiles, jax.Array, jax.Array]:
+            tiles, shifts, needed = carry
+            tiles = kernel.fill(tiles, x, self.table, labels, shifts, needed)
+            peak = tiles.peaks[:, : len(x)].max(0)
+            low = peak - shifts > HEADROOM
+            return tiles, jnp.where(low, peak, shifts), low.any()
+
+        blank, yes = kernel.blank(with_powers=True), jnp.bool(True)
+        if odds is None:  # A loop, so that the kernel is compiled once.
+            tiles, shifts, _ = lax.fori_loop(0, 2, attempt, (blank, picked, yes))
+        else:
+            shifts = jnp.maximum(picked + odds, LEAST)
+            tiles = kernel.fill(blank, x, self.table, labels, shifts, yes)
+
+        sums = tiles.sums[:, : len(x)].sum(0)
+        scores = jnp.log(sums) + (shifts - picked), picked
+        d_odds, d_picked = slopes(*scores)
+        factors, entries = _balanced(d_odds, jnp.where(held, d_picked - d_odds, 0), sums)
+        places = tiles.powers.at[0, jnp.arange(len(x)), labels]
+        powers = places.set(entries, mode="drop", wrap_negative_indices=False, unique_indices=True)
+
+        dx = None
+        if wants_x:
+            dx = dense.matmul(Operand(powers, True), Operand(self.table[None], self.transposed), jnp.float32)
+            dx = dx[0, :, : self.d] * factors[:, None]
+        if total is not None:
+            scaled = (x.astype(jnp.float32) * factors[:, None]).astype(jnp.bfloat16)
+            operands = Operand(powers, False), Operand(scaled[None], False)
+            total = self.add(total, *operands[:: -1 if self.transposed else 1])
+        return scores, dx, total
+
+    def start(self) -> jax.Array:
+        return jnp.zeros((1, *self.table.shape), jnp.float32)
+
+    def add(self, total, a, b):
+        problem = Problem(*total.shape, -(-a.array.shape[1] // 64))
+        tiling = next(t for t in planning.ranked(problem, planning.Costs(out_bytes=4), 132) if t.splits == 1)
+        ref = jax.new_ref(total)
+        main_loop("loss_table", a, b, problem, tiling, Store(jnp.float32, tiling, into=ref))
+        return jax.freeze(ref)
+
+    def finish(self, total: jax.Array) -> jax.Array:
+        return total[0, :, : self.vocab if self.transposed else self.d]
