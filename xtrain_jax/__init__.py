@@ -14,6 +14,7 @@ from xtrain_jax.models.router import top_k_router as top_k_router
 from xtrain_jax.models.tokenizer import load_tokenizer as load_tokenizer
 from xtrain_jax.models.transformer import forward as forward
 from xtrain_jax.ops.attention import attention as attention
+from xtrain_jax.ops.decode_attention import decode_attention as decode_attention
 from xtrain_jax.ops.explain import explain as explain
 from xtrain_jax.ops.fused.layer import Stream as Stream
 from xtrain_jax.ops.fused.linear import linear as linear

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Integer
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.params import Params
 from xtrain_jax.models.transformer import causal_attention, head_logits, run_layers
+from xtrain_jax.ops.decode_attention import decode_attention
 
 # Heads come before slots, as attention's products want them. XLA would otherwise transpose the whole cache.
 type KeysValues = tuple[Float[Array, "batch kv_heads slots dim"], Float[Array, "batch kv_heads slots dim"]]
@@ -45,15 +46,10 @@ class _NextToken:
         return self.lengths[:, None]
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Self]:
-        slots = jnp.arange(len(q))[:, None], jnp.arange(k.shape[2])[None], self.lengths[:, None]
-        keys, values = (
-            old.at[slots].set(new[:, 0], indices_are_sorted=True, unique_indices=True)
-            for old, new in zip(self.kept, (k, v), strict=True)
+        mixed, *kept = decode_attention(
+            q[:, 0], k[:, 0], v[:, 0], *self.kept, self.lengths, window=self.window
         )
-        mixed = causal_attention(
-            q, keys.swapaxes(1, 2), values.swapaxes(1, 2), kv_lengths=self.lengths + 1, window=self.window
-        )
-        return mixed, dataclasses.replace(self, kept=(keys, values))
+        return mixed[:, None], dataclasses.replace(self, kept=tuple(kept))
 
 
 def prefill(

@@ -66,6 +66,14 @@ def check_matrix(op: str, name: str, w: Any, x: jax.Array) -> None:
         raise ValueError(f"{op}: x must be [..., d] and {name} [d, outputs]; got {x.shape} and {w.shape}.")
 
 
+def takes_kernel(op: RowOp, args: Sequence[jax.Array]) -> bool:
+    """Whether `apply` would run the kernel. It does not raise, as the single ops may have theirs."""
+    request, avals = routing.current_request(), [*map(jax.typeof, args)]
+    if request.target is None or op.obstacle(request.target, *avals):
+        return False
+    return routing.choose(op, request, avals).name != "xla"
+
+
 @dataclasses.dataclass(frozen=True)
 class Layer(RowOp):
     """Takes the arguments in `names`, the first of which is "x". Its kernels see the tokens as one axis."""
@@ -95,10 +103,8 @@ class Layer(RowOp):
         given = {name: x for name, x in args.items() if x is not None}
         if all(isinstance(x, jax.Array) for x in given.values()):
             op = dataclasses.replace(self, names=tuple(given))
-            request, avals = routing.current_request(), [*map(jax.typeof, given.values())]
-            if request.target and not op.obstacle(request.target, *avals):
-                if routing.choose(op, request, avals).name != "xla":
-                    return apply(op, *given.values())
+            if takes_kernel(op, [*given.values()]):
+                return apply(op, *given.values())
         return self.composed(**given)
 
     def named(self, args: Sequence[Any]) -> Named:
@@ -107,14 +113,14 @@ class Layer(RowOp):
     def flat(self, args: Arrays) -> Named:
         """The arguments by name, with the tokens as one axis."""
         rank = args[0].ndim - 1
-        return {n: _merged(x, rank) if n in self.by_token else x for n, x in self.named(args).items()}
+        return {n: merged(x, rank) if n in self.by_token else x for n, x in self.named(args).items()}
 
     def plain(self, *args: jax.Array) -> Arrays:
         with routing.implementation("xla"):
             return self.composed(**self.named(args))
 
     def kernel(self, *args: jax.Array) -> Arrays:
-        return _unmerged(self.forward(self.flat(args), keep=False)[0], args[0])
+        return unmerged(self.forward(self.flat(args), keep=False)[0], args[0])
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
         args = self.named(avals)
@@ -140,7 +146,7 @@ class Layer(RowOp):
         return [name not in self.by_token for name in self.names]
 
     def signature(self, *avals: ShapedArray) -> Signature:
-        return _signature(self, avals, self.shared(len(avals)))
+        return token_signature(self, avals, self.shared(len(avals)))
 
     def keeping(self, moving: Sequence[bool]) -> "Keeping":
         return Keeping(self)
@@ -153,15 +159,15 @@ class Layer(RowOp):
         return [next(gradients) if w else None for w in wanted]
 
 
-def _merged(x: jax.Array, rank: int) -> jax.Array:
+def merged(x: jax.Array, rank: int) -> jax.Array:
     return x.reshape(-1, *x.shape[rank:])
 
 
-def _unmerged(arrays: Sequence[jax.Array], like: jax.Array) -> Arrays:
+def unmerged(arrays: Sequence[jax.Array], like: jax.Array) -> Arrays:
     return tuple(y.reshape(*like.shape[:-1], *y.shape[1:]) for y in arrays)
 
 
-def _signature(op: RowOp, avals: Sequence[ShapedArray], shared: Sequence[bool]) -> Signature:
+def token_signature(op: RowOp, avals: Sequence[ShapedArray], shared: Sequence[bool]) -> Signature:
     """Only the tokens may be split, and every output has them."""
     tokens = range(avals[0].ndim - 1)
 
@@ -204,10 +210,10 @@ class Keeping(_Part):
 
     def kernel(self, *args: jax.Array) -> Arrays:
         outputs, kept = self.layer.forward(self.layer.flat(args), keep=True)
-        return _unmerged((*outputs, *kept), args[0])
+        return unmerged((*outputs, *kept), args[0])
 
     def signature(self, *avals: ShapedArray) -> Signature:
-        return _signature(self, avals, self.shared(len(avals)))
+        return token_signature(self, avals, self.shared(len(avals)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -228,7 +234,7 @@ class Gradients(_Part):
 
     def kernel(self, *args: jax.Array) -> Arrays:
         n, count = len(self.wanted), self.count
-        rest = tuple(_merged(x, args[0].ndim - 1) for x in args[n:])
+        rest = tuple(merged(x, args[0].ndim - 1) for x in args[n:])
         found: Mapping[str, jax.Array] = self.layer.gradients(
             self.layer.flat(args[:n]), rest[count : 2 * count], rest[2 * count :], rest[:count]
         )
@@ -236,7 +242,7 @@ class Gradients(_Part):
         return tuple(found[name].reshape(x.shape).astype(x.dtype) for name, x in wanted)
 
     def signature(self, *avals: ShapedArray) -> Signature:
-        inputs, _ = _signature(self, avals, self.shared(len(avals)))
+        inputs, _ = token_signature(self, avals, self.shared(len(avals)))
         return Signature(inputs, [*itertools.compress(inputs, self.wanted)])
 
     def fold(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.gemm import dense
 from pallas_kernels.layers import residual as kernels
 from xtrain_jax.ops.fused.layer import Layer, Named, Stream, check_matrix, check_shapes, in_form_of, values_of
+from xtrain_jax.ops.fused.thin import ThinLinear
 from xtrain_jax.ops.op import Arrays
 from xtrain_jax.ops.weights import Weight, project
 
@@ -72,5 +73,5 @@ def linear(
     check_shapes("linear", f"x @ w is {shape}", bias=(bias, shape[-1:]), residual=(added, shape))
     if bias is None and residual is None:
         return project(x, w)
-    y, mean_square = Linear()(x=x, w=w, bias=bias, residual=added)
+    y, mean_square = ThinLinear.or_else(Linear(), x=x, w=w, bias=bias, residual=added)
     return in_form_of(y if residual is None else residual, y, mean_square)

@@ -15,6 +15,7 @@ from pallas_kernels.target import Target
 from xtrain_jax.ops.fused.layer import Layer, Named, Stream, check_matrix, check_shapes, in_form_of, values_of
 from xtrain_jax.ops.fused.linear import Linear, weight_gradients
 from xtrain_jax.ops.norm import rms_norm
+from xtrain_jax.ops.fused.thin import ThinMlp
 from xtrain_jax.ops.op import Arrays
 from xtrain_jax.ops.rowwise import constant
 from xtrain_jax.ops.silu_mul import silu_mul
@@ -74,7 +75,8 @@ def _norm_mlp(stream: Any, *, eps: float, **weights: Any) -> Any:
     shapes = dict(norm_weight=width, down=(doubled // 2, *width), gate_up_bias=(doubled,), down_bias=width)
     reason = f"x is {x.shape} and gate_up {gate_up.shape}"
     check_shapes("norm_mlp", reason, **{name: (weights[name], shape) for name, shape in shapes.items()})
-    return in_form_of(stream, *NormMlp(eps)(x=x, mean_square=Stream.of(stream).mean_square, **weights))
+    outputs = ThinMlp.or_else(NormMlp(eps), x=x, mean_square=Stream.of(stream).mean_square, **weights)
+    return in_form_of(stream, *outputs)
 
 
 def norm_mlp[S: (Array, Stream)](

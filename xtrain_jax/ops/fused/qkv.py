@@ -20,6 +20,7 @@ from pallas_kernels.target import Target
 from xtrain_jax.ops import rope as ropes
 from xtrain_jax.ops.fused.layer import Layer, Named, Stream, check_matrix, check_shapes, in_form_of, values_of
 from xtrain_jax.ops.norm import rms_norm
+from xtrain_jax.ops.fused.thin import ThinQkv
 from xtrain_jax.ops.op import Arrays
 from xtrain_jax.ops.rowwise import constant
 from xtrain_jax.ops.weights import Weight, project
@@ -115,8 +116,12 @@ def _norm_qkv(
     ropes.check_shapes("norm_qkv", x[..., None, :], positions, None)
 
     stream, given = Stream.of(stream), stream
-    q, k, v, x = NormQkv(heads, kv_heads, eps, tuple(spectrum.tolist()))(
-        x=x, mean_square=stream.mean_square, positions=jnp.broadcast_to(positions, x.shape[:-1]), **weights
+    q, k, v, x = ThinQkv.or_else(
+        NormQkv(heads, kv_heads, eps, tuple(spectrum.tolist())),
+        x=x,
+        mean_square=stream.mean_square,
+        positions=jnp.broadcast_to(positions, x.shape[:-1]),
+        **weights,
     )
     return (q, k, v), in_form_of(given, x, stream.mean_square)
 

@@ -1,0 +1,236 @@
+"""Attention of one new token a row over a cache, to which it adds that token's key and value in place.
+
+It is bound by the cache's bytes, or for a short cache by one trip to memory. A cluster of blocks takes one
+row's key head, and deals its slots out to all their warps, which load them straight into registers and
+keep a running softmax each. The warps' results are merged in shared memory, and the blocks' in the first
+block's, always in the same order.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import blocks, ptx, target
+from pallas_kernels.attention import decode_warps as warps
+from pallas_kernels.attention.decode_warps import HEADS, OUTPUTS, ROWS, SCORES, WARPS
+from pallas_kernels.blocks import Layout, Ref
+from pallas_kernels.gemm import warp_core
+from pallas_kernels.inbox import Inbox
+
+LARGEST_HEAD = 256
+_MERGED = blocks.row_layout(16, 2)  # of `[HEADS, dim]`
+_NOTHING = -1e30  # The peak of no scores. It is finite, so that differences of peaks are too.
+_LARGEST_CLUSTER = 8
+
+
+class Plan(NamedTuple):
+    """`splits` blocks of `warpgroups` share a key head, and each warp takes `slots` at a step."""
+
+    splits: int
+    warpgroups: int
+    slots: int
+
+    @property
+    def span(self) -> int:
+        """The slots that they all cover in a step."""
+        return self.splits * self.warpgroups * WARPS * self.slots
+
+
+class _Part(NamedTuple):
+    """Attention over some of the slots: its output, and the base-2 logarithm of its softmax's sum."""
+
+    output: jax.Array
+    log_sum: jax.Array
+
+
+def _spread(column: jax.Array, width: int, layout: Layout) -> jax.Array:
+    column = plgpu.layout_cast(column, layout.reduce(1))
+    return plgpu.layout_cast(lax.broadcast_in_dim(column, (len(column), width), (0,)), layout)
+
+
+def _merge(parts: Sequence[_Part]) -> _Part:
+    peak = functools.reduce(jnp.maximum, (part.log_sum for part in parts))
+    weights = [jnp.exp2(part.log_sum - peak) for part in parts]
+    total = functools.reduce(operator.add, weights)
+    output = functools.reduce(operator.add, (w * part.output for w, part in zip(weights, parts, strict=True)))
+    return _Part(output / total, peak + jnp.log2(total))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    plan: Plan
+    dim: int  # rounded up to a multiple of 64
+    scale: float  # in base 2
+    window: int | None
+
+    def _split(self) -> Any:
+        return lax.axis_index("split") if self.plan.splits > 1 else 0
+
+    def _scan(self, q_gmem: Ref, keys_gmem: Ref, values_gmem: Ref, length: jax.Array) -> _Part:
+        """Each warp's part, as `[ROWS, dim]` and `[ROWS]`."""
+        plan, capacity, dim = self.plan, keys_gmem.shape[0], self.dim
+        shape, values_layout = (WARPS * plan.slots, dim), warps.values_layout(plan.slots)
+        member = self._split() * plan.warpgroups + lax.axis_index("warpgroup")
+        first = 0 if self.window is None else jnp.maximum(length + 1 - self.window, 0)
+        queries = blocks.load(q_gmem, (lax.axis_index("heads"), 0), (HEADS, dim), warps.QUERIES)
+
+        def seen(slot: jax.Array) -> jax.Array:
+            return slot < length if self.window is None else (slot < length) & (slot >= first)
+
+        def attend(step: Any, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            block = step * plan.splits * plan.warpgroups + member
+            keys = blocks.load(keys_gmem, (block, 0), shape, warps.keys_layout(plan.slots))
+            values = blocks.load(values_gmem, (block, 0), shape, values_layout)
+            warp_core.hold_loads()
+            row, column = (
+                plgpu.broadcasted_iota(jnp.int32, (ROWS, plan.slots), axis, layout=SCORES) for axis in (0, 1)
+            )
+            slot = block * shape[0] + (row >> 3) * plan.slots + column
+            scores = jnp.where(seen(slot), warps.scores(queries, keys) * self.scale, -jnp.inf)
+            # A weight of 0 would not hide a NaN.
+            slot = block * shape[0] + plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=values_layout)
+            values = jnp.where(seen(slot), values, 0)
+
+            peak = jnp.maximum(scores.max(1), carry[0] if carry else _NOTHING)
+            weights = jnp.exp2(scores - _spread(peak, plan.slots, SCORES))
+            total, output = weights.sum(1), warps.mix(weights.astype(values.dtype), values)
+            if not carry:
+                return peak, total, output
+            fade = jnp.exp2(carry[0] - peak)
+            return peak, total + fade * carry[1], output + _spread(fade, dim, OUTPUTS) * carry[2]
+
+        if capacity <= plan.span:  # The loads then need not wait for `length` to arrive.
+            peak, total, output = attend(0, ())
+        else:
+            zeros = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), SCORES.reduce(1))
+            start = lax.div(jnp.int32(first), jnp.int32(plan.span))
+            left = length - member * shape[0]
+            stop = lax.div(left + plan.span - 1, jnp.int32(plan.span))
+            empty = zeros + _NOTHING, zeros, _spread(zeros, dim, OUTPUTS)
+            peak, total, output = lax.fori_loop(start, stop, attend, empty)
+        total = jnp.maximum(total, 1)  # The peak alone gives 1, so this changes only an empty sum.
+        return _Part(output * _spread(1 / total, dim, OUTPUTS), peak + jnp.log2(total))
+
+    def _gather_warps(self, part: _Part, smem: _Part, deposited: Ref) -> None:
+        rows = pl.ds(lax.axis_index("warpgroup") * ROWS, ROWS)
+        smem.output[rows, : self.dim] = part.output
+        smem.log_sum[rows] = part.log_sum
+        if target.current().interpreted:
+            plgpu.barrier_arrive(deposited)
+            return plgpu.barrier_wait(deposited)
+        blocks.inline()(lambda _: ptx.statement("bar.sync 0;"))()
+
+    def _warp_parts(self, smem: _Part) -> list[_Part]:
+        def part(rows: Any) -> _Part:
+            output = plgpu.load(smem.output.at[rows, : self.dim], layout=_MERGED, optimized=False)
+            log_sum = plgpu.load(smem.log_sum.at[rows], layout=_MERGED.reduce(1), optimized=False)
+            return _Part(output, _spread(log_sum, self.dim, _MERGED))
+
+        return [part(pl.ds(i * HEADS, HEADS)) for i in range(self.plan.warpgroups * WARPS)]
+
+    def body(
+        self, caches: Sequence[Ref], q_gmem: Ref, new: Sequence[Ref], lengths_gmem: Ref, *refs: Any
+    ) -> None:
+        out_gmem, warps_smem, deposited, inbox = refs
+        head, heads = (lax.axis_index("row"), lax.axis_index("kv_head")), lax.axis_index("heads")
+        caches, shape = [cache.at[head] for cache in caches], (HEADS, self.dim)
+        if inbox:
+            inbox.open()
+        HOOK()
+        length = jnp.clip(lengths_gmem[head[0]], 0, caches[0].shape[0] - 1)
+        q = blocks.load(q_gmem.at[head], (heads, 0), shape, _MERGED)
+        k, v = (blocks.load(ref.at[head], (0, 0), shape, _MERGED, broadcast=True) for ref in new)
+        self._gather_warps(self._scan(q_gmem.at[head], *caches, length), warps_smem, deposited)
+        if inbox:
+            inbox.meet()
+
+        def send() -> None:
+            for i, value in enumerate(_merge(self._warp_parts(warps_smem))):
+                inbox.send(value, _MERGED, slot=2 * (self._split() - 1) + i, block=0)
+
+        def finish() -> None:
+            score = (q.astype(jnp.float32) * k.astype(jnp.float32)).sum(1) * self.scale
+            own = _Part(v.astype(jnp.float32), _spread(score, self.dim, _MERGED))
+            merged = _merge([own, *self._warp_parts(warps_smem)])
+            if inbox:
+                merged = _merge([merged, *map(_Part._make, itertools.batched(inbox.receive(_MERGED), 2))])
+            blocks.store(out_gmem.at[head], (heads, 0), merged.output.astype(q.dtype), _MERGED)
+
+            @pl.when(heads == 0)
+            def _() -> None:
+                for cache, token in zip(caches, (k, v), strict=True):
+                    blocks.store(cache.at[pl.ds(length, 1)], (0, 0), token, _MERGED)
+
+        @pl.when(lax.axis_index("warpgroup") == 0)
+        def _() -> None:
+            return lax.cond(self._split() > 0, send, finish) if inbox else finish()
+
+    def scratch_types(self) -> list[Any]:
+        rows, others = self.plan.warpgroups * ROWS, self.plan.splits - 1
+        return [
+            # Four spare columns spread the warps' stores over the banks.
+            _Part(plgpu.SMEM((rows, self.dim + 4), jnp.float32), plgpu.SMEM((rows,), jnp.float32)),
+            plgpu.Barrier(num_arrivals=self.plan.warpgroups) if target.current().interpreted else None,
+            Inbox.scratch_type(2 * others, (HEADS, self.dim)) if others else None,
+        ]
+
+
+HOOK = lambda: None
+
+
+def choose(clusters: int, capacity: int, dim: int) -> Plan:
+    """As many blocks as fill the card, with as few warps as cover the cache in one step."""
+    device, slots = target.current(), 32 if dim == 64 else 16
+    wanted = pl.cdiv(capacity, WARPS * slots)
+    # The interpreter cannot write to another block's shared memory.
+    most = 1 if device.interpreted else min(max(device.cores // clusters, 1), _LARGEST_CLUSTER, wanted)
+    splits = 1 << most.bit_length() - 1
+    return Plan(splits, min(pl.cdiv(wanted, splits), 2), slots)
+
+
+def decode_attention(
+    q: jax.Array,
+    new: tuple[jax.Array, jax.Array],
+    caches: tuple[jax.Array, jax.Array],
+    lengths: jax.Array,
+    *,
+    scale: float,
+    window: int | None,
+    plan: Plan | None = None,
+) -> tuple[jax.Array, ...]:
+    """The output, the keys and the values.
+
+    Args:
+      q: `[batch, kv_heads, group, dim]`, of a 16-bit type, with `dim` up to `LARGEST_HEAD`.
+      new: the token's key and value, each `[batch, kv_heads, 1, dim]`.
+      caches: the keys and the values, each `[batch, kv_heads, capacity, dim]`.
+      lengths: int32, the slots that each row has filled.
+    """
+    batch, kv_heads, group, dim = q.shape
+    grid, dim = (batch, kv_heads, pl.cdiv(group, HEADS)), pl.cdiv(dim, 64) * 64
+    plan = plan or choose(math.prod(grid), caches[0].shape[2], dim)
+    kernel, refs = _Kernel(plan, dim, scale / math.log(2), window), [jax.new_ref(cache) for cache in caches]
+    output = target.launch(
+        functools.partial(kernel.body, refs),
+        name="decode_attention",
+        auto_barriers=False,
+        approx_math=True,
+        out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
+        scratch_types=kernel.scratch_types(),
+        grid=grid,
+        grid_names=("row", "kv_head", "heads"),
+        num_threads=plan.warpgroups,
+        thread_name="warpgroup",
+        **({"cluster": (plan.splits,), "cluster_names": ("split",)} if plan.splits > 1 else {}),
+    )(q, new, lengths)
+    return output, *map(jax.freeze, refs)

@@ -1,0 +1,105 @@
+"""`decode_attention` against float64 NumPy, one row and head at a time."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import xtrain_jax as xt
+
+TOLERANCE = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5}  # the weights' rounding, then the output's
+
+
+def inputs(lengths, heads, kv_heads, slots, dim, dtype="bfloat16"):
+    """Slots that hold no token hold NaN."""
+    rng, lengths = np.random.default_rng(0), np.array(lengths, np.int32)
+    q, k, v = (rng.standard_normal((len(lengths), count, dim)) for count in (heads, kv_heads, kv_heads))
+    filled = (np.arange(slots) < lengths[:, None])[:, None, :, None]
+    caches = np.where(filled, rng.standard_normal((2, len(lengths), kv_heads, slots, dim)), np.nan)
+    return *(x.astype(jnp.dtype(dtype)) for x in (3 * q, k, v, *caches)), lengths
+
+
+def textbook(*args, window=None):
+    q, k, v, keys, values = (x.astype(np.float64) for x in args[:5])
+    output = np.empty_like(q)
+    for row, length in enumerate(np.clip(args[5], 0, keys.shape[2] - 1)):
+        keys[row, :, length], values[row, :, length] = k[row], v[row]
+        seen = slice(max(length + 1 - window, 0) if window else 0, length + 1)
+        for head in range(q.shape[1]):
+            shared = head * k.shape[1] // q.shape[1]
+            odds = np.exp(keys[row, shared, seen] @ q[row, head] / np.sqrt(q.shape[2]))
+            output[row, head] = odds @ values[row, shared, seen] / odds.sum()
+    return output, keys, values
+
+
+def check(args, **options):
+    (got, *caches), (want, *wanted) = xt.decode_attention(*args, **options), textbook(*args, **options)
+    assert got.dtype == args[0].dtype
+    errors = np.linalg.norm(np.float64(got) - want, axis=-1) / np.linalg.norm(want, axis=-1)
+    assert errors.max() < TOLERANCE[got.dtype.name]
+    np.testing.assert_array_equal(np.float64(caches), wanted)
+
+
+@pytest.mark.must
+def test_each_row_attends_to_its_own_length_and_gains_its_token(route):
+    check(inputs([0, 37, 99], heads=3, kv_heads=1, slots=100, dim=64))
+
+
+def test_a_long_cache_is_taken_in_steps_of_which_a_window_skips_the_first(route):
+    check(inputs([299, 3], heads=2, kv_heads=1, slots=300, dim=72, dtype="float16"), window=150)
+
+
+def test_lengths_outside_the_cache_are_clipped_and_many_heads_may_share_one_key(route):
+    check(inputs([-2, 9], heads=9, kv_heads=1, slots=5, dim=3))
+
+
+def test_float32_keeps_its_precision():
+    check(inputs([4, 11], heads=4, kv_heads=2, slots=12, dim=8, dtype="float32"), window=6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("lengths", "heads", "kv_heads", "slots", "dim", "window"),
+    [
+        ([300], 32, 8, 512, 64, None),
+        ([255, 0], 9, 3, 256, 64, 17),
+        ([5000, 128, 129], 16, 8, 6144, 128, None),
+        ([4097], 14, 2, 4099, 64, 2000),
+        (range(0, 700, 20), 8, 8, 768, 64, None),
+        ([700], 20, 1, 1024, 256, None),
+    ],
+    ids=str,
+)
+def test_real_shapes_split_along_the_cache(kernel_route, lengths, heads, kv_heads, slots, dim, window):
+    args = inputs(lengths, heads, kv_heads, slots, dim)
+    check(args, window=window)
+    np.testing.assert_array_equal(*(xt.decode_attention(*args, window=window)[0] for _ in range(2)))
+
+
+@pytest.mark.gpu
+def test_a_donated_cache_is_updated_in_place(kernel_route):
+    args = inputs([7], heads=8, kv_heads=2, slots=4096, dim=64)
+    memory = jax.jit(xt.decode_attention, donate_argnums=(3, 4)).lower(*args).compile().memory_analysis()
+    assert memory.alias_size_in_bytes == 2 * args[3].nbytes
+    assert memory.temp_size_in_bytes < args[3].nbytes
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("slots", [512, 3000])
+def test_the_kernel_lowers_for_hopper(slots):
+    xt.testing.lower_for_hopper(xt.decode_attention, *inputs([1], heads=4, kv_heads=1, slots=slots, dim=64))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({3: np.zeros((1, 4, 2, 8))}, r"\[batch, kv_heads, slots, dim\].*keys \[1, 4, 2, 8\]"),
+        ({0: np.zeros((1, 3, 8))}, "must be a multiple of k's"),
+        ({3: np.zeros((1, 2, 0, 8)), 4: np.zeros((1, 2, 0, 8))}, "need a slot for the new token"),
+        ({5: np.zeros(1)}, "lengths must be integers"),
+    ],
+)
+def test_bad_input_is_refused(change, message):
+    args = dict(enumerate(inputs([1], heads=4, kv_heads=2, slots=4, dim=8, dtype="float32"))) | change
+    with pytest.raises((TypeError, ValueError), match=message):
+        xt.decode_attention(*args.values())

@@ -1,0 +1,132 @@
+"""The fused layers on a few tokens, with plain and quantised matrices, against float64 NumPy."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import xtrain_jax as xt
+
+TOLERANCE = 8e-3  # of each row's norm: three or four roundings to bfloat16
+gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
+
+
+class Inputs:
+    """Draws arguments, and remembers what each is in float64."""
+
+    def __init__(self, bits):
+        self.rng, self.bits, self.exact = np.random.default_rng(0), bits, {}
+
+    def array(self, name, *shape, scale=1.0, mean=0.0):
+        x = (mean + scale * self.rng.standard_normal(shape, np.float32)).astype(jnp.bfloat16)
+        self.exact[name] = np.float64(x)
+        return x
+
+    def matrix(self, name, k, n):
+        if self.bits == 16:
+            return self.array(name, k, n, scale=k**-0.5)
+        group, limit = 32 if self.bits == 4 else 128, 1 << self.bits - 1
+        integers = self.rng.integers(-limit, limit, (k, n), np.int8)
+        scales = np.float32(self.rng.uniform(1, 3, (-(-k // group), n)) / limit / k**0.5)
+        self.exact[name] = integers * np.repeat(np.float64(scales), group, 0)[:k]
+        return xt.QuantizedArray.from_integers(integers, scales, bits=self.bits, group_size=group)
+
+
+def normed(x, weight):
+    return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 0.1) * weight
+
+
+def turned(x, positions):
+    a, b = np.split(x, 2, -1)
+    z = (a + 1j * b) * np.exp(
+        1j * positions[..., None, None] * 1e4 ** -(np.arange(a.shape[-1]) / a.shape[-1])
+    )
+    return np.concatenate([z.real, z.imag], -1)
+
+
+def run(layer, *args, **kwargs):
+    assert [entry.op.split()[0] for entry in xt.explain(layer, *args, **kwargs)] == ["thin"]
+    return layer(*args, **kwargs)
+
+
+def assert_close(got, want):
+    assert got.shape == want.shape
+    assert got.dtype == jnp.bfloat16
+    errors = np.linalg.norm(np.float64(got) - want, axis=-1) / np.linalg.norm(want, axis=-1)
+    assert errors.max() < TOLERANCE
+
+
+@pytest.mark.must
+@pytest.mark.parametrize(
+    ("tokens", "k", "n", "bits"),
+    [(3, 70, 19, 16), gpu(1, 2048, 2048, 4), gpu(32, 2048, 2048, 16), gpu(9, 576, 576, 8)],
+)
+def test_linear_adds_its_bias_and_residual(kernel_route, tokens, k, n, bits):
+    new = Inputs(bits)
+    args = new.array("x", tokens, k), new.matrix("w", k, n), new.array("bias", n)
+    got, e = run(xt.linear, *args, residual=new.array("residual", tokens, n)), new.exact
+    assert_close(got, e["x"] @ e["w"] + e["bias"] + e["residual"])
+
+
+@pytest.mark.must
+@pytest.mark.parametrize(
+    ("tokens", "d", "f", "bits"),
+    [
+        (2, 72, 48, 4),
+        gpu(1, 576, 1536, 16),
+        gpu(1, 2048, 8192, 4),
+        gpu(32, 2048, 8192, 16),
+        gpu(11, 896, 4864, 8),
+    ],
+)
+def test_the_mlp_norms_gates_and_adds(kernel_route, tokens, d, f, bits):
+    new = Inputs(bits)
+    args = new.array("x", tokens, d, scale=0.5), new.array("norm", d, scale=0.3, mean=1)
+    matrices = new.matrix("gate_up", d, 2 * f), new.matrix("down", f, d)
+    biases = dict(gate_up_bias=new.array("first", 2 * f), down_bias=new.array("second", d))
+    got, e = run(xt.norm_mlp, *args, *matrices, eps=0.1, **biases), new.exact
+    gate, up = np.split(normed(e["x"], e["norm"]) @ e["gate_up"] + e["first"], 2, -1)
+    assert_close(got, e["x"] + gate / (1 + np.exp(-gate)) * up @ e["down"] + e["second"])
+
+
+@pytest.mark.must
+@pytest.mark.parametrize(
+    ("tokens", "d", "heads", "kv_heads", "dim", "bits", "head_norms"),
+    [
+        (3, 40, 2, 1, 32, 16, True),
+        (1, 64, 1, 1, 64, 8, False),
+        gpu(1, 576, 9, 3, 64, 16, False),
+        gpu(2, 1024, 16, 8, 128, 4, True),
+        gpu(20, 1024, 16, 8, 128, 16, True),
+        gpu(32, 2048, 32, 8, 64, 16, False),
+    ],
+)
+def test_queries_and_keys_are_normed_and_turned(
+    kernel_route, tokens, d, heads, kv_heads, dim, bits, head_norms
+):
+    new, n = Inputs(bits), (heads + 2 * kv_heads) * dim
+    args = (
+        new.array("x", tokens, 1, d, scale=0.5),
+        new.array("norm", d, scale=0.3, mean=1),
+        new.matrix("w", d, n),
+    )
+    options = {name: new.array(name, dim, scale=0.3, mean=1) for name in ("q_norm", "k_norm") if head_norms}
+    options |= dict(heads=heads, kv_heads=kv_heads, eps=0.1, bias=new.array("bias", n))
+    positions, e = new.rng.integers(131072, size=(tokens, 1)), new.exact
+    qkv = (normed(e["x"], e["norm"]) @ e["w"] + e["bias"]).reshape(tokens, 1, -1, dim)
+    q, k, v = np.split(qkv, [heads, heads + kv_heads], 2)
+    if head_norms:
+        q, k = normed(q, e["q_norm"]), normed(k, e["k_norm"])
+    wanted = turned(q, positions), turned(k, positions), v
+    for got, want in zip(run(xt.norm_qkv, *args, positions, **options)[0], wanted, strict=True):
+        assert_close(got, want)
+
+
+def test_slices_of_a_map_are_more_tokens_and_gradients_come_from_the_single_ops(kernel_route):
+    new = Inputs(16)
+    x, w, bias = new.array("x", 3, 1, 16), new.matrix("w", 16, 8), new.array("bias", 8)
+    (y, pull_back), e = jax.vjp(jax.vmap(lambda x: xt.linear(x, w, bias)), x), new.exact
+    assert_close(y, e["x"] @ e["w"] + e["bias"])
+    assert_close(*pull_back(new.array("dy", 3, 1, 8)), e["dy"] @ e["w"].T)

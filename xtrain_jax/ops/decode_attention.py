@@ -1,0 +1,141 @@
+"""Attention of one new token a row over a cache of keys and values, which it extends."""
+
+import dataclasses
+import functools
+import math
+import numbers
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.hijax import ShapedArray
+from jaxtyping import Array, Float, Integer
+
+from pallas_kernels.attention import decode
+from pallas_kernels.target import Target
+from xtrain_jax.ops.attention import attention
+from xtrain_jax.ops.op import Arrays, Signature
+from xtrain_jax.ops.routing import implementation
+from xtrain_jax.ops.rowwise import RowOp, constant, float_dtype
+from xtrain_jax.ops.rules import apply
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeAttention(RowOp):
+    """Takes `q`, `k`, `v`, `keys`, `values` and `lengths`, and gives the output, `keys` and `values`."""
+
+    name = "decode_attention"
+
+    scale: float
+    window: int | None
+
+    def plain(self, *args: jax.Array) -> Arrays:
+        q, k, v, keys, values, lengths = args
+        lengths = jnp.clip(lengths, 0, keys.shape[-2] - 1)
+        put = functools.partial(lax.dynamic_update_index_in_dim, axis=1)
+        for _ in lengths.shape:
+            put = jax.vmap(put)
+        keys, values = put(keys, k, lengths), put(values, v, lengths)
+        with implementation("xla"):
+            output = attention(
+                q[..., None, :, :],
+                keys.swapaxes(-3, -2),
+                values.swapaxes(-3, -2),
+                scale=self.scale,
+                kv_lengths=lengths + 1,
+                window=self.window,
+            )
+        return output[..., 0, :, :], keys, values
+
+    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+        if avals[0].dtype.itemsize != 2:
+            return "the kernel takes only bfloat16 and float16"
+        if avals[0].shape[-1] > decode.LARGEST_HEAD:
+            return f"the kernel takes heads of at most {decode.LARGEST_HEAD}"
+        return None if target.is_hopper else f"the kernel needs Hopper (sm_90), and this GPU is {target}"
+
+    def kernel(self, *args: jax.Array) -> Arrays:
+        q, k, v, keys, values, lengths = args
+        if not q.size:
+            return self.plain(*args)
+
+        def by_kv_head(x: jax.Array) -> jax.Array:
+            return x.reshape(math.prod(lengths.shape), k.shape[-2], -1, q.shape[-1])
+
+        outputs = decode.decode_attention(
+            by_kv_head(q),
+            (by_kv_head(k), by_kv_head(v)),
+            (by_kv_head(keys), by_kv_head(values)),
+            lengths.ravel(),
+            scale=self.scale,
+            window=self.window,
+        )
+        return tuple(y.reshape(x.shape) for y, x in zip(outputs, (q, keys, values), strict=True))
+
+    def signature(self, *avals: ShapedArray) -> Signature:
+        batch = tuple(range(avals[0].ndim - 2))
+        query, token = (*batch, "heads", None), (*batch, "heads" if avals[1].shape[-2] > 1 else None, None)
+        cache = (*token, None)
+        if token[-2] is None:  # A lone key head's cache would come out as a sum over the devices.
+            query = token
+        return Signature([query, token, token, cache, cache, batch], [query, cache, cache])
+
+
+def _check(*args: jax.Array) -> None:
+    q, k, v, keys, values, lengths = args
+    names = "q", "k", "v", "keys", "values", "lengths"
+    got = ", ".join(f"{name} {list(x.shape)}" for name, x in zip(names, args, strict=True))
+    fits = (
+        q.ndim == k.ndim == keys.ndim - 1 >= 2
+        and k.shape == v.shape == (*keys.shape[:-2], keys.shape[-1])
+        and keys.shape == values.shape
+        and q.shape[:-2] == k.shape[:-2] == lengths.shape
+        and q.shape[-1] == k.shape[-1]
+    )
+    if not fits:
+        raise ValueError(
+            "decode_attention needs q [batch, heads, dim], k and v [batch, kv_heads, dim], keys and values "
+            f"[batch, kv_heads, slots, dim], and lengths [batch]; got {got}."
+        )
+    if not k.shape[-2] or q.shape[-2] % k.shape[-2]:
+        raise ValueError(f"q's number of heads must be a multiple of k's; got {got}.")
+    if not keys.shape[-2]:
+        raise ValueError(f"keys and values need a slot for the new token; got {got}. Pad them.")
+    if not jnp.issubdtype(lengths.dtype, jnp.integer):
+        raise TypeError(f"lengths must be integers; got {lengths.dtype}. Cast with astype.")
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "window"))
+def decode_attention(
+    q: Float[Array, "*batch heads dim"],
+    k: Float[Array, "*batch kv_heads dim"],
+    v: Float[Array, "*batch kv_heads dim"],
+    keys: Float[Array, "*batch kv_heads slots dim"],
+    values: Float[Array, "*batch kv_heads slots dim"],
+    lengths: Integer[Array, "*batch"],
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+) -> Arrays:
+    """Puts each row's `k` and `v` in slot `lengths` of its cache, and attends `q` to that slot and all before.
+
+    Returns the output, shaped as `q`, and the new `keys` and `values`, which are updated in place if they
+    are donated or carried by a loop. Later slots may hold anything. As with `lax.dynamic_update_slice`, a
+    length outside the cache is clipped to it.
+
+    >>> token, cache = jnp.ones((1, 1)), jnp.array([[[3.0], [jnp.nan]]])
+    >>> output, _, values = decode_attention(0 * token, token, token, cache, cache, 1)
+    >>> output.item(), values.ravel().tolist()
+    (2.0, [3.0, 1.0])
+
+    Args:
+      scale: a Python number, by default `1 / sqrt(dim)`.
+      window: how many of the latest slots are seen, the new one included.
+    """
+    _check(q, k, v, keys, values, lengths)
+    if window is not None and not (isinstance(window, numbers.Integral) and window >= 1):
+        raise ValueError(f"window counts the query's own position, so it must be at least 1; got {window!r}.")
+    dtype = float_dtype("decode_attention", q=q, k=k, v=v, keys=keys, values=values)
+    factor = max(q.shape[-1], 1) ** -0.5 if scale is None else constant("scale", scale, "Scale q instead.")
+    floats = (x.astype(dtype) for x in (q, k, v, keys, values))
+    return apply(DecodeAttention(factor, window), *floats, lengths.astype(jnp.int32))
