@@ -155,3 +155,17 @@ def test_norm_qkv(kernel_route, dtype, d, heads, kv_heads, dim, bias, norms):
     )
     ours = functools.partial(xt.norm_qkv, theta=THETA, **options)
     assert_as_good_as_plain_jax("norm_qkv", ours, functools.partial(textbook_qkv, **options), args)
+
+
+@pytest.mark.must
+@pytest.mark.parametrize(
+    ("tokens", "d", "n"), [(70, 72, 136), on_gpu(300, 2056, 4104), on_gpu(9000, 136, 72)]
+)
+def test_accumulate_gradient_adds_exactly_and_in_place(kernel_route, tokens, d, n):
+    rng = np.random.default_rng(0)
+    x, dy = (rng.integers(-3, 4, (tokens, size)).astype(np.float32) for size in (d, n))
+    total = jnp.asarray(start := rng.integers(2**20, size=(d, n)), jnp.float32)
+    address, add = total.unsafe_buffer_pointer(), jax.jit(xt.accumulate_gradient, donate_argnums=0)
+    total = add(total, x.astype(jnp.bfloat16), dy.astype(jnp.bfloat16))
+    assert total.unsafe_buffer_pointer() == address
+    np.testing.assert_array_equal(total, start + x.T @ dy)

@@ -16,6 +16,7 @@ from xtrain_jax.models.transformer import forward as forward
 from xtrain_jax.ops.attention import attention as attention
 from xtrain_jax.ops.decode_attention import decode_attention as decode_attention
 from xtrain_jax.ops.explain import explain as explain
+from xtrain_jax.ops.fused.accumulate import accumulate_gradient as accumulate_gradient
 from xtrain_jax.ops.fused.layer import Stream as Stream
 from xtrain_jax.ops.fused.linear import linear as linear
 from xtrain_jax.ops.fused.mlp import norm_mlp as norm_mlp

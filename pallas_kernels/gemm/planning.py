@@ -105,7 +105,7 @@ def complete(problem: Problem, costs: Costs, tiling: Tiling, cores: int) -> Tili
     slot = t.consumers * OUT_ROWS * PANEL_BYTES
     least_slots = max(costs.slots, 1 if deferred or t.consumers > 2 else 2)
     stages = min((SHARED_BYTES - slot * least_slots) // stage, MOST_STAGES)
-    stages -= stages % t.producers
+    stages -= stages % (t.producers * t.producer_warps)
     out_slots = min((SHARED_BYTES - stages * stage) // slot, 4)
 
     column = t.n * t.cluster[1] * t.steps_per_split(problem) * costs.parts[1] * PANEL_BYTES

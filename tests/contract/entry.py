@@ -76,6 +76,8 @@ class Entry:
       textbook: the same function, sharing no code with it. Its dtypes are the ones expected.
       kernels: which passes are kernels: "both", "forward" or "none".
       float64: the kernels take it. Otherwise it goes to XLA, and they are checked in float32.
+      sixteen_bits: if its own kernels take only 16-bit inputs, the sizes that they need beyond TINY. The
+        tests of test_sixteen_bits.py then stand in for the others on the kernels' route.
       tensor_cores: the kernels are for Hopper alone. Otherwise they serve sm_80 to sm_120.
       rowwise: each index of the leading axes is computed by itself.
       split: the axis that is split over a mesh's "model" axis, as the first is over "data".
@@ -92,6 +94,7 @@ class Entry:
     args: tuple[Arg, ...]
     kernels: str = "both"
     float64: bool = True
+    sixteen_bits: dict | None = None
     tensor_cores: bool = False
     rowwise: bool = True
     split: str | None = None

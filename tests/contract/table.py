@@ -36,6 +36,10 @@ def small(x):
     return x * signs / max(x.shape[-1], 1) ** 0.5
 
 
+def per_input(w):
+    return w / max(w.shape[-2], 1) ** 0.5
+
+
 def rows_never_read(fill, table, ids):
     return np.where(np.isin(np.arange(len(table)), ids)[:, None], table, fill), ids
 
@@ -158,6 +162,49 @@ OPS = [
         padding=ignored_tokens,
     ),
     Entry(
+        "linear",
+        lambda x, w, bias, residual: xt.linear(x, w, bias, residual=residual),
+        lambda x, w, bias, residual: (x @ w + bias).astype(jnp.result_type(x, w)) + residual,
+        (X, Arg("w", "d f"), Arg("bias", "f"), Arg("residual", "... f")),
+        sixteen_bits={"d": 8, "f": 16},
+        tensor_cores=True,
+        split="f",
+    ),
+    Entry(
+        "norm_mlp",
+        xt.norm_mlp,
+        textbook.norm_mlp,
+        (
+            X,
+            Arg("norm_weight", "d"),
+            Arg("gate_up", "d 2f", domain=per_input),
+            Arg("down", "f d", domain=per_input),
+        ),
+        sixteen_bits={"d": 16, "f": 8},
+        tensor_cores=True,
+        split="d",
+    ),
+    Entry(
+        "norm_qkv",
+        functools.partial(xt.norm_qkv, heads=1, kv_heads=1),
+        textbook.norm_qkv,
+        (Arg("x", "... s d"), Arg("norm_weight", "d"), Arg("w", "d 6e", domain=per_input), POSITIONS),
+        sixteen_bits={"d": 16, "e": 32},
+        tensor_cores=True,
+        split="s",
+    ),
+    Entry(
+        "accumulate_gradient",
+        xt.accumulate_gradient,
+        textbook.accumulate_gradient,
+        (Arg("total", "d f", wide=True), X, Arg("dy", "... f")),
+        sixteen_bits={"d": 8, "f": 16},
+        tensor_cores=True,
+        rowwise=False,
+        split="f",
+        in_place=0,
+    ),
+    Entry(
         "global_norm",
         lambda *tree: xt.global_norm(tree),
         textbook.global_norm,
@@ -191,6 +238,7 @@ OPS = [
 ]
 
 WITH_KERNELS = [op for op in OPS if op.kernels != "none"]
+ANY_DTYPE = [op for op in WITH_KERNELS if op.sixteen_bits is None]
 
 
 def routes_of(op, *, always=False):
@@ -199,8 +247,8 @@ def routes_of(op, *, always=False):
     Those are the kernels of an op's second entry, which it shares with the first, and the XLA route on a
     GPU, which differs from the CPU's in its numbers alone.
     """
-    xla = always or KERNEL_ROUTE == "interpret" or op.kernels == "none"
-    kernels = op.kernels != "none" and (always or "," not in op.name)
+    xla = always or KERNEL_ROUTE == "interpret" or op not in ANY_DTYPE
+    kernels = op in ANY_DTYPE and (always or "," not in op.name)
     return ["xla"] * xla + [KERNEL_ROUTE] * kernels
 
 

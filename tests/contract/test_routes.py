@@ -9,11 +9,12 @@ import pytest
 import xtrain_jax as xt
 from contract.entry import RAGGED, axis_name
 from contract.oracle import values_and_gradients
-from contract.table import OPS, WITH_KERNELS, on_each_route
+from contract.table import ANY_DTYPE, OPS, WITH_KERNELS, on_each_route
 from pallas_kernels import target
 from xtrain_jax.testing.lowering import ARCHITECTURES
 
 REAL = {"...": (4, 512), "d": 4096, "f": 1024, "v": 32000, "s": 128, "t": 128, "h": 8, "e": 64}
+TENSOR_CORES = {op.name for op in OPS if op.tensor_cores}
 
 
 def types(op, dtype, sizes):
@@ -36,7 +37,7 @@ def routes(op, gpu, dtype="bfloat16"):
 
 @pytest.mark.parametrize("op", WITH_KERNELS)
 def test_on_hopper_auto_means_kernels_in_both_passes(op):
-    for dtype in ("bfloat16", "float16", "float32"):
+    for dtype in ["bfloat16", "float16"] + ["float32"] * (op in ANY_DTYPE):
         forward, both = routes(op, target.H100, dtype)
         assert set(forward) == set(both) == {"pallas"}
         assert (both.total() > forward.total()) == (op.kernels == "both")
@@ -45,7 +46,10 @@ def test_on_hopper_auto_means_kernels_in_both_passes(op):
 @pytest.mark.parametrize("op", WITH_KERNELS)
 def test_other_gpus_get_the_memory_bound_kernels_alone(op):
     for arch in ("sm_80", "sm_120"):
-        assert ("pallas" in routes(op, ARCHITECTURES[arch])[1]) != op.tensor_cores
+        with target.assume(ARCHITECTURES[arch]):
+            entries = xt.explain(values_and_gradients(op.function), *types(op, "bfloat16", REAL))
+        kernels = {entry.op.split()[0] for entry in entries if entry.route == "pallas"}
+        assert not kernels & TENSOR_CORES if op.tensor_cores else kernels
     assert set(routes(op, target.Target((7, 5), cores=40))[1]) == {"xla"}
 
 
@@ -96,7 +100,7 @@ def test_layers_past_2_to_the_31_elements_lower_and_share_their_kernels(op):
 
 
 @pytest.mark.lowering
-@pytest.mark.parametrize("op", WITH_KERNELS)
+@pytest.mark.parametrize("op", ANY_DTYPE)
 def test_ragged_shapes_lower_in_the_widest_dtype(op, x64):
     with xt.implementation("pallas"):
         xt.testing.lower_for_hopper(

@@ -33,6 +33,20 @@ def silu_mul(gate, up, residual=0):
     return gate / (1 + jnp.exp(-gate)) * up + residual
 
 
+def norm_mlp(x, weight, gate_up, down):
+    return x + silu_mul(*jnp.split(rms_norm(x, weight).astype(x.dtype) @ gate_up, 2, -1)) @ down
+
+
+def norm_qkv(x, weight, w, positions):
+    """With one head of each."""
+    qkv = rms_norm(x, weight).astype(x.dtype) @ w
+    return rope_qkv(qkv.reshape(*x.shape[:-1], 3, w.shape[1] // 3), positions), x
+
+
+def accumulate_gradient(total, x, dy):
+    return total + jnp.tensordot(x.astype(total.dtype), dy, [tuple(range(x.ndim - 1))] * 2)
+
+
 def exact_in_int4(nibbles):
     """Weights that quantising loses nothing of: each group of 64 rows has one scale, and spans −8 to 7."""
     row, column = jnp.indices(nibbles.shape)

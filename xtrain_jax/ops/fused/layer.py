@@ -19,7 +19,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.leaves import wide
 from pallas_kernels.target import Target
 from xtrain_jax.ops import routing
-from xtrain_jax.ops.op import Apply, Arrays, Signature
+from xtrain_jax.ops.op import Apply, Arrays, Op, Signature
 from xtrain_jax.ops.rowwise import RowOp
 from xtrain_jax.ops.rules import apply
 from xtrain_jax.ops.sharding import pieces
@@ -74,6 +74,26 @@ def takes_kernel(op: RowOp, args: Sequence[jax.Array]) -> bool:
     return routing.choose(op, request, avals).name != "xla"
 
 
+def obstacle_to_tiles(target: Target, matrices: Sequence[ShapedArray]) -> str | None:
+    """Why TMA and the tensor cores cannot take `matrices` as they are."""
+    if not target.is_hopper:
+        return f"it needs Hopper, and this GPU is {target}"
+    if {x.dtype.name for x in matrices} not in ({"bfloat16"}, {"float16"}):
+        return "it takes matrices that are all bfloat16 or all float16"
+    if any(x.shape[-1] % 8 or not x.size for x in matrices):
+        return "it takes widths that are multiples of 8"
+    return None
+
+
+def suits(op: Op, *args: Any) -> bool:
+    """Whether `op` would run its kernel. If not, the single ops run, and each is routed in its turn."""
+    request = routing.current_request()
+    if request.target is None or not all(isinstance(x, jax.Array) for x in args):
+        return False
+    avals = [*map(jax.typeof, args)]
+    return not op.obstacle(request.target, *avals) and routing.choose(op, request, avals).name != "xla"
+
+
 @dataclasses.dataclass(frozen=True)
 class Layer(RowOp):
     """Takes the arguments in `names`, the first of which is "x". Its kernels see the tokens as one axis."""
@@ -101,11 +121,8 @@ class Layer(RowOp):
 
     def __call__(self, **args: Any) -> Arrays:
         given = {name: x for name, x in args.items() if x is not None}
-        if all(isinstance(x, jax.Array) for x in given.values()):
-            op = dataclasses.replace(self, names=tuple(given))
-            if takes_kernel(op, [*given.values()]):
-                return apply(op, *given.values())
-        return self.composed(**given)
+        op = dataclasses.replace(self, names=tuple(given))
+        return apply(op, *given.values()) if suits(op, *given.values()) else self.composed(**given)
 
     def named(self, args: Sequence[Any]) -> Named:
         return dict(zip(self.names, args, strict=True))
@@ -124,19 +141,12 @@ class Layer(RowOp):
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
         args = self.named(avals)
-        moved = [args[name] for name in self.sixteen_bit & args.keys()]
         first_whole = {name: (avals[0].ndim - 1) * (name in self.by_token) for name in args}
-        if not target.is_hopper:
-            return f"it needs Hopper, and this GPU is {target}"
-        if {x.dtype.name for x in moved} not in ({"bfloat16"}, {"float16"}) or jnp.float64 in (
-            x.dtype for x in avals
-        ):
-            return "it takes matrices that are all bfloat16 or all float16"
-        if any(x.shape[-1] % 8 or not x.size for x in moved):
-            return "it takes widths that are multiples of 8"
         if any(pieces(x, axis) > 1 for name, x in args.items() for axis in range(first_whole[name], x.ndim)):
             return "it takes arrays that are split over devices only by token"
-        return None
+        if any(x.dtype == jnp.float64 for x in avals):
+            return "it computes in float32"
+        return obstacle_to_tiles(target, [args[name] for name in self.sixteen_bit & args.keys()])
 
     def drawback(self, *avals: ShapedArray) -> str | None:
         few = avals[0].size < FEWEST_TOKENS * avals[0].shape[-1]

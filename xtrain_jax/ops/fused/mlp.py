@@ -14,8 +14,8 @@ from pallas_kernels.layers.normed import Normed, normed
 from pallas_kernels.target import Target
 from xtrain_jax.ops.fused.layer import Layer, Named, Stream, check_matrix, check_shapes, in_form_of, values_of
 from xtrain_jax.ops.fused.linear import Linear, weight_gradients
-from xtrain_jax.ops.norm import rms_norm
 from xtrain_jax.ops.fused.thin import ThinMlp
+from xtrain_jax.ops.norm import rms_norm
 from xtrain_jax.ops.op import Arrays
 from xtrain_jax.ops.rowwise import constant
 from xtrain_jax.ops.silu_mul import silu_mul

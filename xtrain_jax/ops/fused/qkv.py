@@ -19,8 +19,8 @@ from pallas_kernels.rope import Rotation
 from pallas_kernels.target import Target
 from xtrain_jax.ops import rope as ropes
 from xtrain_jax.ops.fused.layer import Layer, Named, Stream, check_matrix, check_shapes, in_form_of, values_of
-from xtrain_jax.ops.norm import rms_norm
 from xtrain_jax.ops.fused.thin import ThinQkv
+from xtrain_jax.ops.norm import rms_norm
 from xtrain_jax.ops.op import Arrays
 from xtrain_jax.ops.rowwise import constant
 from xtrain_jax.ops.weights import Weight, project
@@ -153,7 +153,8 @@ def norm_qkv[S: (Array, Stream)](
       x: `[..., seq, d]`, or a `Stream` of that shape.
       frequencies: constants in radians per position, one for each pair, in place of `theta`.
 
-    >>> (q, k, v), x = norm_qkv(jnp.ones((5, 8)), jnp.ones(8), jnp.ones((8, 24)), jnp.arange(5), heads=4, kv_heads=1)
+    >>> x, w = jnp.ones((5, 8)), jnp.ones((8, 24))
+    >>> (q, k, v), x = norm_qkv(x, jnp.ones(8), w, jnp.arange(5), heads=4, kv_heads=1)
     >>> q.shape, k.shape
     ((5, 4, 4), (5, 1, 4))
     """
