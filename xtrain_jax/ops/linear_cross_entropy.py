@@ -1,6 +1,5 @@
 """The loss of a language model's head, without its tokens × vocabulary logits."""
 
-import dataclasses
 import functools
 from typing import Any, Literal, get_args
 
@@ -11,7 +10,7 @@ from jaxtyping import Array, Float, Integer
 
 from xtrain_jax.ops import precision as precisions
 from xtrain_jax.ops.head_scores import Options, Scores, Total, token_losses
-from xtrain_jax.ops.op import Arrays, Op, Signature
+from xtrain_jax.ops.op import Arrays, Signature
 from xtrain_jax.ops.quantize import QuantizedArray
 from xtrain_jax.ops.rowwise import FLOATS, as_floats
 from xtrain_jax.ops.rules import apply
@@ -23,7 +22,7 @@ IGNORE_INDEX = -100
 
 
 def _split_vocabulary(options: Options, x: jax.Array, table: jax.Array) -> Any:
-    """The Explicit mesh axes that split the vocabulary, or None if there are none or they split tokens too."""
+    """The Explicit mesh axes that split the vocabulary, unless they split the tokens too; else None."""
     split, _ = options.table_axes(*jax.typeof(table).sharding.spec.partitions)
     taken = jax.tree.leaves(jax.typeof(x).sharding.spec.partitions[:-1])
     return split if set(jax.tree.leaves(split)).isdisjoint(taken) else None
@@ -139,52 +138,3 @@ def linear_cross_entropy(
         return apply(Total(options, z_loss), x, table, labels, weights)[0].sum()
     losses = token_losses(*_scores(options, x, table, labels), z_loss=z_loss).astype(weights.dtype) * weights
     return losses if reduction == "none" else losses.sum()
-
-
-@dataclasses.dataclass(frozen=True)
-class CrossEntropy(Op):
-    """Each token's `logsumexp(logits) − logits[label]`, and NaN where the label is no class."""
-
-    name = "cross_entropy"
-
-    def plain(self, logits: jax.Array, labels: jax.Array) -> Arrays:
-        # Recomputed, the backward pass reads the logits as they are, not their exponentials in float32.
-        @functools.partial(jax.checkpoint, prevent_cse=False)
-        def shifted_sum(logits: jax.Array, peak: jax.Array) -> jax.Array:
-            return jnp.exp(logits.astype(peak.dtype) - peak[..., None]).sum(-1)
-
-        wide = jnp.promote_types(logits.dtype, jnp.float32)
-        peak = lax.stop_gradient(logits).max(-1, initial=-jnp.inf).astype(wide)
-        # A comparison, because a gather's gradient is a scatter.
-        is_label = lax.broadcasted_iota(jnp.int32, logits.shape, labels.ndim) == labels[..., None]
-        picked = jnp.where(is_label, logits, 0).sum(-1, dtype=wide)
-        losses = jnp.log(shifted_sum(logits, peak)) + (peak - picked)
-        return (losses * jnp.where(is_label.any(-1), 1, jnp.nan).astype(wide),)
-
-
-@functools.partial(jax.jit, static_argnames=("ignore_index", "reduction"))
-def cross_entropy(
-    logits: Float[Array, "*tokens vocab"],
-    labels: Integer[Array, "*tokens"],
-    *,
-    ignore_index: int | None = IGNORE_INDEX,
-    weights: Float[Array, "*tokens"] | None = None,
-    reduction: Reduction = "mean",
-) -> Float[Array, "..."]:
-    """`linear_cross_entropy`, from logits that are already made."""
-    if reduction not in (reductions := get_args(Reduction.__value__)):
-        raise ValueError(f"reduction must be one of {', '.join(map(repr, reductions))}; got {reduction!r}.")
-    counted = _counted(labels, logits.shape[:-1], ignore_index)
-    if weights is not None and weights.shape != labels.shape:
-        raise ValueError(
-            f"weights must be one for each token, of shape {list(labels.shape)}; got {list(weights.shape)}."
-        )
-
-    (losses,) = apply(CrossEntropy(), logits, jnp.where(counted, labels, 0))
-    weights = jnp.where(counted, 1 if weights is None else weights, 0)
-    weights = weights.astype(jnp.result_type(losses, weights))
-    losses = jnp.where(counted, losses, 0) * weights
-    if reduction == "none":
-        return losses
-    total = weights.sum() if reduction == "mean" else 1
-    return losses.sum() / jnp.where(total == 0, 1, total)
