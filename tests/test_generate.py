@@ -63,6 +63,10 @@ def test_greedy_rows_follow_the_textbook_whatever_their_batch_mates():
     assert generate(PROMPTS[1:2]) == GREEDY[1:2]
 
 
+def test_prompts_may_be_read_by_the_loop_itself():
+    assert generate(prefill=False) == GREEDY
+
+
 def test_a_row_ends_with_its_stop_token_while_the_others_go_on():
     stop = GREEDY[1][3]
     want = [row[: row.index(stop) + 1] if stop in row else row for row in GREEDY]
@@ -101,6 +105,9 @@ def test_new_prompts_and_settings_compile_nothing(caplog):
     with jax.log_compiles():
         generate([[1, 2], [4] * 33, [7]], params, max_tokens=200, **options)
         assert "Compiling" not in caplog.text
+        generate(PROMPTS, params, prefill=False, **options)
+        assert "Compiling jit(_advance)" not in caplog.text
+        caplog.clear()
         jax.jit(lambda: 0)()
         assert "Compiling" in caplog.text
 

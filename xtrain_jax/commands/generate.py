@@ -18,6 +18,8 @@ from xtrain_jax.models.tokenizer import TextStream, Tokenizer, load_tokenizer
 from xtrain_jax.ops import routing
 
 DTYPES = ("bfloat16", "float16", "float32")
+# A prompt of up to so many tokens is read sooner one by one than a program to read it at once is compiled.
+FED_TOKENS = {"gpu": 2048, "cpu": 32}
 
 
 class _Printer:
@@ -121,6 +123,7 @@ def generate(
                 # A run's model learned from windows of a longer text, so it can go on past its context.
                 window=config.context if is_run(model) else None,
                 on_tokens=printer,
+                prefill=len(ids) > FED_TOKENS.get(jax.default_backend(), 0),
             )
         finally:
             printer.show(printer.text.flush() + "\n")

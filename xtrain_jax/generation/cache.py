@@ -60,6 +60,12 @@ def prefill(
     return [mixer.kept for mixer in mixers if mixer.kept]
 
 
+def empty(config: ModelConfig, like: jax.Array, batch: int, slots: int) -> Cache:
+    """A cache of no tokens, in the dtype of `like`."""
+    zeros = jnp.zeros((batch, config.kv_heads, slots, config.head_dim), like.dtype)
+    return [(zeros, zeros)] * config.layers
+
+
 def extend(cache: Cache, slots: int) -> Cache:
     """`cache` with room for `slots` tokens a row."""
     return jax.tree.map(lambda x: jnp.pad(x, [(0, 0), (0, 0), (0, slots - x.shape[2]), (0, 0)]), cache)

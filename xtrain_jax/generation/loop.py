@@ -55,6 +55,10 @@ def _with_room(state: State, slots: int) -> State:
     return state._replace(cache=cache.extend(state.cache, slots))
 
 
+_empty = jax.jit(cache.empty, static_argnums=(0, 2, 3), keep_unused=True)
+_placed = jax.jit(lambda state: state, donate_argnums=0)
+
+
 @_jit(static_argnums=(0, 1), donate_argnames="state")
 def _advance(
     config: ModelConfig,
@@ -88,17 +92,27 @@ def _advance(
     return lax.while_loop(unfinished, draw, (state, nothing))
 
 
-def _start(
-    config: ModelConfig, params: Params, prompts: list[np.ndarray], budgets: np.ndarray, window: int | None
-) -> State:
-    """Caches all but each prompt's last token, which the loop takes as if it had drawn it."""
+def _start(prompts: list[np.ndarray], budgets: np.ndarray) -> tuple[np.ndarray, State, int]:
+    """The tokens to be cached, the state but for that cache, and the slots that it needs.
+
+    Each prompt's last token is left for the loop, which takes it as if it had drawn it.
+    """
     lengths = np.array([len(prompt) - 1 for prompt in prompts], np.int32)
     seq = bucket(int(lengths.max()), SHORTEST_PROMPT)
     padded = np.stack([np.pad(prompt[:-1], (0, seq + 1 - len(prompt))) for prompt in prompts])
     slots = bucket(int((lengths + budgets).max()), SMALLEST_CACHE)
     last = np.array([prompt[-1] for prompt in prompts])
     rows: Any = lengths, last, budgets.astype(np.int32), np.int32(0)
-    return _with_room(State(_prefill(config, params, padded, window), *rows), slots)
+    return padded, State([], *rows), slots
+
+
+def _fed(advance: Callable[..., Any], tokens: np.ndarray, start: State, kept: cache.Cache) -> State:
+    """Caches `tokens` by the loop's own steps. Past its prompt, a row writes to a slot that is overwritten."""
+    for place in range(int(start.lengths.max())):
+        rows: Any = np.minimum(start.lengths, place), tokens[:, place]
+        state = State(kept, *rows, start.left, start.step)
+        kept = advance(state=_placed(state), steps=np.int32(1))[0].cache
+    return _placed(start._replace(cache=kept))
 
 
 def _pieces(advance: Callable[..., Any], state: State, schedule: Iterable[int]) -> Iterator[list[list[int]]]:
@@ -180,6 +194,7 @@ def generate(
     vocab_size: int | None = None,
     window: int | None = None,
     on_tokens: Callable[[list[list[int]]], object] | None = None,
+    prefill: bool = True,
 ) -> list[list[int]]:
     """The new token ids that continue each prompt. The prompts may differ in length.
 
@@ -194,16 +209,17 @@ def generate(
       window: each layer sees only this many of the latest tokens. If that fits the context, a row may
         go on past the context's end.
       on_tokens: for streaming. It is called every few steps with a list of the newest ids for each prompt.
+      prefill: False reads the prompts a token at a time, which is slower but compiles one program fewer.
     """
     counts = dict(top_k=top_k, vocab_size=vocab_size, window=window)
     check_options(max_tokens=max_tokens, temperature=temperature, top_p=top_p, **counts)
     rows, sampler = check_prompts(config, prompts), _sampler(key, temperature, top_k, top_p)
     if stop_tokens is not None:
         stop_tokens = checked_ids("stop_tokens", stop_tokens, config.vocab_size).tolist()
-    drawable = np.arange(config.vocab_size)[:vocab_size]
-    stops = jax.device_put(
-        np.isin(drawable, list(config.stop_tokens if stop_tokens is None else stop_tokens))
-    )
+    stops = np.zeros(config.vocab_size, bool)[:vocab_size]
+    stops[
+        [t for t in (config.stop_tokens if stop_tokens is None else stop_tokens) if 0 <= t < len(stops)]
+    ] = True
 
     outputs: list[list[int]] = [[] for _ in rows]
     if not rows or not max_tokens:
@@ -212,11 +228,17 @@ def generate(
     if config.context is not None and (window is None or window > config.context):
         budgets = np.minimum(budgets, [config.context + 1 - len(row) for row in rows])
 
+    tokens, state, slots = _start(rows, budgets)
+    if prefill:
+        state = _with_room(state._replace(cache=_prefill(config, params, tokens, window)), slots)
+    sampler, stops = jax.device_put((sampler, stops))
     advance = functools.partial(_advance, config, window, params, sampler=sampler, stops=stops)
+    if not prefill:
+        state = _fed(advance, tokens, state, _empty(config, params.embedding, len(rows), slots))
     schedule = [max_tokens] if on_tokens is None else itertools.chain([1], itertools.repeat(STREAM_STEPS))
-    for piece in _pieces(advance, _start(config, params, rows, budgets, window), schedule):
-        for output, tokens in zip(outputs, piece, strict=True):
-            output += tokens
+    for piece in _pieces(advance, state, schedule):
+        for output, new in zip(outputs, piece, strict=True):
+            output += new
         if on_tokens is not None:
             on_tokens(piece)
     return outputs
