@@ -20,7 +20,7 @@ from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.params import Layer, Params
 from xtrain_jax.models.transformer import hidden_states
 from xtrain_jax.models.weights import Observed
-from xtrain_jax.ops.quantize import QuantizedArray
+from xtrain_jax.ops.quantize import QuantizedArray, best_scales, nearest
 
 REACHES = (0.85, 1.25, 12)  # where a group's extreme may land, as shares of the range: from, to, how many
 BLOCK = 32  # rows whose errors reach the rest in one product
@@ -50,31 +50,6 @@ def input_grams(
     return [{name: jax.freeze(weight.gram) for name, weight in own.items()} for own in watches]
 
 
-def _nearest(x: jax.Array, bits: int) -> jax.Array:
-    """0 / 0, from a group of zeros, is 0."""
-    return jnp.round(jnp.nan_to_num(x)).clip(-(1 << bits - 1), (1 << bits - 1) - 1)
-
-
-def _scales(w: jax.Array, power: jax.Array, bits: int, group_size: int) -> jax.Array:
-    """For each group, the scale of those tried with the least `Σ power · error²`."""
-    spare = (0, -len(w) % group_size)
-    groups = jnp.pad(w, [spare, (0, 0)]).reshape(-1, group_size, w.shape[1])
-    power = jnp.pad(power, spare).reshape(-1, group_size, 1)
-    # The extreme goes to the negative end, which has one integer more.
-    unit = jnp.where(groups.max(1) > -groups.min(1), groups.max(1), groups.min(1)) / -(1 << bits - 1)
-
-    def keep_better(best: tuple[jax.Array, ...], reach: jax.Array) -> tuple[tuple[jax.Array, ...], None]:
-        integers = _nearest(groups * reach / unit[:, None], bits)
-        square = (power * integers**2).sum(1)
-        scale = (power * integers * groups).sum(1) / jnp.where(square == 0, 1, square)  # by least squares
-        error = (power * (groups - integers * scale[:, None]) ** 2).sum(1)
-        return (jnp.minimum(error, best[0]), jnp.where(error < best[0], scale, best[1])), None
-
-    return lax.scan(keep_better, (jnp.full_like(unit, jnp.inf), unit), jnp.linspace(*REACHES, dtype=w.dtype))[
-        0
-    ][1]
-
-
 def _feedback(gram: jax.Array, power: jax.Array) -> jax.Array:
     """`F`, strictly upper triangular, such that row i is best rounded from `w[i] + F[:, i] @ errors`.
 
@@ -98,7 +73,7 @@ def _round_in_turn(w: jax.Array, steps: jax.Array, feedback: jax.Array, bits: in
 
         def round_row(own: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
             i, exact, aim, step, shares = row
-            integers = _nearest((aim + product(shares, own)) / step, bits)
+            integers = nearest((aim + product(shares, own)) / step, bits)
             return own.at[i].set(exact - integers * step), integers
 
         aims = rows(w) + product(into.T, errors)
@@ -119,10 +94,10 @@ def quantize_for_inputs(
     power = gram if gram.ndim == 1 else jnp.diag(gram)
     # An input that was always 0 may not be so on other text. One that overflowed tells nothing.
     power = jnp.where(jnp.isfinite(power).all() & power.any(), power + 1e-9 * power.max(), 1)
-    scales = _scales(w, power / power.max(), bits, group_size or k)
+    scales = best_scales(w, bits, group_size, np.linspace(*REACHES) * (1 << bits - 1), power / power.max())
     steps = jnp.repeat(scales, group_size or k, axis=0)[:k]
     if gram.ndim == 1:
-        integers = _nearest(w / steps, bits)
+        integers = nearest(w / steps, bits)
     else:
         order, spare = jnp.argsort(-power), (0, -k % BLOCK)  # The largest first, while most rows can help.
         feedback = jnp.pad(_feedback(gram[order][:, order], power[order]), [spare, spare])

@@ -100,7 +100,7 @@ class QuantizedArray:
             raise ValueError(
                 f"from_integers needs scales of shape {wanted}, a row for each group; got {scales.shape}."
             )
-        return _stored(_nearest(integers.astype(int), bits), scales, bits, group_size)
+        return _stored(nearest(integers.astype(int), bits), scales, bits, group_size)
 
     @jax.jit
     def integers(self) -> jax.Array:
@@ -166,32 +166,37 @@ def _stored(integers: jax.Array, scales: jax.Array, bits: int, group_size: int |
     return QuantizedArray(codes, _padded(scales.astype(jnp.float32), 0, columns), group_size, (rows, columns))
 
 
-def _nearest(x: jax.Array, bits: int) -> jax.Array:
-    return jnp.clip(jnp.round(x), -(1 << bits - 1), (1 << bits - 1) - 1)
+def nearest(x: jax.Array, bits: int) -> jax.Array:
+    """0 / 0, from a group of zeros, is 0."""
+    return jnp.clip(jnp.round(jnp.nan_to_num(x)), -(1 << bits - 1), (1 << bits - 1) - 1)
 
 
-def _best_scales(groups: jax.Array, bits: int) -> jax.Array:
-    """`[groups, 1, n]`. Each candidate maps a group's extreme to some `-reach`, where the range is longer."""
+def best_scales(
+    w: jax.Array, bits: int, group_size: int | None, reaches: np.ndarray, power: jax.Array | None = None
+) -> jax.Array:
+    """`[groups, n]`: those with the least `Σ power · error²`, where `power` is one for each row.
+
+    Each candidate maps a group's extreme to minus one of `reaches`, as that side of the range is longer.
+    """
+    groups, powers = _grouped(w, group_size), 1 if power is None else _grouped(power[:, None], group_size)
     low, high = (extreme(groups, axis=1, keepdims=True, initial=0) for extreme in (jnp.min, jnp.max))
     unit = jnp.where(high > -low, -high, -low)
-    relative, limit = groups / jnp.where(unit == 0, 1, unit), 1 << bits - 1
+    relative = groups / jnp.where(unit == 0, 1, unit)
 
     def keep_better(best: tuple[jax.Array, jax.Array], reach: jax.Array) -> tuple[Any, None]:
-        integers = _nearest(relative * reach, bits)
+        integers = nearest(relative * reach, bits)
         residuals = relative * reach - integers
         pairs = (residuals, residuals), (residuals, integers), (integers, integers)
-        rr, ri, ii = (jnp.sum(a * b, axis=1, keepdims=True) for a, b in pairs)
-        stretch = ri / jnp.maximum(ii, 1)  # by least squares, given these integers
+        rr, ri, ii = (jnp.sum(powers * a * b, axis=1, keepdims=True) for a, b in pairs)
+        stretch = ri / jnp.where(ii == 0, 1, ii)  # by least squares, given these integers
         found = ((rr - stretch * ri) / reach**2, (1 + stretch) / reach)
         return tuple(
             jnp.where(found[0] < best[0], new, old) for new, old in zip(found, best, strict=True)
         ), None
 
-    # From no clipping to clipping over half of the range, in steps that start small.
-    reaches = [limit, *(limit - 1) * 2.4 ** np.linspace(0, 1, CANDIDATES - 1) ** 2]
     start = (jnp.full_like(unit, jnp.inf), jnp.full_like(unit, jnp.nan))
     (_, scales), _ = lax.scan(keep_better, start, jnp.asarray(reaches, groups.dtype))
-    return scales * unit
+    return (scales * unit)[:, 0]
 
 
 @functools.partial(jax.jit, static_argnames=("bits", "group_size"))
@@ -217,7 +222,9 @@ def quantize(w: ArrayLike, *, bits: int = 4, group_size: int | None = 64) -> Qua
         )
     _check_format("quantize", bits, group_size)
 
-    groups = _grouped(lax.stop_gradient(w).astype(jnp.float32), group_size)
-    scales = _best_scales(groups, bits)
-    integers = _nearest(jnp.nan_to_num(groups / scales), bits).astype(jnp.int8)
-    return _stored(_ungrouped(integers, len(w)), scales[:, 0], bits, group_size)
+    w, limit = lax.stop_gradient(w).astype(jnp.float32), 1 << bits - 1
+    # From no clipping to clipping over half of the range, in steps that start small.
+    reaches = np.array([limit, *(limit - 1) * 2.4 ** np.linspace(0, 1, CANDIDATES - 1) ** 2])
+    scales = best_scales(w, bits, group_size, reaches)
+    integers = nearest(_grouped(w, group_size) / scales[:, None], bits).astype(jnp.int8)
+    return _stored(_ungrouped(integers, len(w)), scales, bits, group_size)
