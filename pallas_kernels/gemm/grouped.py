@@ -69,24 +69,30 @@ class RowsStore(Store):
     def store(
         self, gmem: Any, out_gmem: Ref, smem: Ref, work: Any, member: jax.Array, i: int, piece: jax.Array
     ) -> None:
-        width = piece.shape[1]
-        first, strip = work.row + member * OUT_ROWS, work.n * (self.tiling.n // width) + i
-        panel_smem = stage_panel(smem.at[member], i, piece)
+        first, strip = work.row + member * OUT_ROWS, work.n * (self.tiling.n // piece.shape[1]) + i
+        send_rows(
+            stage_panel(smem.at[member], i, piece), out_gmem, first, None if self.whole else work.end, strip
+        )
 
-        def send() -> None:
-            plgpu.copy_smem_to_gmem(
-                panel_smem, out_gmem.at[pl.ds(first, OUT_ROWS), pl.ds(strip * width, width)]
-            )
 
-        def send_by_row() -> None:
-            strips = Strips(out_gmem.shape[1], threads=8, vector=width // 8)
-            rows = first + strips.iota(OUT_ROWS)
-            panel = plgpu.load(panel_smem, layout=strips.layout, optimized=False)
-            strips.store(out_gmem, jnp.where(rows < work.end, rows, NOWHERE), strip, panel)
+def send_rows(
+    panel_smem: Ref, out_gmem: Ref, first: jax.Array, end: jax.Array | None, strip: jax.Array
+) -> None:
+    """Copies a panel to the rows from `first` on, but to none from `end` on."""
+    width = panel_smem.shape[1]
 
-        if self.whole:
-            return send()
-        return lax.cond(first + OUT_ROWS <= work.end, send, lambda: pl.when(first < work.end)(send_by_row))
+    def send() -> None:
+        plgpu.copy_smem_to_gmem(panel_smem, out_gmem.at[pl.ds(first, OUT_ROWS), pl.ds(strip * width, width)])
+
+    def send_by_row() -> None:
+        strips = Strips(out_gmem.shape[1], threads=8, vector=width // 8)
+        rows = first + strips.iota(OUT_ROWS)
+        panel = plgpu.load(panel_smem, layout=strips.layout, optimized=False)
+        strips.store(out_gmem, jnp.where(rows < end, rows, NOWHERE), strip, panel)
+
+    if end is None:
+        return send()
+    return lax.cond(first + OUT_ROWS <= end, send, lambda: pl.when(first < end)(send_by_row))
 
 
 def run(name: str, schedule: OverRows | OverSums, a: Any, b: Any, epilogue: Epilogue) -> Any:

@@ -8,7 +8,7 @@ bound by the codes' bytes, and with many by the tensor cores.
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from pallas_kernels.gemm.codes import BLOCK
 from pallas_kernels.gemm.dense import Accuracy
 from pallas_kernels.gemm.mainloop import MainLoop
 from pallas_kernels.gemm.quantized_planning import Plan, Shape
-from pallas_kernels.gemm.schedule import Work
+from pallas_kernels.gemm.schedule import Schedule, Work
 from pallas_kernels.gemm.tensor_core import Tile
 from pallas_kernels.gemm.tiling import Tiling
 from pallas_kernels.gemm.transposed_store import TransposedStore
@@ -32,12 +32,17 @@ from pallas_kernels.gemm.transposed_store import TransposedStore
 SMALLEST_GROUP = 16
 
 
-class Weights(NamedTuple):
-    """`[k, n]` as `codes.pack` stores it, and float32 scales `[groups, n]`, each for `group` of k or all."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """`[k, n]` as `codes.pack` stores it, and float32 scales `[groups, n]`, each for `group` of k or all.
 
-    codes: jax.Array
-    scales: jax.Array
-    group: int | None
+    A stack of matrices has one more axis in front of both. In a kernel they are refs.
+    """
+
+    codes: Any
+    scales: Any
+    group: int | None = dataclasses.field(metadata={"static": True})
 
     def regrouped(self, blocks: int) -> "Weights":
         """The same weights in groups of a power of two, which tiles of `blocks` along k do not straddle."""
@@ -46,7 +51,7 @@ class Weights(NamedTuple):
         span = self.group & -self.group
         if span % (blocks * BLOCK):
             span = math.gcd(span, blocks * BLOCK)
-        return Weights(self.codes, jnp.repeat(self.scales, self.group // span, axis=0), span)
+        return Weights(self.codes, jnp.repeat(self.scales, self.group // span, axis=-2), span)
 
     def group_of(self, block: Any) -> Any:
         """The group in which a block of k starts."""
@@ -60,20 +65,29 @@ class Weights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _BoxLoader:
-    """Copies a `box` of an array, whose corner is `corner(tile, step)` along the first two axes."""
+    """Copies a `box` of an array, whose corner is `corner(tile, step)` along the first two axes.
+
+    If the array is `stacked`, those follow an axis from which the job's `batch` picks.
+    """
 
     arrays: jax.Array
+    stacked: bool
     box: tuple[int, int]
     corner: Callable[[jax.Array, jax.Array], tuple[Any, Any]]
 
     def stage_type(self, tiling: Tiling) -> Any:
-        return plgpu.SMEM((tiling.stages, *self.box, *self.arrays.shape[2:]), self.arrays.dtype)
+        return plgpu.SMEM(
+            (tiling.stages, *[1] * self.stacked, *self.box, *self.arrays.shape[2 + self.stacked :]),
+            self.arrays.dtype,
+        )
 
     def arrivals(self, tiling: Tiling) -> int:
         return 1
 
     def fetch(self, gmem: Ref, tiling: Tiling, work: Work, step: jax.Array) -> Callable[[Ref, Ref], None]:
-        window = gmem.at[tuple(map(pl.ds, self.corner(work.m, step), self.box))]
+        window = gmem.at[
+            *[pl.ds(work.batch, 1)] * self.stacked, *map(pl.ds, self.corner(work.m, step), self.box)
+        ]
         return lambda stage, barrier: plgpu.copy_gmem_to_smem(window, stage, barrier)
 
 
@@ -95,7 +109,7 @@ class _RowsLoader:
         return len(self.arrays) * (self.depth if target.current().interpreted else 1)
 
     def fetch(self, gmem: Any, tiling: Tiling, work: Work, step: jax.Array) -> Callable[[Ref, Ref], None]:
-        rows, first = pl.ds(work.n * tiling.n, tiling.n), step * self.depth
+        rows, first = pl.ds(getattr(work, "row", work.n * tiling.n), tiling.n), step * self.depth
 
         def fill(stage: Ref, barrier: Ref) -> None:
             for part, part_gmem in enumerate(gmem):
@@ -182,7 +196,7 @@ class Product:
 
     @property
     def shape(self) -> Shape:
-        down, across, bits, _ = self.weights.codes.shape
+        down, across, bits, _ = self.weights.codes.shape[-4:]
         sides, groups = self.oriented(down, across), self.weights.groups_in(1)
         return Shape(len(self.x), *sides, bits, groups, self._x_parts, self._most_parts, self.transposed)
 
@@ -233,35 +247,38 @@ class Product:
             k, n = corner(tile, step)
             return weights.group_of(k), n * BLOCK
 
+        stacked = weights.scales.ndim == 3
         x = jnp.pad(self.x, [(0, 0), (0, -self.x.shape[1] % BLOCK)])
         if not target.current().interpreted:
             x = x.reshape(len(x), -1, BLOCK)
         return (
-            _BoxLoader(weights.codes, (down, across), corner),
+            _BoxLoader(weights.codes, stacked, (down, across), corner),
             _RowsLoader(self._split(x, self._x_parts), plan.depth),
-            _BoxLoader(weights.scales, (weights.groups_in(down), across * BLOCK), scales_corner),
+            _BoxLoader(weights.scales, stacked, (weights.groups_in(down), across * BLOCK), scales_corner),
         )
 
-    def run(self, plan: Plan) -> jax.Array:
+    def on_main_loop(self, plan: Plan, store: TransposedStore, schedule: Schedule | None = None) -> jax.Array:
+        """What `store` writes. With stacked weights, the `schedule` gives each job its `batch` and `row`."""
         weights = self.weights.regrouped(self.oriented(plan.depth, plan.teams)[0])
-        return dataclasses.replace(self, weights=weights)._launch(plan)
-
-    def _launch(self, plan: Plan) -> jax.Array:
-        shape, loaders = self.shape, self._loaders(plan)
+        product, shape = dataclasses.replace(self, weights=weights), self.shape
         by_sums = plan.scales_sums(shape)
-        method, promote = self._scale_sums if by_sums else self._scale_weights, shape.exact and not by_sums
+        method = product._scale_sums if by_sums else product._scale_weights
 
         def multiply(acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
-            return method(acc, _Share(self, plan, stages, member))
+            if weights.scales.ndim == 3:
+                stages = [stages[0].at[0], stages[1], stages[2].at[0]]
+            return method(acc, _Share(product, plan, stages, member))
 
-        # The interpreter cannot write to another block's shared memory, so there XLA adds the splits.
-        tiling = plan.tiling(shape, joined=not target.current().interpreted)
-        store = TransposedStore((shape.rows, self.outputs), self.out_dtype, plan, tiling)
         name = f"gemm_int{shape.bits}_x{len(shape.terms)}_{plan.rows}x{plan.teams * BLOCK}"
-        loop = MainLoop(
-            name, plan.problem(shape), tiling, loaders, multiply, store, promote, synchronous=True
-        )
-        return store.total(loop.run())
+        plugs = store.tiling, product._loaders(plan), multiply, store
+        promote = shape.exact and not by_sums
+        return MainLoop(name, plan.problem(shape), *plugs, promote, synchronous=True, schedule=schedule).run()
+
+    def run(self, plan: Plan) -> jax.Array:
+        # The interpreter cannot write to another block's shared memory, so there XLA adds the splits.
+        tiling = plan.tiling(self.shape, joined=not target.current().interpreted)
+        store = TransposedStore((len(self.x), self.outputs), self.out_dtype, plan, tiling)
+        return store.total(self.on_main_loop(plan, store))
 
 
 def matmul(

@@ -186,3 +186,8 @@ def _cycles(shape: Shape, plan: Plan, cores: int) -> float:
 def choose(shape: Shape, cores: int) -> Plan:
     possible = (plan for plan in _plans(shape) if _is_possible(shape, plan, cores))
     return min(possible, key=lambda plan: _cycles(shape, plan, cores))
+
+
+def choose_grouped(shape: Shape, groups: int) -> Plan:
+    """For 16-bit rows in `groups` of unknown sizes: low tiles unless the mean group fills a high one."""
+    return Plan(64, 4) if shape.rows <= 64 * groups else Plan(128, 3)

@@ -21,8 +21,8 @@ from pallas_kernels.blocks import Ref
 from pallas_kernels.gemm import epilogue, tensor_core
 from pallas_kernels.gemm.codes import BLOCK
 from pallas_kernels.gemm.mainloop import Epilogue
-from pallas_kernels.gemm.schedule import CLUSTER_AXIS, Work
 from pallas_kernels.gemm.quantized_planning import Plan
+from pallas_kernels.gemm.schedule import CLUSTER_AXIS, Work
 from pallas_kernels.gemm.tiling import OUT_ROWS, Problem, Tiling
 
 # Where the elements of an accumulator are, once its two axes have swapped names.
@@ -155,11 +155,15 @@ class TransposedStore(Epilogue):
             block = _transposed(total).astype(out_gmem.dtype)
             blocks.store(out_gmem.at[matrix], (work.n, column), block, _SWAPPED)
             return
-        count = self.plan.rows // OUT_ROWS
-        for i in range(count):
+        for i in range(self.plan.rows // OUT_ROWS):
             panel = total[:, i * OUT_ROWS : (i + 1) * OUT_ROWS].astype(self.dtype)
-            at = (work.n * count + i, column)
-            epilogue.store_panel(out_gmem, smem.panels.at[team], matrix, at, i, panel, transposed=True)
+            self.send(out_gmem, smem.panels.at[team], work, column, i, panel)
+
+    def send(
+        self, out_gmem: Ref, slots_smem: Ref, work: Any, column: jax.Array, i: int, panel: jax.Array
+    ) -> None:
+        at = (work.n * (self.plan.rows // OUT_ROWS) + i, column)
+        epilogue.store_panel(out_gmem, slots_smem, jnp.int32(0), at, i, panel, transposed=True)
 
     def total(self, out: jax.Array) -> jax.Array:
         return sum(out[1:], out[0]).astype(self.dtype)

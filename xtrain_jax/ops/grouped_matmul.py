@@ -16,7 +16,7 @@ from jax.experimental.hijax import ShapedArray
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Integer
 
-from pallas_kernels.gemm import grouped
+from pallas_kernels.gemm import grouped, quantized_grouped
 from pallas_kernels.leaves import wide
 from pallas_kernels.target import Target
 from xtrain_jax.ops import grouped_loop, stacks
@@ -81,9 +81,16 @@ class GroupedMatmul(_Grouped):
         return self._obstacle(target, x, x if stacks.is_quantized(w) else w)
 
     def kernel(self, x: jax.Array, edges: jax.Array, *leaves: jax.Array) -> Arrays:
-        w = stacks.floats(self.stack.unflatten(leaves), x.dtype)
-        if 0 in (x.size, w.size):
+        w = self.stack.unflatten(leaves)
+        if 0 in (x.size, *w.shape):
             return self.plain(x, edges, *leaves)
+        if stacks.is_quantized(w) and stacks.is_readable(w) and self.dtype == x.dtype:
+            return (
+                quantized_grouped.matmul(
+                    x, stacks.for_kernels(w), self._columns(leaves), edges, transposed=self.transposed
+                ),
+            )
+        w = stacks.floats(w, x.dtype)
         return (grouped.matmul(x, w, edges, transposed=self.transposed, dtype=self.dtype),)
 
     def signature(self, x: ShapedArray, edges: ShapedArray, *leaves: ShapedArray) -> Signature:

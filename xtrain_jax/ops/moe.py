@@ -16,13 +16,14 @@ from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, ArrayLike, Float, Integer
 
 from pallas_kernels import experts as kernels
+from pallas_kernels import few_experts
 from pallas_kernels.gemm import groups
 from pallas_kernels.leaves import wide
 from pallas_kernels.target import Target
 from xtrain_jax.ops import grouped_matmul, stacks
 from xtrain_jax.ops.op import Apply, Arrays, Axes, Op, Signature
 from xtrain_jax.ops.quantize import QuantizedArray
-from xtrain_jax.ops.routing import implementation
+from xtrain_jax.ops.routing import Setting, current_request, implementation
 from xtrain_jax.ops.rows_add import embed
 from xtrain_jax.ops.rowwise import RowOp, as_matrix, float_dtype
 from xtrain_jax.ops.rules import apply
@@ -69,6 +70,53 @@ def _zeros(op: Op, args: Arrays) -> Arrays:
     return tuple(jnp.zeros(y.shape, y.dtype) for y in jax.eval_shape(op.plain, *args))
 
 
+def _are_few(x: jax.Array) -> bool:
+    return x.size <= few_experts.MOST_TOKENS * x.shape[-1]
+
+
+def _for_few(x: jax.Array, ids: jax.Array, weights: jax.Array, *matrices: Stack) -> Arrays:
+    rows, hidden = map(as_matrix, (x, ids, weights)), matrices[0].shape[2]
+    return (few_experts.forward(*rows, *map(stacks.for_kernels, matrices), hidden=hidden).reshape(x.shape),)
+
+
+@dataclasses.dataclass(frozen=True)
+class FewQuantized(_Experts):
+    """For a few tokens, and the leaves of three stacks, some quantised. It is differentiated in parts."""
+
+    name = "moe"
+    matrices: Any  # their structure as a pytree
+    setting: Setting
+
+    def _in_parts(self, setting: Setting, *args: jax.Array) -> Arrays:
+        with implementation(setting):
+            return (_in_parts(*args[:3], *self.matrices.unflatten(args[3:])),)
+
+    def plain(self, *args: jax.Array) -> Arrays:
+        return self._in_parts("xla", *args)
+
+    def kernel(self, *args: jax.Array) -> Arrays:
+        return (
+            _zeros(self, args) if _is_empty(args) else _for_few(*args[:3], *self.matrices.unflatten(args[3:]))
+        )
+
+    def signature(self, *avals: ShapedArray) -> Signature:
+        rows = _axes(avals)[:3]
+        return Signature([*rows, *((None,) * aval.ndim for aval in avals[3:])], rows[:1])
+
+    def backward(
+        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[jax.Array | None]:
+        return jax.vjp(functools.partial(self._in_parts, self.setting), *args)[1](cotangents)
+
+    def fold(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+        """More tokens may no longer be few."""
+        return super().fold(lambda _, *args: self._in_parts(self.setting, *args), args, mapped)
+
+    def describe(self, *avals: Any) -> str:
+        gate = stacks.describe(self.matrices.unflatten(avals[3:])[0])
+        return f"{Op.describe(self, avals[0])}, top {avals[1].shape[-1]} of {gate}"
+
+
 @dataclasses.dataclass(frozen=True)
 class Moe(_Experts):
     """With `keep`, the kernel also leaves what its backward kernels need. The plain forms need nothing."""
@@ -86,6 +134,8 @@ class Moe(_Experts):
     def kernel(self, *args: jax.Array) -> Arrays:
         if _is_empty(args):
             return _zeros(self, args)
+        if not self.keep and _are_few(args[0]):
+            return _for_few(*args)
         y, *kept = kernels.forward(*map(as_matrix, args[:3]), kernels.Matrices(*args[3:]), keep=self.keep)
         return y.reshape(args[0].shape), *kept
 
@@ -190,9 +240,11 @@ def moe(
         ids -= stacks.first(experts)
         ids = jnp.where(ids < 0, len(experts), jnp.minimum(ids, len(experts)))
         weights = jnp.where(ids < len(experts), weights, 0)
-        if any(map(stacks.is_quantized, matrices)):
-            return (_in_parts(x, ids, weights, *structure.unflatten(leaves)),)
-        return apply(Moe(), x, ids, weights, *leaves)
+        if not any(map(stacks.is_quantized, matrices)):
+            return apply(Moe(), x, ids, weights, *leaves)
+        if _are_few(x) and x.dtype.itemsize == 2 and all(map(stacks.is_readable, matrices)):
+            return apply(FewQuantized(structure, current_request().setting), x, ids, weights, *leaves)
+        return (_in_parts(x, ids, weights, *structure.unflatten(leaves)),)
 
     rows, f = (*range(x.ndim - 1), None), None if any(map(stacks.is_quantized, matrices)) else "f"
     axes = itertools.chain(*map(stacks.axes, matrices, (None, None, f), (f, f, None)))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.gemm import quantized
 from xtrain_jax.ops.op import Axes
 from xtrain_jax.ops.quantize import QuantizedArray
 from xtrain_jax.ops.rowwise import float_dtype
@@ -22,6 +23,17 @@ def is_quantized(w: Any) -> bool:
 def floats(w: Stack, dtype: DTypeLike) -> jax.Array:
     """`w` itself, or if it is quantised, its weights in `dtype`."""
     return w.dequantize(dtype) if isinstance(w, QuantizedArray) else w
+
+
+def is_readable(w: Any) -> bool:
+    """Whether kernels can take `w` as it is stored."""
+    return not is_quantized(w) or (w.group_size or 0) % quantized.SMALLEST_GROUP == 0
+
+
+def for_kernels(w: Stack) -> Any:
+    if isinstance(w, QuantizedArray):
+        return quantized.Weights(w.codes, w.scales.astype(jnp.float32), w.group_size)
+    return w
 
 
 def promoted(op: str, **arrays: Any) -> list[Any]:

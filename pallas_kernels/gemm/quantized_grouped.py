@@ -1,0 +1,62 @@
+"""Groups of rows, each by quantised weights of its own: the quantised product on the groups' schedule."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_kernels.blocks import Ref
+from pallas_kernels.gemm import epilogue, grouped, quantized, quantized_planning
+from pallas_kernels.gemm.groups import Job, OverRows
+from pallas_kernels.gemm.quantized_planning import Plan
+from pallas_kernels.gemm.tiling import OUT_ROWS, Problem
+from pallas_kernels.gemm.transposed_store import TransposedStore
+
+
+class _Schedule(OverRows):
+    """The product is formed transposed. Rows of no group take weights past the last, which are zeros."""
+
+    @property
+    def _columns(self) -> int:
+        return self.tiling.grid(self.problem)[-2]
+
+    def work(self, gmem: Any, job: jax.Array) -> Job:
+        work = super().work(gmem, job)
+        return work._replace(m=work.n, batch=jnp.where(work.first > 0, jnp.int32(self.groups), work.batch))
+
+
+class _Store(TransposedStore):
+    """Writes only the rows before a job's `end`."""
+
+    def out_type(self, problem: Problem) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+    def send(
+        self, out_gmem: Ref, slots_smem: Ref, work: Any, column: jax.Array, i: int, panel: jax.Array
+    ) -> None:
+        panel_smem = epilogue.stage_panel(slots_smem, i, panel, transposed=True)
+        grouped.send_rows(panel_smem, out_gmem, work.row + i * OUT_ROWS, work.end, column)
+
+
+def matmul(
+    x: jax.Array,
+    weights: quantized.Weights,
+    outputs: int,
+    edges: jax.Array,
+    *,
+    transposed: bool,
+    plan: Plan | None = None,
+) -> jax.Array:
+    """`grouped.matmul` of 16-bit `x` and a stack of weights, in the dtype of `x`."""
+    count, width = len(weights.codes), pl.cdiv(outputs, grouped.ALIGNED) * grouped.ALIGNED
+    product = quantized.Product(x, weights.regrouped(1), outputs, transposed, x.dtype)
+    plan = plan or quantized_planning.choose_grouped(product.shape, count)
+    # All of a tile of rows' columns run together, so its group's weights are read once for all its tiles.
+    tiling, problem = (
+        dataclasses.replace(plan.tiling(product.shape), band=outputs),
+        plan.problem(product.shape),
+    )
+    schedule = _Schedule(grouped.all_tiles(edges, len(x), plan.rows), count, problem, tiling)
+    return product.on_main_loop(plan, _Store((len(x), width), x.dtype, plan, tiling), schedule)[:, :outputs]
