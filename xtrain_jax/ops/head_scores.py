@@ -50,6 +50,13 @@ def _saved(gradient: jax.Array, like: jax.Array) -> jax.Array:
     return gradient.astype(jnp.float32 if like.dtype == jnp.float16 else like.dtype)
 
 
+def _without_label(logits: jax.Array, label: jax.Array) -> Arrays:
+    """One token's logits with the label's masked, and that logit. Indexing makes no pass over the others."""
+    picked = logits.at[label].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    logits, picked = lax.optimization_barrier((logits, picked))  # Once read, they can change in place.
+    return logits.at[label].set(jnp.finfo(logits.dtype).min, mode="drop", wrap_negative_indices=False), picked
+
+
 @dataclasses.dataclass(frozen=True)
 class _Logits(Head):
     """A head of any dtype: a chunk's logits are written out, and plain JAX works between the products."""
@@ -69,14 +76,13 @@ class _Logits(Head):
     def _spread(self, x: jax.Array, labels: jax.Array) -> tuple[Arrays, Callable[..., jax.Array]]:
         """The scores, and a function from their cotangents to that of the logits."""
         logits = self._product(x, self.table, (False, not self.options.transposed))
-        is_label = lax.broadcasted_iota(labels.dtype, logits.shape, 1) == labels[:, None]
-        picked = jnp.where(is_label, logits, 0).sum(1)
-        others = jnp.where(is_label, jnp.finfo(logits.dtype).min, logits)
+        others, picked = jax.vmap(_without_label)(logits, labels)
         peak = lax.stop_gradient(others).max(1)
         powers = jnp.exp(others - peak[:, None])
         total = powers.sum(1)
 
         def pull(d_odds: jax.Array, d_picked: jax.Array) -> jax.Array:
+            is_label = lax.broadcasted_iota(labels.dtype, logits.shape, 1) == labels[:, None]
             return jnp.where(is_label, (d_picked - d_odds)[:, None], powers * (d_odds / total)[:, None])
 
         return (jnp.log(total) + (peak - picked), picked), pull
