@@ -49,6 +49,13 @@ MODELS = {
     "llama": dict(tie_word_embeddings=True, rope_scaling=LLAMA3, attention_bias=True, mlp_bias=True),
     "qwen2": dict(rope_theta=1e6),
     "qwen3": dict(head_dim=64, tie_word_embeddings=True, rms_norm_eps=1e-3),
+    "qwen3_moe": dict(
+        num_experts=5,
+        num_experts_per_tok=2,
+        moe_intermediate_size=24,
+        norm_topk_prob=True,
+        mlp_only_layers=[0],
+    ),
 }
 TOKENS = np.random.default_rng(0).integers(128, size=(2, 32), dtype=np.int32)
 MESSAGES = [{"role": "user", "content": "Why is the sky blue? Réponds en deux phrases."}]
@@ -100,6 +107,9 @@ def test_transformers_loads_our_exports_and_agrees_but_refuses_a_quantised_one(t
         dataclasses.replace(base, rope_scaling=scaling, rope_theta=30.0),
         dataclasses.replace(base, qkv_bias=True, tied_head=False),
         dataclasses.replace(base, qk_norm=True, qkv_bias=True, out_bias=True, norm_eps=1e-2),
+        dataclasses.replace(
+            base, qk_norm=True, experts=xt.ExpertConfig(count=3, top_k=2, mlp_width=8, normalize=False)
+        ),
     ]
     template = "{% for m in messages %}\n  {{ m | tojson }}\n  {% endfor %}\n{{ add_generation_prompt }}"
     tokenizer = dataclasses.replace(byte_tokenizer(), chat_template=template)
@@ -108,10 +118,10 @@ def test_transformers_loads_our_exports_and_agrees_but_refuses_a_quantised_one(t
         xt.save_pretrained(tmp_path / str(i), config, params, tokenizer, shard_bytes=5000 if i else 1 << 20)
     config, params = models[0]
     xt.save_pretrained(
-        tmp_path / "3", config, dataclasses.replace(params, head=xt.quantize(params.embedding.T))
+        tmp_path / "4", config, dataclasses.replace(params, head=xt.quantize(params.embedding.T))
     )
 
-    *results, quantised = ask(tmp_path, [dict(source=tmp_path / str(i), messages=MESSAGES) for i in range(4)])
+    *results, quantised = ask(tmp_path, [dict(source=tmp_path / str(i), messages=MESSAGES) for i in range(5)])
     for (config, params), theirs in zip(models, results, strict=True):
         np.testing.assert_allclose(xt.forward(config, params, TOKENS), theirs["logits"], atol=1e-3)
         assert tokenizer.encode_chat(MESSAGES) == theirs["chat"].tolist()

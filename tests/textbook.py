@@ -46,8 +46,24 @@ def _frequency(config, pair):
     return (1 - share) * plain / scaling.factor + share * plain
 
 
-def textbook_logits(config, params, tokens, window=None):
-    """For one sequence, a head at a time, with RoPE as a product of complex numbers."""
+def _mixture(config, experts, x):
+    """A token at a time. Also the load-balancing loss."""
+    y, scores, chosen = np.zeros_like(x), np.exp(x @ experts.router), np.zeros(config.count)
+    scores /= scores.sum(1, keepdims=True) if config.scoring == "softmax" else 1 + scores
+    for token, own in enumerate(scores):
+        for e in (best := np.argsort(-own)[: config.top_k]):
+            gate, up = x[token] @ experts.gate[e], x[token] @ experts.up[e]
+            weight = own[e] / (own[best].sum() if config.normalize else 1)
+            y[token] += weight * (gate / (1 + np.exp(-gate)) * up) @ experts.down[e]
+        chosen[best] += 1
+    return y, config.count * chosen / len(x) @ (scores / scores.sum(1, keepdims=True)).mean(0)
+
+
+def textbook_logits(config, params, tokens, window=None, imbalances=None):
+    """For one sequence, a head at a time, with RoPE as a product of complex numbers.
+
+    Each layer of experts adds its load-balancing loss to the list `imbalances`.
+    """
     dim, places = config.head_dim, np.arange(len(tokens))
     turns = np.exp(1j * np.outer(places, [_frequency(config, pair) for pair in range(dim // 2)]))
 
@@ -72,6 +88,12 @@ def textbook_logits(config, params, tokens, window=None):
             weights = np.triu(np.tril(np.exp(scores / np.sqrt(dim))), 1 - (window or len(tokens)))
             mixed.append(weights / weights.sum(1, keepdims=True) @ v)
         x = x + affine(np.hstack(mixed), layer.out, layer.out_bias)
+        if layer.experts:
+            mixture, imbalance = _mixture(config.experts, layer.experts, norm(x, layer.mlp_norm))
+            x = x + mixture
+            if imbalances is not None:
+                imbalances.append(imbalance)
+            continue
         gate, up = np.split(affine(norm(x, layer.mlp_norm), layer.gate_up, layer.gate_up_bias), 2, axis=1)
         x = x + affine(gate / (1 + np.exp(-gate)) * up, layer.down, layer.down_bias)
     return norm(x, params.final_norm) @ (params.embedding if params.head is None else params.head).T

@@ -1,6 +1,7 @@
 """The table of ops. An entry here is all that an op needs to be held to the whole contract."""
 
 import functools
+import math
 
 import jax.numpy as jnp
 import numpy as np
@@ -57,6 +58,23 @@ def past_kv_lengths(fill, q, k, v, kv_lengths):
 def ignored_tokens(fill, x, table, labels, weights):
     ignored = labels % 2 == 0
     return np.where(ignored[..., None], fill, x), table, np.where(ignored, -100, labels), weights
+
+
+def grouped_matmul_of_any_rows(x, w, group_sizes):
+    y = xt.grouped_matmul(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), w, group_sizes)
+    return y.reshape(*x.shape[:-1], y.shape[-1])
+
+
+def rows_past_the_groups(fill, x, w, group_sizes):
+    first_alone = np.int32(np.arange(len(w)) == 0)
+    used = np.arange(math.prod(x.shape[:-1])).reshape(*x.shape[:-1], 1) == 0
+    return np.where(used, x, fill), np.where(first_alone[:, None, None], w, fill), first_alone
+
+
+def slots_with_no_expert(fill, x, ids, weights, *matrices):
+    ids = np.where(ids == ids.max(), -1, ids)
+    chosen = np.isin(np.arange(len(matrices[0])), ids)[:, None, None]
+    return x, ids, np.where(ids < 0, fill, weights), *(np.where(chosen, w, fill) for w in matrices)
 
 
 X, WEIGHT = Arg("x", "... d"), Arg("weight", "d")
@@ -205,6 +223,34 @@ OPS = [
         rowwise=False,
         split="f",
         in_place=0,
+    ),
+    Entry(
+        "grouped_matmul",
+        grouped_matmul_of_any_rows,
+        textbook.grouped_matmul,
+        (X, Arg("w", "s d f"), Arg("group_sizes", "s", below="t")),
+        sixteen_bits={"d": 8, "f": 8},
+        tensor_cores=True,
+        rowwise=False,
+        split="f",
+        padding=rows_past_the_groups,
+    ),
+    Entry(
+        "moe",
+        xt.moe,
+        textbook.moe,
+        (
+            X,
+            Arg("expert_ids", "... h", below="s"),
+            Arg("expert_weights", "... h", wide=True),
+            *(Arg(name, "s d f", domain=per_input) for name in ("w_gate", "w_up")),
+            Arg("w_down", "s f d", domain=per_input),
+        ),
+        sixteen_bits={"h": 2},
+        tensor_cores=True,
+        split="f",
+        gathers="d",
+        padding=slots_with_no_expert,
     ),
     Entry(
         "global_norm",

@@ -1,5 +1,7 @@
 """Each op as a textbook gives it. Nothing here comes from xtrain_jax."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
@@ -83,6 +85,18 @@ def linear_cross_entropy(x, table, labels, weights):
     log_p = jax.nn.log_softmax(widened(x @ table.T))
     losses = -(log_p * jax.nn.one_hot(labels, len(table), dtype=log_p.dtype)).sum(-1)
     return (losses * weights).sum() / (weights.sum() if weights.size else 1)
+
+
+def grouped_matmul(x, w, group_sizes):
+    row, ends = jnp.arange(math.prod(x.shape[:-1])).reshape(*x.shape[:-1], 1), jnp.cumsum(group_sizes)
+    member = (row >= ends - group_sizes) & (row < ends)
+    return jnp.einsum("...g,...k,gkn->...n", member.astype(x.dtype), x, w)
+
+
+def moe(x, ids, weights, w_gate, w_up, w_down):
+    shares = (jax.nn.one_hot(ids, len(w_gate), dtype=weights.dtype) * weights[..., None]).sum(-2)
+    hidden = jax.nn.silu(jnp.einsum("...d,edf->...ef", x, w_gate)) * jnp.einsum("...d,edf->...ef", x, w_up)
+    return jnp.einsum("...e,...ef,efd->...d", shares, hidden, w_down).astype(hidden.dtype)
 
 
 def global_norm(*leaves):

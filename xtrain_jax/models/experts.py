@@ -1,6 +1,10 @@
 """The mixture of experts that takes the place of a layer's MLP."""
 
+from collections.abc import Sequence
+
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from pallas_kernels.leaves import wide
@@ -9,6 +13,7 @@ from xtrain_jax.models.params import Experts
 from xtrain_jax.models.router import load_balancing_loss, top_k_router
 from xtrain_jax.models.weights import Observed
 from xtrain_jax.ops.fused.layer import Stream
+from xtrain_jax.ops.linear_cross_entropy import IGNORE_INDEX, Reduction
 from xtrain_jax.ops.matmul import matmul
 from xtrain_jax.ops.moe import moe
 from xtrain_jax.ops.norm import rms_norm
@@ -30,3 +35,18 @@ def norm_experts(
     routing = top_k_router(logits, config.top_k, scoring=config.scoring, normalize=config.normalize)
     y = moe(x, routing.expert_ids, routing.expert_weights, experts.gate, experts.up, experts.down)
     return Stream.of(stream.values + y), load_balancing_loss(routing)
+
+
+def balancing_pull(
+    config: ExpertConfig, imbalances: Sequence[jax.Array], labels: jax.Array, reduction: Reduction
+) -> jax.Array:
+    """Zero, with the gradient of `config.balance` times the layers' mean loss, to add to a cross-entropy.
+
+    Each label that counts there adds its sequence's loss once.
+    """
+    mean = jnp.stack(imbalances).mean(0)
+    counted = labels != IGNORE_INDEX
+    pulls = jnp.where(counted, config.balance * (mean - lax.stop_gradient(mean))[..., None], 0)
+    if reduction == "none":
+        return pulls
+    return pulls.sum() / (jnp.maximum(counted.sum(dtype=pulls.dtype), 1) if reduction == "mean" else 1)

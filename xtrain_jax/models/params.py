@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,9 @@ class Experts:
     gate: Float[Array, "count width mlp_width"] | QuantizedArray
     up: Float[Array, "count width mlp_width"] | QuantizedArray
     down: Float[Array, "count mlp_width width"] | QuantizedArray
+
+    def map_stacks(self, function: Callable[[Any], Any]) -> "Experts":
+        return Experts(self.router, *map(function, (self.gate, self.up, self.down)))
 
 
 @jax.tree_util.register_dataclass
