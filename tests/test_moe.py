@@ -147,6 +147,19 @@ def test_tokens_experts_and_their_width_may_each_be_split_and_stay_where_they_ar
     assert "all-gather" not in compiled.as_text()
 
 
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs 2 devices, as the CPU has here")
+def test_unused_slots_and_experts_are_inert_on_a_mesh_with_auto_axes():
+    args = draw("some experts empty", 6, 3, 4, 4, 2, "float32")
+    args[1][2] = -1
+    wanted = by_loop(*args)
+    for x, unused in zip(args, [2, [], 2, *[[1, 3]] * 3, 2], strict=True):
+        x[unused] = np.nan if unused else 0
+    with jax.set_mesh(
+        jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
+    ):
+        assert_close(with_gradients(*args), wanted)
+
+
 @pytest.mark.lowering
 def test_only_the_gradients_that_are_used_are_computed():
     x, ids, weights, *matrices, _ = draw("even", *SMALL)

@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels.gemm.groups import row_tiles
+from xtrain_jax.ops.routing import spans_auto_mesh
 
 FETCH_ROWS = 32  # Fetching a tile's matrix costs about as much as multiplying so many rows by it.
 
@@ -38,8 +39,33 @@ class _Tiles:
     def read(self, padded: jax.Array, row: jax.Array, end: jax.Array) -> jax.Array:
         return self.own(lax.dynamic_slice_in_dim(padded, row, self.height), row, end)
 
+    def write(self, padded: jax.Array, block: jax.Array, row: jax.Array, end: jax.Array) -> jax.Array:
+        """The zeros that run past a group's end are overwritten by the next group."""
+        return lax.dynamic_update_slice_in_dim(padded, self.own(block, row, end), row, 0)
+
     def fold(self, visit: Callable[..., jax.Array], start: jax.Array) -> jax.Array:
         return lax.scan(lambda carry, tile: (visit(carry, *tile), None), start, self.tiles)[0]
+
+
+class _Masks(_Tiles):
+    """All the rows at each group's turn, for a mesh with Auto axes, over which XLA would gather to slice."""
+
+    def __init__(self, edges: jax.Array) -> None:
+        self.tiles = lax.iota(jnp.int32, len(edges) - 1), edges[:-1], edges[1:]
+
+    def padded(self, x: jax.Array) -> jax.Array:
+        return x
+
+    def read(self, padded: jax.Array, row: jax.Array, end: jax.Array) -> jax.Array:
+        index = lax.broadcasted_iota(jnp.int32, (len(padded), 1), 0)
+        return jnp.where((index >= row) & (index < end), padded, 0)
+
+    def write(self, padded: jax.Array, block: jax.Array, row: jax.Array, end: jax.Array) -> jax.Array:
+        return padded + self.read(block, row, end)
+
+
+def _loop(x: jax.Array, edges: jax.Array) -> _Tiles:
+    return _Masks(edges) if spans_auto_mesh([jax.typeof(x)]) else _Tiles(edges, len(x))
 
 
 def products(
@@ -53,13 +79,11 @@ def products(
     out = jnp.zeros_like(x, dtype, (len(x), columns))
     if not (x.size and columns and len(edges) > 1):
         return out
-    tiles = _Tiles(edges, len(x))
+    tiles = _loop(x, edges)
     padded = tiles.padded(x)
 
     def visit(out: jax.Array, group: jax.Array, row: jax.Array, end: jax.Array) -> jax.Array:
-        """The zeros that run past a group's end are overwritten by the next group."""
-        block = tiles.own(multiply(tiles.read(padded, row, end), group), row, end)
-        return lax.dynamic_update_slice_in_dim(out, block.astype(dtype), row, 0)
+        return tiles.write(out, multiply(tiles.read(padded, row, end), group).astype(dtype), row, end)
 
     return tiles.fold(visit, tiles.padded(out))[: len(x)]
 
@@ -75,7 +99,7 @@ def sums(
     out = jnp.zeros_like(a, dtype, (len(edges) - 1, a.shape[1], b.shape[1]))
     if not (out.size and len(a)):
         return out
-    tiles = _Tiles(edges, len(a))
+    tiles = _loop(a, edges)
     padded = tiles.padded(a), tiles.padded(b)
 
     def visit(out: jax.Array, group: jax.Array, row: jax.Array, end: jax.Array) -> jax.Array:

@@ -21,9 +21,10 @@ from pallas_kernels.gemm import groups
 from pallas_kernels.leaves import wide
 from pallas_kernels.target import Target
 from xtrain_jax.ops import grouped_matmul, stacks
+from xtrain_jax.ops.matmul import matmul
 from xtrain_jax.ops.op import Apply, Arrays, Axes, Op, Signature
 from xtrain_jax.ops.quantize import QuantizedArray
-from xtrain_jax.ops.routing import Setting, current_request, implementation
+from xtrain_jax.ops.routing import Setting, current_request, implementation, spans_auto_mesh
 from xtrain_jax.ops.rows_add import embed
 from xtrain_jax.ops.rowwise import RowOp, as_matrix, float_dtype
 from xtrain_jax.ops.rules import apply
@@ -32,10 +33,30 @@ from xtrain_jax.ops.silu_mul import silu_mul
 from xtrain_jax.ops.stacks import Stack
 
 
+def _by_masks(x: jax.Array, ids: jax.Array, weights: jax.Array, *matrices: Stack) -> jax.Array:
+    """Every expert on all tokens, for a mesh with Auto axes, over which XLA would gather them to sort."""
+
+    @jax.checkpoint
+    def add(total: jax.Array, expert: tuple[jax.Array, Sequence[Stack]]) -> tuple[jax.Array, None]:
+        chosen, (gate, up, down) = ids == expert[0], expert[1]
+
+        def product(rows: jax.Array, w: Stack) -> jax.Array:
+            own = chosen.any(-1, keepdims=True)
+            return jnp.where(own, matmul(jnp.where(own, rows, 0), w), 0)
+
+        result = product(silu_mul(product(x, gate), product(x, up)), down).astype(total.dtype)
+        return total + result * jnp.where(chosen, weights, 0).sum(-1, keepdims=True), None
+
+    experts = jnp.arange(matrices[0].shape[0], dtype=jnp.int32), matrices
+    return jax.lax.scan(add, jnp.zeros_like(x, weights.dtype), experts)[0].astype(x.dtype)
+
+
 def _in_parts(
     x: jax.Array, ids: jax.Array, weights: jax.Array, gate: Stack, up: Stack, down: Stack
 ) -> jax.Array:
     """The layer from other ops, each by its own route."""
+    if spans_auto_mesh([jax.typeof(x)]):
+        return _by_masks(x, ids, weights, gate, up, down)
     order, edges = groups.sort(ids.ravel(), gate.shape[0])
     product = functools.partial(grouped_matmul.product, edges=edges)
 
@@ -248,5 +269,5 @@ def moe(
 
     rows, f = (*range(x.ndim - 1), None), None if any(map(stacks.is_quantized, matrices)) else "f"
     axes = itertools.chain(*map(stacks.axes, matrices, (None, None, f), (f, f, None)))
-    signature = Signature([rows, rows, rows, ("group",), *axes], [rows])
+    signature = Signature([rows, *[(*rows[:-1], "slot")] * 2, ("group",), *axes], [rows])
     return on_shards(on_one_device, lambda: signature, (x, ids, weights, stacks.numbers(w_gate), *leaves))[0]

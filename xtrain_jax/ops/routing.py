@@ -53,7 +53,7 @@ def current_request() -> Request:
     return Request(setting, targets.INTERPRETER)
 
 
-def _spans_auto_mesh(avals: Sequence[ShapedArray]) -> bool:
+def spans_auto_mesh(avals: Sequence[ShapedArray]) -> bool:
     meshes = {jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)}
     return any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes)
 
@@ -64,7 +64,7 @@ def choose(op: Op, request: Request, avals: Sequence[ShapedArray]) -> Route:
     asked = f'implementation("{setting}") is set'
     if setting == "xla":
         return Route("xla", asked)
-    if _spans_auto_mesh(avals):
+    if spans_auto_mesh(avals):
         return Route(
             "xla", "the mesh has Auto axes, over which a kernel would gather; use Explicit axes or shard_map"
         )
