@@ -60,7 +60,8 @@ def accumulate_gradient(
     """
     if total.ndim != 2 or x.shape[-1:] != total.shape[:1]:
         raise ValueError(
-            f"accumulate_gradient: total must be [d, outputs] and x [..., d]; got {total.shape} and {x.shape}."
+            "accumulate_gradient: total must be [d, outputs] and x [..., d]; "
+            f"got {total.shape} and {x.shape}."
         )
     reason = f"total is {total.shape} and x {x.shape}"
     check_shapes("accumulate_gradient", reason, dy=(dy, (*x.shape[:-1], total.shape[1])))
