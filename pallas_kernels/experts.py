@@ -56,13 +56,17 @@ class _Order:
         count, height = ids.size, grouped_planning.height(ids.size, experts)
         order, edges = groups.sort(ids.ravel(), experts)
         tiles = groups.row_tiles(edges, count, height)
-        sorted_at = tiles.row[:, None] + lax.broadcasted_iota(jnp.int32, (1, height), 1)
-        self.ids, self.experts = ids, experts
-        self.slots = jnp.where(sorted_at < tiles.end[:, None], order[sorted_at], count).ravel()
-        self.tokens = lax.div(self.slots, jnp.int32(ids.shape[1]))
+        row = lax.iota(jnp.int32, len(tiles.row)) * height
+        within = lax.broadcasted_iota(jnp.int32, (1, height), 1)
+        sorted_at, place = tiles.row[:, None] + within, row[:, None] + within
 
-        rows, row = len(self.slots), lax.iota(jnp.int32, len(tiles.row)) * height
-        self.places = jnp.full(count, rows, jnp.int32).at[self.slots].set(lax.iota(jnp.int32, rows))
+        self.ids, self.experts = ids, experts
+        # Padding has slots of its own past the last, so that no two rows have the same.
+        self.slots = jnp.where(sorted_at < tiles.end[:, None], order[sorted_at], count + place).ravel()
+        self.tokens = lax.div(self.slots, jnp.int32(ids.shape[1]))
+        self.places = (
+            jnp.full(count, place.size, jnp.int32).at[self.slots].set(place.ravel(), unique_indices=True)
+        )
         self.tiles = tiles._replace(row=row, end=row + height)
         starts = groups.tiles_before(edges, height)[:-1] * height
         self.spans = starts, starts + jnp.diff(edges)
@@ -185,7 +189,7 @@ def backward(
         return grouped.run(name, schedule, *loaders, Store(dtype, schedule.tiling))
 
     tokens = GatherLoader("m", False, dtype, 1, (x, order.tokens))
-    halves = (RowsLoader("n", False, dtype, 1, [dgate_up], skip) for skip in (0, f))
+    halves = (RowsLoader("n", False, dtype, 1, [dgate_up], skip=skip) for skip in (0, f))
     dgate, dup = (summed("experts_dgate_up", order.over_sums(d, f, (2, 1)), tokens, half) for half in halves)
     hidden = RowsLoader("m", False, dtype, 1, [out["hidden"]])
     cotangents = GatherLoader("n", False, dtype, 1, (dy, order.tokens))

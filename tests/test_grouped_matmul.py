@@ -8,7 +8,7 @@ from jax import P, lax
 
 import xtrain_jax as xt
 
-gpu = pytest.mark.gpu
+gpu, slow = pytest.mark.gpu, pytest.mark.slow_interpreted
 # Of the largest magnitude: a rounding of the result, and in float32 sums of a few hundred terms.
 TOLERANCE = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 1e-5}
 
@@ -64,6 +64,7 @@ def test_groups_may_be_empty_or_end_inside_a_tile_and_unused_slots_are_inert(rou
     assert not (results[0][used:].any() or results[1][used:].any() or results[2][empty].any())
 
 
+@slow
 def test_one_group_is_untouched_by_nan_in_its_neighbours(route):
     sizes, (x, w, dy) = [30, 70, 20, 20], draw(140, 72, 40, 4)
     y, dx, dw = by_loop(x, w, dy, sizes)
@@ -72,6 +73,7 @@ def test_one_group_is_untouched_by_nan_in_its_neighbours(route):
     assert_close([got[0][30:100], got[1][30:100], got[2][1]], [y[30:100], dx[30:100], dw[1]])
 
 
+@slow
 def test_an_empty_expert_gets_a_gradient_of_exactly_zero(route):
     x, w, dy = (np.ones_like(a) for a in draw(140, 72, 40, 4))
     dw = np.float32(with_gradients(x, w, dy, np.int32([2, 0, 0, 0]))[2])

@@ -8,7 +8,7 @@ from jax import P
 
 import xtrain_jax as xt
 
-gpu = pytest.mark.gpu
+gpu, slow = pytest.mark.gpu, pytest.mark.slow_interpreted
 # Of the largest magnitude. In 16 bits, a result passes through up to four roundings.
 TOLERANCE = {"bfloat16": 2**-6, "float16": 2**-9, "float32": 1e-5}
 SMALL = (40, 24, 72, 4, 2)  # tokens, d, f, experts, top_k
@@ -78,7 +78,9 @@ def check(routing, *sizes):
 
 
 @pytest.mark.must
-@pytest.mark.parametrize("routing", list(ROUTINGS)[:3])
+@pytest.mark.parametrize(
+    "routing", [*(pytest.param(r, marks=slow) for r in ("even", "all to one expert")), "some experts empty"]
+)
 def test_values_and_gradients_at_any_routing(route, routing):
     check(routing, *SMALL)
 
@@ -106,6 +108,7 @@ def test_many_tiles_are_right_and_repeat_to_the_bit(kernel_route, sizes):
         assert all(np.asarray(a).tobytes() == b.tobytes() for a, b in zip(again, first, strict=False))
 
 
+@slow
 def test_an_id_out_of_range_adds_nothing_and_its_slot_is_inert(route):
     args = draw("even", *SMALL)
     x, ids, weights, *_, dy = args

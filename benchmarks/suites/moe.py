@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import xtrain_jax as xt
-from benchmarks import torch_grouped
+from benchmarks import tokamax_peer, torch_grouped
 from benchmarks.case import Case, Target, normal, share_of_copy, speedup, with_flags
 
 FORWARD, BOTH = "Grouped products", "Grouped products with their gradients"
@@ -43,12 +43,6 @@ def _rows(x, positions):
     return x.astype(jnp.float32).at[positions].get(mode="fill", fill_value=0).astype(x.dtype)
 
 
-def _tokamax(*args):
-    import tokamax  # pyright: ignore[reportMissingImports]
-
-    return tokamax.ragged_dot(*args)
-
-
 def grouped_cases(kind):
     sizes = np.random.default_rng(0).multinomial(ROWS, SHARES[kind])
     name = f"{ROWS}×{K}×{N}, {GROUPS} groups {kind} ({sizes.min()} to {sizes.max()} rows)"
@@ -61,8 +55,8 @@ def grouped_cases(kind):
         return (_rows(x, positions) @ w).reshape(-1, N)[np.flatnonzero(positions < ROWS)]
 
     contestants = {"ours": xt.grouped_matmul}
-    if importlib.util.find_spec("tokamax"):
-        contestants["tokamax"] = _tokamax
+    if tokamax_peer.INSTALLED:
+        contestants["tokamax"] = lambda *args: tokamax_peer.library().ragged_dot(*args)
     torch = {"PyTorch": functools.partial(torch_grouped.start, K, N, sizes)}
     yield Case(
         name,
@@ -145,7 +139,9 @@ def few_tokens_case(tokens, d, f, experts, top_k, group=64):
 
     def stack(seed, k, n):
         codes = xt.quantize(jnp.zeros((k, n)), group_size=group).codes
-        codes = jax.random.bits(jax.random.key(seed, impl="rbg"), (experts, *codes.shape)).view(codes.dtype)
+        codes = jax.random.bits(
+            jax.random.key(seed, impl="rbg"), (experts, *codes.shape), f"u{codes.itemsize}"
+        ).view(codes.dtype)
         return xt.QuantizedArray(
             codes, normal(seed, (experts, k // group, n), jnp.float32, 0.2 * k**-0.5), group, (0, 0)
         )

@@ -84,7 +84,7 @@ def send_rows(
     def send() -> None:
         plgpu.copy_smem_to_gmem(panel_smem, out_gmem.at[pl.ds(first, OUT_ROWS), pl.ds(strip * width, width)])
 
-    def send_by_row() -> None:
+    def send_by_row(end: jax.Array) -> None:
         strips = Strips(out_gmem.shape[1], threads=8, vector=width // 8)
         rows = first + strips.iota(OUT_ROWS)
         panel = plgpu.load(panel_smem, layout=strips.layout, optimized=False)
@@ -92,7 +92,7 @@ def send_rows(
 
     if end is None:
         return send()
-    return lax.cond(first + OUT_ROWS <= end, send, lambda: pl.when(first < end)(send_by_row))
+    return lax.cond(first + OUT_ROWS <= end, send, lambda: pl.when(first < end)(lambda: send_by_row(end)))
 
 
 def run(name: str, schedule: OverRows | OverSums, a: Any, b: Any, epilogue: Epilogue) -> Any:

@@ -16,24 +16,20 @@ def height(rows: int, groups: int) -> int:
     return OUT_ROWS if rows <= 48 * groups else 2 * OUT_ROWS
 
 
-def completed(problem: Problem, costs: Costs, shape: Tiling) -> Tiling:
-    t = planning.complete(problem, costs, shape, target.current().cores)
-    return dataclasses.replace(t, stages=t.stages - t.stages % t.producer_warps)
-
-
 def _cheapest(problem: Problem, costs: Costs, shapes: Iterable[Tiling]) -> Tiling:
-    tilings = (completed(problem, costs, shape) for shape in shapes)
+    cores = target.current().cores
+    tilings = (planning.complete(problem, costs, shape, cores) for shape in shapes)
     fitting = (t for t in tilings if t.stages >= 2)
-    return min(fitting, key=lambda t: planning.cycles(problem, costs, t, target.current().cores))
+    return min(fitting, key=lambda t: planning.cycles(problem, costs, t, cores))
 
 
 def over_rows(problem: Problem, groups: int, costs: Costs, rows: int, *, gathers: bool = False) -> Tiling:
     """For groups that share `rows` rows. Neighbouring tiles may differ in group, so none pair up."""
     m = height(rows, groups)
     likely = problem._replace(m=m * max(pl.cdiv(rows + min(rows, groups) * m // 2, m), min(rows, groups)))
-    staff = dict(consumers=m // OUT_ROWS, producer_warps=gather.WARPS if gathers else 1)
+    consumers, warps = m // OUT_ROWS, gather.WARPS if gathers else 1
     widths = (n for n in (64, 128, 192, 256) if n % (costs.piece or n) == 0)
-    return _cheapest(likely, costs, (Tiling(m, n, **staff) for n in widths))
+    return _cheapest(likely, costs, (Tiling(m, n, consumers=consumers, producer_warps=warps) for n in widths))
 
 
 def over_sums(problem: Problem, costs: Costs, cluster: tuple[int, int] = (2, 1)) -> Tiling:

@@ -29,14 +29,14 @@ from xtrain_jax.ops.rules import apply
 from xtrain_jax.ops.sharding import on_shards
 from xtrain_jax.ops.stacks import Stack
 
-MOST_ROWS = 2**30  # The kernels count rows in 32 bits. Their offsets have 64.
+MOST_ROWS = 2**29  # The kernels count rows, and their padding, in 32 bits. Their offsets have 64.
 
 
 def obstacle(target: Target, rows: int, *operands: Any) -> str | None:
     """Why no grouped kernel can multiply `operands`."""
     if {x.dtype.name for x in operands} not in ({"bfloat16"}, {"float16"}):
         return "the kernel takes only operands that are all bfloat16 or all float16"
-    return "it takes at most 2^30 rows" if rows > MOST_ROWS else precisions.obstacle(None, target)
+    return "it takes at most 2^29 rows" if rows > MOST_ROWS else precisions.obstacle(None, target)
 
 
 @dataclasses.dataclass(frozen=True)

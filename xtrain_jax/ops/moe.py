@@ -80,7 +80,8 @@ class _Experts(RowOp):
 
 
 def _axes(avals: Sequence[ShapedArray]) -> list[Axes]:
-    return [(*range(avals[0].ndim - 1), None)] * 3 + [(None,) * 3] * 3
+    rows, stack = (*range(avals[0].ndim - 1), None), (None,) * 3
+    return [rows, rows, rows, stack, stack, stack]
 
 
 def _is_empty(args: Arrays) -> bool:
@@ -157,7 +158,8 @@ class Moe(_Experts):
             return _zeros(self, args)
         if not self.keep and _are_few(args[0]):
             return _for_few(*args)
-        y, *kept = kernels.forward(*map(as_matrix, args[:3]), kernels.Matrices(*args[3:]), keep=self.keep)
+        x, ids, weights = map(as_matrix, args[:3])
+        y, *kept = kernels.forward(x, ids, weights, kernels.Matrices(*args[3:]), keep=self.keep)
         return y.reshape(args[0].shape), *kept
 
     def signature(self, *avals: ShapedArray) -> Signature:
@@ -191,8 +193,10 @@ class MoeBackward(_Experts):
     def kernel(self, *args: jax.Array) -> Arrays:
         if _is_empty(args):
             return _zeros(self, args)
-        rows, (*matrices, kept, dy) = map(as_matrix, args[:3]), args[3:]
-        dx, dweights, *others = kernels.backward(*rows, kernels.Matrices(*matrices), kept, as_matrix(dy))
+        (x, ids, weights), (*matrices, kept, dy) = map(as_matrix, args[:3]), args[3:]
+        dx, dweights, *others = kernels.backward(
+            x, ids, weights, kernels.Matrices(*matrices), kept, as_matrix(dy)
+        )
         return dx.reshape(dy.shape), dweights.reshape(args[1].shape), *others
 
     def signature(self, *avals: ShapedArray) -> Signature:
