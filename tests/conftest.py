@@ -1,5 +1,6 @@
 """Every test that takes `route` runs on XLA and on the kernels: real ones on Hopper, else interpreted."""
 
+import gc
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
@@ -21,6 +22,8 @@ hypothesis.settings.load_profile("quick")
 
 GPU = target.detect()
 ON_HOPPER = GPU is not None and GPU.is_hopper
+# On a CPU the tests compile for far longer than they run.
+jax.config.update("jax_disable_most_optimizations", GPU is None)
 KERNEL_ROUTE = "pallas" if ON_HOPPER else "interpret"
 collect_ignore = ["transformers_oracle.py"]  # a script, for whichever interpreter has transformers
 
@@ -29,6 +32,20 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a Hopper GPU")
     config.addinivalue_line("markers", "must: the quickest proof of a kernel on a GPU; run these first")
     config.addinivalue_line("markers", "lowering: lowers kernels for sm_90; also run on the oldest JAX")
+    config.addinivalue_line("markers", "slow_interpreted: `slow` on the interpret route alone")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow_interpreted") and "interpret" in item.callspec.params.values():
+            item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    """Tracing makes millions of objects, and each search for cycles would visit every module's too."""
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 100)
 
 
 def pytest_runtest_setup(item):

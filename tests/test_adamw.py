@@ -181,6 +181,7 @@ def test_offsets_pass_two_to_the_31(kernel_route):
 
 
 @pytest.mark.must
+@pytest.mark.slow_interpreted
 def test_sixteen_bits_lose_neither_moments_nor_small_updates(route):
     """The first half has no gradient and v = 1, the second a gradient of 1. Steps alternate with updates."""
     tx = xt.adamw(1e-4, weight_decay=0.0)
