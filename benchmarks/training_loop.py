@@ -21,7 +21,7 @@ from xtrain_jax import training
 from xtrain_jax.commands.progress import Display
 from xtrain_jax.training import folder, loop
 from xtrain_jax.training.placement import Placement, put, shardings_of
-from xtrain_jax.training.task import Programs
+from xtrain_jax.training.task import Programs, compiled
 
 WARM_UP = 5  # steps
 
@@ -40,7 +40,8 @@ def loop_seconds(task, advance, out, half):
     ends, written, options = {}, [], training.Options(devices=1, save_every=half)
     with (
         Display(quiet=True).training("", task.steps) as (started, show),
-        mock.patch.object(Programs, "compile_step", return_value=advance),
+        mock.patch.object(Programs, "lower_step"),
+        mock.patch.object(loop, "compiled", return_value=advance),
     ):
 
         def report(record):
@@ -67,7 +68,7 @@ def main() -> None:
         task = training.make_task(model, settings, corpus, training.Options(devices=1))
         task = dataclasses.replace(task, held_out=())
         programs = Programs(task, Placement(jax.devices()[:1]))
-        advance, state = programs.compile_step(), programs.first_state()
+        advance, state = compiled(programs.lower_step()), programs.first_state()
         batch = put(task.batch(1), shardings_of(programs.batch))
         before = bare_seconds(advance, state, batch, options.steps // 2)
         print(f"bare step: {1e3 * before:.2f} ms", file=sys.stderr)

@@ -16,7 +16,7 @@ from xtrain_jax.ops import repeatable
 from xtrain_jax.testing import compiler_process
 from xtrain_jax.training.language_model import bare_task, open_model
 from xtrain_jax.training.placement import Placement
-from xtrain_jax.training.task import Programs
+from xtrain_jax.training.task import Programs, compiled
 
 
 def main(fully_sharded):
@@ -26,7 +26,7 @@ def main(fully_sharded):
     repeatable.COMPILER_OPTIONS.clear()  # XLA needs a real device for this option.
     with target.assume(target.H100):
         programs = Programs(bare_task(*open_model("small")), Placement(devices, fully_sharded))
-        step = programs.compile_step()
+        step = compiled(programs.lower_step())
 
     text, state = step.as_text(), jax.tree.leaves(programs.state)
     gathered = 0

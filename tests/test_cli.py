@@ -14,7 +14,7 @@ import xtrain_jax as xt
 from xtrain_jax import cli
 from xtrain_jax.commands.output import printable
 from xtrain_jax.models.tokenizer import byte_tokenizer
-from xtrain_jax.ops import repeatable
+from xtrain_jax.training.task import Programs
 
 QUICK = "--steps 6 --eval-every 4 --batch-size 2 --seq-len 64 --devices 1 --sample-tokens 0"
 TEXT = "".join(f"{n} and {n} make {2 * n}.\n" for n in range(100))
@@ -56,7 +56,7 @@ def in_a_new_folder(cache, tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_compiling(monkeypatch):
-    monkeypatch.setattr(repeatable, "compile_for", lambda *_, **__: pytest.fail("it went on to compile"))
+    monkeypatch.setattr(Programs, "lower_step", lambda _: pytest.fail("it went on to compile"))
 
 
 def test_a_run_logs_every_step_and_exports_the_model_that_it_measured(first_run, run):
@@ -87,13 +87,14 @@ def test_a_run_is_known_by_the_values_that_format_1_recorded(run):
     )
     want = settings | digests | {f"model.{name}": x for name, x in model.items()}
     assert {name: recorded[name] for name in want} == want
+    assert run.name == "tiny-2f33d9fe"  # a digest of all the values, by which the same command finds the run
 
 
 def test_the_same_command_finds_its_finished_run_even_after_the_text_is_saved_anew(
     first_run, run, no_compiling
 ):
     Path("sums.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
-    result = xtrain(f"train sums.txt {QUICK} --sample-tokens 20")
+    result = xtrain(f"train sums.txt {QUICK} --sample-tokens 20 --recompute")
     assert "already finished" in result.stdout
     assert result.stdout.split("Sample:\n")[1] == first_run[1].stdout.split("Sample:\n")[1] != "\n"
     assert list(Path("runs").iterdir()) == [run]
@@ -168,7 +169,7 @@ def test_escape_codes_in_a_sample_are_not_obeyed():
         ("--seed -1", b"", "seed must be from 0"),
         ("--seed 4294967296", b"", "seed must be from 0"),
         ("--sample-tokens -1", b"", "sample_tokens must be at least 0"),
-        ("--model gpt", b"", "model must be one of tiny, small, smol-135m"),
+        ("--model gpt", b"", "model must be one of tiny, tiny-moe, small, smol-135m"),
         ("--lora-rank 8", b"", "lora_rank needs a pretrained model"),
         ("--bits 4", b"", "bits needs lora_rank"),
         ("--bits 3 --lora-rank 8", b"", "bits must be 4 or 8"),

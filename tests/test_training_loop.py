@@ -120,7 +120,7 @@ def test_a_signal_saves_first_and_the_run_resumes_to_the_same_bits(tmp_path, who
 
 
 def test_a_finished_run_gives_its_state_and_is_left_as_it_is(whole, monkeypatch):
-    monkeypatch.setattr(Programs, "compile_step", None)
+    monkeypatch.setattr(Programs, "lower_step", None)
     before = contents(whole[0])
     chex.assert_trees_all_equal(jax.device_get(train(TASK, whole[0], ONE)), whole[1])
     assert contents(whole[0]) == before
@@ -233,6 +233,8 @@ def test_a_step_too_large_for_the_device_gets_the_figures_and_the_options(tmp_pa
         activations = jnp.cumsum(jnp.arange(2.0**29) * params["w"].sum())
         return activations @ activations[::-1], 1
 
-    with pytest.raises(MemoryError, match=r"and \d+.\d\d GiB for activations .*--micro-batches"):
+    with pytest.raises(
+        MemoryError, match=r"and \d+.\d\d GiB for activations .*--micro-batches or --recompute"
+    ):
         train(dataclasses.replace(PLAIN, loss=deep), tmp_path / "run", ONE)
     assert not (tmp_path / "run").exists()

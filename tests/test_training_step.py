@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from textbook import random_params
 
 import xtrain_jax as xt
 from pallas_kernels import target
@@ -18,7 +19,7 @@ from xtrain_jax.models.tokenizer import byte_tokenizer
 from xtrain_jax.training import Model, Options, Settings, init_state, language_model, memory, train_step
 from xtrain_jax.training.batches import Batch
 from xtrain_jax.training.placement import Placement, put, shardings_of
-from xtrain_jax.training.task import Programs, explain_step
+from xtrain_jax.training.task import Programs, compiled, explain_step
 
 CONFIG = xt.ModelConfig(
     vocab_size=256, width=32, layers=1, heads=2, kv_heads=1, head_dim=16, mlp_width=48, qkv_bias=True
@@ -88,7 +89,7 @@ def by_optax(task):
 )
 def test_steps_match_optax_on_one_large_batch(task, by_optax, devices, fully_sharded, micro_batches):
     programs = Programs(task, Placement(jax.devices("cpu")[:devices], fully_sharded), micro_batches)
-    advance, state, curve = programs.compile_step(), programs.first_state(), []
+    advance, state, curve = compiled(programs.lower_step()), programs.first_state(), []
     for number in (1, 2, 3):
         state, (metrics, rate) = advance(state, put(batch(number), shardings_of(programs.batch)))
         assert metrics.tokens == 84
@@ -98,6 +99,22 @@ def test_steps_match_optax_on_one_large_batch(task, by_optax, devices, fully_sha
     chex.assert_trees_all_close(jax.device_get(state.params), jax.device_get(by_optax[0]), atol=1e-4)
     for table in (state.params.embedding, state.optimizer.mu.embedding, state.optimizer.nu.embedding):
         assert table.addressable_shards[0].data.shape == (32 if fully_sharded else 256, 32)
+
+
+def test_recomputing_keeps_the_gradients_and_only_a_stream_for_each_layer():
+    model = Model(dataclasses.replace(CONFIG, layers=2), byte_tokenizer())
+    tasks = [
+        language_model.bare_task(model, dataclasses.replace(SETTINGS, recompute=r)) for r in (False, True)
+    ]
+    params = random_params(model.config, scale=0.1)
+
+    def gradients_and_kept(task, params):
+        _, pull_back = jax.vjp(lambda params: task.loss(params, batch(1))[0], params)
+        return pull_back(1.0), sum(x.size for x in jax.tree.leaves(pull_back) if x.shape[:2] == (16, 12))
+
+    (want, all_kept), (got, kept) = (jax.jit(functools.partial(gradients_and_kept, t))(params) for t in tasks)
+    chex.assert_trees_all_close(got, want, atol=1e-4)
+    assert kept < all_kept / 3
 
 
 def squares(w, x):
@@ -153,14 +170,11 @@ def small_task(monkeypatch):
 
 
 @pytest.mark.lowering
-def test_on_hopper_all_of_a_step_but_attention_and_the_softmax_is_kernels(monkeypatch):
+def test_on_hopper_every_op_of_a_step_is_a_kernel_and_the_layers_are_fused(monkeypatch):
     with target.assume(target.H100):
         entries = explain_step(small_task(monkeypatch), Options(devices=1))
-    others = {entry.op for entry in entries if entry.route != "pallas"}
-    assert others == {"attention", "attention_backward", "cross_entropy"}
-    # Four products a layer and the head's, each with two gradients.
-    assert sum(entry.calls for entry in entries if entry.op == "matmul") == 15
-    assert {"adamw", "global_norm"} <= {entry.op for entry in entries}
+    assert {entry.route for entry in entries} == {"pallas"}
+    assert {"norm_qkv", "attention", "norm_mlp", "adamw", "global_norm"} <= {entry.op for entry in entries}
 
 
 @pytest.mark.lowering

@@ -137,6 +137,9 @@ def train(
     eval_every: Annotated[int, _option("Steps between held-out losses.")] = Options.eval_every,
     eval_batches: Annotated[int, _option("The most batches in one.")] = language_model.EVAL_BATCHES,
     micro_batches: Annotated[int, _option("Run each batch in so many parts, to save memory.")] = 1,
+    recompute: Annotated[
+        bool, typer.Option("--recompute", help="Run each layer again in the backward pass, to save memory.")
+    ] = False,
     devices: Annotated[int | None, _option("How many to use.", "all")] = None,
     fully_sharded: Annotated[
         bool, typer.Option("--fully-sharded", help="Split the weights and moments over the devices.")
@@ -169,7 +172,7 @@ def train(
         given = dict(steps=steps, batch_size=batch_size, seq_len=seq_len, seed=seed)
         given |= dict(learning_rate=learning_rate, warmup_steps=warmup_steps, mask_documents=mask_documents)
         given |= dict(weight_decay=weight_decay, max_grad_norm=max_grad_norm)
-        given |= dict(lora_rank=lora_rank, lora_alpha=lora_alpha, bits=bits)
+        given |= dict(lora_rank=lora_rank, lora_alpha=lora_alpha, bits=bits, recompute=recompute)
         given = {name: x for name, x in given.items() if x is not None}
 
         _join(distributed, coordinator, processes, process_id)

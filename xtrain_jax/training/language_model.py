@@ -16,7 +16,7 @@ from jaxtyping import PyTree
 from xtrain_jax.models import shards, transformer
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.files import Source
-from xtrain_jax.models.params import Params, abstract_params, compute_dtype, init_params
+from xtrain_jax.models.params import Params, abstract_params, compute_dtype, init_params, mlp_columns
 from xtrain_jax.models.pretrained import load_config, load_pretrained, save_pretrained
 from xtrain_jax.models.quantization import dequantize_params
 from xtrain_jax.models.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
@@ -112,8 +112,8 @@ def optimizer(settings: Settings) -> AdamW:
 
 def token_flops(config: ModelConfig, settings: Settings) -> int:
     """Three products for each of the forward pass, or two for a frozen matrix. Attention is half a square."""
-    columns = 2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.mlp_width
-    weights = config.width * (config.layers * columns + config.vocab_size)
+    columns = config.layers * 2 * (config.heads + config.kv_heads) * config.head_dim + mlp_columns(config)
+    weights = config.width * (columns + config.vocab_size)
     attention = config.layers * config.heads * config.head_dim * settings.seq_len
     return (4 if settings.lora_rank else 6) * weights + 6 * attention
 
@@ -127,7 +127,16 @@ def _loss(
 ) -> tuple[jax.Array, jax.Array]:
     tokens, labels, segment_ids = jax.tree.map(jnp.asarray, batch)
     weights = _whole(settings, params, *frozen)
-    total = transformer.loss(config, weights, tokens, labels, segment_ids=segment_ids, reduction="sum")
+    total = transformer.loss(
+        config,
+        weights,
+        tokens,
+        labels,
+        segment_ids=segment_ids,
+        reduction="sum",
+        recompute=settings.recompute,
+        balanced=True,
+    )
     return total, (labels != IGNORE_INDEX).sum()
 
 
@@ -211,8 +220,12 @@ def make_task(
     identity = {
         "pretrained weights": model.pretrained and f"digest {_weights_digest(model.pretrained)}",
         "tokenizer": f"{model.tokenizer.vocab_size:,} tokens, digest {_vocabulary_digest(model.tokenizer)}",
-        **{name: x for name, x in dataclasses.asdict(settings).items() if name != "steps"},
-        **{f"model.{name}": x for name, x in dataclasses.asdict(model.config).items()},
+        **{name: x for name, x in dataclasses.asdict(settings).items() if name not in ("steps", "recompute")},
+        **{
+            f"model.{name}": x
+            for name, x in dataclasses.asdict(model.config).items()
+            if x or name != "experts"
+        },
         "data": f"{corpus.tokens:,} tokens, digest {corpus.digest}",
     }
     held_out = batches.held_out(eval_batches)

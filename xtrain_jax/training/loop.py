@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,7 +19,7 @@ from xtrain_jax.training.metrics import Pending, Record, Recorder, Sums, peak_fl
 from xtrain_jax.training.placement import Placement, put, shardings_of
 from xtrain_jax.training.prefetch import prefetched
 from xtrain_jax.training.step import State
-from xtrain_jax.training.task import Options, Programs, Task
+from xtrain_jax.training.task import Options, Programs, Task, compiled
 
 STEPS_IN_FLIGHT = 2
 SAVE_SECONDS = 300
@@ -84,10 +85,12 @@ def _run_steps(
     log: _Log,
     start: int,
 ) -> State:
-    advance = programs.compile_step()
+    with ThreadPoolExecutor(1) as compiler:  # XLA leaves this thread free to get the rest ready.
+        step_due = compiler.submit(compiled, programs.lower_step())
+        loss_due = compiler.submit(compiled, programs.lower_summed_loss()) if task.held_out else None
+        state = checkpoints.restore(start, programs.state) if start else programs.first_state()
+    advance, summed_loss = step_due.result(), loss_due and loss_due.result()
     memory.check_fit(placement, memory.held((programs.state, programs.frozen)), memory.working(advance))
-    summed_loss = programs.compile_summed_loss() if task.held_out else None
-    state = checkpoints.restore(start, programs.state) if start else programs.first_state()
     frozen, rows = put(task.frozen, shardings_of(programs.frozen)), shardings_of(programs.batch)
     held_out = [put(batch, rows) for batch in task.held_out]
 

@@ -1,11 +1,15 @@
-"""LoRA: a low-rank change to each matrix of each layer, trained while the model itself stays frozen."""
+"""LoRA: a low-rank change to each matrix of each layer, trained while the model itself stays frozen.
+
+Experts and their routers get no adapters.
+"""
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from xtrain_jax.models.params import MATRICES, Params
@@ -31,13 +35,18 @@ def quantized(base: Params, bits: int) -> Params:
 
     @functools.cache
     def program(like: jax.ShapeDtypeStruct) -> jax.stages.Compiled:
-        return repeatable.compile_for(lambda w: quantize(w, bits=bits, group_size=GROUP_SIZES[bits]), like)
+        matrix = functools.partial(quantize, bits=bits, group_size=GROUP_SIZES[bits])
+        return repeatable.compile_for(matrix if like.ndim == 2 else functools.partial(lax.map, matrix), like)
 
-    def one(w: jax.Array) -> QuantizedArray:
+    def one(w: Any) -> QuantizedArray:
         return program(jax.ShapeDtypeStruct(w.shape, w.dtype))(w)
 
     layers = (
-        dataclasses.replace(layer, **{name: one(getattr(layer, name)) for name in MATRICES})
+        dataclasses.replace(
+            layer,
+            experts=layer.experts and layer.experts.map_stacks(one),
+            **{name: one(w) for name, w in layer.matrices.items()},
+        )
         for layer in base.layers
     )
     return dataclasses.replace(base, layers=tuple(layers))
@@ -51,7 +60,7 @@ def init_adapters(base: Params, rank: int, key: PRNGKeyArray) -> Adapters:
         a = jax.random.uniform(next(keys), (k, rank), jnp.float32, -(k**-0.5), k**-0.5)
         return Factors(a, jnp.zeros((rank, n), jnp.float32))
 
-    return tuple({name: factors(*getattr(layer, name).shape) for name in MATRICES} for layer in base.layers)
+    return tuple({name: factors(*w.shape) for name, w in layer.matrices.items()} for layer in base.layers)
 
 
 def adapted(base: Params, adapters: Adapters, alpha: float) -> Params:

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from xtrain_jax.training.placement import Placement
 
-FOR_WORK = "more --micro-batches, which leaves the result the same, or a lower --batch-size or --seq-len"
+FOR_WORK = "more --micro-batches or --recompute, which change no result, or a lower --batch-size or --seq-len"
 
 
 def capacity(device: Any) -> float:

@@ -4,14 +4,14 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from xtrain_jax.models.config import ModelConfig, require_counts, require_positive
+from xtrain_jax.models.config import ExpertConfig, ModelConfig, require_counts, require_positive
 
 MAX_STEP_TOKENS = 1 << 26  # A batch is made whole on the host.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Everything but the model and the text that decides a run's result.
+    """Everything but the model and the text that decides a run's result, and `recompute`, which does not.
 
     Attributes:
       batch_size: sequences a step, over all devices and micro-batches.
@@ -23,6 +23,7 @@ class Settings:
       lora_rank: trains LoRA adapters of this rank, in place of the model's own weights.
       lora_alpha: the adapters count `lora_alpha / lora_rank` times.
       bits: quantises the frozen matrices under the adapters to 4 or 8 bits.
+      recompute: the backward pass runs each layer again, which takes longer and saves its activations.
     """
 
     steps: int
@@ -37,6 +38,7 @@ class Settings:
     lora_rank: int | None = None
     lora_alpha: float = 32.0
     bits: int | None = None
+    recompute: bool = False
 
     def __post_init__(self) -> None:
         require_counts(self, "steps", "batch_size", "seq_len", *["lora_rank"] * (self.lora_rank is not None))
@@ -67,6 +69,20 @@ class Preset(NamedTuple):
 PRESETS = {
     "tiny": Preset(
         ModelConfig(vocab_size=256, width=128, layers=2, heads=2, kv_heads=1, head_dim=64, mlp_width=384),
+        Settings(steps=1400, batch_size=8, seq_len=128, learning_rate=4e-3),
+    ),
+    "tiny-moe": Preset(
+        ModelConfig(
+            vocab_size=256,
+            width=128,
+            layers=2,
+            heads=2,
+            kv_heads=1,
+            head_dim=64,
+            mlp_width=384,
+            qk_norm=True,
+            experts=ExpertConfig(count=8, top_k=2, mlp_width=192, balance=0.01),
+        ),
         Settings(steps=1400, batch_size=8, seq_len=128, learning_rate=4e-3),
     ),
     "small": Preset(

@@ -11,7 +11,7 @@ import optax
 from jaxtyping import PyTree
 
 from xtrain_jax.models.config import require_counts
-from xtrain_jax.ops import repeatable
+from xtrain_jax.ops import compiling, repeatable
 from xtrain_jax.ops.explain import Explanation, explain
 from xtrain_jax.training import step
 from xtrain_jax.training.placement import Placement, abstract, choose_devices, put, shardings_of
@@ -75,6 +75,17 @@ class Options:
         return Placement(choose_devices(self.devices), self.fully_sharded)
 
 
+def _lowered(function: Callable[..., Any], *args: PyTree, **jit_options: Any) -> jax.stages.Lowered:
+    with compiling.without_collection():
+        return jax.jit(function, **jit_options).lower(*args)
+
+
+def compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """One of the `Programs`, so compiled that it gives the same bits on every run."""
+    with compiling.kernels_in_parallel(lowered):
+        return repeatable.compile_lowered(lowered)
+
+
 class Programs:
     """A task on some devices. `state`, `batch` and `frozen` are types: nothing is allocated or compiled."""
 
@@ -94,16 +105,16 @@ class Programs:
         )
         return state, (metrics, rate)
 
-    def compile_step(self) -> jax.stages.Compiled:
-        """It donates the state, and gives the same bits on every run."""
+    def lower_step(self) -> jax.stages.Lowered:
+        """It donates the state."""
         shardings = (shardings_of(self.state), None)
-        return repeatable.compile_for(
+        return _lowered(
             self.advance, self.state, self.batch, *self.frozen, donate_argnums=0, out_shardings=shardings
         )
 
-    def compile_summed_loss(self) -> jax.stages.Compiled:
+    def lower_summed_loss(self) -> jax.stages.Lowered:
         function = functools.partial(step.summed_loss, self._task.loss, micro_batches=self._micro_batches)
-        return repeatable.compile_for(function, self.state.compute_params, self.batch, *self.frozen)
+        return _lowered(function, self.state.compute_params, self.batch, *self.frozen)
 
     def first_state(self) -> step.State:
         shardings = shardings_of(self.state)
@@ -114,5 +125,4 @@ class Programs:
 def explain_step(task: Task, options: Options) -> Explanation:
     """The route of every op in a step, as the loop would compile it here."""
     programs = Programs(task, options.placement(), options.micro_batches)
-    with repeatable.promise():
-        return explain(programs.advance, programs.state, programs.batch, *programs.frozen)
+    return explain(programs.advance, programs.state, programs.batch, *programs.frozen)
