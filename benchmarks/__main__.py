@@ -47,6 +47,8 @@ def main() -> None:
         print(row["name"], row.get("us") or row["failure"], file=sys.stderr)
 
     rows = [rows[i] for i in sorted(rows)]
+    for suite in map(harness.load_suite, chosen):  # A suite may have a driver of its own.
+        rows += suite.rows() if hasattr(suite, "rows") else []
     limits = {"copy_tb_s": round(rows[0]["bytes"] / rows[0]["us"]["XLA"] / 1e6, 3)}
     folder = report.RESULTS / re.sub(r"\W+", "-", card).lower()
     folder.mkdir(parents=True, exist_ok=True)

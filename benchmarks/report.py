@@ -20,7 +20,7 @@ def to_json(run: dict) -> str:
     return f'{head[:-1]}, "rows": [\n{rows}\n]}}\n'
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
@@ -41,11 +41,12 @@ def _row(row: dict, limits: dict) -> list[str]:
 def tables(run: dict) -> str:
     sections = []
     for group, rows in itertools.groupby(run["rows"], lambda row: row["group"]):
-        table = _table(
+        body = table(
             ["Case", "Ours", "Rate", "Peers", "Speed-up"], (_row(row, run["limits"]) for row in rows)
         )
-        sections.append(f"### {group}\n\n{table}")
-    return "\n\n".join(sections)
+        sections.append(f"### {group}\n\n{body}")
+    further = getattr(load_suite(run["suite"]), "further_table", None)
+    return "\n\n".join(sections + ([further(run["rows"])] if further else []))
 
 
 def targets(runs: Sequence[dict]) -> str:
@@ -55,7 +56,7 @@ def targets(runs: Sequence[dict]) -> str:
             measured = figure(run["rows"], run["limits"]) if complete else float("nan")
             yield [claim, f"{goal:g}", f"{measured:.3f}", "met" if measured >= goal else "**missed**"]
 
-    return _table(["Target", "At least", "Measured", ""], (row for run in runs for row in judged(run)))
+    return table(["Target", "At least", "Measured", ""], (row for run in runs for row in judged(run)))
 
 
 def _card_section(runs: Sequence[dict]) -> str:

@@ -1,116 +1,150 @@
-"""A whole training step, beside the same model in plain JAX with optax and cuDNN's attention.
+"""A whole training step, beside the same model in plain JAX and under `torch.compile`.
 
-Both keep float32 weights and moments and compute in bfloat16. Ours is compiled to be repeatable, as
-`xtrain train` compiles it; the peer has XLA's defaults.
+All keep float32 weights and moments and compute in bfloat16. Each contestant of each shape is a process of
+its own (benchmarks/steps). They all compile at once, so a first step is timed on a busy host, and then take
+the card in turn.
 """
 
-import functools
+import contextlib
+import dataclasses
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 
-import jax
-import jax.numpy as jnp
-import optax
+import numpy as np
 
-from benchmarks.case import Case
-from xtrain_jax.ops import repeatable
-from xtrain_jax.training import language_model, step
-from xtrain_jax.training.batches import Batch
+from benchmarks import report
+from benchmarks.case import Target, speedup
+from benchmarks.steps import on_jax
+from benchmarks.steps.turns import Contestant, Shape
+from xtrain_jax.models.config import ModelConfig
+from xtrain_jax.training.language_model import token_flops
+from xtrain_jax.training.settings import PRESETS
 
-TARGETS = []
-
-
-def peer_loss(config, params, batch):
-    half = config.head_dim // 2
-    angles = jnp.outer(jnp.arange(batch.tokens.shape[1]), config.rope_theta ** (-jnp.arange(half) / half))
-    cos, sin = jnp.cos(angles)[None, :, None], jnp.sin(angles)[None, :, None]
-
-    def dense(x, weight):
-        return x @ weight.astype(x.dtype)
-
-    def norm(x, weight):
-        if weight is None:
-            return x
-        wide = x.astype(jnp.float32)
-        wide *= jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + config.norm_eps)
-        return (wide * jnp.broadcast_to(weight, x.shape)).astype(x.dtype)
-
-    def turn(x):
-        low, high = x[..., :half], x[..., half:]
-        return jnp.concatenate([low * cos - high * sin, low * sin + high * cos], -1).astype(x.dtype)
-
-    x = params.embedding[batch.tokens].astype(jnp.bfloat16)
-    for layer in params.layers:
-        heads = dense(norm(x, layer.attention_norm), layer.qkv).reshape(*x.shape[:2], -1, config.head_dim)
-        q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=2)
-        q, k = turn(norm(q, layer.q_norm)), turn(norm(k, layer.k_norm))
-        mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
-        x += dense(mixed.reshape(*x.shape[:2], -1), layer.out)
-        gate, up = jnp.split(dense(norm(x, layer.mlp_norm), layer.gate_up), 2, axis=2)
-        x += dense(jax.nn.silu(gate) * up, layer.down)
-    logits = dense(norm(x, params.final_norm), params.embedding.T).astype(jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels).mean()
+CONTESTANTS = {"plain JAX": "plain_jax", "ours": "ours", "torch.compile": "torch_compile"}
+GRADIENT_TOLERANCE = 5e-2  # two bfloat16 backward passes that round in different places
+LOSS_TOLERANCE = 1e-2  # PyTorch has other random weights and tokens
 
 
-def case(name):
-    model, settings = language_model.open_model(name)
-    config = model.config
-    make_task = functools.partial(language_model.bare_task, model, settings)  # It asks for the device.
-    tx = optax.chain(
-        optax.clip_by_global_norm(settings.max_grad_norm),
-        optax.adamw(
-            language_model.schedule(settings),
-            b2=language_model.B2,
-            weight_decay=settings.weight_decay,
-            mask=functools.partial(jax.tree.map, lambda p: p.ndim > 1),
+def _shape(config: ModelConfig, batch_size: int, seq_len: int) -> Shape:
+    return Shape(dataclasses.asdict(config), batch_size, seq_len)
+
+
+SHAPES = {
+    **{
+        name: _shape(PRESETS[name].model, PRESETS[name].settings.batch_size, PRESETS[name].settings.seq_len)
+        for name in ("smol-135m", "qwen3-0.6b", "llama-1b")
+    },
+    # Nothing was tuned on these two.
+    "smol-360m, 16 × 1024": _shape(
+        ModelConfig(
+            vocab_size=49152, width=960, layers=32, heads=15, kv_heads=5, head_dim=64, mlp_width=2560
         ),
-    )
+        16,
+        1024,
+    ),
+    "qwen2.5-0.5b, 2 × 8192": _shape(
+        ModelConfig(
+            vocab_size=151936,
+            width=896,
+            layers=24,
+            heads=14,
+            kv_heads=2,
+            head_dim=64,
+            mlp_width=4864,
+            qkv_bias=True,
+        ),
+        2,
+        8192,
+    ),
+}
 
-    def inputs():
-        tokens = jax.random.randint(
-            jax.random.key(1), (settings.batch_size, settings.seq_len + 1), 0, config.vocab_size
-        )
-        return (Batch(tokens[:, :-1], tokens[:, 1:]),)
 
-    def ours(state, batch):
-        task = make_task()
-        with repeatable.promise():
-            return step.train_step(task.loss, task.optimizer, state, batch)[0]
+def _errors(results: Mapping[str, dict]) -> dict[str, float]:
+    """From plain JAX: the largest in our gradients, and that in PyTorch's first loss."""
+    want = results["plain JAX"]
+    pairs = zip(results["ours"]["gradients"], want["gradients"], strict=True)
+    return {
+        "ours": float(np.max([np.linalg.norm(np.subtract(a, b)) / np.linalg.norm(b) for a, b in pairs])),
+        "torch.compile": abs(results["torch.compile"]["loss"] / want["loss"] - 1),
+    }
 
-    def our_start(batch):
-        task = make_task()
-        return step.init_state(task.optimizer, task.params()), batch
 
-    def peer_start(batch):
-        params = make_task().params()
-        return (params, tx.init(params)), batch
-
-    def peer(state, batch):
-        params, moments = state
-        updates, moments = tx.update(jax.grad(peer_loss, 1)(config, params, batch), moments, params)
-        return optax.apply_updates(params, updates), moments
-
-    def first_moments(mu):
-        """After one step these are the clipped gradients, and the first layer's have crossed every other."""
-        return mu.layers[0].qkv, mu.layers[-1].down, mu.final_norm
-
-    return Case(
-        name=f"train step {name}",
-        group="Training step",
-        inputs=inputs,
-        contestants={"ours": ours, "plain JAX": peer},
-        prepare={
-            "ours": our_start,
-            "plain JAX": peer_start,
-        },
-        compare={
-            "ours": lambda state: first_moments(state.optimizer.mu),
-            "plain JAX": lambda state: first_moments(optax.tree.get(state[1], "mu")),
-        },
-        compilers={"ours": repeatable.compile_lowered},
-        tolerance=5e-2,  # two bfloat16 backward passes that round in different places
-        flops=settings.batch_size * settings.seq_len * language_model.token_flops(config, settings),
-        chained=True,
-    )
+def _row(name: str, results: Mapping[str, dict]) -> dict:
+    config, settings = on_jax.setting(SHAPES[name])
+    flops = settings.batch_size * settings.seq_len * token_flops(config, settings)
+    row = dict(suite="train_step", group="Training step", name=name, flops=flops, bytes=0)
+    if failures := [f"{who}: {result['failure']}" for who, result in results.items() if "failure" in result]:
+        return row | dict(correct=False, failure="\n".join(failures))
+    errors = _errors(results)
+    correct = errors["ours"] <= GRADIENT_TOLERANCE and errors["torch.compile"] <= LOSS_TOLERANCE
+    figures = {key: {who: round(r[key], 2) for who, r in results.items()} for key in ("us", "gib", "first_s")}
+    return row | dict(correct=correct, error={who: float(f"{e:.2g}") for who, e in errors.items()}, **figures)
 
 
 def cases():
-    return [case(name) for name in ("smol-135m", "qwen3-0.6b", "llama-1b")]
+    return []
+
+
+def rows(names: Sequence[str] = tuple(SHAPES), turn: Callable = contextlib.nullcontext) -> list[dict]:
+    """Each measurement is made inside `with turn():`, for a caller that shares the card."""
+    with contextlib.ExitStack() as stack:
+        cache = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        environment = os.environ | dict(
+            XLA_PYTHON_CLIENT_PREALLOCATE="false",
+            JAX_ENABLE_COMPILATION_CACHE="false",
+            TORCHINDUCTOR_CACHE_DIR=cache,
+            TORCHINDUCTOR_COMPILE_THREADS="4",
+        )
+        # Plain JAX goes first, because it holds on to the memory that its autotuning took.
+        started = {
+            (name, who): Contestant(module, SHAPES[name], environment)
+            for who, module in CONTESTANTS.items()
+            for name in names
+        }
+        for contestant in started.values():
+            stack.callback(contestant.stop)
+        results = {key: contestant.wait() for key, contestant in started.items()}
+        for key, contestant in started.items():
+            if "failure" not in results[key]:
+                with turn():
+                    results[key] = contestant.measure()
+            print(*key, {k: x for k, x in results[key].items() if k != "gradients"}, file=sys.stderr)
+    return [_row(name, {who: results[name, who] for who in CONTESTANTS}) for name in names]
+
+
+def further_table(rows: Sequence[dict]) -> str:
+    order = sorted(CONTESTANTS, key=lambda who: who != "ours")
+
+    def cells(row: dict) -> list[str]:
+        return [f"{row['gib'][who]:.1f} GiB, {row['first_s'][who]:.0f} s" for who in order]
+
+    body = ([row["name"], *cells(row)] for row in rows if row["correct"])
+    return "Peak memory, and the time to the end of the first step:\n\n" + report.table(
+        ["Case", *order], body
+    )
+
+
+def _speed(number: int) -> Callable:
+    return lambda rows, limits: speedup(rows[number])
+
+
+def _memory(rows: Sequence[dict], limits: Mapping[str, float]) -> float:
+    return min(
+        min(gib for who, gib in r["gib"].items() if who != "ours") / r["gib"]["ours"] for r in rows[:3]
+    )
+
+
+def _first_step(rows: Sequence[dict], limits: Mapping[str, float]) -> float:
+    return min(row["first_s"]["plain JAX"] / row["first_s"]["ours"] for row in rows[:3])
+
+
+TARGETS = [
+    *(
+        Target(f"Training step, {name}: speed over the faster peer", goal, _speed(number))
+        for number, (name, goal) in enumerate(zip(SHAPES, (1.4, 1.3, 1.15, 1.15, 1.15), strict=True))
+    ),
+    Target("Training step: the leaner peer's memory over ours, the worst of three models", 1 / 0.8, _memory),
+    Target("First step, with compiling: plain JAX's time over ours, the worst of three", 1.0, _first_step),
+]

@@ -1,0 +1,95 @@
+"""What our step and the plain-JAX one share: the start, the data, and the way that they are measured."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.case import normal
+from benchmarks.steps.turns import Shape, microseconds
+from xtrain_jax.models.config import ModelConfig
+from xtrain_jax.models.params import INIT_SCALE, abstract_params
+from xtrain_jax.training import Settings, memory
+from xtrain_jax.training.batches import Batch
+
+SAMPLE = 2**14  # elements of each gradient that is compared
+
+
+class Trainer(NamedTuple):
+    """`compile()` gives a step from `(state, batch)` to the next state, donated, and the loss's tree.
+
+    `start` makes a state of weights, `loss` finds the loss in that tree, and `moments` the first moments.
+    """
+
+    compile: Callable[[], Any]
+    start: Callable
+    loss: Callable
+    moments: Callable
+
+
+def setting(shape: Shape) -> tuple[ModelConfig, Settings]:
+    settings = Settings(steps=1000, batch_size=shape.batch_size, seq_len=shape.seq_len, learning_rate=1e-4)
+    return ModelConfig(**shape.model), settings
+
+
+def random_start(config: ModelConfig, settings: Settings, start: Callable) -> Callable[[], tuple]:
+    """Compiles now what makes a state and a batch later. Every vector of weights is ones."""
+    shapes, structure = jax.tree.flatten(abstract_params(config))
+    matrices = {
+        shape: jax.jit(functools.partial(normal, shape=shape, dtype=jnp.float32, scale=INIT_SCALE))
+        .lower(0)
+        .compile()
+        for shape in {x.shape for x in shapes if x.ndim > 1}
+    }
+    start = jax.jit(start, donate_argnums=0).lower(structure.unflatten(shapes)).compile()
+    size = (settings.batch_size, settings.seq_len + 1)
+    tokens = np.random.default_rng(0).integers(config.vocab_size, size=size, dtype=np.int32)
+
+    def make() -> tuple:
+        weights = [
+            matrices[x.shape](i) if x.ndim > 1 else np.ones(x.shape, x.dtype) for i, x in enumerate(shapes)
+        ]
+        weights, batch = jax.device_put((structure.unflatten(weights), Batch(tokens[:, :-1], tokens[:, 1:])))
+        return jax.block_until_ready((start(weights), batch))
+
+    return make
+
+
+def gibibytes(step: Any) -> float:
+    """XLA's arguments and temporaries."""
+    return (step.memory_analysis().argument_size_in_bytes + memory.working(step)) / 2**30
+
+
+def prepare(make_trainer: Callable[[ModelConfig, Settings], Trainer], shape: Shape) -> Callable[[], dict]:
+    trainer = make_trainer(*setting(shape))
+    jax.devices()  # Starting CUDA is no part of compiling.
+    begun = time.perf_counter()
+    step = trainer.compile()
+    compiling = time.perf_counter() - begun
+    make = random_start(*setting(shape), trainer.start)
+
+    def measure() -> dict:
+        state, batch = make()
+
+        def steps(count: int) -> Any:
+            nonlocal state
+            for _ in range(count):
+                state, result = step(state, batch)
+            return jax.block_until_ready(result)  # pyright: ignore[reportPossiblyUnboundVariable]
+
+        begun = time.perf_counter()
+        loss = float(trainer.loss(steps(1)))
+        first = compiling + time.perf_counter() - begun
+        # After one step these are the clipped gradients, and the first layer's have crossed every other.
+        mu = trainer.moments(state)
+        samples = [
+            np.array(x).ravel()[:SAMPLE].tolist()
+            for x in (mu.layers[0].qkv, mu.layers[-1].out, mu.final_norm)
+        ]
+        return dict(us=microseconds(steps), gib=gibibytes(step), first_s=first, loss=loss, gradients=samples)
+
+    return measure
