@@ -1,4 +1,4 @@
-"""`xt.attention` has no kernel yet, so these run on `auto`: cuDNN where it applies, else plain JAX."""
+"""`xt.attention`'s conventions, errors and routes. test_attention_kernels.py has the kernels' numbers."""
 
 import functools
 
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import xtrain_jax as xt
-from xtrain_jax.ops import repeatable
+from pallas_kernels import target
 
 
 def textbook(q, k, v, *, scale=None, is_causal=False, segment_ids=None, kv_lengths=None, window=None):
@@ -107,8 +107,8 @@ def test_nan_before_every_window_goes_nowhere():
 
 
 @pytest.mark.parametrize("sizes", [dict(queries=0), dict(keys=0), dict(batch=0)], ids=str)
-def test_empty_inputs_give_zeros(sizes):
-    q, k, v = inputs(**sizes)
+def test_empty_inputs_give_zeros(route, sizes):
+    q, k, v = inputs(**sizes, dtype=jnp.bfloat16)
     np.testing.assert_array_equal(xt.attention(q, k, v, is_causal=True), np.zeros_like(q), strict=True)
 
 
@@ -125,7 +125,7 @@ def test_sharded_inputs_are_not_gathered():
 
 
 def test_it_composes_with_vmap_jvp_checkpoint_and_second_derivatives():
-    """On a GPU these inputs take cuDNN, which has no forward mode of its own."""
+    """On a GPU these inputs take the kernels, which have no forward mode of their own."""
     narrow = inputs(64, 64, batch=1, heads=2, kv_heads=1, dim=16, dtype=jnp.bfloat16)
 
     def transformed(attend, q, k, v):
@@ -138,15 +138,29 @@ def test_it_composes_with_vmap_jvp_checkpoint_and_second_derivatives():
     ours, theirs = (
         functools.partial(f, is_causal=True) for f in (xt.attention, jax.nn.dot_product_attention)
     )
-    got = repeatable.compile_for(functools.partial(transformed, ours), *narrow)(*narrow)
+    got = jax.jit(functools.partial(transformed, ours))(*narrow)
     want = jax.jit(functools.partial(transformed, theirs))(*(x.astype(np.float32) for x in narrow))
     assert max(map(error, got, want)) < 2e-2
 
 
-@pytest.mark.parametrize("setting", ["pallas", "interpret"])
-def test_demanding_a_kernel_raises(setting):
-    with xt.implementation(setting), pytest.raises(ValueError, match="cannot run as a kernel"):
-        xt.attention(*inputs(64, 64, dim=64, dtype=jnp.bfloat16))
+@pytest.mark.parametrize(
+    ("sizes", "reason"),
+    [
+        (dict(dtype=np.float32), "bfloat16 or float16"),
+        (dict(dtype=jnp.bfloat16, dim=264), "heads of up to 256"),
+    ],
+)
+def test_demanding_a_kernel_that_does_not_exist_raises(kernel_route, sizes, reason):
+    with pytest.raises(ValueError, match=f"cannot run as a kernel: it takes {reason}"):
+        xt.attention(*inputs(**sizes))
+
+
+@pytest.mark.parametrize(("length", "route"), [(64, "pallas"), (63, "xla")])
+def test_on_hopper_both_passes_take_the_kernels_from_one_tile_up(length, route):
+    with target.assume(target.H100):
+        entries = xt.explain(output_and_gradients, *inputs(length, length, dtype=jnp.bfloat16))
+    assert {entry.route for entry in entries} == {route}
+    assert route == "xla" or [entry.op for entry in entries] == ["attention", "attention backward"]
 
 
 @pytest.mark.parametrize(
@@ -167,39 +181,23 @@ def test_bad_arguments_are_named(args, options, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("promised", [False, True])
-@pytest.mark.parametrize("options", [dict(is_causal=True), dict(is_causal=True, window=100), {}], ids=str)
-def test_cudnn_agrees_with_plain_jax_and_repeats_to_the_bit(options, promised):
-    args = inputs(1030, 1030, heads=8, dim=64, dtype=jnp.bfloat16)
+@pytest.mark.parametrize("options", [dict(is_causal=True, window=100), {}], ids=str)
+def test_other_gpus_take_cudnn_forwards_and_xla_backwards(options):
+    args = inputs(258, 258, dim=64, dtype=jnp.bfloat16)
     function = functools.partial(output_and_gradients, **options)
-    compiled = (
-        repeatable.compile_for(function, *args) if promised else jax.jit(function).lower(*args).compile()
-    )
+    with target.assume(target.Target((8, 0), cores=108)):
+        compiled = jax.jit(function).lower(*args).compile()
     assert "cudnn$fmha" in compiled.as_text()
-    assert ("SoftmaxBackward" in compiled.as_text()) == promised
-
-    got = compiled(*args)
+    assert "SoftmaxBackward" not in compiled.as_text()
     want = jax.jit(function)(*(x.astype(np.float32) for x in args))
-    assert max(map(error, got, want)) < 1e-2
-    for _ in range(10):
-        assert all(map(np.array_equal, compiled(*args), got))
+    assert max(map(error, compiled(*args), want)) < 1e-2
 
 
 @pytest.mark.gpu
-def test_alike_layers_each_find_their_repeatable_backward_pass():
-    def loss(q, k, v):
-        return xt.attention(xt.attention(q, k, v), k, v).astype(jnp.float32).sum()
-
-    args = inputs(128, 128, dim=64, dtype=jnp.bfloat16)
-    got = repeatable.compile_for(jax.grad(loss), *args)(*args)
-    assert error(got, jax.jit(jax.grad(loss))(*(x.astype(np.float32) for x in args))) < 2e-2
-
-
-@pytest.mark.gpu
-def test_arrays_on_the_cpu_of_a_gpu_machine_do_not_go_to_cudnn():
+def test_arrays_on_the_cpu_of_a_gpu_machine_take_no_kernel():
     args = inputs(64, 64, batch=1, dim=64, dtype=jnp.bfloat16)
     placed = jax.device_put(args, jax.devices("cpu")[0])
-    out, *_ = repeatable.compile_for(output_and_gradients, *placed)(*placed)
+    out, *_ = jax.jit(output_and_gradients)(*placed)
     assert error(out, textbook(*args)) < 6e-3
 
 

@@ -1,9 +1,11 @@
-"""Scaled dot-product attention. It has no kernel of ours yet: it runs on cuDNN or as plain JAX."""
+"""Scaled dot-product attention: our kernels on Hopper, cuDNN's forward pass on other GPUs, or plain JAX."""
 
 import dataclasses
 import functools
+import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +13,27 @@ from jax import lax
 from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float, Integer
 
+from pallas_kernels.attention import backward, forward
 from pallas_kernels.target import Target
-from xtrain_jax.ops import repeatable, routing
-from xtrain_jax.ops.op import Apply, Arrays, Op, Signature
+from xtrain_jax.ops import routing
+from xtrain_jax.ops.op import Apply, Arrays, Signature
 from xtrain_jax.ops.rowwise import RowOp
 from xtrain_jax.ops.rules import apply
+from xtrain_jax.ops.sharding import mesh_of, pieces
 
 # Beyond so many scores a head, the backward pass recomputes them, or a model would hold every layer's.
 KEPT_SCORES = 512 * 512
+FEWEST_SCORES = 64 * 64  # a head, for `auto` to take the kernels
+ALIGNMENT = 8  # of a head's size, for TMA
 
 
 @dataclasses.dataclass(frozen=True)
-class Attention(Op):
-    """Takes `q`, `k` and `v`, then `segment_ids` if `segmented`, then `kv_lengths` if `padded`."""
+class Attention(RowOp):
+    """Takes `q`, `k` and `v`, then `segment_ids` if `segmented`, then `kv_lengths` if `padded`.
+
+    Its second output is for the backward pass alone, and has no derivative: the log-sum-exp of each query's
+    scores as `[*batch, heads, queries]`, or 0 where it has none.
+    """
 
     name = "attention"
 
@@ -33,11 +43,14 @@ class Attention(Op):
     segmented: bool
     padded: bool
 
+    def _lengths(self, keys: int, masks: Arrays) -> jax.Array:
+        return jnp.clip(masks[-1].astype(jnp.int32), 0, keys)
+
     def _visible(self, queries: int, keys: int, rank: int, masks: Arrays) -> jax.Array:
         """Which keys each query sees, as `[*batch, queries, keys]` with batch axes of size 1 or whole."""
         shape = (1,) * (rank - 3) + (queries, keys)
         query, key = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (rank - 3, rank - 2))
-        length = jnp.minimum(masks[-1].astype(jnp.int32), keys)[..., None, None] if self.padded else keys
+        length = self._lengths(keys, masks)[..., None, None] if self.padded else keys
         distance = query + (length - queries) - key
         visible = key < length
         if self.is_causal:
@@ -47,6 +60,16 @@ class Attention(Op):
         if self.segmented:
             visible &= masks[0][..., :, None] == masks[0][..., None, :]
         return visible
+
+    def scrubbed(self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Arrays) -> Arrays:
+        """With zeros in the slots that nothing uses, since a weight of 0 would not stop a NaN."""
+        queries, keys = q.shape[-3], k.shape[-3]
+        visible = self._visible(queries, keys, q.ndim, masks)
+        if self.padded or queries > keys:
+            q = jnp.where(visible.any(-1)[..., None, None], q, 0)
+        if self.padded or (queries < keys and self.window is not None):
+            k, v = (jnp.where(visible.any(-2)[..., None, None], x, 0) for x in (k, v))
+        return q, k, v
 
     def plain(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: jax.Array) -> Arrays:
         is_long = q.shape[-3] * k.shape[-3] > KEPT_SCORES
@@ -59,39 +82,105 @@ class Attention(Op):
         exact = q.dtype == wide and jax.config.jax_default_matmul_precision is None
         product = functools.partial(jnp.einsum, precision="highest" if exact else None)
 
-        visible = self._visible(queries, keys, q.ndim, masks)
-        if self.padded or queries != keys:
-            # A weight of 0 would not stop NaN in a slot that nothing uses.
-            q = jnp.where(visible.any(-1)[..., None, None], q, 0)
-            k, v = (jnp.where(visible.any(-2)[..., None, None], x, 0) for x in (k, v))
-
+        q, k, v = self.scrubbed(q, k, v, masks)
         q = q.reshape(*batch, queries, kv_heads, heads // kv_heads, dim)
         scores = product("...qhgd,...khd->...hgqk", q, k, preferred_element_type=wide) * self.scale
+        visible = self._visible(queries, keys, k.ndim, masks)
         scores = jnp.where(visible[..., None, None, :, :], scores, -jnp.inf)
         # The finite floor gives a query that sees nothing weights of 0, where softmax would give NaN.
         peak = lax.stop_gradient(scores).max(-1, keepdims=True, initial=jnp.finfo(wide).min)
         weights = jnp.exp(scores - peak)
         total = weights.sum(-1, keepdims=True)
+        lse = jnp.where(total == 0, 0, peak + jnp.log(lax.stop_gradient(total)))
         weights *= 1 / jnp.where(total == 0, 1, total)
         mixed = product("...hgqk,...khd->...qhgd", weights.astype(v.dtype), v, preferred_element_type=wide)
-        return (mixed.reshape(*batch, queries, heads, v.shape[-1]).astype(v.dtype),)
+        out = mixed.reshape(*batch, queries, heads, v.shape[-1]).astype(v.dtype)
+        return out, lse.reshape(*batch, heads, queries)
 
-    def signature(self, *avals: ShapedArray) -> Signature:
+    def signature(self, *avals: ShapedArray) -> Signature | None:
         q, k = avals[:2]
         batch = tuple(range(q.ndim - 3))
         query = (*batch, None, "heads", None)
         key = (*batch, None, "heads" if k.shape[-2] > 1 else None, None)
         masks = [(*batch, None)] * self.segmented + [batch] * self.padded
-        return Signature([query, key, key, *masks], [query])
+        return Signature([query, key, key, *masks], [query, (*batch, "heads", None)])
+
+    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+        q, _, v = avals[:3]
+        if not target.is_hopper:
+            return f"it needs Hopper (sm_90), and this GPU is {target}"
+        if q.dtype not in (jnp.bfloat16, jnp.float16):
+            return "it takes bfloat16 or float16"
+        if max(q.shape[-1], v.shape[-1]) > max(forward.TILINGS):
+            return f"it takes heads of up to {max(forward.TILINGS)}"
+        return None
+
+    def drawback(self, *avals: ShapedArray) -> str | None:
+        is_small = avals[0].shape[-3] * avals[1].shape[-3] < FEWEST_SCORES
+        return "a head's scores do not fill one tile" if is_small else None
+
+    def launch(self, kernel: Callable[..., Arrays], arrays: Arrays, masks: Arrays, like: Any) -> Arrays:
+        """`kernel` on one batch axis and aligned heads. Its results are cut back to the shapes of `like`."""
+        q, k, v = arrays[:3]
+        if 0 in (*q.shape[:-1], k.shape[-3]):
+            return tuple(jnp.zeros(x.shape, x.dtype) for x in like)
+
+        def merged(x: jax.Array) -> jax.Array:
+            x = x.reshape(math.prod(q.shape[:-3]), *x.shape[q.ndim - 3 :])
+            spare = max(-x.shape[-1] % ALIGNMENT, ALIGNMENT - x.shape[-1]) if x.ndim == 4 else 0
+            return jnp.pad(x, [(0, 0)] * 3 + [(0, spare)]) if spare else x
+
+        results = kernel(
+            *map(merged, (*self.scrubbed(q, k, v, masks), *arrays[3:])),
+            segment_ids=merged(masks[0]) if self.segmented else None,
+            kv_lengths=merged(self._lengths(k.shape[-3], masks)) if self.padded else None,
+            scale=self.scale,
+            is_causal=self.is_causal,
+            window=self.window,
+        )
+        return tuple(y[..., : x.shape[-1]].reshape(x.shape) for x, y in zip(like, results, strict=True))
+
+    def kernel(self, *args: jax.Array) -> Arrays:
+        return self.launch(forward.forward, args[:3], args[3:], jax.eval_shape(self.plain, *args))
+
+    def backward(
+        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[jax.Array | None]:
+        gradients = apply(AttentionBackward(self), *args, *outputs, cotangents[0])
+        return (*gradients, *(None for _ in args[3:]))
 
 
 @dataclasses.dataclass(frozen=True)
-class CudnnAttention(Attention, RowOp):
+class AttentionBackward(RowOp):
+    """From the arguments of `forward`, its two outputs and the first one's cotangent, the three gradients."""
+
+    name = "attention backward"
+
+    forward: Attention
+
+    def plain(self, *args: jax.Array) -> Arrays:
+        return jax.vjp(lambda *qkv: self.forward.plain(*qkv, *args[3:-3])[0], *args[:3])[1](args[-1])
+
+    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+        if isinstance(self.forward, CudnnAttention):
+            return "it needs Hopper (sm_90), since cuDNN's backward pass is not repeatable"
+        return self.forward.obstacle(target, *avals)
+
+    def drawback(self, *avals: ShapedArray) -> str | None:
+        return self.forward.drawback(*avals)
+
+    def kernel(self, *args: jax.Array) -> Arrays:
+        return self.forward.launch(backward.backward, (*args[:3], *args[-3:]), args[3:-3], args[:3])
+
+    def signature(self, *avals: ShapedArray) -> Signature | None:
+        names = self.forward.signature(*avals)
+        return names and Signature([*names.inputs, *names.outputs, names.outputs[0]], names.inputs[:3])
+
+
+class CudnnAttention(Attention):
     """cuDNN in the place of a kernel, which gives it forward mode, `vmap` and safety for arrays on a CPU."""
 
     provider = "cudnn"
-
-    repeatable: bool
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
         q, k, v = avals[:3]
@@ -112,57 +201,37 @@ class CudnnAttention(Attention, RowOp):
             needs = "a GPU of sm_80 or later to be present"
         else:
             return None
-        return f"it has no kernel yet, and cuDNN needs {needs}"
+        return f"its kernel needs Hopper (sm_90), and cuDNN needs {needs}"
 
-    def _cudnn(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        # With its residual this is the very call that the backward pass repeats, so XLA makes it once.
-        mixed, _ = jax.nn.dot_product_attention(
-            *(x.reshape(-1, *x.shape[-3:]) for x in (q, k, v)),
+    def kernel(self, *args: jax.Array) -> Arrays:
+        q, k = args[:2]
+        mixed, lse = jax.nn.dot_product_attention(
+            *(x.reshape(-1, *x.shape[-3:]) for x in args),
             scale=self.scale,
             is_causal=self.is_causal,
             local_window_size=(self.window - 1, 0) if self.window and self.window < k.shape[-3] else None,
             implementation="cudnn",
             return_residual=True,
         )
-        return mixed.reshape(q.shape)
-
-    def kernel(self, *args: jax.Array) -> Arrays:
-        return (self._cudnn(*args),)
-
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
-        gradients = apply(CudnnAttentionBackward(self), *args, *cotangents)
-        return (*gradients, *(None for _ in args[3:]))
+        return mixed.reshape(q.shape), lse.reshape(q.shape[:-1]).mT.astype(jnp.float32)
 
 
-@dataclasses.dataclass(frozen=True)
-class CudnnAttentionBackward(RowOp):
-    """From the arguments of `forward` and its output's cotangent, the gradients of `q`, `k` and `v`."""
-
-    name = "attention_backward"
-    provider = "cudnn"
-
-    forward: CudnnAttention
-
-    def plain(self, *args: jax.Array) -> Arrays:
-        return jax.vjp(lambda *qkv: self.forward.plain(*qkv, *args[3:-1]), *args[:3])[1](args[-1:])
+class CutAttention(Attention):
+    """The XLA route for inputs split along a sequence or within a head, which XLA partitions by itself."""
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
-        if obstacle := self.forward.obstacle(target, *avals):
-            return obstacle
-        # On several devices cuDNN's call is made during compiling, too late for `repeatable` to mark it.
-        devices = max(jax.sharding.get_abstract_mesh().size, *(aval.sharding.mesh.size for aval in avals))
-        if self.forward.repeatable and target.is_hopper and devices <= 1:
-            return None
-        return "it has no kernel yet, and cuDNN's is repeatable only on one Hopper, by repeatable.compile_for"
+        return "no kernel suits these inputs, which are split along a sequence or within a head"
 
-    def kernel(self, *args: jax.Array) -> Arrays:
-        return jax.vjp(self.forward.kernel, *args[:3])[1](args[-1:])
+    def signature(self, *avals: ShapedArray) -> None:
+        return None
 
-    def signature(self, *avals: ShapedArray) -> Signature:
-        inputs, outputs = self.forward.signature(*avals)
-        return Signature([*inputs, *outputs], inputs[:3])
+    def plain(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: jax.Array) -> Arrays:
+        *batch, queries, heads, _ = jax.typeof(q).sharding.spec.partitions
+        dim = jax.typeof(q).sharding.spec.partitions[-1] if q.shape[-1] == v.shape[-1] else None
+        mesh, specs = mesh_of((q, k, v)), (jax.P(*batch, queries, heads, dim), jax.P(*batch, heads, queries))
+        shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
+        attend = jax.sharding.auto_axes(super().plain, axes=mesh.explicit_axes, out_sharding=shardings)
+        return attend(q, k, v, *masks)
 
 
 def _check(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
@@ -187,6 +256,14 @@ def _check_mask(name: str, mask: jax.Array, shape: tuple[int, ...], axes: str) -
         raise ValueError(
             f"{name} must be integers of shape {axes} = {list(shape)}; got {mask.dtype}{list(mask.shape)}."
         )
+
+
+def _choose(options: tuple[Any, ...], args: Arrays) -> Attention:
+    request, avals = routing.current_request(), [jax.typeof(x) for x in args]
+    is_other_gpu = request.setting == "auto" and request.target is not None and not request.target.is_hopper
+    op = (CudnnAttention if is_other_gpu else Attention)(*options)
+    is_cut = any(pieces(aval, axis) > 1 for aval in avals[:3] for axis in (-3, -1))
+    return CutAttention(*options) if is_cut and routing.choose(op, request, avals).name == "xla" else op
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "is_causal", "window"))
@@ -232,10 +309,6 @@ def attention(
 
     factor = float(max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
     options = (factor, is_causal, window, segment_ids is not None, kv_lengths is not None)
-    if routing.current_request().setting == "auto":
-        op = CudnnAttention(*options, repeatable.is_promised())
-    else:
-        op = Attention(*options)
     dtype = jnp.result_type(q, k, v)
-    masks = (mask for mask in (segment_ids, kv_lengths) if mask is not None)
-    return apply(op, q.astype(dtype), k.astype(dtype), v.astype(dtype), *masks)[0]
+    args = (*(x.astype(dtype) for x in (q, k, v)), *(x for x in (segment_ids, kv_lengths) if x is not None))
+    return apply(_choose(options, args), *args)[0]

@@ -1,0 +1,133 @@
+"""Which keys each query sees: block by block before a kernel starts, and score by score inside it.
+
+A kernel holds a block of rows and walks over blocks of columns. The rows are queries in the forward pass and
+keys in the backward pass. It visits a span of column blocks, and masks only those outside a clear span.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention.tiles import LAYOUT, SIDE
+
+type Integers = Any  # NumPy's while they depend on shapes alone, so that they cost nothing at run time
+
+
+class Spans(NamedTuple):
+    """Column blocks, as `[batch or 1, row blocks]`. The stops are exclusive."""
+
+    start: Integers
+    stop: Integers
+    clear_start: Integers
+    clear_stop: Integers
+
+
+def namespace(*arrays: Integers) -> Any:
+    return jnp if any(isinstance(x, jax.Array) for x in arrays) else np
+
+
+@dataclasses.dataclass(frozen=True)
+class Band:
+    """What positions alone allow. A query's distance to a key is 0 where the last of each line up."""
+
+    queries: int
+    keys: int
+    is_causal: bool
+    window: int | None
+
+    @property
+    def _farthest(self) -> int | None:
+        return self.window - 1 if self.window and self.window < max(self.queries, self.keys) else None
+
+    @property
+    def _nearest(self) -> int | None:
+        return 0 if self.is_causal else self._farthest and -self._farthest
+
+    def keys_of(self, query: Integers, length: Integers) -> tuple[Integers | None, Integers]:
+        """The first and last key that `query` sees, of `length` valid ones. None stands for no bound."""
+        own, last = query + (length - self.queries), query * 0 + (length - 1)
+        if self._nearest is not None:
+            last = namespace(own).minimum(last, own - self._nearest)
+        return None if self._farthest is None else own - self._farthest, last
+
+    def queries_of(self, key: Integers, length: Integers) -> tuple[Integers, Integers | None]:
+        """The first and last query that sees `key`."""
+        own = key - (length - self.queries)
+        first = key * 0 if self._nearest is None else own + self._nearest
+        first = namespace(own).where(key < length, first, np.int32(self.queries))
+        return first, None if self._farthest is None else own + self._farthest
+
+
+def spans(top: tuple[Any, Any], bottom: tuple[Any, Any], size: int, columns: int) -> Spans:
+    """Of blocks of `size` columns, given the first and last that each row block's top and bottom row see."""
+    xp = namespace(*top, *bottom)
+    count = -(-columns // size)
+    low, clear_low = (0 if first is None else first for first, _ in (top, bottom))
+    clear_high, high = (count * size - 1 if last is None else last for _, last in (top, bottom))
+    bounds = (low // size, high // size + 1, -(-clear_low // size), (clear_high + 1) // size)
+    return Spans(*xp.broadcast_arrays(*(xp.clip(bound, 0, count) for bound in bounds)))
+
+
+def padded_ids(segment_ids: jax.Array, multiple: int) -> jax.Array:
+    """`[batch, seq]` as int32, with the last id repeated to a multiple of `multiple`."""
+    if segment_ids.dtype.itemsize > 4:  # Their ranks tell them apart in 32 bits.
+        segment_ids = jax.vmap(jnp.searchsorted)(jnp.sort(segment_ids), segment_ids)
+    padding = -segment_ids.shape[1] % multiple
+    return jnp.pad(segment_ids.astype(jnp.int32), ((0, 0), (0, padding)), mode="edge")
+
+
+def _summary(ids: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
+    """Three ranges that cover the ids along the last axis. They are exact for up to two runs of ids."""
+    first, last = ids[..., :1], ids[..., -1:]
+    rest, limits = (ids != first) & (ids != last), jnp.iinfo(jnp.int32)
+    others = ids.min(-1, where=rest, initial=limits.max), ids.max(-1, where=rest, initial=limits.min)
+    return [(first[..., 0],) * 2, (last[..., 0],) * 2, others]
+
+
+def within_segments(spans: Spans, row_ids: jax.Array, column_ids: jax.Array) -> Spans:
+    """Narrows `spans` by the ids of each block, `[batch, blocks, size]`, which may come in any order."""
+    rows, columns = _summary(row_ids[:, :, None]), _summary(column_ids[:, None])
+    meet = functools.reduce(jnp.logical_or, ((a <= d) & (c <= b) for a, b in rows for c, d in columns))
+    alike = rows[0][0] == columns[0][0]
+    for (first, _), (last, _), (low, high) in (rows, columns):
+        alike &= (first == last) & (low > high)
+    count = column_ids.shape[1]
+    block = lax.broadcasted_iota(jnp.int32, meet.shape, 2)
+
+    def hull(chosen: jax.Array, start: Integers, stop: Integers) -> tuple[jax.Array, jax.Array, jax.Array]:
+        chosen &= (block >= start[..., None]) & (block < stop[..., None])
+        first, end = block.min(2, where=chosen, initial=count), (block + 1).max(2, where=chosen, initial=0)
+        return first, end, chosen.sum(2, dtype=jnp.int32)
+
+    start, stop, _ = hull(meet, spans.start, spans.stop)
+    clear_start, clear_stop, clear = hull(alike, spans.clear_start, spans.clear_stop)
+    return Spans(start, stop, clear_start, jnp.where(clear == clear_stop - clear_start, clear_stop, 0))
+
+
+def visible(
+    width: int, start: jax.Array, bounds: tuple[Any, Any], ids: tuple[jax.Array, jax.Array] | None
+) -> jax.Array:
+    """In a kernel: which of `width` columns from `start` lie within each row's `bounds` and share its id."""
+    shape = (SIDE, width)
+    column = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=LAYOUT)
+    # Two bits of a column number come from the thread. Without them it is a constant, and needs no register.
+    fixed, own = column & ~6, column & 6
+    tests = [
+        compare(fixed, lax.broadcast_in_dim(bound - start, shape, (0,)) - own)
+        for compare, bound in zip((lax.ge, lax.le), bounds, strict=True)
+        if bound is not None
+    ]
+    if ids is not None:
+        tests.append(lax.eq(*(lax.broadcast_in_dim(x, shape, (axis,)) for axis, x in enumerate(ids))))
+    return functools.reduce(jnp.logical_and, tests)
+
+
+def positions(start: jax.Array) -> jax.Array:
+    """In a kernel: those of a warpgroup's rows."""
+    return start + plgpu.broadcasted_iota(jnp.int32, (SIDE,), 0, layout=LAYOUT.reduce(1))

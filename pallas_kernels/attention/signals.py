@@ -1,0 +1,183 @@
+"""How warps and blocks wait for one another, where Pallas has no word for it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+from pallas_kernels import ptx, target
+from pallas_kernels.blocks import Ref, inline
+
+SCALAR = plgpu.Layout.WG_SPLAT(())
+ONE_LANE = ".reg .pred one; elect.sync _|one, -1;"
+FREE_BARRIER = 5  # Mosaic's own named barriers are the block's, and one for each warpgroup.
+
+
+def _operands(args: Sequence[Any]) -> tuple[list[ir.Value], str]:
+    values = [mgpu.utils.memref_ptr(x) if isinstance(x, ir.Value) else x.registers.item() for x in args]
+    return values, ",".join("l" if isinstance(x, ir.Value) else "r" for x in args)
+
+
+def _types(args: Sequence[Any]) -> list[Any]:
+    return [plgpu.RefType() if hasattr(x, "transforms") else SCALAR for x in args]
+
+
+def run(text: str, *args: Any) -> None:
+    """Instructions on int32 scalars and on the addresses of slices of global memory, as `$0` onwards."""
+
+    @inline(arg_types=_types(args))
+    def instructions(_: Any, *args: Any) -> None:
+        values, constraints = _operands(args)
+        ptx.statement(f"{{ {text} }}", constraints, *values)
+
+    instructions(*args)
+
+
+def _evaluate(text: str, *args: Any, pure: bool = False) -> jax.Array:
+    """Like `run`, with an int32 result as `$0`."""
+
+    @inline(arg_types=_types(args), return_type=plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), SCALAR))
+    def instructions(_: Any, *args: Any) -> mgpu.FragmentedArray:
+        values, constraints = _operands(args)
+        i32 = ir.IntegerType.get_signless(32)
+        result = llvm.inline_asm(i32, values, f"{{ {text} }}", f"=r,{constraints}", has_side_effects=not pure)
+        return mgpu.FragmentedArray.splat(result, (), is_signed=True)
+
+    return instructions(*args)
+
+
+def uniform(x: jax.Array) -> jax.Array:
+    """`x`, known to the compiler as the same in all lanes, which keeps it out of the vector registers."""
+    if target.current().interpreted:
+        return x
+    return _evaluate("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", x, pure=True)
+
+
+def draw(counter: Ref) -> jax.Array:
+    """For one warp: adds 1 to a counter in global memory, and gives what it was."""
+    if target.current().interpreted:  # Its blocks run one after another.
+        ticket = counter[0]
+        counter[0] = ticket + 1
+        return ticket
+    return _evaluate(
+        ".reg .pred one; .reg .b32 lane, ticket; elect.sync lane|one, -1;"
+        "@one atom.relaxed.gpu.global.add.u32 ticket, [$1], 1; shfl.sync.idx.b32 $0, ticket, lane, 31, -1;",
+        counter.at[pl.ds(0, 1)],
+    )
+
+
+def publish() -> None:
+    """Orders a thread's stores to shared memory before the copies and products of whoever it signals next."""
+    if target.current().interpreted:
+        plgpu.commit_smem()
+    else:
+        run("fence.proxy.async.shared::cta;")
+
+
+@dataclasses.dataclass(frozen=True)
+class Meeting:
+    """Named barriers, from number `first`, at each of which `threads` either `arrive` or `wait`.
+
+    They cost no shared-memory traffic. The interpreter has none, and takes `stand_ins`.
+    """
+
+    first: int
+    threads: int
+    stand_ins: Ref | None = None
+
+    def arrive(self, which: jax.Array) -> None:
+        if not target.current().interpreted:
+            run(f"bar.arrive $0, {self.threads};", self.first + which)
+        elif self.stand_ins is not None:
+            plgpu.barrier_arrive(self.stand_ins.at[which])
+
+    def wait(self, which: jax.Array) -> None:
+        if not target.current().interpreted:
+            run(f"bar.sync $0, {self.threads};", self.first + which)
+        elif self.stand_ins is not None:
+            plgpu.barrier_wait(self.stand_ins.at[which])
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """The barriers by which the loader and the consumers pass some stages round."""
+
+    filled: Ref
+    drained: Ref
+
+    @staticmethod
+    def scratch_type(stages: int, copies: int, consumers: int) -> Sequence[Any]:
+        return (
+            plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=consumers, num_barriers=stages),
+        )
+
+    def after(self, slot: jax.Array) -> jax.Array:
+        return jnp.where(slot == self.filled.shape[0] - 1, jnp.int32(0), slot + 1)
+
+    def open(self) -> None:
+        """For each consumer: all stages start free."""
+        for slot in range(self.filled.shape[0]):
+            plgpu.barrier_arrive(self.drained.at[slot])
+
+    def close(self) -> None:
+        """For the loader, at its end: leaves no barrier halfway through a phase."""
+        for slot in range(self.filled.shape[0]):
+            plgpu.barrier_wait(self.drained.at[slot])
+
+    def claim(self, slot: jax.Array) -> Ref:
+        """For the loader: waits until the stage is free, and gives the barrier for its copies."""
+        plgpu.barrier_wait(self.drained.at[slot])
+        return self.filled.at[slot]
+
+    def wait(self, slot: jax.Array) -> None:
+        plgpu.barrier_wait(self.filled.at[slot])
+
+    def release(self, slot: jax.Array) -> None:
+        if target.current().interpreted:
+            plgpu.commit_smem()  # Its products are plain loads, which TMA must not overtake.
+        plgpu.barrier_arrive(self.drained.at[slot])
+
+
+def specialise(consumers: int, consume: Callable[[jax.Array], None], *warps: Callable[[], None]) -> None:
+    """Runs `consume` on the first warpgroups, with nearly all registers, and `warps` on the last one's."""
+    warpgroup = lax.axis_index("warpgroup")
+    many, few = {2: (240, 24), 3: (160, 32)}[consumers]
+
+    @pl.when(warpgroup < consumers)
+    def _() -> None:
+        plgpu.set_max_registers(many, action="increase")
+        consume(warpgroup)
+        plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the copies that read it.
+
+    @pl.when(warpgroup == consumers)
+    def _() -> None:
+        plgpu.set_max_registers(few, action="decrease")
+
+        @plgpu.warp_map
+        def _(warp: jax.Array) -> None:
+            for i, role in enumerate(warps):
+                pl.when(warp == i)(role)
+
+
+def launch(body: Callable[..., None], consumers: int, jobs: int, **options: Any) -> Any:
+    """A persistent kernel for `specialise`."""
+    return target.launch(
+        body,
+        auto_barriers=False,
+        approx_math=True,
+        reduction_scratch_bytes=0,
+        grid=(1 if target.current().interpreted else min(jobs, target.current().cores),),
+        grid_names=("block",),
+        num_threads=consumers + 1,
+        thread_name="warpgroup",
+        **options,
+    )
