@@ -74,6 +74,14 @@ def test_a_row_ends_with_its_stop_token_while_the_others_go_on():
     assert generate(stop_tokens=[stop]) == want
 
 
+def test_rows_end_exactly_though_the_loop_looks_up_only_now_and_then(monkeypatch):
+    monkeypatch.setitem(loop.STRIDES, jax.default_backend(), 3)
+    stop = GREEDY[1][3]
+    want = [row[: row.index(stop) + 1] if stop in row else row for row in GREEDY[1:]]
+    assert generate(PROMPTS[1:], stop_tokens=[stop]) == want  # No other test has two rows.
+    assert generate(PROMPTS[1:]) == GREEDY[1:]
+
+
 def test_a_row_ends_when_the_context_is_full():
     rows = generate(max_tokens=30)
     assert [len(row) for row in rows] == [30, 30, 12]
@@ -90,7 +98,9 @@ def test_a_window_slides_past_the_context_and_padding_rows_are_never_drawn():
 def test_streaming_gives_the_same_draws_in_pieces():
     options, pieces = dict(temperature=2.0, top_p=0.95, key=jax.random.key(0)), []
     rows = generate(**options, on_tokens=pieces.append)
-    assert [len(piece[0]) for piece in pieces] == [1, 4, 4, 2]
+    assert [len(piece[0]) for piece in pieces] == (
+        [1, 10] if jax.default_backend() == "gpu" else [1, 4, 4, 2]
+    )
     assert (
         [[token for piece in pieces for token in piece[i]] for i in range(3)] == rows == generate(**options)
     )

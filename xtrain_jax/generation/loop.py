@@ -21,6 +21,8 @@ from xtrain_jax.ops import repeatable
 
 SHORTEST_PROMPT, SMALLEST_CACHE = 32, 256
 STREAM_STEPS = 4  # between visits to the host, when streaming
+# On a GPU a loop's condition is a round trip to the host, so it is tested only once in so many steps.
+STRIDES = {"gpu": 16}
 NO_TOKEN, NOT_FINITE = -1, -2
 
 _jit = functools.partial(jax.jit, compiler_options=repeatable.COMPILER_OPTIONS)
@@ -44,6 +46,10 @@ def bucket(length: int, smallest: int) -> int:
     """
     power = max(smallest, 1 << max(length - 1, 0).bit_length())
     return power * 3 // 4 if power > 512 and length <= power * 3 // 4 else power
+
+
+def _stride() -> int:
+    return STRIDES.get(jax.default_backend(), 1)
 
 
 _prefill = _jit(cache.prefill, static_argnums=(0, 3))
@@ -72,10 +78,10 @@ def _advance(
     """Draws up to `steps` tokens a row, from the ids that `stops` covers. Other places hold `NO_TOKEN`."""
     first = state.step
 
-    def unfinished(carry: tuple[State, jax.Array]) -> jax.Array:
-        return (carry[0].step - first < steps) & carry[0].left.any()
+    def has_room(stride: int, carry: tuple[State, jax.Array]) -> jax.Array:
+        return jnp.minimum(first + steps - carry[0].step, carry[0].left.max()) >= stride
 
-    def draw(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+    def draw(_: Any, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
         state, drawn = carry
         logits, kept = cache.decode(config, params, state.cache, state.tokens, state.lengths, window)
         logits = logits[:, : len(stops)]
@@ -88,8 +94,11 @@ def _advance(
         return State(kept, state.lengths + going, tokens, left, state.step + 1), drawn
 
     batch, _, slots, _ = state.cache[0][0].shape
-    nothing = jnp.full((batch, slots), NO_TOKEN, jnp.int32)
-    return lax.while_loop(unfinished, draw, (state, nothing))
+    carry = state, jnp.full((batch, slots), NO_TOKEN, jnp.int32)
+    for stride in sorted({1, _stride()}, reverse=True):
+        strides = functools.partial(lax.fori_loop, 0, stride, draw)
+        carry = lax.while_loop(functools.partial(has_room, stride), strides, carry)
+    return carry
 
 
 def _start(prompts: list[np.ndarray], budgets: np.ndarray) -> tuple[np.ndarray, State, int]:
@@ -117,14 +126,8 @@ def _fed(advance: Callable[..., Any], tokens: np.ndarray, start: State, kept: ca
 
 def _pieces(advance: Callable[..., Any], state: State, schedule: Iterable[int]) -> Iterator[list[list[int]]]:
     """Each row's new tokens, from one call of `advance` for each number of steps in `schedule`."""
-
-    def calls(state: State) -> Iterator[jax.Array]:
-        for steps in schedule:
-            state, drawn = advance(state=state, steps=np.int32(steps))
-            yield drawn
-
-    # The next call is queued before this one's tokens are read, so the device never waits for the host.
-    for drawn, _ in itertools.pairwise(itertools.chain(calls(state), [None])):
+    for steps in schedule:
+        state, drawn = advance(state=state, steps=np.int32(steps))
         tokens = np.asarray(drawn)
         if (tokens == NOT_FINITE).any():
             raise FloatingPointError(
@@ -235,7 +238,8 @@ def generate(
     advance = functools.partial(_advance, config, window, params, sampler=sampler, stops=stops)
     if not prefill:
         state = _fed(advance, tokens, state, _empty(config, params.embedding, len(rows), slots))
-    schedule = [max_tokens] if on_tokens is None else itertools.chain([1], itertools.repeat(STREAM_STEPS))
+    streamed = itertools.chain([1], itertools.repeat(max(STREAM_STEPS, _stride())))
+    schedule = [max_tokens] if on_tokens is None else streamed
     for piece in _pieces(advance, state, schedule):
         for output, new in zip(outputs, piece, strict=True):
             output += new

@@ -4,28 +4,29 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Integer, PRNGKeyArray
 
 
-def _nucleus(scores: jax.Array, noisy: jax.Array, top_p: ArrayLike) -> jax.Array:
-    """The highest `noisy` among the tokens that have at most `top_p` of the probability above them.
+_DIGIT_BITS = 4
 
-    Nothing is sorted. A winner with too much above it rules out every score up to its own, and the rest
-    compete again. That takes `1 + ln(1 / top_p)` rounds at most, on average.
+
+def _best(scores: jax.Array, weights: ArrayLike, allowed: ArrayLike) -> jax.Array:
+    """`scores`, with −inf for each whose betters weigh more than `allowed`. None may be above 0.
+
+    Nothing is sorted. The bits of a score's magnitude are in the order of its rank, so those of the last
+    to be kept are found a digit at a time, by weighing what lies above each value that the digit may take.
     """
-    odds = jnp.exp(scores)
-    allowed = top_p * odds.sum(-1, keepdims=True)
-
-    def compete(floor: jax.Array) -> tuple[jax.Array, ...]:
-        winner = lax.argmax(jnp.where(scores <= floor, -jnp.inf, noisy), 1, jnp.int32)
-        score = jnp.take_along_axis(scores, winner[:, None], 1, mode="clip")
-        outside = jnp.where(scores > score, odds, 0).sum(-1, keepdims=True) > allowed
-        return winner, jnp.where(outside, score, floor), outside.any()
-
-    first = compete(jnp.full_like(allowed, -jnp.inf))
-    return lax.while_loop(lambda carry: carry[2], lambda carry: compete(carry[1]), first)[0]
+    bits = jnp.finfo(scores.dtype).bits
+    depth = lax.bitcast_convert_type(jnp.abs(scores), f"uint{bits}")
+    digits, limit = np.arange(1, 1 << _DIGIT_BITS, dtype=depth.dtype), jnp.zeros_like(depth[:, :1])
+    for shift in reversed(range(0, bits, _DIGIT_BITS)):
+        trials = limit + (digits << shift)[None]
+        above = jnp.where(depth[:, None] < trials[..., None], weights, 0).sum(-1)
+        limit = jnp.where(above <= allowed, trials, limit).max(-1, keepdims=True)
+    return jnp.where(depth <= limit, scores, -jnp.inf)
 
 
 @jax.tree_util.register_dataclass
@@ -50,11 +51,11 @@ class Sampler:
         coldest = jnp.finfo(logits.dtype).tiny
         scores = (logits - logits.max(-1, keepdims=True)) / jnp.maximum(self.temperature, coldest)
         if self.top_k is not None:
-            floor = lax.top_k(scores, min(self.top_k, scores.shape[-1]))[0][:, -1:]
-            scores = jnp.where(scores < floor, -jnp.inf, scores)
+            scores = _best(scores, 1, min(self.top_k, scores.shape[-1]) - 1)
+        if self.top_p is not None:
+            odds = jnp.exp(scores)
+            scores = _best(scores, odds[:, None], self.top_p * odds.sum(-1, keepdims=True))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(
             jax.random.fold_in(self.key, step), jnp.arange(len(logits))
         )
-        # With Gumbel noise added, the highest of any set of scores is a draw from that set's softmax.
-        noisy = scores + jax.vmap(lambda key: jax.random.gumbel(key, scores.shape[1:], scores.dtype))(keys)
-        return lax.argmax(noisy, 1, jnp.int32) if self.top_p is None else _nucleus(scores, noisy, self.top_p)
+        return jax.vmap(jax.random.categorical)(keys, scores).astype(jnp.int32)
