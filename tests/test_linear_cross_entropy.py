@@ -12,8 +12,8 @@ from pallas_kernels import target
 
 BF16 = jnp.bfloat16
 CLASSES = np.eye(3, dtype=BF16)  # as a table, it makes `x` the logits
-# Two chunks, the second padded. The vocabulary ends inside a tile, and no row is aligned for TMA.
-SMALL, SMALL_OPTIONS = (9, 20, 67), dict(z_loss=0.01, chunk_tokens=5)
+# Two chunks, one padded, of over 64 rows. The vocabulary ends inside a tile, and TMA takes no row as it is.
+SMALL, SMALL_OPTIONS = (131, 20, 67), dict(z_loss=0.01, chunk_tokens=66)
 
 
 def draw(tokens, d, vocab, dtype=BF16, spread=2.0):
@@ -200,7 +200,7 @@ def test_the_kernels_are_one_for_each_product_and_read_the_table_as_it_lies(want
     ],
 )
 def test_chunks_of_split_tokens_and_classes_are_right_and_gather_no_activations(axis_type, table_axis):
-    args = draw(16, 20, 66, np.float32)
+    args = draw(136, 20, 66, np.float32)
     step = program(xt.linear_cross_entropy, **SMALL_OPTIONS)
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2)):
         placed = jax.device_put(args, tuple(jax.P(axis) for axis in ("data", table_axis, "data", "data")))
@@ -220,12 +220,15 @@ def test_explain_shows_where_the_gradients_are_made():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (dict(table=np.ones((20, 67))), r"table \[vocab, d\]; got \[9, 20\] and \[20, 67\]. Pass transpose"),
-        (dict(transpose_table=True), r"table \[d, vocab\]; got \[9, 20\] and \[67, 20\]"),
+        (
+            dict(table=np.ones((20, 67))),
+            r"table \[vocab, d\]; got \[131, 20\] and \[20, 67\]. Pass transpose",
+        ),
+        (dict(transpose_table=True), r"table \[d, vocab\]; got \[131, 20\] and \[67, 20\]"),
         (dict(table=np.ones((0, 20))), r"at least one class; got \[0, 20\]"),
-        (dict(labels=np.ones(3, int)), r"labels .* \[9\]; got int32\[3\]"),
-        (dict(labels=np.ones(9)), "labels must be integers"),
-        (dict(weights=np.ones(67)), r"weights .* \[9\]; got \[67\]"),
+        (dict(labels=np.ones(3, int)), r"labels .* \[131\]; got int32\[3\]"),
+        (dict(labels=np.ones(131)), "labels must be integers"),
+        (dict(weights=np.ones(67)), r"weights .* \[131\]; got \[67\]"),
         (dict(reduction="max"), "reduction must be one of 'mean', 'sum', 'none'; got 'max'"),
         (dict(chunk_tokens=0), "chunk_tokens must be a positive int"),
     ],

@@ -1,6 +1,7 @@
 """`xt.linear_cross_entropy` against XLA's product and optax's loss, on the heads of three models."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -34,12 +35,18 @@ def case(model, *, transposed=False, gradients=True):
         loss = functools.partial(loss, transpose_table=transposed)
         return jax.value_and_grad(loss, (0, 1)) if gradients else loss
 
+    def beyond_chance(output):
+        """A random model's loss is nearly `ln vocab`, which would hide an error in the rest."""
+        loss, *rest = jax.tree.leaves(output)
+        return loss - math.log(vocab), *rest
+
     return Case(
         f"{model} {tokens}×{d}×{vocab}"
         + ", table [d, vocab]" * transposed
         + ", no gradients" * (not gradients),
         functools.partial(inputs, tokens, d, vocab, transposed),
         {"ours": contestant(xt.linear_cross_entropy), "XLA": contestant(plain)},
+        compare=dict.fromkeys(("ours", "XLA"), beyond_chance),
         tolerance=6e-3,  # two roundings to bfloat16 on each side
         flops=(6 if gradients else 2) * tokens * d * vocab,
         group="Linear + cross-entropy in bfloat16, with both gradients",

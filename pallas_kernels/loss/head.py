@@ -16,11 +16,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.gemm import dense, planning
+from pallas_kernels.gemm import dense
 from pallas_kernels.gemm.dense import Operand
-from pallas_kernels.gemm.epilogue import Store
-from pallas_kernels.gemm.tiling import Problem
-from pallas_kernels.loss.powers import LEAST, Powers, Tiles, main_loop
+from pallas_kernels.layers.product import Product
+from pallas_kernels.loss.powers import LEAST, Powers, Tiles
+from pallas_kernels.loss.running_total import RunningTotal
 
 type Scores = tuple[jax.Array, ...]
 type Slopes = Callable[[jax.Array, jax.Array], Scores]  # from the odds and `picked` to their cotangents
@@ -39,8 +39,8 @@ class Head(Protocol):
 
     def scores(self, x: jax.Array, labels: jax.Array) -> Scores: ...
 
-    def start(self) -> Any:
-        """The running total of the table's gradient, before any chunk."""
+    def start(self, chunks: int) -> Any:
+        """The total of the table's gradient, before any of the `chunks` is added."""
 
     def gradients(
         self, x: jax.Array, labels: jax.Array, slopes: Slopes, total: Any, *, wants_x: bool, odds: Any
@@ -70,6 +70,28 @@ def _balanced(d_odds: jax.Array, d_label: jax.Array, sums: jax.Array) -> tuple[j
     return jnp.where(entries == 0, factors, d_label / entries), entries.astype(jnp.bfloat16)
 
 
+def _without_overflow(kernel: Powers, guesses: jax.Array) -> tuple[Tiles, jax.Array]:
+    """The tiles, and their shifts: the `guesses`, or in a row where that proves too low, its peak."""
+
+    def attempt(_: Any, carry: tuple[Tiles, jax.Array, jax.Array]) -> tuple[Tiles, jax.Array, jax.Array]:
+        tiles, shifts, _ = carry
+        tiles = kernel.fill(*carry)
+        peaks = tiles.peaks[:, : len(shifts)].max(0)
+        low = peaks - shifts > HEADROOM
+        return tiles, jnp.where(low, peaks, shifts), low.any()
+
+    # A loop, so that the kernel is compiled once.
+    return lax.fori_loop(0, 2, attempt, (kernel.blank(with_powers=True), guesses, jnp.bool(True)))[:2]
+
+
+def _plus(total: RunningTotal | jax.Array, a: jax.Array, b: jax.Array) -> RunningTotal | jax.Array:
+    """`total` with `aᵀ·b` added, less the padding of the powers."""
+    if isinstance(total, RunningTotal):
+        return total.plus(Product(a, b, (True, False)))
+    product = dense.matmul(Operand(a[None], False), Operand(b[None], False), jnp.bfloat16)
+    return product[0, : total.shape[0], : total.shape[1]]
+
+
 @dataclasses.dataclass(frozen=True)
 class FusedHead(Head):
     """`table` is `[vocab, d]`, or if `transposed` `[d, vocab]`, and aligned."""
@@ -86,10 +108,10 @@ class FusedHead(Head):
     def chunk_tokens(self, tokens: int) -> int:
         """Each chunk makes a pass over the table's gradient, which its products hide from 2048 tokens up."""
         fitting = int(CHUNK_BYTES / 2 / self.vocab) // 128 * 128
-        return max(min(fitting, max(-(-tokens // 4), 2048, 2**24 // self.vocab)), 1024)
+        return max(min(fitting, max(-(-tokens // 4), 2048, 2**25 // self.vocab)), 1024)
 
-    def _powers(self, x: jax.Array) -> Powers:
-        return Powers(len(x), self.d, self.vocab, k_minor=not self.transposed)
+    def _powers(self, x: jax.Array, labels: jax.Array) -> Powers:
+        return Powers(Product(_aligned(x), self.table, (False, not self.transposed)), self.vocab, labels)
 
     def _picked(self, x: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The labels' logits, and which labels are in the table."""
@@ -99,37 +121,31 @@ class FusedHead(Head):
         return jnp.where(held, (x.astype(jnp.float32) * rows.astype(jnp.float32)).sum(1), 0), held
 
     def scores(self, x: jax.Array, labels: jax.Array) -> Scores:
-        kernel, (picked, _) = self._powers(x), self._picked(x, labels)
-        tiles = kernel.fill(
-            kernel.blank(with_powers=False), _aligned(x), self.table, labels, None, jnp.bool(1)
-        )
+        kernel, (picked, _) = self._powers(x, labels), self._picked(x, labels)
+        tiles = kernel.fill(kernel.blank(with_powers=False), None)
         sums, peaks = tiles.sums[:, : len(x)], tiles.peaks[:, : len(x)]
         peak = peaks.max(0)
         return jnp.log((sums * jnp.exp(peaks - peak[None])).sum(0)) + (peak - picked), picked
 
+    def start(self, chunks: int) -> RunningTotal | jax.Array:
+        """A lone chunk's product is the whole gradient, and takes this array's place."""
+        return RunningTotal.empty(self.table.shape) if chunks > 1 else self.table
+
     def gradients(
         self, x: jax.Array, labels: jax.Array, slopes: Slopes, total: Any, *, wants_x: bool, odds: Any
     ) -> tuple[Scores, jax.Array | None, Any]:
-        kernel, (picked, held), x = self._powers(x), self._picked(x, labels), _aligned(x)
-
-        def attempt(_: Any, carry: tuple[Tiles, jax.Array, jax.Array]) -> tuple[Tiles, jax.Array, jax.Array]:
-            tiles, shifts, needed = carry
-            tiles = kernel.fill(tiles, x, self.table, labels, shifts, needed)
-            peak = tiles.peaks[:, : len(x)].max(0)
-            low = peak - shifts > HEADROOM
-            return tiles, jnp.where(low, peak, shifts), low.any()
-
-        blank, yes = kernel.blank(with_powers=True), jnp.bool(True)
-        if odds is None:  # A loop, so that the kernel is compiled once.
-            tiles, shifts, _ = lax.fori_loop(0, 2, attempt, (blank, picked, yes))
+        kernel, (picked, held) = self._powers(x, labels), self._picked(x, labels)
+        if odds is None:
+            tiles, shifts = _without_overflow(kernel, picked)
         else:
             shifts = jnp.maximum(picked + odds, LEAST)
-            tiles = kernel.fill(blank, x, self.table, labels, shifts, yes)
+            tiles = kernel.fill(kernel.blank(with_powers=True), shifts)
 
         sums = tiles.sums[:, : len(x)].sum(0)
         scores = jnp.log(sums) + (shifts - picked), picked
         d_odds, d_picked = slopes(*scores)
         factors, entries = _balanced(d_odds, jnp.where(held, d_picked - d_odds, 0), sums)
+        assert tiles.powers is not None
         places = tiles.powers.at[0, jnp.arange(len(x)), labels]
         powers = places.set(entries, mode="drop", wrap_negative_indices=False, unique_indices=True)
 
@@ -138,20 +154,10 @@ class FusedHead(Head):
             dx = dense.matmul(Operand(powers, True), Operand(self.table[None], self.transposed), jnp.float32)
             dx = dx[0, :, : self.d] * factors[:, None]
         if total is not None:
-            scaled = (x.astype(jnp.float32) * factors[:, None]).astype(jnp.bfloat16)
-            operands = Operand(powers, False), Operand(scaled[None], False)
-            total = self.add(total, *operands[:: -1 if self.transposed else 1])
+            scaled = _aligned((x.astype(jnp.float32) * factors[:, None]).astype(jnp.bfloat16))
+            total = _plus(total, *(powers[0], scaled)[:: -1 if self.transposed else 1])
         return scores, dx, total
 
-    def start(self) -> jax.Array:
-        return jnp.zeros((1, *self.table.shape), jnp.float32)
-
-    def add(self, total, a, b):
-        problem = Problem(*total.shape, -(-a.array.shape[1] // 64))
-        tiling = next(t for t in planning.ranked(problem, planning.Costs(out_bytes=4), 132) if t.splits == 1)
-        ref = jax.new_ref(total)
-        main_loop("loss_table", a, b, problem, tiling, Store(jnp.float32, tiling, into=ref))
-        return jax.freeze(ref)
-
-    def finish(self, total: jax.Array) -> jax.Array:
-        return total[0, :, : self.vocab if self.transposed else self.d]
+    def finish(self, total: RunningTotal | jax.Array) -> jax.Array:
+        whole = total.rounded[0] if isinstance(total, RunningTotal) else total
+        return whole[:, : self.vocab if self.transposed else self.d]

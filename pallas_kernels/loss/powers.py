@@ -11,40 +11,31 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm
 
-from pallas_kernels.blocks import Ref
+from pallas_kernels import target
+from pallas_kernels.blocks import Ref, inline
 from pallas_kernels.gemm import planning, tensor_core
-from pallas_kernels.gemm.dense import Operand
-from pallas_kernels.gemm.epilogue import Store, vector, whole_tiles
-from pallas_kernels.gemm.fused_epilogue import by_row
+from pallas_kernels.gemm.epilogue import Store, store_panel, vector, whole_tiles
+from pallas_kernels.gemm.fused_epilogue import SIDE, by_row
 from pallas_kernels.gemm.loaders import TmaLoader
 from pallas_kernels.gemm.mainloop import Epilogue, MainLoop
 from pallas_kernels.gemm.schedule import Bands, Work
 from pallas_kernels.gemm.tiling import Problem, Tiling
+from pallas_kernels.layers.product import Product
 
 LEAST = float(jnp.finfo(jnp.float32).min)
 
 
-def main_loop(name, a, b, problem, tiling, epilogue, **options):
-    left, right = (
-        TmaLoader(side, x.k_minor, jnp.bfloat16, 1, [x.array]) for side, x in zip("mn", (a, b), strict=True)
-    )
-
-    def multiply(acc, stages, member):
-        return tensor_core.multiply(
-            acc, (left.tile(stages[0], 0, member, tiling.consumers), right.tile(stages[1], 0))
-        )
-
-    return MainLoop(name, problem, tiling, [left, right], multiply, epilogue, **options).run()
-
-
 class Tiles(NamedTuple):
-    """What the tiles leave. Rows and tiles may be padded, with anything.
+    """What the tiles leave.
 
     Attributes:
-      sums, peaks: float32 `[tiles, rows]`.
-      powers: bfloat16 `[1, rows, vocab]`, its rows padded with zeros to whole panels.
+      sums, peaks: float32 `[tiles, rows]`, with the rows padded to whole tiles.
+      powers: bfloat16 `[1, rows, vocab]`, with each row padded with zeros to whole panels.
     """
 
     sums: jax.Array
@@ -52,54 +43,81 @@ class Tiles(NamedTuple):
     powers: jax.Array | None
 
 
+def _any_below(rows: jax.Array, limit: int) -> jax.Array:
+    """Whether any of a warp's rows holds a number from 0 to below `limit`. Warps may differ."""
+    if target.current().interpreted:
+        return ((rows >= 0) & (rows < limit)).any()
+
+    @inline(
+        arg_types=(plgpu.Layout.WGMMA.reduce(1),),
+        return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(bool), plgpu.Layout.WG_SPLAT(())),
+    )
+    def vote(_: Any, values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        i32 = ir.IntegerType.get_signless(32)
+        least = arith.minui(*(llvm.bitcast(i32, register) for register in values.registers.flat))
+        own, kind = (
+            arith.cmpi(arith.CmpIPredicate.ult, least, mgpu.c(limit, i32)),
+            ir.IntegerType.get_signless(1),
+        )
+        found = llvm.inline_asm(kind, [own], "vote.sync.any.pred $0, $1, -1;", "=b,b", has_side_effects=True)
+        return mgpu.FragmentedArray.splat(found, (), is_signed=False)
+
+    return vote(rows)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Exponentiate(Epilogue):
-    """`arrays` are the labels, the shifts and `Tiles` of refs. With no shifts, each tile uses its peaks."""
+    """`arrays` are the labels, the shifts, and `Tiles` of refs. With no shifts, a tile's are its peaks."""
 
     tiling: Tiling
     vocab: int
     arrays: tuple[jax.Array, jax.Array | None, Tiles]
 
-    @property
-    def _store(self) -> Store:
-        return Store(jnp.bfloat16, self.tiling)
-
     def out_type(self, problem: Problem) -> None:
         return None
 
     def scratch_type(self) -> Any:
-        return self._store.scratch_type()
+        return Store(jnp.bfloat16, self.tiling).scratch_type()
 
-    def _block(self, work: Work, member: jax.Array) -> tuple[jax.Array, int]:
-        return work.m * self.tiling.consumers + member, self.tiling.accumulator[0]
+    def _block(self, work: Work, member: jax.Array) -> jax.Array:
+        return work.m * self.tiling.consumers + member
 
     def begin(self, gmem: Any, work: Work, member: jax.Array) -> Any:
-        return jax.tree.map(lambda ref: vector(ref, *self._block(work, member), 0), gmem[:2])
+        return jax.tree.map(lambda ref: vector(ref, self._block(work, member) * SIDE, SIDE, 0), gmem[:2])
 
-    def masked(self, acc: jax.Array, labels: jax.Array, work: Work) -> jax.Array:
-        first = work.n * self.tiling.n
-        columns = plgpu.broadcasted_iota(jnp.int32, acc.shape, 1, layout=plgpu.Layout.WGMMA)
-        counts = columns != by_row(labels - first, acc)
-        if self.vocab % self.tiling.n:
-            counts &= columns < self.vocab - first
-        return jnp.where(counts, acc, jnp.float32(-jnp.inf))
+    def _masked(self, logits: jax.Array, labels: jax.Array, work: Work) -> jax.Array:
+        """Masking costs as much as all the rest, and most warps have nothing to mask in most tiles."""
+        width = self.tiling.n
+        places, room = labels - work.n * width, self.vocab - work.n * width
+
+        def mask(logits: jax.Array) -> jax.Array:
+            columns = plgpu.broadcasted_iota(jnp.int32, logits.shape, 1, layout=plgpu.Layout.WGMMA)
+            return jnp.where(
+                (columns != by_row(places, logits)) & (columns < room), logits, jnp.float32("-inf")
+            )
+
+        return lax.cond(_any_below(places, width) | (room < width), mask, lambda logits: logits, logits)
 
     def pieces(self, begun: Any, acc: jax.Array, work: Work, member: jax.Array) -> list[Any]:
         labels, shifts = begun
-        logits = self.masked(acc, labels, work)
+        logits = self._masked(acc, labels, work)
         peaks = jnp.maximum(logits.max(1), LEAST)
-        powers = jnp.exp(logits - by_row(peaks if shifts is None else shifts, acc))
-        panels = [None] if shifts is None else self._store.pieces(([], []), powers, work, member)
-        return [(panel, () if i else (powers.sum(1), peaks)) for i, panel in enumerate(panels)]
+        powers = jnp.exp(logits - by_row(peaks if shifts is None else shifts, logits))
+        statistics = powers.sum(1), peaks
+        if shifts is None:
+            return [(None, statistics)]
+        panels = (powers[:, i : i + SIDE].astype(jnp.bfloat16) for i in range(0, self.tiling.n, SIDE))
+        return [(panel, () if i else statistics) for i, panel in enumerate(panels)]
 
     def store(
         self, gmem: Any, out_gmem: None, smem: Ref, work: Work, member: jax.Array, i: int, piece: Any
     ) -> None:
-        (panel, statistics), (block, rows) = piece, self._block(work, member)
-        for ref, values in zip(gmem[2], statistics, strict=False):
-            ref[work.n, pl.ds(block * rows, rows)] = values
+        (panel, statistics), block, tiles_gmem = piece, self._block(work, member), gmem[2]
+        for ref, values in zip(tiles_gmem, statistics, strict=False):
+            ref[work.n, pl.ds(block * SIDE, SIDE)] = values
         if panel is not None:
-            self._store.store(None, gmem[2].powers, smem, work, member, i, panel)
+            at = block, work.n * (self.tiling.n // SIDE) + i
+            store_panel(tiles_gmem.powers, smem.at[member], work.batch, at, i, panel)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,45 +130,40 @@ class _AllOrNone(Bands):
 
 @dataclasses.dataclass(frozen=True)
 class Powers:
-    """The kernel for `rows` tokens at a time. `table` is `[vocab, d]` if `k_minor`, and may be padded."""
+    """The kernel for the logits that are the first `vocab` columns of `product`."""
 
-    rows: int
-    d: int
+    product: Product
     vocab: int
-    k_minor: bool
+    labels: jax.Array
 
     @property
-    def problem(self) -> Problem:
-        return Problem(1, self.rows, self.vocab, pl.cdiv(self.d, 64))
-
-    @property
-    def tiling(self) -> Tiling:
-        return planning.choose(self.problem, planning.Costs(piece=64))
+    def _tiling(self) -> Tiling:
+        return planning.choose(self.product.problem, planning.Costs(piece=SIDE))
 
     def blank(self, *, with_powers: bool) -> Tiles:
-        t = self.tiling
-        *_, down, across = t.grid(self.problem)
-        statistics = [lax.empty((across, down * t.m * t.cluster[0]), jnp.float32) for _ in range(2)]
-        shape = (1, self.rows, self.vocab + -self.vocab % 64)
-        return Tiles(*statistics, lax.empty(shape, jnp.bfloat16) if with_powers else None)
+        t, problem = self._tiling, self.product.problem
+        *_, down, across = t.grid(problem)
+        sums, peaks = (lax.empty((across, down * t.cluster[0] * t.m), jnp.float32) for _ in range(2))
+        shape = (1, problem.m, problem.n + -problem.n % SIDE)
+        return Tiles(sums, peaks, lax.empty(shape, jnp.bfloat16) if with_powers else None)
 
-    def epilogue(self, *args):
-        return _Exponentiate(self.tiling, self.vocab, args)
-
-    def fill(
-        self,
-        tiles: Tiles,
-        x: jax.Array,
-        table: jax.Array,
-        labels: jax.Array,
-        shifts: jax.Array | None,
-        needed: jax.Array,
-    ) -> Tiles:
+    def fill(self, tiles: Tiles, shifts: jax.Array | None, needed: jax.Array | bool = True) -> Tiles:
         """`tiles` overwritten for `exp(logits − shifts)`. Unless `needed`, the kernel ends at once."""
-        refs = jax.tree.map(jax.new_ref, tiles)
-        epilogue = self.epilogue(*jax.tree.map(whole_tiles, (labels, shifts)), refs)
-        schedule = _AllOrNone(self.problem, self.tiling, needed.astype(jnp.int32)[None])
-        name = "loss_sums" if shifts is None else "loss_powers"
-        operands = Operand(x[None], True), Operand(table[None], self.k_minor)
-        main_loop(name, *operands, self.problem, self.tiling, epilogue, schedule=schedule, approx_math=True)
+        t, refs = self._tiling, jax.tree.map(jax.new_ref, tiles)
+        epilogue = _Exponentiate(t, self.vocab, (*jax.tree.map(whole_tiles, (self.labels, shifts)), refs))
+        schedule = _AllOrNone(self.product.problem, t, jnp.int32(needed)[None])  # pyright: ignore[reportArgumentType]
+        self._run("loss_sums" if shifts is None else "loss_powers", t, epilogue, schedule)
         return jax.tree.map(jax.freeze, refs)
+
+    def _run(self, name: str, t: Tiling, epilogue: Epilogue, schedule: Bands, loop: Any = MainLoop) -> None:
+        """`Product.run`, on a schedule."""
+        p = self.product
+        a = TmaLoader("m", True, p.a.dtype, 1, [p.a[None]])
+        b = TmaLoader("n", p.transposed[1], p.b.dtype, 1, [p.b[None]])
+
+        def multiply(acc: jax.Array, stages: Any, member: jax.Array) -> jax.Array:
+            return tensor_core.multiply(
+                acc, (a.tile(stages[0], 0, member, t.consumers), b.tile(stages[1], 0))
+            )
+
+        loop(name, p.problem, t, [a, b], multiply, epilogue, schedule=schedule, approx_math=True).run()

@@ -90,7 +90,7 @@ class _Logits(Head):
     def scores(self, x: jax.Array, labels: jax.Array) -> Arrays:
         return self._spread(x, labels)[0]
 
-    def start(self) -> jax.Array:
+    def start(self, chunks: int) -> jax.Array:
         return jnp.zeros_like(self.table, _wide(self.table))
 
     def gradients(
@@ -121,10 +121,14 @@ class _Chunked(Op):
     def _run(self, head: Head, scan: Callable[..., Any], *args: jax.Array) -> Arrays:
         """The outputs. `scan(step, carry)` is `lax.scan` over chunks of all the arguments but the table."""
 
+    def _count(self, head: Head, x: jax.Array) -> int:
+        tokens = math.prod(x.shape[:-1])
+        return max(-(-tokens // (self.options.chunk_tokens or head.chunk_tokens(tokens))), 1)
+
     def _in_chunks(self, head: Head, wrap: Callable[..., Any], *args: jax.Array) -> Arrays:
         x, table, *per_token = args
         lead, tokens = x.shape[:-1], math.prod(x.shape[:-1])
-        count = max(-(-tokens // (self.options.chunk_tokens or head.chunk_tokens(tokens))), 1)
+        count = self._count(head, x)
         rows = -(-tokens // count)
 
         # Chunks interleave, so that on a mesh with Auto axes each device has its share of every one.
@@ -267,7 +271,7 @@ class _Gradients(_Chunked):
         empty = args[0].ravel()[:0]
         if not any(self.wanted):
             return *_scores(head, scan), empty, empty
-        total, (scores, dx) = scan(step, head.start() if self.wanted[1] else None)
+        total, (scores, dx) = scan(step, head.start(self._count(head, args[0])) if self.wanted[1] else None)
         d_table = empty if total is None else _saved(head.finish(total), args[1])
         return *scores, empty if dx is None else dx, d_table
 
