@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
@@ -100,9 +101,9 @@ def row_sums(
     ) -> list[mgpu.FragmentedArray]:
         rows = np.concatenate([value.registers.reshape(tiles, -1) for value in values])
         # A chain within each vector, so that products fuse into it.
-        sums = [_add([functools.reduce(arith.addf, _elements(register)) for register in row]) for row in rows]
-        for step in range(min(threads, WARP).bit_length() - 1):
-            sums = [arith.addf(own, _swap(own, 1 << step)) for own in sums]
+        fused = functools.partial(arith.addf, fastmath=arith.FastMathFlags.contract)
+        sums = [_add([functools.reduce(fused, _elements(register)) for register in row]) for row in rows]
+        sums = _across_lanes(sums, min(threads, WARP))
         if threads > WARP:
             sums = _exchange(sums, threads * team // WARP, slots_smem)
         spread = [_register([total] * length) for total in sums for _ in range(rows.shape[1])]
@@ -122,7 +123,14 @@ def _swap(value: ir.Value, distance: int) -> ir.Value:
     return _elements(mgpu.utils.shfl_bfly(_register([value]), distance))[0]
 
 
-def _exchange(sums: Sequence[ir.Value], warps: int, slots_smem: ir.Value) -> list[ir.Value]:
+def _across_lanes(sums: Sequence[ir.Value], count: int) -> Sequence[ir.Value]:
+    """Adds each of `sums` over a run of `count` adjacent lanes, a power of two."""
+    for step in range(count.bit_length() - 1):
+        sums = [arith.addf(own, _swap(own, 1 << step)) for own in sums]
+    return sums
+
+
+def _exchange(sums: Sequence[ir.Value], warps: int, slots_smem: ir.Value) -> Sequence[ir.Value]:
     """Adds each of `sums` over a run of `warps` adjacent warps, which wait for no others."""
     i32, index = ir.IntegerType.get_signless(32), ir.IndexType.get()
     warp = mgpu.warp_idx(sync=False)
@@ -144,5 +152,12 @@ def _exchange(sums: Sequence[ir.Value], warps: int, slots_smem: ir.Value) -> lis
     for row, own in enumerate(sums):
         memref.store(own, slots_smem, slot(row, warp))
     wait()  # until this one has been written
-    peers = [arith.addi(first, mgpu.c(i, i32)) for i in range(warps)]
-    return [_add([memref.load(slots_smem, slot(row, peer)) for peer in peers]) for row in range(len(sums))]
+
+    # A lane reads only one warpgroup's slots, since all of a large team's would take too many registers.
+    each, groups = min(warps, THREADS // WARP), pl.cdiv(warps, THREADS // WARP)
+    group = arith.remui(mgpu.thread_idx(), mgpu.c(pl.next_power_of_2(groups), i32))
+    start = arith.addi(first, arith.muli(arith.minui(group, mgpu.c(groups - 1, i32)), mgpu.c(each, i32)))
+    exists, zero = arith.cmpi(arith.CmpIPredicate.ult, group, mgpu.c(groups, i32)), mgpu.c(0, sums[0].type)
+    peers = [arith.addi(start, mgpu.c(i, i32)) for i in range(each)]
+    parts = (_add([memref.load(slots_smem, slot(row, peer)) for peer in peers]) for row in range(len(sums)))
+    return _across_lanes([arith.select(exists, part, zero) for part in parts], pl.next_power_of_2(groups))

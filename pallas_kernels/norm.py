@@ -17,7 +17,7 @@ from jax import lax
 from pallas_kernels import blocks
 from pallas_kernels.blocks import Ref
 from pallas_kernels.leaves import wide
-from pallas_kernels.stream import Readers, stream
+from pallas_kernels.stream import Readers, hold, load_weights, stream
 from pallas_kernels.walk import Block, Walk, plan, vector_length
 
 type Moments = dict[str, jax.Array]
@@ -84,13 +84,14 @@ def _measure_wide(walk: Walk, rows: Rows, weights: Sequence[jax.Array], centred:
     if "cotangent" in rows:
         names += ["stretch"] + ["drift"] * centred
 
-    def body(block: Block, readers: Readers, weights: Any, _: Any, moments_gmem: dict[str, Ref]) -> tuple[()]:
-        for name, mean in _measure_block(block, readers, rows, weights, centred).items():
+    def body(block: Block, inputs: Any, moments_gmem: dict[str, Ref]) -> None:
+        rows_gmem, weights_gmem = inputs
+        readers, held = hold(block, rows_gmem), load_weights(block, weights_gmem)
+        for name, mean in _measure_block(block, readers, rows, held, centred).items():
             blocks.store(moments_gmem[name].at[block.column], (block.row, 0), mean, walk.layout)
-        return ()
 
     kinds = dict.fromkeys(names, jax.ShapeDtypeStruct((walk.segments, walk.rows, 1), walk.dtype))
-    moments, _ = stream(walk, body, rows, weights, {}, kinds, name="norm_measure")
+    moments = walk.run(body, (rows, [weight[None] for weight in weights]), kinds, name="norm_measure")
 
     edges = np.minimum(np.arange(walk.segments + 1) * walk.shape[1], walk.width)
     shares = jnp.asarray(np.diff(edges)[:, None, None] / walk.width, walk.dtype)
@@ -126,14 +127,25 @@ def forward(
         outputs.append(jax.ShapeDtypeStruct(x.shape, jnp.result_type(x, residual)))
     walk = _plan([x, *outputs], weights, row_registers=64)
 
-    def body(block: Block, readers: Readers, weights: Any, known: Moments, outputs_gmem: Any) -> tuple[()]:
-        moments = known or _measure_block(block, readers, rows, weights, centred)
+    def body(block: Block, inputs: Any, outputs_gmem: Sequence[Ref]) -> None:
+        rows_gmem, weights_gmem, known_gmem = inputs
+        # Weights come after the sums and in pieces, which leaves registers for more programs at a time.
+        # A small block has them to spare, and its weights' latency then overlaps that of its rows.
+        small = walk.tiles[1] <= 2
+        early = small and load_weights(block, weights_gmem)
+        readers = hold(block, rows_gmem)
         x = _input(readers, rows)
-        for ref, value in zip(outputs_gmem, (normalise(x, moments, eps, weights), x), strict=False):
-            block.store(ref, value)
-        return ()
+        if residual is not None:
+            block.store(outputs_gmem[1], x)
+        known = jax.tree.map(block.broadcast, known_gmem)
+        moments = known or _measure_block(block, readers, rows, [], centred)
+        for piece, columns in [(block, slice(None))] if small else block.pieces():
+            own = {name: moment[:, columns] for name, moment in moments.items()}
+            y = normalise(x[:, columns], own, eps, early or load_weights(piece, weights_gmem))
+            piece.store(outputs_gmem[0], y)
 
-    return stream(walk, body, rows, weights, _measure_wide(walk, rows, [], centred), outputs, name="norm")[0]
+    inputs = rows, [weight[None] for weight in weights], _measure_wide(walk, rows, [], centred)
+    return walk.run(body, inputs, outputs, name="norm")
 
 
 def backward(

@@ -36,7 +36,7 @@ def _stages(walk: Walk, rows: Mapping[str, jax.Array], warpgroups: int, turns: i
     # What a program may have of shared memory, less a little for the sums across a row.
     kibibytes = {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(target.current().capability, 99) - 7
     sizes = [x.dtype.itemsize for x in rows.values()]
-    stages = min(_STAGES, turns + 1, kibibytes * 1024 // (warpgroups * math.prod(walk.shape) * sum(sizes)))
+    stages = min(_STAGES, turns, kibibytes * 1024 // (warpgroups * math.prod(walk.shape) * sum(sizes)))
     return stages if stages > 1 and walk.vector * min(sizes) >= 4 else 0
 
 
@@ -108,6 +108,22 @@ def _read(walk: Walk, slot_smem: Ref) -> jax.Array:
     return read(slot_smem).astype(walk.dtype)
 
 
+def _sum_rows(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Each array's sum over its first axis, in one reduction so that XLA makes one launch of it."""
+    zeros = [jnp.zeros((), x.dtype) for x in arrays]
+    return arrays and lax.reduce(list(arrays), zeros, functools.partial(jax.tree.map, lax.add), (0,))
+
+
+def hold(block: Block, rows_gmem: Mapping[str, Ref]) -> Readers:
+    """Loads the block of each ref, for good."""
+    loaded = jax.tree.map(block.load, rows_gmem)
+    return {key: functools.partial(loaded.__getitem__, key) for key in loaded}
+
+
+def load_weights(block: Block, weights_gmem: Sequence[Ref]) -> list[jax.Array]:
+    return [block.broadcast(ref).astype(block.walk.dtype) for ref in weights_gmem]
+
+
 def stream(
     walk: Walk,
     body: Callable[..., Sequence[jax.Array]],
@@ -118,7 +134,7 @@ def stream(
     *,
     sums: int = 0,
     name: str,
-) -> tuple[Any, list[jax.Array]]:
+) -> tuple[Any, Sequence[jax.Array]]:
     """Calls `body(block, readers, weights, per_row, output_refs)` on each block.
 
     Args:
@@ -161,13 +177,15 @@ def stream(
 
         for turn in range(stages - 1):
             request(turn)
-        held = [block_at(0).broadcast(ref).astype(walk.dtype) for ref in weights_gmem]
+        held = load_weights(block_at(0), weights_gmem)
 
         def step(turn: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-            if turns > ahead:
-                request(turn + ahead)  # into the slot that the last turn finished with
-            _statement(f"cp.async.wait_group {ahead if turns > ahead else 0};")  # for this turn's block
             block, readers = block_at(turn), {key: functools.partial(read, turn, key) for key in rows}
+            if turns > 1:
+                request(turn + ahead)  # into the slot that the last turn finished with
+                _statement(f"cp.async.wait_group {ahead};")  # for this turn's block
+            else:
+                readers = hold(block, rows_gmem)
             terms = body(block, readers, held, jax.tree.map(block.broadcast, per_row_gmem), outputs_gmem)
             for row in range(0, walk.shape[0], tile_rows):
                 totals = [t + term[row : row + tile_rows] for t, term in zip(totals, terms, strict=True)]
@@ -191,4 +209,4 @@ def stream(
         warpgroups=warpgroups,
         name=name,
     )
-    return results, [partial.sum(0) for partial in partials]
+    return results, _sum_rows(partials)

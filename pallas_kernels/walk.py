@@ -7,7 +7,7 @@ one for each multiprocessor.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -133,6 +133,16 @@ class Block:
     def row_sums(self, values: Sequence[jax.Array]) -> Sequence[jax.Array]:
         """Of up to three blocks, each row's sum over the team's segment, in every column."""
         return lanes.row_sums(values, self.walk.threads, self.walk.vector, self.walk.team, self.sum_scratch)
+
+    def pieces(self) -> Iterator[tuple["Block", slice]]:
+        """The block from left to right, a vector to a thread at a time, and the columns of each piece."""
+        down, across = self.walk.tiles
+        if target.current().interpreted:  # It pays for each access, and has no registers to save.
+            across = min(across, 2 - across % 2)
+        narrow = dataclasses.replace(self.walk, tiles=(down, self.walk.tiles[1] // across))
+        for i in range(across):
+            piece = dataclasses.replace(self, walk=narrow, column=self.column * across + i)
+            yield piece, slice(i * narrow.shape[1], (i + 1) * narrow.shape[1])
 
     def inside(self, axis: int) -> jax.Array | int:
         """How many of the block's rows (axis 0) or columns (axis 1) lie inside the array."""

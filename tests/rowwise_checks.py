@@ -3,11 +3,17 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 # On `|got − want|` over the larger of `|want|` and the array's root mean square. A 16-bit result is
 # computed in float32 and rounded once, so it gets little more than half a unit in its last place.
 TOLERANCES = {jnp.bfloat16: 4.1e-3, jnp.float16: 5.2e-4, jnp.float32: 1e-5, jnp.float64: 1e-12}
 DTYPES = list(TOLERANCES)
+
+
+def on_gpu(*values, **options):
+    """A case that is left to the GPU, since the interpreter is slow and other cases take the same path."""
+    return pytest.param(*values, marks=pytest.mark.gpu, **options)
 
 
 def precision(dtype):

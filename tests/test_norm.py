@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from rowwise_checks import DTYPES, assert_close, precision, random, value_and_vjp
+from rowwise_checks import assert_close, on_gpu, precision, random, value_and_vjp
 
 import xtrain_jax as xt
 from pallas_kernels import target
@@ -51,7 +51,7 @@ def test_rms_norm_of_seven_rows_of_6144_is_within_its_bound(route):
     assert np.max(np.abs(xt.rms_norm(x, weight) - want) / np.maximum(1, np.abs(want))) < 2e-5
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, on_gpu(jnp.float16), on_gpu(jnp.float32), jnp.float64])
 def test_every_dtype_keeps_its_precision(route, dtype):
     with precision(dtype):
         check(xt.layer_norm, (2, 3, 72), dtype)
@@ -61,10 +61,10 @@ def test_every_dtype_keeps_its_precision(route, dtype):
 @pytest.mark.parametrize(
     ("norm", "shape"),
     [
-        pytest.param(xt.rms_norm, (4,), id="a vector"),
+        on_gpu(xt.rms_norm, (4,), id="a vector"),
         pytest.param(xt.layer_norm, (3, 1), id="width 1"),
         pytest.param(xt.layer_norm, (45, 97), id="prime width"),
-        pytest.param(xt.rms_norm, (37, 576), id="several turns, the last ragged"),
+        on_gpu(xt.rms_norm, (37, 576), id="several turns, the last ragged"),
         pytest.param(xt.rms_norm, (35, 4096), id="more turns than the ring has slots"),
         pytest.param(xt.layer_norm, (11, 9000), id="a team to a row, and no room for a ring"),
         pytest.param(xt.layer_norm, (2, 33001), id="too wide to hold"),
@@ -74,6 +74,7 @@ def test_any_shape_gives_the_norm_and_its_gradients(kernel_route, norm, shape):
     check(norm, shape)
 
 
+@pytest.mark.gpu
 def test_a_sum_too_wide_to_hold_is_normalised(kernel_route):
     check_add((1, 32772))
 

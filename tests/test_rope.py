@@ -6,11 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from rowwise_checks import DTYPES, assert_close, precision, random, value_and_vjp
+from rowwise_checks import assert_close, on_gpu, precision, random, value_and_vjp
 
 import xtrain_jax as xt
-
-PAIRINGS = ["half", "interleaved", "interleaved_to_half"]
 
 
 def oracle(
@@ -53,7 +51,7 @@ def check_qkv(tokens, heads, kv_heads, dim, dtype=jnp.float32, **options):
 
 
 @pytest.mark.must
-@pytest.mark.parametrize("heads", [4, 1])
+@pytest.mark.parametrize("heads", [4, on_gpu(1)])
 def test_the_last_64_of_192_turn_and_the_rest_keep_their_bits(route, heads):
     x, positions = random(0, (7, heads, 192)), 17 * np.arange(7) + 3
     x[0, 0, :3] = np.array([0x7FC12345, 0x80000000, 1], np.uint32).view(np.float32)  # a NaN, −0, a subnormal
@@ -63,7 +61,15 @@ def test_the_last_64_of_192_turn_and_the_rest_keep_their_bits(route, heads):
     np.testing.assert_array_equal(y[..., :128].view(np.uint32), x[..., :128].view(np.uint32))
 
 
-@pytest.mark.parametrize(("dtype", "pairing"), list(zip(DTYPES, [*PAIRINGS, "interleaved"], strict=True)))
+@pytest.mark.parametrize(
+    ("dtype", "pairing"),
+    [
+        (jnp.bfloat16, "half"),
+        on_gpu(jnp.float16, "interleaved"),
+        on_gpu(jnp.float32, "interleaved_to_half"),
+        (jnp.float64, "interleaved"),
+    ],
+)
 def test_every_dtype_keeps_its_precision(route, dtype, pairing):
     with precision(dtype):
         check((2, 5, 2, 32), np.arange(10).reshape(2, 5) * 31 - 40, dtype, pairing=pairing, theta=5e5)
@@ -75,7 +81,7 @@ def test_every_dtype_keeps_its_precision(route, dtype, pairing):
         pytest.param((3, 2, 10), dict(offset=1, rotary_dim=6, pairing="interleaved"), id="unaligned slice"),
         pytest.param((2, 2, 200), dict(offset=4, rotary_dim=2), id="one pair of a long head"),
         pytest.param((2, 1, 1100), dict(offset=8, rotary_dim=1040), id="more pairs than a block"),
-        pytest.param((70, 6, 48), dict(pairing="interleaved_to_half"), id="several heads together"),
+        on_gpu((70, 6, 48), dict(pairing="interleaved_to_half"), id="several heads together"),
     ],
 )
 def test_any_slice_of_any_head_turns(route, shape, options):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from rowwise_checks import DTYPES, assert_close, precision, random, value_and_vjp
+from rowwise_checks import assert_close, on_gpu, precision, random, value_and_vjp
 
 import xtrain_jax as xt
 
@@ -31,7 +31,13 @@ def test_seven_rows_of_2048_with_a_residual_are_within_their_bound(route):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "shape"), list(zip(DTYPES, [(3, 5, 72), (1031,), (), (2, 300)], strict=True))
+    ("dtype", "shape"),
+    [
+        (jnp.bfloat16, (3, 5, 72)),
+        on_gpu(jnp.float16, (1031,)),
+        (jnp.float32, ()),
+        on_gpu(jnp.float64, (2, 300)),
+    ],
 )
 def test_every_dtype_keeps_its_precision(route, dtype, shape):
     gate, up, residual, cotangent = (random(i, shape, dtype) for i in range(4))
@@ -43,7 +49,7 @@ def test_every_dtype_keeps_its_precision(route, dtype, shape):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((1,), jnp.float32), ((2, 9, 7), jnp.bfloat16), ((3, 2052), jnp.float16)]
+    ("shape", "dtype"), [on_gpu((1,), jnp.float32), ((2, 9, 7), jnp.bfloat16), ((3, 2052), jnp.float16)]
 )
 def test_one_array_holds_the_gate_and_then_up(route, shape, dtype):
     check_joined(shape, dtype)

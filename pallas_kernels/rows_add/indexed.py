@@ -139,8 +139,11 @@ class Strips:
             return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, self.layout),
         )
         def read(_: Any, memref: ir.Value, *index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-            kind = ir.VectorType.get((self.vector,), ir.MemRefType(memref.type).element_type)
-            loaded = [ptx.load(kind, *place) for place in self._addresses(memref, *index)]
+            kind = ir.VectorType.get((self._piece(ref),), ir.MemRefType(memref.type).element_type)
+            loaded = [
+                mgpu.utils.vector_concat([ptx.load(kind, *place) for place in places])
+                for places in self._addresses(ref, memref, *index)
+            ]
             return lanes.fragments(loaded, shape, self.layout, ref.dtype)
 
         return read(ref, rows, strip)
@@ -155,22 +158,30 @@ class Strips:
         def write(
             _: Any, memref: ir.Value, block: mgpu.FragmentedArray, *index: mgpu.FragmentedArray
         ) -> None:
-            for value, place in zip(block.registers.flat, self._addresses(memref, *index), strict=True):
-                ptx.store(value, *place)
+            piece = self._piece(ref)
+            for value, places in zip(block.registers.flat, self._addresses(ref, memref, *index), strict=True):
+                for i, place in enumerate(places):
+                    ptx.store(mgpu.utils.vector_slice(value, slice(i * piece, (i + 1) * piece)), *place)
 
         write(ref, block, rows, strip)
 
+    def _piece(self, ref: Ref) -> int:
+        """How many elements of a vector one instruction moves."""
+        return walk.vector_length([ref], self.vector)
+
     def _addresses(
-        self, memref: ir.Value, rows: mgpu.FragmentedArray, strip: mgpu.FragmentedArray
-    ) -> Iterator[tuple[ir.Value, ir.Value]]:
-        """Where this thread's vector lies in each of its rows, and whether that is inside."""
-        i64 = ir.IntegerType.get_signless(64)
+        self, ref: Ref, memref: ir.Value, rows: mgpu.FragmentedArray, strip: mgpu.FragmentedArray
+    ) -> Iterator[list[tuple[ir.Value, ir.Value]]]:
+        """Where the pieces of this thread's vector lie in each of its rows, and whether they are inside."""
+        i64, element = ir.IntegerType.get_signless(64), ir.MemRefType(memref.type).element_type
         _, own = next(self.layout.to_mgpu().thread_idxs((self.groups, self.columns)))
         start = arith.muli(arith.extui(i64, strip.registers.item()), mgpu.c(self.columns, i64))
         column = arith.addi(start, arith.index_castui(i64, own))
         within_width = arith.cmpi(arith.CmpIPredicate.ult, column, mgpu.c(self.width, i64))
-        for address, inside in _row_addresses(memref, rows, column):
-            yield address, arith.andi(inside, within_width) if self.width % self.columns else inside
+        for address, exists in _row_addresses(memref, rows, column):
+            inside = arith.andi(exists, within_width) if self.width % self.columns else exists
+            offsets = range(0, self.vector, self._piece(ref))
+            yield [(mgpu.utils.getelementptr(address, [offset], element), inside) for offset in offsets]
 
 
 def _each_row(ref: Ref, rows: jax.Array, values: jax.Array | None, access: Callable[..., Any]) -> Any:
