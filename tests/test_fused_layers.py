@@ -79,11 +79,10 @@ def assert_as_good_as_plain_jax(name, function, textbook, args):
     ours = functools.partial(values_and_gradients, function)
     assert {name, f"{name} backward"} <= {row.op for row in xt.explain(ours, args) if row.route != "xla"}
     theirs = jax.jit(functools.partial(values_and_gradients, textbook))
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+    with jax.enable_x64():
         want = jax.tree.map(np.asarray, theirs(jax.tree.map(lambda x: x.astype(np.float64), args)))
     got = jax.jit(ours)(args)
-    with jax.default_device(jax.devices("cpu")[0]):
-        plain = errors(theirs(args), want)
+    plain = errors(theirs(args), want)
     assert {k: (e, plain[k]) for k, e in errors(got, want).items() if not e <= 2 * plain[k]} == {}
     if ON_HOPPER:
         jax.tree.map(np.testing.assert_array_equal, jax.jit(ours)(args), got)

@@ -50,11 +50,13 @@ class Normed(NamedTuple):
 
     def weight_gradients(self, scaled: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The gradients of `weight` and `w`, which both follow from that of `folded`."""
-        product, weight = Product(self.x, scaled, (True, False)), self.weight.astype(jnp.float32)
+        product, weight = Product(self.x, scaled, (True, False)), self.weight
 
         def both(dfolded: jax.Array, weight: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
             dfolded = dfolded.astype(jnp.float32)
-            return (dfolded * w.astype(jnp.float32)).sum(1), dfolded * by_row(weight, dfolded)
+            return (dfolded * w.astype(jnp.float32)).sum(1), dfolded * by_row(
+                weight.astype(jnp.float32), dfolded
+            )
 
         def finish(piece: Piece) -> None:
             dweight, dw = both(piece.sums, piece.rows("weight"), *piece.inputs)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Real
 
 from pallas_kernels import angles
 from pallas_kernels.layers import qkv as kernels
+from pallas_kernels.layers import qkv_gradient
 from pallas_kernels.layers.normed import Normed, normed
 from pallas_kernels.rope import Rotation
 from pallas_kernels.target import Target
@@ -82,7 +83,7 @@ class NormQkv(Layer):
     def gradients(self, args: Named, outputs: Arrays, kept: Arrays, cotangents: Arrays) -> Named:
         norm, heads = self._parts(args)
         qkv, dqkv = ([lax.collapse(y, 1) for y in arrays[:3]] for arrays in (outputs, cotangents))
-        *upstream, dnorms = kernels.backward(dqkv, [*qkv, *kept], norm.scale, heads)
+        *upstream, dnorms = qkv_gradient.backward(dqkv, [*qkv, *kept], norm.scale, heads)
         found = *norm.gradients(*upstream, passed=cotangents[3], bias=args.get("bias")), *dnorms
         return dict(zip(("x", "norm_weight", "w", "bias", "q_norm", "k_norm"), found, strict=False))
 
