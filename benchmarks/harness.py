@@ -161,6 +161,9 @@ def _measure(case: Case, programs: Programs) -> dict:
         },
         "wall_us": wall,
         "compile_s": programs.seconds,
+        "temp_bytes": {
+            name: e.memory_analysis().temp_size_in_bytes for name, e in programs.contestants.items()
+        },
         "profile": {
             name: [(kernel[:60], round(us, 1)) for kernel, us in times[:12]]
             for name, times in kernels.items()

@@ -18,8 +18,8 @@ from unittest import mock
 import jax
 
 from xtrain_jax import training
-from xtrain_jax.commands.progress import Display
 from xtrain_jax.training import folder, loop
+from xtrain_jax.training.display import Display
 from xtrain_jax.training.placement import Placement, put, shardings_of
 from xtrain_jax.training.task import Programs, compiled
 

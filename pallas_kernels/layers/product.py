@@ -15,7 +15,7 @@ from pallas_kernels.gemm.fused_epilogue import SIDE, Fused, Piece
 from pallas_kernels.gemm.loaders import TmaLoader
 from pallas_kernels.gemm.mainloop import Epilogue, MainLoop
 from pallas_kernels.gemm.planning import Costs
-from pallas_kernels.gemm.schedule import Work
+from pallas_kernels.gemm.schedule import Schedule, Work
 from pallas_kernels.gemm.tiling import Problem, Tiling
 
 
@@ -40,7 +40,7 @@ class Product:
         n = self.b.shape[0 if self.transposed[1] else -1]
         return Problem(1, m, n if self.b.ndim == 2 else 2 * SIDE * pl.cdiv(n, SIDE), pl.cdiv(k, SIDE))
 
-    def run(self, name: str, tiling: Tiling, epilogue: Epilogue) -> Any:
+    def run(self, name: str, tiling: Tiling, epilogue: Epilogue, schedule: Schedule | None = None) -> Any:
         a = TmaLoader("m", not self.transposed[0], self.a.dtype, 1, [self.a[None]])
         kind, weights = (TmaLoader, self.b[None]) if self.b.ndim == 2 else (PairedLoader, self.b)
         b = kind("n", self.transposed[1], self.b.dtype, 1, [weights])
@@ -51,7 +51,10 @@ class Product:
             )
 
         name = f"{name}_{tiling.m}x{tiling.n}"
-        return MainLoop(name, self.problem, tiling, [a, b], multiply, epilogue, approx_math=True).run()
+        loop = MainLoop(
+            name, self.problem, tiling, [a, b], multiply, epilogue, schedule=schedule, approx_math=True
+        )
+        return loop.run()
 
     def fused(
         self,

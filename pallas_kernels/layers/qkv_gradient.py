@@ -22,7 +22,7 @@ from pallas_kernels.rope import turn
 
 type Halves = Sequence[jax.Array]
 
-VECTOR = 8
+VECTOR = 4
 
 
 def _wide(halves: Halves) -> list[jax.Array]:
@@ -121,7 +121,6 @@ def backward(
         functools.partial(_body, heads),
         name="qkv_gradient",
         approx_math=True,
-        reduction_scratch_bytes=THREADS * VECTOR * 4,
         grid=(count,),
         grid_names=("tokens",),
         out_type=out_type,

@@ -1,0 +1,79 @@
+"""What a run shows while it works, in a terminal or a notebook."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Callable, Iterator
+
+from rich import progress
+from rich.console import Console
+
+from xtrain_jax.training.corpus import Progress
+from xtrain_jax.training.metrics import Record
+
+
+class Display:
+    """Lines and progress bars. A bar appears only once there is work for it."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A sample may hold what the locale cannot show.
+            sys.stdout.reconfigure(errors="replace")
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, quiet=quiet)
+
+    def print(self, text: str) -> None:
+        self._console.print(text)
+
+    @contextlib.contextmanager
+    def _bar(self, count: progress.ProgressColumn) -> Iterator[progress.Progress]:
+        left = progress.TimeRemainingColumn(elapsed_when_finished=True)
+        columns = (progress.BarColumn(), count, progress.TextColumn("{task.description}"), left)
+        bar = progress.Progress(*columns, console=self._console, refresh_per_second=4)
+        try:
+            yield bar
+        finally:
+            if bar.live.is_started:
+                bar.stop()
+
+    @contextlib.contextmanager
+    def tokenising(self) -> Iterator[Progress]:
+        with self._bar(progress.DownloadColumn()) as bar:
+            task = bar.add_task("tokenising")
+
+            def show(done: int, total: int) -> None:
+                bar.update(task, completed=done, total=total)
+                bar.start()
+
+            yield show
+
+    @contextlib.contextmanager
+    def training(
+        self, introduction: str, steps: int
+    ) -> Iterator[tuple[Callable[[int], None], Callable[[Record], None]]]:
+        """Gives the loop's `started` and `report`."""
+        with self._bar(progress.MofNCompleteColumn()) as bar:
+            task = bar.add_task("compiling", total=steps, start=False)
+
+            def line(step: int, text: str) -> None:
+                self.print(f"step {step:{len(str(steps))}}  {text}")
+
+            def start(step: int) -> None:
+                self.print(introduction)
+                if step == steps:
+                    return self.print(f"The run has already finished its {steps} steps.")
+                if step:
+                    self.print(f"Resuming after step {step} of {steps}.")
+                bar.reset(task, start=False, completed=step)
+                bar.start()
+
+            def show(record: Record) -> None:
+                loss = f"loss {record.loss:.3f}"
+                bar.start_task(task)
+                bar.update(task, advance=1, description=f"{loss}  {record.tokens_per_second:,} tokens/s")
+                if record.initial_held_out_loss is not None:
+                    line(0, f"{'':{len(loss)}}  held-out loss {record.initial_held_out_loss:.3f}")
+                if record.skipped:
+                    line(record.step, "skipped: the loss or gradient is not finite")
+                if record.held_out_loss is not None:
+                    line(record.step, f"{loss}  held-out loss {record.held_out_loss:.3f}")
+
+            yield start, show
