@@ -71,9 +71,9 @@ class _Add(Epilogue):
 
     def pieces(self, begun: Any, acc: jax.Array, work: Work, member: jax.Array) -> list[jax.Array]:
         rounded, rest_gmem, added = begun
-        acc += rounded.astype(jnp.float32)
+        acc = lax.optimization_barrier(acc + rounded.astype(jnp.float32))  # frees registers for the next load
         acc += self._load(rest_gmem, added, work, member).astype(jnp.float32)
-        rounded = acc.astype(jnp.bfloat16)
+        rounded = lax.optimization_barrier(acc.astype(jnp.bfloat16))  # or it is rounded again, unpaired
         halves = rounded, (acc - rounded.astype(jnp.float32)).astype(jnp.bfloat16)
         return [half[:, i : i + SIDE] for i in range(0, self.tiling.n, SIDE) for half in halves]
 
