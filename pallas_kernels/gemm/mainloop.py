@@ -66,6 +66,10 @@ class Epilogue(abc.ABC):
     def scratch_type(self) -> Any:
         """Its shared memory and barriers, for all consumers, which its methods are given as `smem`."""
 
+    def enter(self, smem: Any) -> None:
+        """Runs once in each consumer, before any tile."""
+        return None
+
     def begin(self, gmem: Any, work: Work, member: jax.Array) -> Any:
         """Loads what `pieces` needs before the tile's first step, so that nobody waits for it."""
         return None
@@ -124,6 +128,7 @@ class MainLoop:
     synchronous: bool = False
     schedule: Schedule | None = None  # by default, `Bands`
     approx_math: bool = False
+    zeros: Callable[[], Any] | None = None  # the sums of a `synchronous` product that does not use `wgmma`
 
     def run(self) -> Any:
         t = self.tiling
@@ -208,7 +213,7 @@ class MainLoop:
                 # A multicast writes to the whole cluster, so this waits for all of its consumers.
                 plgpu.barrier_wait(ring.drained.at[slot])
                 for fill, smem in zip(fills, ring.smem, strict=True):
-                    fill(smem.at[slot], ring.filled.at[slot])
+                    fill(_at(smem, slot), ring.filled.at[slot])
 
             return ring.after(slot)
 
@@ -225,6 +230,7 @@ class MainLoop:
         t, epilogue = self.tiling, self.epilogue
         for slot in range(t.stages):  # All stages start free.
             plgpu.barrier_arrive(ring.drained.at[slot])
+        epilogue.enter(out_smem)
 
         def fetch(work: Work, i: int) -> None:
             epilogue.fetch(extras_gmem, out_smem, work, member, i)
@@ -295,7 +301,7 @@ class MainLoop:
 
         def start(slot: jax.Array, acc: jax.Array) -> jax.Array:
             plgpu.barrier_wait(ring.filled.at[slot])
-            return self.multiply(acc, [smem.at[slot] for smem in ring.smem], member)
+            return self.multiply(acc, _at(ring.smem, slot), member)
 
         def finish(slot: jax.Array, acc: jax.Array) -> jax.Array:
             acc = tensor_core.settle(acc)
@@ -325,11 +331,17 @@ class MainLoop:
 
         if self.promote:
             return _repeat(work.steps, promoted, (self._zeros(), slot))
+        if self.zeros:
+            return _repeat(work.steps, in_turn, (self.zeros(), slot))
         if self.synchronous:
             acc, slot = _repeat(work.steps, in_turn, (tensor_core.zeros(shape), slot))
             return tensor_core.settle(acc), slot
         acc, last, slot = _repeat(work.steps, overlapped, (tensor_core.zeros(shape), slot, slot))
         return finish(last, acc), slot
+
+
+def _at(stages: Any, slot: jax.Array) -> Any:
+    return [_at(each, slot) for each in stages] if isinstance(stages, list | tuple) else stages.at[slot]
 
 
 def _repeat[T](count: jax.Array, body: Callable[[jax.Array, T], T], carry: T) -> T:
