@@ -23,9 +23,9 @@ test: .venv/.test-$(CUDA) .venv-oldest/.installed
 	.venv/bin/pytest --numprocesses $(WORKERS) --dist worksteal
 	JAX_PLATFORMS=cpu .venv-oldest/bin/pytest --numprocesses $(WORKERS) -m lowering
 
-# Whole runs: killed, on a full disk, in two processes, on a gigabyte, and fine-tuning a real model.
-test-slow: .venv/.test-$(CUDA)
-	.venv/bin/pytest -m slow
+# Whole runs (killed, on a full disk, in two processes, fine-tuning), the notebooks, and the built package.
+test-slow: .venv/.test-$(CUDA) .venv/.notebooks-$(CUDA)
+	.venv/bin/pytest --numprocesses 2 --dist worksteal -m slow
 
 lint: .venv/.lint-$(CUDA)
 	.venv/bin/ruff check
@@ -44,7 +44,7 @@ clean:
 	$(call install,)
 	@touch $@
 
-.venv/.test-$(CUDA) .venv/.lint-$(CUDA): .venv/.%-$(CUDA): pyproject.toml | .venv/bin/uv
+.venv/.test-$(CUDA) .venv/.lint-$(CUDA) .venv/.notebooks-$(CUDA): .venv/.%-$(CUDA): pyproject.toml | .venv/bin/uv
 	$(call install,$*)
 	@touch $@
 

@@ -1,7 +1,9 @@
 """Runs a Pallas kernel of your own on the CPU, with race detection."""
 
+import contextlib
+import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -17,6 +19,18 @@ class KernelError(RuntimeError):
 def _cause(error: Exception) -> str:
     """The last exception in the callback's traceback, which XLA hands back as text."""
     return re.split(r"^\w*(?:Error|Exception): ", str(error), flags=re.MULTILINE)[-1].strip()
+
+
+@contextlib.contextmanager
+def _without_logged_errors() -> Iterator[None]:
+    """JAX logs a traceback for each failing callback, which the `KernelError` says in a line."""
+    logger = logging.getLogger("jax")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def interpret(function: Callable[..., Any], *args: Any) -> Any:
@@ -35,6 +49,7 @@ def interpret(function: Callable[..., Any], *args: Any) -> Any:
     params = plgpu.InterpretGPUParams(detect_races=True)
     try:
         with (
+            _without_logged_errors(),
             jax.default_device(cpu),
             target.assume(target.INTERPRETER),
             plgpu.force_gpu_interpret_mode(params),
