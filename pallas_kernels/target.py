@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.experimental.mosaic.gpu import fragmented_array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 
@@ -55,6 +57,17 @@ def current() -> Target:
     return detect() or H100
 
 
+@functools.cache
+def _ask_ptxas_once() -> None:
+    """Mosaic runs `ptxas --version` to lower each conversion of a boolean, and so for each `pl.when`.
+
+    That is hundreds of processes for a training step. The name is private, and absent without CUDA's plugin.
+    """
+    with contextlib.suppress(AttributeError):
+        extension: Any = fragmented_array.mgpu_lib._mosaic_gpu_ext  # pyright: ignore
+        extension._get_ptxas_isa_version = functools.cache(extension._get_ptxas_isa_version)
+
+
 def launch(
     body: Callable[..., None],
     *,
@@ -68,6 +81,7 @@ def launch(
 
     Lane semantics take layouts as written. They skip layout inference, which is most of the lowering time.
     """
+    _ask_ptxas_once()
     params = plgpu.CompilerParams(
         lowering_semantics=plgpu.LoweringSemantics.Lane,
         unsafe_no_auto_barriers=not auto_barriers,

@@ -1,4 +1,4 @@
-"""The only code in the project that uses JAX's private names. It is imported on first use, not before.
+"""The only code in the project that imports JAX's private modules. It is loaded on first use, not before.
 
 Pallas has no public way to mend its interpreter, to recover from a kernel that failed there, or to lower
 for a GPU that the machine lacks. Nothing here is loaded when kernels run on a GPU.

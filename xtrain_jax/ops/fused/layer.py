@@ -16,13 +16,18 @@ from jax import lax
 from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float
 
+from pallas_kernels.fp8.layers import Fp8Normed
+from pallas_kernels.layers.normed import Normed, normed
 from pallas_kernels.leaves import wide
 from pallas_kernels.target import Target
+from xtrain_jax.ops import fp8 as fp8_ops
 from xtrain_jax.ops import routing
+from xtrain_jax.ops.norm import rms_norm
 from xtrain_jax.ops.op import Apply, Arrays, Op, Signature
 from xtrain_jax.ops.rowwise import RowOp
 from xtrain_jax.ops.rules import apply
 from xtrain_jax.ops.sharding import pieces
+from xtrain_jax.ops.weights import Weight, project
 
 type Named = dict[str, Any]
 
@@ -102,6 +107,7 @@ class Layer(RowOp):
     sixteen_bit: ClassVar[frozenset[str]]  # the arguments that tensor cores or TMA read
 
     names: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
+    fp8: bool = dataclasses.field(default=False, kw_only=True)
 
     @abc.abstractmethod
     def composed(self, **args: Any) -> Arrays:
@@ -146,7 +152,26 @@ class Layer(RowOp):
             return "it takes arrays that are split over devices only by token"
         if any(x.dtype == jnp.float64 for x in avals):
             return "it computes in float32"
-        return obstacle_to_tiles(target, [args[name] for name in self.sixteen_bit & args.keys()])
+        matrices = [args[name] for name in self.sixteen_bit & args.keys()]
+        return obstacle_to_tiles(target, matrices) or (
+            fp8_ops.obstacle(target, *matrices) if self.fp8 else None
+        )
+
+    def describe(self, *avals: Any) -> str:
+        return super().describe(*avals) + " in fp8" * self.fp8
+
+    def norm(self, args: Named, matrix: str, eps: float) -> Normed:
+        """For the kernels, the norm in front of the argument named `matrix`."""
+        norm = normed(args["x"], args["mean_square"], args["norm_weight"], args[matrix], eps)
+        return Fp8Normed(*norm) if self.fp8 else norm
+
+    def normed_projection(
+        self, x: jax.Array, weight: jax.Array, w: Weight, bias: Any, eps: float
+    ) -> jax.Array:
+        """`rms_norm(x, weight) @ w + bias`, from single ops."""
+        if self.fp8:
+            return fp8_ops.project(x, w, bias, norm=(weight, eps))
+        return project(rms_norm(x, weight, eps=eps, dtype=x.dtype), w, bias)
 
     def drawback(self, *avals: ShapedArray) -> str | None:
         few = avals[0].size < FEWEST_TOKENS * avals[0].shape[-1]
@@ -249,7 +274,9 @@ class Gradients(_Part):
             self.layer.flat(args[:n]), rest[count : 2 * count], rest[2 * count :], rest[:count]
         )
         wanted = itertools.compress(self.layer.named(args[:n]).items(), self.wanted)
-        return tuple(found[name].reshape(x.shape).astype(x.dtype) for name, x in wanted)
+        gradients = tuple(found[name].reshape(x.shape).astype(x.dtype) for name, x in wanted)
+        # XLA would put off the weights' gradients for many layers, and keep all their operands meanwhile.
+        return lax.optimization_barrier(gradients)
 
     def signature(self, *avals: ShapedArray) -> Signature:
         inputs, _ = token_signature(self, avals, self.shared(len(avals)))
