@@ -295,8 +295,12 @@ class MainLoop:
         slot: jax.Array,
         member: jax.Array,
         meanwhile: Callable[[jax.Array], None],
+        onto: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
-        """The tile's sum, and the next slot. `meanwhile(step)` runs while each step's products do."""
+        """The tile's sum, added `onto` an accumulator if one is given, and the next slot.
+
+        `meanwhile(step)` runs while each step's products do.
+        """
         shape = self.tiling.accumulator
 
         def start(slot: jax.Array, acc: jax.Array) -> jax.Array:
@@ -333,10 +337,11 @@ class MainLoop:
             return _repeat(work.steps, promoted, (self._zeros(), slot))
         if self.zeros:
             return _repeat(work.steps, in_turn, (self.zeros(), slot))
+        acc = tensor_core.zeros(shape) if onto is None else onto
         if self.synchronous:
-            acc, slot = _repeat(work.steps, in_turn, (tensor_core.zeros(shape), slot))
+            acc, slot = _repeat(work.steps, in_turn, (acc, slot))
             return tensor_core.settle(acc), slot
-        acc, last, slot = _repeat(work.steps, overlapped, (tensor_core.zeros(shape), slot, slot))
+        acc, last, slot = _repeat(work.steps, overlapped, (acc, slot, slot))
         return finish(last, acc), slot
 
 

@@ -66,7 +66,7 @@ def zeros(shape: tuple[int, int]) -> jax.Array:
 def multiply(acc: jax.Array, *terms: tuple[Tile | jax.Array, Tile]) -> jax.Array:
     """Starts `acc + Σ a·bᵀ` over the terms, as one group of products. Only `settle` may read the result.
 
-    An `a` may also be one panel's width of 16-bit registers, in `Layout.WGMMA`.
+    An `a` may also be one panel's width of registers, in `Layout.WGMMA` or for 8 bits `Layout.WGMMA_8BIT`.
     """
     if target.current().interpreted:
         for a, b in terms:
@@ -77,7 +77,8 @@ def multiply(acc: jax.Array, *terms: tuple[Tile | jax.Array, Tile]) -> jax.Array
 
     panels = ptx.read_only(SWIZZLED)
     refs = [(a.panels if isinstance(a, Tile) else a, b.panels) for a, b in terms]
-    ref_types = [(panels if isinstance(a, Tile) else plgpu.Layout.WGMMA, panels) for a, _ in terms]
+    held = plgpu.Layout.WGMMA_8BIT if terms[0][1].panels.dtype.itemsize == 1 else plgpu.Layout.WGMMA
+    ref_types = [(panels if isinstance(a, Tile) else held, panels) for a, _ in terms]
 
     @inline(arg_types=(IN_FLIGHT, ref_types), return_type=_registers(acc, IN_FLIGHT))
     def issue(_: Any, registers: mgpu.FragmentedArray, memrefs: Any) -> mgpu.FragmentedArray:
@@ -115,12 +116,16 @@ def settle(acc: jax.Array, pending: int = 0) -> jax.Array:
 
 def rescaled(acc: jax.Array, factor: float) -> jax.Array:
     """Waits for all products, and gives the accumulator times `factor`, ready for more."""
-    scaled = settle(acc) * factor
-    if target.current().interpreted:
-        return scaled
+    return resumed(settle(acc) * factor)
 
-    @inline(arg_types=(plgpu.Layout.WGMMA,), return_type=_registers(acc, IN_FLIGHT))
+
+def resumed(sums: jax.Array) -> jax.Array:
+    """An accumulator that starts from `sums`."""
+    if target.current().interpreted:
+        return sums
+
+    @inline(arg_types=(plgpu.Layout.WGMMA,), return_type=_registers(sums, IN_FLIGHT))
     def resume(_: Any, registers: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         return mgpu.WGMMAAccumulator.from_registers(registers)._value
 
-    return resume(scaled)
+    return resume(sums)

@@ -15,6 +15,18 @@ from pallas_kernels.gemm import planning
 from pallas_kernels.gemm.epilogue import Store
 from pallas_kernels.gemm.fused_epilogue import Panel, Piece, by_row, whole_panels
 from pallas_kernels.layers.product import Product
+from pallas_kernels.leaves import wide
+
+
+def fold(w: jax.Array, weight: jax.Array) -> jax.Array:
+    """The matrix that a norm's input itself is multiplied by."""
+    return (w.astype(wide(w.dtype)) * weight.astype(wide(w.dtype))[:, None]).astype(w.dtype)
+
+
+def unfolded(dfolded: jax.Array, weight: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The float32 gradients of `weight` and `w`, from that of their `fold`."""
+    dfolded = dfolded.astype(jnp.float32)
+    return (dfolded * w.astype(jnp.float32)).sum(1), dfolded * by_row(weight.astype(jnp.float32), dfolded)
 
 
 class Normed(NamedTuple):
@@ -27,22 +39,32 @@ class Normed(NamedTuple):
 
     @property
     def folded(self) -> jax.Array:
-        """The matrix that `x` itself is multiplied by."""
-        return (self.w.astype(jnp.float32) * self.weight.astype(jnp.float32)[:, None]).astype(self.w.dtype)
+        return fold(self.w, self.weight)
+
+    @property
+    def product(self) -> Product:
+        """`z`, but for the `scale`."""
+        return Product(self.x, self.folded)
+
+    def pulled(self, scaled: jax.Array) -> tuple[Product, jax.Array | None]:
+        """`scaled @ folded.T`, as a product and any factors for its columns."""
+        return Product(scaled, self.w, (False, True)), whole_panels(self.weight)
 
     def input_gradient(self, scaled: jax.Array, stretch: jax.Array, passed: jax.Array) -> jax.Array:
         """`passed` plus the gradient of `x`, from `scale · dz` and its padded row sums against `z`."""
 
         def finish(piece: Piece) -> None:
             x, passed = (panel.astype(jnp.float32) for panel in piece.inputs)
-            dx = piece.sums.astype(jnp.float32) * piece.columns("weight", piece.column) + passed
+            dx = piece.sums.astype(jnp.float32)
+            dx = (dx if weight is None else dx * piece.columns("weight", piece.column)) + passed
             piece.write(dx - x * by_row(piece.rows("shrink"), x), Panel("dx", piece.column))
 
         shrink = stretch * self.scale / self.x.shape[1]
-        return Product(scaled, self.w, (False, True)).fused(
+        product, weight = self.pulled(scaled)
+        return product.fused(
             "norm_gradient",
             finish,
-            {"x": self.x, "passed": passed, "weight": whole_panels(self.weight), "shrink": shrink},
+            {"x": self.x, "passed": passed, "weight": weight, "shrink": shrink},
             {"dx": jax.ShapeDtypeStruct(self.x.shape, self.x.dtype)},
             reads=lambda column: [Panel("x", column), Panel("passed", column)],
             spare=16,
@@ -52,21 +74,15 @@ class Normed(NamedTuple):
         """The gradients of `weight` and `w`, which both follow from that of `folded`."""
         product, weight = Product(self.x, scaled, (True, False)), self.weight
 
-        def both(dfolded: jax.Array, weight: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
-            dfolded = dfolded.astype(jnp.float32)
-            return (dfolded * w.astype(jnp.float32)).sum(1), dfolded * by_row(
-                weight.astype(jnp.float32), dfolded
-            )
-
         def finish(piece: Piece) -> None:
-            dweight, dw = both(piece.sums, piece.rows("weight"), *piece.inputs)
+            dweight, dw = unfolded(piece.sums, piece.rows("weight"), *piece.inputs)
             piece.write(dw, Panel("dw", piece.column))
             piece.write_rows("dweight", dweight)
 
         tiling = planning.choose(product.problem, planning.Costs())
         if tiling.splits > 1:  # XLA adds the splits, and does the rest in the same pass.
             store = Store(jnp.float32, tiling)
-            dweight, dw = both(store.total(product.run("gemm_split", tiling, store))[0], weight, self.w)
+            dweight, dw = unfolded(store.total(product.run("gemm_split", tiling, store))[0], weight, self.w)
         else:
             out = product.fused(
                 "norm_weight_gradients",
@@ -84,9 +100,9 @@ class Normed(NamedTuple):
         """Of `x`, `weight`, `w` and a `bias` that was added to `z`, and so counted in `stretch`."""
         dbias = None
         if bias is not None:
-            wide = scaled.astype(jnp.float32)
-            stretch -= whole_panels((wide * bias.astype(jnp.float32)[None]).sum(1))
-            dbias = (wide / self.scale[: len(wide), None]).sum(0).astype(bias.dtype)
+            dz = scaled.astype(jnp.float32)
+            stretch -= whole_panels((dz * bias.astype(jnp.float32)[None]).sum(1))
+            dbias = (dz / self.scale[: len(dz), None]).sum(0).astype(bias.dtype)
         return self.input_gradient(scaled, stretch, passed), *self.weight_gradients(scaled), dbias
 
 

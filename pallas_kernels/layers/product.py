@@ -35,6 +35,14 @@ class Product:
     transposed: tuple[bool, bool] = (False, False)
 
     @property
+    def dtype(self) -> Any:
+        """Of the result."""
+        return self.a.dtype
+
+    def plan(self, costs: Costs) -> Tiling:
+        return planning.choose(self.problem, costs)
+
+    @property
     def problem(self) -> Problem:
         m, k = self.a.shape[:: -1 if self.transposed[0] else 1]
         n = self.b.shape[0 if self.transposed[1] else -1]
@@ -68,9 +76,9 @@ class Product:
     ) -> dict[str, jax.Array]:
         """The `outputs` of a `Fused` epilogue, whose `finish` takes `spare` registers."""
         given = {key: x for key, x in arrays.items() if x is not None}
-        epilogue = Fused(Tiling(SIDE, SIDE), self.a.dtype, finish, given, outputs, **options)
+        epilogue = Fused(Tiling(SIDE, SIDE), self.dtype, finish, given, outputs, **options)
         costs = Costs(piece=epilogue.width * SIDE, slots=max(len(epilogue.reads(0)), 2), spare=spare)
-        tiling = planning.choose(self.problem, costs)
+        tiling = self.plan(costs)
         return self.run(name, tiling, dataclasses.replace(epilogue, tiling=tiling))
 
     def row_sums_type(self, width: int = 1) -> jax.ShapeDtypeStruct:

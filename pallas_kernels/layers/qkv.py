@@ -10,7 +10,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gemm.fused_epilogue import SIDE, Panel, Piece, by_row
 from pallas_kernels.layers.normed import Normed
-from pallas_kernels.layers.product import Product
 from pallas_kernels.rope import turn
 
 NAMES = ("q", "k", "v")
@@ -97,7 +96,7 @@ def forward(norm: Normed, bias: jax.Array | None, heads: Heads, *, keep: bool) -
         name: jax.ShapeDtypeStruct((tokens, count * heads.dim), dtype) for name, count in counts.items()
     }
     norms = heads.norms and jnp.concatenate(heads.norms)
-    out = Product(norm.x, norm.folded).fused(
+    out = norm.product.fused(
         "qkv",
         finish,
         {"scale": norm.scale, "bias": bias, "table": heads.table(dtype), "norms": norms},

@@ -7,9 +7,9 @@ from pallas_kernels.layers.product import Product
 
 
 def linear(
-    x: jax.Array, w: jax.Array, bias: jax.Array | None, residual: jax.Array | None
+    product: Product, bias: jax.Array | None, residual: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    product, (rows, width) = Product(x, w), (len(x), w.shape[1])
+    _, rows, width, _ = product.problem
 
     def finish(piece: Piece) -> None:
         def added(*terms: jax.Array) -> list[jax.Array]:
@@ -25,7 +25,7 @@ def linear(
         "linear",
         finish,
         {"bias": None if bias is None else whole_panels(bias), "residual": residual},
-        {"y": jax.ShapeDtypeStruct((rows, width), x.dtype), "squares": product.row_sums_type()},
+        {"y": jax.ShapeDtypeStruct((rows, width), product.dtype), "squares": product.row_sums_type()},
         reads=lambda column: [] if residual is None else [Panel("residual", column)],
     )
     return out["y"], out["squares"].sum(0)[:rows] / width

@@ -137,6 +137,10 @@ def train(
     eval_every: Annotated[int, _option("Steps between held-out losses.")] = Options.eval_every,
     eval_batches: Annotated[int, _option("The most batches in one.")] = language_model.EVAL_BATCHES,
     micro_batches: Annotated[int, _option("Run each batch in so many parts, to save memory.")] = 1,
+    fp8: Annotated[
+        bool,
+        typer.Option("--fp8", help="Multiply in 8-bit floats: faster on Hopper, and less exact."),
+    ] = False,
     recompute: Annotated[
         bool, typer.Option("--recompute", help="Run each layer again in the backward pass, to save memory.")
     ] = False,
@@ -172,7 +176,7 @@ def train(
         given = dict(steps=steps, batch_size=batch_size, seq_len=seq_len, seed=seed)
         given |= dict(learning_rate=learning_rate, warmup_steps=warmup_steps, mask_documents=mask_documents)
         given |= dict(weight_decay=weight_decay, max_grad_norm=max_grad_norm)
-        given |= dict(lora_rank=lora_rank, lora_alpha=lora_alpha, bits=bits, recompute=recompute)
+        given |= dict(lora_rank=lora_rank, lora_alpha=lora_alpha, bits=bits, recompute=recompute, fp8=fp8)
         given = {name: x for name, x in given.items() if x is not None}
 
         _join(distributed, coordinator, processes, process_id)

@@ -61,9 +61,9 @@ class Documents:
         return causal_attention(q, k, v, segment_ids=self.segment_ids), self
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _layer[M: Mixer](
-    config: ModelConfig, layer: Layer, stream: Stream, mixer: M
+    config: ModelConfig, fp8: bool, layer: Layer, stream: Stream, mixer: M
 ) -> tuple[Stream, M, Array | None]:
     """The last result is the experts' load-balancing loss. Jitted, so that like layers share one trace."""
     tokens, theta = stream.values.shape[:-1], config.rope_theta
@@ -81,9 +81,10 @@ def _layer[M: Mixer](
             eps=config.norm_eps,
             theta=theta,
             frequencies=config.rope_scaling and config.rope_scaling.frequencies(theta, config.head_dim),
+            fp8=fp8,
         )
         mixed, mixer = mixer.attend(*qkv)
-        stream = linear(lax.collapse(mixed, len(tokens)), layer.out, layer.out_bias, residual=stream)
+        stream = linear(lax.collapse(mixed, len(tokens)), layer.out, layer.out_bias, residual=stream, fp8=fp8)
     if config.experts and layer.experts:
         stream, imbalance = norm_experts(
             config.experts, stream, layer.mlp_norm, layer.experts, eps=config.norm_eps
@@ -92,15 +93,17 @@ def _layer[M: Mixer](
     assert layer.gate_up is not None and layer.down is not None
     with jax.named_scope("mlp"):
         biases = dict(gate_up_bias=layer.gate_up_bias, down_bias=layer.down_bias)
-        stream = norm_mlp(stream, layer.mlp_norm, layer.gate_up, layer.down, eps=config.norm_eps, **biases)
+        stream = norm_mlp(
+            stream, layer.mlp_norm, layer.gate_up, layer.down, eps=config.norm_eps, fp8=fp8, **biases
+        )
     return stream, mixer, None
 
 
-_recomputed_layer = jax.checkpoint(_layer, static_argnums=0)
+_recomputed_layer = jax.checkpoint(_layer, static_argnums=(0, 1))
 
 
 def _layers[M: Mixer](
-    config: ModelConfig, params: Params, tokens: jax.Array, mixers: Sequence[M], recompute: bool
+    config: ModelConfig, params: Params, tokens: jax.Array, mixers: Sequence[M], recompute: bool, fp8: bool
 ) -> tuple[jax.Array, list[M], list[jax.Array]]:
     """The hidden states, the mixers afterwards, and the load-balancing loss of each layer of experts."""
     if tokens.ndim == 0 or not jnp.issubdtype(tokens.dtype, jnp.integer):
@@ -110,7 +113,9 @@ def _layers[M: Mixer](
     check_params(config, params)
     stream, kept, imbalances = Stream.of(embed(params.embedding, tokens)), [], []
     for layer, mixer in zip(params.layers, mixers, strict=True):
-        stream, mixer, imbalance = (_recomputed_layer if recompute else _layer)(config, layer, stream, mixer)
+        stream, mixer, imbalance = (_recomputed_layer if recompute else _layer)(
+            config, fp8, layer, stream, mixer
+        )
         kept.append(mixer)
         imbalances += [] if imbalance is None else [imbalance]
     x = rms_norm(stream.values, params.final_norm, eps=config.norm_eps, dtype=stream.values.dtype)
@@ -121,7 +126,7 @@ def run_layers[M: Mixer](
     config: ModelConfig, params: Params, tokens: jax.Array, mixers: Sequence[M]
 ) -> tuple[jax.Array, list[M]]:
     """The hidden states of `tokens`, given a mixer for each layer, and those mixers afterwards."""
-    return _layers(config, params, tokens, mixers, recompute=False)[:2]
+    return _layers(config, params, tokens, mixers, recompute=False, fp8=False)[:2]
 
 
 def _documents(config: ModelConfig, tokens: jax.Array, segment_ids: jax.Array | None) -> list[Documents]:
@@ -140,6 +145,7 @@ def hidden_states(
     *,
     segment_ids: Integer[Array, "*batch seq"] | None = None,
     recompute: bool = False,
+    fp8: bool = False,
 ) -> Float[Array, "*batch seq width"]:
     """What the head reads: each token's vector after the final norm.
 
@@ -147,8 +153,9 @@ def hidden_states(
       segment_ids: for documents packed into one row, an id for each that no other in the row has.
         Each document then gets what it would get alone.
       recompute: the backward pass runs each layer again, and so keeps only the stream between layers.
+      fp8: rounds the operands of the layers' products to 8 bits, but for attention's and the experts'.
     """
-    return _layers(config, params, tokens, _documents(config, tokens, segment_ids), recompute)[0]
+    return _layers(config, params, tokens, _documents(config, tokens, segment_ids), recompute, fp8)[0]
 
 
 def head_logits(params: Params, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
@@ -178,7 +185,7 @@ def forward(
     return _forward(config, params, tokens, segment_ids)
 
 
-@functools.partial(jax.jit, static_argnums=0, static_argnames=("reduction", "recompute", "balanced"))
+@functools.partial(jax.jit, static_argnums=0, static_argnames=("reduction", "recompute", "balanced", "fp8"))
 def _loss(
     config: ModelConfig,
     params: Params,
@@ -189,10 +196,15 @@ def _loss(
     reduction: Reduction,
     recompute: bool,
     balanced: bool,
+    fp8: bool,
 ) -> Array:
-    x, _, imbalances = _layers(config, params, tokens, _documents(config, tokens, segment_ids), recompute)
+    x, _, imbalances = _layers(
+        config, params, tokens, _documents(config, tokens, segment_ids), recompute, fp8
+    )
     head = params.embedding if params.head is None else params.head
-    total = linear_cross_entropy(x, head, labels, transpose_table=is_weight(head), reduction=reduction)
+    total = linear_cross_entropy(
+        x, head, labels, transpose_table=is_weight(head), reduction=reduction, fp8=fp8
+    )
     if balanced and config.experts and imbalances:
         total += balancing_pull(config.experts, imbalances, labels, reduction)
     return total
@@ -208,12 +220,14 @@ def loss(
     reduction: Reduction = "mean",
     recompute: bool = False,
     balanced: bool = False,
+    fp8: bool = False,
 ) -> Float[Array, "..."]:
     """The cross-entropy of `labels`, each the token after its place in `tokens`, or −100 to skip it.
 
     With `balanced`, the gradient is that of this plus the experts' load-balancing loss. The value stays.
+    `fp8` is as for `hidden_states`, and applies to the head too.
     """
     if not isinstance(tokens, jax.Array):
         tokens = jnp.asarray(checked_ids("tokens", tokens, config.vocab_size))
-    options: dict[str, Any] = dict(reduction=reduction, recompute=recompute, balanced=balanced)
+    options: dict[str, Any] = dict(reduction=reduction, recompute=recompute, balanced=balanced, fp8=fp8)
     return _loss(config, params, tokens, labels, segment_ids, **options)

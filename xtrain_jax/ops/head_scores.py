@@ -17,9 +17,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.hijax import ShapedArray
 
+from pallas_kernels.fp8.head import Fp8Head
 from pallas_kernels.loss import head as fused
 from pallas_kernels.loss.head import Head, Slopes
 from pallas_kernels.target import Target
+from xtrain_jax.ops import fp8
 from xtrain_jax.ops import precision as precisions
 from xtrain_jax.ops.matmul import Matmul
 from xtrain_jax.ops.op import Apply, Arrays, Op, Signature
@@ -30,6 +32,7 @@ class Options(NamedTuple):
     transposed: bool  # whether the table is [d, vocab]
     chunk_tokens: int | None
     precision: precisions.Precision
+    fp8: bool = False
 
     def table_axes[T](self, vocab: T, d: T) -> tuple[T, T]:
         """The two in the table's order. Given the table's own two, it gives them as `(vocab, d)`."""
@@ -73,9 +76,12 @@ class _Logits(Head):
     def _product(self, a: jax.Array, b: jax.Array, transposed: tuple[bool, bool]) -> jax.Array:
         return self.multiply(Matmul(transposed, self.options.precision, _wide(a, b)), a, b)[0]
 
+    def _logits(self, x: jax.Array) -> jax.Array:
+        return self._product(x, self.table, (False, not self.options.transposed))
+
     def _spread(self, x: jax.Array, labels: jax.Array) -> tuple[Arrays, Callable[..., jax.Array]]:
         """The scores, and a function from their cotangents to that of the logits."""
-        logits = self._product(x, self.table, (False, not self.options.transposed))
+        logits = self._logits(x)
         others, picked = jax.vmap(_without_label)(logits, labels)
         peak = lax.stop_gradient(others).max(1)
         powers = jnp.exp(others - peak[:, None])
@@ -109,6 +115,26 @@ class _Logits(Head):
 
     def finish(self, total: jax.Array) -> jax.Array:
         return total
+
+
+class _Fp8Logits(_Logits):
+    """The plain-JAX form of `Fp8Head`."""
+
+    def _logits(self, x: jax.Array) -> jax.Array:
+        return fp8.product(x, self.table if self.options.transposed else self.table.T).astype(
+            _wide(x, self.table)
+        )
+
+    def gradients(
+        self, x: jax.Array, labels: jax.Array, slopes: Slopes, total: Any, *, wants_x: bool, odds: Any
+    ) -> tuple[Arrays, jax.Array | None, Any]:
+        (scores, pull), turn = (
+            self._spread(x, labels),
+            jnp.transpose if self.options.transposed else jnp.asarray,
+        )
+        d_odds, d_picked = slopes(*scores)
+        dx, part = fp8.head_gradients(pull(d_odds, d_picked), d_picked - d_odds, x, turn(self.table))
+        return scores, dx if wants_x else None, None if total is None else total + turn(part)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,11 +174,12 @@ class _Chunked(Op):
 
     def plain(self, x: jax.Array, table: jax.Array, *per_token: jax.Array) -> Arrays:
         recomputed = functools.partial(jax.checkpoint, prevent_cse=False)  # for second derivatives
-        return self._in_chunks(_Logits(table, self.options, Matmul.plain), recomputed, x, table, *per_token)
+        head = (_Fp8Logits if self.options.fp8 else _Logits)(table, self.options, Matmul.plain)
+        return self._in_chunks(head, recomputed, x, table, *per_token)
 
     def kernel(self, x: jax.Array, table: jax.Array, *per_token: jax.Array) -> Arrays:
         if x.dtype == table.dtype == jnp.bfloat16 and x.size:
-            head = fused.FusedHead.of(table, self.options.transposed)
+            head = (Fp8Head if self.options.fp8 else fused.FusedHead).of(table, self.options.transposed)
         else:
             head = _Logits(table, self.options, Matmul.kernel)
         return self._in_chunks(head, lambda step: step, x, table, *per_token)
@@ -162,6 +189,12 @@ class _Chunked(Op):
         return Matmul((False, not self.options.transposed), self.options.precision, _wide(x, table)), rows
 
     def obstacle(self, target: Target, x: ShapedArray, table: ShapedArray, *_: ShapedArray) -> str | None:
+        if self.options.fp8:
+            return (
+                fp8.obstacle(target, x)
+                if x.dtype == table.dtype == jnp.bfloat16
+                else "in fp8 it takes bfloat16"
+            )
         product, rows = self._logits_op(x, table)
         return product.obstacle(target, rows, table)
 
@@ -174,7 +207,11 @@ class _Chunked(Op):
         return Signature([(*tokens, None), (None, None), *[tokens] * len(per_token)], [tokens, tokens])
 
     def describe(self, *avals: Any) -> str:
-        return " @ ".join(Op.describe(self, x) for x in avals[:2]) + "ᵀ" * (not self.options.transposed)
+        return (
+            " @ ".join(Op.describe(self, x) for x in avals[:2])
+            + "ᵀ" * (not self.options.transposed)
+            + " in fp8" * self.options.fp8
+        )
 
 
 def _scores(head: Head, scan: Callable[..., Any]) -> Arrays:

@@ -82,7 +82,7 @@ def _as_floats(x: jax.Array, table: jax.Array | QuantizedArray) -> Arrays:
 
 
 @functools.partial(
-    jax.jit, static_argnames=("ignore_index", "reduction", "z_loss", "transpose_table", "chunk_tokens")
+    jax.jit, static_argnames=("ignore_index", "reduction", "z_loss", "transpose_table", "chunk_tokens", "fp8")
 )
 def linear_cross_entropy(
     x: Float[Array, "*tokens d"],
@@ -95,6 +95,7 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     transpose_table: bool = False,
     chunk_tokens: int | None = None,
+    fp8: bool = False,
 ) -> Float[Array, "..."]:
     """The cross-entropy of the logits `x @ table.T` against `labels`, in nats and in at least float32.
 
@@ -114,8 +115,9 @@ def linear_cross_entropy(
         first two cost three products, and `"none"` four.
       transpose_table: the table is `[d, vocab]`, and the logits `x @ table`. Neither layout is copied.
       chunk_tokens: the most tokens in a chunk, on each device. Fewer save memory and cost time.
+      fp8: rounds the operands of all three products to 8 bits.
     """
-    options = Options(transpose_table, chunk_tokens, precisions.resolve(None))
+    options = Options(transpose_table, chunk_tokens, precisions.resolve(None), fp8)
     _check(options, x, table, reduction)
     counted = _counted(labels, x.shape[:-1], ignore_index)
     if weights is not None and weights.shape != labels.shape:

@@ -136,6 +136,7 @@ def _loss(
         reduction="sum",
         recompute=settings.recompute,
         balanced=True,
+        fp8=settings.fp8,
     )
     return total, (labels != IGNORE_INDEX).sum()
 
@@ -220,7 +221,11 @@ def make_task(
     identity = {
         "pretrained weights": model.pretrained and f"digest {_weights_digest(model.pretrained)}",
         "tokenizer": f"{model.tokenizer.vocab_size:,} tokens, digest {_vocabulary_digest(model.tokenizer)}",
-        **{name: x for name, x in dataclasses.asdict(settings).items() if name not in ("steps", "recompute")},
+        **{
+            name: x
+            for name, x in dataclasses.asdict(settings).items()
+            if name not in ("steps", "recompute", "fp8")
+        },
         **{
             f"model.{name}": x
             for name, x in dataclasses.asdict(model.config).items()

@@ -11,7 +11,7 @@ MAX_STEP_TOKENS = 1 << 26  # A batch is made whole on the host.
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Everything but the model and the text that decides a run's result, and `recompute`, which does not.
+    """Everything but the model and the text that decides a run's result, and two options that may change.
 
     Attributes:
       batch_size: sequences a step, over all devices and micro-batches.
@@ -24,6 +24,7 @@ class Settings:
       lora_alpha: the adapters count `lora_alpha / lora_rank` times.
       bits: quantises the frozen matrices under the adapters to 4 or 8 bits.
       recompute: the backward pass runs each layer again, which takes longer and saves its activations.
+      fp8: the products' operands are rounded to 8 bits. Like `recompute`, it leaves no trace in a checkpoint.
     """
 
     steps: int
@@ -39,6 +40,7 @@ class Settings:
     lora_alpha: float = 32.0
     bits: int | None = None
     recompute: bool = False
+    fp8: bool = False
 
     def __post_init__(self) -> None:
         require_counts(self, "steps", "batch_size", "seq_len", *["lora_rank"] * (self.lora_rank is not None))
@@ -59,6 +61,8 @@ class Settings:
             raise ValueError(f"bits must be 4 or 8; got {self.bits!r}.")
         if self.bits and not self.lora_rank:
             raise ValueError("bits needs lora_rank, because quantised weights cannot be trained themselves.")
+        if self.fp8 and self.lora_rank:
+            raise ValueError("fp8 is for training a model's own matrices. Leave out either it or lora_rank.")
 
 
 class Preset(NamedTuple):

@@ -6,20 +6,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float
 
+from pallas_kernels.fp8 import layers as fp8_kernels
 from pallas_kernels.layers import residual, swiglu
-from pallas_kernels.layers.normed import Normed, normed
+from pallas_kernels.layers.normed import Normed
+from pallas_kernels.layers.product import Product
 from pallas_kernels.target import Target
 from xtrain_jax.ops.fused.layer import Layer, Named, Stream, check_matrix, check_shapes, in_form_of, values_of
-from xtrain_jax.ops.fused.linear import Linear, weight_gradients
+from xtrain_jax.ops.fused.linear import Linear, product
 from xtrain_jax.ops.fused.thin import ThinMlp
-from xtrain_jax.ops.norm import rms_norm
 from xtrain_jax.ops.op import Arrays
 from xtrain_jax.ops.rowwise import constant
 from xtrain_jax.ops.silu_mul import silu_mul
-from xtrain_jax.ops.weights import Weight, project
+from xtrain_jax.ops.weights import Weight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,38 +35,49 @@ class NormMlp(Layer):
     eps: float
 
     def composed(self, x: jax.Array, **args: Any) -> Arrays:  # pyright: ignore[reportIncompatibleMethodOverride]
-        unit = rms_norm(x, args["norm_weight"], eps=self.eps, dtype=x.dtype)
-        hidden = silu_mul(project(unit, args["gate_up"], args.get("gate_up_bias")))
-        return Linear()(x=hidden, w=args["down"], bias=args.get("down_bias"), residual=x)
+        first = args["norm_weight"], args["gate_up"], args.get("gate_up_bias")
+        hidden = silu_mul(self.normed_projection(x, *first, self.eps))
+        return Linear(fp8=self.fp8)(x=hidden, w=args["down"], bias=args.get("down_bias"), residual=x)
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+        if self.fp8 and ("gate_up_bias" in self.names or self.named(avals)["down"].shape[0] % 16):
+            return "in fp8 it takes a hidden width that is a multiple of 16, and no gate_up_bias"
         odd = self.named(avals)["down"].shape[0] % 8
         return "it takes widths that are multiples of 8" if odd else super().obstacle(target, *avals)
 
     def _norm(self, args: Named) -> Normed:
-        return normed(args["x"], args["mean_square"], args["norm_weight"], args["gate_up"], self.eps)
+        return self.norm(args, "gate_up", self.eps)
 
     def kept_widths(self, args: Named) -> Sequence[int]:
         return [args["gate_up"].shape[1]]
 
     def forward(self, args: Named, keep: bool) -> tuple[Arrays, Arrays]:
-        hidden, *kept = swiglu.forward(self._norm(args), args.get("gate_up_bias"), keep=keep)
-        return residual.linear(hidden, args["down"], args.get("down_bias"), args["x"]), tuple(kept)
+        if self.fp8:
+            second, *kept = fp8_kernels.mlp(self._norm(args), args["down"])
+        else:
+            hidden, *kept = swiglu.forward(self._norm(args), args.get("gate_up_bias"), keep=keep)
+            second = Product(hidden, args["down"])
+        return residual.linear(second, args.get("down_bias"), args["x"]), tuple(kept)
 
     def gradients(self, args: Named, outputs: Arrays, kept: Arrays, cotangents: Arrays) -> Named:
         norm, dy = self._norm(args), cotangents[0]
-        hidden, *upstream = swiglu.backward(dy, args["down"], kept[0], norm.scale)
+        if self.fp8:
+            *upstream, ddown = fp8_kernels.mlp_gradients(norm, kept[0], args["down"], dy)
+        else:
+            hidden, *upstream = swiglu.backward(dy, args["down"], kept[0], norm.scale)
+            ddown = product(hidden, dy, transpose_a=True)
         found = (
             *norm.gradients(*upstream, passed=dy, bias=args.get("gate_up_bias")),
-            *weight_gradients(hidden, dy),
+            ddown,
+            dy.sum(0, dtype=jnp.float32),
         )
         return dict(
             zip(("x", "norm_weight", "gate_up", "gate_up_bias", "down", "down_bias"), found, strict=True)
         )
 
 
-@functools.partial(jax.jit, static_argnames="eps")
-def _norm_mlp(stream: Any, *, eps: float, **weights: Any) -> Any:
+@functools.partial(jax.jit, static_argnames=("eps", "fp8"))
+def _norm_mlp(stream: Any, *, eps: float, fp8: bool, **weights: Any) -> Any:
     x, gate_up = values_of(stream), weights["gate_up"]
     check_matrix("norm_mlp", "gate_up", gate_up, x)
     if (doubled := gate_up.shape[1]) % 2:
@@ -75,7 +88,9 @@ def _norm_mlp(stream: Any, *, eps: float, **weights: Any) -> Any:
     shapes = dict(norm_weight=width, down=(doubled // 2, *width), gate_up_bias=(doubled,), down_bias=width)
     reason = f"x is {x.shape} and gate_up {gate_up.shape}"
     check_shapes("norm_mlp", reason, **{name: (weights[name], shape) for name, shape in shapes.items()})
-    outputs = ThinMlp.or_else(NormMlp(eps), x=x, mean_square=Stream.of(stream).mean_square, **weights)
+    outputs = ThinMlp.or_else(
+        NormMlp(eps, fp8=fp8), x=x, mean_square=Stream.of(stream).mean_square, **weights
+    )
     return in_form_of(stream, *outputs)
 
 
@@ -88,15 +103,19 @@ def norm_mlp[S: (Array, Stream)](
     gate_up_bias: Float[Array, " 2*f"] | None = None,
     down_bias: Float[Array, " d"] | None = None,
     eps: float = 1e-5,
+    fp8: bool = False,
 ) -> S:
     """`x + silu_mul(rms_norm(x, norm_weight) @ gate_up) @ down`. Given a `Stream`, it returns one.
 
     `gate_up` is `[d, 2·f]`, with the gate's columns first, and `down` is `[f, d]`. Either may be quantised.
     The norm's weight and the biases may be kept in float32 without changing the result's dtype.
+    `fp8` is as for `linear`.
 
     >>> y = norm_mlp(jnp.array([3.0]), jnp.ones(1), jnp.array([[20.0, 0.5]]), jnp.ones((1, 1)))
     >>> round(y.item(), 3)
     13.0
     """
     weights = dict(gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias)
-    return _norm_mlp(x, eps=constant("eps", eps, "Pass a Python float."), norm_weight=norm_weight, **weights)
+    return _norm_mlp(
+        x, eps=constant("eps", eps, "Pass a Python float."), fp8=fp8, norm_weight=norm_weight, **weights
+    )

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Real
 from pallas_kernels import angles
 from pallas_kernels.layers import qkv as kernels
 from pallas_kernels.layers import qkv_gradient
-from pallas_kernels.layers.normed import Normed, normed
+from pallas_kernels.layers.normed import Normed
 from pallas_kernels.rope import Rotation
 from pallas_kernels.target import Target
 from xtrain_jax.ops import rope as ropes
@@ -24,7 +24,7 @@ from xtrain_jax.ops.fused.thin import ThinQkv
 from xtrain_jax.ops.norm import rms_norm
 from xtrain_jax.ops.op import Arrays
 from xtrain_jax.ops.rowwise import constant
-from xtrain_jax.ops.weights import Weight, project
+from xtrain_jax.ops.weights import Weight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +45,7 @@ class NormQkv(Layer):
         return 2 * len(self.frequencies)
 
     def composed(self, x: jax.Array, **args: Any) -> Arrays:  # pyright: ignore[reportIncompatibleMethodOverride]
-        qkv = project(
-            rms_norm(x, args["norm_weight"], eps=self.eps, dtype=x.dtype), args["w"], args.get("bias")
-        )
+        qkv = self.normed_projection(x, args["norm_weight"], args["w"], args.get("bias"), self.eps)
         qkv = qkv.reshape(*x.shape[:-1], self.heads + 2 * self.kv_heads, self.dim)
         turning = dict(positions=args["positions"], frequencies=self.frequencies)
         if "q_norm" not in args:
@@ -70,7 +68,7 @@ class NormQkv(Layer):
         heads = kernels.Heads(
             (self.heads, self.kv_heads, self.kv_heads), jnp.concatenate(cos_sin, 1), norms, self.eps
         )
-        return normed(args["x"], args["mean_square"], args["norm_weight"], args["w"], self.eps), heads
+        return self.norm(args, "w", self.eps), heads
 
     def kept_widths(self, args: Named) -> Sequence[int]:
         return [(self.heads + self.kv_heads) * self.dim] * ("q_norm" in args)
@@ -88,13 +86,14 @@ class NormQkv(Layer):
         return dict(zip(("x", "norm_weight", "w", "bias", "q_norm", "k_norm"), found, strict=False))
 
 
-@functools.partial(jax.jit, static_argnums=range(5))
+@functools.partial(jax.jit, static_argnums=range(6))
 def _norm_qkv(
     heads: int,
     kv_heads: int,
     eps: float,
     theta: float,
     frequencies: tuple[float, ...] | None,
+    fp8: bool,
     stream: Any,
     positions: jax.Array,
     weights: Named,
@@ -118,7 +117,7 @@ def _norm_qkv(
 
     stream, given = Stream.of(stream), stream
     q, k, v, x = ThinQkv.or_else(
-        NormQkv(heads, kv_heads, eps, tuple(spectrum.tolist())),
+        NormQkv(heads, kv_heads, eps, tuple(spectrum.tolist()), fp8=fp8),
         x=x,
         mean_square=stream.mean_square,
         positions=jnp.broadcast_to(positions, x.shape[:-1]),
@@ -141,6 +140,7 @@ def norm_qkv[S: (Array, Stream)](
     eps: float = 1e-5,
     theta: float = 10000.0,
     frequencies: Sequence[float] | np.ndarray | None = None,
+    fp8: bool = False,
 ) -> tuple[tuple[Array, Array, Array], S]:
     """`(q, k, v)` for `attention`, from `rms_norm(x, norm_weight) @ w + bias`; and `x` again.
 
@@ -153,6 +153,7 @@ def norm_qkv[S: (Array, Stream)](
     Args:
       x: `[..., seq, d]`, or a `Stream` of that shape.
       frequencies: constants in radians per position, one for each pair, in place of `theta`.
+      fp8: as for `linear`.
 
     >>> x, w = jnp.ones((5, 8)), jnp.ones((8, 24))
     >>> (q, k, v), x = norm_qkv(x, jnp.ones(8), w, jnp.arange(5), heads=4, kv_heads=1)
@@ -163,4 +164,4 @@ def norm_qkv[S: (Array, Stream)](
     fixed = None if frequencies is None else tuple(constant("frequencies", f, way_out) for f in frequencies)
     weights = dict(norm_weight=norm_weight, w=w, bias=bias, q_norm=q_norm, k_norm=k_norm)
     options = heads, kv_heads, constant("eps", eps, way_out), constant("theta", theta, way_out), fixed
-    return _norm_qkv(*options, x, positions, weights)
+    return _norm_qkv(*options, fp8, x, positions, weights)

@@ -49,7 +49,7 @@ class Thin(RowOp):
     def or_else(cls, layer: Layer, **args: Any) -> Arrays:
         """`layer(**args)`, by these kernels if they suit."""
         given = {name: x for name, x in args.items() if x is not None}
-        if all(isinstance(x, jax.Array | QuantizedArray) for x in given.values()):
+        if not layer.fp8 and all(isinstance(x, jax.Array | QuantizedArray) for x in given.values()):
             leaves, tree = jax.tree.flatten(tuple(given.values()))
             op = cls(dataclasses.replace(layer, names=tuple(given)), tree, routing.current_request().setting)
             if takes_kernel(op, leaves):

@@ -1,0 +1,57 @@
+"""A language model's head with all three products in fp8.
+
+The logits' gradient spans too many powers of two for e4m3, so it is rounded to e5m2. Its entry at the label
+is most of it, and each row's scale is chosen to keep that entry exact.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.fp8 import layers, product, rows, scaling
+from pallas_kernels.gemm.tensor_core import PANEL_BYTES
+from pallas_kernels.loss.head import FusedHead
+from pallas_kernels.loss.powers import Powers
+from pallas_kernels.loss.running_total import RunningTotal
+
+
+@dataclasses.dataclass(frozen=True)
+class Fp8Head(FusedHead):
+    """`table` is `[vocab, d]`. `flipped` says that the caller's is `[d, vocab]`."""
+
+    weights: layers.Weights  # of the table, as the matrix that takes the logits' gradient to `dx`
+    flipped: bool
+
+    @classmethod
+    def of(cls, table: jax.Array, transposed: bool) -> "Fp8Head":
+        table = table.T if transposed else table
+        return cls(table, False, table.shape[0], table.shape[1], layers.weights(table), transposed)
+
+    def chunk_tokens(self, tokens: int) -> int:
+        """The registers that would promote a longer sum hold the running total."""
+        return min(super().chunk_tokens(tokens), product.PERIOD * PANEL_BYTES)
+
+    def _powers(self, x: jax.Array, labels: jax.Array) -> Powers:
+        return Powers(self.weights.backwards(rows.quantized(x), x.dtype), self.vocab, labels)
+
+    def _logits_at(self, x: jax.Array, labels: jax.Array) -> jax.Array:
+        (codes, scales), picked = rows.quantized(x), jnp.take(self.weights.straight, labels, 0, mode="clip")
+        return (codes.astype(jnp.float32) * picked.astype(jnp.float32)).sum(1) * scales * self.weights.scale
+
+    def _pulled(
+        self, powers: jax.Array, factors: jax.Array, x: jax.Array, total: Any, *, wants_x: bool, **known: Any
+    ) -> tuple[jax.Array | None, Any]:
+        entries = known["entries"].astype(jnp.float32)
+        scales = scaling.anchored_scales(jnp.maximum(abs(entries), known["sums"]), entries)
+        d_logits = scaling.Rows(rows.wide_ranging(powers[0], scales), scales * factors)
+        dx = self.weights.forwards(d_logits, x.dtype).stored("head_dx") if wants_x else None
+        if total is None:
+            return dx, None
+        part = layers.over_tokens(d_logits, rows.quantized(x), x.dtype)
+        return dx, total.plus(part) if isinstance(total, RunningTotal) else part.stored("dw")[: self.vocab]
+
+    def finish(self, total: RunningTotal | jax.Array) -> jax.Array:
+        gradient = super().finish(total)
+        return gradient.T if self.flipped else gradient

@@ -1,0 +1,142 @@
+"""An fp8 product on the main loop, under any of the epilogues of a 16-bit one.
+
+No scale varies along the reduction, so a k step is the tensor cores' alone and a tile can be as large as in
+16 bits. Adding fp8 products, they keep only 14 bits of the sum. So a long sum is promoted: every `PERIOD`
+steps its leading bits move to registers of their own, and only what they leave stays in the accumulator.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+
+from pallas_kernels import target
+from pallas_kernels.blocks import Ref
+from pallas_kernels.fp8 import crosswise
+from pallas_kernels.gemm import planning, tensor_core
+from pallas_kernels.gemm.epilogue import Store, store_panel, vector, whole_tiles
+from pallas_kernels.gemm.fused_epilogue import SIDE, by_row
+from pallas_kernels.gemm.loaders import TmaLoader
+from pallas_kernels.gemm.mainloop import Epilogue, MainLoop
+from pallas_kernels.gemm.planning import Costs
+from pallas_kernels.gemm.schedule import Schedule, Work, divide
+from pallas_kernels.gemm.tensor_core import PANEL_BYTES
+from pallas_kernels.gemm.tiling import Problem, Tiling
+from pallas_kernels.layers.product import Product
+
+PERIOD = 32
+STAGGER = 2  # steps between the consumers' promotions, so that one multiplies meanwhile
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Loop(MainLoop):
+    """Promotes a tile's sum, and multiplies its rows by their factors."""
+
+    factors_gmem: Ref
+    from_registers: bool
+
+    def _accumulate(
+        self, ring: Any, work: Work, slot: jax.Array, member: jax.Array, meanwhile: Callable[..., None]
+    ) -> tuple[jax.Array, jax.Array]:  # pyright: ignore[reportIncompatibleMethodOverride]
+        t = self.tiling
+        factors = vector(self.factors_gmem, (work.m * t.consumers + member) * SIDE, SIDE, 0)
+        # Registers may not be reloaded while a product reads them, so such steps wait for their products.
+        steps = dataclasses.replace(self, synchronous=self.from_registers)
+
+        def period(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            total, done, slot = carry
+            end = jnp.where(i == periods - 1, work.steps, (i + 1) * PERIOD - member * STAGGER)
+            leading = total.astype(jnp.bfloat16)
+            rest = tensor_core.resumed(total - leading.astype(jnp.float32))
+            leading = lax.optimization_barrier(leading)  # Or its float32 form is what is kept.
+            part, slot = MainLoop._accumulate(
+                steps, ring, work._replace(steps=end - done), slot, member, lambda step: None, rest
+            )
+            return part + lax.optimization_barrier(leading).astype(jnp.float32), end, slot
+
+        if t.steps_per_split(self.problem) > PERIOD:
+            periods = divide(work.steps + PERIOD - 1, PERIOD)[0]
+            acc, _, slot = lax.fori_loop(jnp.int32(0), periods, period, (self._zeros(), jnp.int32(0), slot))
+        else:
+            acc, slot = MainLoop._accumulate(steps, ring, work, slot, member, meanwhile)
+        acc = crosswise.in_order(acc) if self.from_registers else acc
+        return acc * by_row(factors, acc), slot
+
+
+class _TransposedStore(Store):
+    """Writes `[1, n, m]`, in 16 bits."""
+
+    def out_type(self, problem: Problem) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((1, problem.n, problem.m), self.dtype)
+
+    def store(
+        self, gmem: Any, out_gmem: Ref, smem: Ref, work: Work, member: jax.Array, i: int, piece: jax.Array
+    ) -> None:
+        at = work.n * (self.tiling.n // SIDE) + i, work.m * self.tiling.consumers + member
+        store_panel(out_gmem, smem.at[member], work.batch, at, i, piece, transposed=True)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Fp8Product(Product):
+    """`factors[:, None] · (a @ bᵀ)`, for a result in `result_dtype`. `a` may be transposed, and `b` must be.
+
+    `b` may be longer along the reduction than `a`, and `factors` may be one number.
+    """
+
+    factors: jax.Array
+    result_dtype: DTypeLike
+
+    @property
+    def dtype(self) -> Any:
+        return jnp.dtype(self.result_dtype)
+
+    @property
+    def problem(self) -> Problem:
+        m, k = self.a.shape[:: -1 if self.transposed[0] else 1]
+        return Problem(1, m, len(self.b), pl.cdiv(k, PANEL_BYTES))
+
+    def plan(self, costs: Costs) -> Tiling:
+        """The cheapest with 64 rows to a consumer. A transposed `a` is one panel, for two consumers."""
+        tilings = planning.ranked(self.problem, costs, target.current().cores)
+        t = next(t for t in tilings if t.m == SIDE * t.consumers and (t.m == 128 or not self.transposed[0]))
+        # A promoted sum takes the registers in which a finished tile would wait.
+        return dataclasses.replace(t, deferred=t.deferred and t.steps_per_split(self.problem) <= PERIOD)
+
+    def run(self, name: str, tiling: Tiling, epilogue: Epilogue, schedule: Schedule | None = None) -> Any:
+        a = TmaLoader("m", not self.transposed[0], self.a.dtype, 1, [self.a[None]])
+        b = TmaLoader("n", True, self.b.dtype, 1, [self.b[None]])
+
+        def multiply(acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
+            right = b.tile(stages[1], 0)
+            if a.k_minor:
+                return tensor_core.multiply(acc, (a.tile(stages[0], 0, member, tiling.consumers), right))
+            acc = tensor_core.multiply(acc, (crosswise.read(stages[0].at[0, 0], member), right))
+            tensor_core.wait(0)
+            return acc
+
+        return _Loop(
+            f"fp8_{name}_{tiling.m}x{tiling.n}",
+            self.problem,
+            tiling,
+            [a, b],
+            multiply,
+            epilogue,
+            schedule=schedule,
+            approx_math=True,
+            factors_gmem=jax.new_ref(whole_tiles(jnp.broadcast_to(self.factors, (self.problem.m,)))),
+            from_registers=not a.k_minor,
+        ).run()
+
+    def stored(self, name: str, *, transposed: bool = False) -> jax.Array:
+        """The product itself, or its transpose."""
+        tiling = self.plan(Costs(out_bytes=self.dtype.itemsize))
+        if transposed and tiling.splits == 1:
+            return self.run(name, tiling, _TransposedStore(self.dtype, tiling))[0]
+        store = Store(self.dtype, tiling)
+        product = store.total(self.run(name, tiling, store))[0]
+        return product.T if transposed else product

@@ -1,0 +1,130 @@
+"""Passes that end in fp8 rows. They are bound by memory.
+
+A warpgroup holds whole rows in registers, rounded to 16 bits, until it knows their largest magnitudes. So
+whatever makes the rows, such as SwiGLU or its gradient, writes only their codes.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.blocks import Ref
+from pallas_kernels.fp8.scaling import E4M3, E5M2, Rows, scale_for
+from pallas_kernels.layers.qkv import across
+from pallas_kernels.silu_mul import gated, gated_gradients
+from pallas_kernels.walk import Block, Walk, plan
+
+type Parts = Sequence[jax.Array]
+
+VECTOR = 8
+LOADS = 9  # of a thread: enough bytes in flight, and registers for several warpgroups on a multiprocessor
+WIDEST = 32768  # the most values of a row that one warpgroup's registers hold
+
+
+def _whole_rows(rows: int, width: int, operands: int) -> Walk:
+    """The walk with the least padding, and then the fewest threads to a row, that keeps to `LOADS`."""
+    vectors = width // VECTOR
+
+    def cost(threads: int) -> tuple[int, int]:
+        return max(pl.cdiv(vectors, threads), LOADS // operands), -vectors % threads
+
+    threads = min((8, 16, 32, 64, 128), key=cost)
+    return Walk(rows, width, threads, VECTOR, (1, pl.cdiv(vectors, threads)), 1, jnp.dtype("float32"))
+
+
+def _side_by_side[T: Ref](matrix: T, width: int) -> list[T]:
+    starts = range(0, matrix.shape[1], width)
+    return [(matrix if isinstance(matrix, jax.Array) else matrix.at)[:, i : i + width] for i in starts]
+
+
+def _produce(
+    name: str,
+    make: Callable[..., tuple[Parts, Parts]],
+    matrices: Sequence[jax.Array],
+    vectors: Sequence[jax.Array] = (),
+    *,
+    width: int,
+) -> tuple[Rows, list[jax.Array]]:
+    """The first results of `make` side by side as `Rows`, and the row sums of its second results.
+
+    `make` is elementwise and in float32. It is given each `width` columns of the `matrices`, and then the
+    `vectors`, which have a value for each row.
+    """
+    rows, dtype = len(matrices[0]), matrices[0].dtype
+    operands = sum(matrix.shape[1] // width for matrix in matrices)
+    part = jax.ShapeDtypeStruct((rows, width), jnp.float32)
+    made, summed = map(len, jax.eval_shape(make, *[part] * (operands + len(vectors))))
+    columns = [vector[:rows, None] for vector in vectors]
+    if made * width > WIDEST:
+        parts = (x.astype(jnp.float32) for matrix in matrices for x in _side_by_side(matrix, width))
+        results, terms = make(*parts, *columns)
+        return Rows.of(jnp.concatenate(results, 1).astype(dtype)), [x.sum(1) for x in terms]
+
+    def body(block: Block, inputs: tuple[Sequence[Ref], ...], outputs: Sequence[Ref]) -> None:
+        parts_gmem = [part for matrix_gmem in inputs[0] for part in _side_by_side(matrix_gmem, width)]
+        codes_gmem, *totals_gmem = outputs
+        pieces = [piece for piece, _ in block.pieces()]
+        first, layout = pieces[0], block.walk.layout
+        factors = [first.broadcast(ref) for ref in inputs[1]]
+        held, peaks, sums = [], [], []
+        for piece in pieces:
+            results, terms = make(*map(piece.load, parts_gmem), *factors)
+            # Without the barrier, their float32 values would be what is held.
+            held.append(lax.optimization_barrier([y.astype(dtype) for y in results]))
+            peaks = [functools.reduce(jnp.maximum, [*peaks, *map(abs, results)])]
+            sums = [x + y for x, y in zip(sums, terms, strict=True)] if sums else terms
+
+        scales, like = scale_for(peaks[0].max(1)), held[0][0]
+        inverses = across(1 / scales, like, layout)
+        for piece, results in zip(pieces, held, strict=True):
+            for ref, y in zip(_side_by_side(codes_gmem, width), results, strict=True):
+                piece.store(ref, y.astype(jnp.float32) * inverses)
+        for ref, values in zip(totals_gmem, [scales, *(x.sum(1) for x in sums)], strict=True):
+            first.store(ref, across(values, like, layout))
+
+    outputs = [jax.ShapeDtypeStruct((rows, made * width), E4M3)]
+    outputs += [jax.ShapeDtypeStruct((rows, 1), jnp.float32)] * (1 + summed)
+    walk = _whole_rows(rows, width, operands)
+    codes, scales, *sums = walk.run(body, (matrices, columns), outputs, name=name, approx_math=True)
+    return Rows(codes, scales[:, 0]), [total[:, 0] for total in sums]
+
+
+@jax.jit
+def quantized(x: jax.Array | Rows) -> Rows:
+    """`Rows.of(x)`, for 16-bit rows."""
+    if isinstance(x, Rows):
+        return x
+    return _produce("fp8_rows", lambda x: ([x], []), [x], width=x.shape[1])[0]
+
+
+@jax.jit
+def swiglu(gate_up: jax.Array) -> Rows:
+    def make(gate: jax.Array, up: jax.Array) -> tuple[Parts, Parts]:
+        return [gated(gate, up)], []
+
+    return _produce("fp8_swiglu", make, [gate_up], width=gate_up.shape[1] // 2)[0]
+
+
+def swiglu_gradient(gate_up: jax.Array, dhidden: jax.Array, scale: jax.Array) -> tuple[Rows, jax.Array]:
+    """The gradient of `gate_up` with each row times its `scale`, and its row sums against `gate_up`."""
+
+    def make(gate: jax.Array, up: jax.Array, dhidden: jax.Array, scale: jax.Array) -> tuple[Parts, Parts]:
+        dgate, dup = gated_gradients(gate, up, dhidden * scale)
+        return [dgate, dup], [dgate * gate + dup * up]
+
+    rows, (stretch,) = _produce("fp8_dswiglu", make, [gate_up, dhidden], [scale], width=dhidden.shape[1])
+    return rows, stretch
+
+
+def wide_ranging(x: jax.Array, scales: jax.Array) -> jax.Array:
+    """The e5m2 codes of rows of any length, under `scales` that are known already."""
+
+    def body(block: Block, inputs: Sequence[Ref], codes_gmem: Ref) -> None:
+        block.store(codes_gmem, block.load(inputs[0]) * block.broadcast(inputs[1]))
+
+    walk = plan(x.shape, VECTOR, jnp.dtype("float32"), registers=32)
+    return walk.run(body, (x, 1 / scales[:, None]), jax.ShapeDtypeStruct(x.shape, E5M2), name="fp8_e5m2")

@@ -1,0 +1,65 @@
+"""What an fp8 operand is, and the formulas for its scales, which the kernels and the plain-JAX form share.
+
+A scale comes from the largest magnitude under it, so nothing saturates, and is NaN if that is not finite.
+It is a power of two, so that applying or exchanging one rounds nothing that stays in the format's range.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
+LEAST_PEAK = 2.0**-110  # keeps every scale a normal float32
+
+_EXPONENT = 0x7F800000
+_ABOVE_LARGEST = 0x001FFFFF  # carries into the exponent past 1.75, the significand of both formats' largest
+
+
+class Rows(NamedTuple):
+    """The matrix `codes · scales[:, None]`."""
+
+    codes: jax.Array
+    scales: jax.Array
+
+    @classmethod
+    def of(cls, x: jax.Array) -> "Rows":
+        """`x` in e4m3, with a scale for each row."""
+        x = x.astype(jnp.float32)
+        scales = scale_for(abs(x).max(1, initial=0))
+        return cls((x / scales[:, None]).astype(E4M3), scales)
+
+
+def scale_for(peak: jax.Array, dtype: DTypeLike = E4M3) -> jax.Array:
+    """The least power of two that brings the float32 `peak` within the range of `dtype`."""
+    bits = lax.bitcast_convert_type(jnp.maximum(peak, jnp.float32(LEAST_PEAK)), jnp.int32)
+    power = lax.bitcast_convert_type((bits + _ABOVE_LARGEST) & _EXPONENT, jnp.float32)
+    return power * (1.75 / float(jnp.finfo(dtype).max)) + peak * 0
+
+
+def matrix_scale(w: jax.Array) -> jax.Array:
+    """Weights have one scale, so that the same codes serve a sum along either axis."""
+    return scale_for(abs(w).max(initial=0).astype(jnp.float32))
+
+
+def anchored_scales(peaks: jax.Array, anchors: jax.Array) -> jax.Array:
+    """Scales for rows in e5m2, under which each row's anchor, unless it is 0, is a power of two and exact."""
+    units = jnp.where(anchors == 0, 1, abs(anchors))
+    return units * scale_for(peaks / units, E5M2)
+
+
+def token_shares(a: Rows, b: Rows) -> tuple[jax.Array, jax.Array]:
+    """Each row's weight in `aᵀ·b`, as a share of a power of two that none exceeds; and that power.
+
+    A product cannot scale the terms of its sum, so one operand's codes are multiplied by the shares first.
+    """
+    weights = a.scales * b.scales
+    largest = scale_for(abs(weights).max(initial=0) * float(jnp.finfo(E4M3).max))
+    return weights / largest, largest
+
+
+def takes_shares(x: Rows, dy: Rows) -> bool:
+    """Whether it is `x` whose codes take the `token_shares`. That costs a pass, so it is the narrower."""
+    return x.codes.shape[1] < dy.codes.shape[1]

@@ -1,0 +1,177 @@
+"""Products whose operands are rounded to fp8, forwards and backwards: the plain-JAX form, and a single op.
+
+The plain form rounds the same arrays under the same scales as the kernels, and multiplies the codes exactly.
+Forward mode and higher derivatives treat the roundings as if they were not there.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.hijax import ShapedArray
+
+from pallas_kernels.fp8 import layers as kernels
+from pallas_kernels.fp8 import scaling
+from pallas_kernels.fp8.scaling import E4M3, E5M2, Rows
+from pallas_kernels.layers.normed import fold
+from pallas_kernels.leaves import wide
+from pallas_kernels.target import Target
+from xtrain_jax.ops.op import Apply, Arrays, Signature
+from xtrain_jax.ops.rowwise import RowOp, as_matrix
+from xtrain_jax.ops.rules import apply
+
+WIDTH_MULTIPLE = 16  # TMA takes rows of so many bytes
+
+
+def _codes_product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """bfloat16 holds any code. The barrier keeps XLA from skipping the rounding that made them."""
+    a, b = (codes.astype(jnp.bfloat16) for codes in lax.optimization_barrier((a, b)))
+    return jnp.matmul(a, b, preferred_element_type=jnp.float32)
+
+
+def _times_matrix(x: Rows, w: jax.Array) -> jax.Array:
+    w = w.astype(jnp.float32)
+    scale = scaling.matrix_scale(w)
+    return _codes_product(x.codes, (w / scale).astype(E4M3)) * (x.scales * scale)[:, None]
+
+
+def _over_tokens(a: Rows, b: Rows) -> jax.Array:
+    shares, largest = scaling.token_shares(a, b)
+    return _codes_product(a.codes.T, (b.codes.astype(jnp.float32) * shares[:, None]).astype(E4M3)) * largest
+
+
+def _differentiated_as[F: Callable[..., Any]](exact: Callable[..., Any]) -> Callable[[F], F]:
+    """Gives a function of rounded operands, whose results are float32, the derivatives of `exact`."""
+
+    def decorate(rounded: Any) -> Any:
+        def widened(*args: jax.Array) -> Any:
+            return exact(*(x.astype(jnp.float32) for x in args))
+
+        function = jax.custom_jvp(rounded)
+        function.defjvp(lambda args, tangents: (function(*args), jax.jvp(widened, args, tangents)[1]))
+        return function
+
+    return decorate
+
+
+@_differentiated_as(jnp.matmul)
+def product(x: jax.Array, w: jax.Array) -> jax.Array:
+    """`x @ w`, with a scale for each row of `x` and one for `w`."""
+    return _times_matrix(Rows.of(x), w)
+
+
+@_differentiated_as(lambda x, dy: x.T @ dy)
+def weight_gradient(x: jax.Array, dy: jax.Array) -> jax.Array:
+    a, b = Rows.of(x), Rows.of(dy)
+    return _over_tokens(b, a).T if scaling.takes_shares(a, b) else _over_tokens(a, b)
+
+
+@_differentiated_as(lambda d_logits, at_labels, x, table: (d_logits @ table, d_logits.T @ x))
+def head_gradients(d_logits: jax.Array, at_labels: jax.Array, x: jax.Array, table: jax.Array) -> Arrays:
+    """Of `x` and `table[vocab, d]`, from the logits' gradient in e5m2, which keeps `at_labels` exact."""
+    d_logits = d_logits.astype(jnp.float32)
+    scales = scaling.anchored_scales(abs(d_logits).max(1), at_labels.astype(jnp.float32))
+    rows = Rows((d_logits / scales[:, None]).astype(E5M2), scales)
+    return _times_matrix(rows, table), _over_tokens(rows, Rows.of(x))
+
+
+def obstacle(target: Target, *matrices: ShapedArray) -> str | None:
+    """Why the kernels cannot take `matrices`."""
+    if not target.is_hopper:
+        return f"it needs Hopper, and this GPU is {target}"
+    if any(x.dtype.itemsize != 2 for x in matrices):
+        return "it rounds only 16-bit matrices to fp8"
+    if any(x.shape[-1] % WIDTH_MULTIPLE or not x.size for x in matrices):
+        return f"in fp8 it takes widths that are multiples of {WIDTH_MULTIPLE}"
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Fp8Matmul(RowOp):
+    """`x[..., d] @ w[d, outputs]`, in `dtype`. Each device scales its own shards."""
+
+    name = "fp8 matmul"
+    own_backward = True
+
+    dtype: jnp.dtype
+
+    def plain(self, x: jax.Array, w: jax.Array) -> Arrays:
+        return (product(as_matrix(x), w).astype(self.dtype).reshape(*x.shape[:-1], w.shape[1]),)
+
+    def obstacle(self, target: Target, x: ShapedArray, w: ShapedArray, *_: ShapedArray) -> str | None:
+        return obstacle(target, x, w)
+
+    def kernel(self, x: jax.Array, w: jax.Array) -> Arrays:
+        y = kernels.weights(w).forwards(kernels.quantized(as_matrix(x)), self.dtype).stored("matmul")
+        return (y.reshape(*x.shape[:-1], w.shape[1]),)
+
+    def shared(self, count: int) -> Sequence[bool]:
+        return [i == 1 for i in range(count)]
+
+    def signature(self, x: ShapedArray, *_: ShapedArray) -> Signature:
+        tokens = range(x.ndim - 1)
+        return Signature([(*tokens, "d"), ("d", "outputs")], [(*tokens, "outputs")])
+
+    def backward(
+        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[jax.Array | None]:
+        gradients = iter(
+            apply(_Gradients(self.dtype, tuple(wanted)), *args, cotangents[0].astype(args[0].dtype))
+        )
+        return [next(gradients) if w else None for w in wanted]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gradients(Fp8Matmul):
+    """From `x`, `w` and the cotangent, the gradients that are `wanted`."""
+
+    name = "fp8 matmul backward"
+    own_backward = False
+
+    wanted: tuple[bool, ...]
+
+    def _by(self, gradients: Callable[..., Arrays], x: jax.Array, w: jax.Array, dy: jax.Array) -> Arrays:
+        dx, dw = gradients(as_matrix(x), w, as_matrix(dy))
+        return tuple(
+            itertools.compress((dx.reshape(x.shape).astype(x.dtype), dw.astype(w.dtype)), self.wanted)
+        )
+
+    def plain(self, *args: jax.Array) -> Arrays:
+        return self._by(lambda x, w, dy: (product(dy, w.T), weight_gradient(x, dy)), *args)
+
+    def kernel(self, *args: jax.Array) -> Arrays:
+        return self._by(kernels.gradients, *args)
+
+    def signature(self, x: ShapedArray, *_: ShapedArray) -> Signature:
+        inputs, outputs = super().signature(x)
+        return Signature([*inputs, *outputs], [*itertools.compress(inputs, self.wanted)])
+
+    backward = RowOp.backward
+
+    def fold(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+        """As more tokens, the slices would have their weight gradients summed together."""
+        return None if self.wanted[1] else super().fold(apply, args, mapped)
+
+
+def check_plain(**matrices: Any) -> None:
+    for name, w in matrices.items():
+        if not isinstance(w, jax.Array) or not jnp.issubdtype(w.dtype, jnp.floating):
+            got = w.dtype if isinstance(w, jax.Array) else type(w).__name__
+            raise TypeError(f"With fp8=True, {name} must be an array of floats; got {got}. Pass fp8=False.")
+
+
+def project(x: jax.Array, w: Any, bias: jax.Array | None = None, norm: Any = None) -> jax.Array:
+    """`x @ w + bias`; with a `norm`'s weight and `eps`, of `rms_norm(x)`, rounded as the kernels do."""
+    check_plain(x=x, w=w)
+    dtype = jnp.result_type(x, w)
+    if norm is None:
+        (y,) = apply(Fp8Matmul(dtype), x.astype(dtype), w.astype(dtype))
+    else:
+        (weight, eps), square = norm, jnp.square(x.astype(wide(dtype))).mean(-1, keepdims=True)
+        (y,) = apply(Fp8Matmul(wide(dtype)), x.astype(dtype), fold(w.astype(dtype), weight))
+        y = (y * lax.rsqrt(square + eps)).astype(dtype)
+    return y if bias is None else (y + lax.broadcast_to_rank(bias, y.ndim)).astype(dtype)
