@@ -116,9 +116,12 @@ class FusedHead(Head):
     def _picked(self, x: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The labels' logits, and which labels are in the table."""
         held = (labels >= 0) & (labels < self.vocab)
+        return jnp.where(held, self._logits_at(x, labels), 0), held
+
+    def _logits_at(self, x: jax.Array, labels: jax.Array) -> jax.Array:
         rows = jnp.take(self.table, labels, axis=int(self.transposed), mode="clip")
         rows = (rows.T if self.transposed else rows)[:, : self.d]
-        return jnp.where(held, (x.astype(jnp.float32) * rows.astype(jnp.float32)).sum(1), 0), held
+        return (x.astype(jnp.float32) * rows.astype(jnp.float32)).sum(1)
 
     def scores(self, x: jax.Array, labels: jax.Array) -> Scores:
         kernel, (picked, _) = self._powers(x, labels), self._picked(x, labels)
@@ -129,7 +132,7 @@ class FusedHead(Head):
 
     def start(self, chunks: int) -> RunningTotal | jax.Array:
         """A lone chunk's product is the whole gradient, and takes this array's place."""
-        return RunningTotal.empty(self.table.shape) if chunks > 1 else self.table
+        return RunningTotal.empty(*self.table.shape, products=chunks) if chunks > 1 else self.table
 
     def gradients(
         self, x: jax.Array, labels: jax.Array, slopes: Slopes, total: Any, *, wants_x: bool, odds: Any
@@ -148,7 +151,12 @@ class FusedHead(Head):
         assert tiles.powers is not None
         places = tiles.powers.at[0, jnp.arange(len(x)), labels]
         powers = places.set(entries, mode="drop", wrap_negative_indices=False, unique_indices=True)
+        return scores, *self._pulled(powers, factors, x, total, wants_x=wants_x, entries=entries, sums=sums)
 
+    def _pulled(
+        self, powers: jax.Array, factors: jax.Array, x: jax.Array, total: Any, *, wants_x: bool, **known: Any
+    ) -> tuple[jax.Array | None, Any]:
+        """`dx` and the next `total`, from the logits' gradient, whose `entries` and `sums` are `known`."""
         dx = None
         if wants_x:
             dx = dense.matmul(Operand(powers, True), Operand(self.table[None], self.transposed), jnp.float32)
@@ -156,8 +164,8 @@ class FusedHead(Head):
         if total is not None:
             scaled = _aligned((x.astype(jnp.float32) * factors[:, None]).astype(jnp.bfloat16))
             total = _plus(total, *(powers[0], scaled)[:: -1 if self.transposed else 1])
-        return scores, dx, total
+        return dx, total
 
     def finish(self, total: RunningTotal | jax.Array) -> jax.Array:
-        whole = total.rounded[0] if isinstance(total, RunningTotal) else total
+        whole = total.result if isinstance(total, RunningTotal) else total
         return whole[:, : self.vocab if self.transposed else self.d]

@@ -18,11 +18,10 @@ from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels import target
 from pallas_kernels.blocks import Ref, inline
-from pallas_kernels.gemm import planning, tensor_core
+from pallas_kernels.gemm import planning
 from pallas_kernels.gemm.epilogue import Store, store_panel, vector, whole_tiles
 from pallas_kernels.gemm.fused_epilogue import SIDE, by_row
-from pallas_kernels.gemm.loaders import TmaLoader
-from pallas_kernels.gemm.mainloop import Epilogue, MainLoop
+from pallas_kernels.gemm.mainloop import Epilogue
 from pallas_kernels.gemm.schedule import Bands, Work
 from pallas_kernels.gemm.tiling import Problem, Tiling
 from pallas_kernels.layers.product import Product
@@ -103,21 +102,20 @@ class _Exponentiate(Epilogue):
         logits = self._masked(acc, labels, work)
         peaks = jnp.maximum(logits.max(1), LEAST)
         powers = jnp.exp(logits - by_row(peaks if shifts is None else shifts, logits))
-        statistics = powers.sum(1), peaks
-        if shifts is None:
-            return [(None, statistics)]
-        panels = (powers[:, i : i + SIDE].astype(jnp.bfloat16) for i in range(0, self.tiling.n, SIDE))
-        return [(panel, () if i else statistics) for i, panel in enumerate(panels)]
+        starts = () if shifts is None else range(0, self.tiling.n, SIDE)
+        # A panel's fence waits for every load and store in flight: first those of `begin`, and last these.
+        return [None, *(powers[:, i : i + SIDE].astype(jnp.bfloat16) for i in starts), (powers.sum(1), peaks)]
 
     def store(
         self, gmem: Any, out_gmem: None, smem: Ref, work: Work, member: jax.Array, i: int, piece: Any
     ) -> None:
-        (panel, statistics), block, tiles_gmem = piece, self._block(work, member), gmem[2]
-        for ref, values in zip(tiles_gmem, statistics, strict=False):
-            ref[work.n, pl.ds(block * SIDE, SIDE)] = values
-        if panel is not None:
-            at = block, work.n * (self.tiling.n // SIDE) + i
-            store_panel(tiles_gmem.powers, smem.at[member], work.batch, at, i, panel)
+        block, tiles_gmem = self._block(work, member), gmem[2]
+        if isinstance(piece, tuple):
+            for ref, values in zip(tiles_gmem[:2], piece, strict=True):
+                ref[work.n, pl.ds(block * SIDE, SIDE)] = values
+        elif piece is not None:
+            at = block, work.n * (self.tiling.n // SIDE) + i - 1
+            store_panel(tiles_gmem.powers, smem.at[member], work.batch, at, i - 1, piece)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +136,7 @@ class Powers:
 
     @property
     def _tiling(self) -> Tiling:
-        return planning.choose(self.product.problem, planning.Costs(piece=SIDE))
+        return self.product.plan(planning.Costs(piece=SIDE))
 
     def blank(self, *, with_powers: bool) -> Tiles:
         t, problem = self._tiling, self.product.problem
@@ -152,18 +150,5 @@ class Powers:
         t, refs = self._tiling, jax.tree.map(jax.new_ref, tiles)
         epilogue = _Exponentiate(t, self.vocab, (*jax.tree.map(whole_tiles, (self.labels, shifts)), refs))
         schedule = _AllOrNone(self.product.problem, t, jnp.int32(needed)[None])  # pyright: ignore[reportArgumentType]
-        self._run("loss_sums" if shifts is None else "loss_powers", t, epilogue, schedule)
+        self.product.run("loss_sums" if shifts is None else "loss_powers", t, epilogue, schedule)
         return jax.tree.map(jax.freeze, refs)
-
-    def _run(self, name: str, t: Tiling, epilogue: Epilogue, schedule: Bands, loop: Any = MainLoop) -> None:
-        """`Product.run`, on a schedule."""
-        p = self.product
-        a = TmaLoader("m", True, p.a.dtype, 1, [p.a[None]])
-        b = TmaLoader("n", p.transposed[1], p.b.dtype, 1, [p.b[None]])
-
-        def multiply(acc: jax.Array, stages: Any, member: jax.Array) -> jax.Array:
-            return tensor_core.multiply(
-                acc, (a.tile(stages[0], 0, member, t.consumers), b.tile(stages[1], 0))
-            )
-
-        loop(name, p.problem, t, [a, b], multiply, epilogue, schedule=schedule, approx_math=True).run()

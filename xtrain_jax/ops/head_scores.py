@@ -10,33 +10,23 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.hijax import ShapedArray
 
 from pallas_kernels.fp8.head import Fp8Head
-from pallas_kernels.loss import head as fused
-from pallas_kernels.loss.head import Head, Slopes
+from pallas_kernels.leaves import wide
+from pallas_kernels.loss.head import FusedHead, Head, Slopes
 from pallas_kernels.target import Target
 from xtrain_jax.ops import fp8
-from xtrain_jax.ops import precision as precisions
+from xtrain_jax.ops.head_logits import Fp8LogitsHead, LogitsHead, Options
 from xtrain_jax.ops.matmul import Matmul
 from xtrain_jax.ops.op import Apply, Arrays, Op, Signature
 from xtrain_jax.ops.rowwise import as_matrix
-
-
-class Options(NamedTuple):
-    transposed: bool  # whether the table is [d, vocab]
-    chunk_tokens: int | None
-    precision: precisions.Precision
-    fp8: bool = False
-
-    def table_axes[T](self, vocab: T, d: T) -> tuple[T, T]:
-        """The two in the table's order. Given the table's own two, it gives them as `(vocab, d)`."""
-        return (d, vocab) if self.transposed else (vocab, d)
 
 
 def token_losses(odds: jax.Array, picked: jax.Array, z_loss: float) -> jax.Array:
@@ -44,97 +34,9 @@ def token_losses(odds: jax.Array, picked: jax.Array, z_loss: float) -> jax.Array
     return losses + z_loss * jnp.square(picked + losses) if z_loss else losses
 
 
-def _wide(*arrays: Any) -> jnp.dtype:
-    return functools.reduce(jnp.promote_types, (x.dtype for x in arrays), jnp.dtype("float32"))
-
-
 def _saved(gradient: jax.Array, like: jax.Array) -> jax.Array:
     """A gradient may yet be multiplied by a loss scale, before which float16 would flush it to zero."""
     return gradient.astype(jnp.float32 if like.dtype == jnp.float16 else like.dtype)
-
-
-def _without_label(logits: jax.Array, label: jax.Array) -> Arrays:
-    """One token's logits with the label's masked, and that logit. Indexing makes no pass over the others."""
-    picked = logits.at[label].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    logits, picked = lax.optimization_barrier((logits, picked))  # Once read, they can change in place.
-    return logits.at[label].set(jnp.finfo(logits.dtype).min, mode="drop", wrap_negative_indices=False), picked
-
-
-@dataclasses.dataclass(frozen=True)
-class _Logits(Head):
-    """A head of any dtype: a chunk's logits are written out, and plain JAX works between the products."""
-
-    table: jax.Array
-    options: Options
-    multiply: Callable[..., Arrays]  # `Matmul.plain` or `Matmul.kernel`
-
-    def chunk_tokens(self, tokens: int) -> int:
-        """Enough to repay the pass over the table's gradient that each chunk makes."""
-        vocab, d = self.options.table_axes(*self.table.shape)
-        return max(min(2 * d, 2048), 256, 2**20 // vocab)
-
-    def _product(self, a: jax.Array, b: jax.Array, transposed: tuple[bool, bool]) -> jax.Array:
-        return self.multiply(Matmul(transposed, self.options.precision, _wide(a, b)), a, b)[0]
-
-    def _logits(self, x: jax.Array) -> jax.Array:
-        return self._product(x, self.table, (False, not self.options.transposed))
-
-    def _spread(self, x: jax.Array, labels: jax.Array) -> tuple[Arrays, Callable[..., jax.Array]]:
-        """The scores, and a function from their cotangents to that of the logits."""
-        logits = self._logits(x)
-        others, picked = jax.vmap(_without_label)(logits, labels)
-        peak = lax.stop_gradient(others).max(1)
-        powers = jnp.exp(others - peak[:, None])
-        total = powers.sum(1)
-
-        def pull(d_odds: jax.Array, d_picked: jax.Array) -> jax.Array:
-            is_label = lax.broadcasted_iota(labels.dtype, logits.shape, 1) == labels[:, None]
-            return jnp.where(is_label, (d_picked - d_odds)[:, None], powers * (d_odds / total)[:, None])
-
-        return (jnp.log(total) + (peak - picked), picked), pull
-
-    def scores(self, x: jax.Array, labels: jax.Array) -> Arrays:
-        return self._spread(x, labels)[0]
-
-    def start(self, chunks: int) -> jax.Array:
-        return jnp.zeros_like(self.table, _wide(self.table))
-
-    def gradients(
-        self, x: jax.Array, labels: jax.Array, slopes: Slopes, total: Any, *, wants_x: bool, odds: Any
-    ) -> tuple[Arrays, jax.Array | None, Any]:
-        scores, pull = self._spread(x, labels)
-        d_scores, dtype, lift = slopes(*scores), jnp.promote_types(x.dtype, self.table.dtype), 1
-        if dtype == jnp.float16:  # whose narrow range is centred on the chunk's largest slope
-            lift = 2**14 / lax.stop_gradient(jnp.nanmax(abs(jnp.stack(d_scores)), initial=1e-30))
-        d_logits = pull(*(slope * lift for slope in d_scores)).astype(dtype)
-        dx = self._product(d_logits, self.table, (False, self.options.transposed)) / lift if wants_x else None
-        if total is not None:
-            part = self._product(*self.options.table_axes(d_logits, x), (True, False))
-            total += (part / lift).astype(total.dtype)
-        return scores, dx, total
-
-    def finish(self, total: jax.Array) -> jax.Array:
-        return total
-
-
-class _Fp8Logits(_Logits):
-    """The plain-JAX form of `Fp8Head`."""
-
-    def _logits(self, x: jax.Array) -> jax.Array:
-        return fp8.product(x, self.table if self.options.transposed else self.table.T).astype(
-            _wide(x, self.table)
-        )
-
-    def gradients(
-        self, x: jax.Array, labels: jax.Array, slopes: Slopes, total: Any, *, wants_x: bool, odds: Any
-    ) -> tuple[Arrays, jax.Array | None, Any]:
-        (scores, pull), turn = (
-            self._spread(x, labels),
-            jnp.transpose if self.options.transposed else jnp.asarray,
-        )
-        d_odds, d_picked = slopes(*scores)
-        dx, part = fp8.head_gradients(pull(d_odds, d_picked), d_picked - d_odds, x, turn(self.table))
-        return scores, dx if wants_x else None, None if total is None else total + turn(part)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,15 +49,17 @@ class _Chunked(Op):
     def _run(self, head: Head, scan: Callable[..., Any], *args: jax.Array) -> Arrays:
         """The outputs. `scan(step, carry)` is `lax.scan` over chunks of all the arguments but the table."""
 
-    def _count(self, head: Head, x: jax.Array) -> int:
+    def _chunks(self, head: Head, x: jax.Array) -> tuple[int, int]:
+        """How many there are, and the tokens in each. XLA would copy the logits of a ragged number."""
         tokens = math.prod(x.shape[:-1])
-        return max(-(-tokens // (self.options.chunk_tokens or head.chunk_tokens(tokens))), 1)
+        most = self.options.chunk_tokens or pl.cdiv(head.chunk_tokens(tokens), 16) * 16
+        count = max(pl.cdiv(tokens, most), 1)
+        return count, tokens if count == 1 else min(pl.cdiv(tokens, 16 * count) * 16, most)
 
     def _in_chunks(self, head: Head, wrap: Callable[..., Any], *args: jax.Array) -> Arrays:
-        x, table, *per_token = args
+        x, _, *per_token = args
         lead, tokens = x.shape[:-1], math.prod(x.shape[:-1])
-        count = self._count(head, x)
-        rows = -(-tokens // count)
+        count, rows = self._chunks(head, x)
 
         # Chunks interleave, so that on a mesh with Auto axes each device has its share of every one.
         def cut(y: jax.Array) -> jax.Array:
@@ -174,19 +78,20 @@ class _Chunked(Op):
 
     def plain(self, x: jax.Array, table: jax.Array, *per_token: jax.Array) -> Arrays:
         recomputed = functools.partial(jax.checkpoint, prevent_cse=False)  # for second derivatives
-        head = (_Fp8Logits if self.options.fp8 else _Logits)(table, self.options, Matmul.plain)
+        head = (Fp8LogitsHead if self.options.fp8 else LogitsHead)(table, self.options, Matmul.plain)
         return self._in_chunks(head, recomputed, x, table, *per_token)
 
     def kernel(self, x: jax.Array, table: jax.Array, *per_token: jax.Array) -> Arrays:
         if x.dtype == table.dtype == jnp.bfloat16 and x.size:
-            head = (Fp8Head if self.options.fp8 else fused.FusedHead).of(table, self.options.transposed)
+            head = (Fp8Head if self.options.fp8 else FusedHead).of(table, self.options.transposed)
         else:
-            head = _Logits(table, self.options, Matmul.kernel)
+            head = LogitsHead(table, self.options, Matmul.kernel)
         return self._in_chunks(head, lambda step: step, x, table, *per_token)
 
     def _logits_op(self, x: ShapedArray, table: ShapedArray) -> tuple[Matmul, ShapedArray]:
         rows = ShapedArray((math.prod(x.shape[:-1]), x.shape[-1]), x.dtype)
-        return Matmul((False, not self.options.transposed), self.options.precision, _wide(x, table)), rows
+        transposed = False, not self.options.transposed
+        return Matmul(transposed, self.options.precision, wide(x.dtype, table.dtype)), rows
 
     def obstacle(self, target: Target, x: ShapedArray, table: ShapedArray, *_: ShapedArray) -> str | None:
         if self.options.fp8:
@@ -250,7 +155,7 @@ class Scores(_Chunked):
 
 @dataclasses.dataclass(frozen=True)
 class Total(_Chunked):
-    """`Σ weights · token_losses` over one device's tokens, whose axes stay. The weights are a fourth argument.
+    """`Σ weights · token_losses` over one device's tokens, whose axes stay. `weights` is argument four.
 
     Its cotangent is a single number. So under differentiation the forward pass makes the gradients from each
     chunk's logits while it has them, for three products in all, and the backward pass only scales them.
@@ -308,7 +213,9 @@ class _Gradients(_Chunked):
         empty = args[0].ravel()[:0]
         if not any(self.wanted):
             return *_scores(head, scan), empty, empty
-        total, (scores, dx) = scan(step, head.start(self._count(head, args[0])) if self.wanted[1] else None)
+        total, (scores, dx) = scan(
+            step, head.start(self._chunks(head, args[0])[0]) if self.wanted[1] else None
+        )
         d_table = empty if total is None else _saved(head.finish(total), args[1])
         return *scores, empty if dx is None else dx, d_table
 

@@ -9,7 +9,8 @@ from jax import lax
 from jaxtyping import Array, Float, Integer
 
 from xtrain_jax.ops import precision as precisions
-from xtrain_jax.ops.head_scores import Options, Scores, Total, token_losses
+from xtrain_jax.ops.head_logits import Options
+from xtrain_jax.ops.head_scores import Scores, Total, token_losses
 from xtrain_jax.ops.op import Arrays, Signature
 from xtrain_jax.ops.quantize import QuantizedArray
 from xtrain_jax.ops.rowwise import FLOATS, as_floats
@@ -75,7 +76,7 @@ def _check(options: Options, x: jax.Array, table: jax.Array | QuantizedArray, re
 
 def _as_floats(x: jax.Array, table: jax.Array | QuantizedArray) -> Arrays:
     if isinstance(table, QuantizedArray):  # once, for every chunk and both products
-        table = table.dequantize(x.dtype if x.dtype in FLOATS else jnp.float32)
+        return _as_floats(x, table.dequantize(x.dtype if x.dtype in FLOATS else jnp.float32))
     if jnp.result_type(x, table) not in FLOATS:
         return x.astype(jnp.float32), table.astype(jnp.float32)
     return as_floats(x, table)
