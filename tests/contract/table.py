@@ -174,6 +174,7 @@ OPS = [
             Arg("weights", "...", domain=positive),
         ),
         kernels="forward",
+        sixteen_bits={"v": 11},
         tensor_cores=True,
         rowwise=False,
         split="v",
