@@ -6,6 +6,7 @@ copied into that order: the products gather them as they load, and the padding c
 Only the gate and the value that it gates are kept for the backward pass.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -68,8 +69,7 @@ class _Order:
             jnp.full(count, place.size, jnp.int32).at[self.slots].set(place.ravel(), unique_indices=True)
         )
         self.tiles = tiles._replace(row=row, end=row + height)
-        starts = groups.tiles_before(edges, height)[:-1] * height
-        self.spans = starts, starts + jnp.diff(edges)
+        self.spans = groups.tiles_before(edges, height) * height, jnp.diff(edges)
 
     def over_rows(self, depth: int, width: int, costs: Costs, *, gathers: bool = False) -> OverRows:
         problem = Problem(1, len(self.slots), width, pl.cdiv(depth, SIDE))
@@ -166,7 +166,9 @@ def backward(
     x, dy = (grouped.aligned(rows, ALIGNED) for rows in (x, dy))
     (_, d, f), order, rows = w.gate.shape, _Order(ids, len(w.gate)), len(gate_up)
 
-    schedule = order.over_rows(d, f, Costs(piece=SIDE, slots=2, spare=40), gathers=True)
+    schedule = order.over_rows(d, f, Costs(piece=SIDE, slots=2), gathers=True)
+    # Beside the next tile's sums this epilogue would spill, and a narrower tile costs more than the wait.
+    schedule = dataclasses.replace(schedule, tiling=dataclasses.replace(schedule.tiling, deferred=False))
     inputs = {"gate_up": gate_up, "weights": weights.ravel().at[order.slots].get(mode="fill", fill_value=0)}
     outputs = {
         "hidden": jax.ShapeDtypeStruct((rows, f), dtype),

@@ -28,7 +28,8 @@ def over_rows(problem: Problem, groups: int, costs: Costs, rows: int, *, gathers
     m = height(rows, groups)
     likely = problem._replace(m=m * max(pl.cdiv(rows + min(rows, groups) * m // 2, m), min(rows, groups)))
     consumers, warps = m // OUT_ROWS, gather.WARPS if gathers else 1
-    widths = (n for n in (64, 128, 192, 256) if n % (costs.piece or n) == 0)
+    # The number of tiles is a guess, so the model cannot be trusted to fill its last wave with narrower ones.
+    widths = (n for n in (64, 128, 256, *[192] * (problem.n % 256 > 0)) if n % (costs.piece or n) == 0)
     return _cheapest(likely, costs, (Tiling(m, n, consumers=consumers, producer_warps=warps) for n in widths))
 
 
@@ -38,6 +39,6 @@ def over_sums(problem: Problem, costs: Costs, cluster: tuple[int, int] = (2, 1))
         Tiling(64, 64, consumers=1),
         Tiling(128, 128),
         Tiling(128, 256),
-        Tiling(128, 256, cluster=cluster),
+        Tiling(128 * cluster[1], 128 * cluster[0], cluster=cluster),  # The pair shares the longer side.
     ]
     return _cheapest(problem, costs, (dataclasses.replace(t, producer_warps=gather.WARPS) for t in shapes))

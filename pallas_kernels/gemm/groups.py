@@ -111,7 +111,7 @@ class OverRows:
 
 @dataclasses.dataclass(frozen=True)
 class OverSums:
-    """A whole product for each group, summed over its rows. `arrays` are the groups' starts and ends.
+    """A whole product for each group, summed over its rows. `arrays` are the groups' starts and sizes.
 
     An empty group takes one step past the last of all the `rows`, where there are only zeros.
     """
@@ -130,8 +130,8 @@ class OverSums:
 
     def work(self, gmem: Any, job: jax.Array) -> Job:
         work = Bands(self.problem, self.tiling).work(None, job)
-        start, end = (ref[work.batch] for ref in gmem)
-        steps = jnp.maximum(divide(end - start + (STEP - 1), STEP)[0], 1)
+        start, size = (ref[work.batch] for ref in gmem)
+        steps, end = jnp.maximum(divide(size + (STEP - 1), STEP)[0], 1), start + size
         return Job(
             *work._replace(steps=steps), row=jnp.where(start < end, start, jnp.int32(self.rows)), end=end
         )
