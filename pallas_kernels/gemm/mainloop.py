@@ -58,6 +58,7 @@ class Epilogue(abc.ABC):
 
     arrays: Any
     fetches: ClassVar[bool] = False  # whether a piece waits for loads, and so is best stored late
+    finishers: ClassVar[int] = 0  # 1 for a warpgroup that runs `finish_tiles`
 
     @abc.abstractmethod
     def out_type(self, problem: Problem) -> Any: ...
@@ -87,6 +88,10 @@ class Epilogue(abc.ABC):
         self, gmem: Any, out_gmem: Any, smem: Any, work: Work, member: jax.Array, i: int, piece: Any
     ) -> None:
         """Stores piece number `i`. The pieces of a tile come in order."""
+
+    def finish_tiles(self, gmem: Any, out_gmem: Any, smem: Any, each_work: Callable[..., Any]) -> None:
+        """All that the finisher does. `each_work(visit, carry)` folds over this block's tiles."""
+        raise NotImplementedError
 
 
 class Multiply(Protocol):
@@ -154,7 +159,7 @@ class MainLoop:
             grid_names=("cluster",),
             cluster=(t.cluster_size,),
             cluster_names=(CLUSTER_AXIS,),
-            num_threads=t.consumers + t.producers,
+            num_threads=t.consumers + t.producers + self.epilogue.finishers,
             thread_name="warpgroup",
         )
         operands = [loader.arrays for loader in self.loaders]
@@ -180,8 +185,13 @@ class MainLoop:
         t, warpgroup = self.tiling, lax.axis_index("warpgroup")
         stages_smem, out_smem, *barriers = scratch
         ring = _Ring(stages_smem, *barriers)
-        # A lone producer only issues copies, and can give its registers to the accumulators.
-        rebalance = t.producers == 1 and t.consumers > 1
+        # A lone producer only issues copies, and gives its registers to the finisher or else the consumers.
+        rebalance, finishers = t.producers == 1 and t.consumers > 1, self.epilogue.finishers
+
+        def take_registers(takers: int) -> None:
+            at_launch = REGISTERS // THREADS // (t.consumers + 1 + finishers) // 8 * 8
+            gained = (at_launch - t.producer_registers) // takers // 8 * 8
+            plgpu.set_max_registers(at_launch + gained, action="increase")
 
         def producer() -> None:
             if rebalance:
@@ -193,19 +203,22 @@ class MainLoop:
                 produce(warpgroup - t.consumers)
 
         def consumer() -> None:
-            if rebalance:
-                at_launch = REGISTERS // THREADS // (t.consumers + 1) // 8 * 8
-                gained = (at_launch - t.producer_registers) // t.consumers // 8 * 8
-                plgpu.set_max_registers(at_launch + gained, action="increase")
+            if rebalance and not finishers:
+                take_registers(t.consumers)
             self._consume(ring, jobs_gmem, extras_gmem, out_gmem, out_smem, warpgroup)
 
-        lax.cond(warpgroup >= t.consumers, producer, consumer)
+        def finisher() -> None:
+            take_registers(1)
+            self.epilogue.finish_tiles(extras_gmem, out_gmem, out_smem, partial(self._each_work, jobs_gmem))
+
+        others = partial(lax.cond, warpgroup > t.consumers, finisher, producer) if finishers else producer
+        lax.cond(warpgroup >= t.consumers, others, consumer)
 
     def _produce(self, ring: _Ring, jobs_gmem: Any, operands_gmem: Any, producer: jax.Array | int) -> None:
         """Fills the stages in order. Several producers share them out, each keeping to its own."""
         t, producers = self.tiling, self.tiling.producers * self.tiling.producer_warps
 
-        def fill_stage(work: Work, step: jax.Array, slot: jax.Array) -> jax.Array:
+        def fill_stage(work: Work, following: Any, step: jax.Array, slot: jax.Array) -> jax.Array:
             @pl.when(producers == 1 or divide(slot, producers)[1] == producer)
             def _() -> None:
                 pairs = zip(self.loaders, operands_gmem, strict=True)
@@ -214,12 +227,19 @@ class MainLoop:
                 plgpu.barrier_wait(ring.drained.at[slot])
                 for fill, smem in zip(fills, ring.smem, strict=True):
                     fill(_at(smem, slot), ring.filled.at[slot])
+                if following and (shared := divide(step + following.n, t.prefetch)[1] == 0) is not None:
+                    pl.when(shared)(lambda: self.loaders[0].prefetch(operands_gmem[0], t, following, step))
 
             return ring.after(slot)
 
-        self._each_work(
-            jobs_gmem, lambda work, slot: _repeat(work.steps, partial(fill_stage, work), slot), jnp.int32(0)
-        )
+        def fill_tile(work: Work, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            slot, job = carry[0], carry[1] + self._clusters
+            following = t.prefetch and self._schedule.work(
+                jobs_gmem, jnp.minimum(job, self._schedule.most - 1)
+            )
+            return _repeat(work.steps, partial(fill_stage, work, following), slot), job
+
+        self._each_work(jobs_gmem, fill_tile, (jnp.int32(0), lax.axis_index("cluster")))
         # The block may not exit while its neighbour has yet to arrive on these barriers.
         for slot in range(0, t.stages, producers):
             plgpu.barrier_wait(ring.drained.at[slot + producer])

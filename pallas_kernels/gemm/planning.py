@@ -44,6 +44,7 @@ class Costs(NamedTuple):
     piece: int = 0  # the columns that a fused epilogue finishes at once, or 0 for a plain store
     slots: int = 1  # the panels of shared memory that such a piece needs
     spare: int = 0  # the registers that it needs, beyond a plain store's
+    handover: bool = False  # whether a warpgroup of its own finishes the tiles
 
     def written_bytes(self, tiling: Tiling) -> int:
         return 4 if tiling.splits > 1 else self.out_bytes
@@ -75,6 +76,8 @@ def _shapes(problem: Problem, costs: Costs) -> Iterator[Tiling]:
         yield from (lone(m, n, producers=2 if sum(costs.parts) > 2 else 3) for m, n in ((64, 128), (128, 64)))
     elif costs.promote:  # The total and the step's sum each take a tile of registers.
         yield from (lone(64, 64), lone(64, 128), Tiling(128, 64), Tiling(128, 128))
+    elif costs.handover:  # With four warpgroups, no instruction may take more than 128 registers.
+        yield from (Tiling(128, 128), Tiling(128, 192))
     elif costs.piece:
         shapes = [
             *(lone(64, n) for n in (64, 128, 256)),

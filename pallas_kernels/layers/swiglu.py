@@ -7,7 +7,9 @@ kept: the backward pass has both at hand, and makes it again.
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.gemm.fused_epilogue import SIDE, Panel, Piece, in_strips, whole_panels
+from pallas_kernels.gemm.fused_epilogue import SIDE, Panel, Piece, whole_panels
+from pallas_kernels.gemm.handover import Handover, with_room
+from pallas_kernels.gemm.planning import Costs
 from pallas_kernels.layers.normed import Normed
 from pallas_kernels.layers.product import Product
 from pallas_kernels.silu_mul import gated, gated_gradients
@@ -30,18 +32,9 @@ def reads_backward(column: jax.Array) -> list[Panel]:
     return [Panel("gate_up", column, part) for part in range(2)]
 
 
-def finish_backward(piece: Piece) -> None:
-    """From the hidden values' gradient: "hidden" again, "dgate_up", and its row sums against "gate_up"."""
-
-    def gradients(dhidden: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
-        dgate, dup = gated_gradients(gate, up, dhidden)
-        return [dgate, dup, gated(gate, up), (dgate * gate + dup * up).sum(1)]
-
-    dgate, dup, hidden, stretch = in_strips(gradients, piece.sums, *piece.inputs)
-    piece.write(dgate, Panel("dgate_up", piece.column, 0))
-    piece.write(dup, Panel("dgate_up", piece.column, 1))
-    piece.write(hidden, Panel("hidden", piece.column))
-    piece.write_rows("stretch", stretch)
+def _gradients(dhidden: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
+    dgate, dup = gated_gradients(gate, up, dhidden)
+    return [dgate, dup, gated(gate, up), (dgate * gate + dup * up).sum(1)]
 
 
 def forward(norm: Normed, bias: jax.Array | None, *, keep: bool) -> list[jax.Array]:
@@ -69,18 +62,8 @@ def backward(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The hidden values; and what `Normed.gradients` takes, the gradient of `gate_up` and its row sums."""
     product, tokens, width = Product(dy, down, (False, True)), len(dy), len(down)
-    gate_up = gate_up.reshape(tokens, 2, width)
-    out = product.fused(
-        "swiglu_gradient",
-        finish_backward,
-        {"gate_up": gate_up, "scale": scale},
-        {
-            "hidden": jax.ShapeDtypeStruct((tokens, width), dy.dtype),
-            "dgate_up": jax.ShapeDtypeStruct(gate_up.shape, dy.dtype),
-            "stretch": product.row_sums_type(),
-        },
-        reads=reads_backward,
-        early_rows=["scale"],
-        spare=40,
-    )
-    return out["hidden"], out["dgate_up"].reshape(tokens, 2 * width), out["stretch"].sum(0)
+    outputs = [jax.ShapeDtypeStruct((tokens, parts, width), dy.dtype) for parts in (2, 1)]
+    tiling = with_room(product.plan(Costs(piece=SIDE, handover=True)))
+    epilogue = Handover(tiling, _gradients, (scale, [gate_up.reshape(tokens, 2, width)]), outputs)
+    (dgate_up, hidden), stretch = product.run("swiglu_gradient", tiling, epilogue)
+    return hidden.reshape(tokens, -1), dgate_up.reshape(tokens, -1), stretch.sum(0)
