@@ -271,3 +271,38 @@ def test_a_chunk_may_have_more_than_2_to_the_31_logits(kernel_route):
     )
     loss, dx, d_table, d_weights = ours(x, table, labels, weights, chunk_tokens=len(x))
     assert_as_exact_as_plain_jax([loss, dx[-16:], d_table, d_weights[-16:]], last)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "sizes", [(0, 8, 5), (4, 0, 5), (4, 1, 1), (3, 1, 257), (129, 257, 2), (1025, 31, 4099)]
+)
+def test_any_shape(kernel_route, sizes):
+    x, table, labels, weights = draw(max(sizes[0], 3), max(sizes[1], 1), sizes[2])
+    args = x[: sizes[0], : sizes[1]], table[:, : sizes[1]], labels[: sizes[0]], weights[: sizes[0]]
+    options = dict(reduction="sum", z_loss=0.01, chunk_tokens=sizes[0] // 3 + 1)
+    for got, want in zip(ours(*args, **options), exact(*args, **options), strict=True):
+        np.testing.assert_allclose(got, want, atol=2**-7 * np.abs(want).max(initial=0))
+
+
+@pytest.mark.gpu
+def test_the_fused_kernels_compose_with_scan_checkpoint_and_vmap(kernel_route):
+    def composed(function):
+        def loss(x, table, labels, *, weights, chunk_tokens):
+            def one(x, labels, weights):
+                return function(x, table, labels, weights=weights, chunk_tokens=chunk_tokens)
+
+            def step(total, part):
+                return total + jax.checkpoint(one)(*(y[0] for y in part)) * jax.vmap(one)(*part).prod(), None
+
+            parts = [y.reshape(2, 2, -1, *y.shape[1:]) for y in (x, labels, weights)]
+            return jax.lax.scan(step, 0.0, parts)[0]
+
+        return loss
+
+    args = draw(800, 64, 1000)
+    got = program(composed(xt.linear_cross_entropy), chunk_tokens=128)(*args, np.float32(1))
+    wide = (y.astype(np.float32) if y.dtype == BF16 else y for y in args)
+    with jax.default_matmul_precision("highest"):
+        want = program(composed(textbook), chunk_tokens=128)(*wide, np.float32(1))
+    assert all(error(*pair) < 2**-7 for pair in zip(got, want, strict=True))
