@@ -44,16 +44,46 @@ def test_decoding_with_the_cache_equals_the_full_pass(x64):
         np.testing.assert_allclose(got, textbook_logits(CONFIG, params, row)[start : start + 5], atol=1e-10)
 
 
+WIDE = xt.ModelConfig(vocab_size=300, width=320, layers=2, heads=6, kv_heads=2, head_dim=64, mlp_width=448)
+
+
 @pytest.mark.must
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("changes", "bits"),
+    [
+        ({"tied_head": False, "mlp_bias": True}, 16),
+        ({"qk_norm": True, "qkv_bias": True, "head_dim": 128}, 16),
+        ({"tied_head": False}, 4),
+    ],
+    ids=str,
+)
+def test_on_the_kernels_each_greedy_token_is_the_full_pass_s_best_but_for_rounding(
+    kernel_route, changes, bits
+):
+    config = dataclasses.replace(WIDE, **changes)
+    params = exact = jax.device_put(random_params(config, scale=0.06, dtype=jnp.bfloat16))
+    if bits < 16:
+        quantized = lambda w: xt.quantize(w, bits=bits, group_size=32) if w.ndim == 2 else w  # noqa: E731
+        params = dataclasses.replace(params, layers=jax.tree.map(quantized, params.layers))
+        exact = xt.dequantize_params(config, params)
+    prompts = [[7], np.random.default_rng(0).integers(300, size=140).tolist()]
+    rows = xt.generate(config, params, prompts, max_tokens=20, temperature=0)
+    assert len({token for row in rows for token in row}) > 4
+    for prompt, row in zip(prompts, rows, strict=True):
+        logits = textbook_logits(config, jax.tree.map(np.float64, exact), np.array(prompt + row[:-1]))[-20:]
+        # The best of 300 is three deviations above the mean, and bfloat16's error is a few hundredths of one.
+        assert np.all(logits.max(-1) - logits[np.arange(20), row] < 0.15 * logits.std(-1))
+
+
+@pytest.mark.gpu
 def test_in_bfloat16_on_the_kernels_decoding_follows_the_full_pass(kernel_route):
-    config = xt.ModelConfig(vocab_size=64, width=64, layers=1, heads=1, kv_heads=1, head_dim=64, mlp_width=64)
-    params, lengths = random_params(config, scale=0.1, dtype=jnp.bfloat16), np.array([1, 3])
-    tokens = np.random.default_rng(0).integers(64, size=(2, 4))
-    logits = jax.jit(lambda params: cached_logits(config, params, tokens, lengths, 1))(params)
-    for got, row, place in zip(np.asarray(logits), tokens, lengths, strict=True):
-        want = textbook_logits(config, jax.tree.map(np.float64, params), row)[place]
-        assert np.linalg.norm(got - want) < 3e-2 * np.linalg.norm(want)  # about 15 roundings to 8 bits
+    params, lengths = random_params(WIDE, scale=0.06, dtype=jnp.bfloat16), np.array([0, 150])
+    tokens = np.random.default_rng(0).integers(300, size=(2, 160))
+    logits = jax.jit(lambda params: cached_logits(WIDE, params, tokens, lengths, 3))(params)
+    for got, row, start in zip(np.asarray(logits), tokens, lengths, strict=True):
+        want = textbook_logits(WIDE, jax.tree.map(np.float64, params), row)[start : start + 3]
+        assert np.linalg.norm(got - want) < 3e-2 * np.linalg.norm(want)  # about 30 roundings to 8 bits
 
 
 def test_greedy_rows_follow_the_textbook_whatever_their_batch_mates():

@@ -124,6 +124,18 @@ def test_queries_and_keys_are_normed_and_turned(
         assert_close(got, want)
 
 
+@pytest.mark.must
+@pytest.mark.parametrize(("k", "n"), [(24, 20), gpu(1536, 576)])
+def test_a_queued_matrix_may_be_transposed_and_ignores_the_one_that_follows(kernel_route, k, n):
+    new = Inputs(16)
+    x, w = (
+        new.array("x", 1, k),
+        xt.Queued(new.matrix("w", k, n).T, jnp.full((n, 999), jnp.nan), transposed=True),
+    )
+    got, e = run(xt.linear, x, w, new.array("bias", n)), new.exact
+    assert_close(got, e["x"] @ e["w"] + e["bias"])
+
+
 def test_slices_of_a_map_are_more_tokens_and_gradients_come_from_the_single_ops(kernel_route):
     new = Inputs(16)
     x, w, bias = new.array("x", 3, 1, 16), new.matrix("w", 16, 8), new.array("bias", 8)

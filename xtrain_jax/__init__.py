@@ -30,6 +30,7 @@ from xtrain_jax.ops.norm import layer_norm as layer_norm
 from xtrain_jax.ops.norm import rms_norm as rms_norm
 from xtrain_jax.ops.quantize import QuantizedArray as QuantizedArray
 from xtrain_jax.ops.quantize import quantize as quantize
+from xtrain_jax.ops.queued import Queued as Queued
 from xtrain_jax.ops.rope import rope as rope
 from xtrain_jax.ops.rope import rope_qkv as rope_qkv
 from xtrain_jax.ops.routing import implementation as implementation

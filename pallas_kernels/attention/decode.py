@@ -30,7 +30,7 @@ from pallas_kernels.inbox import Inbox
 LARGEST_HEAD = 256
 _MERGED = blocks.row_layout(16, 2)  # of `[HEADS, dim]`
 _NOTHING = -1e30  # The peak of no scores. It is finite, so that differences of peaks are too.
-_LARGEST_CLUSTER = 8
+_CLUSTER_SIZES = (8, 4, 3, 2, 1)
 
 
 class Plan(NamedTuple):
@@ -79,31 +79,25 @@ class _Kernel:
     def _scan(self, q_gmem: Ref, keys_gmem: Ref, values_gmem: Ref, length: jax.Array) -> _Part:
         """Each warp's part, as `[ROWS, dim]` and `[ROWS]`."""
         plan, capacity, dim = self.plan, keys_gmem.shape[0], self.dim
-        shape, values_layout = (WARPS * plan.slots, dim), warps.values_layout(plan.slots)
+        shape = WARPS * plan.slots, dim
         member = self._split() * plan.warpgroups + lax.axis_index("warpgroup")
         first = 0 if self.window is None else jnp.maximum(length + 1 - self.window, 0)
         queries = blocks.load(q_gmem, (lax.axis_index("heads"), 0), (HEADS, dim), warps.QUERIES)
 
-        def seen(slot: jax.Array) -> jax.Array:
-            return slot < length if self.window is None else (slot < length) & (slot >= first)
-
         def attend(step: Any, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             block = step * plan.splits * plan.warpgroups + member
             keys = blocks.load(keys_gmem, (block, 0), shape, warps.keys_layout(plan.slots))
-            values = blocks.load(values_gmem, (block, 0), shape, values_layout)
+            values = blocks.load(values_gmem, (block, 0), shape, warps.values_layout(plan.slots))
             warp_core.hold_loads()
             row, column = (
                 plgpu.broadcasted_iota(jnp.int32, (ROWS, plan.slots), axis, layout=SCORES) for axis in (0, 1)
             )
             slot = block * shape[0] + (row >> 3) * plan.slots + column
-            scores = jnp.where(seen(slot), warps.scores(queries, keys) * self.scale, -jnp.inf)
-            # A weight of 0 would not hide a NaN.
-            slot = block * shape[0] + plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=values_layout)
-            values = jnp.where(seen(slot), values, 0)
-
+            seen = slot < length if self.window is None else (slot < length) & (slot >= first)
+            scores = jnp.where(seen, warps.scores(queries, keys) * self.scale, -jnp.inf)
             peak = jnp.maximum(scores.max(1), carry[0] if carry else _NOTHING)
             weights = jnp.exp2(scores - _spread(peak, plan.slots, SCORES))
-            total, output = weights.sum(1), warps.mix(weights.astype(values.dtype), values)
+            total, output = weights.sum(1), warps.mix(weights.astype(values.dtype), values, seen)
             if not carry:
                 return peak, total, output
             fade = jnp.exp2(carry[0] - peak)
@@ -146,7 +140,6 @@ class _Kernel:
         caches, shape = [cache.at[head] for cache in caches], (HEADS, self.dim)
         if inbox:
             inbox.open()
-        HOOK()
         length = jnp.clip(lengths_gmem[head[0]], 0, caches[0].shape[0] - 1)
         q = blocks.load(q_gmem.at[head], (heads, 0), shape, _MERGED)
         k, v = (blocks.load(ref.at[head], (0, 0), shape, _MERGED, broadcast=True) for ref in new)
@@ -185,16 +178,19 @@ class _Kernel:
         ]
 
 
-HOOK = lambda: None
-
-
 def choose(clusters: int, capacity: int, dim: int) -> Plan:
     """As many blocks as fill the card, with as few warps as cover the cache in one step."""
-    device, slots = target.current(), 32 if dim == 64 else 16
+    device = target.current()
+    # With 16 slots two blocks fit a multiprocessor, which matters only if there are so many.
+    slots = 32 if dim == 64 and clusters <= device.cores else 16
     wanted = pl.cdiv(capacity, WARPS * slots)
-    # The interpreter cannot write to another block's shared memory.
-    most = 1 if device.interpreted else min(max(device.cores // clusters, 1), _LARGEST_CLUSTER, wanted)
-    splits = 1 << most.bit_length() - 1
+
+    def fits(splits: int) -> bool:
+        """Clusters of more than two leave some multiprocessors out. The interpreter has none at all."""
+        room = device.cores if splits == 2 else device.cores * 3 // 4
+        return splits == 1 or (splits <= wanted and clusters * splits <= room and not device.interpreted)
+
+    splits = next(filter(fits, _CLUSTER_SIZES))
     return Plan(splits, min(pl.cdiv(wanted, splits), 2), slots)
 
 

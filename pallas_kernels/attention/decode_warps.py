@@ -6,16 +6,15 @@ its layout records. Scores and outputs have a row for each warp and head, `[4 ·
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels import blocks, target
 from pallas_kernels.blocks import Layout
@@ -26,25 +25,26 @@ HEADS = 8
 ROWS = WARPS * HEADS
 
 type Element = tuple[ir.Value, int]  # a register, and a place in its vector
+type Matrix = list[list[Element]]
 
 
 # Four lanes share a row of queries or keys. Every warp holds all the queries.
-QUERIES = warp_core.layout(((8, 32), (8,)), (plgpu.Replicated(WARPS),), (-3, -2))
+QUERIES = warp_core.layout(((8, 64), (16,)), (plgpu.Replicated(WARPS),), (-3, -2))
 SCORES = blocks.row_layout(4, 2)
 OUTPUTS = warp_core.layout(((ROWS, 64), (8, 64), (8, 16), (4,)), (-7,), (-3, -4))
 
 
 def keys_layout(slots: int) -> Layout:
     """For `[4 · slots, dim]`."""
-    return warp_core.layout(((WARPS * slots, 32), (slots, 32), (8, 32), (8,)), (-7,), (-3, -2))
+    return warp_core.layout(((WARPS * slots, 64), (slots, 64), (8, 64), (16,)), (-7,), (-3, -2))
 
 
 def values_layout(slots: int) -> Layout:
-    """For `[4 · slots, dim]`. Eight lanes share a row, and a lane has the slots whose scores it holds."""
-    return warp_core.layout(((WARPS * slots, 64), (slots, 64), (8, 64), (2, 8), (8,)), (-9,), (-4, -5))
+    """For `[4 · slots, dim]`. Eight adjacent lanes share a row, since only those can load it as one line."""
+    return warp_core.layout(((WARPS * slots, 64), (slots, 64), (8, 64), (2, 8), (8,)), (-9,), (-5, -4))
 
 
-def _own(array: mgpu.FragmentedArray) -> list[list[Element]]:
+def _own(array: mgpu.FragmentedArray) -> Matrix:
     """This thread's elements, as a matrix in the order of their places in `array`."""
     registers = warp_core.registers(array)
     return [
@@ -62,10 +62,17 @@ def _pairs(elements: Sequence[Element]) -> list[ir.Value]:
     return words
 
 
-def _dot(left: Sequence[ir.Value], right: Sequence[ir.Value], kind: str) -> list[ir.Value]:
+def _exchanged(word: ir.Value) -> ir.Value:
+    """Lane `4g + t` takes the word of lane `8t + g`, so that the summed axis runs over adjacent lanes."""
+    i32, thread = ir.IntegerType.get_signless(32), mgpu.utils.thread_idx()
+    t, g = arith.andi(thread, mgpu.c(3, i32)), arith.andi(arith.shrui(thread, mgpu.c(2, i32)), mgpu.c(7, i32))
+    return warp_core.shuffle(word, arith.addi(arith.muli(t, mgpu.c(8, i32)), g))
+
+
+def _dot(left: Sequence[ir.Value], right: Sequence[ir.Value], dtype: Any) -> list[ir.Value]:
     """The two sums that this thread gets of an 8×8 product. The instruction's other 8 rows are zeros."""
     f32, zero = ir.F32Type.get(), mgpu.c(0, ir.IntegerType.get_signless(32))
-    sums = [mgpu.c(0, f32)] * 4
+    sums, kind = [mgpu.c(0, f32)] * 4, "bf16" if dtype == jnp.bfloat16 else "f16"
     for (a0, a1), b in zip(itertools.batched(left, 2), itertools.batched(right, 2), strict=True):
         result = llvm.inline_asm(
             llvm.StructType.get_literal([f32] * 4),
@@ -79,26 +86,24 @@ def _dot(left: Sequence[ir.Value], right: Sequence[ir.Value], kind: str) -> list
     return sums[:2]
 
 
-def _product(left: jax.Array, right: jax.Array, layouts: Sequence[Layout], *, transposed: bool) -> jax.Array:
-    """Each warp's `left @ right`, or `left @ right.T`. `layouts` are those of the two and of the result."""
-    kind = "bf16" if left.dtype == jnp.bfloat16 else "f16"
-    shape, adjacent = ((ROWS, len(right) // WARPS), 1) if transposed else ((ROWS, right.shape[1]), 8)
+def _returning(width: int, layout: Layout, *arg_types: Layout) -> Any:
+    """Makes inline code of a function that gives this thread's float32 elements of `[ROWS, width]`."""
 
-    @blocks.inline(
-        arg_types=layouts[:2], return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), layouts[2])
-    )
-    def multiply(_: Any, left: mgpu.FragmentedArray, right: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        layout, words, rows = layouts[2].to_mgpu(), _pairs(*_own(left)), _own(right)
-        sums = [_dot(words, _pairs(line), kind) for line in (rows if transposed else zip(*rows, strict=True))]
-        # A thread's two sums are for the columns of neighbouring lanes, which each loaded `adjacent` of them.
-        ordered = (both[i] for run in itertools.batched(sums, adjacent) for i in range(2) for both in run)
-        register = ir.VectorType.get((layout.vector_length,), ir.F32Type.get())
-        registers = np.empty(layout.registers_shape(shape), object)
-        for i, values in enumerate(itertools.batched(ordered, layout.vector_length)):
-            registers.flat[i] = vector.from_elements(register, values)
-        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+    def decorate(function: Callable[..., Iterable[ir.Value]]) -> Any:
+        result = plgpu.ShapeDtypeStruct((ROWS, width), jnp.dtype("float32"), layout)
 
-    return multiply(left, right)
+        @blocks.inline(arg_types=arg_types, return_type=result)
+        def inline(_: Any, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+            length = layout.to_mgpu().vector_length
+            kind = ir.VectorType.get((length,), ir.F32Type.get())
+            vectors = itertools.batched(function(*map(_own, arrays)), length)
+            return warp_core.assemble(
+                result.shape, layout, lambda *_: vector.from_elements(kind, next(vectors))
+            )
+
+        return inline
+
+    return decorate
 
 
 def _by_warp(x: jax.Array) -> jax.Array:
@@ -111,12 +116,32 @@ def scores(queries: jax.Array, keys: jax.Array) -> jax.Array:
     if target.current().interpreted:
         products = jnp.einsum("hd,wsd->whs", queries.astype(jnp.float32), _by_warp(keys), precision="highest")
         return products.reshape(ROWS, slots)
-    return _product(queries, keys, (QUERIES, keys_layout(slots), SCORES), transposed=True)
+
+    @_returning(slots, SCORES, QUERIES, keys_layout(slots))
+    def multiply(own_queries: Matrix, own_keys: Matrix) -> Iterable[ir.Value]:
+        query = _pairs(*own_queries)
+        return (total for key in own_keys for total in _dot(query, _pairs(key), keys.dtype))
+
+    return multiply(queries, keys)
 
 
-def mix(weights: jax.Array, values: jax.Array) -> jax.Array:
-    """`[ROWS, dim]` in `OUTPUTS`, from `[ROWS, slots]` and each warp's `slots` of `values`."""
+def mix(weights: jax.Array, values: jax.Array, seen: jax.Array) -> jax.Array:
+    """`[ROWS, dim]` in `OUTPUTS`, from `[ROWS, slots]` and each warp's `slots` of `values`.
+
+    Values that are not `seen` are cleared, since a weight of 0 would not hide a NaN.
+    """
     slots, dim = weights.shape[1], values.shape[1]
     if target.current().interpreted:
-        return jnp.matmul(_by_warp(weights), _by_warp(values), precision="highest").reshape(ROWS, dim)
-    return _product(weights, values, (SCORES, values_layout(slots), OUTPUTS), transposed=False)
+        cleared = jnp.where(seen[::HEADS, :, None], _by_warp(values), 0)
+        return jnp.matmul(_by_warp(weights), cleared, precision="highest").reshape(ROWS, dim)
+
+    @_returning(dim, OUTPUTS, SCORES, values_layout(slots), SCORES)
+    def multiply(own_weights: Matrix, own_values: Matrix, own_masks: Matrix) -> Iterable[ir.Value]:
+        row, masks, sums = _pairs(*own_weights), _pairs(*own_masks), []
+        for column in zip(*own_values, strict=True):
+            words = map(arith.andi, map(_exchanged, _pairs(column)), masks)
+            sums.append(_dot(row, list(words), values.dtype))
+        # A thread's two sums are for the columns of neighbouring lanes, which each loaded eight.
+        return (both[i] for run in itertools.batched(sums, 8) for i in range(2) for both in run)
+
+    return multiply(weights, values, (-seen.astype(jnp.int32)).astype(jnp.int16))

@@ -164,6 +164,23 @@ OPS = [
         padding=past_kv_lengths,
     ),
     Entry(
+        "decode_attention",
+        xt.decode_attention,
+        textbook.decode_attention,
+        (
+            Arg("q", "... 2h e"),
+            *(Arg(name, "... h e") for name in ("k", "v")),
+            *(Arg(name, "... h t e") for name in ("keys", "values")),
+            Arg("lengths", "...", below="t"),
+        ),
+        kernels="forward",
+        sixteen_bits={},
+        tensor_cores=True,
+        split="h",
+        gathers="te",
+        nonempty="ht",
+    ),
+    Entry(
         "linear_cross_entropy",
         lambda x, table, labels, weights: xt.linear_cross_entropy(x, table, labels, weights=weights),
         textbook.linear_cross_entropy,

@@ -77,6 +77,13 @@ def attention(q, k, v, kv_lengths):
     return jnp.einsum("...hqk,...khd->...qhd", weights / jnp.where(total > 0, total, 1), v)
 
 
+def decode_attention(q, k, v, keys, values, lengths):
+    newest = (jnp.arange(keys.shape[-2]) == lengths[..., None])[..., None, :, None]
+    keys, values = (jnp.where(newest, new[..., None, :], old) for new, old in ((k, keys), (v, values)))
+    output = attention(q[..., None, :, :], keys.swapaxes(-2, -3), values.swapaxes(-2, -3), lengths + 1)
+    return output[..., 0, :, :], keys, values
+
+
 def widened(x):
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 

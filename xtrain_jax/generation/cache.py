@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
+from xtrain_jax.generation.weights import in_a_queue
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.params import Params
 from xtrain_jax.models.transformer import causal_attention, head_logits, run_layers
@@ -84,7 +85,7 @@ def decode(
     The cache gains those tokens, in place if it is donated or is carried by a loop.
     """
     x, mixers = run_layers(
-        config, params, tokens[:, None], [_NextToken(kept, lengths, window) for kept in cache]
+        config, in_a_queue(params), tokens[:, None], [_NextToken(kept, lengths, window) for kept in cache]
     )
     logits = head_logits(params, x[:, 0], jnp.promote_types(x.dtype, jnp.float32))
     return logits, [mixer.kept for mixer in mixers]

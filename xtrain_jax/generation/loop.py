@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Integer, PRNGKeyArray
 
 from xtrain_jax.generation import cache
 from xtrain_jax.generation.sampler import Sampler
+from xtrain_jax.generation.weights import with_small_ones_transposed
 from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.params import Params
 from xtrain_jax.ops import repeatable
@@ -116,7 +117,7 @@ def _start(prompts: list[np.ndarray], budgets: np.ndarray) -> tuple[np.ndarray, 
 
 
 def _fed(advance: Callable[..., Any], tokens: np.ndarray, start: State, kept: cache.Cache) -> State:
-    """Caches `tokens` by the loop's own steps. Past its prompt, a row writes to a slot that is overwritten."""
+    """Caches `tokens` by the loop's own steps. Past its prompt, a row writes to its next free slot."""
     for place in range(int(start.lengths.max())):
         rows: Any = np.minimum(start.lengths, place), tokens[:, place]
         state = State(kept, *rows, start.left, start.step)
@@ -235,7 +236,8 @@ def generate(
     if prefill:
         state = _with_room(state._replace(cache=_prefill(config, params, tokens, window)), slots)
     sampler, stops = jax.device_put((sampler, stops))
-    advance = functools.partial(_advance, config, window, params, sampler=sampler, stops=stops)
+    arranged = with_small_ones_transposed(params, len(rows))
+    advance = functools.partial(_advance, config, window, arranged, sampler=sampler, stops=stops)
     if not prefill:
         state = _fed(advance, tokens, state, _empty(config, params.embedding, len(rows), slots))
     streamed = itertools.chain([1], itertools.repeat(max(STREAM_STEPS, _stride())))

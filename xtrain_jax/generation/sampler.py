@@ -9,7 +9,6 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Integer, PRNGKeyArray
 
-
 _DIGIT_BITS = 4
 
 

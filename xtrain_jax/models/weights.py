@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from xtrain_jax.ops.matmul import matmul
 from xtrain_jax.ops.quantize import QuantizedArray
+from xtrain_jax.ops.queued import Queued
 
 
 @jax.tree_util.register_dataclass
@@ -64,7 +65,7 @@ type Weight = jax.Array | QuantizedArray | Adapted | Observed
 
 def is_weight(node: Any) -> bool:
     """For `is_leaf`, so that a walk over the params meets each matrix whole."""
-    return isinstance(node, QuantizedArray | Adapted | Observed)
+    return isinstance(node, QuantizedArray | Adapted | Observed | Queued)
 
 
 def dense(weight: jax.Array | QuantizedArray | Adapted, dtype: DTypeLike) -> jax.Array:

@@ -13,9 +13,8 @@ from jaxtyping import Array, Float, Integer
 
 from pallas_kernels.attention import decode
 from pallas_kernels.target import Target
-from xtrain_jax.ops.attention import attention
+from xtrain_jax.ops.attention import Attention
 from xtrain_jax.ops.op import Arrays, Signature
-from xtrain_jax.ops.routing import implementation
 from xtrain_jax.ops.rowwise import RowOp, constant, float_dtype
 from xtrain_jax.ops.rules import apply
 
@@ -36,15 +35,9 @@ class DecodeAttention(RowOp):
         for _ in lengths.shape:
             put = jax.vmap(put)
         keys, values = put(keys, k, lengths), put(values, v, lengths)
-        with implementation("xla"):
-            output = attention(
-                q[..., None, :, :],
-                keys.swapaxes(-3, -2),
-                values.swapaxes(-3, -2),
-                scale=self.scale,
-                kv_lengths=lengths + 1,
-                window=self.window,
-            )
+        attention = Attention(self.scale, is_causal=True, window=self.window, segmented=False, padded=True)
+        by_slot = (cache.swapaxes(-3, -2) for cache in (keys, values))
+        output = attention.plain(q[..., None, :, :], *by_slot, lengths + 1)[0]
         return output[..., 0, :, :], keys, values
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
@@ -117,7 +110,7 @@ def decode_attention(
     scale: float | None = None,
     window: int | None = None,
 ) -> Arrays:
-    """Puts each row's `k` and `v` in slot `lengths` of its cache, and attends `q` to that slot and all before.
+    """Puts each row's `k` and `v` in slot `lengths` of its cache, and attends `q` up to that slot.
 
     Returns the output, shaped as `q`, and the new `keys` and `values`, which are updated in place if they
     are donated or carried by a loop. Later slots may hold anything. As with `lax.dynamic_update_slice`, a

@@ -1,4 +1,4 @@
-"""The fused layers on a few tokens, as in decoding, where each product is one launch that streams its weights.
+"""The fused layers on a few tokens, as in decoding: each product is one launch that streams its weights.
 
 Here a matrix may be quantised. The backward pass is that of the layer's single ops.
 """
@@ -22,6 +22,7 @@ from xtrain_jax.ops import routing
 from xtrain_jax.ops.fused.layer import Layer, Named, Stream, merged, takes_kernel, token_signature, unmerged
 from xtrain_jax.ops.op import Apply, Arrays, Signature
 from xtrain_jax.ops.quantize import QuantizedArray
+from xtrain_jax.ops.queued import Queued
 from xtrain_jax.ops.rowwise import RowOp
 from xtrain_jax.ops.rules import apply
 from xtrain_jax.ops.sharding import pieces
@@ -29,12 +30,19 @@ from xtrain_jax.ops.sharding import pieces
 MOST_TOKENS = 32
 
 
-def _linear(x: jax.Array, w: jax.Array | QuantizedArray, **options: Any) -> kernels.Linear:
+def _queued(w: jax.Array | QuantizedArray | Queued) -> Queued:
+    return w if isinstance(w, Queued) else Queued(w)
+
+
+def _linear(x: jax.Array, weight: jax.Array | QuantizedArray | Queued, **options: Any) -> kernels.Linear:
+    queued = _queued(weight)
+    w, options = (
+        queued.matrix,
+        options | dict(outputs=queued.shape[1], ahead=jax.tree.leaves(queued.following)),
+    )
     if isinstance(w, QuantizedArray):
-        return kernels.Linear(
-            x, w.codes, w.shape[1], w.scales.astype(jnp.float32), group=w.group_size, **options
-        )
-    return kernels.Linear(x, w, w.shape[1], **options)
+        return kernels.Linear(x, w.codes, scales=w.scales.astype(jnp.float32), group=w.group_size, **options)
+    return kernels.Linear(x, w, k_minor=queued.transposed, **options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +57,7 @@ class Thin(RowOp):
     def or_else(cls, layer: Layer, **args: Any) -> Arrays:
         """`layer(**args)`, by these kernels if they suit."""
         given = {name: x for name, x in args.items() if x is not None}
-        if not layer.fp8 and all(isinstance(x, jax.Array | QuantizedArray) for x in given.values()):
+        if not layer.fp8 and all(isinstance(x, jax.Array | QuantizedArray | Queued) for x in given.values()):
             leaves, tree = jax.tree.flatten(tuple(given.values()))
             op = cls(dataclasses.replace(layer, names=tuple(given)), tree, routing.current_request().setting)
             if takes_kernel(op, leaves):
@@ -90,7 +98,7 @@ class Thin(RowOp):
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
         args, x, shared = self._named(avals), avals[0], self.shared(len(avals))
-        matrices = [args[name] for name in self.layer.sixteen_bit & args.keys()]
+        matrices = [_queued(args[name]).matrix for name in self.layer.sixteen_bit & args.keys()]
         quantized = [w for w in matrices if isinstance(w, QuantizedArray)]
         dtypes = {w.dtype.name for w in matrices if not isinstance(w, QuantizedArray)}
         if not target.is_hopper:

@@ -1,0 +1,57 @@
+"""A model's weights, arranged for steps of a few tokens."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+
+from xtrain_jax.models.params import Params
+from xtrain_jax.models.weights import Weight
+from xtrain_jax.ops import routing
+from xtrain_jax.ops.fused.thin import MOST_TOKENS
+from xtrain_jax.ops.quantize import QuantizedArray
+from xtrain_jax.ops.queued import Queued
+
+# A larger matrix fills the card with wide tiles, and a second copy of it would matter.
+MOST_TRANSPOSED_BYTES = 16 << 20
+
+
+def _matrices(params: Params) -> list[Weight]:
+    """In the order in which a step reads them."""
+    return [w for layer in params.layers for w in layer.matrices.values()]
+
+
+def _with_matrices(params: Params, matrices: Iterable[Weight]) -> Params:
+    each = iter(matrices)
+    layers = (
+        dataclasses.replace(old, **{name: next(each) for name in old.matrices}) for old in params.layers
+    )
+    return dataclasses.replace(params, layers=tuple(layers))
+
+
+@jax.jit
+def _transposed(matrices: dict[int, jax.Array]) -> dict[int, Queued]:
+    return {i: Queued(w.T, transposed=True) for i, w in matrices.items()}
+
+
+def with_small_ones_transposed(params: Params, rows: int) -> Params:
+    """With copies of the small matrices the other way round, where thin kernels will read them."""
+    (setting, target), matrices = routing.current_request(), dict(enumerate(_matrices(params)))
+    if setting == "xla" or target is None or not target.is_hopper or rows > MOST_TOKENS:
+        return params
+    plain = {i: w for i, w in matrices.items() if isinstance(w, jax.Array) and w.dtype == jnp.bfloat16}
+    small = {i: w for i, w in plain.items() if w.nbytes <= MOST_TRANSPOSED_BYTES}
+    return _with_matrices(params, (matrices | _transposed(small)).values()) if small else params
+
+
+def in_a_queue(params: Params) -> Params:
+    """With each matrix told of the next, and the last of the first. For use under `jit`."""
+    matrices = [Queued(w) if isinstance(w, jax.Array | QuantizedArray) else w for w in _matrices(params)]
+    linked = (
+        dataclasses.replace(w, following=after.matrix)
+        if isinstance(w, Queued) and isinstance(after, Queued)
+        else w
+        for w, after in zip(matrices, [*matrices[1:], matrices[0]], strict=True)
+    )
+    return _with_matrices(params, linked)
