@@ -102,6 +102,31 @@ def store(ref: Ref, index: Index, block: jax.Array, layout: Layout) -> None:
     write(ref, plgpu.layout_cast(block, layout), *map(jnp.int32, index))
 
 
+def prefetch(ref: Ref, index: jax.Array, size: int) -> None:
+    """Starts span number `index` of a whole array, cut into spans of `size` bytes, towards the L2 cache.
+
+    It is only a hint, and does nothing before Hopper. One thread of the program asks.
+    """
+    if target.current().interpreted or target.current().capability < (9, 0):
+        return
+
+    @inline(arg_types=(ptx.read_only(), *_scalars([index])))
+    def start(_: Any, memref: ir.Value, index: mgpu.FragmentedArray) -> None:
+        i8, i32, i64 = map(ir.IntegerType.get_signless, (8, 32, 64))
+        first = arith.muli(arith.extsi(i64, index.registers.item()), mgpu.c(size, i64))
+        last = arith.minsi(arith.addi(first, mgpu.c(size, i64)), mgpu.c(ref.size * ref.dtype.itemsize, i64))
+        first, last = (arith.andi(end, mgpu.c(-16, i64)) for end in (first, last))
+        asks = arith.andi(
+            arith.cmpi(arith.CmpIPredicate.slt, first, last),
+            arith.cmpi(arith.CmpIPredicate.eq, mgpu.thread_idx(), mgpu.c(0, i32)),
+        )
+        address = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [first], i8)
+        length = arith.trunci(i32, arith.subi(last, first))
+        ptx.statement("@$2 cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r,b", address, length, asks)
+
+    start(ref, jnp.int32(index))
+
+
 def vectors(
     ref: Ref, memref: ir.Value, index: Sequence[mgpu.FragmentedArray], shape: Sequence[int], layout: Layout
 ) -> list[tuple[ir.Value, ir.Value]]:
@@ -166,6 +191,8 @@ def _addressing(
     width = math.gcd(layout.vector_length, widest, _alignment(ref))
     i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
 
+    unit = ir.IntegerType.get_signless(mgpu.bitwidth(kind.element_type))  # LLVM has no 8-bit floats.
+
     # Everything is relative to this thread's first element, so that each piece adds only a constant.
     first, room = mgpu.utils.memref_ptr(memref), {}
     for axis, own in enumerate(next(iter(layout.thread_idxs(tuple(shape))))):
@@ -174,7 +201,7 @@ def _addressing(
         size, extent, stride = kind.shape[axis], mgpu.c(shape[axis], i64), mgpu.c(strides[axis], i64)
         start = arith.muli(arith.extsi(i64, index[axis].registers.item()), extent)
         start = arith.addi(start, arith.index_castui(i64, own))
-        first = mgpu.utils.getelementptr(first, [arith.muli(start, stride)], kind.element_type)
+        first = mgpu.utils.getelementptr(first, [arith.muli(start, stride)], unit)
         left = arith.subi(mgpu.c(size, i64), start)
         room[axis] = arith.trunci(i32, left if size < 2**31 else arith.minsi(left, extent))
 
@@ -183,6 +210,6 @@ def _addressing(
         for axis, left in room.items():
             inside = arith.andi(inside, arith.cmpi(arith.CmpIPredicate.slt, mgpu.c(offsets[axis], i32), left))
         distance = mgpu.c(int(np.dot(offsets, strides)), i64)
-        return mgpu.utils.getelementptr(first, [distance], kind.element_type), inside
+        return mgpu.utils.getelementptr(first, [distance], unit), inside
 
     return width, locate

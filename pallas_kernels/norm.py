@@ -6,6 +6,7 @@ read twice: a first kernel measures each segment, and the same body then runs on
 """
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,15 +14,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 
-from pallas_kernels import blocks
+from pallas_kernels import blocks, target
 from pallas_kernels.blocks import Ref
 from pallas_kernels.leaves import wide
-from pallas_kernels.stream import Readers, hold, load_weights, stream
+from pallas_kernels.stream import Readers, load_weights, stream, sum_rows
 from pallas_kernels.walk import Block, Walk, plan, vector_length
 
 type Moments = dict[str, jax.Array]
 type Rows = Mapping[str, jax.Array]
+type Weights = Sequence[jax.Array]
+type Finish = Callable[[Block, Readers, Weights, Moments, Any], Sequence[jax.Array]]
+
+_BYTES_AHEAD = 48 * 1024  # for each multiprocessor. From about twice that, rows are evicted before their use.
 
 
 def deviation(x: jax.Array, moments: Moments) -> jax.Array:
@@ -47,22 +53,28 @@ def measure(
     return moments | means(**terms)
 
 
-def normalise(x: jax.Array, moments: Moments, eps: float, weights: Sequence[jax.Array]) -> jax.Array:
+def normalise(x: jax.Array, moments: Moments, eps: float, weights: Weights) -> jax.Array:
     weight, *bias = weights
     return sum(bias, deviation(x, moments) * lax.rsqrt(moments["variance"] + eps) * weight)
 
 
+def _readers(values: Rows) -> Readers:
+    return {key: functools.partial(values.__getitem__, key) for key in values}
+
+
+def _hold(block: Block, rows_gmem: Mapping[str, Ref]) -> Readers:
+    return _readers(jax.tree.map(block.load, rows_gmem))
+
+
 def _input(readers: Readers, rows: Rows) -> jax.Array:
     x = readers["x"]()
-    if "residual" not in rows:
+    if "residual" not in readers:
         return x
     # Rounded as the sum that is returned, so that the backward pass sees what the forward pass saw.
     return (x + readers["residual"]()).astype(jnp.result_type(*rows.values())).astype(x.dtype)
 
 
-def _measure_block(
-    block: Block, readers: Readers, rows: Rows, weights: Sequence[jax.Array], centred: bool
-) -> Moments:
+def _measure_block(block: Block, readers: Readers, rows: Rows, weights: Weights, centred: bool) -> Moments:
     walk = block.walk
     count = walk.width if walk.segments == 1 else jnp.asarray(block.inside(1), walk.dtype)
 
@@ -76,7 +88,16 @@ def _measure_block(
     return measure(functools.partial(_input, readers, rows), means, centred, scaled)
 
 
-def _measure_wide(walk: Walk, rows: Rows, weights: Sequence[jax.Array], centred: bool) -> Moments:
+def _measure_once(
+    block: Block, rows_gmem: Mapping[str, Ref], rows: Rows, weights_gmem: Sequence[Ref], centred: bool
+) -> Moments:
+    """`_measure_block`, of a block that is read for nothing else."""
+    weights = load_weights(block, weights_gmem if "cotangent" in rows else [])
+    readers = _hold(block, {key: ref for key, ref in rows_gmem.items() if key != "passed"})
+    return _measure_block(block, readers, rows, weights, centred)
+
+
+def _measure_wide(walk: Walk, rows: Rows, weights: Weights, centred: bool) -> Moments:
     """The moments of each row as `[rows, 1]`, if no team can hold a row."""
     if walk.segments <= 1:
         return {}
@@ -86,8 +107,7 @@ def _measure_wide(walk: Walk, rows: Rows, weights: Sequence[jax.Array], centred:
 
     def body(block: Block, inputs: Any, moments_gmem: dict[str, Ref]) -> None:
         rows_gmem, weights_gmem = inputs
-        readers, held = hold(block, rows_gmem), load_weights(block, weights_gmem)
-        for name, mean in _measure_block(block, readers, rows, held, centred).items():
+        for name, mean in _measure_once(block, rows_gmem, rows, weights_gmem, centred).items():
             blocks.store(moments_gmem[name].at[block.column], (block.row, 0), mean, walk.layout)
 
     kinds = dict.fromkeys(names, jax.ShapeDtypeStruct((walk.segments, walk.rows, 1), walk.dtype))
@@ -103,17 +123,88 @@ def _measure_wide(walk: Walk, rows: Rows, weights: Sequence[jax.Array], centred:
     return {name: (shares * mean).sum(0) for name, mean in moments.items()}
 
 
-def _plan(arrays: Sequence[Any], weights: Sequence[jax.Array], row_registers: int) -> Walk:
-    """64 bytes of each array to a thread, unless a row needs more."""
+def _plan(arrays: Sequence[Any], weights: Weights, row_registers: int, *, held: bool) -> Walk:
+    """64 bytes of each array to a thread, unless a row needs more.
+
+    Weights that are not `held` in registers are read with each block, so a warp's must be adjacent too.
+    """
     shape, dtype = arrays[0].shape, wide(*(x.dtype for x in (*arrays, *weights)))
     registers = 16 * dtype.itemsize // max(x.dtype.itemsize for x in arrays)
-    vector = vector_length(arrays, shape[1])
+    vector = vector_length(arrays if held else [*arrays, *weights], shape[1])
     return plan(shape, vector, dtype, registers=min(registers, 32), row_registers=row_registers)
+
+
+def _are_few(walk: Walk) -> bool:
+    return walk.segments == 1 and walk.row_blocks * walk.pieces <= target.current().cores
+
+
+def _spread(
+    walk: Walk,
+    finish: Finish,
+    rows: Rows,
+    weights: Weights,
+    outputs: Any,
+    centred: bool,
+    sums: int,
+    name: str,
+) -> tuple[Any, Sequence[jax.Array]]:
+    """`stream`, for a few rows. Several programs measure each row, and each finishes one piece of it.
+
+    The time is then that of moving a program's bytes through its one multiprocessor.
+    """
+
+    def body(block: Block, inputs: Any, results: Any) -> None:
+        (rows_gmem, weights_gmem), (outputs_gmem, terms_gmem) = inputs, results
+        piece = block.piece(block.part)
+        own = _hold(piece, rows_gmem), load_weights(piece, weights_gmem)
+        moments = _measure_once(block, rows_gmem, rows, weights_gmem, centred)
+        moments = {name: moment[:, : piece.walk.shape[1]] for name, moment in moments.items()}
+        for ref, term in zip(terms_gmem, finish(piece, *own, moments, outputs_gmem), strict=True):
+            piece.store(ref, term)
+
+    kinds = outputs, [jax.ShapeDtypeStruct((walk.rows, walk.width), walk.dtype)] * sums
+    results, terms = walk.run(body, (rows, [w[None] for w in weights]), kinds, parts=walk.pieces, name=name)
+    return results, sum_rows(terms)
+
+
+def _pass_over(walk: Walk, finish: Finish, rows: Rows, weights: Weights, outputs: Any, centred: bool) -> Any:
+    """A program for each block. It asks for a later program's rows, which then need not wait for memory."""
+    spans = {key: walk.shape[0] * walk.width * x.dtype.itemsize for key, x in rows.items()}
+    ahead = pl.cdiv(target.current().cores * _BYTES_AHEAD, max(1, sum(spans.values())))
+    # Weights are read after the sums and in pieces, which leaves registers for more programs at a time.
+    # Small inputs have registers to spare, and the weights' latency then overlaps that of the rows.
+    early = walk.row_blocks <= ahead and walk.tiles[1] * walk.vector <= 16
+
+    def body(block: Block, inputs: Any, outputs_gmem: Any) -> None:
+        rows_gmem, weights_gmem, known_gmem = inputs
+        held = early and load_weights(block, weights_gmem)
+        readers = _hold(block, rows_gmem)
+        if walk.row_blocks > ahead and walk.segments == 1:
+            for key, x_gmem in rows_gmem.items():
+                blocks.prefetch(x_gmem, block.row + ahead, spans[key])
+        if "residual" in rows:  # The sum goes out at once, and takes the addends' place in the registers.
+            total = _input(readers, rows)
+            block.store(outputs_gmem[1], total)
+            readers, outputs_gmem = _readers({"x": total}), outputs_gmem[:1]
+        known = jax.tree.map(block.broadcast, known_gmem)
+        moments = known or _measure_block(block, readers, rows, [], centred)
+        if held:
+            finish(block, readers, held, moments, outputs_gmem)
+            return
+        whole = {key: read() for key, read in readers.items()}, moments
+        for number in range(walk.pieces):
+            piece, width = block.piece(number), walk.shape[1] // walk.pieces
+            columns = operator.itemgetter(np.s_[:, number * width : (number + 1) * width])
+            values, own = jax.tree.map(columns, whole)
+            finish(piece, _readers(values), load_weights(piece, weights_gmem), own, outputs_gmem)
+
+    inputs = rows, [weight[None] for weight in weights], _measure_wide(walk, rows, [], centred)
+    return walk.run(body, inputs, outputs, name="norm")
 
 
 def forward(
     x: jax.Array,
-    weights: Sequence[jax.Array],
+    weights: Weights,
     residual: jax.Array | None = None,
     *,
     eps: float,
@@ -125,27 +216,19 @@ def forward(
     if residual is not None:
         rows["residual"] = residual
         outputs.append(jax.ShapeDtypeStruct(x.shape, jnp.result_type(x, residual)))
-    walk = _plan([x, *outputs], weights, row_registers=64)
 
-    def body(block: Block, inputs: Any, outputs_gmem: Sequence[Ref]) -> None:
-        rows_gmem, weights_gmem, known_gmem = inputs
-        # Weights come after the sums and in pieces, which leaves registers for more programs at a time.
-        # A small block has them to spare, and its weights' latency then overlaps that of its rows.
-        small = walk.tiles[1] <= 2
-        early = small and load_weights(block, weights_gmem)
-        readers = hold(block, rows_gmem)
+    def finish(
+        block: Block, readers: Readers, weights: Weights, moments: Moments, outputs_gmem: Any
+    ) -> tuple[()]:
         x = _input(readers, rows)
-        if residual is not None:
-            block.store(outputs_gmem[1], x)
-        known = jax.tree.map(block.broadcast, known_gmem)
-        moments = known or _measure_block(block, readers, rows, [], centred)
-        for piece, columns in [(block, slice(None))] if small else block.pieces():
-            own = {name: moment[:, columns] for name, moment in moments.items()}
-            y = normalise(x[:, columns], own, eps, early or load_weights(piece, weights_gmem))
-            piece.store(outputs_gmem[0], y)
+        for ref, value in zip(outputs_gmem, (normalise(x, moments, eps, weights), x), strict=False):
+            block.store(ref, value)
+        return ()
 
-    inputs = rows, [weight[None] for weight in weights], _measure_wide(walk, rows, [], centred)
-    return walk.run(body, inputs, outputs, name="norm")
+    walk = _plan([x, *outputs], weights, row_registers=64, held=False)
+    if _are_few(walk):
+        return _spread(walk, finish, rows, weights, outputs, centred, 0, "norm")[0]
+    return _pass_over(walk, finish, rows, weights, outputs, centred)
 
 
 def backward(
@@ -161,11 +244,9 @@ def backward(
     """The gradient of `x`, plus `passed`; then the first `sums` of the weight's and the bias's, unrounded."""
     measured = {"x": x, "cotangent": cotangent}
     rows = measured if passed is None else measured | {"passed": passed}
-    walk = _plan([x, cotangent], [weight], row_registers=32)
-    known = _measure_wide(walk, measured, [weight], centred)
 
-    def body(
-        block: Block, readers: Readers, weights: Any, known: Moments, dx_gmem: Ref
+    def finish(
+        block: Block, readers: Readers, weights: Weights, known: Moments, dx_gmem: Ref
     ) -> Sequence[jax.Array]:
         moments = known or _measure_block(block, readers, rows, weights, centred)
         scale = block.mask(0, lax.rsqrt(moments["variance"] + eps))  # With no eps, padding has 1 / 0.
@@ -174,5 +255,10 @@ def backward(
         block.store(dx_gmem, dx if passed is None else dx + readers["passed"]())
         return (dy * unit, dy)[:sums]
 
-    dx, totals = stream(walk, body, rows, [weight], known, x, sums=sums, name="norm_backward")
+    if _are_few(walk := _plan([x, cotangent], [weight], row_registers=32, held=False)):
+        dx, totals = _spread(walk, finish, rows, [weight], x, centred, sums, "norm_backward")
+    else:
+        walk = _plan([x, cotangent], [weight], row_registers=32, held=True)
+        known = _measure_wide(walk, measured, [weight], centred)
+        dx, totals = stream(walk, finish, rows, [weight], known, x, sums=sums, name="norm_backward")
     return dx, *totals

@@ -7,6 +7,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+EVICT_FIRST = ".cs"  # the hint for data that is used once
+
 
 def _words(kind: ir.Type) -> tuple[ir.VectorType, str, str]:
     """The registers that hold a vector of 1 to 16 bytes, its type in PTX, and their constraint letter."""
@@ -16,8 +18,8 @@ def _words(kind: ir.Type) -> tuple[ir.VectorType, str, str]:
     return ir.VectorType.get((count,), ir.IntegerType.get_signless(word)), suffix, "r" if word == 32 else "h"
 
 
-def load(kind: ir.VectorType, address: ir.Value, predicate: ir.Value) -> ir.Value:
-    """The vector at `address` where `predicate` holds, and zeros elsewhere."""
+def load(kind: ir.VectorType, address: ir.Value, predicate: ir.Value, hint: str = "") -> ir.Value:
+    """The vector at `address` where `predicate` holds, and zeros elsewhere. `hint` is for the caches."""
     words, suffix, letter = _words(kind)
     (count,) = words.shape
     register = ir.IntegerType.get_signless(32 if letter == "r" else 16)
@@ -25,7 +27,7 @@ def load(kind: ir.VectorType, address: ir.Value, predicate: ir.Value) -> ir.Valu
     loaded = llvm.inline_asm(
         llvm.StructType.get_literal([register] * count) if count > 1 else register,
         [address, predicate, *[mgpu.c(0, register)] * count],
-        f"@${count + 1} ld.global{suffix} {{{targets}}}, [${count}];",
+        f"@${count + 1} ld.global{hint}{suffix} {{{targets}}}, [${count}];",
         ",".join([f"={letter}"] * count + ["l", "b", *map(str, range(count))]),
         has_side_effects=True,
     )
@@ -35,7 +37,7 @@ def load(kind: ir.VectorType, address: ir.Value, predicate: ir.Value) -> ir.Valu
     return vector.bitcast(kind, vector.from_elements(words, values))
 
 
-def store(value: ir.Value, address: ir.Value, predicate: ir.Value) -> None:
+def store(value: ir.Value, address: ir.Value, predicate: ir.Value, hint: str = "") -> None:
     """Writes the vector `value` to `address` where `predicate` holds."""
     words, suffix, letter = _words(value.type)
     (count,) = words.shape
@@ -47,7 +49,7 @@ def store(value: ir.Value, address: ir.Value, predicate: ir.Value) -> None:
     llvm.inline_asm(
         ir.Type.parse("!llvm.void"),
         [address, predicate, *values],
-        f"@$1 st.global{suffix} [$0], {{{sources}}};",
+        f"@$1 st.global{hint}{suffix} [$0], {{{sources}}};",
         ",".join(["l", "b"] + [letter] * count),
         has_side_effects=True,
     )

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.blocks import Ref
+from pallas_kernels import target
+from pallas_kernels.blocks import THREADS, Ref
 from pallas_kernels.leaves import wide
 from pallas_kernels.walk import Block, Walk, plan, vector_length
 
@@ -41,7 +42,8 @@ def _halves(refs: Sequence[Ref]) -> Sequence[Ref]:
 def _plan(gate_up: Sequence[jax.Array], result: jax.Array | jax.ShapeDtypeStruct) -> Walk:
     arrays = (*gate_up, result)
     dtype = wide(*(x.dtype for x in arrays))
-    return plan(result.shape, vector_length(arrays, result.shape[1]), dtype, registers=24)
+    small = result.size < 8 * THREADS * target.current().cores  # Shorter vectors then use more of the GPU.
+    return plan(result.shape, vector_length(arrays, result.shape[1], 4 if small else 8), dtype, registers=24)
 
 
 def forward(

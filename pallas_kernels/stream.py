@@ -5,7 +5,8 @@ in a fixed order. That leaves no registers for rows in flight, or even for the r
 copied ahead into a ring in shared memory, which the body reads as often as it likes. Each thread copies the
 very elements that it will read, so the ring needs no barriers.
 
-Where no ring fits, the next block is prefetched into the L2 cache, and the body rereads from the L1 cache.
+Where the ring has no room for a second block, the next is prefetched into the L2 cache. Where there is no
+ring at all, the body rereads from the L1 cache.
 """
 
 import functools
@@ -28,16 +29,16 @@ from pallas_kernels.walk import WARPGROUPS, Block, Walk, coordinates
 
 type Readers = Mapping[str, Callable[[], jax.Array]]
 
-_STAGES = 3
+_STAGES = 2  # With a third, programs drift further apart and memory is slower.
 
 
-def _stages(walk: Walk, rows: Mapping[str, jax.Array], warpgroups: int, turns: int) -> int:
+def _stages(walk: Walk, rows: Mapping[str, jax.Array], warpgroups: int) -> int:
     """How many blocks the ring holds, or 0 for no ring. Its copies move at least four bytes."""
     # What a program may have of shared memory, less a little for the sums across a row.
     kibibytes = {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(target.current().capability, 99) - 7
     sizes = [x.dtype.itemsize for x in rows.values()]
-    stages = min(_STAGES, turns, kibibytes * 1024 // (warpgroups * math.prod(walk.shape) * sum(sizes)))
-    return stages if stages > 1 and walk.vector * min(sizes) >= 4 else 0
+    stages = min(_STAGES, kibibytes * 1024 // (warpgroups * math.prod(walk.shape) * sum(sizes)))
+    return stages if walk.vector * min(sizes) >= 4 else 0
 
 
 def _own_vectors(slot_smem: ir.Value, length: int) -> Iterator[ir.Value]:
@@ -108,16 +109,10 @@ def _read(walk: Walk, slot_smem: Ref) -> jax.Array:
     return read(slot_smem).astype(walk.dtype)
 
 
-def _sum_rows(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+def sum_rows(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Each array's sum over its first axis, in one reduction so that XLA makes one launch of it."""
     zeros = [jnp.zeros((), x.dtype) for x in arrays]
     return arrays and lax.reduce(list(arrays), zeros, functools.partial(jax.tree.map, lax.add), (0,))
-
-
-def hold(block: Block, rows_gmem: Mapping[str, Ref]) -> Readers:
-    """Loads the block of each ref, for good."""
-    loaded = jax.tree.map(block.load, rows_gmem)
-    return {key: functools.partial(loaded.__getitem__, key) for key in loaded}
 
 
 def load_weights(block: Block, weights_gmem: Sequence[Ref]) -> list[jax.Array]:
@@ -151,8 +146,7 @@ def stream(
     programs = min(cores, pl.cdiv(walk.row_blocks, stack))
     teams, warpgroups, tile_rows = programs * stack, stack * walk.team, THREADS // walk.threads
     turns = pl.cdiv(walk.row_blocks, max(1, teams))
-    stages = _stages(walk, rows, warpgroups, turns)
-    ahead = max(1, stages - 1)
+    stages = _stages(walk, rows, warpgroups)
 
     def program(inputs: Any, results: Any, sum_scratch: Any, rings_smem: Mapping[str, Ref]) -> None:
         (rows_gmem, weights_gmem, per_row_gmem), (outputs_gmem, partials_gmem) = inputs, results
@@ -164,8 +158,8 @@ def stream(
         def block_at(turn: Any) -> Block:
             return Block(walk, jnp.int32(turn) * teams + team, column, 0, sum_scratch)
 
-        def slot(key: str, turn: Any) -> Ref | None:
-            return rings_smem[key].at[coordinates(jnp.int32(turn), stages)[1], warpgroup] if stages else None
+        def slot(key: str, turn: Any) -> Ref:
+            return rings_smem[key].at[coordinates(jnp.int32(turn), stages)[1], warpgroup]
 
         def request(turn: Any) -> None:
             for key, x_gmem in rows_gmem.items():
@@ -181,11 +175,12 @@ def stream(
 
         def step(turn: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
             block, readers = block_at(turn), {key: functools.partial(read, turn, key) for key in rows}
-            if turns > 1:
-                request(turn + ahead)  # into the slot that the last turn finished with
-                _statement(f"cp.async.wait_group {ahead};")  # for this turn's block
-            else:
-                readers = hold(block, rows_gmem)
+            if stages:
+                request(turn + stages - 1)  # into the slot that the last turn finished with
+            if stages < 2:
+                for x_gmem in rows_gmem.values():
+                    _request(walk, x_gmem, (block.row + teams, column))
+            _statement(f"cp.async.wait_group {max(stages - 1, 0)};")  # for this turn's block
             terms = body(block, readers, held, jax.tree.map(block.broadcast, per_row_gmem), outputs_gmem)
             for row in range(0, walk.shape[0], tile_rows):
                 totals = [t + term[row : row + tile_rows] for t, term in zip(totals, terms, strict=True)]
@@ -209,4 +204,7 @@ def stream(
         warpgroups=warpgroups,
         name=name,
     )
-    return results, _sum_rows(partials)
+    if tile_rows > 1 and partial.shape[0] == teams * tile_rows >= 1024:
+        # XLA shares a reduction out by columns, and narrow rows have too few to fill the GPU.
+        partials = lax.optimization_barrier(sum_rows([x.reshape(teams, tile_rows, -1) for x in partials]))
+    return results, sum_rows(partials)

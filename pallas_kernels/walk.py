@@ -7,7 +7,7 @@ one for each multiprocessor.
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -62,6 +62,11 @@ class Walk:
     @property
     def segments(self) -> int:
         return pl.cdiv(self.width, self.team * self.shape[1])
+
+    @property
+    def pieces(self) -> int:
+        """Into how many a block is cut, of a vector to a thread. The interpreter pays dearly for each."""
+        return math.gcd(self.tiles[1], 2) if target.current().interpreted else self.tiles[1]
 
     def run(
         self, body: Callable[..., Any], inputs: Any, outputs: Any, *, parts: int = 1, **options: Any
@@ -134,15 +139,11 @@ class Block:
         """Of up to three blocks, each row's sum over the team's segment, in every column."""
         return lanes.row_sums(values, self.walk.threads, self.walk.vector, self.walk.team, self.sum_scratch)
 
-    def pieces(self) -> Iterator[tuple["Block", slice]]:
-        """The block from left to right, a vector to a thread at a time, and the columns of each piece."""
-        down, across = self.walk.tiles
-        if target.current().interpreted:  # It pays for each access, and has no registers to save.
-            across = min(across, 2 - across % 2)
-        narrow = dataclasses.replace(self.walk, tiles=(down, self.walk.tiles[1] // across))
-        for i in range(across):
-            piece = dataclasses.replace(self, walk=narrow, column=self.column * across + i)
-            yield piece, slice(i * narrow.shape[1], (i + 1) * narrow.shape[1])
+    def piece(self, number: jax.Array | int) -> "Block":
+        """One of the `walk.pieces` that lie side by side in this block."""
+        (down, across), pieces = self.walk.tiles, self.walk.pieces
+        narrow = dataclasses.replace(self.walk, tiles=(down, across // pieces))
+        return dataclasses.replace(self, walk=narrow, column=self.column * pieces + number)
 
     def inside(self, axis: int) -> jax.Array | int:
         """How many of the block's rows (axis 0) or columns (axis 1) lie inside the array."""
