@@ -33,8 +33,9 @@ def turn(x, cos, sin):
 
 
 class Layer(nn.Module):
-    def __init__(self, c):
+    def __init__(self, c, linear):
         super().__init__()
+        self.linear = linear
         self.heads, self.head_dim = [c.heads, c.kv_heads, c.kv_heads], c.head_dim
         self.attention_norm, self.mlp_norm = ones(c.width), ones(c.width)
         self.q_norm, self.k_norm = ones(c.head_dim, c.qk_norm), ones(c.head_dim, c.qk_norm)
@@ -46,27 +47,27 @@ class Layer(nn.Module):
         self.gate_up, self.down = matrix(2 * c.mlp_width, c.width), matrix(c.width, c.mlp_width)
 
     def forward(self, x, cos, sin):
-        qkv = functional.linear(norm(x, self.attention_norm), self.qkv, self.qkv_bias)
+        qkv = self.linear(norm(x, self.attention_norm), self.qkv, self.qkv_bias)
         q, k, v = qkv.unflatten(-1, (-1, self.head_dim)).split(self.heads, 2)
         q, k = turn(norm(q, self.q_norm), cos, sin), turn(norm(k, self.k_norm), cos, sin)
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        x = x + functional.linear(mixed.transpose(1, 2).flatten(2), self.out)
-        gate, up = functional.linear(norm(x, self.mlp_norm), self.gate_up).chunk(2, -1)
-        return x + functional.linear(functional.silu(gate) * up, self.down)
+        x = x + self.linear(mixed.transpose(1, 2).flatten(2), self.out)
+        gate, up = self.linear(norm(x, self.mlp_norm), self.gate_up).chunk(2, -1)
+        return x + self.linear(functional.silu(gate) * up, self.down)
 
 
 @torch.compile(dynamic=False)
-def head_loss(x, weight, table, labels):
-    logits = functional.linear(norm(x, weight), table).float()
+def head_loss(linear, x, weight, table, labels):
+    logits = linear(norm(x, weight), table).float()
     return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
-def training(shape, depth):
+def training(shape, linear, depth):
     """A fresh model of `depth` layers, as a function that runs some steps and gives the last loss."""
     c = types.SimpleNamespace(**shape.model)
     table, final_norm = matrix(c.vocab_size, c.width), ones(c.width)
-    layers = nn.ModuleList(Layer(c) for _ in range(depth))
+    layers = nn.ModuleList(Layer(c, linear) for _ in range(depth))
     for layer in layers:
         layer.compile(dynamic=False)
     params = [table, final_norm, *layers.parameters()]
@@ -82,7 +83,7 @@ def training(shape, depth):
                 x = functional.embedding(tokens[:, :-1], table).bfloat16()
                 with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
                     x = functools.reduce(lambda x, layer: layer(x, cos, sin), layers, x)
-                loss = head_loss(x, final_norm, table, tokens[:, 1:])
+                loss = head_loss(linear, x, final_norm, table, tokens[:, 1:])
             loss.backward()
             nn.utils.clip_grad_norm_(params, 1.0)
             optimizer.step()
@@ -97,13 +98,13 @@ def first_step(steps):
     return steps(1), time.perf_counter() - begun
 
 
-def prepare(shape):
+def prepare(shape, linear=functional.linear):
     torch.set_default_device("cuda")
-    _, compiling = first_step(training(shape, depth=1))  # All layers share this one's code.
+    _, compiling = first_step(training(shape, linear, depth=1))  # All layers share this one's code.
     torch.cuda.empty_cache()
 
     def measure():
-        steps = training(shape, shape.model["layers"])
+        steps = training(shape, linear, shape.model["layers"])
         loss, seconds = first_step(steps)
         torch.cuda.reset_peak_memory_stats()
         us = turns.microseconds(steps)

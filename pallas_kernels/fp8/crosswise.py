@@ -26,10 +26,8 @@ _ADDRESS = """{ .reg .b32 t, k, x; mov.u32 t, %tid.x;
 bfe.u32 k, t, 2, 1; bfe.u32 x, t, 3, 1; xor.b32 k, k, x; and.b32 x, t, 1; mad.lo.u32 k, k, 2, x;
 bfe.u32 x, t, 1, 2; mad.lo.u32 k, x, 4, k; bfe.u32 x, t, 4, 1; mad.lo.u32 k, x, 16, k;
 bfe.u32 x, t, 5, 3; and.b32 t, k, 7; xor.b32 x, x, t; shl.b32 x, x, 4; mad.lo.u32 $0, k, 128, x; }"""
-_SELECTORS = (
-    """{ .reg .b32 t; mov.u32 t, %tid.x;
+_SELECTORS = """{ .reg .b32 t; mov.u32 t, %tid.x;
 bfe.s32 t, t, 1, 1; and.b32 t, t, 0x4444; xor.b32 $0, t, $1; }"""
-)
 _EVEN, _ODD = 0x6420, 0x7531
 
 _EXCHANGE = """{ .reg .b32 t, g, from, a, b; .reg .pred low, odd; mov.u32 t, %tid.x;

@@ -10,8 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.fp8 import layers, product, rows, scaling
-from pallas_kernels.gemm.tensor_core import PANEL_BYTES
+from pallas_kernels.fp8 import layers, rows, scaling
 from pallas_kernels.loss.head import FusedHead
 from pallas_kernels.loss.powers import Powers
 from pallas_kernels.loss.running_total import RunningTotal
@@ -28,10 +27,6 @@ class Fp8Head(FusedHead):
     def of(cls, table: jax.Array, transposed: bool) -> "Fp8Head":
         table = table.T if transposed else table
         return cls(table, False, table.shape[0], table.shape[1], layers.weights(table), transposed)
-
-    def chunk_tokens(self, tokens: int) -> int:
-        """The registers that would promote a longer sum hold the running total."""
-        return min(super().chunk_tokens(tokens), product.PERIOD * PANEL_BYTES)
 
     def _powers(self, x: jax.Array, labels: jax.Array) -> Powers:
         return Powers(self.weights.backwards(rows.quantized(x), x.dtype), self.vocab, labels)

@@ -7,7 +7,6 @@ that the forward pass made, by the very same call, and so XLA keeps those unless
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.fp8 import scaling
@@ -20,42 +19,36 @@ from pallas_kernels.layers.normed import Normed, fold, unfolded
 
 
 class Weights(NamedTuple):
-    """A matrix's codes as `[outputs, inputs]` and as `[inputs, outputs]`, and their one scale."""
+    """A matrix's codes as `[outputs, inputs]` and as `[inputs, outputs]`. One scale lets them be the same."""
 
+    scale: jax.Array
     turned: jax.Array
     straight: jax.Array
-    scale: jax.Array
 
-    def forwards(self, x: Rows, dtype: DTypeLike) -> Fp8Product:
-        """`x @ self`."""
-        return self._times(x, self.turned, dtype)
+    def forwards(self, x: Rows, dtype: DTypeLike, *factors: jax.Array) -> Fp8Product:
+        """`x @ self`, with its rows times any further `factors`."""
+        return Fp8Product(x.codes, self.turned, factors=(x.scales, self.scale, *factors), result_dtype=dtype)
 
     def backwards(self, dy: Rows, dtype: DTypeLike) -> Fp8Product:
         """`dy @ self.T`."""
-        return self._times(dy, self.straight, dtype)
-
-    def _times(self, x: Rows, codes: jax.Array, dtype: DTypeLike) -> Fp8Product:
-        return Fp8Product(x.codes, codes, (False, True), factors=x.scales * self.scale, result_dtype=dtype)
+        return Fp8Product(dy.codes, self.straight, factors=(dy.scales, self.scale), result_dtype=dtype)
 
 
 @jax.jit
 def weights(w: jax.Array, norm_weight: jax.Array | None = None) -> Weights:
     """Of `w`, or of `fold(w, norm_weight)`, which is never stored."""
-    scale = scaling.matrix_scale(w if norm_weight is None else fold(w, norm_weight))
-    factors = (
-        jnp.ones(len(w), jnp.float32) if norm_weight is None else norm_weight.astype(jnp.float32)
-    ) / scale
-    return Weights(*turned(w, factors, also_straight=True), scale=scale)
+    peak = scaling.peak_of(w if norm_weight is None else fold(w, norm_weight))
+    return Weights(*turned(w, norm_weight, peak, also_straight=True))
 
 
 def over_tokens(a: Rows, b: Rows, dtype: DTypeLike) -> Fp8Product:
     """`a.T @ b`, for which only `b` is copied."""
-    shares, largest = scaling.token_shares(a, b)
-    return Fp8Product(a.codes, turned(b.codes, shares)[0], (True, True), factors=largest, result_dtype=dtype)
+    scale, codes = turned(b.codes, *scaling.token_weights(a, b))
+    return Fp8Product(a.codes, codes, (True, True), factors=(scale,), result_dtype=dtype)
 
 
 def weight_gradient(x: Rows, dy: Rows, dtype: DTypeLike) -> jax.Array:
-    swapped = scaling.takes_shares(x, dy)
+    swapped = scaling.takes_weights(x, dy)
     return over_tokens(*(x, dy)[:: -1 if swapped else 1], dtype).stored("dw", transposed=swapped)
 
 
@@ -87,9 +80,8 @@ class Fp8Normed(Normed):
 
 def mlp(norm: Normed, down: jax.Array) -> tuple[Fp8Product, jax.Array]:
     """A SwiGLU network's second product, ready to run, and the result of its first."""
-    codes, scales = quantized(norm.x)
-    unit = Rows(codes, scales * norm.scale[: len(scales)])
-    gate_up = weights(norm.w, norm.weight).forwards(unit, norm.x.dtype).stored("gate_up")
+    first = weights(norm.w, norm.weight).forwards(quantized(norm.x), norm.x.dtype, norm.scale)
+    gate_up = first.stored("gate_up")
     return product(swiglu(gate_up), down), gate_up
 
 

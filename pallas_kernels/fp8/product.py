@@ -6,6 +6,7 @@ steps its leading bits move to registers of their own, and only what they leave 
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,10 +18,10 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import target
 from pallas_kernels.blocks import Ref
-from pallas_kernels.fp8 import crosswise
+from pallas_kernels.fp8 import crosswise, promotion
 from pallas_kernels.gemm import planning, tensor_core
-from pallas_kernels.gemm.epilogue import Store, store_panel, vector, whole_tiles
-from pallas_kernels.gemm.fused_epilogue import SIDE, by_row
+from pallas_kernels.gemm.epilogue import Store, store_panel, vector
+from pallas_kernels.gemm.fused_epilogue import SIDE, by_row, whole_panels
 from pallas_kernels.gemm.loaders import TmaLoader
 from pallas_kernels.gemm.mainloop import Epilogue, MainLoop
 from pallas_kernels.gemm.planning import Costs
@@ -37,27 +38,28 @@ STAGGER = 2  # steps between the consumers' promotions, so that one multiplies m
 class _Loop(MainLoop):
     """Promotes a tile's sum, and multiplies its rows by their factors."""
 
-    factors_gmem: Ref
+    factors_gmem: Sequence[Ref]
     from_registers: bool
 
     def _accumulate(
         self, ring: Any, work: Work, slot: jax.Array, member: jax.Array, meanwhile: Callable[..., None]
     ) -> tuple[jax.Array, jax.Array]:  # pyright: ignore[reportIncompatibleMethodOverride]
         t = self.tiling
-        factors = vector(self.factors_gmem, (work.m * t.consumers + member) * SIDE, SIDE, 0)
+        first = (work.m * t.consumers + member) * SIDE
+        factors = math.prod(
+            ref[0] if ref.size == 1 else vector(ref, jnp.minimum(first, ref.size - SIDE), SIDE, 0)
+            for ref in self.factors_gmem
+        )
         # Registers may not be reloaded while a product reads them, so such steps wait for their products.
         steps = dataclasses.replace(self, synchronous=self.from_registers)
 
         def period(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             total, done, slot = carry
             end = jnp.where(i == periods - 1, work.steps, (i + 1) * PERIOD - member * STAGGER)
-            leading = total.astype(jnp.bfloat16)
-            rest = tensor_core.resumed(total - leading.astype(jnp.float32))
-            leading = lax.optimization_barrier(leading)  # Or its float32 form is what is kept.
-            part, slot = MainLoop._accumulate(
-                steps, ring, work._replace(steps=end - done), slot, member, lambda step: None, rest
-            )
-            return part + lax.optimization_barrier(leading).astype(jnp.float32), end, slot
+            leading, rest = promotion.split(total)
+            share, onto = work._replace(steps=end - done), tensor_core.resumed(rest)
+            rest, slot = MainLoop._accumulate(steps, ring, share, slot, member, lambda step: None, onto)
+            return promotion.joined(leading, rest), end, slot
 
         if t.steps_per_split(self.problem) > PERIOD:
             periods = divide(work.steps + PERIOD - 1, PERIOD)[0]
@@ -65,30 +67,39 @@ class _Loop(MainLoop):
         else:
             acc, slot = MainLoop._accumulate(steps, ring, work, slot, member, meanwhile)
         acc = crosswise.in_order(acc) if self.from_registers else acc
-        return acc * by_row(factors, acc), slot
+        return acc * (by_row(factors, acc) if factors.ndim else factors), slot
 
 
-class _TransposedStore(Store):
-    """Writes `[1, n, m]`, in 16 bits."""
+class _Store(Store):
+    """A split's partial sums are in the result's dtype too, whose rounding is far below the operands'."""
+
+    @property
+    def _written(self) -> DTypeLike:
+        return self.dtype
+
+
+class _TransposedStore(_Store):
+    """Writes `[splits, n, m]`, in 16 bits."""
 
     def out_type(self, problem: Problem) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((1, problem.n, problem.m), self.dtype)
+        return jax.ShapeDtypeStruct((self.tiling.splits, problem.n, problem.m), self.dtype)
 
     def store(
         self, gmem: Any, out_gmem: Ref, smem: Ref, work: Work, member: jax.Array, i: int, piece: jax.Array
     ) -> None:
         at = work.n * (self.tiling.n // SIDE) + i, work.m * self.tiling.consumers + member
-        store_panel(out_gmem, smem.at[member], work.batch, at, i, piece, transposed=True)
+        store_panel(out_gmem, smem.at[member], work.split, at, i, piece, transposed=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Fp8Product(Product):
-    """`factors[:, None] · (a @ bᵀ)`, for a result in `result_dtype`. `a` may be transposed, and `b` must be.
+    """`a @ bᵀ` times all the `factors`, vectors of one number or of one for each row. `a` may be transposed.
 
-    `b` may be longer along the reduction than `a`, and `factors` may be one number.
+    `b` may be longer along the reduction than `a`.
     """
 
-    factors: jax.Array
+    transposed: tuple[bool, bool] = dataclasses.field(default=(False, True), kw_only=False)
+    factors: Sequence[jax.Array]
     result_dtype: DTypeLike
 
     @property
@@ -128,15 +139,12 @@ class Fp8Product(Product):
             epilogue,
             schedule=schedule,
             approx_math=True,
-            factors_gmem=jax.new_ref(whole_tiles(jnp.broadcast_to(self.factors, (self.problem.m,)))),
+            factors_gmem=[jax.new_ref(whole_panels(x) if x.size > 1 else x) for x in self.factors],
             from_registers=not a.k_minor,
         ).run()
 
     def stored(self, name: str, *, transposed: bool = False) -> jax.Array:
         """The product itself, or its transpose."""
-        tiling = self.plan(Costs(out_bytes=self.dtype.itemsize))
-        if transposed and tiling.splits == 1:
-            return self.run(name, tiling, _TransposedStore(self.dtype, tiling))[0]
-        store = Store(self.dtype, tiling)
-        product = store.total(self.run(name, tiling, store))[0]
-        return product.T if transposed else product
+        tiling = self.plan(Costs(out_bytes=self.dtype.itemsize, partial_bytes=self.dtype.itemsize))
+        partials = self.run(name, tiling, (_TransposedStore if transposed else _Store)(self.dtype, tiling))
+        return sum(partials[1:].astype(jnp.float32), partials[0]).astype(self.dtype)

@@ -12,28 +12,29 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.blocks import Ref
+from pallas_kernels import blocks, target
+from pallas_kernels.blocks import THREADS, Ref
 from pallas_kernels.fp8.scaling import E4M3, E5M2, Rows, scale_for
 from pallas_kernels.layers.qkv import across
 from pallas_kernels.silu_mul import gated, gated_gradients
-from pallas_kernels.walk import Block, Walk, plan
+from pallas_kernels.walk import Block, plan
 
 type Parts = Sequence[jax.Array]
 
 VECTOR = 8
 LOADS = 9  # of a thread: enough bytes in flight, and registers for several warpgroups on a multiprocessor
+AHEAD = 0
 WIDEST = 32768  # the most values of a row that one warpgroup's registers hold
 
 
-def _whole_rows(rows: int, width: int, operands: int) -> Walk:
-    """The walk with the least padding, and then the fewest threads to a row, that keeps to `LOADS`."""
+def _threads(width: int, operands: int) -> int:
+    """How many share a row: of those that keep to `LOADS`, with the least padding, and then the fewest."""
     vectors = width // VECTOR
 
     def cost(threads: int) -> tuple[int, int]:
         return max(pl.cdiv(vectors, threads), LOADS // operands), -vectors % threads
 
-    threads = min((8, 16, 32, 64, 128), key=cost)
-    return Walk(rows, width, threads, VECTOR, (1, pl.cdiv(vectors, threads)), 1, jnp.dtype("float32"))
+    return min((8, 16, 32, 64, 128), key=cost)
 
 
 def _side_by_side[T: Ref](matrix: T, width: int) -> list[T]:
@@ -64,32 +65,45 @@ def _produce(
         results, terms = make(*parts, *columns)
         return Rows.of(jnp.concatenate(results, 1).astype(dtype)), [x.sum(1) for x in terms]
 
-    def body(block: Block, inputs: tuple[Sequence[Ref], ...], outputs: Sequence[Ref]) -> None:
-        parts_gmem = [part for matrix_gmem in inputs[0] for part in _side_by_side(matrix_gmem, width)]
-        codes_gmem, *totals_gmem = outputs
-        pieces = [piece for piece, _ in block.pieces()]
-        first, layout = pieces[0], block.walk.layout
-        factors = [first.broadcast(ref) for ref in inputs[1]]
+    threads = _threads(width, operands)
+    layout, piece = blocks.row_layout(threads, VECTOR), (THREADS // threads, threads * VECTOR)
+
+    def body(
+        matrices_gmem: Sequence[Ref], columns_gmem: Sequence[Ref], codes_gmem: Ref, *totals_gmem: Ref
+    ) -> None:
+        row = lax.axis_index("rows")
+        for ref in matrices_gmem if AHEAD else ():
+            blocks.prefetch(ref, row + AHEAD * target.current().cores, piece[0] * ref.shape[1] * 2)
+        parts_gmem = [part for ref in matrices_gmem for part in _side_by_side(ref, width)]
+        factors = [blocks.load(ref, (row, 0), piece, layout, broadcast=True) for ref in columns_gmem]
+        places = [(row, jnp.int32(i)) for i in range(pl.cdiv(width, piece[1]))]
         held, peaks, sums = [], [], []
-        for piece in pieces:
-            results, terms = make(*map(piece.load, parts_gmem), *factors)
-            # Without the barrier, their float32 values would be what is held.
+        for at in places:
+            parts = (blocks.load(ref, at, piece, layout).astype(jnp.float32) for ref in parts_gmem)
+            results, terms = make(*parts, *factors)
+            # Without the barrier, their float32 values would be what is held. (Mosaic's barrier would
+            # scramble an array with several vectors to a thread, which a piece never has.)
             held.append(lax.optimization_barrier([y.astype(dtype) for y in results]))
             peaks = [functools.reduce(jnp.maximum, [*peaks, *map(abs, results)])]
             sums = [x + y for x, y in zip(sums, terms, strict=True)] if sums else terms
 
-        scales, like = scale_for(peaks[0].max(1)), held[0][0]
-        inverses = across(1 / scales, like, layout)
-        for piece, results in zip(pieces, held, strict=True):
+        scales = scale_for(peaks[0].max(1))
+        inverses = across(1 / scales, peaks[0], layout)
+        for at, results in zip(places, held, strict=True):
             for ref, y in zip(_side_by_side(codes_gmem, width), results, strict=True):
-                piece.store(ref, y.astype(jnp.float32) * inverses)
+                blocks.store(ref, at, (y.astype(jnp.float32) * inverses).astype(E4M3), layout)
         for ref, values in zip(totals_gmem, [scales, *(x.sum(1) for x in sums)], strict=True):
-            first.store(ref, across(values, like, layout))
+            blocks.store(ref, (row, 0), across(values, peaks[0], layout), layout)
 
-    outputs = [jax.ShapeDtypeStruct((rows, made * width), E4M3)]
-    outputs += [jax.ShapeDtypeStruct((rows, 1), jnp.float32)] * (1 + summed)
-    walk = _whole_rows(rows, width, operands)
-    codes, scales, *sums = walk.run(body, (matrices, columns), outputs, name=name, approx_math=True)
+    totals = [jax.ShapeDtypeStruct((rows, 1), jnp.float32)] * (1 + summed)
+    codes, scales, *sums = target.launch(
+        body,
+        name=name,
+        approx_math=True,
+        out_type=[jax.ShapeDtypeStruct((rows, made * width), E4M3), *totals],
+        grid=(pl.cdiv(rows, piece[0]),),
+        grid_names=("rows",),
+    )(matrices, columns)
     return Rows(codes, scales[:, 0]), [total[:, 0] for total in sums]
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -33,15 +34,16 @@ class Rows(NamedTuple):
 
 
 def scale_for(peak: jax.Array, dtype: DTypeLike = E4M3) -> jax.Array:
-    """The least power of two that brings the float32 `peak` within the range of `dtype`."""
+    """The least power of two that brings `peak` within the range of `dtype`."""
+    peak = peak.astype(jnp.float32)
     bits = lax.bitcast_convert_type(jnp.maximum(peak, jnp.float32(LEAST_PEAK)), jnp.int32)
     power = lax.bitcast_convert_type((bits + _ABOVE_LARGEST) & _EXPONENT, jnp.float32)
     return power * (1.75 / float(jnp.finfo(dtype).max)) + peak * 0
 
 
-def matrix_scale(w: jax.Array) -> jax.Array:
-    """Weights have one scale, so that the same codes serve a sum along either axis."""
-    return scale_for(abs(w).max(initial=0).astype(jnp.float32))
+def peak_of(x: jax.Array) -> jax.Array:
+    """The largest magnitude in all of `x`, or 0. (`max(initial=0)` costs a launch more.)"""
+    return lax.reduce(abs(x), np.zeros((), x.dtype), lax.max, range(x.ndim))
 
 
 def anchored_scales(peaks: jax.Array, anchors: jax.Array) -> jax.Array:
@@ -50,16 +52,16 @@ def anchored_scales(peaks: jax.Array, anchors: jax.Array) -> jax.Array:
     return units * scale_for(peaks / units, E5M2)
 
 
-def token_shares(a: Rows, b: Rows) -> tuple[jax.Array, jax.Array]:
-    """Each row's weight in `aᵀ·b`, as a share of a power of two that none exceeds; and that power.
+def token_weights(a: Rows, b: Rows) -> tuple[jax.Array, jax.Array]:
+    """Each row's weight in `aᵀ·b`, and the largest value that a code times its weight can have.
 
-    A product cannot scale the terms of its sum, so one operand's codes are multiplied by the shares first.
+    A product cannot scale the terms of its sum, so one operand's codes are multiplied by the weights, and
+    rounded again under one scale.
     """
     weights = a.scales * b.scales
-    largest = scale_for(abs(weights).max(initial=0) * float(jnp.finfo(E4M3).max))
-    return weights / largest, largest
+    return weights, peak_of(weights * float(jnp.finfo(E4M3).max))
 
 
-def takes_shares(x: Rows, dy: Rows) -> bool:
-    """Whether it is `x` whose codes take the `token_shares`. That costs a pass, so it is the narrower."""
+def takes_weights(x: Rows, dy: Rows) -> bool:
+    """Whether it is `x` whose codes take the `token_weights`. That costs a pass, so it is the narrower."""
     return x.codes.shape[1] < dy.codes.shape[1]

@@ -4,6 +4,7 @@ Tensor cores read an fp8 tile of shared memory only along the reduction. A threa
 so it can store 8 rows of the transpose with no help from any other.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from jaxlib.mlir.dialects import vector
 
 from pallas_kernels import blocks, lanes, target
 from pallas_kernels.blocks import Layout, Ref, inline
-from pallas_kernels.fp8.scaling import E4M3
+from pallas_kernels.fp8.scaling import E4M3, scale_for
 from pallas_kernels.walk import coordinates
 
 BLOCK = (128, 128)
@@ -51,17 +52,25 @@ def _transposed(block: jax.Array) -> jax.Array:
     return rename(block)
 
 
-def turned(x: jax.Array, factors: jax.Array, *, also_straight: bool = False) -> list[jax.Array]:
-    """`(x · factors[:, None]).T` in e4m3, its rows padded with zeros to whole blocks; and then, if asked, the
-    same codes as `x` has them.
+def turned(
+    x: jax.Array, factors: jax.Array | None, peak: jax.Array, *, also_straight: bool = False
+) -> list[jax.Array]:
+    """`x · factors[:, None]` in e4m3: the scale for its `peak`, its codes transposed, and if asked, not.
+
+    The rows of the transpose are padded with zeros to whole blocks.
     """
     down, across = (pl.cdiv(size, side) for size, side in zip(x.shape, BLOCK, strict=True))
 
-    def body(x_gmem: Ref, factors_gmem: Ref, turned_gmem: Ref, *straight_gmem: Ref) -> None:
+    def body(inputs: Sequence[Ref], scale_gmem: Ref, turned_gmem: Ref, *straight_gmem: Ref) -> None:
+        x_gmem, factors_gmem, peak_gmem = inputs
+        scale = scale_for(peak_gmem[0])
+        pl.when(lax.axis_index("block") == 0)(lambda: scale_gmem.__setitem__(0, scale))
         at = coordinates(lax.axis_index("block"), across)
-        block = blocks.load(x_gmem, at, BLOCK, STRAIGHT).astype(jnp.float32)
-        block *= blocks.load(factors_gmem, at, BLOCK, STRAIGHT, broadcast=True)
-        if x.dtype.itemsize == 2:  # as a norm's weight is folded into a matrix everywhere else
+        block, multiplier = blocks.load(x_gmem, at, BLOCK, STRAIGHT).astype(jnp.float32), 1 / scale
+        if factors is not None:
+            multiplier *= blocks.load(factors_gmem, at, BLOCK, STRAIGHT, broadcast=True).astype(jnp.float32)
+        block *= multiplier
+        if factors is not None and x.dtype.itemsize == 2:  # as `fold` rounds
             block = block.astype(x.dtype).astype(jnp.float32)
         blocks.store(turned_gmem, at[::-1], _transposed(block).astype(E4M3), TURNED)
         for ref in straight_gmem:
@@ -71,7 +80,11 @@ def turned(x: jax.Array, factors: jax.Array, *, also_straight: bool = False) -> 
     return target.launch(
         body,
         name="fp8_weights" if also_straight else "fp8_turn",
-        out_type=[jax.ShapeDtypeStruct(shape, E4M3) for shape in shapes],
+        approx_math=True,
+        out_type=[
+            jax.ShapeDtypeStruct((1,), jnp.float32),
+            *(jax.ShapeDtypeStruct(shape, E4M3) for shape in shapes),
+        ],
         grid=(down * across,),
         grid_names=("block",),
-    )(x, factors[:, None])
+    )((x, None if factors is None else factors[:, None], peak[None]))

@@ -35,13 +35,17 @@ def _codes_product(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def _times_matrix(x: Rows, w: jax.Array) -> jax.Array:
     w = w.astype(jnp.float32)
-    scale = scaling.matrix_scale(w)
+    scale = scaling.scale_for(scaling.peak_of(w))
     return _codes_product(x.codes, (w / scale).astype(E4M3)) * (x.scales * scale)[:, None]
 
 
 def _over_tokens(a: Rows, b: Rows) -> jax.Array:
-    shares, largest = scaling.token_shares(a, b)
-    return _codes_product(a.codes.T, (b.codes.astype(jnp.float32) * shares[:, None]).astype(E4M3)) * largest
+    weights, peak = scaling.token_weights(a, b)
+    unit = scaling.scale_for(peak)
+    return (
+        _codes_product(a.codes.T, (b.codes.astype(jnp.float32) * (weights / unit)[:, None]).astype(E4M3))
+        * unit
+    )
 
 
 def _differentiated_as[F: Callable[..., Any]](exact: Callable[..., Any]) -> Callable[[F], F]:
@@ -51,7 +55,8 @@ def _differentiated_as[F: Callable[..., Any]](exact: Callable[..., Any]) -> Call
         def widened(*args: jax.Array) -> Any:
             return exact(*(x.astype(jnp.float32) for x in args))
 
-        function = jax.custom_jvp(rounded)
+        # Without the barrier, XLA may hand over a 16-bit argument as it was before it was rounded.
+        function = jax.custom_jvp(lambda *args: rounded(*lax.optimization_barrier(args)))
         function.defjvp(lambda args, tangents: (function(*args), jax.jvp(widened, args, tangents)[1]))
         return function
 
@@ -67,7 +72,7 @@ def product(x: jax.Array, w: jax.Array) -> jax.Array:
 @_differentiated_as(lambda x, dy: x.T @ dy)
 def weight_gradient(x: jax.Array, dy: jax.Array) -> jax.Array:
     a, b = Rows.of(x), Rows.of(dy)
-    return _over_tokens(b, a).T if scaling.takes_shares(a, b) else _over_tokens(a, b)
+    return _over_tokens(b, a).T if scaling.takes_weights(a, b) else _over_tokens(a, b)
 
 
 @_differentiated_as(lambda d_logits, at_labels, x, table: (d_logits @ table, d_logits.T @ x))

@@ -1,0 +1,185 @@
+"""fp8 products, against float64 and against one another's routes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import xtrain_jax as xt
+
+UNIT = 2.0**-4  # e4m3's largest relative rounding error
+FLOOR = 2.0**-10 / 224  # and its largest absolute one, as a share of the largest value under the same scale
+NOISE = 0.045  # of a product of two rounded arrays, each of which is off by 2.7% in the root mean square
+
+gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
+
+
+def normal(seed, *shape, scale=1.0):
+    return np.random.default_rng(seed).normal(size=shape) * scale
+
+
+def wide(tree):
+    return [np.asarray(x, np.float64) for x in jax.tree.leaves(tree)]
+
+
+def narrow(*arrays, dtype=jnp.bfloat16):
+    return [jnp.asarray(x, dtype) for x in arrays]
+
+
+def distance(got, want, axis=None):
+    return np.max(np.linalg.norm(got - want, axis=axis) / np.linalg.norm(want, axis=axis))
+
+
+@jax.jit
+def three_products(x, w, dy):
+    y, pull_back = jax.vjp(functools.partial(xt.linear, fp8=True), x, w)
+    return y, *pull_back(dy)
+
+
+def products(*operands):
+    """`y`, `dx` and `dw` in fp8, and in float64 from the same bfloat16 operands."""
+    x, w, dy = wide(operands := narrow(*operands))
+    return wide(three_products(*operands)), [x @ w, dy @ w.T, x.T @ dy]
+
+
+def operands(tokens=72, d=48, outputs=144):
+    return normal(0, tokens, d), normal(1, d, outputs), normal(2, tokens, outputs)
+
+
+def test_each_product_is_within_the_rounding_bound(route):
+    x, w, dy = wide(narrow(*operands()))
+    for got, want, (a, b) in zip(*products(x, w, dy), [(x, w), (dy, w.T), (x.T, dy)], strict=True):
+        most_a, most_b = (abs(z) * (1 + UNIT) + 4 * FLOOR * abs(z).max() for z in (a, b))
+        assert (abs(got - want) <= most_a @ most_b - abs(a) @ abs(b) + 2**-8 * abs(want)).all()
+        assert NOISE / 2 < distance(got, want) < NOISE
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (72, 48, 144),
+        gpu((1, 16, 16)),
+        gpu((4099, 8208, 272)),
+        gpu((9000, 592, 4112)),
+    ],
+    ids=str,
+)
+def test_operands_that_fp8_holds_give_exact_products(route, shape):
+    """Rows differ by powers of two, so a scale or a row out of place shows."""
+    x, w, dy = (np.clip(np.round(3 * z), -7, 7) for z in operands(*shape))
+    x, dy = (z * 2.0 ** np.round(normal(i, len(z), 1).clip(-2, 2)) for i, z in enumerate((x, dy)))
+    for got, want in zip(*products(x, w, dy), strict=True):
+        assert distance(got, want) < 4e-3
+        assert abs(got - want).max() < 2**-6 * abs(want).max()
+
+
+def test_outliers_neither_saturate_nor_drown_the_rest(route):
+    x, w, dy = operands()
+    x[3, 5], w[7, 9], dy[11, 13] = 1e4, -1e4, 1e4
+    x[20] *= 1e4
+    (y, dx, dw), (want_y, want_dx, want_dw) = products(x, w, dy)
+    assert distance(np.delete(y, 9, 1), np.delete(want_y, 9, 1), axis=1) < 2 * NOISE
+    assert distance(np.delete(dx, 7, 1), np.delete(want_dx, 7, 1), axis=1) < 2 * NOISE
+    assert distance(y[:, 9], want_y[:, 9]) < 2 * UNIT
+    assert distance(dw, want_dw, axis=1) < 3 * UNIT
+
+
+@pytest.mark.parametrize("size", [1e-15, 1e15])
+def test_the_scales_follow_the_operands(route, size):
+    x, w, dy = operands()
+    assert max(map(distance, *products(x * size, w, dy * size))) < NOISE
+
+
+def test_rows_of_zeros_give_zeros(route):
+    x, w, dy = operands()
+    x[4] = dy[9] = 0
+    got, want = products(x, w, dy)
+    assert not got[0][4].any() and not got[1][9].any()
+    assert max(map(distance, got, want)) < NOISE
+    assert not any(z.any() for z in products(0 * x, 0 * w, 0 * dy)[0])
+
+
+@pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
+def test_a_value_that_is_not_finite_makes_nan_of_all_under_its_scale(route, bad):
+    x, w, dy = operands()
+    x[4, 2] = dy[9, 1] = bad
+    y, dx, dw = wide(three_products(*narrow(x, w, dy)))
+    assert np.isnan(y[4]).all() and np.isfinite(np.delete(y, 4, 0)).all()
+    assert np.isnan(dx[9]).all() and np.isfinite(np.delete(dx, 9, 0)).all()
+    assert np.isnan(dw).all()
+    w[0, 0] = bad
+    assert np.isnan(wide(three_products(*narrow(x, w, dy)))[0]).all()
+
+
+@pytest.mark.gpu
+def test_a_long_sum_of_like_signs_does_not_drift():
+    """Tensor cores truncate, so left to themselves they would lose more the longer the sum."""
+    x, w, dy = (np.ceil(abs(3 * z)).clip(1, 15) for z in operands(65536, 2048, 2048))
+    got = wide(three_products(*narrow(x, w, dy)))[2]
+    assert distance(got[:64], x[:, :64].T @ dy) < 0.01
+
+
+def layers(tokens, d, f, vocab):
+    """By name, a function of `fp8` and the arrays, and those."""
+    x, weight, positions = normal(0, tokens, d), 1 + normal(1, d, scale=0.2), jnp.arange(tokens)
+    matrix = functools.partial(normal, 2, scale=d**-0.5)
+
+    def qkv(x, weight, w, bias, *norms, fp8):
+        options = dict(heads=2, kv_heads=1, bias=bias, q_norm=norms[0], k_norm=norms[1])
+        return xt.norm_qkv(x, weight, w, positions, fp8=fp8, **options)
+
+    def loss(x, table, fp8, **options):
+        return xt.linear_cross_entropy(x, table, positions * 7 % vocab, fp8=fp8, **options)
+
+    return {
+        "linear": (
+            lambda x, w, bias, y, fp8: xt.linear(x, w, bias, residual=y, fp8=fp8),
+            (normal(3, tokens, f), matrix(f, d), weight, x),
+        ),
+        "norm_mlp": (xt.norm_mlp, (x, weight, matrix(d, 2 * f), normal(3, f, d, scale=f**-0.5))),
+        "norm_qkv": (qkv, (x, weight, matrix(d, 256), normal(3, 256), weight[:64], weight[-64:])),
+        "loss": (functools.partial(loss, chunk_tokens=tokens // 3 + 1), (x, 2 * matrix(vocab, d))),
+        "token losses": (
+            functools.partial(loss, reduction="none", transpose_table=True, z_loss=1e-2),
+            (x, 2 * matrix(d, vocab)),
+        ),
+    }
+
+
+def with_gradients(function, *args):
+    """The cotangents are noise, and the same in any dtype."""
+    outputs, pull_back = jax.vjp(function, *args)
+    noise = jax.tree.map(lambda y: narrow(normal(9, *y.shape))[0].astype(y.dtype), outputs)
+    return outputs, pull_back(jax.lax.optimization_barrier(noise))
+
+
+def run(function, args, *, fp8, dtype=jnp.bfloat16):
+    both = functools.partial(with_gradients, functools.partial(function, fp8=fp8))
+    return wide(jax.jit(both)(*(x.astype(dtype) for x in narrow(*args))))
+
+
+SMALL, LARGE = (72, 64, 80, 200), (4500, 592, 2320, 9001)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("norm_mlp", SMALL),
+        ("loss", SMALL),
+        *(pytest.param(n, SMALL, marks=pytest.mark.slow) for n in ("linear", "norm_qkv", "token losses")),
+        *(gpu(name, LARGE) for name in layers(*SMALL)),
+    ],
+    ids=str,
+)
+def test_a_layer_rounds_as_its_plain_form_does(kernel_route, name, sizes):
+    """A last bit of bfloat16 can tip a code, so the two are close, and far closer than either is to exact."""
+    function, args = layers(*sizes)[name]
+    got = run(function, args, fp8=True)
+    with xt.implementation("xla"):
+        plain, exact = run(function, args, fp8=True), run(function, args, fp8=False, dtype=jnp.float32)
+    np.testing.assert_array_less([*map(distance, got, plain)], NOISE / 2)
+    assert NOISE / 2 < max(map(distance, got, exact)) < 2 * NOISE
+    if kernel_route == "pallas":
+        np.testing.assert_equal(run(function, args, fp8=True), got)
