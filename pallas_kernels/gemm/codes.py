@@ -7,6 +7,8 @@ That is the shape `ldmatrix` moves, so one instruction gives each thread its sha
 without bank conflicts, whichever of k and n is summed over.
 """
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
@@ -24,12 +27,44 @@ from pallas_kernels import blocks, ptx, target
 from pallas_kernels.blocks import Ref
 
 BLOCK = 64
+LIFT = 2.125  # a bfloat16 whose last place is a `unit`, and whose lowest nibble is int4's code for 0
 _MATRIX_BYTES = 128
 _PLANE_BYTES = 16 * _MATRIX_BYTES
 
 # A block's k and n each split into square, half and element. These are the axes in their stored order:
 # block of k, block of n, square of n, square of k, element of n, element of k, half of k, half of n.
 _STORED_ORDER = (0, 4, 5, 1, 7, 3, 2, 6)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """`[k, n]` as `pack` stores it, and float32 scales `[groups, n]`, each for `group` of k or all.
+
+    A stack of matrices has one more axis in front of both. In a kernel they are refs.
+    """
+
+    codes: Any
+    scales: Any
+    group: int | None = dataclasses.field(metadata={"static": True})
+
+    def regrouped(self, blocks: int) -> "Weights":
+        """The same weights in groups of a power of two, which tiles of `blocks` along k do not straddle."""
+        if self.group is None:
+            return self
+        span = self.group & -self.group
+        if span % (blocks * BLOCK):
+            span = math.gcd(span, blocks * BLOCK)
+        return Weights(self.codes, jnp.repeat(self.scales, self.group // span, axis=-2), span)
+
+    def group_of(self, block: Any) -> Any:
+        """The group in which a block of k starts."""
+        if self.group is None:
+            return 0
+        return block * max(BLOCK // self.group, 1) >> max(self.group // BLOCK, 1).bit_length() - 1
+
+    def groups_in(self, blocks: int) -> int:
+        return pl.cdiv(blocks * BLOCK, self.group or blocks * BLOCK)
 
 
 def _shifts() -> np.ndarray:
@@ -68,7 +103,7 @@ def unpack_planes(each: Sequence[jax.Array]) -> jax.Array:
     return lax.collapse(lax.collapse(integers.transpose(np.argsort(_STORED_ORDER)), 4, 8), 0, 4)
 
 
-def _load_matrices(address: ir.Value, *, transposed: bool) -> list[ir.Value]:
+def load_matrices(address: ir.Value, *, transposed: bool) -> list[ir.Value]:
     i32 = ir.IntegerType.get_signless(32)
     loaded = llvm.inline_asm(
         llvm.StructType.get_literal([i32] * 4),
@@ -86,11 +121,13 @@ def unit(dtype: DTypeLike) -> float:
     return float(info.smallest_subnormal) * 2.0 ** (info.maxexp - 1)
 
 
-def to_floats(words: Sequence[ir.Value], dtype: DTypeLike) -> list[ir.Value]:
+def to_floats(words: Sequence[ir.Value], dtype: DTypeLike, lift: float = 0) -> list[ir.Value]:
     """From one 32-bit word of each plane, a pair of floats for each of the four nibbles, in `unit`s.
 
     A byte with zeros above it is a float: that many of the smallest subnormal. So one multiply-add scales it
     and takes off the codes' offset, exactly. Integer instructions run at half the rate, and are kept few.
+
+    With a `lift` of `LIFT`, int4 codes are only put into the mantissa of a bfloat16, and come out that much too large.
     """
     i32, kind = ir.IntegerType.get_signless(32), "bf16x2" if dtype == jnp.bfloat16 else "f16x2"
     pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
@@ -106,6 +143,20 @@ def to_floats(words: Sequence[ir.Value], dtype: DTypeLike) -> list[ir.Value]:
         scaled = instruction(f"fma.rn.{kind} $0, $1, $2, $3;", code, twice(factor), twice(offset))
         return mgpu.utils.bitcast(scaled, pair)
 
+    if lift:
+
+        def moved(i):
+            if i == 0:
+                return words[0]
+            if i > getattr(lift, "imads", 0):
+                return arith.shrui(words[0], mgpu.c(4 * i, i32))
+            one = llvm.inline_asm(i32, [], "mov.u32 $0, %nctaid.z;", "=r")
+            return instruction("mul.hi.u32 $0, $1, $2;", words[0], arith.shli(one, mgpu.c(32 - 4 * i, i32)))
+
+        placed = [
+            instruction("lop3.b32 $0, $1, 0x000f000f, $2, 0xea;", moved(i), twice(2)) for i in range(4)
+        ]  # a & b | c
+        return [mgpu.utils.bitcast(each, pair) for each in placed]
     if len(words) == 1:
         halves = words[0], arith.shrui(words[0], mgpu.c(8, i32))
         return [
@@ -139,7 +190,7 @@ def operand(block_smem: Ref, dtype: DTypeLike, *, transposed: bool) -> jax.Array
             address = arith.addi(address, arith.muli(field, mgpu.c(size, i32)))
 
         starts = (mgpu.c(i * _PLANE_BYTES, i32) for i in range(planes(block_smem)))
-        loaded = [_load_matrices(arith.addi(address, start), transposed=transposed) for start in starts]
+        loaded = [load_matrices(arith.addi(address, start), transposed=transposed) for start in starts]
         registers = np.empty(layout.registers_shape(shape), object)
         squares = [to_floats(words, dtype) for words in zip(*loaded, strict=True)]
         for register in np.ndindex(registers.shape):

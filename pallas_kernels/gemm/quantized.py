@@ -6,7 +6,6 @@ bound by the codes' bytes, and with many by the tensor cores.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,8 +18,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import target
 from pallas_kernels.blocks import Ref
-from pallas_kernels.gemm import codes, parts, quantized_planning, tensor_core
-from pallas_kernels.gemm.codes import BLOCK
+from pallas_kernels.gemm import codes, fragments, parts, quantized_planning, tensor_core
+from pallas_kernels.gemm.codes import BLOCK, Weights
 from pallas_kernels.gemm.dense import Accuracy
 from pallas_kernels.gemm.mainloop import MainLoop
 from pallas_kernels.gemm.quantized_planning import Plan, Shape
@@ -28,39 +27,10 @@ from pallas_kernels.gemm.schedule import Schedule, Work
 from pallas_kernels.gemm.tensor_core import Tile
 from pallas_kernels.gemm.tiling import Tiling
 from pallas_kernels.gemm.transposed_store import TransposedStore
+from pallas_kernels.thin import kernels as thin
 
 SMALLEST_GROUP = 16
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Weights:
-    """`[k, n]` as `codes.pack` stores it, and float32 scales `[groups, n]`, each for `group` of k or all.
-
-    A stack of matrices has one more axis in front of both. In a kernel they are refs.
-    """
-
-    codes: Any
-    scales: Any
-    group: int | None = dataclasses.field(metadata={"static": True})
-
-    def regrouped(self, blocks: int) -> "Weights":
-        """The same weights in groups of a power of two, which tiles of `blocks` along k do not straddle."""
-        if self.group is None:
-            return self
-        span = self.group & -self.group
-        if span % (blocks * BLOCK):
-            span = math.gcd(span, blocks * BLOCK)
-        return Weights(self.codes, jnp.repeat(self.scales, self.group // span, axis=-2), span)
-
-    def group_of(self, block: Any) -> Any:
-        """The group in which a block of k starts."""
-        if self.group is None:
-            return 0
-        return block * max(BLOCK // self.group, 1) >> max(self.group // BLOCK, 1).bit_length() - 1
-
-    def groups_in(self, blocks: int) -> int:
-        return pl.cdiv(blocks * BLOCK, self.group or blocks * BLOCK)
+THIN_ROWS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +94,11 @@ class _RowsLoader:
         return fill
 
 
+def _two_parts(x: jax.Array) -> Sequence[jax.Array]:
+    high = x.astype(jnp.bfloat16)
+    return high, (x - high.astype(jnp.float32)).astype(jnp.bfloat16)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Share:
     """One consumer's view of one stage."""
@@ -158,6 +133,16 @@ class _Share:
             along_k = plgpu.broadcasted_iota(jnp.int32, shape, 1 - n_axis, layout=plgpu.Layout.WGMMA)
             scales = jnp.where(along_k >= i * BLOCK // count, of_group(i), scales)
         return scales
+
+    def split_scales(self, panel: int) -> Sequence[jax.Array]:
+        """Those of `integers(panel)`, as a sum of two in bfloat16."""
+        weights, (k, n) = self.product.weights, self._block(panel)
+        if not self.product.transposed or target.current().interpreted:
+            return _two_parts(self.scales(panel, BLOCK))
+        # Each thread needs 16 of a line's scales, but has to split only two.
+        lines = self.stages[2].at[pl.ds(weights.group_of(k), weights.groups_in(1)), pl.ds(n * BLOCK, BLOCK)]
+        scales = fragments.line_for_each_warp(lines) * (1 / codes.unit(jnp.bfloat16))
+        return [fragments.down_the_rows(part) for part in _two_parts(scales)]
 
     def rows(self, panel: int, part: int) -> Tile:
         return Tile(self.stages[1].at[part, pl.ds(self._input(panel), 1)], k_minor=True)
@@ -220,19 +205,20 @@ class Product:
     def _scale_weights(self, acc: jax.Array, share: _Share) -> jax.Array:
         """Multiplies by the scaled weights, which costs the same however many rows there are."""
         for panel in range(share.plan.panels):
-            pieces = self._scaled(share.integers(panel), share.scales(panel, BLOCK))
+            pieces = self._scaled(share, panel)
             acc = tensor_core.multiply(acc, *((pieces[i], share.rows(panel, j)) for i, j in self.shape.terms))
         # Were register operands left in flight between steps, ptxas 13 would read the last sums too early.
         tensor_core.wait(0)
         return acc
 
-    def _scaled(self, integers: jax.Array, scales: jax.Array) -> list[jax.Array]:
+    def _scaled(self, share: _Share, panel: int) -> list[jax.Array]:
         """The weights' parts."""
+        integers = share.integers(panel)
         if self._most_parts > 1 or self.element == jnp.float16:
-            return self._split(integers.astype(jnp.float32) * scales, self._most_parts)
+            return self._split(integers.astype(jnp.float32) * share.scales(panel, BLOCK), self._most_parts)
         # A packed multiply and a fused multiply-add do the same in half the instructions.
-        high = scales.astype(jnp.bfloat16)
-        return [integers * high + integers * (scales - high.astype(jnp.float32)).astype(jnp.bfloat16)]
+        high, low = share.split_scales(panel)
+        return [integers * high + integers * low]
 
     def _split(self, x: jax.Array, count: int) -> list[jax.Array]:
         return parts.bfloat16_parts(x, count) if count > 1 else [x.astype(self.element)]
@@ -291,5 +277,7 @@ def matmul(
     accuracy: Accuracy,
 ) -> jax.Array:
     """`[rows, outputs]` from 16- or 32-bit `x`. Groups must be multiples of `SMALLEST_GROUP`."""
+    if x.dtype.itemsize == 2 and len(x) <= THIN_ROWS and not transposed:
+        return thin.matmul(x, weights, outputs, out_dtype)
     product = Product(x, weights.regrouped(1), outputs, transposed, out_dtype, accuracy)
     return product.run(quantized_planning.choose(product.shape, target.current().cores))

@@ -28,11 +28,11 @@ MOST_SCALE_BLOCKS = 4  # along n in a stage, as TMA copies at most 256 elements 
 
 # Cycles of one multiprocessor, counted from the instructions for one block of weights.
 UNPACK_CYCLES = 80
-SCALE_CYCLES = 50  # more for each part of a scaled weight, and again if the scales run along the inputs
+SCALE_CYCLES = 50  # more for each part of a scaled weight, and half again if the scales run along the inputs
 CYCLES_PER_ROW = 2
 START_CYCLES = 200  # from the end of a consumer's step to its next product, beyond unpacking
 STEP_CYCLES = 50  # at the barriers
-JOIN_CYCLES = 1000  # for summing a tile across a cluster
+JOIN_CYCLES = 2500  # for summing a tile across a cluster
 
 
 class Shape(NamedTuple):
@@ -166,13 +166,13 @@ def _is_possible(shape: Shape, plan: Plan, cores: int) -> bool:
 
 
 def _cycles(shape: Shape, plan: Plan, cores: int) -> float:
-    scalings = 0 if plan.scales_sums(shape) else shape.weight_parts + shape.transposed
+    scalings = 0 if plan.scales_sums(shape) else shape.weight_parts + shape.transposed / 2
     unpack = UNPACK_CYCLES + scalings * SCALE_CYCLES
     product = max(plan.rows, FEW_ROWS) * len(shape.terms) * CYCLES_PER_ROW
     # Alone, a consumer issues at half the rate. Others hide some of its wait behind their last products.
     alone = START_CYCLES + unpack + plan.panels * max(product, 2 * unpack)
     wait = max(START_CYCLES + unpack - (plan.consumers - 1) * max(product / 4, unpack), 0)
-    together = plan.consumers * plan.panels * max(product + unpack / 3, unpack) + wait
+    together = plan.consumers * plan.panels * (product + unpack * 0.7) + wait
     loads = plan.stage_bytes(shape) / planning.L2_BYTES_PER_CYCLE
     step = max(alone, together, loads) + loads / 8 + STEP_CYCLES
 

@@ -15,18 +15,20 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import blocks, rope, silu_mul
+from pallas_kernels import rope, silu_mul
 from pallas_kernels.blocks import Ref
-from pallas_kernels.gemm import thin, thin_codes, thin_dense
-from pallas_kernels.gemm.thin import Plan, Site
+from pallas_kernels.gemm.codes import Weights
+from pallas_kernels.gemm.schedule import divide
+from pallas_kernels.thin import kernels
+from pallas_kernels.thin.planning import WIDTHS, Plan
+from pallas_kernels.thin.product import Dense, Product, Site
 
 _HALVES = rope.Rotation(offset=0, reads_adjacent=False, writes_adjacent=False)
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Linear:
-    """`rms_norm(x, norm) @ w + bias`, where `norm` and `bias` may be None. In a kernel it holds refs.
+    """`rms_norm(x, norm) @ w + bias`, where `norm` and `bias` may be None.
 
     Attributes:
       w: 16-bit floats `[k, outputs]`, or `[outputs, k]` if `k_minor`; or with `scales`, stored codes.
@@ -35,64 +37,45 @@ class Linear:
 
     x: Any
     w: Any
-    outputs: int = dataclasses.field(metadata={"static": True})
+    outputs: int
     scales: Any = None
     norm: Any = None
     bias: Any = None
     ahead: Any = None
-    eps: float = dataclasses.field(default=0.0, metadata={"static": True})
-    group: int | None = dataclasses.field(default=None, metadata={"static": True})
-    k_minor: bool = dataclasses.field(default=False, metadata={"static": True})
+    eps: float = 0.0
+    group: int | None = None
+    k_minor: bool = False
 
-    def plan(self, matrices: int = 1, width: int | None = None) -> Plan:
-        bits = 16 if self.scales is None else self.w.shape[2]
-        return thin.choose(*self.x.shape, self.outputs // matrices, bits=bits, matrices=matrices, width=width)
+    def product(
+        self,
+        out_type: Any,
+        epilogue: Callable[[Site, Any], Callable[..., None]],
+        extras: Any = None,
+        pairs: Callable[[Site], Sequence[jax.Array]] | None = None,
+    ) -> Product:
+        """`epilogue` is as for a `Product`, and takes the results for a site's tile, or for its two `pairs`."""
+        count = 2 if pairs else 1
 
-    def launch(
-        self, body: Callable[..., None], plan: Plan, matrices: int, *extras: Any, **options: Any
-    ) -> Any:
-        """Runs `body(site, linear, *extras, *outputs)`, for each tile of one of `matrices` alike parts."""
-        rows = {
-            name: getattr(self, name)[None] for name in ("norm", "bias") if getattr(self, name) is not None
-        }
-        sizes = dict(k=self.x.shape[1], n=self.outputs // matrices, matrices=matrices + ("norm" in rows))
-        kernel = thin.launch(body, plan, approx_math=True, **sizes, **options)
-        return kernel(dataclasses.replace(self, **rows), *extras)
+        def normed_and_biased(site: Site, refs: Any) -> Callable[..., None]:
+            (bias_gmem, extras_gmem), tiles = refs, pairs(site) if pairs else [site.tile]
+            biases = [None if bias_gmem is None else site.load(bias_gmem, tile) for tile in tiles]
+            store = epilogue(site, extras_gmem)
 
-    def _columns(self, tile: jax.Array) -> thin.Matrix:
-        if self.scales is None:
-            return thin_dense.Columns(self.w, tile, self.k_minor)
-        return thin_codes.Columns(self.w, self.scales, self.group, tile)
+            def finish(out_gmem: Any, *sums: jax.Array) -> None:
+                if self.norm is not None:
+                    factor = lax.rsqrt(sums[-1] * (1 / self.x.shape[1]) + self.eps)
+                    sums = tuple(y * factor for y in sums[:-1])
+                store(
+                    out_gmem,
+                    *(y if b is None else y + b.astype(y.dtype) for y, b in zip(sums, biases, strict=True)),
+                )
 
-    def compute(
-        self, site: Site, tiles: Sequence[jax.Array], epilogue: Callable[[], Callable[..., None]]
-    ) -> None:
-        """`epilogue()` starts its own loads, and returns what takes the float32 results for `tiles`."""
-        matrices = [self._columns(tile) for tile in tiles]
-        fetched = site.fetch(matrices)
-        HOOK(self, site, 0)
-        biases = [None if self.bias is None else _load(site, self.bias, tile) for tile in tiles]
-        store = epilogue()
+            return finish
 
-        def norm(slab: jax.Array) -> jax.Array:
-            return blocks.load(
-                self.norm, (0, slab), (site.plan.rows, thin.SLAB), thin.OPERAND, broadcast=True
-            )
-
-        def finish(*sums: jax.Array) -> None:
-            if self.norm is not None:
-                factor = lax.rsqrt(sums[-1] * (1 / self.x.shape[1]) + self.eps)
-                sums = tuple(y * factor for y in sums[:-1])
-            store(*(y if b is None else y + b.astype(y.dtype) for y, b in zip(sums, biases, strict=True)))
-
-        sums = site.accumulate(
-            matrices, fetched, lambda slab: site.load(self.x, 0, slab), None if self.norm is None else norm
-        )
-        HOOK(self, site, 1)
-        site.finish(sums, finish)
-
-
-HOOK = lambda *_: None
+        w = Dense(self.w, self.k_minor) if self.scales is None else Weights(self.w, self.scales, self.group)
+        extras = None if self.bias is None else self.bias[None], extras
+        sizes = self.x, [w] * count, self.outputs // count, out_type
+        return Product(*sizes, normed_and_biased, extras, pairs, self.norm, ahead=self.ahead)
 
 
 class HeadNorms(NamedTuple):
@@ -102,49 +85,38 @@ class HeadNorms(NamedTuple):
     k: Any
 
 
-def _load(site: Site, ref: Ref, tile: jax.Array | int) -> jax.Array:
-    """A tile of `ref`, whose one row or column may stand for all."""
-    return blocks.load(ref, (0, tile), (site.plan.rows, site.plan.width), site.plan.layout, broadcast=True)
-
-
-def _store(site: Site, ref: Ref, tile: jax.Array, y: jax.Array) -> None:
-    blocks.store(ref, (0, tile), y.astype(ref.dtype), site.plan.layout)
-
-
 def project(
     linear: Linear, residual: jax.Array | None, dtype: Any = None, plan: Plan | None = None
 ) -> jax.Array:
     """`linear + residual`."""
 
-    def body(site: Site, linear: Linear, residual_gmem: Ref, out_gmem: Ref) -> None:
-        def epilogue() -> Callable[..., None]:
-            old = None if residual_gmem is None else _load(site, residual_gmem, site.tile)
-            return lambda y: _store(site, out_gmem, site.tile, y if old is None else y + old.astype(y.dtype))
-
-        linear.compute(site, [site.tile], epilogue)
+    def epilogue(site: Site, residual_gmem: Ref) -> Callable[..., None]:
+        old = None if residual_gmem is None else site.load(residual_gmem, site.tile)
+        return lambda out_gmem, y: site.store(
+            out_gmem, site.tile, y if old is None else y + old.astype(y.dtype)
+        )
 
     out_type = jax.ShapeDtypeStruct((len(linear.x), linear.outputs), dtype or linear.x.dtype)
-    return linear.launch(body, plan or linear.plan(), 1, residual, name="thin_project", out_type=out_type)
+    return kernels.run("thin_project", linear.product(out_type, epilogue, residual), plan)
 
 
-def _plan_pairs(linear: Linear, distance: int) -> Plan:
-    """For pairs of columns that lie `distance` apart, which is a multiple of 16."""
-    plan = linear.plan(2)
-    return linear.plan(2, distance & -distance) if distance % plan.width else plan
+def _dividing(distance: int) -> tuple[int, ...]:
+    """The widths for pairs of columns that lie `distance` apart, which is a multiple of 16."""
+    return tuple(width for width in WIDTHS if distance % width == 0)
 
 
 def swiglu(linear: Linear, plan: Plan | None = None) -> jax.Array:
     """`silu(gate) · up` of the two halves of `linear`, each a multiple of 16 wide."""
     half = linear.outputs // 2
 
-    def body(site: Site, linear: Linear, out_gmem: Ref) -> None:
-        def store(gate: jax.Array, up: jax.Array) -> None:
-            _store(site, out_gmem, site.tile, silu_mul.gated(gate, up))
+    def pairs(site: Site) -> list[jax.Array]:
+        return [site.tile, site.tile + half // site.plan.width]
 
-        linear.compute(site, [site.tile, site.tile + half // site.plan.width], lambda: store)
+    def epilogue(site: Site, _: None) -> Callable[..., None]:
+        return lambda out_gmem, gate, up: site.store(out_gmem, site.tile, silu_mul.gated(gate, up))
 
     out_type = jax.ShapeDtypeStruct((len(linear.x), half), linear.x.dtype)
-    return linear.launch(body, plan or _plan_pairs(linear, half), 2, name="thin_swiglu", out_type=out_type)
+    return kernels.run("thin_swiglu", linear.product(out_type, epilogue, pairs=pairs), plan, _dividing(half))
 
 
 def _normed_head(
@@ -175,39 +147,33 @@ def queries_keys_values(
     heads = linear.outputs // (2 * half) - 2 * kv_heads
     counts, firsts = (heads, kv_heads, kv_heads), (0, heads, heads + kv_heads)
 
-    def body(
-        site: Site, linear: Linear, positions_gmem: Ref, table_gmem: Ref, norms_gmem: Any, *outs: Ref
-    ) -> None:
-        across = half // site.plan.width
-        head, piece = lax.div(site.tile, jnp.int32(across)), lax.rem(site.tile, jnp.int32(across))
-        tiles = [(2 * head + i) * across + piece for i in range(2)]
+    def locate(site: Site) -> tuple[jax.Array, jax.Array]:
+        """The head, and which of the tiles in its half."""
+        return divide(site.tile, half // site.plan.width)
 
-        def epilogue() -> Callable[..., None]:
-            places = _load(site, positions_gmem, 0)
-            spectrum = [_load(site, table_gmem.at[pl.ds(i, 1)], piece) for i in range(3)]
-            weights = [[_load(site, ref, i) for i in range(2)] for ref in norms_gmem or ()]
+    def pairs(site: Site) -> list[jax.Array]:
+        head, piece = locate(site)
+        return [(2 * head + i) * (half // site.plan.width) + piece for i in range(2)]
 
-            def store(part: int, halves: Sequence[jax.Array]) -> None:
-                @pl.when((head >= firsts[part]) & (head < firsts[part] + counts[part]))
-                def _() -> None:
-                    ys = halves
-                    if part < 2:
-                        ys = _normed_head(site, ys, weights[part], linear.eps) if weights else ys
-                        ys = rope.turn(ys[0], ys[1], *_HALVES.cos_sin(places, spectrum))
-                    for tile, y in zip(tiles, ys, strict=True):
-                        _store(site, outs[part], tile - 2 * across * firsts[part], y)
+    def epilogue(site: Site, refs: Any) -> Callable[..., None]:
+        (positions_gmem, table_gmem, norms_gmem), (head, piece) = refs, locate(site)
+        places = site.load(positions_gmem, 0)
+        spectrum = [site.load(table_gmem.at[pl.ds(i, 1)], piece) for i in range(3)]
+        weights = [[site.load(ref, i) for i in range(2)] for ref in norms_gmem or ()]
 
-            return lambda *halves: [store(part, halves) for part in range(3)] and None
+        def store(out_gmem: Ref, part: int, halves: Sequence[jax.Array]) -> None:
+            @pl.when((head >= firsts[part]) & (head < firsts[part] + counts[part]))
+            def _() -> None:
+                ys = halves
+                if part < 2:
+                    ys = _normed_head(site, ys, weights[part], linear.eps) if weights else ys
+                    ys = rope.turn(ys[0], ys[1], *_HALVES.cos_sin(places, spectrum))
+                for tile, y in zip(pairs(site), ys, strict=True):
+                    site.store(out_gmem, tile - 2 * half // site.plan.width * firsts[part], y)
 
-        linear.compute(site, tiles, epilogue)
+        return lambda outs, *halves: [store(out, part, halves) for part, out in enumerate(outs)] and None
 
-    return linear.launch(
-        body,
-        plan or (linear.plan(2, half) if norms else _plan_pairs(linear, half)),
-        2,
-        positions[:, None],
-        table,
-        norms and HeadNorms(*(weight[None] for weight in norms)),
-        name="thin_qkv",
-        out_type=tuple(jax.ShapeDtypeStruct((rows, count * 2 * half), linear.x.dtype) for count in counts),
-    )
+    out_type = tuple(jax.ShapeDtypeStruct((rows, count * 2 * half), linear.x.dtype) for count in counts)
+    extras = positions[:, None], table, norms and HeadNorms(*(weight[None] for weight in norms))
+    product = linear.product(out_type, epilogue, extras, pairs)
+    return kernels.run("thin_qkv", product, plan, (half,) if norms else _dividing(half))

@@ -1,7 +1,7 @@
 """Products of registers, in which each warp of a warpgroup works alone on its own 64 of the inputs.
 
-The order of a sum is free, so both operands give a thread 16 adjacent inputs, which it can load as they lie
-in memory. In the interpreter the product is a plain one.
+The order of a sum is free, so the operands may be in either of two layouts, as long as it is the same one.
+In the interpreter the product is a plain one.
 """
 
 import itertools
@@ -35,17 +35,10 @@ def layout(tiles: Any, warps: tuple[int, ...], lanes: tuple[int, ...]) -> Layout
     return plgpu.Layout.TILED(tiled.tiling, tiled.warp_dims, tiled.lane_dims, tiled.vector_dim)
 
 
-def operand_layout(adjacent: int = 1) -> Layout:
-    """Of `[rows or outputs, inputs]`, where a thread's outputs come in runs of `adjacent`."""
-    return layout(((8 * adjacent, SLAB), (adjacent, 64), (16,)), (-4,), (-5, -2))
-
-
-def sums_layout(adjacent: int = 1) -> Layout:
-    """Of `[warp, rows, outputs]`, likewise."""
-    return layout(((WARPS, 8, 8 * adjacent), (2, adjacent), (1,)), (-6,), (-4, -5))
-
-
-OPERAND, SUMS = operand_layout(), sums_layout()
+# Of `[rows or outputs, inputs]`, with two of every eight inputs to a thread, or else 16 in a run.
+IN_ORDER = layout(((8, SLAB), (8, 64), (8, 8), (2,)), (-6,), (-3, -2))
+ADJACENT = layout(((8, SLAB), (8, 64), (16,)), (-4,), (-3, -2))
+SUMS = layout(((WARPS, 8, 8), (2, 8), (1,)), (-6,), (-2, -5))  # of `[warp, rows, outputs]`
 
 
 def registers(value: mgpu.FragmentedArray) -> Registers:
@@ -75,8 +68,13 @@ def from_words(each: list[ir.Value], dtype: Any) -> ir.Value:
     return vector.bitcast(ir.VectorType.get((count,), mgpu.utils.dtype_to_ir_type(dtype)), packed)
 
 
-def zeros(rows: int, outputs: int, adjacent: int = 1) -> jax.Array:
-    return plgpu.layout_cast(jnp.zeros((WARPS, rows, outputs), jnp.float32), sums_layout(adjacent))
+def constant_pair(value: Any, dtype: Any) -> ir.Value:
+    """A word that holds the 16-bit `value` twice."""
+    return mgpu.c(int(np.full(2, value, dtype).view(np.int32)[0]), ir.IntegerType.get_signless(32))
+
+
+def zeros(rows: int, outputs: int) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros((WARPS, rows, outputs), jnp.float32), SUMS)
 
 
 def hold_loads() -> None:
@@ -85,15 +83,27 @@ def hold_loads() -> None:
         blocks.inline()(lambda _: ptx.statement(_HOLD, "~{memory}"))()
 
 
-def _mma(sums: list[ir.Value], outputs: Sequence[ir.Value], row: ir.Value) -> list[ir.Value]:
+def _by_row(value: mgpu.FragmentedArray) -> dict[int, list[ir.Value]]:
+    rows = {}
+    for (row, _), register in registers(value).items():
+        rows.setdefault(row, []).extend(words(register))
+    return rows
+
+
+def _mma(
+    sums: list[ir.Value],
+    a: Sequence[list[ir.Value]],
+    b: list[ir.Value],
+    dtype: Any,
+    inputs: range = range(64),
+) -> list[ir.Value]:
     """Adds the products of a thread's registers for two `outputs` and one `row`: 16 by 8 in the warp."""
-    f32, kind = ir.F32Type.get(), str(ir.VectorType(row.type).element_type)
+    f32, kind = ir.F32Type.get(), "bf16" if dtype == jnp.bfloat16 else "f16"
     instruction = (
         f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
         "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     )
-    a, b = [words(output) for output in outputs], words(row)
-    for k in range(0, 8, 2):
+    for k in range(inputs.start // 8, inputs.stop // 8, 2):
         operands = [a[0][k], a[1][k], a[0][k + 1], a[1][k + 1], b[k], b[k + 1], *sums]
         constraints = ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4)
         result = llvm.inline_asm(
@@ -101,6 +111,13 @@ def _mma(sums: list[ir.Value], outputs: Sequence[ir.Value], row: ir.Value) -> li
         )
         sums = [llvm.extractvalue(f32, result, [i]) for i in range(4)]
     return sums
+
+
+def shuffle(value: ir.Value, lane: ir.Value) -> ir.Value:
+    """The 32-bit `value` of another lane."""
+    constraints = "=f,f,r" if value.type == ir.F32Type.get() else "=r,r,r"
+    instruction = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+    return llvm.inline_asm(value.type, [value, lane], instruction, constraints, has_side_effects=True)
 
 
 def _single(value: ir.Value) -> ir.Value:
@@ -111,44 +128,60 @@ def _shares(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32).reshape(len(x), WARPS, -1)
 
 
-def multiply(sums: jax.Array, w: jax.Array, x: jax.Array, adjacent: int = 1) -> jax.Array:
-    """`sums` plus each warp's share of `x·wᵀ`. The outputs are a multiple of 16, and the rows of 8."""
+def multiply(
+    start: jax.Array | float, w: jax.Array, x: jax.Array, order: Layout, inputs: range = range(64)
+) -> jax.Array:
+    """Each warp's share of `x·wᵀ`, over a run of its `inputs`. The outputs are a multiple of 16.
+
+    It is added to `start` if that is an array of sums. If it is a number, that is added to every weight.
+    """
+    onto, shape = [start] if isinstance(start, jax.Array) else [], (WARPS, len(x), len(w))
     if target.current().interpreted:
-        return sums + jnp.einsum("rwk,nwk->wrn", _shares(x), _shares(w), precision="highest")
-    layouts = sums_layout(adjacent), operand_layout(adjacent), OPERAND
+        rows, weights = (_shares(a)[..., inputs.start : inputs.stop] for a in (x, w))
+        return sum(
+            onto, jnp.einsum("rwk,nwk->wrn", rows, weights + (0 if onto else start), precision="highest")
+        )
+    if order is ADJACENT and len(inputs) < 64:  # There every instruction takes some of each 16 inputs.
+        k = plgpu.broadcasted_iota(jnp.int32, x.shape, 1, layout=order)
+        x, inputs = jnp.where(k & 64 - len(inputs) == inputs.start, x, 0), range(64)
 
-    @blocks.inline(arg_types=layouts, return_type=plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, layouts[0]))
+    @blocks.inline(
+        arg_types=(order, order, *[SUMS] * len(onto)),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), SUMS),
+    )
     def issue(_: Any, *values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        total = {at[1:]: vector.extract(r, [], [0]) for at, r in registers(values[0]).items()}
-        a, b = ({at[0]: r for at, r in registers(value).items()} for value in values[1:])
-        for pair, row in itertools.product(itertools.batched(a, 2), b):
-            corners = [(row + i, n) for n in pair for i in (0, 1)]
-            added = _mma([total[at] for at in corners], [a[n] for n in pair], b[row])
-            total.update(zip(corners, added, strict=True))
-        return assemble(sums.shape, layouts[0], lambda _, *at: _single(total[at]))
+        outputs, rows = map(_by_row, values[:2])
+        total = {at[1:]: vector.extract(r, [], [0]) for v in values[2:] for at, r in registers(v).items()}
+        for row, b in rows.items():
+            first = [mgpu.c(0, ir.F32Type.get())] * 4
+            if not onto and start:
+                first = _mma(first, [[constant_pair(start, x.dtype)] * 8] * 2, b, x.dtype, inputs)
+            for pair in itertools.batched(outputs, 2):
+                corners = [(row + i, n) for n in pair for i in (0, 1)]
+                sums = [total[at] for at in corners] if onto else first
+                total.update(
+                    zip(corners, _mma(sums, [outputs[n] for n in pair], b, x.dtype, inputs), strict=True)
+                )
+        return assemble(shape, SUMS, lambda _, *at: _single(total[at]))
 
-    return issue(*map(plgpu.layout_cast, (sums, w, x), layouts))
+    return issue(*map(plgpu.layout_cast, (w, x, *onto), (order, order, SUMS)))
 
 
-def squares(x: jax.Array, outputs: int) -> jax.Array:
+def squares(x: jax.Array, outputs: int, order: Layout) -> jax.Array:
     """Each warp's share of each row's sum of squares, repeated for every output, in `SUMS`."""
     shape = (WARPS, len(x), outputs)
     if target.current().interpreted:
         return jnp.broadcast_to(jnp.square(_shares(x)).sum(2).T[..., None], shape)
 
-    @blocks.inline(
-        arg_types=(OPERAND,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), SUMS)
-    )
+    @blocks.inline(arg_types=(order,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), SUMS))
     def diagonal(_: Any, value: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         """Of `x·xᵀ`. Row `2t + i` meets itself in lane `4 (2t + i) + t`."""
         i32, f32, total = ir.IntegerType.get_signless(32), ir.F32Type.get(), {}
         first = arith.muli(arith.andi(mgpu.utils.thread_idx(), mgpu.c(3, i32)), mgpu.c(9, i32))
-        for (row, _), register in registers(value).items():
-            products = _mma([mgpu.c(0, f32)] * 4, [register] * 2, register)
+        for row, own in _by_row(value).items():
+            products = _mma([mgpu.c(0, f32)] * 4, [own] * 2, own, x.dtype)
             for i in 0, 1:
-                operands = [products[i], arith.addi(first, mgpu.c(4 * i, i32))]
-                shuffle = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
-                total[row + i] = llvm.inline_asm(f32, operands, shuffle, "=f,f,r", has_side_effects=True)
+                total[row + i] = shuffle(products[i], arith.addi(first, mgpu.c(4 * i, i32)))
         return assemble(shape, SUMS, lambda *at: _single(total[at[1]]))
 
-    return diagonal(plgpu.layout_cast(x, OPERAND))
+    return diagonal(plgpu.layout_cast(x, order))

@@ -1,0 +1,165 @@
+"""The kernel for small weights, which is bound by one trip to memory.
+
+Each warp loads its share straight into registers, with no descriptor to fetch first and no ring to set up.
+The order of a sum is free, so a thread takes 16 adjacent inputs: one 16-byte load of stored codes.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+from pallas_kernels import blocks, prefetch, ptx, target
+from pallas_kernels.blocks import Ref
+from pallas_kernels.gemm import codes, warp_core
+from pallas_kernels.gemm.codes import BLOCK, Weights
+from pallas_kernels.gemm.schedule import divide
+from pallas_kernels.gemm.warp_core import ADJACENT, SLAB, SUMS, WARPS
+from pallas_kernels.thin.planning import Plan
+from pallas_kernels.thin.product import Dense, Matrix, Operand, Product, Site
+from pallas_kernels.thin.totals import Totals
+
+# Of `[blocks of k, 1, squares of n, 256]`: a warp to a block, and a lane to a row of a square's matrix.
+_STORED = warp_core.layout(((WARPS, 1, 1, 256), (64,), (8,)), (-6,), (-2, -3))
+
+
+def _integers(planes: Sequence[jax.Array], dtype: Any, lift: float) -> jax.Array:
+    """`[outputs, SLAB]`, as `codes.to_floats` gives them."""
+    if target.current().interpreted:
+        return codes.unpack_planes(planes).T.astype(dtype) * codes.unit(dtype) + lift
+    kind = plgpu.ShapeDtypeStruct((16 * planes[0].shape[2], SLAB), dtype, ADJACENT)
+
+    @blocks.inline(arg_types=([_STORED] * len(planes),), return_type=kind)
+    def unpack(_: Any, values: list[mgpu.FragmentedArray]) -> mgpu.FragmentedArray:
+        squares = zip(*(map(warp_core.words, value.registers.flat) for value in values), strict=True)
+        floats = [[codes.to_floats(w, dtype, lift) for w in zip(*square, strict=True)] for square in squares]
+
+        def row(n: int, _: int) -> ir.Value:
+            pairs = [nibbles[2 * half + n // 8 % 2] for half in (0, 1) for nibbles in floats[n // 16]]
+            return warp_core.from_words([warp_core.words(pair)[0] for pair in pairs], dtype)
+
+        return warp_core.assemble(kind.shape, ADJACENT, row)
+
+    return unpack(list(planes))
+
+
+def _scales(plan: Plan, scales_gmem: Ref, group: int, tile: jax.Array, k: jax.Array) -> jax.Array:
+    """For each warp's sums, those at its first input plus `k`, and zeros beyond the edges."""
+    shape, (groups, n) = (WARPS, plan.rows, plan.width), scales_gmem.shape
+    if target.current().interpreted:
+        at = ((k + warp * BLOCK) // group for warp in range(WARPS))
+        lines = [blocks.load(scales_gmem, (i, tile), (1, plan.width), None) for i in at]
+        return jnp.broadcast_to(jnp.stack(lines), shape)
+
+    @blocks.inline(
+        arg_types=(ptx.read_only(), *[plgpu.Layout.WG_SPLAT(())] * 2),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), SUMS),
+    )
+    def read(_: Any, memref: ir.Value, *starts: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        i32, i64, f32 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64), ir.F32Type.get()
+        warp, _, lane = (arith.index_castui(i32, i) for i in next(iter(SUMS.to_mgpu().thread_idxs(shape))))
+        k, first = (start.registers.item() for start in starts)
+        line = arith.divui(arith.addi(k, arith.muli(warp, mgpu.c(BLOCK, i32))), mgpu.c(group, i32))
+        inside = arith.andi(
+            arith.cmpi(arith.CmpIPredicate.ult, line, mgpu.c(groups, i32)),
+            arith.cmpi(arith.CmpIPredicate.ult, first, mgpu.c(n, i32)),
+        )
+        offset = arith.muli(arith.extui(i64, line), mgpu.c(n, i64))
+        offset = arith.addi(offset, arith.extui(i64, arith.addi(first, lane)))
+        address = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], f32)
+        loaded = {
+            i: ptx.load(ir.VectorType.get((1,), f32), mgpu.utils.getelementptr(address, [i], f32), inside)
+            for i in range(0, plan.width, 8)
+        }
+        return warp_core.assemble(shape, SUMS, lambda *at: loaded[at[2]])
+
+    return read(scales_gmem, k, tile * plan.width)
+
+
+def _operand(product: Product, plan: Plan, w_gmem: Matrix, tile: jax.Array, slab: jax.Array) -> Operand:
+    if isinstance(w_gmem, Dense):
+        return Operand(blocks.load(w_gmem.array, (tile, slab), (plan.width, SLAB), ADJACENT))
+    count, shape, group = BLOCK // plan.width, (WARPS, 1, plan.width // 16, 256), w_gmem.group
+    (block, piece), lift = divide(tile, count), product.lift(w_gmem.codes.shape[2])
+    planes = [
+        blocks.load(w_gmem.codes, (slab, block, plane * count + piece, 0), shape, _STORED)
+        for plane in range(codes.planes(w_gmem.codes))
+    ]
+    runs = range(0, BLOCK, math.gcd(group, BLOCK)) if group else ()
+    scales = [_scales(plan, w_gmem.scales, group or 0, tile, slab * SLAB + k) for k in runs]
+    return Operand(_integers(planes, product.x.dtype, lift), scales, lift)
+
+
+def _index(axis: str) -> jax.Array:
+    """Masked, so that the compiler knows its range and can fold each address into a base and a constant."""
+    return lax.axis_index(axis) & pl.next_power_of_2(lax.axis_size(axis)) - 1
+
+
+def run(name: str, product: Product, plan: Plan) -> Any:
+    """A block to a tile. Dense weights must be `k_minor`."""
+    count, turns = pl.cdiv(product.n, plan.width), plan.steps(product.x.shape[1]) // plan.ways
+
+    def body(
+        x_gmem: Ref, norm_gmem: Ref, matrices_gmem: Any, extras_gmem: Any, ahead_gmem: Any, *rest: Any
+    ) -> None:
+        (out_gmem, totals), way, zero = rest, _index("way"), jnp.int32(0)
+        site = Site(plan, zero, _index("tile"))
+        places = list(zip(matrices_gmem, product.tiles_at(site), strict=True))
+
+        def load(ref: Ref, slab: jax.Array) -> Any:
+            return (
+                None
+                if ref is None
+                else blocks.load(ref, (0, slab), (plan.rows, SLAB), ADJACENT, broadcast=ref is norm_gmem)
+            )
+
+        def take_turn(turn: Any, sums: list[jax.Array]) -> list[jax.Array]:
+            slabs = [way + (turn * plan.depth + i) * plan.ways for i in range(plan.depth)]
+            weights = lambda slab: [_operand(product, plan, w, tile, slab) for w, tile in places]
+            if ORDER == 0:
+                ws = [weights(slab) for slab in slabs]
+                loaded = [
+                    (load(x_gmem, slab), load(norm_gmem, slab), w) for slab, w in zip(slabs, ws, strict=True)
+                ]
+            else:
+                loaded = [(load(x_gmem, slab), load(norm_gmem, slab), weights(slab)) for slab in slabs]
+            if turns == 1 and product.fetches_early:
+                prefetch.start(ahead_gmem, site.tile, count)
+            for each in loaded:
+                sums = product.add(sums, *each, ADJACENT)
+            return sums
+
+        store = product.begin(
+            site, [w.scales if isinstance(w, Weights) else None for w in matrices_gmem], extras_gmem
+        )
+        sums = product.zeros(plan)
+        sums = take_turn(0, sums) if turns == 1 else lax.fori_loop(zero, jnp.int32(turns), take_turn, sums)
+        if turns > 1 or not product.fetches_early:
+            prefetch.start(ahead_gmem, site.tile, count)
+        totals.add_up(plan, way, zero, sums, lambda *ys: store(out_gmem[0], *ys))
+
+    kernel = target.launch(
+        body,
+        name=name,
+        auto_barriers=False,
+        approx_math=True,
+        out_type=[[product.out_type]],
+        scratch_types=[Totals.scratch_type(plan, product.shape.sums)],
+        grid=(count,),
+        grid_names=("tile",),
+        num_threads=plan.ways,
+        thread_name="way",
+    )
+    norm = None if product.norm is None else product.norm[None]
+    return kernel(product.x, norm, list(product.matrices), product.extras, product.ahead)[0][0]
+
+
+ORDER = 1

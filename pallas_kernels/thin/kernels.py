@@ -1,0 +1,31 @@
+"""Runs a thin product on the kernel that suits its size."""
+
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+
+from pallas_kernels import target
+from pallas_kernels.thin import direct, planning, streamed
+from pallas_kernels.thin.planning import Plan
+from pallas_kernels.thin.product import Matrix, Product, Site
+
+
+def run(
+    name: str, product: Product, plan: Plan | None = None, widths: tuple[int, ...] = planning.WIDTHS
+) -> Any:
+    plan = plan or planning.choose(product.shape, target.current(), widths)
+    return (direct if plan.direct else streamed).run(name, product, plan)
+
+
+def matmul(x: jax.Array, w: Matrix, outputs: int, dtype: DTypeLike, plan: Plan | None = None) -> jax.Array:
+    """For 16-bit `x` of at most `planning.MOST_ROWS` rows, in the dtype of `w` if that is dense."""
+
+    def epilogue(site: Site, _: None) -> Any:
+        return lambda out_gmem, y: site.store(out_gmem, site.tile, y)
+
+    return run(
+        "thin_matmul",
+        Product(x, [w], outputs, jax.ShapeDtypeStruct((len(x), outputs), dtype), epilogue),
+        plan,
+    )

@@ -1,0 +1,172 @@
+"""How a thin product is dealt out, and the rule that picks a deal from its shape."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jax.experimental import pallas as pl
+
+from pallas_kernels import blocks
+from pallas_kernels.blocks import Layout
+from pallas_kernels.gemm.warp_core import SLAB, WARPS
+from pallas_kernels.target import Target
+
+MOST_ROWS = 32
+WIDTHS = (16, 32, 64)
+MOST_STAGES = 24
+SHARED_BYTES = 218 * 1024  # leaves room for the barriers, and for aligning each array
+PADDING = 4  # after each row of sums, which spreads a warp's over all banks
+
+# The most that the direct kernel is the quicker for, in bytes of weights, and in slabs for one warpgroup.
+DIRECT_DENSE_BYTES = 18 << 20
+DIRECT_CODES_BYTES = 8 << 20
+DIRECT_SLABS = 6
+
+# Measured on an H200, in cycles of one multiprocessor.
+MEMORY_BYTES_PER_CYCLE = 2500  # all of them together
+CORE_BYTES_PER_CYCLE = 45
+UNPACK_CYCLES = 56  # for a slab of 16 outputs
+PRODUCT_CYCLES = 32  # likewise, for each 8 rows
+STEP_CYCLES = 40
+JOIN_CYCLES = 1000
+TILE_CYCLES = 300
+
+
+class Shape(NamedTuple):
+    """What the choice depends on. `jobs` is 0 for a single product with no stacks."""
+
+    rows: int
+    k: int
+    n: int
+    bits: int
+    group: int | None
+    k_minor: bool
+    matrices: int = 1
+    normed: bool = False
+    jobs: int = 0
+
+    @property
+    def sums(self) -> int:
+        return self.matrices + self.normed
+
+    @property
+    def weight_bytes(self) -> float:
+        """For one input and one output of all the matrices."""
+        return self.matrices * (self.bits / 8 + (4 / math.gcd(self.group, SLAB // 2) if self.group else 0))
+
+    @property
+    def bytes(self) -> float:
+        return max(self.jobs, 1) * self.k * self.n * self.weight_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """One way to deal out a thin product.
+
+    Attributes:
+      rows: the activations' rows, rounded up to a multiple of 8.
+      width: a tile's outputs, one of `WIDTHS`.
+      depth: the slabs of inputs in a step.
+      ways: the warpgroups of a block that share a tile, and take its steps in turn.
+      teams: a block's tiles, which share the activations.
+      splits: the blocks of a cluster, which share one tile and each take other steps.
+      direct: whether weights are loaded straight into registers, which takes one team and no splits.
+    """
+
+    rows: int
+    width: int
+    depth: int
+    ways: int = 1
+    teams: int = 1
+    splits: int = 1
+    direct: bool = False
+
+    @property
+    def blocks(self) -> int:
+        """Of 64 inputs, in a step."""
+        return WARPS * self.depth
+
+    @property
+    def layout(self) -> Layout:
+        """That of a finished tile."""
+        return blocks.row_layout(16, self.width // 16)
+
+    def steps(self, k: int) -> int:
+        """Of one block for one tile, which all its ways have as many of."""
+        return pl.cdiv(k, SLAB * self.depth * self.ways * self.splits) * self.ways
+
+    def tiles(self, shape: Shape) -> int:
+        """Those of all blocks, counting a block's teams as one."""
+        return max(shape.jobs, 1) * pl.cdiv(shape.n, self.width * self.teams) * self.splits
+
+    def sums_shape(self, count: int) -> tuple[int, ...]:
+        return self.teams, count, self.ways * WARPS, self.rows, self.width + PADDING
+
+    def stage_bytes(self, shape: Shape) -> int:
+        rows = (self.rows if shape.rows > 1 else 1) + shape.normed
+        return int(self.depth * SLAB * (self.teams * self.width * shape.weight_bytes + 2 * rows))
+
+    def stages(self, shape: Shape, cores: int) -> int:
+        """As many as fit and can be used. Each way has its own."""
+        inbox = (self.splits - 1) * shape.sums * self.rows * self.width
+        room = SHARED_BYTES - 4 * (math.prod(self.sums_shape(shape.sums)) + inbox)
+        used = self.steps(shape.k) * pl.cdiv(self.tiles(shape), cores)
+        return min(room // self.stage_bytes(shape), used, MOST_STAGES) // self.ways * self.ways
+
+
+def _direct(shape: Shape, rows: int, width: int, cores: int) -> Plan | None:
+    """Enough warpgroups to fill the card, each with all its loads in flight at once if registers allow."""
+    dense, slabs = shape.bits == 16, pl.cdiv(shape.k, SLAB)
+    most_bytes = (DIRECT_DENSE_BYTES * shape.k_minor if dense else DIRECT_CODES_BYTES) * 8 // rows
+    if shape.jobs or shape.bytes > most_bytes or (rows > 8 and not dense):
+        return None
+    ways = max(1, min(4, slabs, 4 * cores // pl.cdiv(shape.n, width)))
+    most = max(1, min(DIRECT_SLABS, 96 // (width * shape.matrices * shape.bits // 16 + rows)))
+    return Plan(rows, width, pl.cdiv(slabs, ways * pl.cdiv(slabs, ways * most)), ways, direct=True)
+
+
+def _streamed(shape: Shape, rows: int, widths: tuple[int, ...], target: Target) -> Iterator[Plan]:
+    for width, depth, ways, teams, splits in itertools.product(
+        widths, (1, 2, 3), (1, 2, 4), range(1, 5), (1, 2)
+    ):
+        plan = Plan(rows, width, depth, ways, teams, splits)
+        registers = shape.sums * rows * width // 32 + rows
+        joinable = teams == 1 and plan.tiles(shape) <= target.cores and not (target.interpreted or shape.jobs)
+        if (
+            ways * teams <= (4 if registers <= 48 else 2)
+            and (splits == 1 or joinable)
+            and plan.stages(shape, target.cores)
+        ):
+            yield plan
+
+
+def _cycles(shape: Shape, plan: Plan, cores: int) -> float:
+    tiles, stage, consumers = plan.tiles(shape), plan.stage_bytes(shape), plan.teams * plan.ways
+    rounds, busy = pl.cdiv(tiles, cores), min(tiles, cores)
+    steps, stages = rounds * plan.steps(shape.k), plan.stages(shape, cores)
+
+    square = max(PRODUCT_CYCLES * plan.rows // 8, UNPACK_CYCLES * (shape.bits < 16))
+    step = plan.depth * (shape.matrices * plan.width // 16 * square + plan.rows) + STEP_CYCLES
+    alone = 1 + 1 / consumers**2  # With few warps, nothing hides their waits.
+    compute = steps * plan.teams * step * alone
+
+    narrow = 1 + 4 / plan.width if shape.bits == 16 and not shape.k_minor else 1
+    in_flight = stage * (stages if stages == steps else max(stages - plan.ways / 2 - 0.5, 0.5))
+    rate = CORE_BYTES_PER_CYCLE if stages == steps else min(CORE_BYTES_PER_CYCLE, in_flight / 2500)
+    memory, loads = shape.bytes * narrow / MEMORY_BYTES_PER_CYCLE, steps * stage / rate
+
+    first = stage * busy / MEMORY_BYTES_PER_CYCLE
+    finish = TILE_CYCLES + math.prod(plan.sums_shape(shape.sums)) / 16
+    bounds = compute + first + (rounds - 1) * finish, max(memory, loads) + step * plan.teams
+    return max(bounds) + (min(bounds) + loads) / 8 + finish + (plan.splits > 1) * JOIN_CYCLES
+
+
+@functools.lru_cache(maxsize=256)
+def choose(shape: Shape, target: Target, widths: tuple[int, ...] = WIDTHS) -> Plan:
+    rows = pl.cdiv(shape.rows, 8) * 8
+    return _direct(shape, rows, min(widths), target.cores) or min(
+        _streamed(shape, rows, widths, target), key=lambda plan: _cycles(shape, plan, target.cores)
+    )

@@ -1,0 +1,150 @@
+"""What a thin product computes, whichever kernel runs it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import blocks
+from pallas_kernels.blocks import Layout, Ref
+from pallas_kernels.gemm import codes, warp_core
+from pallas_kernels.gemm.codes import BLOCK, Weights
+from pallas_kernels.thin.planning import Plan, Shape
+
+EARLY_BYTES = 24 << 20  # of weights, beyond which they would push what was fetched ahead out of the cache
+LIFT = True
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    """16-bit weights `[k, n]`, or `[n, k]` if `k_minor`. In a kernel they are a ref."""
+
+    array: Any
+    k_minor: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+type Matrix = Dense | Weights
+
+
+class Site(NamedTuple):
+    """A tile of `plan.width` outputs, in product number `job`."""
+
+    plan: Plan
+    job: jax.Array
+    tile: jax.Array
+
+    def load(self, ref: Ref, tile: jax.Array | int) -> jax.Array:
+        """A tile of `ref`, whose one row or column may stand for all."""
+        return blocks.load(
+            ref, (0, tile), (self.plan.rows, self.plan.width), self.plan.layout, broadcast=True
+        )
+
+    def store(self, ref: Ref, tile: jax.Array, y: jax.Array) -> None:
+        blocks.store(ref, (0, tile), y.astype(ref.dtype), self.plan.layout)
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """16-bit `x[rows, k]` times `n` outputs of each of `matrices`.
+
+    Attributes:
+      epilogue: `epilogue(site, extras)` starts whatever loads it needs, before the product. It returns a
+        function of the output's refs and of each matrix's float32 tile, which is in `plan.layout`.
+      tiles: gives each matrix's tile from the site's. By default they are the same.
+      norm: `[k]`, by which `x` is multiplied. The rows' sums of squares before that follow as one more tile,
+        since the rest of an RMS norm commutes with the product.
+      jobs: for several products, the matrix that each takes from stacks of them, and then their number. One
+        past the last matrix gives zeros. `x` has a first axis too, of one for each job or one for all.
+      ahead: arrays to bring into the cache for the next kernel.
+    """
+
+    x: Any
+    matrices: Sequence[Matrix]
+    n: int
+    out_type: Any
+    epilogue: Callable[[Site, Any], Callable[..., None]]
+    extras: Any = None
+    tiles: Callable[[Site], Sequence[jax.Array]] | None = None
+    norm: Any = None
+    jobs: Any = None
+    ahead: Any = None
+
+    @property
+    def shape(self) -> Shape:
+        def form(w: Matrix) -> tuple[int, int | None, bool]:
+            return (16, None, w.k_minor) if isinstance(w, Dense) else (w.codes.shape[-2], w.group, False)
+
+        jobs, forms = 0 if self.jobs is None else len(self.jobs) - 1, map(form, self.matrices)
+        widest = max(forms, key=lambda each: each[0] + 32 / (each[1] or 1024))
+        return Shape(*self.x.shape[-2:], self.n, *widest, len(self.matrices), self.norm is not None, jobs)
+
+    @property
+    def fetches_early(self) -> bool:
+        return self.shape.bytes < EARLY_BYTES
+
+    def tiles_at(self, site: Site) -> Sequence[jax.Array]:
+        return self.tiles(site) if self.tiles else [site.tile] * len(self.matrices)
+
+    def lift(self, bits: int) -> float:
+        """What int4 weights are left too large by, to spare instructions, if the results are too short to tell."""
+        short = all(out.dtype == jnp.bfloat16 for out in jax.tree.leaves(self.out_type))
+        return (
+            codes.LIFT
+            if LIFT and bits == 4 and self.x.dtype == jnp.bfloat16 and (short or self.jobs is not None)
+            else 0
+        )
+
+    def zeros(self, plan: Plan) -> list[jax.Array]:
+        return [warp_core.zeros(plan.rows, plan.width)] * self.shape.sums
+
+    def add(
+        self, sums: Sequence[jax.Array], x: jax.Array, norm: Any, operands: Sequence["Operand"], order: Layout
+    ) -> list[jax.Array]:
+        """`sums` plus one slab's products."""
+        squares = []
+        if norm is not None:
+            x, squares = (
+                (x * norm).astype(x.dtype),
+                [sums[-1] + warp_core.squares(x, sums[-1].shape[2], order)],
+            )
+        return [operand.add(each, x, order) for operand, each in zip(operands, sums, strict=False)] + squares
+
+    def begin(self, site: Site, scales_gmem: Sequence[Ref | None], extras_gmem: Any) -> Callable[..., None]:
+        """The epilogue, behind what a quantised matrix's sums are still to be multiplied by."""
+        factors = []
+        for w, tile, ref in zip(self.matrices, self.tiles_at(site), scales_gmem, strict=True):
+            worth = [1 / codes.unit(self.x.dtype)] if isinstance(w, Weights) else []
+            factors.append(worth + [site.load(ref, tile)] if worth and w.group is None else worth)
+        store = self.epilogue(site, extras_gmem)
+
+        def scale_and_store(out_gmem: Any, *sums: jax.Array) -> None:
+            pairs = zip([*factors, []], sums, strict=False)
+            store(out_gmem, *(functools.reduce(jnp.multiply, each, y) for each, y in pairs))
+
+        return scale_and_store
+
+
+class Operand(NamedTuple):
+    """A slab of a tile's weights in registers. Integers are multiplied as they are, and their sums scaled.
+
+    Attributes:
+      scales: for each run of a warp's inputs, what its sums are multiplied by.
+      lift: what is to be taken off every weight.
+    """
+
+    values: jax.Array
+    scales: Sequence[jax.Array] = ()
+    lift: float = 0
+
+    def add(self, sums: jax.Array, x: jax.Array, order: Layout) -> jax.Array:
+        if not self.scales and not self.lift:
+            return warp_core.multiply(sums, self.values, x, order)
+        length = BLOCK // max(len(self.scales), 1)
+        for i, first in enumerate(range(0, BLOCK, length)):
+            run = warp_core.multiply(-self.lift, self.values, x, order, range(first, first + length))
+            sums += run * self.scales[i] if self.scales else run
+        return sums

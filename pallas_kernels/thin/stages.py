@@ -1,0 +1,173 @@
+"""How TMA brings each kind of operand into a stage, and how a warpgroup reads a slab of it back.
+
+Each is a pytree of arrays whose first axis counts matrices. In a kernel it holds refs.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import target
+from pallas_kernels.blocks import Ref
+from pallas_kernels.gemm import codes, fragments, tensor_core
+from pallas_kernels.gemm.codes import BLOCK, Weights
+from pallas_kernels.gemm.schedule import divide
+from pallas_kernels.gemm.warp_core import SLAB, WARPS
+from pallas_kernels.thin.planning import Plan
+from pallas_kernels.thin.product import Matrix, Operand, Product
+
+type Copies = list[tuple[Ref, Ref]]
+
+
+class Part(NamedTuple):
+    """One array of a tile's stage, and how many copies fill it."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    transforms: tuple[Any, ...] = ()
+    copies: int = 1
+
+
+def _static() -> Any:
+    return dataclasses.field(metadata={"static": True})
+
+
+def _slab(stage: Ref, slab: int) -> Ref:
+    return stage.at[pl.ds(slab * WARPS, WARPS)]
+
+
+def _padded(x: jax.Array, multiple: int) -> jax.Array:
+    return jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % multiple)])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A single row, which stands for all of a tile's. It is `[matrices, k / 64, 64]`."""
+
+    array: Any
+
+    @staticmethod
+    def of(x: jax.Array) -> "Row":
+        return Row(_padded(x, BLOCK).reshape(len(x), -1, BLOCK))
+
+    def parts(self, plan: Plan) -> list[Part]:
+        return [Part((plan.blocks, BLOCK), self.array.dtype)]
+
+    def copies(self, plan: Plan, stage: Sequence[Ref], matrix: Any, tile: Any, step: jax.Array) -> Copies:
+        return [(self.array.at[matrix, pl.ds(step * plan.blocks, plan.blocks)], stage[0])]
+
+    def rows(self, plan: Plan, stage: Sequence[Ref], slab: int) -> jax.Array:
+        return fragments.repeated_row(_slab(stage[0], slab), plan.rows)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AlongK:
+    """Activations or weights `[matrices, rows, k / 64, 64]`, in tiles of `height` rows.
+
+    One copy brings a step's panels by swapping two axes, which the interpreter's TMA cannot do.
+    """
+
+    array: Any
+    height: int = _static()
+
+    @staticmethod
+    def of(x: jax.Array, height: int) -> "AlongK":
+        x = _padded(x, BLOCK)
+        return AlongK(x if target.current().interpreted else x.reshape(*x.shape[:2], -1, BLOCK), height)
+
+    def parts(self, plan: Plan) -> list[Part]:
+        copies = plan.blocks if target.current().interpreted else 1
+        return [Part((plan.blocks, self.height, BLOCK), self.array.dtype, tensor_core.SWIZZLED, copies)]
+
+    def copies(self, plan: Plan, stage: Sequence[Ref], matrix: Any, tile: Any, step: jax.Array) -> Copies:
+        rows, first = pl.ds(tile * self.height, self.height), step * plan.blocks
+        if target.current().interpreted:
+            panels = (pl.ds((first + i) * BLOCK, BLOCK) for i in range(plan.blocks))
+            return [(self.array.at[matrix, rows, panel], stage[0].at[i]) for i, panel in enumerate(panels)]
+        return [(self.array.at[matrix, rows, pl.ds(first, plan.blocks)], stage[0].transpose((1, 0, 2)))]
+
+    def rows(self, plan: Plan, stage: Sequence[Ref], slab: int) -> jax.Array:
+        return fragments.along_k(_slab(stage[0], slab), weights=False)
+
+    def operand(self, product: Product, plan: Plan, stage: Sequence[Ref], slab: int) -> Operand:
+        return Operand(fragments.along_k(_slab(stage[0], slab), weights=True))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AlongN:
+    """Weights `[matrices, k, n]`."""
+
+    array: Any
+
+    def parts(self, plan: Plan) -> list[Part]:
+        swizzle = (plgpu.SwizzleTransform(2 * plan.width),)  # pyright: ignore[reportAbstractUsage]
+        return [Part((plan.depth, SLAB, plan.width), self.array.dtype, swizzle, plan.depth)]
+
+    def copies(self, plan: Plan, stage: Sequence[Ref], matrix: Any, tile: Any, step: jax.Array) -> Copies:
+        slabs = (pl.ds((step * plan.depth + i) * SLAB, SLAB) for i in range(plan.depth))
+        columns = pl.ds(tile * plan.width, plan.width)
+        return [(self.array.at[matrix, slab, columns], stage[0].at[i]) for i, slab in enumerate(slabs)]
+
+    def operand(self, product: Product, plan: Plan, stage: Sequence[Ref], slab: int) -> Operand:
+        return Operand(fragments.along_n(stage[0].at[slab], self.parts(plan)[0].transforms))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Codes:
+    """A stack of `Weights`, in groups of a power of two that a slab holds at least two of."""
+
+    stored: Any
+    scales: Any
+    group: int | None = _static()
+
+    @staticmethod
+    def of(w: Weights) -> "Codes":
+        if w.group is None:
+            return Codes(w.codes, w.scales, None)
+        span = math.gcd(w.group, SLAB // 2)
+        return Codes(w.codes, jnp.repeat(w.scales, w.group // span, axis=1), span)
+
+    def parts(self, plan: Plan) -> list[Part]:
+        planes = codes.planes(self.stored)
+        stored = Part((planes, plan.blocks, 1, plan.width // 16, 256), self.stored.dtype, copies=planes)
+        if self.group is None:
+            return [stored]
+        return [stored, Part((plan.depth * SLAB // self.group, plan.width), self.scales.dtype)]
+
+    def copies(self, plan: Plan, stage: Sequence[Ref], matrix: Any, tile: Any, step: jax.Array) -> Copies:
+        (block, piece), squares = divide(tile, BLOCK // plan.width), plan.width // 16
+        box = matrix, pl.ds(step * plan.blocks, plan.blocks), pl.ds(block, 1)
+        copies = [
+            (self.stored.at[*box, pl.ds(4 * i + piece * squares, squares)], stage[0].at[i])
+            for i in range(codes.planes(self.stored))
+        ]
+        for lines_smem in stage[1:]:
+            lines = pl.ds(step * lines_smem.shape[0], lines_smem.shape[0])
+            copies.append((self.scales.at[matrix, lines, pl.ds(tile * plan.width, plan.width)], lines_smem))
+        return copies
+
+    def operand(self, product: Product, plan: Plan, stage: Sequence[Ref], slab: int) -> Operand:
+        planes = [_slab(stage[0].at[i], slab) for i in range(codes.planes(self.stored))]
+        lift, group = product.lift(4 * len(planes)), self.group
+        scales = fragments.scales(stage[1], slab * SLAB // group, plan.rows, group) if group else ()
+        return Operand(fragments.integers(planes, product.x.dtype, lift), scales, lift)
+
+
+def of_rows(x: jax.Array, plan: Plan) -> Row | AlongK:
+    return Row.of(x) if x.shape[1] == 1 else AlongK.of(x, plan.rows)
+
+
+def of_weights(stack: Matrix, plan: Plan) -> AlongK | AlongN | Codes:
+    if isinstance(stack, Weights):
+        return Codes.of(stack)
+    return AlongK.of(stack.array, plan.width) if stack.k_minor else AlongN(_padded(stack.array, 8))

@@ -1,0 +1,223 @@
+"""The kernel for large weights, on the main loop, which is bound by their bytes.
+
+A `wgmma` takes as long for 8 rows as for 48, which is slower than int4 weights arrive, so warps multiply by
+themselves. The warpgroups that share a tile take its steps in turn: stages are then small, and the first
+can be multiplied while the rest are on their way.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import blocks, prefetch, ptx, target
+from pallas_kernels.blocks import Ref
+from pallas_kernels.gemm.mainloop import Epilogue, MainLoop
+from pallas_kernels.gemm.schedule import CLUSTER_AXIS, divide
+from pallas_kernels.gemm.tiling import Problem, Tiling
+from pallas_kernels.gemm.warp_core import IN_ORDER
+from pallas_kernels.thin import stages
+from pallas_kernels.thin.planning import Plan
+from pallas_kernels.thin.product import Product, Site
+from pallas_kernels.thin.totals import Totals
+
+
+class _Work(NamedTuple):
+    """`block` counts the tiles of all teams together, and `number` those of all jobs."""
+
+    number: jax.Array
+    job: jax.Array
+    matrix: jax.Array
+    block: jax.Array
+    split: jax.Array
+    first: jax.Array
+    steps: jax.Array
+
+    def site(self, plan: Plan, team: jax.Array | int) -> Site:
+        return Site(plan, self.job, self.block * plan.teams + team)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Schedule:
+    """`arrays` are the product's `jobs`, which pick from so many `matrices`."""
+
+    arrays: Any
+    matrices: int
+    plan: Plan
+    across: int
+    steps: int
+
+    @property
+    def most(self) -> int:
+        return self.across * (1 if self.arrays is None else len(self.arrays) - 1)
+
+    @property
+    def clusters(self) -> int:
+        return min(self.most, target.current().cores // self.plan.splits)
+
+    def count(self, gmem: Any) -> Any:
+        return self.most if gmem is None else gmem[gmem.shape[0] - 1] * self.across
+
+    def work(self, gmem: Any, number: jax.Array) -> _Work:
+        zero, steps = jnp.int32(0), jnp.int32(self.steps)
+        split = lax.axis_index(CLUSTER_AXIS) if self.plan.splits > 1 else zero
+        if gmem is None:
+            return _Work(number, zero, zero, number, split, split * steps, steps)
+        job, block = divide(number, self.across)
+        matrix = gmem[job]
+        matrix, taken = (jnp.where(matrix < self.matrices, each, zero) for each in (matrix, steps))
+        return _Work(number, job, matrix, block, split, split * steps, taken)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loader:
+    """Copies `count` tiles of an operand. `place(work, i)` gives the matrix and the tile of each."""
+
+    arrays: Any
+    plan: Plan
+    count: int
+    place: Callable[[_Work, int], tuple[Any, Any]]
+
+    def stage_type(self, tiling: Tiling) -> Any:
+        return [
+            plgpu.SMEM((tiling.stages, self.count, *part.shape), part.dtype, transforms=part.transforms)
+            for part in self.arrays.parts(self.plan)
+        ]
+
+    def arrivals(self, tiling: Tiling) -> int:
+        return self.count * sum(part.copies for part in self.arrays.parts(self.plan))
+
+    def fetch(self, gmem: Any, tiling: Tiling, work: Any, step: jax.Array) -> Callable[[Any, Ref], None]:
+        def fill(stage: Any, barrier: Ref) -> None:
+            for i in range(self.count):
+                for copy in gmem.copies(
+                    self.plan, [part.at[i] for part in stage], *self.place(work, i), step
+                ):
+                    plgpu.copy_gmem_to_smem(*copy, barrier)
+
+        return fill
+
+
+class _JoinedLoader(_Loader):
+    """The cluster's inboxes count as open only when every warp has arrived, producers too."""
+
+    def fetch(self, gmem: Any, tiling: Tiling, work: Any, step: jax.Array) -> Callable[[Any, Ref], None]:
+        arrive = blocks.inline()(lambda _: ptx.statement("barrier.cluster.arrive.relaxed.aligned;"))
+        pl.when(step - work.first < tiling.producer_warps)(arrive)
+        return super().fetch(gmem, tiling, work, step)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Finish(Epilogue):
+    """`arrays` are the matrices' scales, and the product's `extras` and `ahead`."""
+
+    arrays: Any
+    product: Product
+    schedule: _Schedule
+
+    def out_type(self, problem: Problem) -> Any:
+        return self.product.out_type
+
+    def scratch_type(self) -> Totals:
+        s = self.schedule
+        return Totals.scratch_type(s.plan, self.product.shape.sums, reused=s.most > s.clusters)
+
+    def enter(self, smem: Totals) -> None:
+        if smem.inbox:
+            smem.inbox.open()
+
+    def _prefetch(self, ahead_gmem: Any, work: _Work, first: int) -> None:
+        """During the tiles from number `first` on, one for each cluster."""
+        s, own = self.schedule, work.number - first
+        if jax.tree.leaves(ahead_gmem):
+            share = own * s.plan.splits + work.split, s.clusters * s.plan.splits
+            pl.when((own >= 0) & (own < s.clusters))(lambda: prefetch.start(ahead_gmem, *share))
+
+    def begin(self, gmem: Any, work: Any, member: jax.Array) -> Any:
+        (scales_gmem, extras_gmem, ahead_gmem), plan = gmem, self.schedule.plan
+        scales = [None if ref is None else ref.at[work.matrix] for ref in scales_gmem]
+        if self.product.fetches_early:
+            self._prefetch(ahead_gmem, work, 0)
+        return self.product.begin(work.site(plan, divide(member, plan.ways)[0]), scales, extras_gmem)
+
+    def pieces(self, begun: Any, acc: Any, work: Any, member: jax.Array) -> Any:
+        return [(begun, acc)]
+
+    def store(
+        self, gmem: Any, out_gmem: Any, smem: Any, work: Any, member: jax.Array, i: int, piece: Any
+    ) -> None:
+        (store, sums), s = piece, self.schedule
+        if not self.product.fetches_early:
+            self._prefetch(gmem[2], work, s.most - s.clusters)
+        smem.add_up(s.plan, member, work.split, sums, lambda *totals: store(out_gmem, *totals))
+
+
+def run(name: str, product: Product, plan: Plan) -> Any:
+    x, stacks, shape = product.x, product.matrices, product.shape
+    if product.jobs is None:
+        x, stacks = jax.tree.map(lambda array: array[None], (x, stacks))
+
+    def loader(i: int) -> _Loader:
+        def place(work: _Work, team: int) -> tuple[Any, Any]:
+            return work.matrix, product.tiles_at(work.site(plan, team))[i]
+
+        return _Loader(stages.of_weights(stacks[i], plan), plan, plan.teams, place)
+
+    weights, kind = [loader(i) for i in range(len(stacks))], _JoinedLoader if plan.splits > 1 else _Loader
+    rows = [kind(stages.of_rows(x, plan), plan, 1, lambda work, _: (work.job * (len(x) > 1), jnp.int32(0)))]
+    if product.norm is not None:
+        rows.append(_Loader(stages.Row.of(product.norm[None, None]), plan, 1, lambda *_: (0, 0)))
+
+    def multiply(acc: Any, stages: Sequence[Any], member: jax.Array) -> Any:
+        team = divide(member, plan.ways)[0]
+        own = [
+            (each.arrays, [part.at[team] for part in stage])
+            for each, stage in zip(weights, stages, strict=False)
+        ]
+        shared = [
+            (each.arrays, [part.at[0] for part in stage])
+            for each, stage in zip(rows, stages[len(own) :], strict=True)
+        ]
+        for slab in range(plan.depth):
+            x, norm, *_ = *(each.rows(plan, stage, slab) for each, stage in shared), None
+            acc = product.add(
+                acc, x, norm, [w.operand(product, plan, stage, slab) for w, stage in own], IN_ORDER
+            )
+        if target.current().interpreted:
+            plgpu.commit_smem()  # These were plain loads, which TMA must not overtake when it refills the stage.
+        return acc
+
+    across, matrices = pl.cdiv(product.n, plan.width * plan.teams), len(jax.tree.leaves(stacks)[0])
+    schedule = _Schedule(product.jobs, matrices, plan, across, plan.steps(shape.k))
+    scales = [getattr(each.arrays, "scales", None) for each in weights]
+    finish = _Finish((scales, product.extras, product.ahead), product, schedule)
+    tiling = Tiling(
+        plan.width * plan.teams,
+        plan.rows,
+        plan.stages(shape, target.current().cores),
+        consumers=plan.teams * plan.ways,
+        splits=plan.splits,
+        joined=plan.splits > 1,
+        producer_warps=plan.ways if SEVERAL else 1,
+    )
+    options = dict(schedule=schedule, zeros=lambda: product.zeros(plan), shifts=plan.ways)
+    problem = Problem(1, product.n, shape.rows, schedule.steps)
+    return MainLoop(
+        name,
+        problem,
+        tiling,
+        [*weights, *rows],
+        multiply,
+        finish,
+        synchronous=True,
+        approx_math=True,
+        **options,
+    ).run()
+
+
+SEVERAL = True
