@@ -124,6 +124,16 @@ def test_sharded_inputs_are_not_gathered():
         assert error(compiled(*placed)[0], textbook(*args, kv_lengths=lengths)) < 1e-6
 
 
+def test_a_split_sequence_needs_no_mesh_in_force_and_maps():
+    q, k, v = inputs(8, 8)
+    mesh = jax.make_mesh((2,), ("seq",), devices=jax.devices("cpu")[:2])
+    placed = jax.device_put((q, k, v), jax.NamedSharding(mesh, jax.P(None, "seq")))
+    attend = functools.partial(xt.attention, is_causal=True)
+    for out in (attend(*placed), jax.vmap(attend)(*placed)):
+        assert out.sharding.spec[1] == "seq"
+        assert error(out, textbook(q, k, v, is_causal=True)) < 1e-6
+
+
 def test_it_composes_with_vmap_jvp_checkpoint_and_second_derivatives():
     """On a GPU these inputs take the kernels, which have no forward mode of their own."""
     narrow = inputs(64, 64, batch=1, heads=2, kv_heads=1, dim=16, dtype=jnp.bfloat16)

@@ -90,22 +90,36 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("sizes", "dtype", "options"), CASES)
-def test_errors_are_within_twice_plain_jaxs_with_nan_in_every_unused_slot(sizes, dtype, options):
+def errors_over_plain_jaxs(sizes, dtype, options):
+    """Of the output and the three gradients, against float64. Ours get NaN in every slot that is unused."""
     args, mask = inputs(*sizes, dtype=dtype), seen(*sizes[:3], **options)
-    plain = jax.jit(
-        lambda mask, *args: with_gradients(
-            functools.partial(textbook, mask, options.get("scale", sizes[5] ** -0.5)), *args
-        )
-    )
+    scale = options.get("scale", sizes[5] ** -0.5)
+    plain = jax.jit(lambda mask, *args: with_gradients(functools.partial(textbook, mask, scale), *args))
     with jax.enable_x64():
         want = jax.device_get(plain(mask, *(x.astype(np.float64) for x in args)))
-    bounds = [2 * error(*pair) for pair in zip(plain(mask, *args), want, strict=True)]
+    theirs = list(map(error, plain(mask, *args), want))
 
     args[0][~mask.any(2)] = args[1][~mask.any(1)] = args[2][~mask.any(1)] = np.nan
     got = program(**options)(*args)
     assert [x.dtype for x in got] == [dtype] * 4
-    np.testing.assert_array_less(list(map(error, got, want)), bounds)
+    return np.divide(list(map(error, got, want)), theirs)
+
+
+@pytest.mark.parametrize(("sizes", "dtype", "options"), CASES)
+def test_errors_are_within_twice_plain_jaxs_and_unused_slots_are_inert(sizes, dtype, options):
+    np.testing.assert_array_less(errors_over_plain_jaxs(sizes, dtype, options), 2)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "options"),
+    [
+        case("bfloat16", (1, 64, 384, 1, 1, 64), must, scale=8.0),
+        case("float16", (2, 600, 600, 4, 2, 128), gpu, dtype=jnp.float16, scale=0.7, is_causal=True),
+    ],
+)
+def test_peaked_scores_that_outgrow_the_first_blocks_do_not_overflow(sizes, dtype, options):
+    """dQ and dK are here small differences, one side of which comes from the rounded output."""
+    np.testing.assert_array_less(errors_over_plain_jaxs(sizes, dtype, options), [2, 5, 5, 2])
 
 
 @gpu

@@ -1,4 +1,4 @@
-"""How persistent blocks share out the work: the order of the jobs, and the queue that hands them round.
+"""How persistent blocks share out the work: the queue that hands each job to all their roles.
 
 A job is one block of rows of one key head. Blocks draw tickets from a counter, so jobs start in order, and
 one that waits only for earlier jobs cannot deadlock, however few blocks the GPU runs at once.
@@ -10,17 +10,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import target
 from pallas_kernels.attention import signals
-from pallas_kernels.attention.masks import Integers, namespace
 from pallas_kernels.blocks import Ref
 
-LENGTH_CLASSES = 8
 NOTICE = 3  # how many steps before the loader runs out of work its next job is drawn
 
 
@@ -43,27 +39,6 @@ class Job(NamedTuple):
         return (column < self.clear_start) | (column >= self.clear_stop)
 
 
-def table(*fields: Integers) -> Integers:
-    """`[batch or 1, blocks, fields]`, from those of `Job` from `length` on, as far as they are needed."""
-    xp = namespace(*fields)
-    return xp.stack(xp.broadcast_arrays(*fields), axis=-1).astype(np.int32)
-
-
-def in_order(costs: np.ndarray, heads: int, abreast: int) -> np.ndarray:
-    """The jobs as `head · blocks + block`, given what each block costs. A head's blocks stay in order.
-
-    Heads go `abreast` at a time, so that the running jobs share their columns in L2. A job that would then
-    end after the rest is brought forward, along with its neighbours of much the same length.
-    """
-    head, block = np.divmod(np.arange(heads * len(costs)), len(costs))
-    jobs = np.lexsort((head, block, head // abreast))
-    starts = np.cumsum(costs[block[jobs]]) / target.current().cores
-    grain = costs.max() / LENGTH_CLASSES
-    longest_left = np.ceil(np.maximum.accumulate(costs[::-1])[::-1] / grain) * grain
-    deadlines = starts[-1] - longest_left[block[jobs]]
-    return jobs[np.argsort(np.minimum(starts, deadlines), kind="stable")].astype(np.int32)
-
-
 def divide(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
     """`divmod` of a scalar that is not negative."""
     return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
@@ -82,13 +57,17 @@ class Queue:
     wanted: Ref
 
     @staticmethod
-    def scratch_type(readers: int) -> Sequence[Any]:
-        """For so many `readers` besides the loader."""
+    def scratch_type(readers: int, spare: tuple[int, int]) -> Sequence[Any]:
+        """For so many `readers` besides the loader. A buffer takes 1 KiB, so `spare` rows share it."""
         return (
-            plgpu.SMEM((2, 16), jnp.int32),
+            plgpu.SMEM((2 + spare[0], spare[1]), jnp.int32),
             plgpu.Barrier(num_barriers=2),
             plgpu.Barrier(num_arrivals=readers + 1, num_barriers=2),
         )
+
+    @property
+    def spare(self) -> Ref:
+        return self.slots.at[2:]
 
     def serve(self, counter: Ref, order: Ref, table: Ref, heads: int, mirrored: bool = False) -> None:
         """Posts jobs until none is left, and then one that is not real, with a single column block."""
@@ -146,7 +125,7 @@ class Queue:
         def turn(state: tuple[jax.Array, jax.Array, T]) -> tuple[jax.Array, jax.Array, T]:
             _, slot, carry = state
             plgpu.barrier_wait(self.posted.at[slot])
-            is_real, *rest = (signals.uniform(self.slots[slot, i]) for i in range(len(Job._fields)))
+            is_real, *rest = (self.slots[slot, i] for i in range(len(Job._fields)))
             return is_real > 0, 1 - slot, visit(Job(is_real > 0, *rest), slot, carry)
 
         return lax.while_loop(lambda state: state[0], turn, (jnp.bool(True), jnp.int32(0), carry))[2]

@@ -6,15 +6,18 @@ keys in the backward pass. It visits a span of column blocks, and masks only tho
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.tiles import LAYOUT, SIDE
+from pallas_kernels.attention.tiles import COLUMNS, LAYOUT, ROWS, SIDE, Place
+from pallas_kernels.blocks import Ref
 
 type Integers = Any  # NumPy's while they depend on shapes alone, so that they cost nothing at run time
 
@@ -87,7 +90,7 @@ def _summary(ids: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
     first, last = ids[..., :1], ids[..., -1:]
     rest, limits = (ids != first) & (ids != last), jnp.iinfo(jnp.int32)
     others = ids.min(-1, where=rest, initial=limits.max), ids.max(-1, where=rest, initial=limits.min)
-    return [(first[..., 0],) * 2, (last[..., 0],) * 2, others]
+    return [(first[..., 0], first[..., 0]), (last[..., 0], last[..., 0]), others]
 
 
 def within_segments(spans: Spans, row_ids: jax.Array, column_ids: jax.Array) -> Spans:
@@ -110,24 +113,41 @@ def within_segments(spans: Spans, row_ids: jax.Array, column_ids: jax.Array) -> 
     return Spans(start, stop, clear_start, jnp.where(clear == clear_stop - clear_start, clear_stop, 0))
 
 
-def visible(
-    width: int, start: jax.Array, bounds: tuple[Any, Any], ids: tuple[jax.Array, jax.Array] | None
-) -> jax.Array:
-    """In a kernel: which of `width` columns from `start` lie within each row's `bounds` and share its id."""
-    shape = (SIDE, width)
-    column = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=LAYOUT)
-    # Two bits of a column number come from the thread. Without them it is a constant, and needs no register.
-    fixed, own = column & ~6, column & 6
-    tests = [
-        compare(fixed, lax.broadcast_in_dim(bound - start, shape, (0,)) - own)
-        for compare, bound in zip((lax.ge, lax.le), bounds, strict=True)
-        if bound is not None
-    ]
-    if ids is not None:
-        tests.append(lax.eq(*(lax.broadcast_in_dim(x, shape, (axis,)) for axis, x in enumerate(ids))))
-    return functools.reduce(jnp.logical_and, tests)
+def load_ids(ids_gmem: Ref | None, place: Place, ids_smem: Ref, slot: jax.Array, barrier: Ref) -> None:
+    """In a kernel: starts copying the ids of a step's columns, if there are any."""
+    if ids_gmem is not None:
+        window = ids_gmem.at[place[0], pl.ds(place[1], ids_smem.shape[1])]
+        plgpu.copy_gmem_to_smem(window, ids_smem.at[slot], barrier)
 
 
-def positions(start: jax.Array) -> jax.Array:
-    """In a kernel: those of a warpgroup's rows."""
-    return start + plgpu.broadcasted_iota(jnp.int32, (SIDE,), 0, layout=LAYOUT.reduce(1))
+class Rows(NamedTuple):
+    """In a kernel: a warpgroup's rows, from `first`. `bounds` gives a row's first and last column."""
+
+    first: jax.Array
+    bounds: Callable[[jax.Array], tuple[Any, Any]]
+    ids: jax.Array | None
+
+    @staticmethod
+    def at(columns_of: Callable[..., Any], length: jax.Array, ids_gmem: Ref | None, place: Place) -> "Rows":
+        (batch, first, _), ids = place, None
+        if ids_gmem is not None:
+            ids = plgpu.load(ids_gmem.at[batch, pl.ds(first, SIDE)], layout=ROWS, optimized=False)
+        return Rows(first, lambda row: columns_of(row, length), ids)
+
+    def hide(
+        self, start: jax.Array, ids_smem: Ref, slot: jax.Array, fill: float, scores: jax.Array
+    ) -> jax.Array:
+        """`scores` of the columns from `start`, with `fill` for those that a row does not see."""
+        row = self.first + plgpu.broadcasted_iota(jnp.int32, (SIDE,), 0, layout=ROWS)
+        column = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=LAYOUT)
+        # Two bits of a column's number come from the thread. The rest is constant, and needs no register.
+        fixed, own = column & ~6, column & 6
+        tests = [
+            compare(fixed, lax.broadcast_in_dim(bound - start, scores.shape, (0,)) - own)
+            for compare, bound in zip((lax.ge, lax.le), self.bounds(row), strict=True)
+            if bound is not None
+        ]
+        if self.ids is not None:
+            ids = self.ids, plgpu.load(ids_smem.at[slot], layout=COLUMNS, optimized=False)
+            tests.append(lax.eq(*(lax.broadcast_in_dim(x, scores.shape, (i,)) for i, x in enumerate(ids))))
+        return jnp.where(functools.reduce(jnp.logical_and, tests), scores, fill)

@@ -10,6 +10,7 @@ for the flag, for the addition and for the flag's release takes about as long as
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -32,7 +33,11 @@ from pallas_kernels.blocks import THREADS, Ref, inline
 COURIERS = 2
 PIECE = (SIDE, SIDE)
 FLOATS = SIDE * SIDE // THREADS  # of a piece in each thread, which moves them four at a time
-FIRST_BARRIER = signals.FREE_BARRIER + 4
+AWAIT_FLAG = (
+    ".reg .pred early; .reg .b32 turn;"
+    "AGAIN: ld.acquire.gpu.global.b32 turn, [$0]; setp.ne.b32 early, turn, $1; @early bra.uni AGAIN;"
+)
+SET_FLAG = f"{ONE_LANE} cp.async.bulk.wait_group 0; @one st.release.gpu.global.b32 [$0], $1;"
 
 
 class Leg(NamedTuple):
@@ -87,7 +92,8 @@ def _send(smem: Ref, gmem: Ref, is_first: jax.Array) -> None:
         return
     operands = f"[$0], [at], {4 * math.prod(smem.shape)};"
     signals.run(
-        f"{ONE_LANE} .reg .pred first, later; .reg .b32 at; cvt.u32.u64 at, $1; setp.ne.and.b32 first|later, $2, 0, one;"
+        f"{ONE_LANE} .reg .pred first, later; .reg .b32 at; cvt.u32.u64 at, $1;"
+        "setp.ne.and.b32 first|later, $2, 0, one;"
         f"@first cp.async.bulk.global.shared::cta.bulk_group {operands}"
         f"@later cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 {operands}"
         "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;",
@@ -99,7 +105,11 @@ def _send(smem: Ref, gmem: Ref, is_first: jax.Array) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Relay:
-    """`sums` is `[tiles, pieces, 64, 64]`, and `flags` starts as zeros."""
+    """`sums` is `[tiles, pieces, 64, 64]`, `term` one such tile in shared memory, and `flags` starts as 0.
+
+    Every step, each consumer waits once for `term` to be `vacant` and then hands over, and the step's courier
+    makes it vacant again. If the step is the last of its sum, the courier also tells them of their `turn`.
+    """
 
     sums: Ref
     flags: Ref
@@ -107,12 +117,12 @@ class Relay:
     vacant: Ref
     turn: Ref
     stand_ins: Ref
-    probe: str = ""
+    lazy: bool
 
     @staticmethod
     def scratch_type(pieces: int, consumers: int) -> Sequence[Any]:
         return (
-            plgpu.SMEM((1, pieces, *PIECE), jnp.float32),
+            plgpu.SMEM((pieces, *PIECE), jnp.float32),
             plgpu.Barrier(),
             plgpu.Barrier(num_barriers=COURIERS),
             plgpu.Barrier(num_arrivals=consumers, num_barriers=COURIERS),
@@ -120,7 +130,7 @@ class Relay:
 
     @property
     def _handover(self) -> Meeting:
-        return Meeting(FIRST_BARRIER, 2 * THREADS + 32, self.stand_ins)
+        return Meeting(signals.HANDOVER, 2 * THREADS + 32, self.stand_ins)
 
     def open(self) -> None:
         """For one courier, before its first step."""
@@ -133,46 +143,37 @@ class Relay:
     def so_far(self, leg: Leg, piece: jax.Array, is_first_piece: bool) -> jax.Array:
         """For a consumer: what its product starts from. That is the others' sum if it is the last, else 0."""
 
-        def wait() -> None:
-            plgpu.barrier_wait(self.vacant)
-            plgpu.barrier_wait(self.turn.at[leg.courier])
+        def if_last() -> jax.Array:
+            if is_first_piece:
+                plgpu.barrier_wait(self.vacant)
+                plgpu.barrier_wait(self.turn.at[leg.courier])
+            return lax.cond(leg.is_first, zeros, lambda: _read(self.sums.at[leg.tile, piece]))
 
-        if is_first_piece:
-            pl.when(leg.is_last)(wait)
-        return lax.cond(
-            leg.is_last & ~leg.is_first,
-            lambda: _read(self.sums.at[leg.tile, piece]),
-            lambda: tiles.filled(PIECE, 0),
-        )
+        zeros = functools.partial(tiles.filled, PIECE, 0)
+        return lax.cond(leg.is_last, if_last, zeros)
 
     def leave(self, piece: jax.Array, is_first_piece: bool, term: jax.Array) -> None:
         """For a consumer that is not the last."""
         if is_first_piece:
             plgpu.barrier_wait(self.vacant)
-        _write(self.term.at[0, piece], term)
+        _write(self.term.at[piece], term)
 
     def hand_over(self, leg: Leg) -> None:
         """For a consumer, to end every step."""
-        signals.publish()
+        if not self.lazy:
+            signals.publish()
         self._handover.arrive(leg.courier)
 
     def carry(self, leg: Leg) -> None:
-        """For a courier, at each of its steps. The interpreter needs no flags: its blocks run in order."""
-        flag, is_real = self.flags.at[pl.ds(leg.tile, 1)], not target.current().interpreted
-        if is_real and "nowait" not in self.probe:
-            pl.when(~leg.is_first)(
-                lambda: signals.run(
-                    ".reg .pred early; .reg .b32 turn; AGAIN: ld.acquire.gpu.global.b32 turn, [$0];"
-                    "setp.ne.b32 early, turn, $1; @early bra.uni AGAIN;",
-                    flag,
-                    leg.block,
-                )
-            )
+        """For a courier, at each of its steps. The interpreter's single block needs no flags."""
+        flag, has_flags = self.flags.at[pl.ds(leg.tile, 1)], not target.current().interpreted
+        if has_flags:
+            pl.when(~leg.is_first)(lambda: signals.run(AWAIT_FLAG, flag, leg.block))
         pl.when(leg.is_last)(lambda: plgpu.barrier_arrive(self.turn.at[leg.courier]))
         self._handover.wait(leg.courier)
-        if "nosend" not in self.probe:
-            pl.when(~leg.is_last)(lambda: _send(self.term.at[0], self.sums.at[leg.tile], leg.is_first))
+        if self.lazy:
+            signals.publish()
+        pl.when(~leg.is_last)(lambda: _send(self.term.at[:], self.sums.at[leg.tile], leg.is_first))
         plgpu.barrier_arrive(self.vacant)
-        if is_real:
-            release = f"{ONE_LANE} cp.async.bulk.wait_group 0; @one st.release.gpu.global.b32 [$0], $1;"
-            pl.when(~leg.is_last)(lambda: signals.run(release, flag, leg.block + 1))
+        if has_flags:
+            pl.when(~leg.is_last)(lambda: signals.run(SET_FLAG, flag, leg.block + 1))

@@ -17,61 +17,43 @@ from pallas_kernels import ptx, target
 from pallas_kernels.blocks import Ref, inline
 
 SCALAR = plgpu.Layout.WG_SPLAT(())
+INTEGER = plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), SCALAR)
 ONE_LANE = ".reg .pred one; elect.sync _|one, -1;"
-FREE_BARRIER = 5  # Mosaic's own named barriers are the block's, and one for each warpgroup.
-
-
-def _operands(args: Sequence[Any]) -> tuple[list[ir.Value], str]:
-    values = [mgpu.utils.memref_ptr(x) if isinstance(x, ir.Value) else x.registers.item() for x in args]
-    return values, ",".join("l" if isinstance(x, ir.Value) else "r" for x in args)
-
-
-def _types(args: Sequence[Any]) -> list[Any]:
-    return [plgpu.RefType() if hasattr(x, "transforms") else SCALAR for x in args]
+# The first of each use's named barriers. Mosaic has 0 for the block, and the next for each warpgroup.
+TURNS, EXCHANGE, HANDOVER, STAGGER = 5, 5, 9, 11
 
 
 def run(text: str, *args: Any) -> None:
-    """Instructions on int32 scalars and on the addresses of slices of global memory, as `$0` onwards."""
+    """Instructions on int32 scalars and on the addresses of slices of refs, as `$0` onwards."""
 
-    @inline(arg_types=_types(args))
+    @inline(arg_types=[plgpu.RefType() if hasattr(x, "transforms") else SCALAR for x in args])
     def instructions(_: Any, *args: Any) -> None:
-        values, constraints = _operands(args)
+        values = [mgpu.utils.memref_ptr(x) if isinstance(x, ir.Value) else x.registers.item() for x in args]
+        constraints = ",".join("l" if isinstance(x, ir.Value) else "r" for x in args)
         ptx.statement(f"{{ {text} }}", constraints, *values)
 
     instructions(*args)
 
 
-def _evaluate(text: str, *args: Any, pure: bool = False) -> jax.Array:
-    """Like `run`, with an int32 result as `$0`."""
-
-    @inline(arg_types=_types(args), return_type=plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), SCALAR))
-    def instructions(_: Any, *args: Any) -> mgpu.FragmentedArray:
-        values, constraints = _operands(args)
-        i32 = ir.IntegerType.get_signless(32)
-        result = llvm.inline_asm(i32, values, f"{{ {text} }}", f"=r,{constraints}", has_side_effects=not pure)
-        return mgpu.FragmentedArray.splat(result, (), is_signed=True)
-
-    return instructions(*args)
-
-
-def uniform(x: jax.Array) -> jax.Array:
-    """`x`, known to the compiler as the same in all lanes, which keeps it out of the vector registers."""
-    if target.current().interpreted:
-        return x
-    return _evaluate("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", x, pure=True)
-
-
 def draw(counter: Ref) -> jax.Array:
     """For one warp: adds 1 to a counter in global memory, and gives what it was."""
-    if target.current().interpreted:  # Its blocks run one after another.
+    if target.current().interpreted:
         ticket = counter[0]
         counter[0] = ticket + 1
         return ticket
-    return _evaluate(
-        ".reg .pred one; .reg .b32 lane, ticket; elect.sync lane|one, -1;"
-        "@one atom.relaxed.gpu.global.add.u32 ticket, [$1], 1; shfl.sync.idx.b32 $0, ticket, lane, 31, -1;",
-        counter.at[pl.ds(0, 1)],
-    )
+
+    @inline(arg_types=(plgpu.RefType(),), return_type=INTEGER)
+    def add(_: Any, memref: ir.Value) -> mgpu.FragmentedArray:
+        text = (
+            "{ .reg .pred one; .reg .b32 lane, ticket; elect.sync lane|one, -1;"
+            "@one atom.relaxed.gpu.global.add.u32 ticket, [$1], 1;"
+            "shfl.sync.idx.b32 $0, ticket, lane, 31, -1; }"
+        )
+        i32, address = ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(memref)
+        ticket = llvm.inline_asm(i32, [address], text, "=r,l", has_side_effects=True)
+        return mgpu.FragmentedArray.splat(ticket, (), is_signed=True)
+
+    return add(counter)
 
 
 def publish() -> None:
@@ -93,15 +75,15 @@ class Meeting:
     threads: int
     stand_ins: Ref | None = None
 
-    def arrive(self, which: jax.Array) -> None:
+    def arrive(self, which: jax.Array | int = 0) -> None:
         if not target.current().interpreted:
-            run(f"bar.arrive $0, {self.threads};", self.first + which)
+            run(f"bar.arrive $0, {self.threads};", jnp.int32(self.first + which))
         elif self.stand_ins is not None:
             plgpu.barrier_arrive(self.stand_ins.at[which])
 
-    def wait(self, which: jax.Array) -> None:
+    def wait(self, which: jax.Array | int = 0) -> None:
         if not target.current().interpreted:
-            run(f"bar.sync $0, {self.threads};", self.first + which)
+            run(f"bar.sync $0, {self.threads};", jnp.int32(self.first + which))
         elif self.stand_ins is not None:
             plgpu.barrier_wait(self.stand_ins.at[which])
 
@@ -133,15 +115,15 @@ class Ring:
         for slot in range(self.filled.shape[0]):
             plgpu.barrier_wait(self.drained.at[slot])
 
-    def claim(self, slot: jax.Array) -> Ref:
+    def claim(self, slot: jax.Array | int) -> Ref:
         """For the loader: waits until the stage is free, and gives the barrier for its copies."""
         plgpu.barrier_wait(self.drained.at[slot])
         return self.filled.at[slot]
 
-    def wait(self, slot: jax.Array) -> None:
+    def wait(self, slot: jax.Array | int) -> None:
         plgpu.barrier_wait(self.filled.at[slot])
 
-    def release(self, slot: jax.Array) -> None:
+    def release(self, slot: jax.Array | int) -> None:
         if target.current().interpreted:
             plgpu.commit_smem()  # Its products are plain loads, which TMA must not overtake.
         plgpu.barrier_arrive(self.drained.at[slot])
@@ -169,7 +151,7 @@ def specialise(consumers: int, consume: Callable[[jax.Array], None], *warps: Cal
 
 
 def launch(body: Callable[..., None], consumers: int, jobs: int, **options: Any) -> Any:
-    """A persistent kernel for `specialise`."""
+    """A persistent kernel for `specialise`. The interpreter has no atomics, so it gets a single block."""
     return target.launch(
         body,
         auto_barriers=False,

@@ -9,11 +9,12 @@ where `tensor_core.multiply` adds one panel to an accumulator, `product` issues 
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -22,16 +23,24 @@ from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels import ptx, target
-from pallas_kernels.blocks import THREADS, Ref, inline
-from pallas_kernels.gemm import panels
+from pallas_kernels.blocks import THREADS, Ref, inline, row_layout
+from pallas_kernels.gemm import panels, parts
 from pallas_kernels.gemm.tensor_core import PANEL_BYTES, SWIZZLED, Tile
 
 SIDE = 64  # the columns of a panel, and the rows that one warpgroup multiplies
+WIDTHS = (64, 128, 256)
 DEPTH = 16  # how much of the reduction one instruction takes
+PARTS = 4  # the room for one offset's bfloat16 parts
+TWO_HALVES = 0x3F003F00  # in bfloat16
 LAYOUT = plgpu.Layout.WGMMA
 ROWS, COLUMNS = LAYOUT.reduce(1), LAYOUT.reduce(0)  # of vectors with an entry for each
 
 type Place = tuple[jax.Array, jax.Array, jax.Array]  # a batch, a first row and a head
+
+
+def width_for(q: jax.Array, v: jax.Array) -> int:
+    """The columns at which heads like theirs are computed."""
+    return min(width for width in WIDTHS if width >= max(q.shape[-1], v.shape[-1]))
 
 
 def buffers(count: Sequence[int], rows: int, columns: int, dtype: DTypeLike) -> Any:
@@ -145,22 +154,77 @@ def _describe(name: str, operand: int, memref: ir.Value, k_minor: bool, k: int) 
     return f"add.u32 low, ${operand}, {low}; mov.b64 {name}, {{low, {high}}};"
 
 
-def product(a: Tile | jax.Array, b: Tile, acc: jax.Array | None = None) -> jax.Array:
-    """Starts `acc + a·bᵀ` for 64 rows, as one group. Only `settle` may read the result."""
+def in_registers(tile: Tile) -> jax.Array:
+    """64 rows as a left operand that spares shared memory, which the tensor cores otherwise fill."""
+    return jnp.concatenate([panels.read(tile.panels.at[i]) for i in range(tile.panels.shape[0])], axis=1)
+
+
+class Offsets(NamedTuple):
+    """Number `which` of the two vectors that `pack_offsets` made, in shared memory."""
+
+    packed: Ref
+    which: int
+
+    def read(self) -> jax.Array:
+        return self.packed[...].astype(jnp.float32).reshape(1, -1, 2, PARTS)[:, :, self.which].sum(-1)
+
+
+def pack_offsets(*pair: jax.Array) -> jax.Array:
+    """Two float32 vectors as rows of bfloat16, each half of which sums to one vector's entry."""
+    shape, layout = (len(pair[0]), 2 * PARTS), row_layout(4, 2)
+    column = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout)
+    spread = (plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (0,)), layout) for x in pair)
+    rows = jnp.zeros(shape, jnp.bfloat16)
+    for i, part in enumerate(parts.bfloat16_parts(jnp.where(column < PARTS, *spread), 3)):
+        rows = jnp.where(column & (PARTS - 1) == i, part, rows)
+    return rows
+
+
+def _selector(which: int) -> ir.Value:
+    """A thread's word of a left operand that sums one half of a packed row.
+
+    The row is read twice, to make up an instruction's depth, so the entries are halves.
+    """
+    is_mine = arith.cmpi(arith.CmpIPredicate.eq, arith.andi(thread(), _word(2)), _word(2 * which))
+    return arith.select(is_mine, _word(TWO_HALVES), _word(0))
+
+
+def product(
+    a: Tile | jax.Array, b: Tile, acc: jax.Array | None = None, offsets: Offsets | None = None
+) -> jax.Array:
+    """Starts `acc + a·bᵀ` for 64 rows, as one group. Only `settle` may read the result.
+
+    `offsets`, in shared memory, adds a number to each column. The tensor cores do that too, as one more
+    step of the reduction: loading the numbers into every thread takes far more of shared memory's time.
+    """
     if target.current().interpreted:
         left = _read(a) if isinstance(a, Tile) else a
         result = jnp.matmul(left.astype(jnp.float32), _read(b).T.astype(jnp.float32), precision="highest")
+        if offsets is not None:
+            result += offsets.read()
         return result if acc is None else acc + result
 
     (n, depth), shared = _extents(b), ptx.read_only(SWIZZLED)
     kind = "bf16" if b.panels.dtype == jnp.bfloat16 else "f16"
-    count, sums = n // 2, [] if acc is None else [acc]
+    count, sums, extras = n // 2, [] if acc is None else [acc], [] if offsets is None else [offsets.packed]
+
+    def multiply(kind: str, left: str, adds: bool, *k_minor: bool) -> str:
+        flips = ", ".join(str(int(not x)) for x in k_minor)
+        return (
+            f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} "
+            f"{listed(0, count)}, {left}, b, {int(adds)}, 1, 1, {flips};"
+        )
 
     @inline(
-        arg_types=(shared if isinstance(a, Tile) else LAYOUT, shared, [LAYOUT] * len(sums)),
+        arg_types=(
+            shared if isinstance(a, Tile) else LAYOUT,
+            shared,
+            [LAYOUT] * len(sums),
+            [ptx.read_only()] * len(extras),
+        ),
         return_type=plgpu.ShapeDtypeStruct((SIDE, n), jnp.dtype("float32"), LAYOUT),
     )
-    def issue(_: Any, left: Any, right: ir.Value, sums: list[mgpu.FragmentedArray]) -> mgpu.FragmentedArray:
+    def issue(_: Any, left: Any, right: ir.Value, sums: Any, extras: Any) -> mgpu.FragmentedArray:
         def units(memref: ir.Value) -> ir.Value:
             return arith.shrui(arith.andi(address(memref), _word(0x3FFFF)), _word(4))
 
@@ -170,19 +234,19 @@ def product(a: Tile | jax.Array, b: Tile, acc: jax.Array | None = None) -> jax.A
             text.append(_describe("b", count, right, b.k_minor, k))
             if isinstance(a, Tile):
                 text.append(_describe("a", count + 1, left, a.k_minor, k))
-                source, flips = "a", f"{int(not a.k_minor)}, {int(not b.k_minor)}"
+                text.append(multiply(kind, "a", k > 0 or bool(sums), a.k_minor, b.k_minor))
             else:
-                source, flips = listed(count + 1 + k // 4, 4), int(not b.k_minor)
-            text.append(
-                f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} "
-                f"{listed(0, count)}, {source}, b, {int(k > 0 or bool(sums))}, 1, 1, {flips};"
-            )
+                text.append(multiply(kind, listed(count + 1 + k // 4, 4), k > 0 or bool(sums), b.k_minor))
+        if offsets is not None:  # Unswizzled, with 128 bytes to every eight rows.
+            text.append(f"mov.b64 b, {{${count + len(operands)}, 8}};")
+            text.append(multiply("bf16", listed(count + len(operands) + 1, 4), True, True))
+            operands += [units(extras[0]), *[_selector(offsets.which)] * 4]
         text.append("wgmma.commit_group.sync.aligned; }")
         tied = [word for array in sums for word in words(array)]
         constraints = ["r"] * len(operands) + [str(i) for i in range(len(tied))]
         return from_words(floats_of("\n".join(text), count, constraints, *operands, *tied), (SIDE, n))
 
-    return issue(a.panels if isinstance(a, Tile) else a, b.panels, sums)
+    return issue(a.panels if isinstance(a, Tile) else a, b.panels, sums, extras)
 
 
 def settle(*results: jax.Array, pending: int = 0) -> Sequence[jax.Array]:
@@ -191,4 +255,4 @@ def settle(*results: jax.Array, pending: int = 0) -> Sequence[jax.Array]:
         return results
     plgpu.wgmma_wait(pending)
     # To the compiler the registers were ready all along: the barrier keeps their readers below the wait.
-    return jax.lax.optimization_barrier(results)
+    return lax.optimization_barrier(results)

@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float, Integer
 
-from pallas_kernels.attention import backward, forward
+from pallas_kernels.attention import backward, forward, tiles
 from pallas_kernels.target import Target
 from xtrain_jax.ops import routing
 from xtrain_jax.ops.op import Apply, Arrays, Signature
@@ -111,8 +111,8 @@ class Attention(RowOp):
             return f"it needs Hopper (sm_90), and this GPU is {target}"
         if q.dtype not in (jnp.bfloat16, jnp.float16):
             return "it takes bfloat16 or float16"
-        if max(q.shape[-1], v.shape[-1]) > max(forward.TILINGS):
-            return f"it takes heads of up to {max(forward.TILINGS)}"
+        if max(q.shape[-1], v.shape[-1]) > max(tiles.WIDTHS):
+            return f"it takes heads of up to {max(tiles.WIDTHS)}"
         return None
 
     def drawback(self, *avals: ShapedArray) -> str | None:
@@ -226,11 +226,11 @@ class CutAttention(Attention):
         return None
 
     def plain(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: jax.Array) -> Arrays:
-        *batch, queries, heads, _ = jax.typeof(q).sharding.spec.partitions
-        dim = jax.typeof(q).sharding.spec.partitions[-1] if q.shape[-1] == v.shape[-1] else None
+        *batch, queries, heads, dim = jax.typeof(q).sharding.spec.partitions
+        dim = dim if q.shape[-1] == v.shape[-1] else None
         mesh, specs = mesh_of((q, k, v)), (jax.P(*batch, queries, heads, dim), jax.P(*batch, heads, queries))
         shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
-        attend = jax.sharding.auto_axes(super().plain, axes=mesh.explicit_axes, out_sharding=shardings)
+        attend: Any = jax.sharding.auto_axes(super().plain, axes=mesh.explicit_axes, out_sharding=shardings)
         return attend(q, k, v, *masks)
 
 
