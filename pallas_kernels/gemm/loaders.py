@@ -67,12 +67,6 @@ class TmaLoader(PanelLoader):
         _, rows, width = self._panels(tiling)
         return gmem.at[_matrix(gmem, work), pl.ds(i * rows, rows), pl.ds(j * width, width)]
 
-    def prefetch(self, gmem: Sequence[Ref], tiling: Tiling, work: Work, step: jax.Array) -> None:
-        """Asks L2 for a step of a later tile."""
-        for part_gmem in gmem:
-            for i, j in self._blocks(tiling, work, work.first + step):
-                plgpu.async_prefetch(self.window(part_gmem, tiling, work, i, j))
-
     def fetch(
         self, gmem: Sequence[Ref], tiling: Tiling, work: Work, step: jax.Array
     ) -> Callable[[Ref, Ref], None]:

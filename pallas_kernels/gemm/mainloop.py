@@ -136,7 +136,9 @@ class MainLoop:
     schedule: Schedule | None = None  # by default, `Bands`
     approx_math: bool = False
     zeros: Callable[[], Any] | None = None  # the sums of a `synchronous` product that does not use `wgmma`
-    shifts: int = 1  # with `zeros`, consumer i takes only every such step from i on; it divides steps and stages
+    shifts: int = (
+        1  # with `zeros`, consumer i takes only every such step from i on; it divides steps and stages
+    )
 
     def run(self) -> Any:
         t = self.tiling
@@ -221,7 +223,7 @@ class MainLoop:
         """Fills the stages in order. Several producers share them out, each keeping to its own."""
         t, producers = self.tiling, self.tiling.producers * self.tiling.producer_warps
 
-        def fill_stage(work: Work, following: Any, step: jax.Array, slot: jax.Array) -> jax.Array:
+        def fill_stage(work: Work, step: jax.Array, slot: jax.Array) -> jax.Array:
             @pl.when(producers == 1 or divide(slot, producers)[1] == producer)
             def _() -> None:
                 pairs = zip(self.loaders, operands_gmem, strict=True)
@@ -230,19 +232,12 @@ class MainLoop:
                 plgpu.barrier_wait(ring.drained.at[slot])
                 for fill, smem in zip(fills, ring.smem, strict=True):
                     fill(_at(smem, slot), ring.filled.at[slot])
-                if following and (shared := divide(step + following.n, t.prefetch)[1] == 0) is not None:
-                    pl.when(shared)(lambda: self.loaders[0].prefetch(operands_gmem[0], t, following, step))
 
             return ring.after(slot)
 
-        def fill_tile(work: Work, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            slot, job = carry[0], carry[1] + self._clusters
-            following = t.prefetch and self._schedule.work(
-                jobs_gmem, jnp.minimum(job, self._schedule.most - 1)
-            )
-            return _repeat(work.steps, partial(fill_stage, work, following), slot), job
-
-        self._each_work(jobs_gmem, fill_tile, (jnp.int32(0), lax.axis_index("cluster")))
+        self._each_work(
+            jobs_gmem, lambda work, slot: _repeat(work.steps, partial(fill_stage, work), slot), jnp.int32(0)
+        )
         # The block may not exit while its neighbour has yet to arrive on these barriers.
         for slot in range(0, t.stages, producers):
             plgpu.barrier_wait(ring.drained.at[slot + producer])

@@ -52,7 +52,6 @@ class Tiling:
     out_slots: int = 2
     deferred: bool = False
     joined: bool = False
-    prefetch: int = 0
     producer_warps: int = 1
     producer_registers: int = 40
 
