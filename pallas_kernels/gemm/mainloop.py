@@ -29,6 +29,7 @@ from pallas_kernels.gemm.schedule import CLUSTER_AXIS, Bands, Schedule, Work, di
 from pallas_kernels.gemm.tiling import Problem, Tiling
 
 REGISTERS = 65536  # of one multiprocessor
+PRODUCER_REGISTERS = 40
 
 
 class Loader(Protocol):
@@ -195,12 +196,12 @@ class MainLoop:
 
         def take_registers(takers: int) -> None:
             at_launch = REGISTERS // THREADS // (t.consumers + 1 + finishers) // 8 * 8
-            gained = (at_launch - t.producer_registers) // takers // 8 * 8
+            gained = (at_launch - PRODUCER_REGISTERS) // takers // 8 * 8
             plgpu.set_max_registers(at_launch + gained, action="increase")
 
         def producer() -> None:
             if rebalance:
-                plgpu.set_max_registers(t.producer_registers, action="decrease")
+                plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
             produce = partial(self._produce, ring, jobs_gmem, operands_gmem)
             if t.producers == 1:  # One warp is enough for TMA, and arrives on barriers a quarter as often.
                 plgpu.warp_map(lambda warp: pl.when(warp < t.producer_warps)(lambda: produce(warp)))

@@ -32,7 +32,6 @@ class Tiling:
       consumers: the warpgroups that share a tile's rows.
       producers: the warpgroups that fill the stages. It divides `stages`.
       producer_warps: the warps of a lone producer that do, each on its own. It divides `stages`.
-      producer_registers: what a lone producer keeps. Two or more consumers share the rest.
       cluster: the blocks, along m and n, that share their loads.
       splits: the pieces that the reduction is cut into, to make more tiles.
       band: how many clusters wide a band of tiles is.
@@ -53,7 +52,6 @@ class Tiling:
     deferred: bool = False
     joined: bool = False
     producer_warps: int = 1
-    producer_registers: int = 40
 
     @property
     def accumulator(self) -> tuple[int, int]:
