@@ -4,7 +4,6 @@ import argparse
 import collections
 import re
 
-import jax
 from jax.experimental.mosaic.gpu import profiler
 
 from benchmarks.steps import on_jax, ours
@@ -14,21 +13,10 @@ from benchmarks.suites.train_step import SHAPES
 PROFILED = 6  # steps in a row, of which the last is shown, since by then the card has throttled
 
 
-class Steps(jax.stages.Wrapped):
-    """Runs steps, and keeps the state."""
-
-    def __init__(self, step, state, batch):
-        self.step, self.state, self.batch = step, state, batch
-
-    def __call__(self, count: int) -> None:
-        for _ in range(count):
-            self.state, _ = self.step(self.state, self.batch)
-        jax.block_until_ready(self.state)
-
-    def launches(self) -> list[tuple[str, float]]:
-        """Each kernel of a step, and its milliseconds."""
-        _, launches = profiler.Cupti(finalize=False).measure(self, aggregate=False)(PROFILED)
-        return launches[-(len(launches) // PROFILED) :]
+def launches(steps: on_jax.Steps) -> list[tuple[str, float]]:
+    """Each kernel of a step, and its milliseconds."""
+    _, timings = profiler.Cupti(finalize=False).measure(steps, aggregate=False)(PROFILED)
+    return timings[-(len(timings) // PROFILED) :]
 
 
 def show(launches: list[tuple[str, float]]) -> None:
@@ -45,9 +33,9 @@ def main() -> None:
     parser.add_argument("shape", choices=SHAPES)
     setting = on_jax.setting(SHAPES[parser.parse_args().shape])
     trainer = ours.trainer(*setting)
-    steps = Steps(trainer.compile(), *on_jax.random_start(*setting, trainer.start)())
+    steps = on_jax.Steps(trainer.compile(), *on_jax.random_start(*setting, trainer.start)())
     print(f"{microseconds(steps) / 1e3:8.2f} ms a step, in {on_jax.gibibytes(steps.step):.1f} GiB")
-    show(steps.launches())
+    show(launches(steps))
 
 
 if __name__ == "__main__":

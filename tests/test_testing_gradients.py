@@ -130,7 +130,10 @@ def test_numeric_grad_has_the_structure_of_the_arguments():
     params, ids, scale, power = numeric_grad(
         loss, {"table": table, "empty": normal(0, 2)}, np.array([2, 2, 0]), np.float64(0.5), 3
     )
-    np.testing.assert_allclose(params["table"], 1.5 * table**2 * np.array([[1], [0], [2]]), rtol=1e-7)
+    want = 1.5 * table**2 * np.array([[1], [0], [2]])
+    np.testing.assert_allclose(
+        params["table"], want, rtol=1e-7, atol=1e-10
+    )  # the loss's rounding over a step
     assert scale == pytest.approx((table[[2, 2, 0]] ** 3).sum())
     assert params["empty"].shape == (0, 2) and ids is None and power is None
 

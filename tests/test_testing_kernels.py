@@ -197,6 +197,10 @@ with xt.implementation("interpret"):
 
 def test_warpgroups_that_wait_do_not_starve_a_machine_with_few_cores():
     """In a process of its own, since these tests have 8 devices, and XLA a thread for each."""
-    environment = os.environ | {"PJRT_NPROC": "1", "JAX_PLATFORMS": "cpu"}
+    environment = os.environ | {
+        "PJRT_NPROC": "1",
+        "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    }
     root = Path(__file__).parent.parent
     subprocess.run([sys.executable, "-c", FEW_THREADS], cwd=root, env=environment, timeout=120, check=True)

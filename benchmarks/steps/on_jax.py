@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -64,32 +64,35 @@ def gibibytes(step: Any) -> float:
     return (step.memory_analysis().argument_size_in_bytes + memory.working(step)) / 2**30
 
 
-def prepare(make_trainer: Callable[[ModelConfig, Settings], Trainer], shape: Shape) -> Callable[[], dict]:
+class Steps(jax.stages.Wrapped):
+    """Runs so many steps, keeps the state, and gives the last one's other result."""
+
+    def __init__(self, step: Any, state: Any, batch: Batch) -> None:
+        self.step, self.state, self.batch = step, state, batch
+
+    def __call__(self, count: int) -> Any:
+        result = None
+        for _ in range(count):
+            self.state, result = self.step(self.state, self.batch)
+        return jax.block_until_ready(result)
+
+
+def stages(make_trainer: Callable[[ModelConfig, Settings], Trainer], shape: Shape) -> Iterator[dict]:
     trainer = make_trainer(*setting(shape))
-    jax.devices()  # Starting CUDA is no part of compiling.
+    make = random_start(*setting(shape), trainer.start)
+    yield {}
+
     begun = time.perf_counter()
     step = trainer.compile()
     compiling = time.perf_counter() - begun
-    make = random_start(*setting(shape), trainer.start)
+    yield {}
 
-    def measure() -> dict:
-        state, batch = make()
-
-        def steps(count: int) -> Any:
-            nonlocal state
-            for _ in range(count):
-                state, result = step(state, batch)
-            return jax.block_until_ready(result)  # pyright: ignore[reportPossiblyUnboundVariable]
-
-        begun = time.perf_counter()
-        loss = float(trainer.loss(steps(1)))
-        first = compiling + time.perf_counter() - begun
-        # After one step these are the clipped gradients, and the first layer's have crossed every other.
-        mu = trainer.moments(state)
-        samples = [
-            np.array(x).ravel()[:SAMPLE].tolist()
-            for x in (mu.layers[0].qkv, mu.layers[-1].out, mu.final_norm)
-        ]
-        return dict(us=microseconds(steps), gib=gibibytes(step), first_s=first, loss=loss, gradients=samples)
-
-    return measure
+    steps, begun = Steps(step, *make()), time.perf_counter()
+    loss = float(trainer.loss(steps(1)))
+    first = compiling + time.perf_counter() - begun
+    # After one step these are the clipped gradients, and the first layer's have crossed every other.
+    mu = trainer.moments(steps.state)
+    samples = [
+        np.array(x).ravel()[:SAMPLE].tolist() for x in (mu.layers[0].qkv, mu.layers[-1].out, mu.final_norm)
+    ]
+    yield dict(us=microseconds(steps), gib=gibibytes(step), first_s=first, loss=loss, gradients=samples)

@@ -11,4 +11,4 @@ def trainer(config, settings) -> on_jax.Trainer:
 
 
 if __name__ == "__main__":
-    turns.serve(functools.partial(on_jax.prepare, trainer))
+    turns.serve(functools.partial(on_jax.stages, trainer))

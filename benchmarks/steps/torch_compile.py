@@ -1,6 +1,7 @@
 """The same model in PyTorch: `torch.compile` on each layer and the head, cuDNN's attention, fused AdamW."""
 
 import functools
+import gc
 import time
 import types
 
@@ -63,57 +64,70 @@ def head_loss(linear, x, weight, table, labels):
     return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
-def training(shape, linear, depth):
-    """A fresh model of `depth` layers, as a function that runs some steps and gives the last loss."""
-    c = types.SimpleNamespace(**shape.model)
-    table, final_norm = matrix(c.vocab_size, c.width), ones(c.width)
-    layers = nn.ModuleList(Layer(c, linear) for _ in range(depth))
-    for layer in layers:
-        layer.compile(dynamic=False)
-    params = [table, final_norm, *layers.parameters()]
-    optimizer = torch.optim.AdamW(params, 1e-4, fused=True)
-    half = c.head_dim // 2
-    angles = torch.arange(shape.seq_len)[:, None, None] * 1e4 ** (-torch.arange(half) / half)
-    cos, sin = angles.cos(), angles.sin()
-    tokens = torch.randint(c.vocab_size, (shape.batch_size, shape.seq_len + 1))
+class Model(nn.Module):
+    """With `depth` layers, and a batch of random tokens."""
+
+    def __init__(self, shape, linear, depth):
+        super().__init__()
+        c, self.linear = types.SimpleNamespace(**shape.model), linear
+        self.table, self.final_norm = matrix(c.vocab_size, c.width), ones(c.width)
+        self.layers = nn.ModuleList(Layer(c, linear) for _ in range(depth))
+        for layer in self.layers:
+            layer.compile(dynamic=False)
+        half = c.head_dim // 2
+        angles = torch.arange(shape.seq_len)[:, None, None] * 1e4 ** (-torch.arange(half) / half)
+        self.cos, self.sin = angles.cos(), angles.sin()
+        self.tokens = torch.randint(c.vocab_size, (shape.batch_size, shape.seq_len + 1))
+
+    def hidden(self):
+        x = functional.embedding(self.tokens[:, :-1], self.table).bfloat16()
+        with torch.autocast("cuda", torch.bfloat16), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return functools.reduce(lambda x, layer: layer(x, self.cos, self.sin), self.layers, x)
+
+    def loss(self):
+        x = self.hidden()
+        with torch.autocast("cuda", torch.bfloat16):
+            return head_loss(self.linear, x, self.final_norm, self.table, self.tokens[:, 1:])
+
+
+def seconds_to_compile(forward):
+    """Of `forward` and its backward pass. Their memory is given back."""
+    begun = time.perf_counter()
+    output = forward()
+    output.backward(torch.ones_like(output))
+    del output
+    gc.collect()
+    torch.cuda.empty_cache()
+    return time.perf_counter() - begun
+
+
+def stages(shape, linear=functional.linear):
+    torch.set_default_device("cuda")
+    compiling = seconds_to_compile(lambda: Model(shape, linear, depth=0).loss())
+    yield {}
+
+    compiling += seconds_to_compile(
+        lambda: Model(shape, linear, depth=1).hidden()
+    )  # Layers share their code.
+    yield {}
+
+    model = Model(shape, linear, shape.model["layers"])
+    optimizer = torch.optim.AdamW(params := list(model.parameters()), 1e-4, fused=True)
 
     def steps(count):
         for _ in range(count):
-            with torch.autocast("cuda", torch.bfloat16):
-                x = functional.embedding(tokens[:, :-1], table).bfloat16()
-                with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-                    x = functools.reduce(lambda x, layer: layer(x, cos, sin), layers, x)
-                loss = head_loss(linear, x, final_norm, table, tokens[:, 1:])
-            loss.backward()
+            (loss := model.loss()).backward()
             nn.utils.clip_grad_norm_(params, 1.0)
             optimizer.step()
             optimizer.zero_grad()
         return loss.item()
 
-    return steps
-
-
-def first_step(steps):
     begun = time.perf_counter()
-    return steps(1), time.perf_counter() - begun
-
-
-def prepare(shape, linear=functional.linear):
-    torch.set_default_device("cuda")
-    _, compiling = first_step(training(shape, linear, depth=1))  # All layers share this one's code.
-    torch.cuda.empty_cache()
-
-    def measure():
-        steps = training(shape, linear, shape.model["layers"])
-        loss, seconds = first_step(steps)
-        torch.cuda.reset_peak_memory_stats()
-        us = turns.microseconds(steps)
-        return dict(
-            us=us, gib=torch.cuda.max_memory_allocated() / 2**30, first_s=compiling + seconds, loss=loss
-        )
-
-    return measure
+    loss, first = steps(1), compiling + time.perf_counter() - begun
+    torch.cuda.reset_peak_memory_stats()
+    us = turns.microseconds(steps)
+    yield dict(us=us, gib=torch.cuda.max_memory_allocated() / 2**30, first_s=first, loss=loss)
 
 
 if __name__ == "__main__":
-    turns.serve(prepare)
+    turns.serve(stages)

@@ -47,4 +47,4 @@ def linear(x, w, bias=None):
 
 
 if __name__ == "__main__":
-    turns.serve(functools.partial(torch_compile.prepare, linear=linear))
+    turns.serve(functools.partial(torch_compile.stages, linear=linear))

@@ -1,11 +1,15 @@
-"""How a contestant's process compiles alongside the others, and then waits to have the card to itself."""
+"""How a contestant's process compiles alongside the others, and then waits to have the card to itself.
+
+It gets ready in two stages, because PyTorch's heads and XLA's autotuning do not all fit on the card at once.
+"""
 
 import json
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 WARM_UP, STEPS = 3, 10
@@ -28,18 +32,18 @@ def microseconds(steps: Callable[[int], object]) -> float:
     return (time.perf_counter() - start) / STEPS * 1e6
 
 
-def serve(prepare: Callable[[Shape], Callable[[], dict]]) -> None:
-    """A contestant's side. `prepare` compiles, keeping little on the card, and returns what measures."""
-    measure = prepare(Shape(*json.loads(sys.argv[1])))
-    print(_MARK + "{}", flush=True)
-    input()
-    print(_MARK + json.dumps(measure()), flush=True)
+def serve(stages: Callable[[Shape], Iterator[dict]]) -> None:
+    """A contestant's side. It yields after each stage of getting ready, and then yields its results."""
+    for message in stages(Shape(*json.loads(sys.argv[1]))):
+        print(_MARK + json.dumps(message), flush=True)
+        input()
 
 
 class Contestant:
-    """The other side. The process starts to compile at once."""
+    """The other side. The process begins its first stage at once. `result` is its latest message."""
 
     def __init__(self, module: str, shape: Shape, environment: dict[str, str]) -> None:
+        self.result: dict = {}
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-m", f"benchmarks.steps.{module}", json.dumps(shape)],
@@ -50,22 +54,23 @@ class Contestant:
             env=environment,
         )
 
-    def wait(self) -> dict:
-        """The process's next message. The first says that it is ready."""
-        for line in self._process.stdout or ():
-            if line.startswith(_MARK):
-                return json.loads(line.removeprefix(_MARK))
-        self._errors.seek(0)
-        return dict(failure=self._errors.read()[-1500:])
+    def go_on(self) -> None:
+        if self._process.poll() is None:
+            print(file=self._process.stdin, flush=True)
 
-    def measure(self) -> dict:
-        """Afterwards the process is gone, and its memory free."""
-        print(file=self._process.stdin, flush=True)
-        result = self.wait()
-        self.stop()
-        return result
+    def wait(self, patience: float) -> None:
+        """For the end of a stage. A process that takes longer than `patience` seconds has failed."""
+        watch = threading.Timer(patience, self._process.kill)
+        watch.start()
+        line = next((line for line in self._process.stdout or () if line.startswith(_MARK)), None)
+        watch.cancel()
+        if line is None:
+            status, _ = self._process.wait(), self._errors.seek(0)
+            self.result = dict(failure=f"status {status}: {self._errors.read()[-1500:]}")
+        else:
+            self.result = json.loads(line.removeprefix(_MARK))
 
     def stop(self) -> None:
+        """Frees its memory."""
         self._process.kill()
-        self._process.communicate()
-        self._errors.close()
+        self._process.wait()

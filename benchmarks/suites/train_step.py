@@ -1,15 +1,17 @@
 """A whole training step, beside the same model in plain JAX and under `torch.compile`.
 
-All keep float32 weights and moments and compute in bfloat16. Each contestant of each shape is a process of
-its own (benchmarks/steps). They all compile at once, so a first step is timed on a busy host, and then take
-the card in turn.
+All keep float32 weights and moments and compute in bfloat16. Three shapes are also run in fp8, by our step
+and by `torch.compile`. Each contestant of each shape is a process of its own (benchmarks/steps). They all
+compile at once, so a first step is timed on a busy host, and then take the card in turn.
 """
 
 import contextlib
 import dataclasses
+import math
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -23,7 +25,13 @@ from xtrain_jax.training.language_model import token_flops
 from xtrain_jax.training.settings import PRESETS
 
 CONTESTANTS = {"plain JAX": "plain_jax", "ours": "ours", "torch.compile": "torch_compile"}
+IN_FP8 = {"ours in fp8": "ours_fp8", "torch.compile in fp8": "torch_fp8"}
+FP8_SHAPES = ("smol-135m", "qwen3-0.6b", "llama-1b")
+FP8_GRADIENT_TOLERANCE = (
+    0.4  # 3.7% for each of some 240 products in a row would be 0.57, but for the residuals
+)
 GRADIENT_TOLERANCE = 5e-2  # two bfloat16 backward passes that round in different places
+COMPILING_SECONDS, MEASURING_SECONDS = 240, 30  # after which a contestant has hung
 LOSS_TOLERANCE = 1e-2  # PyTorch has other random weights and tokens
 
 
@@ -71,16 +79,49 @@ def _errors(results: Mapping[str, dict]) -> dict[str, float]:
     }
 
 
-def _row(name: str, results: Mapping[str, dict]) -> dict:
+def _row(name: str, results: Mapping[str, dict], tolerance: float = GRADIENT_TOLERANCE) -> dict:
     config, settings = on_jax.setting(SHAPES[name])
     flops = settings.batch_size * settings.seq_len * token_flops(config, settings)
     row = dict(suite="train_step", group="Training step", name=name, flops=flops, bytes=0)
     if failures := [f"{who}: {result['failure']}" for who, result in results.items() if "failure" in result]:
         return row | dict(correct=False, failure="\n".join(failures))
     errors = _errors(results)
-    correct = errors["ours"] <= GRADIENT_TOLERANCE and errors["torch.compile"] <= LOSS_TOLERANCE
+    correct = errors["ours"] <= tolerance and errors["torch.compile"] <= LOSS_TOLERANCE
     figures = {key: {who: round(r[key], 2) for who, r in results.items()} for key in ("us", "gib", "first_s")}
     return row | dict(correct=correct, error={who: float(f"{e:.2g}") for who, e in errors.items()}, **figures)
+
+
+def _fp8_row(name: str, results: Mapping[str, dict]) -> dict:
+    """Checked as the other rows are, and then timed beside them."""
+    checked = {who.removesuffix(" in fp8"): results[who] for who in IN_FP8}
+    row = _row(name, checked | {"plain JAX": results["plain JAX"]}, FP8_GRADIENT_TOLERANCE)
+    row |= dict(group="Training step in fp8", name=f"{name} in fp8")
+    if "us" in row:
+        peers = {f"{who} in bfloat16": results[who].get("us", math.nan) for who in CONTESTANTS}
+        row["us"] = {"ours": row["us"]["ours"], "torch.compile in fp8": row["us"]["torch.compile"]}
+        row["us"] |= {who: round(us, 2) for who, us in peers.items()}
+    return row
+
+
+def _compete(contestants: Mapping[tuple, Contestant], turn: Callable) -> None:
+    begun = time.perf_counter()
+
+    def wait(key: tuple, patience: float) -> None:
+        contestants[key].wait(patience)
+        shown = {name: x for name, x in contestants[key].result.items() if name != "gradients"}
+        print(f"{time.perf_counter() - begun:.0f} s", *key, shown or "has ended a stage", file=sys.stderr)
+
+    for key in contestants:
+        wait(key, COMPILING_SECONDS)
+    for contestant in contestants.values():
+        contestant.go_on()
+    for key in contestants:
+        wait(key, COMPILING_SECONDS)
+    for key, contestant in contestants.items():
+        with turn():
+            contestant.go_on()
+            wait(key, MEASURING_SECONDS)
+            contestant.stop()
 
 
 def cases():
@@ -100,18 +141,19 @@ def rows(names: Sequence[str] = tuple(SHAPES), turn: Callable = contextlib.nullc
         # Plain JAX goes first, because it holds on to the memory that its autotuning took.
         started = {
             (name, who): Contestant(module, SHAPES[name], environment)
-            for who, module in CONTESTANTS.items()
+            for who, module in (CONTESTANTS | IN_FP8).items()
             for name in names
+            if who in CONTESTANTS or name in FP8_SHAPES
         }
         for contestant in started.values():
             stack.callback(contestant.stop)
-        results = {key: contestant.wait() for key, contestant in started.items()}
-        for key, contestant in started.items():
-            if "failure" not in results[key]:
-                with turn():
-                    results[key] = contestant.measure()
-            print(*key, {k: x for k, x in results[key].items() if k != "gradients"}, file=sys.stderr)
-    return [_row(name, {who: results[name, who] for who in CONTESTANTS}) for name in names]
+        _compete(started, turn)
+    results = {key: contestant.result for key, contestant in started.items()}
+    return [_row(name, {who: results[name, who] for who in CONTESTANTS}) for name in names] + [
+        _fp8_row(name, {who: results[name, who] for who in CONTESTANTS | IN_FP8})
+        for name in names
+        if name in FP8_SHAPES
+    ]
 
 
 def further_table(rows: Sequence[dict]) -> str:
@@ -140,6 +182,14 @@ def _first_step(rows: Sequence[dict], limits: Mapping[str, float]) -> float:
     return min(row["first_s"]["plain JAX"] / row["first_s"]["ours"] for row in rows[:3])
 
 
+def _fp8_speed(names: Sequence[str], *peers: str) -> Callable:
+    """Over the fastest of `peers`, on the worst of the shapes."""
+    wanted = [f"{name} in fp8" for name in names]
+    return lambda rows, limits: min(speedup(r, peer) for r in rows if r["name"] in wanted for peer in peers)
+
+
+_PEERS = ("plain JAX in bfloat16", "torch.compile in bfloat16")
+
 TARGETS = [
     *(
         Target(f"Training step, {name}: speed over the faster peer", goal, _speed(number))
@@ -147,4 +197,18 @@ TARGETS = [
     ),
     Target("Training step: the leaner peer's memory over ours, the worst of three models", 1 / 0.8, _memory),
     Target("First step, with compiling: plain JAX's time over ours, the worst of three", 1.0, _first_step),
+    *(
+        Target(f"fp8 step, {name}: speed over the faster bfloat16 peer", 1.7, _fp8_speed([name], *_PEERS))
+        for name in FP8_SHAPES[1:]
+    ),
+    Target(
+        "fp8 step: speed over ours in bfloat16, the worst of three",
+        1.0,
+        _fp8_speed(FP8_SHAPES, "ours in bfloat16"),
+    ),
+    Target(
+        "fp8 step: speed over torch.compile in fp8, the worst of three",
+        1.25,
+        _fp8_speed(FP8_SHAPES, "torch.compile in fp8"),
+    ),
 ]
