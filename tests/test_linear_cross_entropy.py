@@ -76,6 +76,7 @@ def test_a_weighted_mean_with_z_loss_is_right_with_nan_in_ignored_rows(route):
     assert_as_exact_as_plain_jax(got, args, -0.3, **SMALL_OPTIONS)
 
 
+@pytest.mark.must
 def test_losses_in_the_hundreds_are_right_beside_ordinary_ones(route):
     """Their powers overflow under the first shift that is tried. Only the second chunk has any."""
     x, table, labels, weights = draw(*SMALL)
@@ -242,8 +243,14 @@ def test_bad_arguments_are_named(change, message):
 @pytest.mark.parametrize(
     ("sizes", "dtype", "spread", "options"),
     [
-        pytest.param((4096, 576, 49152), BF16, 0.5, {}, marks=pytest.mark.must),
-        ((3001, 768, 50257), BF16, 3, dict(z_loss=1e-4, chunk_tokens=1024, transpose_table=True)),
+        ((4096, 576, 49152), BF16, 0.5, {}),
+        pytest.param(
+            (3001, 768, 50257),
+            BF16,
+            3,
+            dict(z_loss=1e-4, chunk_tokens=1024, transpose_table=True),
+            marks=pytest.mark.must,
+        ),
         ((2500, 1024, 32003), BF16, 3, dict(reduction="none", z_loss=1e-4)),
         ((1500, 100, 9000), BF16, 30, dict(reduction="sum", chunk_tokens=512)),
         ((20000, 256, 256), BF16, 1, dict(chunk_tokens=8192)),

@@ -49,7 +49,7 @@ def case(model, *, transposed=False, gradients=True):
         compare=dict.fromkeys(("ours", "XLA"), beyond_chance),
         tolerance=6e-3,  # two roundings to bfloat16 on each side
         flops=(6 if gradients else 2) * tokens * d * vocab,
-        group="Linear + cross-entropy in bfloat16, with both gradients",
+        group="Linear + cross-entropy in bfloat16, with both gradients unless it says otherwise",
     )
 
 

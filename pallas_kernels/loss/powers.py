@@ -1,7 +1,7 @@
 """The product `x · tableᵀ`, whose epilogue exponentiates the logits so that they are never stored.
 
-It is bound by the tensor cores. A tile leaves its rows' sums and largest logits, in which each row's label
-and the columns past the vocabulary take no part.
+It is bound by the tensor cores, which wait for each tile's exponentials. A tile leaves its rows' sums and
+largest logits, in which each row's label and the columns past the vocabulary take no part.
 """
 
 import dataclasses
@@ -42,23 +42,19 @@ class Tiles(NamedTuple):
     powers: jax.Array | None
 
 
-def _any_below(rows: jax.Array, limit: int) -> jax.Array:
-    """Whether any of a warp's rows holds a number from 0 to below `limit`. Warps may differ."""
+def _any_in_warp(rows: jax.Array) -> jax.Array:
+    """Whether any of a warp's rows is true. Warps may differ, so no barrier may depend on it."""
     if target.current().interpreted:
-        return ((rows >= 0) & (rows < limit)).any()
+        return rows.any()
 
     @inline(
         arg_types=(plgpu.Layout.WGMMA.reduce(1),),
         return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(bool), plgpu.Layout.WG_SPLAT(())),
     )
     def vote(_: Any, values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        i32 = ir.IntegerType.get_signless(32)
-        least = arith.minui(*(llvm.bitcast(i32, register) for register in values.registers.flat))
-        own, kind = (
-            arith.cmpi(arith.CmpIPredicate.ult, least, mgpu.c(limit, i32)),
-            ir.IntegerType.get_signless(1),
-        )
-        found = llvm.inline_asm(kind, [own], "vote.sync.any.pred $0, $1, -1;", "=b,b", has_side_effects=True)
+        bit = ir.IntegerType.get_signless(1)
+        own = arith.ori(*(llvm.bitcast(bit, register) for register in values.registers.flat))
+        found = llvm.inline_asm(bit, [own], "vote.sync.any.pred $0, $1, -1;", "=b,b", has_side_effects=True)
         return mgpu.FragmentedArray.splat(found, (), is_signed=False)
 
     return vote(rows)
@@ -91,36 +87,39 @@ class _Exponentiate(Epilogue):
 
         def mask(logits: jax.Array) -> jax.Array:
             columns = plgpu.broadcasted_iota(jnp.int32, logits.shape, 1, layout=plgpu.Layout.WGMMA)
-            return jnp.where(
-                (columns != by_row(places, logits)) & (columns < room), logits, jnp.float32("-inf")
-            )
+            counts = (columns != by_row(places, logits)) & (columns < room)
+            return jnp.where(counts, logits, jnp.float32("-inf"))
 
-        return lax.cond(_any_below(places, width) | (room < width), mask, lambda logits: logits, logits)
+        needed = _any_in_warp((places >= 0) & (places < width)) | (room < width)
+        return lax.cond(needed, mask, lambda logits: logits, logits)
 
     def pieces(self, begun: Any, acc: jax.Array, work: Work, member: jax.Array) -> list[Any]:
         labels, shifts = begun
         logits = self._masked(acc, labels, work)
         peaks = jnp.maximum(logits.max(1), LEAST)
         powers = jnp.exp(logits - by_row(peaks if shifts is None else shifts, logits))
-        starts = () if shifts is None else range(0, self.tiling.n, SIDE)
-        # A panel's fence waits for every load and store in flight: first those of `begin`, and last these.
-        return [None, *(powers[:, i : i + SIDE].astype(jnp.bfloat16) for i in starts), (powers.sum(1), peaks)]
+        statistics = powers.sum(1), peaks
+        if shifts is None:
+            return [(None, statistics)]
+        panels = (powers[:, i : i + SIDE].astype(jnp.bfloat16) for i in range(0, self.tiling.n, SIDE))
+        return [(panel, () if i else statistics) for i, panel in enumerate(panels)]
 
     def store(
         self, gmem: Any, out_gmem: None, smem: Ref, work: Work, member: jax.Array, i: int, piece: Any
     ) -> None:
-        block, tiles_gmem = self._block(work, member), gmem[2]
-        if isinstance(piece, tuple):
-            for ref, values in zip(tiles_gmem[:2], piece, strict=True):
-                ref[work.n, pl.ds(block * SIDE, SIDE)] = values
-        elif piece is not None:
-            at = block, work.n * (self.tiling.n // SIDE) + i - 1
-            store_panel(tiles_gmem.powers, smem.at[member], work.batch, at, i - 1, piece)
+        (panel, statistics), block, tiles_gmem = piece, self._block(work, member), gmem[2]
+        if panel is not None:
+            at = block, work.n * (self.tiling.n // SIDE) + i
+            store_panel(tiles_gmem.powers, smem.at[member], work.batch, at, i, panel)
+        for ref, values in zip(tiles_gmem, statistics, strict=False):
+            ref[work.n, pl.ds(block * SIDE, SIDE)] = values
 
 
 @dataclasses.dataclass(frozen=True)
 class _AllOrNone(Bands):
     """Every tile if `arrays[0]` is 1, and none if it is 0."""
+
+    arrays: Any = None
 
     def count(self, gmem: Any) -> Any:
         return gmem[0] * self.most
@@ -149,6 +148,6 @@ class Powers:
         """`tiles` overwritten for `exp(logits − shifts)`. Unless `needed`, the kernel ends at once."""
         t, refs = self._tiling, jax.tree.map(jax.new_ref, tiles)
         epilogue = _Exponentiate(t, self.vocab, (*jax.tree.map(whole_tiles, (self.labels, shifts)), refs))
-        schedule = _AllOrNone(self.product.problem, t, jnp.int32(needed)[None])  # pyright: ignore[reportArgumentType]
+        schedule = _AllOrNone(self.product.problem, t, jnp.int32(needed)[None])
         self.product.run("loss_sums" if shifts is None else "loss_powers", t, epilogue, schedule)
         return jax.tree.map(jax.freeze, refs)

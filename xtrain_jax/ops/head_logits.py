@@ -46,9 +46,9 @@ class LogitsHead(Head):
     multiply: Callable[..., Arrays]  # `Matmul.plain` or `Matmul.kernel`
 
     def chunk_tokens(self, tokens: int) -> int:
-        """Each chunk makes a pass over the table's gradient, which is small beside `4·d` tokens' logits."""
+        """Each chunk makes a pass over the table's gradient, which is small beside `8·d` tokens' logits."""
         vocab, d = self.options.table_axes(*self.table.shape)
-        return max(min(4 * d, -(-tokens // 4), 2**29 // vocab), 512, 2**20 // vocab)
+        return max(min(8 * d, -(-tokens // 4), 2**29 // vocab), 512, 2**20 // vocab)
 
     def _product(self, a: jax.Array, b: jax.Array, transposed: tuple[bool, bool]) -> jax.Array:
         return self.multiply(Matmul(transposed, self.options.precision, wide(a.dtype, b.dtype)), a, b)[0]

@@ -95,11 +95,8 @@ class _Chunked(Op):
 
     def obstacle(self, target: Target, x: ShapedArray, table: ShapedArray, *_: ShapedArray) -> str | None:
         if self.options.fp8:
-            return (
-                fp8.obstacle(target, x)
-                if x.dtype == table.dtype == jnp.bfloat16
-                else "in fp8 it takes bfloat16"
-            )
+            suits = x.dtype == table.dtype == jnp.bfloat16
+            return fp8.obstacle(target, x) if suits else "in fp8 it takes bfloat16"
         product, rows = self._logits_op(x, table)
         return product.obstacle(target, rows, table)
 
@@ -112,11 +109,8 @@ class _Chunked(Op):
         return Signature([(*tokens, None), (None, None), *[tokens] * len(per_token)], [tokens, tokens])
 
     def describe(self, *avals: Any) -> str:
-        return (
-            " @ ".join(Op.describe(self, x) for x in avals[:2])
-            + "ᵀ" * (not self.options.transposed)
-            + " in fp8" * self.options.fp8
-        )
+        operands = " @ ".join(Op.describe(self, x) for x in avals[:2])
+        return operands + "ᵀ" * (not self.options.transposed) + " in fp8" * self.options.fp8
 
 
 def _scores(head: Head, scan: Callable[..., Any]) -> Arrays:
