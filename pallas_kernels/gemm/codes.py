@@ -27,7 +27,6 @@ from pallas_kernels import blocks, ptx, target
 from pallas_kernels.blocks import Ref
 
 BLOCK = 64
-LIFT = 2.125  # a bfloat16 whose last place is a `unit`, and whose lowest nibble is int4's code for 0
 _MATRIX_BYTES = 128
 _PLANE_BYTES = 16 * _MATRIX_BYTES
 
@@ -121,13 +120,12 @@ def unit(dtype: DTypeLike) -> float:
     return float(info.smallest_subnormal) * 2.0 ** (info.maxexp - 1)
 
 
-def to_floats(words: Sequence[ir.Value], dtype: DTypeLike, lift: float = 0) -> list[ir.Value]:
+def to_floats(words: Sequence[ir.Value], dtype: DTypeLike, *, mixed: bool = False) -> list[ir.Value]:
     """From one 32-bit word of each plane, a pair of floats for each of the four nibbles, in `unit`s.
 
     A byte with zeros above it is a float: that many of the smallest subnormal. So one multiply-add scales it
-    and takes off the codes' offset, exactly. Integer instructions run at half the rate, and are kept few.
-
-    With a `lift` of `LIFT`, int4 codes are only put into the mantissa of a bfloat16, and come out that much too large.
+    and takes off the codes' offset, exactly. Integer instructions run at half the rate, and are kept few:
+    if int4 is `mixed`, a byte's high nibble comes with a sixteenth of the low one's integer still in it.
     """
     i32, kind = ir.IntegerType.get_signless(32), "bf16x2" if dtype == jnp.bfloat16 else "f16x2"
     pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
@@ -135,37 +133,25 @@ def to_floats(words: Sequence[ir.Value], dtype: DTypeLike, lift: float = 0) -> l
     def instruction(text: str, *operands: ir.Value) -> ir.Value:
         return llvm.inline_asm(i32, list(operands), text, "=r" + ",r" * len(operands))
 
-    def twice(value: float) -> ir.Value:
-        return mgpu.c(int(np.full(2, value, dtype).view(np.int32)[0]), i32)
+    def floats(code: ir.Value, zero: int, worth: int = 1) -> ir.Value:
+        constants = np.repeat([2.0 ** (jnp.finfo(dtype).maxexp - 1), -zero * unit(dtype)], 2) / worth
+        factor, offset = (mgpu.c(int(both), i32) for both in constants.astype(dtype).view(np.int32))
+        return mgpu.utils.bitcast(instruction(f"fma.rn.{kind} $0, $1, $2, $3;", code, factor, offset), pair)
 
-    def floats(code: ir.Value, worth: int = 1) -> ir.Value:
-        factor, offset = 2.0 ** (jnp.finfo(dtype).maxexp - 1) / worth, -(16 ** len(words)) // 2 * unit(dtype)
-        scaled = instruction(f"fma.rn.{kind} $0, $1, $2, $3;", code, twice(factor), twice(offset))
-        return mgpu.utils.bitcast(scaled, pair)
+    def byte(word: ir.Value, i: int) -> ir.Value:
+        return instruction(f"prmt.b32 $0, $1, 0, {0x4240 + 0x101 * i};", word)
 
-    if lift:
+    def nibble(word: ir.Value, worth: int) -> ir.Value:
+        return floats(arith.andi(word, mgpu.c(0xF000F * worth, i32)), 8 * worth, worth)
 
-        def moved(i):
-            if i == 0:
-                return words[0]
-            if i > getattr(lift, "imads", 0):
-                return arith.shrui(words[0], mgpu.c(4 * i, i32))
-            one = llvm.inline_asm(i32, [], "mov.u32 $0, %nctaid.z;", "=r")
-            return instruction("mul.hi.u32 $0, $1, $2;", words[0], arith.shli(one, mgpu.c(32 - 4 * i, i32)))
-
-        placed = [
-            instruction("lop3.b32 $0, $1, 0x000f000f, $2, 0xea;", moved(i), twice(2)) for i in range(4)
-        ]  # a & b | c
-        return [mgpu.utils.bitcast(each, pair) for each in placed]
-    if len(words) == 1:
-        halves = words[0], arith.shrui(words[0], mgpu.c(8, i32))
-        return [
-            floats(arith.andi(h, mgpu.c(0xF000F * worth, i32)), worth) for h in halves for worth in (1, 16)
-        ]
-    (low, high), four = words, mgpu.c(4, i32)
-    nibbles = (low, arith.shli(high, four)), (arith.shrui(low, four), high)
-    whole = [instruction("lop3.b32 $0, $1, $2, 0x0f0f0f0f, 0xe4;", *both) for both in nibbles]  # c ? a : b
-    return [floats(instruction(f"prmt.b32 $0, $1, 0, {i};", w)) for i in (0x4240, 0x4341) for w in whole]
+    if len(words) == 2:
+        (low, high), four = words, mgpu.c(4, i32)
+        nibbles = (low, arith.shli(high, four)), (arith.shrui(low, four), high)
+        whole = [instruction("lop3.b32 $0, $1, $2, 0x0f0f0f0f, 0xe4;", *both) for both in nibbles]  # c ? a : b
+        return [floats(byte(word, i), 128) for i in (0, 1) for word in whole]
+    if mixed:
+        return [x for b in (byte(words[0], 0), byte(words[0], 1)) for x in (nibble(b, 1), floats(b, 0x88, 16))]
+    return [nibble(half, worth) for half in (words[0], byte(words[0], 1)) for worth in (1, 16)]
 
 
 def operand(block_smem: Ref, dtype: DTypeLike, *, transposed: bool) -> jax.Array:

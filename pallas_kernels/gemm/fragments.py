@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
@@ -109,29 +108,29 @@ def along_n(w_smem: Ref, swizzle: tuple[Any, ...]) -> jax.Array:
     return _operand([w_smem], swizzle, w_smem.shape[1], w_smem.dtype, words)
 
 
-def integers(planes_smem: Sequence[Ref], dtype: DTypeLike, lift: float) -> jax.Array:
+def integers(planes_smem: Sequence[Ref], dtype: DTypeLike, *, mixed: bool) -> jax.Array:
     """From each plane `[WARPS, 1, squares, 256]` of stored codes, as `codes.to_floats` gives them."""
     if target.current().interpreted:
         return (
             codes.unpack_planes([plane[...] for plane in planes_smem]).T.astype(dtype) * codes.unit(dtype)
-            + lift
+           
         )
     squares = planes_smem[0].shape[2]
 
     def words(*planes: ir.Value) -> Any:
         own = _offset((0, 5, 16), (5, 2, squares * 512))
         loaded = [[_matrices(plane, own, 512 * i) for plane in planes] for i in range(squares)]
-        floats = [[codes.to_floats(w, dtype, lift) for w in zip(*square, strict=True)] for square in loaded]
+        floats = [[codes.to_floats(w, dtype, mixed=mixed) for w in zip(*square, strict=True)] for square in loaded]
         return lambda n, k: warp_core.words(floats[n // 16][k // 16][k // 8 % 2 * 2 + n // 8 % 2])[0]
 
     return _operand(planes_smem, (), 16 * squares, dtype, words)
 
 
-def scales(lines_smem: Ref, first: int, rows: int, group: int) -> list[jax.Array]:
-    """For each group in a warp's inputs, the factors of its sums. The slab's groups start at line `first`."""
+def scales(lines_smem: Ref, rows: int, group: int) -> list[jax.Array]:
+    """For each group in a warp's inputs, the factors of its sums."""
     shape, count = (WARPS, rows, lines_smem.shape[1]), max(BLOCK // group, 1)
     if target.current().interpreted:
-        lines = lines_smem[...][first + np.arange(WARPS) * BLOCK // group + np.arange(count)[:, None]]
+        lines = lines_smem[...][jnp.arange(WARPS)[None] * BLOCK // group + jnp.arange(count)[:, None]]
         return [jnp.broadcast_to(each[:, None], shape) for each in lines]
     kind, shared = (
         plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), SUMS),
@@ -141,7 +140,6 @@ def scales(lines_smem: Ref, first: int, rows: int, group: int) -> list[jax.Array
     @blocks.inline(arg_types=(ptx.read_only(),), return_type=[kind] * count)
     def read(_: Any, memref: ir.Value) -> list[mgpu.FragmentedArray]:
         f32, own = ir.F32Type.get(), _offset((2, 3, 1), (5 + shared, 2 - shared, count * shape[2]))
-        own = arith.addi(own, _constant(first * shape[2]))
         address = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [own], f32)
         load = functools.cache(
             lambda at: llvm.load(ir.VectorType.get((1,), f32), mgpu.utils.getelementptr(address, [at], f32))

@@ -109,9 +109,7 @@ class _Ring:
     filled: Ref
     drained: Ref
 
-    def after(self, slot: jax.Array, by: int = 1) -> jax.Array:
-        if by > 1:
-            return jnp.where(slot >= self.filled.shape[0] - by, slot + by - self.filled.shape[0], slot + by)
+    def after(self, slot: jax.Array) -> jax.Array:
         return jnp.where(slot == self.filled.shape[0] - 1, jnp.int32(0), slot + 1)
 
 
@@ -137,9 +135,6 @@ class MainLoop:
     schedule: Schedule | None = None  # by default, `Bands`
     approx_math: bool = False
     zeros: Callable[[], Any] | None = None  # the sums of a `synchronous` product that does not use `wgmma`
-    shifts: int = (
-        1  # with `zeros`, consumer i takes only every such step from i on; it divides steps and stages
-    )
 
     def run(self) -> Any:
         t = self.tiling
@@ -159,7 +154,7 @@ class MainLoop:
                 [loader.stage_type(t) for loader in self.loaders],
                 self.epilogue.scratch_type(),
                 plgpu.Barrier(num_arrivals=arrivals, num_barriers=t.stages),
-                drained(num_arrivals=t.consumers // self.shifts, num_barriers=t.stages),
+                drained(num_arrivals=t.consumers, num_barriers=t.stages),
             ),
             grid=(self._clusters,),
             grid_names=("cluster",),
@@ -247,9 +242,8 @@ class MainLoop:
         self, ring: _Ring, jobs_gmem: Any, extras_gmem: Any, out_gmem: Any, out_smem: Ref, member: jax.Array
     ) -> None:
         t, epilogue = self.tiling, self.epilogue
-        shift = divide(member, self.shifts)[1] if self.shifts > 1 else jnp.int32(0)
-        for slot in range(0, t.stages, self.shifts):  # All stages start free.
-            plgpu.barrier_arrive(ring.drained.at[slot + shift])
+        for slot in range(t.stages):  # All stages start free.
+            plgpu.barrier_arrive(ring.drained.at[slot])
         epilogue.enter(out_smem)
 
         def fetch(work: Work, i: int) -> None:
@@ -302,7 +296,7 @@ class MainLoop:
             _, last, pieces = self._each_work(jobs_gmem, deferred, (jnp.int32(0), nothing, blank))
             pl.when(last.steps > 0)(lambda: store_all(last, pieces))
         else:
-            self._each_work(jobs_gmem, at_once, shift)
+            self._each_work(jobs_gmem, at_once, jnp.int32(0))
         plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the copies that read it.
 
     def _zeros(self) -> jax.Array:
@@ -351,12 +345,12 @@ class MainLoop:
             acc = start(slot, acc)
             plgpu.barrier_arrive(ring.drained.at[slot])
             meanwhile(step)
-            return acc, ring.after(slot, self.shifts)
+            return acc, ring.after(slot)
 
         if self.promote:
             return _repeat(work.steps, promoted, (self._zeros(), slot))
         if self.zeros:
-            return _repeat(divide(work.steps, self.shifts)[0], in_turn, (self.zeros(), slot))
+            return _repeat(work.steps, in_turn, (self.zeros(), slot))
         acc = tensor_core.zeros(shape) if onto is None else onto
         if self.synchronous:
             acc, slot = _repeat(work.steps, in_turn, (acc, slot))

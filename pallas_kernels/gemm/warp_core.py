@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxlib.mlir.dialects import arith, llvm, math, vector
 
 from pallas_kernels import blocks, ptx, target
 from pallas_kernels.blocks import Layout
@@ -66,11 +66,6 @@ def from_words(each: list[ir.Value], dtype: Any) -> ir.Value:
     packed = vector.from_elements(ir.VectorType.get((len(each),), each[0].type), each)
     count = 4 * len(each) // jnp.dtype(dtype).itemsize
     return vector.bitcast(ir.VectorType.get((count,), mgpu.utils.dtype_to_ir_type(dtype)), packed)
-
-
-def constant_pair(value: Any, dtype: Any) -> ir.Value:
-    """A word that holds the 16-bit `value` twice."""
-    return mgpu.c(int(np.full(2, value, dtype).view(np.int32)[0]), ir.IntegerType.get_signless(32))
 
 
 def zeros(rows: int, outputs: int) -> jax.Array:
@@ -128,43 +123,76 @@ def _shares(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32).reshape(len(x), WARPS, -1)
 
 
-def multiply(
-    start: jax.Array | float, w: jax.Array, x: jax.Array, order: Layout, inputs: range = range(64)
-) -> jax.Array:
-    """Each warp's share of `x·wᵀ`, over a run of its `inputs`. The outputs are a multiple of 16.
+def _unmixed(sums: list[ir.Value]) -> list[ir.Value]:
+    """`_mma`'s results, less the sixteenth of the first output's that the second's came with."""
+    share = mgpu.c(-1 / 16, sums[0].type)
+    return [*sums[:2], *(math.fma(sums[i], share, sums[i + 2]) for i in (0, 1))]
 
-    It is added to `start` if that is an array of sums. If it is a number, that is added to every weight.
+
+def _each_square(sums: mgpu.FragmentedArray, update: Callable[..., list[ir.Value]]) -> mgpu.FragmentedArray:
+    """Maps `update(four, row, outputs)` over a thread's shares of 16 outputs by 8 rows, in `_mma`'s order."""
+    total = {at[1:]: vector.extract(register, [], [0]) for at, register in registers(sums).items()}
+    for row, first in itertools.product(range(0, sums.shape[1], 8), range(0, sums.shape[2], 16)):
+        corners = [(row + i, first + n) for n in (0, 8) for i in (0, 1)]
+        total.update(zip(corners, update([total[at] for at in corners], row, (first, first + 8)), strict=True))
+    return assemble(sums.shape, SUMS, lambda _, *at: _single(total[at]))
+
+
+def multiply(
+    sums: jax.Array,
+    w: jax.Array,
+    x: jax.Array,
+    order: Layout,
+    scales: Sequence[jax.Array] = (),
+    *,
+    mixed: bool = False,
+    one_row: bool = False,
+) -> jax.Array:
+    """`sums` plus each warp's share of `x·wᵀ`. The outputs are a multiple of 16, and the rows of 8.
+
+    Args:
+      scales: for each of as many equal runs of a warp's inputs, what its sums are multiplied by.
+      mixed: whether `w` is as `codes.to_floats` leaves it. With no `scales`, the sums then need `unmixed`.
+      one_row: whether only the first row's sums are wanted.
     """
-    onto, shape = [start] if isinstance(start, jax.Array) else [], (WARPS, len(x), len(w))
+    runs = [range(64)[i * 64 // len(scales) : (i + 1) * 64 // len(scales)] for i in range(len(scales))]
     if target.current().interpreted:
-        rows, weights = (_shares(a)[..., inputs.start : inputs.stop] for a in (x, w))
-        return sum(
-            onto, jnp.einsum("rwk,nwk->wrn", rows, weights + (0 if onto else start), precision="highest")
-        )
-    if order is ADJACENT and len(inputs) < 64:  # There every instruction takes some of each 16 inputs.
+        each = (jnp.einsum("rwk,nwk->wrn", *(_shares(a)[..., run.start : run.stop] for a in (x, w)), precision="highest") for run in runs or [range(64)])
+        return sum(map(jnp.multiply, each, scales or [1]), sums)
+    xs = [x] * max(len(runs), 1)
+    if order is ADJACENT and len(runs) > 1:  # There every instruction takes some of each 16 inputs.
         k = plgpu.broadcasted_iota(jnp.int32, x.shape, 1, layout=order)
-        x, inputs = jnp.where(k & 64 - len(inputs) == inputs.start, x, 0), range(64)
+        xs, runs = [jnp.where(k & 64 - len(run) == run.start, x, 0) for run in runs], [range(64)] * len(runs)
 
     @blocks.inline(
-        arg_types=(order, order, *[SUMS] * len(onto)),
-        return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), SUMS),
+        arg_types=(SUMS, order, [order] * len(xs), [SUMS] * len(scales)),
+        return_type=plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, SUMS),
     )
-    def issue(_: Any, *values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        outputs, rows = map(_by_row, values[:2])
-        total = {at[1:]: vector.extract(r, [], [0]) for v in values[2:] for at, r in registers(v).items()}
-        for row, b in rows.items():
-            first = [mgpu.c(0, ir.F32Type.get())] * 4
-            if not onto and start:
-                first = _mma(first, [[constant_pair(start, x.dtype)] * 8] * 2, b, x.dtype, inputs)
-            for pair in itertools.batched(outputs, 2):
-                corners = [(row + i, n) for n in pair for i in (0, 1)]
-                sums = [total[at] for at in corners] if onto else first
-                total.update(
-                    zip(corners, _mma(sums, [outputs[n] for n in pair], b, x.dtype, inputs), strict=True)
-                )
-        return assemble(shape, SUMS, lambda _, *at: _single(total[at]))
+    def issue(_: Any, sums: Any, w: Any, xs: Any, scales: Any) -> mgpu.FragmentedArray:
+        outputs, rows, factors = _by_row(w), list(map(_by_row, xs)), list(map(registers, scales))
 
-    return issue(*map(plgpu.layout_cast, (w, x, *onto), (order, order, SUMS)))
+        def add(total: list[ir.Value], row: int, pair: Sequence[int]) -> list[ir.Value]:
+            a = [outputs[n] for n in pair]
+            if not runs:
+                return _mma(total, a, rows[0][row], x.dtype)
+            for run, b, factor in zip(runs, rows, factors, strict=True):
+                products = _mma([mgpu.c(0, total[0].type)] * 4, a, b[row], x.dtype, run)
+                each = [vector.extract(factor[0, row, n], [], [0]) for n in pair for _ in (0, 1)]
+                total = list(map(math.fma, _unmixed(products) if mixed else products, each, total))
+            return [total[0], total[0], total[2], total[2]] if one_row else total
+
+        return _each_square(sums, add)
+
+    return issue(plgpu.layout_cast(sums, SUMS), plgpu.layout_cast(w, order), [plgpu.layout_cast(each, order) for each in xs], list(scales))
+
+
+def unmixed(sums: jax.Array) -> jax.Array:
+    """See `multiply`. The interpreter's weights are never mixed."""
+    if target.current().interpreted:
+        return sums
+    kind = plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, SUMS)
+    separate = blocks.inline(arg_types=(SUMS,), return_type=kind)
+    return separate(lambda _, value: _each_square(value, lambda four, *_: _unmixed(four)))(sums)
 
 
 def squares(x: jax.Array, outputs: int, order: Layout) -> jax.Array:

@@ -24,23 +24,23 @@ from pallas_kernels.gemm.codes import BLOCK, Weights
 from pallas_kernels.gemm.schedule import divide
 from pallas_kernels.gemm.warp_core import ADJACENT, SLAB, SUMS, WARPS
 from pallas_kernels.thin.planning import Plan
-from pallas_kernels.thin.product import Dense, Matrix, Operand, Product, Site
+from pallas_kernels.thin.product import Dense, Matrix, Operand, Product, Site, is_mixed
 from pallas_kernels.thin.totals import Totals
 
 # Of `[blocks of k, 1, squares of n, 256]`: a warp to a block, and a lane to a row of a square's matrix.
 _STORED = warp_core.layout(((WARPS, 1, 1, 256), (64,), (8,)), (-6,), (-2, -3))
 
 
-def _integers(planes: Sequence[jax.Array], dtype: Any, lift: float) -> jax.Array:
+def _integers(planes: Sequence[jax.Array], dtype: Any, *, mixed: bool) -> jax.Array:
     """`[outputs, SLAB]`, as `codes.to_floats` gives them."""
     if target.current().interpreted:
-        return codes.unpack_planes(planes).T.astype(dtype) * codes.unit(dtype) + lift
+        return codes.unpack_planes(planes).T.astype(dtype) * codes.unit(dtype)
     kind = plgpu.ShapeDtypeStruct((16 * planes[0].shape[2], SLAB), dtype, ADJACENT)
 
     @blocks.inline(arg_types=([_STORED] * len(planes),), return_type=kind)
     def unpack(_: Any, values: list[mgpu.FragmentedArray]) -> mgpu.FragmentedArray:
         squares = zip(*(map(warp_core.words, value.registers.flat) for value in values), strict=True)
-        floats = [[codes.to_floats(w, dtype, lift) for w in zip(*square, strict=True)] for square in squares]
+        floats = [[codes.to_floats(w, dtype, mixed=mixed) for w in zip(*square, strict=True)] for square in squares]
 
         def row(n: int, _: int) -> ir.Value:
             pairs = [nibbles[2 * half + n // 8 % 2] for half in (0, 1) for nibbles in floats[n // 16]]
@@ -86,16 +86,17 @@ def _scales(plan: Plan, scales_gmem: Ref, group: int, tile: jax.Array, k: jax.Ar
 
 def _operand(product: Product, plan: Plan, w_gmem: Matrix, tile: jax.Array, slab: jax.Array) -> Operand:
     if isinstance(w_gmem, Dense):
-        return Operand(blocks.load(w_gmem.array, (tile, slab), (plan.width, SLAB), ADJACENT))
+        values = blocks.load(w_gmem.array, (tile, slab), (plan.width, SLAB), ADJACENT)
+        return lambda: Operand(values)
     count, shape, group = BLOCK // plan.width, (WARPS, 1, plan.width // 16, 256), w_gmem.group
-    (block, piece), lift = divide(tile, count), product.lift(w_gmem.codes.shape[2])
+    block, piece = divide(tile, count)
     planes = [
         blocks.load(w_gmem.codes, (slab, block, plane * count + piece, 0), shape, _STORED)
         for plane in range(codes.planes(w_gmem.codes))
     ]
     runs = range(0, BLOCK, math.gcd(group, BLOCK)) if group else ()
     scales = [_scales(plan, w_gmem.scales, group or 0, tile, slab * SLAB + k) for k in runs]
-    return Operand(_integers(planes, product.x.dtype, lift), scales, lift)
+    return lambda: Operand(_integers(planes, product.x.dtype, mixed=is_mixed(w_gmem)), scales)
 
 
 def _index(axis: str) -> jax.Array:
@@ -105,7 +106,7 @@ def _index(axis: str) -> jax.Array:
 
 def run(name: str, product: Product, plan: Plan) -> Any:
     """A block to a tile. Dense weights must be `k_minor`."""
-    count, turns = pl.cdiv(product.n, plan.width), plan.steps(product.x.shape[1]) // plan.ways
+    count, turns = pl.cdiv(product.n, plan.width), plan.steps(product.x.shape[1])
 
     def body(
         x_gmem: Ref, norm_gmem: Ref, matrices_gmem: Any, extras_gmem: Any, ahead_gmem: Any, *rest: Any
@@ -131,10 +132,12 @@ def run(name: str, product: Product, plan: Plan) -> Any:
                 ]
             else:
                 loaded = [(load(x_gmem, slab), load(norm_gmem, slab), weights(slab)) for slab in slabs]
+            if ORDER == 2:
+                warp_core.hold_loads()
             if turns == 1 and product.fetches_early:
                 prefetch.start(ahead_gmem, site.tile, count)
-            for each in loaded:
-                sums = product.add(sums, *each, ADJACENT)
+            for x, norm, ws in loaded:
+                sums = product.add(sums, x, norm, [unpack() for unpack in ws], ADJACENT)
             return sums
 
         store = product.begin(
@@ -144,7 +147,7 @@ def run(name: str, product: Product, plan: Plan) -> Any:
         sums = take_turn(0, sums) if turns == 1 else lax.fori_loop(zero, jnp.int32(turns), take_turn, sums)
         if turns > 1 or not product.fetches_early:
             prefetch.start(ahead_gmem, site.tile, count)
-        totals.add_up(plan, way, zero, sums, lambda *ys: store(out_gmem[0], *ys))
+        totals.add_up(plan, way, zero, product.end(sums), lambda *ys: store(out_gmem[0], *ys))
 
     kernel = target.launch(
         body,

@@ -6,7 +6,7 @@ import jax
 from jax.typing import DTypeLike
 
 from pallas_kernels import target
-from pallas_kernels.thin import direct, planning, streamed
+from pallas_kernels.thin import direct, one_row, planning, streamed
 from pallas_kernels.thin.planning import Plan
 from pallas_kernels.thin.product import Matrix, Product, Site
 
@@ -14,6 +14,8 @@ from pallas_kernels.thin.product import Matrix, Product, Site
 def run(
     name: str, product: Product, plan: Plan | None = None, widths: tuple[int, ...] = planning.WIDTHS
 ) -> Any:
+    if not plan and (single := one_row.choose(product.shape, target.current().cores, widths)):
+        return one_row.run(name, product, single)
     plan = plan or planning.choose(product.shape, target.current(), widths)
     return (direct if plan.direct else streamed).run(name, product, plan)
 

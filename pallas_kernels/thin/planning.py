@@ -16,7 +16,7 @@ from pallas_kernels.target import Target
 
 MOST_ROWS = 32
 WIDTHS = (16, 32, 64)
-MOST_STAGES = 24
+MOST_STAGES = 12
 SHARED_BYTES = 218 * 1024  # leaves room for the barriers, and for aligning each array
 PADDING = 4  # after each row of sums, which spreads a warp's over all banks
 
@@ -28,10 +28,13 @@ DIRECT_SLABS = 6
 # Measured on an H200, in cycles of one multiprocessor.
 MEMORY_BYTES_PER_CYCLE = 2500  # all of them together
 CORE_BYTES_PER_CYCLE = 45
-UNPACK_CYCLES = 56  # for a slab of 16 outputs
-PRODUCT_CYCLES = 32  # likewise, for each 8 rows
+UNPACK_CYCLES = 50  # for a slab of 16 outputs
+PRODUCT_CYCLES = 16  # likewise, for each 8 rows
 STEP_CYCLES = 40
-JOIN_CYCLES = 1000
+COPY_CYCLES = 20
+LATENCY_CYCLES = 2000
+LEAST_CONSUMERS = 2.2  # With fewer, each still takes this long, as nothing hides its waits.
+JOIN_CYCLES = 600
 TILE_CYCLES = 300
 
 
@@ -69,8 +72,8 @@ class Plan:
     Attributes:
       rows: the activations' rows, rounded up to a multiple of 8.
       width: a tile's outputs, one of `WIDTHS`.
-      depth: the slabs of inputs in a step.
-      ways: the warpgroups of a block that share a tile, and take its steps in turn.
+      depth: the slabs of inputs that a warpgroup takes in a step.
+      ways: the warpgroups of a block that share a tile, each taking other inputs.
       teams: a block's tiles, which share the activations.
       splits: the blocks of a cluster, which share one tile and each take other steps.
       direct: whether weights are loaded straight into registers, which takes one team and no splits.
@@ -85,18 +88,23 @@ class Plan:
     direct: bool = False
 
     @property
+    def slabs(self) -> int:
+        """Those of a step."""
+        return self.ways * self.depth
+
+    @property
     def blocks(self) -> int:
         """Of 64 inputs, in a step."""
-        return WARPS * self.depth
+        return WARPS * self.slabs
 
     @property
     def layout(self) -> Layout:
         """That of a finished tile."""
-        return blocks.row_layout(16, self.width // 16)
+        return blocks.row_layout(16, math.gcd(self.width // 16, 4))
 
     def steps(self, k: int) -> int:
-        """Of one block for one tile, which all its ways have as many of."""
-        return pl.cdiv(k, SLAB * self.depth * self.ways * self.splits) * self.ways
+        """Of one block, for one tile."""
+        return pl.cdiv(k, SLAB * self.slabs * self.splits)
 
     def tiles(self, shape: Shape) -> int:
         """Those of all blocks, counting a block's teams as one."""
@@ -107,14 +115,14 @@ class Plan:
 
     def stage_bytes(self, shape: Shape) -> int:
         rows = (self.rows if shape.rows > 1 else 1) + shape.normed
-        return int(self.depth * SLAB * (self.teams * self.width * shape.weight_bytes + 2 * rows))
+        return int(self.slabs * SLAB * (self.teams * self.width * shape.weight_bytes + 2 * rows))
 
     def stages(self, shape: Shape, cores: int) -> int:
-        """As many as fit and can be used. Each way has its own."""
+        """As many as fit and can be used."""
         inbox = (self.splits - 1) * shape.sums * self.rows * self.width
         room = SHARED_BYTES - 4 * (math.prod(self.sums_shape(shape.sums)) + inbox)
         used = self.steps(shape.k) * pl.cdiv(self.tiles(shape), cores)
-        return min(room // self.stage_bytes(shape), used, MOST_STAGES) // self.ways * self.ways
+        return min(room // self.stage_bytes(shape), used, MOST_STAGES)
 
 
 def _direct(shape: Shape, rows: int, width: int, cores: int) -> Plan | None:
@@ -148,20 +156,19 @@ def _cycles(shape: Shape, plan: Plan, cores: int) -> float:
     rounds, busy = pl.cdiv(tiles, cores), min(tiles, cores)
     steps, stages = rounds * plan.steps(shape.k), plan.stages(shape, cores)
 
-    square = max(PRODUCT_CYCLES * plan.rows // 8, UNPACK_CYCLES * (shape.bits < 16))
-    step = plan.depth * (shape.matrices * plan.width // 16 * square + plan.rows) + STEP_CYCLES
-    alone = 1 + 1 / consumers**2  # With few warps, nothing hides their waits.
-    compute = steps * plan.teams * step * alone
+    square = PRODUCT_CYCLES * plan.rows // 8 + (UNPACK_CYCLES if shape.bits < 16 else 0)
+    alone = plan.depth * (shape.matrices * plan.width // 16 * square + plan.rows * (1 + 4 * shape.normed))
+    step = (alone + STEP_CYCLES) * max(consumers, LEAST_CONSUMERS)
 
     narrow = 1 + 4 / plan.width if shape.bits == 16 and not shape.k_minor else 1
-    in_flight = stage * (stages if stages == steps else max(stages - plan.ways / 2 - 0.5, 0.5))
-    rate = CORE_BYTES_PER_CYCLE if stages == steps else min(CORE_BYTES_PER_CYCLE, in_flight / 2500)
-    memory, loads = shape.bytes * narrow / MEMORY_BYTES_PER_CYCLE, steps * stage / rate
+    in_flight = stage * (stages if stages == steps else stages - 0.9)
+    rate = CORE_BYTES_PER_CYCLE if stages == steps else min(CORE_BYTES_PER_CYCLE, in_flight / LATENCY_CYCLES)
+    loads = steps * (stage / rate + COPY_CYCLES * plan.teams * shape.matrices)
+    memory = max(shape.bytes * narrow / MEMORY_BYTES_PER_CYCLE, loads)
 
-    first = stage * busy / MEMORY_BYTES_PER_CYCLE
     finish = TILE_CYCLES + math.prod(plan.sums_shape(shape.sums)) / 16
-    bounds = compute + first + (rounds - 1) * finish, max(memory, loads) + step * plan.teams
-    return max(bounds) + (min(bounds) + loads) / 8 + finish + (plan.splits > 1) * JOIN_CYCLES
+    bounds = stage * busy / MEMORY_BYTES_PER_CYCLE + steps * step + (rounds - 1) * finish, memory + step
+    return max(bounds) + min(bounds) / 4 + loads / 8 + finish + (plan.splits > 1) * JOIN_CYCLES
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from pallas_kernels import blocks
 from pallas_kernels.blocks import Layout, Ref
 from pallas_kernels.gemm import codes, warp_core
-from pallas_kernels.gemm.codes import BLOCK, Weights
+from pallas_kernels.gemm.codes import Weights
 from pallas_kernels.thin.planning import Plan, Shape
 
 EARLY_BYTES = 24 << 20  # of weights, beyond which they would push what was fetched ahead out of the cache
-LIFT = True
+MIX = True
 
 
 @jax.tree_util.register_dataclass
@@ -28,6 +28,18 @@ class Dense:
 
 
 type Matrix = Dense | Weights
+
+
+def is_mixed(w: Matrix) -> bool:
+    """Whether it is unpacked as `codes.to_floats` describes."""
+    return MIX and isinstance(w, Weights) and codes.planes(w.codes) == 1
+
+
+class Operand(NamedTuple):
+    """A slab of a tile's weights in registers, as `warp_core.multiply` takes them."""
+
+    values: jax.Array
+    scales: Sequence[jax.Array] = ()
 
 
 class Site(NamedTuple):
@@ -89,20 +101,11 @@ class Product:
     def tiles_at(self, site: Site) -> Sequence[jax.Array]:
         return self.tiles(site) if self.tiles else [site.tile] * len(self.matrices)
 
-    def lift(self, bits: int) -> float:
-        """What int4 weights are left too large by, to spare instructions, if the results are too short to tell."""
-        short = all(out.dtype == jnp.bfloat16 for out in jax.tree.leaves(self.out_type))
-        return (
-            codes.LIFT
-            if LIFT and bits == 4 and self.x.dtype == jnp.bfloat16 and (short or self.jobs is not None)
-            else 0
-        )
-
     def zeros(self, plan: Plan) -> list[jax.Array]:
         return [warp_core.zeros(plan.rows, plan.width)] * self.shape.sums
 
     def add(
-        self, sums: Sequence[jax.Array], x: jax.Array, norm: Any, operands: Sequence["Operand"], order: Layout
+        self, sums: Sequence[jax.Array], x: jax.Array, norm: Any, operands: Sequence[Operand], order: Layout
     ) -> list[jax.Array]:
         """`sums` plus one slab's products."""
         squares = []
@@ -111,7 +114,16 @@ class Product:
                 (x * norm).astype(x.dtype),
                 [sums[-1] + warp_core.squares(x, sums[-1].shape[2], order)],
             )
-        return [operand.add(each, x, order) for operand, each in zip(operands, sums, strict=False)] + squares
+        options = [dict(mixed=is_mixed(w), one_row=self.x.shape[-2] == 1) for w in self.matrices]
+        return [
+            warp_core.multiply(each, operand.values, x, order, operand.scales, **option)
+            for each, operand, option in zip(sums, operands, options, strict=False)
+        ] + squares
+
+    def end(self, sums: Sequence[jax.Array]) -> list[jax.Array]:
+        """A warpgroup's sums after its last slab."""
+        late = [isinstance(w, Weights) and is_mixed(w) and w.group is None for w in self.matrices]
+        return [warp_core.unmixed(y) if is_late else y for y, is_late in zip(sums, [*late, False], strict=False)]
 
     def begin(self, site: Site, scales_gmem: Sequence[Ref | None], extras_gmem: Any) -> Callable[..., None]:
         """The epilogue, behind what a quantised matrix's sums are still to be multiplied by."""
@@ -128,23 +140,3 @@ class Product:
         return scale_and_store
 
 
-class Operand(NamedTuple):
-    """A slab of a tile's weights in registers. Integers are multiplied as they are, and their sums scaled.
-
-    Attributes:
-      scales: for each run of a warp's inputs, what its sums are multiplied by.
-      lift: what is to be taken off every weight.
-    """
-
-    values: jax.Array
-    scales: Sequence[jax.Array] = ()
-    lift: float = 0
-
-    def add(self, sums: jax.Array, x: jax.Array, order: Layout) -> jax.Array:
-        if not self.scales and not self.lift:
-            return warp_core.multiply(sums, self.values, x, order)
-        length = BLOCK // max(len(self.scales), 1)
-        for i, first in enumerate(range(0, BLOCK, length)):
-            run = warp_core.multiply(-self.lift, self.values, x, order, range(first, first + length))
-            sums += run * self.scales[i] if self.scales else run
-        return sums

@@ -15,12 +15,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.blocks import Ref
-from pallas_kernels.gemm import codes, fragments, tensor_core
+from pallas_kernels.gemm import fragments, tensor_core
 from pallas_kernels.gemm.codes import BLOCK, Weights
 from pallas_kernels.gemm.schedule import divide
 from pallas_kernels.gemm.warp_core import SLAB, WARPS
+from pallas_kernels.thin import product
 from pallas_kernels.thin.planning import Plan
-from pallas_kernels.thin.product import Matrix, Operand, Product
+from pallas_kernels.thin.product import Matrix, Operand
 
 type Copies = list[tuple[Ref, Ref]]
 
@@ -38,7 +39,7 @@ def _static() -> Any:
     return dataclasses.field(metadata={"static": True})
 
 
-def _slab(stage: Ref, slab: int) -> Ref:
+def _slab(stage: Ref, slab: jax.Array) -> Ref:
     return stage.at[pl.ds(slab * WARPS, WARPS)]
 
 
@@ -63,7 +64,7 @@ class Row:
     def copies(self, plan: Plan, stage: Sequence[Ref], matrix: Any, tile: Any, step: jax.Array) -> Copies:
         return [(self.array.at[matrix, pl.ds(step * plan.blocks, plan.blocks)], stage[0])]
 
-    def rows(self, plan: Plan, stage: Sequence[Ref], slab: int) -> jax.Array:
+    def rows(self, plan: Plan, stage: Sequence[Ref], slab: jax.Array) -> jax.Array:
         return fragments.repeated_row(_slab(stage[0], slab), plan.rows)
 
 
@@ -94,10 +95,10 @@ class AlongK:
             return [(self.array.at[matrix, rows, panel], stage[0].at[i]) for i, panel in enumerate(panels)]
         return [(self.array.at[matrix, rows, pl.ds(first, plan.blocks)], stage[0].transpose((1, 0, 2)))]
 
-    def rows(self, plan: Plan, stage: Sequence[Ref], slab: int) -> jax.Array:
+    def rows(self, plan: Plan, stage: Sequence[Ref], slab: jax.Array) -> jax.Array:
         return fragments.along_k(_slab(stage[0], slab), weights=False)
 
-    def operand(self, product: Product, plan: Plan, stage: Sequence[Ref], slab: int) -> Operand:
+    def operand(self, dtype: Any, plan: Plan, stage: Sequence[Ref], slab: jax.Array) -> Operand:
         return Operand(fragments.along_k(_slab(stage[0], slab), weights=True))
 
 
@@ -110,14 +111,14 @@ class AlongN:
 
     def parts(self, plan: Plan) -> list[Part]:
         swizzle = (plgpu.SwizzleTransform(2 * plan.width),)  # pyright: ignore[reportAbstractUsage]
-        return [Part((plan.depth, SLAB, plan.width), self.array.dtype, swizzle, plan.depth)]
+        return [Part((plan.slabs, SLAB, plan.width), self.array.dtype, swizzle, plan.slabs)]
 
     def copies(self, plan: Plan, stage: Sequence[Ref], matrix: Any, tile: Any, step: jax.Array) -> Copies:
-        slabs = (pl.ds((step * plan.depth + i) * SLAB, SLAB) for i in range(plan.depth))
+        slabs = (pl.ds((step * plan.slabs + i) * SLAB, SLAB) for i in range(plan.slabs))
         columns = pl.ds(tile * plan.width, plan.width)
         return [(self.array.at[matrix, slab, columns], stage[0].at[i]) for i, slab in enumerate(slabs)]
 
-    def operand(self, product: Product, plan: Plan, stage: Sequence[Ref], slab: int) -> Operand:
+    def operand(self, dtype: Any, plan: Plan, stage: Sequence[Ref], slab: jax.Array) -> Operand:
         return Operand(fragments.along_n(stage[0].at[slab], self.parts(plan)[0].transforms))
 
 
@@ -129,38 +130,44 @@ class Codes:
     stored: Any
     scales: Any
     group: int | None = _static()
+    planes: int = _static()
 
     @staticmethod
     def of(w: Weights) -> "Codes":
+        (count, down, _, bits, size), stored = w.codes.shape, w.codes
+        if bits == 4:  # With one plane, all the squares along n are in a row, and a tile may start at any.
+            stored = stored.reshape(count, down, 1, -1, size)
         if w.group is None:
-            return Codes(w.codes, w.scales, None)
+            return Codes(stored, w.scales, None, bits // 4)
         span = math.gcd(w.group, SLAB // 2)
-        return Codes(w.codes, jnp.repeat(w.scales, w.group // span, axis=1), span)
+        return Codes(stored, jnp.repeat(w.scales, w.group // span, axis=1), span, bits // 4)
 
     def parts(self, plan: Plan) -> list[Part]:
-        planes = codes.planes(self.stored)
-        stored = Part((planes, plan.blocks, 1, plan.width // 16, 256), self.stored.dtype, copies=planes)
+        stored = Part((self.planes, plan.blocks, 1, plan.width // 16, 256), self.stored.dtype, copies=self.planes)
         if self.group is None:
             return [stored]
-        return [stored, Part((plan.depth * SLAB // self.group, plan.width), self.scales.dtype)]
+        return [stored, Part((plan.slabs * SLAB // self.group, plan.width), self.scales.dtype)]
 
     def copies(self, plan: Plan, stage: Sequence[Ref], matrix: Any, tile: Any, step: jax.Array) -> Copies:
-        (block, piece), squares = divide(tile, BLOCK // plan.width), plan.width // 16
+        squares = plan.width // 16
+        block, piece = divide(tile, BLOCK // plan.width) if self.planes > 1 else (jnp.int32(0), tile)
         box = matrix, pl.ds(step * plan.blocks, plan.blocks), pl.ds(block, 1)
         copies = [
             (self.stored.at[*box, pl.ds(4 * i + piece * squares, squares)], stage[0].at[i])
-            for i in range(codes.planes(self.stored))
+            for i in range(self.planes)
         ]
         for lines_smem in stage[1:]:
             lines = pl.ds(step * lines_smem.shape[0], lines_smem.shape[0])
             copies.append((self.scales.at[matrix, lines, pl.ds(tile * plan.width, plan.width)], lines_smem))
         return copies
 
-    def operand(self, product: Product, plan: Plan, stage: Sequence[Ref], slab: int) -> Operand:
-        planes = [_slab(stage[0].at[i], slab) for i in range(codes.planes(self.stored))]
-        lift, group = product.lift(4 * len(planes)), self.group
-        scales = fragments.scales(stage[1], slab * SLAB // group, plan.rows, group) if group else ()
-        return Operand(fragments.integers(planes, product.x.dtype, lift), scales, lift)
+    def operand(self, dtype: Any, plan: Plan, stage: Sequence[Ref], slab: jax.Array) -> Operand:
+        planes = [_slab(stage[0].at[i], slab) for i in range(self.planes)]
+        integers = fragments.integers(planes, dtype, mixed=product.MIX and self.planes == 1)
+        if self.group is None:
+            return Operand(integers)
+        lines = pl.ds(slab * (SLAB // self.group), SLAB // self.group)
+        return Operand(integers, fragments.scales(stage[1].at[lines], plan.rows, self.group))
 
 
 def of_rows(x: jax.Array, plan: Plan) -> Row | AlongK:

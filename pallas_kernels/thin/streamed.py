@@ -1,8 +1,7 @@
 """The kernel for large weights, on the main loop, which is bound by their bytes.
 
 A `wgmma` takes as long for 8 rows as for 48, which is slower than int4 weights arrive, so warps multiply by
-themselves. The warpgroups that share a tile take its steps in turn: stages are then small, and the first
-can be multiplied while the rest are on their way.
+themselves.
 """
 
 import dataclasses
@@ -108,7 +107,7 @@ class _JoinedLoader(_Loader):
 
     def fetch(self, gmem: Any, tiling: Tiling, work: Any, step: jax.Array) -> Callable[[Any, Ref], None]:
         arrive = blocks.inline()(lambda _: ptx.statement("barrier.cluster.arrive.relaxed.aligned;"))
-        pl.when(step - work.first < tiling.producer_warps)(arrive)
+        pl.when(step == work.first)(arrive)
         return super().fetch(gmem, tiling, work, step)
 
 
@@ -154,7 +153,7 @@ class _Finish(Epilogue):
         (store, sums), s = piece, self.schedule
         if not self.product.fetches_early:
             self._prefetch(gmem[2], work, s.most - s.clusters)
-        smem.add_up(s.plan, member, work.split, sums, lambda *totals: store(out_gmem, *totals))
+        smem.add_up(s.plan, member, work.split, self.product.end(sums), lambda *totals: store(out_gmem, *totals))
 
 
 def run(name: str, product: Product, plan: Plan) -> Any:
@@ -174,7 +173,7 @@ def run(name: str, product: Product, plan: Plan) -> Any:
         rows.append(_Loader(stages.Row.of(product.norm[None, None]), plan, 1, lambda *_: (0, 0)))
 
     def multiply(acc: Any, stages: Sequence[Any], member: jax.Array) -> Any:
-        team = divide(member, plan.ways)[0]
+        team, way = divide(member, plan.ways)
         own = [
             (each.arrays, [part.at[team] for part in stage])
             for each, stage in zip(weights, stages, strict=False)
@@ -183,10 +182,10 @@ def run(name: str, product: Product, plan: Plan) -> Any:
             (each.arrays, [part.at[0] for part in stage])
             for each, stage in zip(rows, stages[len(own) :], strict=True)
         ]
-        for slab in range(plan.depth):
+        for slab in (way * plan.depth + i for i in range(plan.depth)):
             x, norm, *_ = *(each.rows(plan, stage, slab) for each, stage in shared), None
             acc = product.add(
-                acc, x, norm, [w.operand(product, plan, stage, slab) for w, stage in own], IN_ORDER
+                acc, x, norm, [w.operand(product.x.dtype, plan, stage, slab) for w, stage in own], IN_ORDER
             )
         if target.current().interpreted:
             plgpu.commit_smem()  # These were plain loads, which TMA must not overtake when it refills the stage.
@@ -203,9 +202,8 @@ def run(name: str, product: Product, plan: Plan) -> Any:
         consumers=plan.teams * plan.ways,
         splits=plan.splits,
         joined=plan.splits > 1,
-        producer_warps=plan.ways if SEVERAL else 1,
     )
-    options = dict(schedule=schedule, zeros=lambda: product.zeros(plan), shifts=plan.ways)
+    options = dict(schedule=schedule, zeros=lambda: product.zeros(plan))
     problem = Problem(1, product.n, shape.rows, schedule.steps)
     return MainLoop(
         name,
@@ -218,6 +216,3 @@ def run(name: str, product: Product, plan: Plan) -> Any:
         approx_math=True,
         **options,
     ).run()
-
-
-SEVERAL = True
