@@ -20,7 +20,7 @@ from pallas_kernels.blocks import Ref
 from pallas_kernels.gemm import grouped, grouped_planning, groups
 from pallas_kernels.gemm.epilogue import Store
 from pallas_kernels.gemm.fused_epilogue import SIDE, Fused, Panel, Piece, by_row, in_strips
-from pallas_kernels.gemm.gather import GatherLoader
+from pallas_kernels.gemm.gather import Gather
 from pallas_kernels.gemm.grouped import ALIGNED, RowsLoader, RowsStore
 from pallas_kernels.gemm.groups import OverRows, OverSums
 from pallas_kernels.gemm.loaders import TmaLoader
@@ -150,7 +150,7 @@ def forward(
     out = grouped.run(
         "experts_swiglu",
         schedule,
-        GatherLoader("m", True, dtype, 1, (x, order.tokens)),
+        Gather("m", True, dtype, 1, (x, order.tokens)),
         _PairedLoader("n", False, dtype, 1, w[:2]),
         Fused(schedule.tiling, dtype, swiglu.finish_forward, {}, outputs, width=2),
     )
@@ -178,7 +178,7 @@ def backward(
     out = grouped.run(
         "experts_swiglu_gradient",
         schedule,
-        GatherLoader("m", True, dtype, 1, (dy, order.tokens)),
+        Gather("m", True, dtype, 1, (dy, order.tokens)),
         TmaLoader("n", True, dtype, 1, [w.down]),
         Fused(schedule.tiling, dtype, _finish_backward, inputs, outputs, reads=swiglu.reads_backward),
     )
@@ -190,11 +190,11 @@ def backward(
     def summed(name: str, schedule: OverSums, *loaders: Any) -> jax.Array:
         return grouped.run(name, schedule, *loaders, Store(dtype, schedule.tiling))
 
-    tokens = GatherLoader("m", False, dtype, 1, (x, order.tokens))
+    tokens = Gather("m", False, dtype, 1, (x, order.tokens))
     halves = (RowsLoader("n", False, dtype, 1, [dgate_up], skip=skip) for skip in (0, f))
     dgate, dup = (summed("experts_dgate_up", order.over_sums(d, f, (2, 1)), tokens, half) for half in halves)
     hidden = RowsLoader("m", False, dtype, 1, [out["hidden"]])
-    cotangents = GatherLoader("n", False, dtype, 1, (dy, order.tokens))
+    cotangents = Gather("n", False, dtype, 1, (dy, order.tokens))
     ddown = summed("experts_ddown", order.over_sums(f, d, (1, 2)), hidden, cotangents)
 
     gradients = dx, order.by_slot(out["dweights"].sum(0)), dgate, dup, ddown

@@ -1,15 +1,17 @@
-"""A loader that takes each row of a tile from a place of its own, which Hopper's TMA cannot.
+"""An operand that takes each row of a tile from a place of its own, which Hopper's TMA cannot.
 
-One warp copies a whole stage with `cp.async`, 16 bytes to a lane and eight lanes to a panel's row. It then
-waits for its copies, while the producer's other three warps fill the next stages.
+It is copied with `cp.async`, 16 bytes to a lane and eight lanes to a panel's row. One warp issues those too
+slowly to keep up with the tensor cores, so each of the producer's four takes a quarter of every stage.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
@@ -17,8 +19,9 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels import ptx, target
 from pallas_kernels.blocks import Ref, inline
-from pallas_kernels.gemm.groups import STEP
+from pallas_kernels.gemm.groups import STEP, Job
 from pallas_kernels.gemm.loaders import PanelLoader
+from pallas_kernels.gemm.mainloop import MainLoop
 from pallas_kernels.gemm.tensor_core import PANEL_BYTES, SWIZZLED
 from pallas_kernels.gemm.tiling import Tiling
 from pallas_kernels.lanes import WARP
@@ -26,10 +29,10 @@ from pallas_kernels.lanes import WARP
 WARPS = 4
 CHUNK_BYTES = 16
 CHUNKS = PANEL_BYTES // CHUNK_BYTES  # to a row, and also the rows after which the swizzle repeats
+TEAMS = WARP // CHUNKS  # of lanes, which copy adjacent rows
 NO_ROW = -1
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
-_INDEX = plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), _SCALAR)
 
 
 def _i32(value: int) -> ir.Value:
@@ -40,101 +43,130 @@ def _lane() -> ir.Value:
     return arith.andi(mgpu.thread_idx(), _i32(WARP - 1))
 
 
-def _sources(rows_gmem: Ref | None, first: jax.Array, end: jax.Array, count: int) -> Any:
-    """`rows[first:][:count]`, or those positions themselves, with `NO_ROW` from `end` on.
+def _sources(rows_gmem: Ref | None, first: jax.Array, end: jax.Array) -> jax.Array:
+    """For each lane, `rows[first + lane]` or that position itself, and `NO_ROW` from `end` on.
 
-    Each lane holds `count / 32` adjacent ones, as scalars, since a warp's code may have no arrays.
+    It is typed as one scalar, since a warp's code may have no arrays.
     """
     if target.current().interpreted:
-        positions = first + jnp.arange(count, dtype=jnp.int32)
+        positions = first + jnp.arange(WARP, dtype=jnp.int32)
         return jnp.where(
             positions < end, positions if rows_gmem is None else rows_gmem[...][positions], NO_ROW
         )
-    each, refs = count // WARP, [] if rows_gmem is None else [rows_gmem]
+    refs, result = [] if rows_gmem is None else [rows_gmem], plgpu.ShapeDtypeStruct((), first.dtype, _SCALAR)
 
-    @inline(arg_types=(_SCALAR, _SCALAR, *[ptx.read_only()] * len(refs)), return_type=[_INDEX] * each)
-    def read(_: Any, first: Any, end: Any, *memrefs: ir.Value) -> list[mgpu.FragmentedArray]:
-        def source(position: ir.Value) -> mgpu.FragmentedArray:
-            inside, row = arith.cmpi(arith.CmpIPredicate.slt, position, end.registers.item()), position
-            for memref in memrefs:
-                address = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [position], position.type)
-                row = vector.extract(
-                    ptx.load(ir.VectorType.get((1,), position.type), address, inside), [], [0]
-                )
-            return mgpu.FragmentedArray.splat(arith.select(inside, row, _i32(NO_ROW)), (), is_signed=True)
-
-        own = arith.addi(first.registers.item(), arith.muli(_lane(), _i32(each)))
-        return [source(arith.addi(own, _i32(i))) for i in range(each)]
+    @inline(arg_types=(_SCALAR, _SCALAR, *[ptx.read_only()] * len(refs)), return_type=result)
+    def read(_: Any, first: Any, end: Any, *memrefs: ir.Value) -> mgpu.FragmentedArray:
+        row = arith.addi(first.registers.item(), _lane())
+        inside = arith.cmpi(arith.CmpIPredicate.slt, row, end.registers.item())
+        for memref in memrefs:
+            address = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [row], row.type)
+            row = vector.extract(ptx.load(ir.VectorType.get((1,), row.type), address, inside), [], [0])
+        return mgpu.FragmentedArray.splat(arith.select(inside, row, _i32(NO_ROW)), (), is_signed=True)
 
     return read(first, end, *refs)
 
 
-def _copy(x_gmem: Ref, sources: Any, column: jax.Array, panels_smem: Ref) -> None:
-    """Fills the panels from `x[sources, column:]`, with zeros outside `x`, for the tensor cores to read."""
-    panels, rows, width = panels_smem.shape
+def _copy(x_gmem: Ref, sources: jax.Array, column: jax.Array, first: jax.Array, panels_smem: Ref) -> None:
+    """Starts to fill a quarter of the panels' rows, from `first` on, with `x[sources, column:]` or zeros."""
+    panels, height, width = panels_smem.shape
+    count = height // WARPS
     if target.current().interpreted:
-        at = sources[:, None], column + jnp.arange(panels * width, dtype=jnp.int32)[None]
+        at = sources[:count, None], column + jnp.arange(panels * width, dtype=jnp.int32)[None]
         block = x_gmem[...].at[at].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        panels_smem[...] = block.reshape(rows, panels, width).swapaxes(0, 1)
-        return plgpu.commit_smem()
-    run, itemsize = rows * CHUNKS // WARP, x_gmem.dtype.itemsize  # Each eight lanes take a run of rows.
+        panels_smem[:, pl.ds(first, count)] = block.reshape(count, panels, width).swapaxes(0, 1)
+        return
 
-    @inline(arg_types=(ptx.read_only(), [_SCALAR] * len(sources), _SCALAR, plgpu.RefType(SWIZZLED)))
-    def copy(_: Any, x: ir.Value, sources: Sequence[Any], column: Any, smem: ir.Value) -> None:
-        i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
+    @inline(arg_types=(ptx.read_only(), plgpu.RefType(SWIZZLED), *[_SCALAR] * 3))
+    def copy(_: Any, x: ir.Value, smem: ir.Value, *scalars: Any) -> None:
+        sources, column, first = (scalar.registers.item() for scalar in scalars)
+        i32, i64, element = first.type, ir.IntegerType.get_signless(64), ir.MemRefType(x.type).element_type
         team, chunk = arith.divui(_lane(), _i32(CHUNKS)), arith.remui(_lane(), _i32(CHUNKS))
-        own = arith.addi(column.registers.item(), arith.muli(chunk, _i32(CHUNK_BYTES // itemsize)))
-        origin = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(x), [own], ir.MemRefType(x.type).element_type)
-        base = llvm.ptrtoint(i32, mgpu.utils.memref_ptr(smem))
-        base = arith.addi(base, arith.muli(team, _i32(run * PANEL_BYTES)))
-        base = arith.addi(base, arith.muli(chunk, _i32(CHUNK_BYTES)))
-        beyond = [
-            arith.cmpi(arith.CmpIPredicate.sge, own, _i32(x_gmem.shape[1] - p * width)) for p in range(panels)
-        ]
+        own = arith.addi(column, arith.muli(chunk, _i32(width // CHUNKS)))
+        origin = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(x), [own], element)
+        ends = (_i32(x_gmem.shape[1] - panel * width) for panel in range(panels))
+        beyond = [arith.cmpi(arith.CmpIPredicate.sge, own, end) for end in ends]
 
-        for i in range(run):
-            lane, held = divmod(i, len(sources))
-            shuffle = f"shfl.sync.idx.b32 $0, $1, {lane}, {(WARP - CHUNKS) << 8 | WARP - 1}, -1;"
-            row = llvm.inline_asm(
-                i32, [sources[held].registers.item()], shuffle, "=r,r", has_side_effects=True
-            )
+        place = arith.addi(arith.muli(arith.addi(first, team), _i32(CHUNKS)), arith.xori(chunk, team))
+        base = arith.addi(
+            llvm.ptrtoint(i32, mgpu.utils.memref_ptr(smem)), arith.muli(place, _i32(CHUNK_BYTES))
+        )
+        for i in range(0, count, TEAMS):
+            shuffle, holder = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", arith.addi(team, _i32(i))
+            row = llvm.inline_asm(i32, [sources, holder], shuffle, "=r,r,r", has_side_effects=True)
             missing = arith.cmpi(arith.CmpIPredicate.uge, row, _i32(x_gmem.shape[0]))
             offset = arith.muli(arith.extui(i64, row), mgpu.c(x_gmem.shape[1], i64))
-            source = mgpu.utils.getelementptr(origin, [offset], ir.MemRefType(x.type).element_type)
+            source = mgpu.utils.getelementptr(origin, [offset], element)
             swizzled = arith.xori(base, _i32(i % CHUNKS * CHUNK_BYTES))
-            for p in range(panels):
-                ends = f"[$0 + {(p * rows + i) * PANEL_BYTES}], [$1 + {p * PANEL_BYTES}]"
-                instruction = f"cp.async.cg.shared.global.L2::256B {ends}, {CHUNK_BYTES}, $2;"
-                ptx.statement(instruction, "r,l,b", swizzled, source, arith.ori(missing, beyond[p]))
-        # Tensor cores read shared memory asynchronously, past what these copies have written.
-        ptx.statement("cp.async.wait_all; fence.proxy.async.shared::cta;")
+            for panel in range(panels):
+                operands = f"[$0 + {(panel * height + i) * PANEL_BYTES}], [$1 + {panel * PANEL_BYTES}]"
+                instruction = f"cp.async.cg.shared.global {operands}, {CHUNK_BYTES}, $2;"
+                ptx.statement(instruction, "r,l,b", swizzled, source, arith.ori(missing, beyond[panel]))
 
-    return copy(x_gmem, sources, column, panels_smem)
+    copy(x_gmem, panels_smem, sources, column, first)
+
+
+def wait(pending: int) -> None:
+    """Ends a group of this warp's copies. On return, tensor cores may read all but the last `pending`."""
+    if target.current().interpreted:
+        return plgpu.commit_smem()
+    instructions = f"cp.async.commit_group; cp.async.wait_group {pending}; fence.proxy.async.shared::cta;"
+    return inline()(lambda _: ptx.statement(instructions))()
 
 
 @dataclasses.dataclass(frozen=True)
-class GatherLoader(PanelLoader):
+class Gather(PanelLoader):
     """The operand `x[rows]` from a job's `row` to its `end`, and zeros after that or where `x` has no row.
 
-    `arrays` are `x`, whose rows are multiples of 16 bytes, and int32 `rows` or None for all in order. The
-    tiling needs `producer_warps=WARPS`, and since this loader waits, it should come after the other.
+    `arrays` are `x`, whose rows are multiples of 16 bytes, and int32 `rows` or None for all in order.
     """
 
     arrays: tuple[jax.Array, jax.Array | None]
 
     def arrivals(self, tiling: Tiling) -> int:
-        return 1
+        return WARPS
 
-    def fetch(self, gmem: Any, tiling: Tiling, work: Any, step: jax.Array) -> Callable[[Ref, Ref], None]:
-        (x_gmem, rows_gmem), (count, rows, _) = gmem, self._panels(tiling)
+    def quarter(self, gmem: Any, tiling: Tiling, job: Job, step: jax.Array, i: jax.Array) -> Any:
+        """Looks up the rows of quarter number `i`. What it returns, given the stage, starts their copies."""
+        (x_gmem, rows_gmem), (panels, height, _) = gmem, self._panels(tiling)
         if self.k_minor:
-            first, column = work.row, step * STEP
+            row, column = job.row, step * STEP
         else:
-            first, column = work.row + step * STEP, getattr(work, self.side) * count * STEP
-        sources = _sources(rows_gmem, first, work.end, rows)
+            row, column = job.row + step * STEP, getattr(job, self.side) * panels * STEP
+        first = i * (height // WARPS)
+        sources = _sources(rows_gmem, row + first, job.end)
+        return lambda stage: _copy(x_gmem, sources, column, first, stage.at[0])
 
-        def fill(stage: Ref, barrier: Ref) -> None:
-            _copy(x_gmem, sources, column, stage.at[0])
-            plgpu.barrier_arrive(barrier)
 
-        return fill
+class GatheringLoop(MainLoop):
+    """For two loaders, of which one is a `Gather`, and a tiling with `producer_warps=WARPS`."""
+
+    def _produce(self, ring: Any, jobs_gmem: Any, operands_gmem: Any, producer: Any) -> None:
+        """A warp announces its part of a stage only after starting the next, so its copies never run dry."""
+        t, loaders = self.tiling, list[Any](self.loaders)
+        own, other = (0, 1) if isinstance(loaders[0], Gather) else (1, 0)
+
+        def announce(slot: jax.Array, pending: int) -> None:
+            wait(pending)
+            pl.when(slot >= 0)(lambda: plgpu.barrier_arrive(ring.filled.at[slot]))
+
+        def fill_stage(job: Any, step: jax.Array, last: jax.Array) -> jax.Array:
+            slot, step = ring.after(last), job.first + step
+            gather = loaders[own].quarter(operands_gmem[own], t, job, step, producer)
+            plgpu.barrier_wait(ring.drained.at[slot])
+
+            @pl.when((slot & WARPS - 1) == producer)
+            def _() -> None:
+                fill = loaders[other].fetch(operands_gmem[other], t, job, step)
+                fill(ring.smem[other].at[slot], ring.filled.at[slot])
+
+            gather(ring.smem[own].at[slot])
+            announce(last, pending=1)
+            return slot
+
+        def fill_tile(job: Any, last: jax.Array) -> jax.Array:
+            return lax.fori_loop(jnp.int32(0), job.steps, functools.partial(fill_stage, job), last)
+
+        announce(self._each_work(jobs_gmem, fill_tile, jnp.int32(-1)), pending=0)
+        for slot in range(t.stages):  # As in `MainLoop`, for a neighbour that has yet to arrive.
+            plgpu.barrier_wait(ring.drained.at[slot])

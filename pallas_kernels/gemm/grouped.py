@@ -16,9 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.blocks import Ref
-from pallas_kernels.gemm import grouped_planning, groups, tensor_core
+from pallas_kernels.gemm import gather, grouped_planning, groups, tensor_core
 from pallas_kernels.gemm.epilogue import Store, stage_panel
-from pallas_kernels.gemm.gather import GatherLoader
+from pallas_kernels.gemm.gather import Gather, GatheringLoop
 from pallas_kernels.gemm.groups import STEP, OverRows, OverSums, RowTiles
 from pallas_kernels.gemm.loaders import PanelLoader, Side, TmaLoader
 from pallas_kernels.gemm.mainloop import Epilogue, MainLoop
@@ -42,15 +42,21 @@ class RowsLoader(TmaLoader):
 
 
 class _EndingLoader(RowsLoader):
-    """Gives zeros from a group's end on. A NaN there, in either operand, would reach the whole sum."""
+    """Gives zeros from a group's end on. A NaN there, in either operand, would reach the whole sum.
+
+    A warp waits for those copies, so the tiling has the producer's other warps fill the next stages.
+    """
 
     def fetch(self, gmem: Any, tiling: Tiling, work: Any, step: jax.Array) -> Callable[[Ref, Ref], None]:
         whole = super().fetch(gmem, tiling, work, step)
-        gather = GatherLoader(self.side, self.k_minor, self.dtype, 1, (self.arrays[0], None))
+        rows = Gather(self.side, self.k_minor, self.dtype, 1, (self.arrays[0], None))
 
         def last(stage: Ref, barrier: Ref) -> None:
-            gather.fetch((gmem[0], None), tiling, work, step)(stage, barrier)
-            for _ in range(self.arrivals(tiling) - gather.arrivals(tiling)):
+            pl.loop(jnp.int32(0), jnp.int32(gather.WARPS))(
+                lambda i: rows.quarter((gmem[0], None), tiling, work, step, i)(stage)
+            )
+            gather.wait(0)
+            for _ in range(self.arrivals(tiling)):
                 plgpu.barrier_arrive(barrier)
 
         is_whole = work.row + (step + 1) * STEP <= work.end
@@ -97,14 +103,13 @@ def send_rows(
 
 def run(name: str, schedule: OverRows | OverSums, a: Any, b: Any, epilogue: Epilogue) -> Any:
     """The product of what two `PanelLoader`s bring."""
-    t, order = schedule.tiling, -1 if isinstance(a, GatherLoader) else 1
+    t, loop = schedule.tiling, GatheringLoop if isinstance(a, Gather) or isinstance(b, Gather) else MainLoop
 
     def multiply(acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
-        left, right = stages[::order]
-        return tensor_core.multiply(acc, (a.tile(left, 0, member, t.consumers), b.tile(right, 0)))
+        return tensor_core.multiply(acc, (a.tile(stages[0], 0, member, t.consumers), b.tile(stages[1], 0)))
 
-    parts = (schedule.problem, t, [a, b][::order], multiply, epilogue)
-    return MainLoop(f"{name}_{t.m}x{t.n}", *parts, schedule=schedule, approx_math=True).run()
+    parts = (schedule.problem, t, [a, b], multiply, epilogue)
+    return loop(f"{name}_{t.m}x{t.n}", *parts, schedule=schedule, approx_math=True).run()
 
 
 def aligned(x: jax.Array, *multiples: int) -> jax.Array:
