@@ -91,7 +91,8 @@ def test_a_model_that_transformers_made_has_its_logits_loss_and_gradients(tmp_pa
     def ours(params):
         return transformer.loss(config, params, TOKENS, labels), xt.forward(config, params, TOKENS)
 
-    with xt.implementation("pallas" if ON_HOPPER else "xla"):
+    # The experts' kernels take no float32.
+    with xt.implementation("pallas" if ON_HOPPER and not config.experts else "auto"):
         (loss, logits), grads = jax.jit(jax.value_and_grad(ours, has_aux=True))(params)
     np.testing.assert_allclose(logits, theirs["logits"], atol=1e-4)
     assert float(loss) == pytest.approx(theirs["loss"], abs=1e-5)

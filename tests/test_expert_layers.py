@@ -36,6 +36,28 @@ def test_logits_are_the_textbooks(config):
     np.testing.assert_allclose(xt.forward(config, PARAMS, TOKENS), wanted, atol=1e-4)
 
 
+@pytest.mark.gpu
+def test_in_16_bits_the_kernels_give_the_logits_and_gradients_of_float32():
+    config = with_experts(dataclasses.replace(CONFIG, width=64, head_dim=64, layers=1), dense_layers=())
+    narrow = random_params(config, scale=0.1, dtype=np.float16)
+    tokens = np.random.default_rng(0).integers(13, size=(2, 16), dtype=np.int32)
+
+    def results(params):
+        gradient = jax.grad(
+            lambda p: transformer.loss(config, p, tokens, tokens, reduction="sum", balanced=True)
+        )
+        return xt.forward(config, params, tokens), gradient(params).layers[0].experts
+
+    assert {(e.op, e.route) for e in xt.explain(results, narrow)} >= {
+        ("moe", "pallas"),
+        ("moe backward", "pallas"),
+    }
+    with xt.implementation("xla"):
+        wanted = jax.jit(results)(jax.tree.map(np.float32, narrow))
+    for got, want in zip(*map(jax.tree.leaves, (jax.jit(results)(narrow), wanted)), strict=True):
+        assert np.linalg.norm(np.float32(got) - want) < 0.02 * np.linalg.norm(want)
+
+
 def test_greedy_generation_is_the_textbooks():
     prompts = [[3, 1, 4, 1, 5], [9, 2]]
     wanted = [textbook_greedy(CONFIG, PARAMS, prompt, 4) for prompt in prompts]
