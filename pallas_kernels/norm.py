@@ -3,6 +3,9 @@
 A team of warpgroups has a whole row on chip, so it is read from memory once. The backward pass recomputes
 the row's moments from that read, and sums the weights' gradients as it goes. A row too wide for a team is
 read twice: a first kernel measures each segment, and the same body then runs on the merged moments.
+
+Each pass is a function that finishes a block from its moments. The forward pass runs it in a program for
+each block, and the backward pass in a `stream`, which keeps the sums. A few rows are spread out instead.
 """
 
 import functools

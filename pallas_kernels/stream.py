@@ -1,9 +1,9 @@
 """A walk in which one program stays on each multiprocessor, and blocks of rows stream through it.
 
-This suits a kernel with weights. They are loaded into registers once, and their gradients are summed there
-in a fixed order. That leaves no registers for rows in flight, or even for the row in hand. So rows are
-copied ahead into a ring in shared memory, which the body reads as often as it likes. Each thread copies the
-very elements that it will read, so the ring needs no barriers.
+This suits the gradients of weights. The weights are loaded into registers once, and their gradients are
+summed there in a fixed order. That leaves no registers for rows in flight, or even for the row in hand. So
+rows are copied ahead into a ring in shared memory, which the body reads as often as it likes. Each thread
+copies the very elements that it will read, so the ring needs no barriers.
 
 Where the ring has no room for a second block, the next is prefetched into the L2 cache. Where there is no
 ring at all, the body rereads from the L1 cache.

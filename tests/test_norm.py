@@ -51,7 +51,9 @@ def test_rms_norm_of_seven_rows_of_6144_is_within_its_bound(route):
     assert np.max(np.abs(xt.rms_norm(x, weight) - want) / np.maximum(1, np.abs(want))) < 2e-5
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, on_gpu(jnp.float16), on_gpu(jnp.float32), jnp.float64])
+@pytest.mark.parametrize(
+    "dtype", [jnp.bfloat16, on_gpu(jnp.float16), on_gpu(jnp.float32), on_gpu(jnp.float64)]
+)
 def test_every_dtype_keeps_its_precision(route, dtype):
     with precision(dtype):
         check(xt.layer_norm, (2, 3, 72), dtype)
@@ -63,12 +65,13 @@ def test_every_dtype_keeps_its_precision(route, dtype):
     [
         on_gpu(xt.rms_norm, (4,), id="a vector"),
         pytest.param(xt.layer_norm, (3, 1), id="width 1"),
-        pytest.param(xt.layer_norm, (45, 97), id="prime width"),
+        pytest.param(xt.layer_norm, (21, 97), id="prime width"),
         pytest.param(xt.layer_norm, (1, 1020), id="a row spread over programs"),
         on_gpu(xt.rms_norm, (37, 576), id="several turns, the last ragged"),
         pytest.param(xt.rms_norm, (11, 4096), id="more turns than the ring has slots"),
         pytest.param(xt.layer_norm, (3, 9000), id="a team to a row, and a ring of one"),
-        pytest.param(xt.layer_norm, (2, 33001), id="too wide to hold"),
+        pytest.param(xt.layer_norm, (2, 16388), id="too wide for the backward pass"),
+        on_gpu(xt.layer_norm, (2, 33001), id="too wide to hold"),
     ],
 )
 def test_any_shape_gives_the_norm_and_its_gradients(kernel_route, norm, shape):

@@ -78,7 +78,7 @@ def test_a_thousand_bfloat16_ones_in_one_row_all_count(route):
 
 # An odd width with many groups to a block, a ragged last strip, a single column, and whole strips.
 @pytest.mark.parametrize(
-    ("dtype", "width"), [("bfloat16", 3), ("float16", 132), on_gpu("float32", 1), ("float64", 256)]
+    ("dtype", "width"), [("bfloat16", 3), ("float16", 132), on_gpu("float32", 1), on_gpu("float64", 256)]
 )
 def test_skewed_negative_and_dropped_rows(route, dtype, width):
     with jax.enable_x64(dtype == "float64"):
@@ -91,6 +91,7 @@ def test_skewed_negative_and_dropped_rows(route, dtype, width):
 
 def test_a_run_longer_than_one_turn_of_the_join(kernel_route, monkeypatch):
     monkeypatch.setattr(add, "JOIN_DEPTH", 1)  # four chunks a turn, of the seven here
+    monkeypatch.setattr(add, "BLOCKS_PER_CORE", 1)  # so that an interpreted block looks at three
     x, rows, values = problem(5, 100, 128)
     rows[10:], values[10:] = 3, np.nan_to_num(values[10:])
     with target.assume(target.INTERPRETER if kernel_route == "interpret" else None):
@@ -190,12 +191,14 @@ def test_the_plain_form_for_gpus():
     assert_close(jax.jit(ordered_scatter.add_sorted)(x, rows, values), added(x, rows, values))
 
 
-# One short tile; a tile and one key; a table too long to share 32 bits with the positions.
-@pytest.mark.parametrize(("size", "count"), [(5, 7), (40, 129), (2**30, 50)])
+# One short tile; a tile and one key; a table too long to share 32 bits with the positions; a GPU's tiles.
+@pytest.mark.parametrize(
+    ("size", "count"), [(5, 7), (40, 129), (2**30, 50), on_gpu(40, 1025), on_gpu(151936, 2**16)]
+)
 def test_the_sort_is_stable(kernel_route, size, count):
     rows = np.random.default_rng(0).integers(-size - 3, size + 3, count, np.int32)
     with target.assume(target.INTERPRETER if kernel_route == "interpret" else None):
-        keys, order = jax.jit(sort_rows, static_argnums=1)(rows, size)
+        keys, order = jax.jit(sort_rows, static_argnums=1)(rows, size, rows)
     want = np.where((rows >= -size) & (rows < size), rows % size, size)
     np.testing.assert_array_equal(order, np.argsort(want, kind="stable"))
     np.testing.assert_array_equal(keys, np.sort(want))

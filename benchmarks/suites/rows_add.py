@@ -68,6 +68,25 @@ def embedding(dtype):
     )
 
 
+def embedding_gradient(size, count, width):
+    ids = (np.random.default_rng(0).zipf(1.2, count) % size).astype(np.int32)
+
+    def gradient(embed):
+        return lambda table, ids, cotangent: jax.vjp(lambda table: embed(table, ids), table)[1](cotangent)
+
+    def widened(table, ids):
+        return table.astype(jnp.float32)[ids].astype(table.dtype)
+
+    return Case(
+        f"embed's gradient, {count} Zipf ids into {size}×{width} bfloat16",
+        lambda: (normal(0, (size, width)), jnp.asarray(ids), normal(1, (count, width))),
+        {"ours": gradient(xt.embed), "XLA in float32": gradient(widened)},
+        tolerance=2**-8,
+        bytes=2 * (size + count) * width,
+        group="Adding and reading rows",
+    )
+
+
 def name(draw, dtype, count=COUNT):
     return f"rows_add {count}×{WIDTH} {draw} {dtype}"
 
@@ -77,6 +96,8 @@ def cases():
         for draw in DRAWS:
             yield adding(name(draw, dtype), draw, dtype, {"ours": xt.rows_add, **peer})
     yield embedding("bfloat16")
+    yield embedding_gradient(49152, 32768, 576)
+    yield embedding_gradient(151936, 16384, 1024)
     for draw in ("equal", "distinct"):
         contestants = {"ours": xt.rows_add, "XLA in float32": widened_scatter}
         yield adding(name(draw, "bfloat16", 1024), draw, "bfloat16", contestants, count=1024, batches=1)

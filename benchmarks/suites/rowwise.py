@@ -128,6 +128,7 @@ def cases():
     )
     large = [
         *(norm_cases(name, width) for name in ("rms_norm", "layer_norm") for width in (576, 16384)),
+        norm_cases("layer_norm", 5120),
         norm_cases("add_rms_norm", 2048),
         rope_cases("rope of the last 64", 64, 192, *last_64),
         silu_cases(576, operands=1),

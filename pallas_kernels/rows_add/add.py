@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import target
+from pallas_kernels import ptx, target
 from pallas_kernels.blocks import Ref
 from pallas_kernels.lanes import WARP
 from pallas_kernels.rows_add import indexed
@@ -24,14 +24,15 @@ from pallas_kernels.rows_add.sort import sort_rows
 BLOCKS_PER_CORE = 4  # as many as are resident at once: further chunks would only leave more runs to join
 DEPTH = 8  # rows whose loads a thread has in flight
 JOIN_DEPTH = 16
+MOST_JOINS = 8  # that one block looks for
 SHORTEST_CHUNK = 2 * DEPTH  # so that a thousand additions to one row are joined in one turn
 
 
 def rows_add(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     """`x.at[rows].add(values)` for `x [size, width]`, int32 `rows [count]` and `values [count, width]`."""
-    keys, order = sort_rows(rows, len(x))
+    keys, order = sort_rows(rows, len(x), values)
     wide = jnp.result_type(x, values, jnp.float32)
-    strips = Strips.fit(x.shape[1], wide)
+    strips = Strips.fit(x.shape[1], max(x.dtype, values.dtype, key=lambda dtype: dtype.itemsize))
     chunks = max(target.current().cores * BLOCKS_PER_CORE // strips.count, 1) * strips.groups
     length = max(pl.cdiv(len(rows), chunks * DEPTH) * DEPTH, SHORTEST_CHUNK)
 
@@ -48,7 +49,7 @@ def _sum_chunks(
     """Each group of threads walks one strip of one chunk. A run's sum starts from its row of `x`.
 
     Returns two rows for each chunk. Its head is its part of a run that it finishes but did not start, if
-    there is one, and its tail is its part of its last run.
+    there is one, and its tail is its part of its last run, if that goes on.
     """
     dropped, groups, chunks = x_gmem.shape[0], strips.groups, pl.cdiv(len(keys), length)
 
@@ -59,10 +60,7 @@ def _sum_chunks(
         def keys_at(position: jax.Array) -> jax.Array:
             return indexed.take(keys_gmem, position, strips.per_row, fill=dropped)
 
-        def repeat(per_group: jax.Array) -> jax.Array:
-            return jnp.concatenate([per_group] * DEPTH)
-
-        inherited = repeat(keys_at(chunk * length - 1))
+        inherited = keys_at(chunk * length - 1)
 
         def step(i: jax.Array, total: jax.Array) -> jax.Array:
             around = jnp.concatenate([chunk * length + i * DEPTH + row for row in range(-1, DEPTH + 1)])
@@ -71,20 +69,25 @@ def _sum_chunks(
             source = indexed.take(order_gmem, around[groups:-groups], strips.per_row, fill=NOWHERE)
             starts, ends = key != previous, key != following
 
-            terms = strips.load(values_gmem, jnp.where(key == dropped, NOWHERE, source), strip).astype(wide)
-            old = strips.load(x_gmem, jnp.where(starts, key, NOWHERE), strip).astype(wide)
-            totals = []
+            # Rows pass through once, and should not push the prefetched values out of the cache.
+            terms = strips.load(
+                values_gmem, jnp.where(key == dropped, NOWHERE, source), strip, ptx.EVICT_FIRST
+            )
+            old = strips.load(x_gmem, jnp.where(starts, key, NOWHERE), strip, ptx.EVICT_FIRST)
             for at in (slice(row * groups, (row + 1) * groups) for row in range(DEPTH)):
-                total = jnp.where(strips.spread(starts[at]), old[at], total) + terms[at]
-                totals.append(total)
-
-            sums, whole = jnp.concatenate(totals), key != inherited
-            strips.store(x_gmem, jnp.where(ends & whole, key, NOWHERE), strip, sums.astype(x_gmem.dtype))
-            strips.store(heads_gmem, jnp.where(ends & ~whole, repeat(chunk), NOWHERE), strip, sums)
+                total = jnp.where(strips.spread(starts[at]), old[at].astype(wide), total) + terms[at].astype(
+                    wide
+                )
+                whole = key[at] != inherited
+                finished = jnp.where(ends[at] & whole, key[at], NOWHERE)
+                strips.store(x_gmem, finished, strip, total.astype(x_gmem.dtype), ptx.EVICT_FIRST)
+                strips.store(heads_gmem, jnp.where(ends[at] & ~whole, chunk, NOWHERE), strip, total)
             return total
 
         zeros = plgpu.layout_cast(jnp.zeros((groups, strips.columns), wide), strips.layout)
-        strips.store(tails_gmem, chunk, strip, lax.fori_loop(0, jnp.int32(length // DEPTH), step, zeros))
+        tail = lax.fori_loop(0, jnp.int32(length // DEPTH), step, zeros)
+        goes_on = keys_at((chunk + 1) * length - 1) == keys_at((chunk + 1) * length)
+        strips.store(tails_gmem, jnp.where(goes_on, chunk, NOWHERE), strip, tail)
 
     out_type = [jax.ShapeDtypeStruct((chunks, strips.width), wide)] * 2
     kernel = strips.launch(body, pl.cdiv(chunks, groups), name="rows_add", out_type=out_type)
@@ -94,36 +97,48 @@ def _sum_chunks(
 def _join_chunks(x_gmem: Ref, keys: jax.Array, heads: jax.Array, tails: jax.Array, length: int) -> None:
     """For each chunk with a head, adds to that the tails of the chunks that its run came through.
 
-    Strips are narrow here, so that the warps of a block can share out the tails of a long run.
+    Strips are narrow here, so that the warps of a block can share out the tails of a long run. A block that
+    finds nothing to join still holds its place for a trip to memory, so it looks at several chunks in one.
     """
     dropped, strips = x_gmem.shape[0], Strips.fit(x_gmem.shape[1], heads.dtype, most_threads=WARP)
-    reach = JOIN_DEPTH * strips.groups
+    reach, edges = JOIN_DEPTH * strips.groups, len(heads) - 1
+    each = min(pl.cdiv(edges * strips.count, target.current().cores * BLOCKS_PER_CORE), MOST_JOINS, edges)
+    stride = pl.cdiv(edges, each)  # Far apart, since short runs come together.
 
     def body(keys_gmem: Ref, heads_gmem: Ref, tails_gmem: Ref) -> None:
-        previous, strip = strips.locate()
-        chunk = previous + 1
+        block, strip = strips.locate()
 
         def key_at(position: jax.Array) -> jax.Array:
             inside = jnp.clip(position, 0, len(keys) - 1)
             return jnp.where(inside == position, keys_gmem[inside], dropped)
 
-        before, key, after = (key_at(chunk * length + offset) for offset in (-1, 0, length))
+        def has_head(chunk: jax.Array) -> jax.Array:
+            before, key, after = (key_at(chunk * length + offset) for offset in (-1, 0, length))
+            return (before == key) & (key != after) & (key != dropped)
 
-        def add_tails(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            end, total = carry
-            earlier = end - 1 - strips.iota(reach)
-            last_key = indexed.take(keys_gmem, (earlier + 1) * length - 1, strips.per_row, fill=dropped)
-            parts = strips.load(tails_gmem, jnp.where(last_key == key, earlier, NOWHERE), strip)
-            for row in range(0, reach, strips.groups):
-                total += parts[row : row + strips.groups]
-            return end - reach, total
+        def join(chunk: jax.Array) -> None:
+            key, first_group = key_at(chunk * length), strips.iota(strips.groups) == 0
 
-        @pl.when((before == key) & (key != after) & (key != dropped))
-        def join() -> None:
-            first_group = strips.iota(strips.groups) == 0
+            def add_tails(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+                end, total, _ = carry
+                earlier = end - 1 - strips.iota(reach)
+                last_key = indexed.take(keys_gmem, (earlier + 1) * length - 1, strips.per_row, fill=dropped)
+                more = key_at((end - reach) * length - 1) == key
+                parts = strips.load(tails_gmem, jnp.where(last_key == key, earlier, NOWHERE), strip)
+                for row in range(0, reach, strips.groups):
+                    total += parts[row : row + strips.groups]
+                return end - reach, total, more
+
             head = strips.load(heads_gmem, jnp.where(first_group, chunk, NOWHERE), strip)
-            _, totals = lax.while_loop(lambda c: key_at(c[0] * length - 1) == key, add_tails, (chunk, head))
+            _, totals, _ = lax.while_loop(lambda carry: carry[2], add_tails, (chunk, head, jnp.array(True)))
             total = indexed.spread(totals.sum(0), totals.shape, 1, strips.layout)
             strips.store(x_gmem, jnp.where(first_group, key, NOWHERE), strip, total.astype(x_gmem.dtype))
 
-    strips.launch(body, len(heads) - 1, name="rows_add_join")(keys, heads, tails)
+        found = sum(jnp.where(has_head(1 + block + i * stride), jnp.int32(1 << i), 0) for i in range(each))
+
+        @pl.loop(0, jnp.where(found == 0, 0, jnp.int32(each)))
+        def _(i: jax.Array) -> None:
+            pl.when((found >> i) & 1 == 1)(lambda: join(1 + block + i * stride))
+
+    # No thread reads what another writes, and barriers would make each read of a key wait for the last.
+    strips.launch(body, stride, name="rows_add_join", auto_barriers=False)(keys, heads, tails)

@@ -25,8 +25,9 @@ NOWHERE = -1
 
 def resolve(rows: jax.Array, size: int) -> jax.Array:
     """`rows` with the negative ones counted from the end, and `size` for each that is out of range."""
-    rows = jnp.where(rows < 0, rows + size, rows)
-    return jnp.where(rows < 0, size, jnp.minimum(rows, size))
+    unsigned = jnp.dtype(f"u{rows.dtype.name}")  # in which a negative row is larger than any other
+    bits, end = rows.astype(unsigned), unsigned.type(size)
+    return jnp.minimum(jnp.minimum(bits, bits + end), end).astype(rows.dtype)
 
 
 def spread(x: jax.Array, shape: tuple[int, ...], axis: int, layout: Layout) -> jax.Array:
@@ -34,8 +35,11 @@ def spread(x: jax.Array, shape: tuple[int, ...], axis: int, layout: Layout) -> j
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (axis,)), layout)
 
 
-def take(ref: Ref, index: jax.Array, layout: Layout, fill: int) -> jax.Array:
-    """`ref[index]` of a 1-D ref of integers, and `fill` outside it. `layout` has no vectors."""
+def take(ref: Ref, index: jax.Array, layout: Layout, fill: int | None) -> jax.Array:
+    """`ref[index]` of a 1-D ref of integers, and `fill` outside it. `layout` has no vectors.
+
+    With no `fill`, every index must be inside.
+    """
     if target.current().interpreted:
         return ref[...].at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
@@ -46,7 +50,9 @@ def take(ref: Ref, index: jax.Array, layout: Layout, fill: int) -> jax.Array:
     def read(_: Any, memref: ir.Value, index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         kind = ir.VectorType.get((1,), ir.MemRefType(memref.type).element_type)
         loaded = [
-            arith.select(inside, ptx.load(kind, address, inside), mgpu.c(fill, kind))
+            ptx.load(kind, address, mgpu.c(1, inside.type))
+            if fill is None
+            else arith.select(inside, ptx.load(kind, address, inside), mgpu.c(fill, kind))
             for address, inside in _row_addresses(memref, index)
         ]
         return lanes.fragments(loaded, index.shape, layout, ref.dtype)
@@ -125,7 +131,7 @@ class Strips:
         """A block that has each row's number in every column."""
         return spread(per_row, (len(per_row), self.columns), 0, self.layout)
 
-    def load(self, ref: Ref, rows: jax.Array, strip: jax.Array) -> jax.Array:
+    def load(self, ref: Ref, rows: jax.Array, strip: jax.Array, hint: str = "") -> jax.Array:
         """Strip number `strip` of `ref[rows]`, with zeros outside `ref`."""
         if target.current().interpreted:
             one = (1, self.columns)
@@ -141,14 +147,14 @@ class Strips:
         def read(_: Any, memref: ir.Value, *index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
             kind = ir.VectorType.get((self._piece(ref),), ir.MemRefType(memref.type).element_type)
             loaded = [
-                mgpu.utils.vector_concat([ptx.load(kind, *place) for place in places])
+                mgpu.utils.vector_concat([ptx.load(kind, *place, hint) for place in places])
                 for places in self._addresses(ref, memref, *index)
             ]
             return lanes.fragments(loaded, shape, self.layout, ref.dtype)
 
         return read(ref, rows, strip)
 
-    def store(self, ref: Ref, rows: jax.Array, strip: jax.Array, block: jax.Array) -> None:
+    def store(self, ref: Ref, rows: jax.Array, strip: jax.Array, block: jax.Array, hint: str = "") -> None:
         """Writes `block` as strip number `strip` of `ref[rows]`."""
         if target.current().interpreted:
             _each_row(ref, rows, block, lambda row, x: blocks.store(ref, (row, strip), x[None], self.layout))
@@ -161,7 +167,7 @@ class Strips:
             piece = self._piece(ref)
             for value, places in zip(block.registers.flat, self._addresses(ref, memref, *index), strict=True):
                 for i, place in enumerate(places):
-                    ptx.store(mgpu.utils.vector_slice(value, slice(i * piece, (i + 1) * piece)), *place)
+                    ptx.store(mgpu.utils.vector_slice(value, slice(i * piece, (i + 1) * piece)), *place, hint)
 
         write(ref, block, rows, strip)
 

@@ -21,39 +21,61 @@ from pallas_kernels.rows_add import indexed
 from pallas_kernels.rows_add.indexed import spread
 
 MOST_KEYS = 2**16
+WARPS = blocks.THREADS // WARP
+ONE_TILE = 1024  # keys, whose comparisons cost less than a second launch
+RADIX = 4  # A search waits for memory once a round.
+PREFETCH_BYTES = 2**23  # by each kernel. More would be evicted before its use.
 
 
-def sort_rows(rows: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-    """The `indexed.resolve` of `rows` in rising order, and the position in `rows` that each came from."""
+def sort_rows(rows: jax.Array, size: int, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The `indexed.resolve` of `rows` in rising order, and the position in `rows` that each came from.
+
+    Memory would be idle meanwhile, so the start of `values` is brought into the L2 cache.
+    """
     count = len(rows)
-    tile = max(blocks.THREADS, pl.next_power_of_2(6 * math.isqrt(count)))  # balances the two kernels
+    one_tile = count <= (blocks.THREADS if target.current().interpreted else ONE_TILE)
+    balanced = 5 * math.isqrt(count)  # the tile at which the two kernels take equally long
+    tile = max(blocks.THREADS, pl.next_power_of_2(count if one_tile else balanced))
     if count > MOST_KEYS or (size + 1) * tile > 2**31:
         return lax.sort_key_val(indexed.resolve(rows, size), lax.iota(jnp.int32, count))
-    keys, order = _sort_tiles(rows, size, tile)
-    return (keys, order) if count <= tile else _merge_tiles(keys, order, tile)
+    if one_tile:
+        return _sort_tiles(rows, size, tile, values, count)
+    # Whole tiles for every warp spare the merge its checks. The padding sorts last.
+    padded = pl.cdiv(count, WARPS * tile) * WARPS * tile
+    return _merge_tiles(*_sort_tiles(rows, size, tile, values, padded), tile, values, count)
 
 
-def _launch(body: Callable[..., None], name: str, *arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Runs `body` once for every `WARP` keys, to write a new `keys` and `order`."""
-    count = len(arrays[0])
+def _launch(
+    body: Callable[..., None], name: str, count: int, values: jax.Array, share: int, *arrays: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Runs `body` for every `WARP` of `count` new keys, and prefetches that `share` of `values`."""
+    programs = pl.cdiv(count, WARP)
+
+    def program(values_gmem: Ref, *refs: Ref) -> None:
+        number = lax.axis_index("block")
+        blocks.prefetch(values_gmem, share * programs + number, min(PREFETCH_BYTES // programs, 2**14))
+        body(number * WARP, *refs)
+
     out_type = [jax.ShapeDtypeStruct((count,), jnp.int32)] * 2
-    grid = (pl.cdiv(count, WARP),)
-    return target.launch(body, name=name, out_type=out_type, grid=grid, grid_names=("block",))(*arrays)
+    kernel = target.launch(program, name=name, out_type=out_type, grid=(programs,), grid_names=("block",))
+    return kernel(values, *arrays)
 
 
-def _sort_tiles(rows: jax.Array, size: int, tile: int) -> tuple[jax.Array, jax.Array]:
+def _sort_tiles(
+    rows: jax.Array, size: int, tile: int, values: jax.Array, count: int
+) -> tuple[jax.Array, jax.Array]:
     """Sorts each tile, by comparing every key with every other."""
     layout = blocks.row_layout(WARP, 1)
     down, across = layout.reduce(1), layout.reduce(0)
 
-    def body(rows_gmem: Ref, keys_gmem: Ref, order_gmem: Ref) -> None:
-        first = lax.axis_index("block") * WARP
+    def body(first: jax.Array, rows_gmem: Ref, keys_gmem: Ref, order_gmem: Ref) -> None:
         start = first & -tile
 
         def load(position: jax.Array, layout: Layout) -> tuple[jax.Array, jax.Array]:
             """The keys, and the same with the position in their low bits to break ties."""
             key = indexed.resolve(indexed.take(rows_gmem, position, layout, fill=size), size)
-            return key, key * tile + (position - start)
+            # Knowing their range, the compiler would turn the sum of signs below into a slower count.
+            return key, lax.optimization_barrier(key * tile + (position - start))
 
         position = first + plgpu.broadcasted_iota(jnp.int32, (WARP,), 0, layout=down)
         key, own = load(position, down)
@@ -64,35 +86,40 @@ def _sort_tiles(rows: jax.Array, size: int, tile: int) -> tuple[jax.Array, jax.A
         indexed.put(keys_gmem, place, key, down)
         indexed.put(order_gmem, place, position, down)
 
-    return _launch(body, "sort_tiles", rows)
+    return _launch(body, "sort_tiles", count, values, 0, rows)
 
 
-def _merge_tiles(keys: jax.Array, order: jax.Array, tile: int) -> tuple[jax.Array, jax.Array]:
-    """Merges sorted tiles, by a binary search for every key in every tile.
+def _merge_tiles(
+    keys: jax.Array, order: jax.Array, tile: int, values: jax.Array, count: int
+) -> tuple[jax.Array, jax.Array]:
+    """Merges sorted tiles, by a search for every key in every tile.
 
     A warp searches one tile at a time for adjacent keys, so its probes share cache lines.
     """
-    layout, warps = blocks.row_layout(WARP, 1), blocks.THREADS // WARP
-    across, shape = layout.reduce(0), (pl.cdiv(len(keys), tile * warps) * warps, WARP)
-    last = jnp.iinfo(jnp.int32).max
+    layout = blocks.row_layout(WARP, 1)
+    across, shape = layout.reduce(0), (len(keys) // tile, WARP)
 
-    def body(keys_gmem: Ref, order_gmem: Ref, merged_keys_gmem: Ref, merged_order_gmem: Ref) -> None:
-        first = lax.axis_index("block") * WARP
+    def body(
+        first: jax.Array, keys_gmem: Ref, order_gmem: Ref, merged_keys_gmem: Ref, merged_order_gmem: Ref
+    ) -> None:
         own_start = first & -tile
         position = first + plgpu.broadcasted_iota(jnp.int32, (WARP,), 0, layout=across)
-        key = indexed.take(keys_gmem, position, across, fill=last - 1)
-        source = indexed.take(order_gmem, position, across, fill=0)
+        key = indexed.take(keys_gmem, position, across, fill=None)
+        source = indexed.take(order_gmem, position, across, fill=None)
 
         start = tile * plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout)
         bound = spread(key, shape, 1, layout) + jnp.where(start < own_start, 1, 0)  # earlier tiles win ties
 
-        found = start  # Unrolled, the probes have constant offsets.
-        for step in (max(tile >> halvings, 1) for halvings in range(1, tile.bit_length() + 1)):
-            probe = indexed.take(keys_gmem, found + (step - 1), layout, fill=last)
-            found = jnp.where(probe < bound, found + step, found)
+        found, span = start, tile  # Unrolled, the probes have constant offsets.
+        while span:
+            step = max(span // RADIX, 1)
+            ends = range(step, max(span, 2), step)  # The last round, with a span of 1, has one probe.
+            probes = [indexed.take(keys_gmem.at[end - 1 :], found, layout, fill=None) for end in ends]
+            found += sum(jnp.where(probe < bound, step, 0) for probe in probes)
+            span = step if span > 1 else 0
         before = jnp.where(start == own_start, spread(position, shape, 1, layout), found) - start
         place = before.sum(0, jnp.int32)
         indexed.put(merged_keys_gmem, place, key, across)
         indexed.put(merged_order_gmem, place, source, across)
 
-    return _launch(body, "merge_tiles", keys, order)
+    return _launch(body, "merge_tiles", count, values, 1, keys, order)
