@@ -1,7 +1,7 @@
 """Trains one model in bfloat16 and in fp8, from the same weights and batches, and plots the held-out losses.
 
 The text is the source of the installed Python packages, none of it seen twice. It fails if the last losses
-are more than 1% apart.
+are more than 1% apart. As a control, the bfloat16 run is repeated with its first weights nudged.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -29,13 +30,15 @@ from xtrain_jax.training.task import Programs, compiled
 
 BOUND = 0.01
 CONFIG = ModelConfig(
-    vocab_size=32768, width=1024, layers=8, heads=16, kv_heads=4, head_dim=64, mlp_width=3072
+    vocab_size=32768, width=1024, layers=8, heads=16, kv_heads=4, head_dim=64, mlp_width=3072, qk_norm=True
 )  # 130 million weights
-SETTINGS = training.Settings(steps=1500, batch_size=8, seq_len=1024, learning_rate=6e-4, warmup_steps=150)
+SETTINGS = training.Settings(steps=1500, batch_size=16, seq_len=512, learning_rate=2e-4, warmup_steps=150)
+NUDGE = 1e-3  # of each first weight in the control, and less than its rounding to bfloat16
 EVERY, HELD_OUT = 100, 16  # steps between held-out losses, and the batches in one
 FILE_BYTES = 40_000  # at most, so that a few generated files are not most of the text
 PIECE = re.compile(rb" ?[A-Z]?[a-z]+| ?[A-Z]+|\s+|.", re.DOTALL)
 
+COLOURS = {"bfloat16": "#1f6fb2", "fp8": "#d9480f", "bfloat16, nudged": "#777"}
 RECORD = report.RESULTS.with_name("fp8_curves.json")
 PLOT = report.DOCS.with_name("fp8_curves.svg")
 
@@ -75,14 +78,27 @@ def batches() -> tuple[list[Batch], list[Batch]]:
 def prepare(*, fp8: bool) -> Callable[..., dict]:
     """Compiles, and returns what trains. The held-out loss is in the run's own arithmetic."""
     model, settings = training.Model(CONFIG, byte_tokenizer()), dataclasses.replace(SETTINGS, fp8=fp8)
-    programs = Programs(language_model.bare_task(model, settings), Placement(jax.devices()[:1]))
-    step, summed_loss = compiled(programs.lower_step()), compiled(programs.lower_summed_loss())
+    task = language_model.bare_task(model, settings)
+    placement = Placement(jax.devices()[:1])
+    programs = Programs(task, placement)
+    with ThreadPoolExecutor() as pool:
+        step, summed_loss = pool.map(compiled, (programs.lower_step(), programs.lower_summed_loss()))
+
+    params = jax.device_get(task.params())
+
+    def start(nudge: float) -> training.State:
+        noise = np.random.default_rng(0).random
+        nudged = jax.tree.map(lambda x: x * (1 + nudge * (2 * noise(x.shape, np.float32) - 1)), params)
+        return Programs(dataclasses.replace(task, params=lambda: nudged), placement).first_state()
 
     def train(
-        held_out: list[Batch], trained_on: list[Batch], turn: Callable = contextlib.nullcontext
+        held_out: list[Batch],
+        trained_on: list[Batch],
+        nudge: float = 0,
+        turn: Callable = contextlib.nullcontext,
     ) -> dict:
         """Each stretch of steps runs inside `with turn():`, for a caller that shares the card."""
-        state, curve, skipped = programs.first_state(), {}, []
+        state, curve, skipped = start(nudge), {}, []
         for done in range(EVERY, len(trained_on) + 1, EVERY):
             with turn():
                 for batch in trained_on[done - EVERY : done]:
@@ -96,14 +112,14 @@ def prepare(*, fp8: bool) -> Callable[..., dict]:
     return train
 
 
-def last_gap(record: dict) -> float:
-    got, want = ([*record[name]["held_out"].values()][-1] for name in ("fp8", "bfloat16"))
+def last_gap(record: dict, run: str = "fp8") -> float:
+    got, want = ([*record[name]["held_out"].values()][-1] for name in (run, "bfloat16"))
     return got / want - 1
 
 
 def plot(record: dict) -> str:
-    """Both curves as an SVG picture."""
-    curves = {name: {int(s): y for s, y in record[name]["held_out"].items()} for name in ("bfloat16", "fp8")}
+    """The curves as an SVG picture."""
+    curves = {name: {int(s): y for s, y in record[name]["held_out"].items()} for name in COLOURS}
     losses, steps = [y for curve in curves.values() for y in curve.values()], max(curves["fp8"])
     low, high = np.floor(2 * min(losses)) / 2, np.ceil(2 * max(losses)) / 2
 
@@ -118,12 +134,12 @@ def plot(record: dict) -> str:
     for loss in np.arange(low, high + 0.1, 0.5):
         y = at(0, loss)[1]
         marks += [f'<path d="M50 {y}H570" stroke="#ddd"/>', text(42, y + 4, f"{loss:.1f}", "end")]
-    for i, ((name, curve), colour) in enumerate(zip(curves.items(), ("#1f6fb2", "#d9480f"), strict=True)):
-        points = " ".join("{},{}".format(*at(*point)) for point in curve.items())
+    for i, (name, colour) in enumerate(COLOURS.items()):
+        points = " ".join("{},{}".format(*at(*point)) for point in curves[name].items())
         style = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="6 {5 * i}"'
-        gap = f" ({last_gap(record):+.2%})" * i
+        gap = f" ({last_gap(record, name):+.2%})" if i else ""
         marks += [f'<polyline points="{points}" {style}/>']
-        marks += [text(400, 62 + 18 * i, f"{name}: {curve[steps]:.4f}{gap}", "start", colour)]
+        marks += [text(340, 62 + 18 * i, f"{name}: {curves[name][steps]:.4f}{gap}", "start", colour)]
     head = '<svg xmlns="http://www.w3.org/2000/svg" width="600" height="312" style="font: 13px sans-serif">'
     return "\n".join([head, '<path d="M0 0H600V312H0" fill="#fff"/>', *marks, "</svg>\n"])
 
@@ -132,8 +148,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fp8_curves", description=__doc__)
     parser.add_argument("--plot", action="store_true", help="only draw the recorded curves again")
     if not parser.parse_args().plot:
-        data = batches()
-        runs = {name: prepare(fp8=name == "fp8")(*data) for name in ("bfloat16", "fp8")}
+        data, plain = batches(), prepare(fp8=False)
+        runs = dict(zip(COLOURS, (plain(*data), prepare(fp8=True)(*data), plain(*data, NUDGE)), strict=True))
         RECORD.write_text(json.dumps(dict(card=jax.devices()[0].device_kind, **runs)) + "\n")
     record = json.loads(RECORD.read_text())
     PLOT.write_text(plot(record))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import xtrain_jax as xt
+from pallas_kernels.fp8 import product
 
 UNIT = 2.0**-4  # e4m3's largest relative rounding error
 FLOOR = 2.0**-10 / 224  # and its largest absolute one, as a share of the largest value under the same scale
@@ -115,10 +116,12 @@ def test_a_value_that_is_not_finite_makes_nan_of_all_under_its_scale(route, bad)
 
 @pytest.mark.gpu
 def test_a_long_sum_of_like_signs_does_not_drift():
-    """Tensor cores truncate, so left to themselves they would lose more the longer the sum."""
-    x, w, dy = (np.ceil(abs(3 * z)).clip(1, 15) for z in operands(65536, 2048, 2048))
+    """Tensor cores truncate, so left to themselves they would lose a fifth of even a quarter of this sum."""
+    x, w, dy = (np.ceil(abs(3 * z)).clip(1, 15) for z in operands(65536, 64, 64))
+    x, dy = (np.tile(z.astype(np.float32), (1, 32)) for z in (x, dy))  # so wide that the sum is not split
+    w = np.zeros((2048, 2048))
     got = wide(three_products(*narrow(x, w, dy)))[2]
-    assert distance(got[:64], x[:, :64].T @ dy) < 0.01
+    assert distance(got[:64], x[:, :64].T @ dy) < NOISE
 
 
 def layers(tokens, d, f, vocab):
@@ -126,9 +129,12 @@ def layers(tokens, d, f, vocab):
     x, weight, positions = normal(0, tokens, d), 1 + normal(1, d, scale=0.2), jnp.arange(tokens)
     matrix = functools.partial(normal, 2, scale=d**-0.5)
 
-    def qkv(x, weight, w, bias, *norms, fp8):
-        options = dict(heads=2, kv_heads=1, bias=bias, q_norm=norms[0], k_norm=norms[1])
-        return xt.norm_qkv(x, weight, w, positions, fp8=fp8, **options)
+    def qkv(heads, kv_heads, *names):
+        def function(x, weight, w, *vectors, fp8):
+            options = dict(zip(names, vectors, strict=True), heads=heads, kv_heads=kv_heads)
+            return xt.norm_qkv(x, weight, w, positions, fp8=fp8, **options)
+
+        return function
 
     def loss(x, table, fp8, **options):
         return xt.linear_cross_entropy(x, table, positions * 7 % vocab, fp8=fp8, **options)
@@ -139,7 +145,12 @@ def layers(tokens, d, f, vocab):
             (normal(3, tokens, f), matrix(f, d), weight, x),
         ),
         "norm_mlp": (xt.norm_mlp, (x, weight, matrix(d, 2 * f), normal(3, f, d, scale=f**-0.5))),
-        "norm_qkv": (qkv, (x, weight, matrix(d, 256), normal(3, 256), weight[:64], weight[-64:])),
+        "norm_qkv": (qkv(20, 10), (x, weight, matrix(d, 40 * 64))),
+        "normed heads": (
+            qkv(10, 5, "q_norm", "k_norm"),
+            (x, weight, matrix(d, 20 * 128), *normal(4, 2, 128)),
+        ),
+        "qkv bias": (qkv(2, 1, "bias"), (x, weight, matrix(d, 256), normal(3, 256))),
         "loss": (functools.partial(loss, chunk_tokens=tokens // 3 + 1), (x, 2 * matrix(vocab, d))),
         "token losses": (
             functools.partial(loss, reduction="none", transpose_table=True, z_loss=1e-2),
@@ -168,7 +179,10 @@ SMALL, LARGE = (72, 64, 80, 200), (4500, 592, 2320, 9001)
     [
         ("norm_mlp", SMALL),
         ("loss", SMALL),
-        *(pytest.param(n, SMALL, marks=pytest.mark.slow) for n in ("linear", "norm_qkv", "token losses")),
+        *(
+            pytest.param(n, SMALL, marks=pytest.mark.slow)
+            for n in ("linear", "norm_qkv", "normed heads", "qkv bias", "token losses")
+        ),
         *(gpu(name, LARGE) for name in layers(*SMALL)),
     ],
     ids=str,
@@ -183,3 +197,53 @@ def test_a_layer_rounds_as_its_plain_form_does(kernel_route, name, sizes):
     assert NOISE / 2 < max(map(distance, got, exact)) < 2 * NOISE
     if kernel_route == "pallas":
         np.testing.assert_equal(run(function, args, fp8=True), got)
+
+
+def test_a_promoted_sum_has_every_term_once(kernel_route, monkeypatch):
+    monkeypatch.setattr(product, "PERIOD", 3)
+    x, w, _ = (np.clip(np.round(z), -2, 2) for z in operands(130, 7 * 128, 16))
+    y = xt.linear(*narrow(x, w), residual=jnp.zeros((130, 16), jnp.bfloat16), fp8=True)
+    np.testing.assert_array_equal(*wide((y, narrow(x @ w))))
+
+
+def test_the_gradient_at_the_label_is_not_rounded():
+    """With a table of ones and zeros, `dx` is the logits' gradient itself."""
+    x, labels = np.round(normal(0, 40, 16)), np.arange(40) % 16
+    loss = functools.partial(xt.linear_cross_entropy, labels=jnp.asarray(labels), reduction="sum", fp8=True)
+    (dx,) = wide(jax.grad(loss)(*narrow(x, np.eye(16), dtype=jnp.float32)))
+    want = np.exp(x) / np.exp(x).sum(1, keepdims=True) - np.eye(16)[labels]
+    np.testing.assert_allclose(dx[np.arange(40), labels], want[np.arange(40), labels], rtol=1e-5)
+    np.testing.assert_allclose(dx, want, rtol=2**-3)
+    assert distance(dx, want) > 1e-3
+
+
+def test_it_composes_with_jax():
+    (x, w, dy), linear = narrow(*operands(8, 5, 3), dtype=jnp.float32), functools.partial(xt.linear, fp8=True)
+    y, dx, dw = three_products(x, w, dy)
+    halves = jax.vmap(three_products, (0, None, 0))(x.reshape(2, 4, 5), w, dy.reshape(2, 4, 3))
+    np.testing.assert_allclose(halves[0].reshape(8, 3), y, rtol=1e-6)
+    np.testing.assert_allclose(halves[2].sum(0), dw, rtol=1e-5)
+    np.testing.assert_allclose(jax.vjp(jax.checkpoint(linear), x, w)[1](dy)[0], dx, rtol=1e-6)
+
+    with jax.default_matmul_precision("highest"):  # Forward mode and second derivatives see no rounding.
+        np.testing.assert_allclose(jax.jvp(linear, (x, w), (x, w))[1], 2 * x @ w, rtol=1e-5)
+        mixed = jax.grad(lambda w: jax.grad(lambda x: (linear(x, w) * dy).sum())(x).sum())(w)
+        np.testing.assert_allclose(mixed, np.ones((5, 8)) @ dy, rtol=1e-5)
+    assert [z.shape for z in three_products(x[:0], w, dy[:0])] == [(0, 3), (0, 5), (5, 3)]
+
+
+@pytest.mark.parametrize(
+    "specs", [(jax.P("x"), jax.P()), (jax.P(), jax.P(None, "x"))], ids=["tokens", "columns"]
+)
+def test_sharded_operands_give_the_same_products(specs):
+    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])
+    x, w, dy = (np.clip(np.round(3 * z), -7, 7).astype(np.float32) for z in operands(8, 4, 6))
+    layouts = (*specs, jax.P(*specs[0], *specs[1]))
+    with jax.set_mesh(mesh), xt.implementation("xla"):
+        got = three_products(*map(jax.device_put, (x, w, dy), layouts))
+    np.testing.assert_equal(wide(got), [x @ w, dy @ w.T, x.T @ dy])
+
+
+def test_a_quantised_matrix_is_refused():
+    with pytest.raises(TypeError, match="fp8=True, w must be an array of floats; got QuantizedArray"):
+        xt.linear(jnp.ones((1, 64)), xt.quantize(jnp.ones((64, 64))), fp8=True)

@@ -30,7 +30,7 @@ from pallas_kernels.gemm.tensor_core import PANEL_BYTES
 from pallas_kernels.gemm.tiling import Problem, Tiling
 from pallas_kernels.layers.product import Product
 
-PERIOD = 32
+PERIOD = 16  # A sum of like signs then comes out 3.3% short, which is less than the operands' noise.
 STAGGER = 2  # steps between the consumers' promotions, so that one multiplies meanwhile
 
 

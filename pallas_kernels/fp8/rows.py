@@ -23,7 +23,7 @@ type Parts = Sequence[jax.Array]
 
 VECTOR = 8
 LOADS = 9  # of a thread: enough bytes in flight, and registers for several warpgroups on a multiprocessor
-AHEAD = 0
+AHEAD_BYTES = 10 * 2**20
 WIDEST = 32768  # the most values of a row that one warpgroup's registers hold
 
 
@@ -67,13 +67,15 @@ def _produce(
 
     threads = _threads(width, operands)
     layout, piece = blocks.row_layout(threads, VECTOR), (THREADS // threads, threads * VECTOR)
+    ahead = pl.cdiv(AHEAD_BYTES, piece[0] * operands * width * dtype.itemsize)
 
     def body(
         matrices_gmem: Sequence[Ref], columns_gmem: Sequence[Ref], codes_gmem: Ref, *totals_gmem: Ref
     ) -> None:
         row = lax.axis_index("rows")
-        for ref in matrices_gmem if AHEAD else ():
-            blocks.prefetch(ref, row + AHEAD * target.current().cores, piece[0] * ref.shape[1] * 2)
+        # A long row takes so many registers that too few rows are in flight to keep the memory busy.
+        for ref in matrices_gmem if operands > 1 else ():
+            blocks.prefetch(ref, row + ahead, piece[0] * ref.shape[1] * dtype.itemsize)
         parts_gmem = [part for ref in matrices_gmem for part in _side_by_side(ref, width)]
         factors = [blocks.load(ref, (row, 0), piece, layout, broadcast=True) for ref in columns_gmem]
         places = [(row, jnp.int32(i)) for i in range(pl.cdiv(width, piece[1]))]

@@ -43,6 +43,21 @@ def _through_norm(dy: Halves, z: Halves, weight: Halves, eps: float, layout: Lay
     return dz, [d * u for d, u in zip(dy, unit, strict=True)]
 
 
+def through_head(
+    dy: Halves, z: Halves, rotation: Any, weight: Any, eps: float, layout: Layout
+) -> tuple[Halves, jax.Array, Halves]:
+    """A head's gradient `dz`, the terms of `dz · z`, and those of the gradient of its norm's `weight`.
+
+    The `rotation` is a cosine and a sine. It and the `weight` are falsy for a head that has none.
+    """
+    dy, z = _wide(dy), _wide(z)
+    dz = turn(dy[0], dy[1], rotation[0], -rotation[1]) if rotation else dy
+    if not weight:  # Then `z` is the turned head, and turning both does not change their product.
+        return dz, _dot(dy, z), ()
+    dz, dweight = _through_norm(dz, z, _wide(weight), eps, layout)
+    return dz, _dot(dz, z), dweight
+
+
 @dataclasses.dataclass(frozen=True)
 class _Tokens:
     """One warpgroup's rows, of which it handles half a head at a time."""
@@ -81,15 +96,11 @@ def _body(heads: Heads, parts: Any, table_gmem: Ref, scale_gmem: Ref, out: dict[
 
         def one_head(head: jax.Array, carry: Any) -> Any:
             (dy, z), stretch, dweight = carry
-            following, dy, z = load(head + 1), _wide(dy), _wide(z)
-            dz = turn(dy[0], dy[1], cos, -sin) if part < 2 else dy
-            if weight:
-                dz, terms = _through_norm(dz, z, _wide(weight), heads.eps, tokens.layout)
-                dweight = [total + term for total, term in zip(dweight, terms, strict=True)]
+            following = load(head + 1)
+            dz, along, terms = through_head(dy, z, part < 2 and (cos, sin), weight, heads.eps, tokens.layout)
             for i, half in enumerate(dz):
                 tokens.store(out["dz"], 2 * (first + head) + i, half * scale)
-            # With no norm `z` is the turned head, and turning both does not change their product.
-            return following, stretch + _dot(dz if weight else dy, z), dweight
+            return following, stretch + along, [x + y for x, y in zip(dweight, terms, strict=True)]
 
         start = load(0), stretch, [cos * 0] * 2 * bool(weight)
         _, stretch, dweight = lax.fori_loop(0, heads.counts[part], one_head, start)

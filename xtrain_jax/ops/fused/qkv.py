@@ -13,6 +13,7 @@ from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float, Real
 
 from pallas_kernels import angles
+from pallas_kernels.fp8 import qkv_gradient as fp8_qkv_gradient
 from pallas_kernels.layers import qkv as kernels
 from pallas_kernels.layers import qkv_gradient
 from pallas_kernels.layers.normed import Normed
@@ -81,7 +82,10 @@ class NormQkv(Layer):
     def gradients(self, args: Named, outputs: Arrays, kept: Arrays, cotangents: Arrays) -> Named:
         norm, heads = self._parts(args)
         qkv, dqkv = ([lax.collapse(y, 1) for y in arrays[:3]] for arrays in (outputs, cotangents))
-        *upstream, dnorms = qkv_gradient.backward(dqkv, [*qkv, *kept], norm.scale, heads)
+        in_fp8 = self.fp8 and "bias" not in args and fp8_qkv_gradient.suits(heads)
+        *upstream, dnorms = (fp8_qkv_gradient if in_fp8 else qkv_gradient).backward(
+            dqkv, [*qkv, *kept], norm.scale, heads
+        )
         found = *norm.gradients(*upstream, passed=cotangents[3], bias=args.get("bias")), *dnorms
         return dict(zip(("x", "norm_weight", "w", "bias", "q_norm", "k_norm"), found, strict=False))
 

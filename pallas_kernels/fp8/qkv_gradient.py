@@ -1,0 +1,100 @@
+"""`layers.qkv_gradient`, ending in fp8 rows.
+
+A row's scale needs all of its heads, so here a warpgroup takes one token at a time, and a block's rows are
+that token's heads. It has many tokens, to sum the norms' gradients, and prefetches the next into L2.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import blocks, target
+from pallas_kernels.blocks import THREADS, Ref
+from pallas_kernels.fp8.scaling import E4M3, Rows, scale_for
+from pallas_kernels.gemm.fused_epilogue import whole_panels
+from pallas_kernels.gemm.schedule import divide
+from pallas_kernels.layers.qkv import Heads, from_table
+from pallas_kernels.layers.qkv_gradient import VECTOR, through_head
+
+PROGRAMS = 6  # for each multiprocessor, which holds two or three at a time
+MOST_BLOCKS = 6  # of a token, which must stay in registers
+
+
+def _heads_at_once(heads: Heads) -> int:
+    return THREADS * VECTOR // (heads.dim // 2)
+
+
+def suits(heads: Heads) -> bool:
+    """Whether a token's heads fit, and keep most of the threads busy."""
+    rows = _heads_at_once(heads)
+    count = sum(pl.cdiv(heads_in_part, rows) for heads_in_part in heads.counts)
+    return count <= MOST_BLOCKS and sum(heads.counts) > count * rows / 2
+
+
+def _body(heads: Heads, programs: int, inputs: dict[str, Any], out: dict[str, Ref]) -> None:
+    shape = rows, half = _heads_at_once(heads), heads.dim // 2
+    layout, program = blocks.row_layout(half // VECTOR, VECTOR), lax.axis_index("program")
+
+    def halves(ref: Ref, block: int = 0, **options: bool) -> list[jax.Array]:
+        return [blocks.load(ref, (jnp.int32(block), i), shape, layout, **options) for i in range(2)]
+
+    def one_token(turn: jax.Array, dweights: list[Any]) -> list[Any]:
+        token, dweights = program + turn * programs, list(dweights)
+        for ref in (*inputs["dy"], *inputs["z"]):
+            blocks.prefetch(ref, token + programs, ref.shape[1] * heads.dim * ref.dtype.itemsize)
+        rotation = [*map(from_table, halves(inputs["table"].at[token], broadcast=True))]
+        scale, held, terms = inputs["scale"][token], [], []
+        for part, count in enumerate(heads.counts):
+            own = pl.ds(sum(heads.counts[:part]), count)
+            weight = heads.norms and part < 2 and halves(inputs["norms"][part], broadcast=True)
+            z_gmem = inputs["z"][0].at[token, own] if weight else inputs["z"][part - 3].at[token]
+            for block in range(pl.cdiv(count, rows)):
+                dy, z = halves(inputs["dy"][part].at[token], block), halves(z_gmem, block)
+                dz, stretch, dweight = through_head(dy, z, part < 2 and rotation, weight, heads.eps, layout)
+                held += [(own, (jnp.int32(block), i), x) for i, x in enumerate(dz)]
+                terms.append(stretch)
+                for i, term in enumerate(dweight, 2 * part):
+                    dweights[i] += term
+
+        row_scale = scale_for(functools.reduce(jnp.maximum, (abs(x) for *_, x in held)).max(1).max() * scale)
+        for own, at, x in held:
+            codes = (x * (scale / row_scale)).astype(E4M3)
+            blocks.store(out["codes"].at[token, own], at, codes, layout)
+        out["scales"][token], out["stretch"][token] = row_scale, sum(terms[1:], terms[0]).sum(1).sum() * scale
+        return dweights
+
+    turns = divide(out["scales"].shape[0] - program + programs - 1, programs)[0]
+    zeros = [plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)] * 4 * bool(heads.norms)
+    for i, total in enumerate(lax.fori_loop(jnp.int32(0), turns, one_token, zeros)):
+        out["norms"][program, i] = total.sum(0)
+
+
+def backward(
+    cotangents: Sequence[jax.Array], outputs: Sequence[jax.Array], scale: jax.Array, heads: Heads
+) -> tuple[Rows, jax.Array, Sequence[jax.Array]]:
+    tokens, dtype = len(cotangents[0]), cotangents[0].dtype
+    programs = min(tokens, PROGRAMS * target.current().cores)
+    by_token = jax.ShapeDtypeStruct((tokens,), jnp.float32)
+    codes = jax.ShapeDtypeStruct((tokens, sum(heads.counts), heads.dim), E4M3)
+    out_type = {"codes": codes, "scales": by_token, "stretch": by_token}
+    if heads.norms:
+        out_type["norms"] = jax.ShapeDtypeStruct((programs, 4, heads.dim // 2), jnp.float32)
+    z = [outputs[3], outputs[2]] if heads.norms else outputs  # The heads from before their norms, and `v`.
+    arrays = {"dy": list(cotangents), "z": list(z), "table": heads.table(dtype)}
+    inputs = jax.tree.map(lambda x: x.reshape(tokens, -1, heads.dim), arrays)
+    out = target.launch(
+        functools.partial(_body, heads, programs),
+        name="fp8_dqkv",
+        approx_math=True,
+        grid=(programs,),
+        grid_names=("program",),
+        out_type=out_type,
+    )(inputs | {"scale": scale, "norms": [weight[None] for weight in heads.norms or ()]})
+    dnorms = [*out["norms"].sum(0).reshape(2, -1)] if heads.norms else []
+    return Rows(out["codes"].reshape(tokens, -1), out["scales"]), whole_panels(out["stretch"]), dnorms
