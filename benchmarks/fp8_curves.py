@@ -1,7 +1,8 @@
 """Trains one model in bfloat16 and in fp8, from the same weights and batches, and plots the held-out losses.
 
 The text is the source of the installed Python packages, none of it seen twice. It fails if the last losses
-are more than 1% apart. As a control, the bfloat16 run is repeated with its first weights nudged.
+are more than 1% apart. A third run keeps the head in bfloat16. The fourth is a control: bfloat16 again, with
+its first weights nudged by less than their rounding.
 """
 
 import argparse
@@ -16,12 +17,14 @@ import sys
 import sysconfig
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from benchmarks import report
-from xtrain_jax import ModelConfig, training
+from xtrain_jax import ModelConfig, linear_cross_entropy, training
+from xtrain_jax.models import transformer
 from xtrain_jax.models.tokenizer import byte_tokenizer
 from xtrain_jax.training import language_model
 from xtrain_jax.training.batches import Batch
@@ -32,13 +35,26 @@ BOUND = 0.01
 CONFIG = ModelConfig(
     vocab_size=32768, width=1024, layers=8, heads=16, kv_heads=4, head_dim=64, mlp_width=3072, qk_norm=True
 )  # 130 million weights
+# At three times this rate, with no q/k norm and twice the length, fp8 ended 3.5% below bfloat16.
 SETTINGS = training.Settings(steps=1500, batch_size=16, seq_len=512, learning_rate=2e-4, warmup_steps=150)
-NUDGE = 1e-3  # of each first weight in the control, and less than its rounding to bfloat16
 EVERY, HELD_OUT = 100, 16  # steps between held-out losses, and the batches in one
 FILE_BYTES = 40_000  # at most, so that a few generated files are not most of the text
 PIECE = re.compile(rb" ?[A-Z]?[a-z]+| ?[A-Z]+|\s+|.", re.DOTALL)
 
-COLOURS = {"bfloat16": "#1f6fb2", "fp8": "#d9480f", "bfloat16, nudged": "#777"}
+
+class Run(NamedTuple):
+    colour: str
+    fp8_layers: bool = False
+    fp8_head: bool = False
+    nudge: float = 0  # of each first weight
+
+
+RUNS = {
+    "bfloat16": Run("#1f6fb2"),
+    "fp8": Run("#d9480f", fp8_layers=True, fp8_head=True),
+    "fp8 but for the head": Run("#2b8a3e", fp8_layers=True),
+    "bfloat16, nudged": Run("#777", nudge=1e-3),
+}
 RECORD = report.RESULTS.with_name("fp8_curves.json")
 PLOT = report.DOCS.with_name("fp8_curves.svg")
 
@@ -75,30 +91,33 @@ def batches() -> tuple[list[Batch], list[Batch]]:
     return cut(held_out), cut(trained_on)
 
 
-def prepare(*, fp8: bool) -> Callable[..., dict]:
+def loss_with_plain_head(params, batch: Batch) -> tuple[jax.Array, int]:
+    x = transformer.hidden_states(CONFIG, params, batch.tokens, fp8=True)
+    return linear_cross_entropy(x, params.embedding, batch.labels, reduction="sum"), batch.labels.size
+
+
+def prepare(run: Run) -> Callable[..., dict]:
     """Compiles, and returns what trains. The held-out loss is in the run's own arithmetic."""
-    model, settings = training.Model(CONFIG, byte_tokenizer()), dataclasses.replace(SETTINGS, fp8=fp8)
-    task = language_model.bare_task(model, settings)
-    placement = Placement(jax.devices()[:1])
-    programs = Programs(task, placement)
+    settings = dataclasses.replace(SETTINGS, fp8=run.fp8_layers)
+    task = language_model.bare_task(training.Model(CONFIG, byte_tokenizer()), settings)
+    if run.fp8_layers and not run.fp8_head:
+        task = dataclasses.replace(task, loss=loss_with_plain_head)
+    noise = np.random.default_rng(0).random
+
+    def nudged(x: np.ndarray) -> np.ndarray:
+        return x * (1 + run.nudge * (2 * noise(x.shape, np.float32) - 1))
+
+    params = jax.tree.map(nudged, jax.device_get(task.params()))
+    programs = Programs(dataclasses.replace(task, params=lambda: params), Placement(jax.devices()[:1]))
     with ThreadPoolExecutor() as pool:
         step, summed_loss = pool.map(compiled, (programs.lower_step(), programs.lower_summed_loss()))
-
-    params = jax.device_get(task.params())
-
-    def start(nudge: float) -> training.State:
-        noise = np.random.default_rng(0).random
-        nudged = jax.tree.map(lambda x: x * (1 + nudge * (2 * noise(x.shape, np.float32) - 1)), params)
-        return Programs(dataclasses.replace(task, params=lambda: nudged), placement).first_state()
+    start = programs.first_state()
 
     def train(
-        held_out: list[Batch],
-        trained_on: list[Batch],
-        nudge: float = 0,
-        turn: Callable = contextlib.nullcontext,
+        held_out: list[Batch], trained_on: list[Batch], turn: Callable = contextlib.nullcontext
     ) -> dict:
         """Each stretch of steps runs inside `with turn():`, for a caller that shares the card."""
-        state, curve, skipped = start(nudge), {}, []
+        state, curve, skipped = start, {}, []
         for done in range(EVERY, len(trained_on) + 1, EVERY):
             with turn():
                 for batch in trained_on[done - EVERY : done]:
@@ -106,7 +125,7 @@ def prepare(*, fp8: bool) -> Callable[..., dict]:
                     skipped.append(metrics.skipped)
                 sums = np.sum(jax.device_get([summed_loss(state.compute_params, b) for b in held_out]), 0)
             curve[done] = round(float(sums[0] / sums[1]), 4)
-            print(f"fp8={fp8}", done, curve[done], file=sys.stderr)
+            print(done, curve[done], file=sys.stderr)
         return dict(held_out=curve, skipped=int(sum(jax.device_get(skipped))))
 
     return train
@@ -119,7 +138,9 @@ def last_gap(record: dict, run: str = "fp8") -> float:
 
 def plot(record: dict) -> str:
     """The curves as an SVG picture."""
-    curves = {name: {int(s): y for s, y in record[name]["held_out"].items()} for name in COLOURS}
+    curves = {
+        name: {int(s): y for s, y in record[name]["held_out"].items()} for name in RUNS if name in record
+    }
     losses, steps = [y for curve in curves.values() for y in curve.values()], max(curves["fp8"])
     low, high = np.floor(2 * min(losses)) / 2, np.ceil(2 * max(losses)) / 2
 
@@ -134,12 +155,13 @@ def plot(record: dict) -> str:
     for loss in np.arange(low, high + 0.1, 0.5):
         y = at(0, loss)[1]
         marks += [f'<path d="M50 {y}H570" stroke="#ddd"/>', text(42, y + 4, f"{loss:.1f}", "end")]
-    for i, (name, colour) in enumerate(COLOURS.items()):
+    for i, name in enumerate(curves):
+        colour = RUNS[name].colour
         points = " ".join("{},{}".format(*at(*point)) for point in curves[name].items())
-        style = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="6 {5 * i}"'
+        style = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="6 {3 * i}"'
         gap = f" ({last_gap(record, name):+.2%})" if i else ""
         marks += [f'<polyline points="{points}" {style}/>']
-        marks += [text(340, 62 + 18 * i, f"{name}: {curves[name][steps]:.4f}{gap}", "start", colour)]
+        marks += [text(310, 62 + 18 * i, f"{name}: {curves[name][steps]:.4f}{gap}", "start", colour)]
     head = '<svg xmlns="http://www.w3.org/2000/svg" width="600" height="312" style="font: 13px sans-serif">'
     return "\n".join([head, '<path d="M0 0H600V312H0" fill="#fff"/>', *marks, "</svg>\n"])
 
@@ -148,8 +170,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fp8_curves", description=__doc__)
     parser.add_argument("--plot", action="store_true", help="only draw the recorded curves again")
     if not parser.parse_args().plot:
-        data, plain = batches(), prepare(fp8=False)
-        runs = dict(zip(COLOURS, (plain(*data), prepare(fp8=True)(*data), plain(*data, NUDGE)), strict=True))
+        data = batches()
+        runs = {name: prepare(run)(*data) for name, run in RUNS.items()}
         RECORD.write_text(json.dumps(dict(card=jax.devices()[0].device_kind, **runs)) + "\n")
     record = json.loads(RECORD.read_text())
     PLOT.write_text(plot(record))

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import xtrain_jax as xt
-from pallas_kernels.fp8 import product
+from pallas_kernels import target
+from pallas_kernels.fp8 import product, rows
+from xtrain_jax.ops import routing
 
 UNIT = 2.0**-4  # e4m3's largest relative rounding error
 FLOOR = 2.0**-10 / 224  # and its largest absolute one, as a share of the largest value under the same scale
@@ -49,6 +51,7 @@ def operands(tokens=72, d=48, outputs=144):
     return normal(0, tokens, d), normal(1, d, outputs), normal(2, tokens, outputs)
 
 
+@pytest.mark.must
 def test_each_product_is_within_the_rounding_bound(route):
     x, w, dy = wide(narrow(*operands()))
     for got, want, (a, b) in zip(*products(x, w, dy), [(x, w), (dy, w.T), (x.T, dy)], strict=True):
@@ -57,6 +60,7 @@ def test_each_product_is_within_the_rounding_bound(route):
         assert NOISE / 2 < distance(got, want) < NOISE
 
 
+@pytest.mark.slow_interpreted
 @pytest.mark.parametrize(
     "shape",
     [
@@ -172,18 +176,16 @@ def run(function, args, *, fp8, dtype=jnp.bfloat16):
 
 
 SMALL, LARGE = (72, 64, 80, 200), (4500, 592, 2320, 9001)
+MUST = ("norm_mlp", "loss")
 
 
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
         ("norm_mlp", SMALL),
-        ("loss", SMALL),
-        *(
-            pytest.param(n, SMALL, marks=pytest.mark.slow)
-            for n in ("linear", "norm_qkv", "normed heads", "qkv bias", "token losses")
-        ),
-        *(gpu(name, LARGE) for name in layers(*SMALL)),
+        *(pytest.param(name, SMALL, marks=pytest.mark.slow) for name in layers(*SMALL) if name != "norm_mlp"),
+        *(pytest.param(name, LARGE, marks=[pytest.mark.gpu, pytest.mark.must]) for name in MUST),
+        *(gpu(name, LARGE) for name in layers(*SMALL) if name not in MUST),
     ],
     ids=str,
 )
@@ -197,6 +199,15 @@ def test_a_layer_rounds_as_its_plain_form_does(kernel_route, name, sizes):
     assert NOISE / 2 < max(map(distance, got, exact)) < 2 * NOISE
     if kernel_route == "pallas":
         np.testing.assert_equal(run(function, args, fp8=True), got)
+
+
+def test_rows_too_long_for_registers_get_the_same_codes(kernel_route, monkeypatch):
+    arrays = *narrow(normal(0, 3, 32), normal(1, 3, 16)), jnp.arange(1.0, 4.0)
+    with target.assume(routing.current_request().target):
+        want = rows.swiglu_gradient(*arrays)
+    monkeypatch.setattr(rows, "WIDEST", 16)
+    for got, wanted in zip(wide(rows.swiglu_gradient(*arrays)), wide(want), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-4)
 
 
 def test_a_promoted_sum_has_every_term_once(kernel_route, monkeypatch):

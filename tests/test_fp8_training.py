@@ -8,10 +8,12 @@ import shutil
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import xtrain_jax as xt
 from xtrain_jax import training
+from xtrain_jax.models import transformer
 from xtrain_jax.models.tokenizer import byte_tokenizer
 from xtrain_jax.training import language_model
 from xtrain_jax.training.placement import Placement
@@ -45,15 +47,27 @@ def test_a_run_resumes_to_the_same_bits_and_in_either_arithmetic(route, tmp_path
     assert loss != other_loss == pytest.approx(loss, rel=1e-2)
 
 
+@pytest.mark.slow
+def test_the_logits_in_fp8_are_those_of_the_loss():
+    params, tokens = xt.init_params(CONFIG, jax.random.key(0)), jnp.arange(12).reshape(2, 6)
+    with xt.implementation("xla"):
+        logits = xt.forward(CONFIG, params, tokens, fp8=True)
+        losses = transformer.loss(CONFIG, params, tokens, tokens, reduction="none", fp8=True)
+    want = optax.softmax_cross_entropy_with_integer_labels(logits, tokens)
+    chex.assert_trees_all_close(losses, want, rtol=2e-5)
+
+
 @pytest.mark.lowering
 def test_on_hopper_every_product_of_a_step_is_in_fp8(monkeypatch):
     monkeypatch.setattr(language_model, "compute_dtype", lambda: jnp.bfloat16)
-    task = language_model.bare_task(MODEL, dataclasses.replace(SETTINGS, batch_size=16))
+    model = dataclasses.replace(MODEL, config=dataclasses.replace(CONFIG, heads=16, kv_heads=8, qk_norm=True))
+    task = language_model.bare_task(model, dataclasses.replace(SETTINGS, batch_size=16))
     programs = Programs(task, Placement(jax.devices("cpu")[:2], fully_sharded=True))
     text = xt.testing.lower_for_hopper(programs.advance, programs.state, programs.batch).as_text()
     products = set(re.findall(r"\\00(\w+)_\d+x\d+_mosaic_gpu", text))
     names = "qkv linear gate_up dx dw norm_gradient loss_powers head_dx"
     assert products == {f"fp8_{name}" for name in names.split()}
+    assert "fp8_dqkv" in text
 
 
 def test_adapters_are_refused():

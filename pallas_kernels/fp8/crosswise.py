@@ -61,7 +61,7 @@ def read(panel_smem: Ref, member: jax.Array) -> jax.Array:
                 has_side_effects=True,
             )
             matrices = [llvm.extractvalue(i32, loaded, [i]) for i in range(4)]
-            words += [mgpu.utils.prmt(*matrices[i : i + 2], s) for i in (0, 2) for s in selectors]
+            words += [mgpu.utils.prmt(matrices[i], matrices[i + 1], s) for i in (0, 2) for s in selectors]
         four = ir.VectorType.get((4,), ir.MemRefType(panel.type).element_type)
         return lanes.fragments([mgpu.utils.bitcast(word, four) for word in words], kind.shape, kind.layout)
 

@@ -4,7 +4,7 @@ Each array is rounded once, and its codes serve both of its products. A backward
 that the forward pass made, by the very same call, and so XLA keeps those unless the layer is recomputed.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.typing import DTypeLike
@@ -38,18 +38,19 @@ class Weights(NamedTuple):
 def weights(w: jax.Array, norm_weight: jax.Array | None = None) -> Weights:
     """Of `w`, or of `fold(w, norm_weight)`, which is never stored."""
     peak = scaling.peak_of(w if norm_weight is None else fold(w, norm_weight))
-    return Weights(*turned(w, norm_weight, peak, also_straight=True))
+    return Weights._make(turned(w, norm_weight, peak, also_straight=True))
 
 
 def over_tokens(a: Rows, b: Rows, dtype: DTypeLike) -> Fp8Product:
     """`a.T @ b`, for which only `b` is copied."""
     scale, codes = turned(b.codes, *scaling.token_weights(a, b))
-    return Fp8Product(a.codes, codes, (True, True), factors=(scale,), result_dtype=dtype)
+    return Fp8Product(a.codes, codes, transposed=(True, True), factors=(scale,), result_dtype=dtype)
 
 
 def weight_gradient(x: Rows, dy: Rows, dtype: DTypeLike) -> jax.Array:
     swapped = scaling.takes_weights(x, dy)
-    return over_tokens(*(x, dy)[:: -1 if swapped else 1], dtype).stored("dw", transposed=swapped)
+    a, b = (dy, x) if swapped else (x, dy)
+    return over_tokens(a, b, dtype).stored("dw", transposed=swapped)
 
 
 def product(x: jax.Array | Rows, w: jax.Array) -> Fp8Product:
@@ -87,7 +88,7 @@ def mlp(norm: Normed, down: jax.Array) -> tuple[Fp8Product, jax.Array]:
 
 def mlp_gradients(
     norm: Normed, gate_up: jax.Array, down: jax.Array, dy: jax.Array
-) -> tuple[Rows, jax.Array, jax.Array]:
+) -> tuple[Any, jax.Array, jax.Array]:
     """What `Normed.gradients` takes, the gradient of `gate_up` and its row sums; and that of `down`."""
     dhidden, ddown = gradients(swiglu(gate_up), down, dy)
     scaled, stretch = swiglu_gradient(gate_up, dhidden, norm.scale)

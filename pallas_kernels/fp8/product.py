@@ -46,7 +46,7 @@ class _Loop(MainLoop):
     ) -> tuple[jax.Array, jax.Array]:  # pyright: ignore[reportIncompatibleMethodOverride]
         t = self.tiling
         first = (work.m * t.consumers + member) * SIDE
-        factors = math.prod(
+        factors: Any = math.prod(
             ref[0] if ref.size == 1 else vector(ref, jnp.minimum(first, ref.size - SIDE), SIDE, 0)
             for ref in self.factors_gmem
         )
@@ -98,7 +98,7 @@ class Fp8Product(Product):
     `b` may be longer along the reduction than `a`.
     """
 
-    transposed: tuple[bool, bool] = dataclasses.field(default=(False, True), kw_only=False)
+    transposed: tuple[bool, bool] = (False, True)
     factors: Sequence[jax.Array]
     result_dtype: DTypeLike
 
@@ -147,4 +147,4 @@ class Fp8Product(Product):
         """The product itself, or its transpose."""
         tiling = self.plan(Costs(out_bytes=self.dtype.itemsize, partial_bytes=self.dtype.itemsize))
         partials = self.run(name, tiling, (_TransposedStore if transposed else _Store)(self.dtype, tiling))
-        return sum(partials[1:].astype(jnp.float32), partials[0]).astype(self.dtype)
+        return jnp.asarray(sum(partials[1:].astype(jnp.float32), partials[0]), self.dtype)

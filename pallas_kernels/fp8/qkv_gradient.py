@@ -77,7 +77,8 @@ def _body(heads: Heads, programs: int, inputs: dict[str, Any], out: dict[str, Re
 
 def backward(
     cotangents: Sequence[jax.Array], outputs: Sequence[jax.Array], scale: jax.Array, heads: Heads
-) -> tuple[Rows, jax.Array, Sequence[jax.Array]]:
+) -> tuple[Any, jax.Array, Sequence[jax.Array]]:
+    """As `layers.qkv_gradient.backward`, but that the first result is `Rows`."""
     tokens, dtype = len(cotangents[0]), cotangents[0].dtype
     programs = min(tokens, PROGRAMS * target.current().cores)
     by_token = jax.ShapeDtypeStruct((tokens,), jnp.float32)

@@ -37,7 +37,7 @@ def _threads(width: int, operands: int) -> int:
     return min((8, 16, 32, 64, 128), key=cost)
 
 
-def _side_by_side[T: Ref](matrix: T, width: int) -> list[T]:
+def _side_by_side(matrix: jax.Array | Ref, width: int) -> list[Ref]:
     starts = range(0, matrix.shape[1], width)
     return [(matrix if isinstance(matrix, jax.Array) else matrix.at)[:, i : i + width] for i in starts]
 

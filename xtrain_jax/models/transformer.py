@@ -164,9 +164,15 @@ def head_logits(params: Params, x: jax.Array, dtype: DTypeLike | None = None) ->
     return matmul(x, head, transpose_b=not is_weight(head), preferred_element_type=dtype)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _forward(config: ModelConfig, params: Params, tokens: Array, segment_ids: Array | None) -> Array:
-    return head_logits(params, hidden_states(config, params, tokens, segment_ids=segment_ids))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _forward(
+    config: ModelConfig, fp8: bool, params: Params, tokens: Array, segment_ids: Array | None
+) -> Array:
+    x = hidden_states(config, params, tokens, segment_ids=segment_ids, fp8=fp8)
+    if not fp8:
+        return head_logits(params, x)
+    head = params.embedding if params.head is None else params.head
+    return linear(x, head if is_weight(head) else jnp.asarray(head).T, fp8=True)
 
 
 def forward(
@@ -175,14 +181,15 @@ def forward(
     tokens: Integer[Array, "*batch seq"],
     *,
     segment_ids: Integer[Array, "*batch seq"] | None = None,
+    fp8: bool = False,
 ) -> Float[Array, "*batch seq vocab_size"]:
-    """The logits of the token after each of `tokens`. `segment_ids` is as for `hidden_states`.
+    """The logits of the token after each of `tokens`. `segment_ids` and `fp8` are as for `loss`.
 
     Ids on the host are checked against the vocabulary. In a JAX array, one that is too large gives NaN.
     """
     if not isinstance(tokens, jax.Array):
         tokens = jnp.asarray(checked_ids("tokens", tokens, config.vocab_size))
-    return _forward(config, params, tokens, segment_ids)
+    return _forward(config, fp8, params, tokens, segment_ids)
 
 
 @functools.partial(jax.jit, static_argnums=0, static_argnames=("reduction", "recompute", "balanced", "fp8"))
