@@ -27,9 +27,9 @@ from xtrain_jax.training.settings import PRESETS
 CONTESTANTS = {"plain JAX": "plain_jax", "ours": "ours", "torch.compile": "torch_compile"}
 IN_FP8 = {"ours in fp8": "ours_fp8", "torch.compile in fp8": "torch_fp8"}
 FP8_SHAPES = ("smol-135m", "qwen3-0.6b", "llama-1b")
-FP8_GRADIENT_TOLERANCE = (
-    0.4  # 3.7% for each of some 240 products in a row would be 0.57, but for the residuals
-)
+# Random weights amplify fp8's noise: in narrow models of these depths the first layer's gradient is off by
+# 0.2 to 0.5. An unrelated one would be off by 1.4.
+FP8_GRADIENT_TOLERANCE = 0.7
 GRADIENT_TOLERANCE = 5e-2  # two bfloat16 backward passes that round in different places
 COMPILING_SECONDS, MEASURING_SECONDS = 240, 30  # after which a contestant has hung
 LOSS_TOLERANCE = 1e-2  # PyTorch has other random weights and tokens
