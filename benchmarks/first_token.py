@@ -25,7 +25,10 @@ def _run(folder: str) -> float:
         PROMPT,
         "--max-tokens=1",
     ]
-    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
+    environment = os.environ | {
+        "JAX_COMPILATION_CACHE_DIR": f"{folder}/cache",
+        "JAX_ENABLE_COMPILATION_CACHE": "true",
+    }
     start, lines = time.perf_counter(), []
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True

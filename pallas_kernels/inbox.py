@@ -1,7 +1,7 @@
 """Sends registers to another block of the cluster, in one trip. The interpreter cannot do this.
 
 `plgpu.async_store_smem` has the sender arrive on the receiver's barrier, behind a fence that waits for all
-of its earlier stores. Here the receiver counts the bytes that it expects, so the sender has nothing to wait for.
+of its earlier stores. Here the receiver counts the bytes that it expects, so the sender need not wait.
 """
 
 from typing import Any, NamedTuple
@@ -66,7 +66,8 @@ class Inbox(NamedTuple):
             sources = ", ".join(f"${i + 3}" for i in range(count))
             for (pointer, _), register in zip(places, value.registers.flat, strict=True):
                 ptx.statement(
-                    "{ .reg .b32 to, on; mapa.shared::cluster.u32 to, $0, $2; mapa.shared::cluster.u32 on, $1, $2; "
+                    "{ .reg .b32 to, on; mapa.shared::cluster.u32 to, $0, $2; "
+                    "mapa.shared::cluster.u32 on, $1, $2; "
                     "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
                     + (f".v{count}.f32 [to], {{{sources}}}" if count > 1 else f".f32 [to], {sources}")
                     + ", [on]; }",
@@ -85,7 +86,8 @@ class Inbox(NamedTuple):
         @blocks.inline(arg_types=(plgpu.RefType(),))
         def wait(_: Any, barrier: ir.Value) -> None:
             ptx.statement(
-                "{ .reg .pred done; WAIT: mbarrier.try_wait.parity.shared.b64 done, [$0], 0; @!done bra WAIT; }",
+                "{ .reg .pred done; WAIT: mbarrier.try_wait.parity.shared.b64 done, [$0], 0; "
+                "@!done bra WAIT; }",
                 "r,~{memory}",
                 _address(mgpu.utils.memref_ptr(barrier)),
             )

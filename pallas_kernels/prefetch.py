@@ -20,8 +20,8 @@ MOST_BYTES = 6 << 20  # what memory can deliver while one kernel ends and the ne
 
 def _request(ref: Ref, length: int, block: jax.Array) -> None:
     @blocks.inline(arg_types=(ptx.read_only(), plgpu.Layout.WG_SPLAT(())))
-    def request(_: Any, memref: ir.Value, number: mgpu.FragmentedArray) -> None:
-        number = number.registers.item()
+    def request(_: Any, memref: ir.Value, scalar: mgpu.FragmentedArray) -> None:
+        number = scalar.registers.item()
         offset, byte = arith.muli(number, mgpu.c(length, number.type)), ir.IntegerType.get_signless(8)
         ptx.statement(
             "{ .reg .pred one; setp.eq.u32 one, $1, 0; "

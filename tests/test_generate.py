@@ -52,8 +52,8 @@ WIDE = xt.ModelConfig(vocab_size=300, width=320, layers=2, heads=6, kv_heads=2, 
 @pytest.mark.parametrize(
     ("changes", "bits"),
     [
-        ({"tied_head": False, "mlp_bias": True}, 16),
-        ({"qk_norm": True, "qkv_bias": True, "head_dim": 128}, 16),
+        ({}, 16),
+        ({"tied_head": False, "qk_norm": True, "qkv_bias": True, "head_dim": 128}, 16),
         ({"tied_head": False}, 4),
     ],
     ids=str,

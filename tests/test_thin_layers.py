@@ -61,7 +61,15 @@ def assert_close(got, want):
 @pytest.mark.must
 @pytest.mark.parametrize(
     ("tokens", "k", "n", "bits"),
-    [(3, 70, 19, 16), gpu(1, 2048, 2048, 4), gpu(32, 2048, 2048, 16), gpu(9, 576, 576, 8)],
+    [
+        (3, 70, 19, 16),
+        (1, 1072, 19, 4),
+        gpu(1, 8192, 2048, 4),
+        gpu(1, 2048, 2048, 8),
+        gpu(1, 2048, 2048, 4),
+        gpu(32, 2048, 2048, 16),
+        gpu(9, 576, 576, 8),
+    ],
 )
 def test_linear_adds_its_bias_and_residual(kernel_route, tokens, k, n, bits):
     new = Inputs(bits)
@@ -99,6 +107,7 @@ def test_the_mlp_norms_gates_and_adds(kernel_route, tokens, d, f, bits):
         (1, 64, 1, 1, 64, 8, False),
         gpu(1, 576, 9, 3, 64, 16, False),
         gpu(2, 1024, 16, 8, 128, 4, True),
+        gpu(1, 2048, 32, 8, 64, 4, False),
         gpu(20, 1024, 16, 8, 128, 16, True),
         gpu(32, 2048, 32, 8, 64, 16, False),
     ],
@@ -142,3 +151,16 @@ def test_slices_of_a_map_are_more_tokens_and_gradients_come_from_the_single_ops(
     (y, pull_back), e = jax.vjp(jax.vmap(lambda x: xt.linear(x, w, bias)), x), new.exact
     assert_close(y, e["x"] @ e["w"] + e["bias"])
     assert_close(*pull_back(new.array("dy", 3, 1, 8)), e["dy"] @ e["w"].T)
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(("tokens", "bits"), [(1, 4), (3, 16)])
+def test_the_layers_lower_for_hopper(tokens, bits):
+    new = Inputs(bits)
+    x, norm, head = new.array("x", tokens, 64), new.array("norm", 64), new.array("head", 32)
+
+    def layers(x, w, down):
+        qkv = xt.norm_qkv(x, norm, w, np.arange(tokens), heads=1, kv_heads=1, q_norm=head, k_norm=head)
+        return qkv, xt.norm_mlp(x, norm, xt.Queued(w, down), down)
+
+    xt.testing.lower_for_hopper(layers, x, new.matrix("w", 64, 96), new.matrix("down", 48, 64))

@@ -6,6 +6,7 @@ random, and tests/test_generate.py holds what these kernels generate to the text
 
 import dataclasses
 import functools
+import statistics
 import time
 from collections.abc import Callable
 
@@ -54,13 +55,14 @@ def _bytes(config, bits: int, batch: int, context: int) -> int:
     )
 
 
-def _least_us(work: Callable[[], object]) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        work()
-        return (time.perf_counter() - start) * 1e6
+def _us(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return (time.perf_counter() - start) * 1e6
 
-    return min(once() for _ in range(3))
+
+def _median(measure: Callable[[], float]) -> Callable[[], float]:
+    return lambda: statistics.median(measure() for _ in range(5))
 
 
 def _ours(config, bits=16, batch=1, context=CONTEXT, first=False, **options) -> Callable[[], float]:
@@ -74,8 +76,8 @@ def _ours(config, bits=16, batch=1, context=CONTEXT, first=False, **options) -> 
         )
 
     one, all_of_them = functools.partial(generate, 1), functools.partial(generate, 1 + TOKENS)
-    one()
-    return lambda: _least_us(one) if first else (_least_us(all_of_them) - _least_us(one)) / TOKENS
+    all_of_them()
+    return _median(lambda: _us(one) if first else (_us(all_of_them) - _us(one)) / TOKENS)
 
 
 def _plain_step(config, params, place, state):
@@ -118,7 +120,7 @@ def _plain(config) -> Callable[[], float]:
         cache[:] = jax.block_until_ready(loop(params, cache))
 
     run()
-    return lambda: _least_us(run) / TOKENS
+    return _median(lambda: _us(run) / TOKENS)
 
 
 def _case(name: str, group: str, model: str, peer: bool = False, **setting) -> Case:

@@ -47,10 +47,10 @@ class Plan(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """Attention over some of the slots: its output, and the base-2 logarithm of its softmax's sum."""
+    """Attention over some of the slots: its output, and the base-2 logarithm of its softmax's sum. Or refs."""
 
-    output: jax.Array
-    log_sum: jax.Array
+    output: Any
+    log_sum: Any
 
 
 def _spread(column: jax.Array, width: int, layout: Layout) -> jax.Array:
@@ -202,7 +202,6 @@ def decode_attention(
     *,
     scale: float,
     window: int | None,
-    plan: Plan | None = None,
 ) -> tuple[jax.Array, ...]:
     """The output, the keys and the values.
 
@@ -214,7 +213,7 @@ def decode_attention(
     """
     batch, kv_heads, group, dim = q.shape
     grid, dim = (batch, kv_heads, pl.cdiv(group, HEADS)), pl.cdiv(dim, 64) * 64
-    plan = plan or choose(math.prod(grid), caches[0].shape[2], dim)
+    plan = choose(math.prod(grid), caches[0].shape[2], dim)
     kernel, refs = _Kernel(plan, dim, scale / math.log(2), window), [jax.new_ref(cache) for cache in caches]
     output = target.launch(
         functools.partial(kernel.body, refs),

@@ -62,13 +62,6 @@ def _pairs(elements: Sequence[Element]) -> list[ir.Value]:
     return words
 
 
-def _exchanged(word: ir.Value) -> ir.Value:
-    """Lane `4g + t` takes the word of lane `8t + g`, so that the summed axis runs over adjacent lanes."""
-    i32, thread = ir.IntegerType.get_signless(32), mgpu.utils.thread_idx()
-    t, g = arith.andi(thread, mgpu.c(3, i32)), arith.andi(arith.shrui(thread, mgpu.c(2, i32)), mgpu.c(7, i32))
-    return warp_core.shuffle(word, arith.addi(arith.muli(t, mgpu.c(8, i32)), g))
-
-
 def _dot(left: Sequence[ir.Value], right: Sequence[ir.Value], dtype: Any) -> list[ir.Value]:
     """The two sums that this thread gets of an 8×8 product. The instruction's other 8 rows are zeros."""
     f32, zero = ir.F32Type.get(), mgpu.c(0, ir.IntegerType.get_signless(32))
@@ -139,7 +132,7 @@ def mix(weights: jax.Array, values: jax.Array, seen: jax.Array) -> jax.Array:
     def multiply(own_weights: Matrix, own_values: Matrix, own_masks: Matrix) -> Iterable[ir.Value]:
         row, masks, sums = _pairs(*own_weights), _pairs(*own_masks), []
         for column in zip(*own_values, strict=True):
-            words = map(arith.andi, map(_exchanged, _pairs(column)), masks)
+            words = map(arith.andi, map(warp_core.exchanged, _pairs(column)), masks)
             sums.append(_dot(row, list(words), values.dtype))
         # A thread's two sums are for the columns of neighbouring lanes, which each loaded eight.
         return (both[i] for run in itertools.batched(sums, 8) for i in range(2) for both in run)

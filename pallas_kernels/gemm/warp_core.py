@@ -29,7 +29,7 @@ again: bar.warp.sync -1; mov.u32 now, %clock; setp.eq.u32 rarely, now, 0; @rarel
 type Registers = dict[tuple[int, ...], ir.Value]
 
 
-def layout(tiles: Any, warps: tuple[int, ...], lanes: tuple[int, ...]) -> Layout:
+def layout(tiles: Any, warps: tuple[Any, ...], lanes: tuple[int, ...]) -> Layout:
     """With the vector along the last axis."""
     tiled = mgpu.TiledLayout(plgpu.Tiling(tiles), warps, lanes, -1, _check_canonical=False).canonicalize()
     return plgpu.Layout.TILED(tiled.tiling, tiled.warp_dims, tiled.lane_dims, tiled.vector_dim)
@@ -115,6 +115,16 @@ def shuffle(value: ir.Value, lane: ir.Value) -> ir.Value:
     return llvm.inline_asm(value.type, [value, lane], instruction, constraints, has_side_effects=True)
 
 
+def exchanged(word: ir.Value) -> ir.Value:
+    """Lane `4g + t` takes the word of lane `8t + g`.
+
+    Only eight adjacent lanes can load a whole line together, but a product sums over four adjacent lanes.
+    """
+    i32, thread = ir.IntegerType.get_signless(32), mgpu.utils.thread_idx()
+    t, g = arith.andi(thread, mgpu.c(3, i32)), arith.andi(arith.shrui(thread, mgpu.c(2, i32)), mgpu.c(7, i32))
+    return shuffle(word, arith.addi(arith.muli(t, mgpu.c(8, i32)), g))
+
+
 def _single(value: ir.Value) -> ir.Value:
     return vector.from_elements(ir.VectorType.get((1,), value.type), [value])
 
@@ -145,14 +155,12 @@ def multiply(
     order: Layout,
     scales: Sequence[jax.Array] = (),
     *,
-    mixed: bool = False,
     one_row: bool = False,
 ) -> jax.Array:
     """`sums` plus each warp's share of `x·wᵀ`. The outputs are a multiple of 16, and the rows of 8.
 
     Args:
       scales: for each of as many equal runs of a warp's inputs, what its sums are multiplied by.
-      mixed: whether `w` is as `codes.to_floats` leaves it. With no `scales`, the sums then need `unmixed`.
       one_row: whether only the first row's sums are wanted.
     """
     runs = [range(64)[i * 64 // len(scales) : (i + 1) * 64 // len(scales)] for i in range(len(scales))]
@@ -178,7 +186,7 @@ def multiply(
             for run, b, factor in zip(runs, rows, factors, strict=True):
                 products = _mma([mgpu.c(0, total[0].type)] * 4, a, b[row], x.dtype, run)
                 each = [vector.extract(factor[0, row, n], [], [0]) for n in pair for _ in (0, 1)]
-                total = list(map(math.fma, _unmixed(products) if mixed else products, each, total))
+                total = list(map(math.fma, products, each, total))
             return [total[0], total[0], total[2], total[2]] if one_row else total
 
         return _each_square(sums, add)
@@ -187,7 +195,7 @@ def multiply(
 
 
 def unmixed(sums: jax.Array) -> jax.Array:
-    """See `multiply`. The interpreter's weights are never mixed."""
+    """The sums for weights that `codes.to_floats` left `mixed`, which it does not in the interpreter."""
     if target.current().interpreted:
         return sums
     kind = plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, SUMS)

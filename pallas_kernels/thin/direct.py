@@ -18,26 +18,36 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from pallas_kernels import blocks, prefetch, ptx, target
-from pallas_kernels.blocks import Ref
+from pallas_kernels.blocks import Layout, Ref
 from pallas_kernels.gemm import codes, warp_core
 from pallas_kernels.gemm.codes import BLOCK, Weights
 from pallas_kernels.gemm.schedule import divide
 from pallas_kernels.gemm.warp_core import ADJACENT, SLAB, SUMS, WARPS
 from pallas_kernels.thin.planning import Plan
-from pallas_kernels.thin.product import Dense, Matrix, Operand, Product, Site, is_mixed
+from pallas_kernels.thin.product import Dense, Matrix, Operand, Product, Site
 from pallas_kernels.thin.totals import Totals
 
 # Of `[blocks of k, 1, squares of n, 256]`: a warp to a block, and a lane to a row of a square's matrix.
-_STORED = warp_core.layout(((WARPS, 1, 1, 256), (64,), (8,)), (-6,), (-2, -3))
+STORED = warp_core.layout(((WARPS, 1, 1, 256), (64,), (8,)), (-6,), (-2, -3))
 
 
-def _integers(planes: Sequence[jax.Array], dtype: Any, *, mixed: bool) -> jax.Array:
+def load_codes(codes_gmem: Ref, width: int, tile: jax.Array, slab: jax.Array, layout: Layout) -> list[jax.Array]:
+    """Each plane of a slab of a tile."""
+    count, shape = BLOCK // width, (WARPS, 1, width // 16, 256)
+    block, piece = divide(tile, count)
+    return [
+        blocks.load(codes_gmem, (slab, block, plane * count + piece, 0), shape, layout)
+        for plane in range(codes.planes(codes_gmem))
+    ]
+
+
+def integers(planes: Sequence[jax.Array], dtype: Any, *, mixed: bool = False) -> jax.Array:
     """`[outputs, SLAB]`, as `codes.to_floats` gives them."""
     if target.current().interpreted:
         return codes.unpack_planes(planes).T.astype(dtype) * codes.unit(dtype)
     kind = plgpu.ShapeDtypeStruct((16 * planes[0].shape[2], SLAB), dtype, ADJACENT)
 
-    @blocks.inline(arg_types=([_STORED] * len(planes),), return_type=kind)
+    @blocks.inline(arg_types=([STORED] * len(planes),), return_type=kind)
     def unpack(_: Any, values: list[mgpu.FragmentedArray]) -> mgpu.FragmentedArray:
         squares = zip(*(map(warp_core.words, value.registers.flat) for value in values), strict=True)
         floats = [[codes.to_floats(w, dtype, mixed=mixed) for w in zip(*square, strict=True)] for square in squares]
@@ -84,22 +94,16 @@ def _scales(plan: Plan, scales_gmem: Ref, group: int, tile: jax.Array, k: jax.Ar
     return read(scales_gmem, k, tile * plan.width)
 
 
-def _operand(product: Product, plan: Plan, w_gmem: Matrix, tile: jax.Array, slab: jax.Array) -> Operand:
+def _operand(plan: Plan, w_gmem: Matrix, tile: jax.Array, slab: jax.Array, dtype: Any) -> Operand:
     if isinstance(w_gmem, Dense):
-        values = blocks.load(w_gmem.array, (tile, slab), (plan.width, SLAB), ADJACENT)
-        return lambda: Operand(values)
-    count, shape, group = BLOCK // plan.width, (WARPS, 1, plan.width // 16, 256), w_gmem.group
-    block, piece = divide(tile, count)
-    planes = [
-        blocks.load(w_gmem.codes, (slab, block, plane * count + piece, 0), shape, _STORED)
-        for plane in range(codes.planes(w_gmem.codes))
-    ]
-    runs = range(0, BLOCK, math.gcd(group, BLOCK)) if group else ()
-    scales = [_scales(plan, w_gmem.scales, group or 0, tile, slab * SLAB + k) for k in runs]
-    return lambda: Operand(_integers(planes, product.x.dtype, mixed=is_mixed(w_gmem)), scales)
+        return Operand(blocks.load(w_gmem.array, (tile, slab), (plan.width, SLAB), ADJACENT))
+    planes, group = load_codes(w_gmem.codes, plan.width, tile, slab, STORED), w_gmem.group
+    runs = range(0, BLOCK, math.gcd(group or BLOCK, BLOCK))
+    scales = [_scales(plan, w_gmem.scales, group, tile, slab * SLAB + k) for k in runs] if group else []
+    return Operand(integers(planes, dtype), scales)
 
 
-def _index(axis: str) -> jax.Array:
+def index(axis: str) -> jax.Array:
     """Masked, so that the compiler knows its range and can fold each address into a base and a constant."""
     return lax.axis_index(axis) & pl.next_power_of_2(lax.axis_size(axis)) - 1
 
@@ -111,33 +115,22 @@ def run(name: str, product: Product, plan: Plan) -> Any:
     def body(
         x_gmem: Ref, norm_gmem: Ref, matrices_gmem: Any, extras_gmem: Any, ahead_gmem: Any, *rest: Any
     ) -> None:
-        (out_gmem, totals), way, zero = rest, _index("way"), jnp.int32(0)
-        site = Site(plan, zero, _index("tile"))
+        (out_gmem, totals), way, zero = rest, index("way"), jnp.int32(0)
+        site = Site(plan, zero, index("tile"))
         places = list(zip(matrices_gmem, product.tiles_at(site), strict=True))
 
-        def load(ref: Ref, slab: jax.Array) -> Any:
-            return (
-                None
-                if ref is None
-                else blocks.load(ref, (0, slab), (plan.rows, SLAB), ADJACENT, broadcast=ref is norm_gmem)
-            )
+        def load(slab: jax.Array) -> tuple[jax.Array, Any, list[Operand]]:
+            block = (0, slab), (plan.rows, SLAB), ADJACENT
+            x = blocks.load(x_gmem, *block)
+            norm = None if norm_gmem is None else blocks.load(norm_gmem, *block, broadcast=True)
+            return x, norm, [_operand(plan, w, tile, slab, x.dtype) for w, tile in places]
 
         def take_turn(turn: Any, sums: list[jax.Array]) -> list[jax.Array]:
-            slabs = [way + (turn * plan.depth + i) * plan.ways for i in range(plan.depth)]
-            weights = lambda slab: [_operand(product, plan, w, tile, slab) for w, tile in places]
-            if ORDER == 0:
-                ws = [weights(slab) for slab in slabs]
-                loaded = [
-                    (load(x_gmem, slab), load(norm_gmem, slab), w) for slab, w in zip(slabs, ws, strict=True)
-                ]
-            else:
-                loaded = [(load(x_gmem, slab), load(norm_gmem, slab), weights(slab)) for slab in slabs]
-            if ORDER == 2:
-                warp_core.hold_loads()
-            if turns == 1 and product.fetches_early:
+            loaded = [load(way + (turn * plan.depth + i) * plan.ways) for i in range(plan.depth)]
+            if turns == 1:
                 prefetch.start(ahead_gmem, site.tile, count)
-            for x, norm, ws in loaded:
-                sums = product.add(sums, x, norm, [unpack() for unpack in ws], ADJACENT)
+            for each in loaded:
+                sums = product.add(sums, *each, ADJACENT)
             return sums
 
         store = product.begin(
@@ -145,9 +138,9 @@ def run(name: str, product: Product, plan: Plan) -> Any:
         )
         sums = product.zeros(plan)
         sums = take_turn(0, sums) if turns == 1 else lax.fori_loop(zero, jnp.int32(turns), take_turn, sums)
-        if turns > 1 or not product.fetches_early:
+        if turns > 1:
             prefetch.start(ahead_gmem, site.tile, count)
-        totals.add_up(plan, way, zero, product.end(sums), lambda *ys: store(out_gmem[0], *ys))
+        totals.add_up(plan, way, zero, sums, lambda *ys: store(out_gmem[0], *ys))
 
     kernel = target.launch(
         body,
@@ -163,6 +156,3 @@ def run(name: str, product: Product, plan: Plan) -> Any:
     )
     norm = None if product.norm is None else product.norm[None]
     return kernel(product.x, norm, list(product.matrices), product.extras, product.ahead)[0][0]
-
-
-ORDER = 1

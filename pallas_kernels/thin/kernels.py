@@ -6,6 +6,7 @@ import jax
 from jax.typing import DTypeLike
 
 from pallas_kernels import target
+from pallas_kernels.gemm.codes import Weights
 from pallas_kernels.thin import direct, one_row, planning, streamed
 from pallas_kernels.thin.planning import Plan
 from pallas_kernels.thin.product import Matrix, Product, Site
@@ -16,6 +17,8 @@ def run(
 ) -> Any:
     if not plan and (single := one_row.choose(product.shape, target.current().cores, widths)):
         return one_row.run(name, product, single)
+    if product.tiles is None and all(isinstance(w, Weights) and w.codes.shape[-2] == 4 for w in product.matrices):
+        widths += planning.INT4_WIDTHS
     plan = plan or planning.choose(product.shape, target.current(), widths)
     return (direct if plan.direct else streamed).run(name, product, plan)
 

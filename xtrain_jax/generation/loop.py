@@ -18,7 +18,7 @@ from xtrain_jax.generation.sampler import Sampler
 from xtrain_jax.generation.weights import with_small_ones_transposed
 from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.params import Params
-from xtrain_jax.ops import repeatable
+from xtrain_jax.ops import compiling, repeatable
 
 SHORTEST_PROMPT, SMALLEST_CACHE = 32, 256
 STREAM_STEPS = 4  # between visits to the host, when streaming
@@ -116,13 +116,27 @@ def _start(prompts: list[np.ndarray], budgets: np.ndarray) -> tuple[np.ndarray, 
     return padded, State([], *rows), slots
 
 
-def _fed(advance: Callable[..., Any], tokens: np.ndarray, start: State, kept: cache.Cache) -> State:
+def _compile_soon(advance: functools.partial[Any], state: State) -> None:
+    """Compiles the program that `advance` will then find, with a thread for each kernel."""
+    with compiling.without_collection():
+        lowered = _advance.lower(*advance.args, **advance.keywords, state=state, steps=np.int32(1))
+    with compiling.kernels_in_parallel(lowered):
+        lowered.compile()
+
+
+def _fed(advance: functools.partial[Any], tokens: np.ndarray, start: State, kept: cache.Cache) -> State:
     """Caches `tokens` by the loop's own steps. Past its prompt, a row writes to its next free slot."""
+
+    def at(place: int, kept: cache.Cache) -> State:
+        return _placed(
+            start._replace(cache=kept, lengths=np.minimum(start.lengths, place), tokens=tokens[:, place])
+        )
+
+    state = at(0, kept)
+    _compile_soon(advance, state)
     for place in range(int(start.lengths.max())):
-        rows: Any = np.minimum(start.lengths, place), tokens[:, place]
-        state = State(kept, *rows, start.left, start.step)
-        kept = advance(state=_placed(state), steps=np.int32(1))[0].cache
-    return _placed(start._replace(cache=kept))
+        state = advance(state=at(place, state.cache), steps=np.int32(1))[0]
+    return _placed(start._replace(cache=state.cache))
 
 
 def _pieces(advance: Callable[..., Any], state: State, schedule: Iterable[int]) -> Iterator[list[list[int]]]:

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.thin.planning import MOST_ROWS
 from xtrain_jax.models.params import Params
 from xtrain_jax.models.weights import Weight
 from xtrain_jax.ops import routing
-from xtrain_jax.ops.fused.thin import MOST_TOKENS
-from xtrain_jax.ops.quantize import QuantizedArray
 from xtrain_jax.ops.queued import Queued
 
 # A larger matrix fills the card with wide tiles, and a second copy of it would matter.
@@ -38,7 +37,7 @@ def _transposed(matrices: dict[int, jax.Array]) -> dict[int, Queued]:
 def with_small_ones_transposed(params: Params, rows: int) -> Params:
     """With copies of the small matrices the other way round, where thin kernels will read them."""
     (setting, target), matrices = routing.current_request(), dict(enumerate(_matrices(params)))
-    if setting == "xla" or target is None or not target.is_hopper or rows > MOST_TOKENS:
+    if setting == "xla" or target is None or not target.is_hopper or rows > MOST_ROWS:
         return params
     plain = {i: w for i, w in matrices.items() if isinstance(w, jax.Array) and w.dtype == jnp.bfloat16}
     small = {i: w for i, w in plain.items() if w.nbytes <= MOST_TRANSPOSED_BYTES}
@@ -46,8 +45,11 @@ def with_small_ones_transposed(params: Params, rows: int) -> Params:
 
 
 def in_a_queue(params: Params) -> Params:
-    """With each matrix told of the next, and the last of the first. For use under `jit`."""
-    matrices = [Queued(w) if isinstance(w, jax.Array | QuantizedArray) else w for w in _matrices(params)]
+    """With each plain matrix told of the next, and the last of the first. For use under `jit`.
+
+    Quantised ones are bound by their unpacking, and would only lose by it.
+    """
+    matrices = [Queued(w) if isinstance(w, jax.Array) else w for w in _matrices(params)]
     linked = (
         dataclasses.replace(w, following=after.matrix)
         if isinstance(w, Queued) and isinstance(after, Queued)

@@ -60,7 +60,7 @@ class Observed:
         return matmul(x, self.base)
 
 
-type Weight = jax.Array | QuantizedArray | Adapted | Observed
+type Weight = jax.Array | QuantizedArray | Adapted | Observed | Queued
 
 
 def is_weight(node: Any) -> bool:

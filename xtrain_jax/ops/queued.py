@@ -16,7 +16,7 @@ class Queued:
 
     Attributes:
       matrix: `[in, out]`, or if `transposed` a plain `[out, in]`, which narrow tiles read in whole lines.
-      following: a pytree of the arrays that the next product will read. This one starts to fetch them.
+      following: a pytree of the arrays that the next product will read. This one may start to fetch them.
     """
 
     matrix: jax.Array | QuantizedArray

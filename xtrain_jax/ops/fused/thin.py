@@ -15,9 +15,10 @@ import numpy as np
 from jax.experimental.hijax import ShapedArray
 
 from pallas_kernels import angles
-from pallas_kernels.gemm import thin_layers as kernels
 from pallas_kernels.gemm.quantized import SMALLEST_GROUP
 from pallas_kernels.target import Target
+from pallas_kernels.thin import layers as kernels
+from pallas_kernels.thin.planning import MOST_ROWS
 from xtrain_jax.ops import routing
 from xtrain_jax.ops.fused.layer import Layer, Named, Stream, merged, takes_kernel, token_signature, unmerged
 from xtrain_jax.ops.op import Apply, Arrays, Signature
@@ -26,8 +27,6 @@ from xtrain_jax.ops.queued import Queued
 from xtrain_jax.ops.rowwise import RowOp
 from xtrain_jax.ops.rules import apply
 from xtrain_jax.ops.sharding import pieces
-
-MOST_TOKENS = 32
 
 
 def _queued(w: jax.Array | QuantizedArray | Queued) -> Queued:
@@ -103,8 +102,8 @@ class Thin(RowOp):
         dtypes = {w.dtype.name for w in matrices if not isinstance(w, QuantizedArray)}
         if not target.is_hopper:
             return f"it needs Hopper, and this GPU is {target}"
-        if not all(aval.size for aval in avals) or x.size > MOST_TOKENS * x.shape[-1]:
-            return f"it takes 1 to {MOST_TOKENS} tokens"
+        if not all(aval.size for aval in avals) or x.size > MOST_ROWS * x.shape[-1]:
+            return f"it takes 1 to {MOST_ROWS} tokens"
         if dtypes != {"bfloat16"} or any(aval.dtype.itemsize > 4 for aval in avals):
             return "it takes bfloat16, which has the range to be normed after the product"
         if any((w.group_size or 0) % SMALLEST_GROUP for w in quantized) or not self.fits(args):

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -20,7 +19,7 @@ from pallas_kernels.blocks import Ref
 from pallas_kernels.gemm.codes import Weights
 from pallas_kernels.gemm.schedule import divide
 from pallas_kernels.thin import kernels
-from pallas_kernels.thin.planning import WIDTHS, Plan
+from pallas_kernels.thin.planning import WIDTHS
 from pallas_kernels.thin.product import Dense, Product, Site
 
 _HALVES = rope.Rotation(offset=0, reads_adjacent=False, writes_adjacent=False)
@@ -53,7 +52,7 @@ class Linear:
         extras: Any = None,
         pairs: Callable[[Site], Sequence[jax.Array]] | None = None,
     ) -> Product:
-        """`epilogue` is as for a `Product`, and takes the results for a site's tile, or for its two `pairs`."""
+        """`epilogue` is as for a `Product`, with the results for a site's tile, or for its two `pairs`."""
         count = 2 if pairs else 1
 
         def normed_and_biased(site: Site, refs: Any) -> Callable[..., None]:
@@ -85,9 +84,7 @@ class HeadNorms(NamedTuple):
     k: Any
 
 
-def project(
-    linear: Linear, residual: jax.Array | None, dtype: Any = None, plan: Plan | None = None
-) -> jax.Array:
+def project(linear: Linear, residual: jax.Array | None) -> jax.Array:
     """`linear + residual`."""
 
     def epilogue(site: Site, residual_gmem: Ref) -> Callable[..., None]:
@@ -96,8 +93,8 @@ def project(
             out_gmem, site.tile, y if old is None else y + old.astype(y.dtype)
         )
 
-    out_type = jax.ShapeDtypeStruct((len(linear.x), linear.outputs), dtype or linear.x.dtype)
-    return kernels.run("thin_project", linear.product(out_type, epilogue, residual), plan)
+    out_type = jax.ShapeDtypeStruct((len(linear.x), linear.outputs), linear.x.dtype)
+    return kernels.run("thin_project", linear.product(out_type, epilogue, residual))
 
 
 def _dividing(distance: int) -> tuple[int, ...]:
@@ -105,7 +102,7 @@ def _dividing(distance: int) -> tuple[int, ...]:
     return tuple(width for width in WIDTHS if distance % width == 0)
 
 
-def swiglu(linear: Linear, plan: Plan | None = None) -> jax.Array:
+def swiglu(linear: Linear) -> jax.Array:
     """`silu(gate) · up` of the two halves of `linear`, each a multiple of 16 wide."""
     half = linear.outputs // 2
 
@@ -116,7 +113,7 @@ def swiglu(linear: Linear, plan: Plan | None = None) -> jax.Array:
         return lambda out_gmem, gate, up: site.store(out_gmem, site.tile, silu_mul.gated(gate, up))
 
     out_type = jax.ShapeDtypeStruct((len(linear.x), half), linear.x.dtype)
-    return kernels.run("thin_swiglu", linear.product(out_type, epilogue, pairs=pairs), plan, _dividing(half))
+    return kernels.run("thin_swiglu", linear.product(out_type, epilogue, pairs=pairs), widths=_dividing(half))
 
 
 def _normed_head(
@@ -135,7 +132,6 @@ def queries_keys_values(
     norms: HeadNorms | None,
     *,
     kv_heads: int,
-    plan: Plan | None = None,
 ) -> tuple[jax.Array, ...]:
     """The three parts of `linear`, as `[rows, heads · dim]`, with RoPE after `norms` on the first two.
 
@@ -171,9 +167,13 @@ def queries_keys_values(
                 for tile, y in zip(pairs(site), ys, strict=True):
                     site.store(out_gmem, tile - 2 * half // site.plan.width * firsts[part], y)
 
-        return lambda outs, *halves: [store(out, part, halves) for part, out in enumerate(outs)] and None
+        def store_any(outs: Sequence[Ref], *halves: jax.Array) -> None:
+            for part, out_gmem in enumerate(outs):
+                store(out_gmem, part, halves)
+
+        return store_any
 
     out_type = tuple(jax.ShapeDtypeStruct((rows, count * 2 * half), linear.x.dtype) for count in counts)
     extras = positions[:, None], table, norms and HeadNorms(*(weight[None] for weight in norms))
     product = linear.product(out_type, epilogue, extras, pairs)
-    return kernels.run("thin_qkv", product, plan, (half,) if norms else _dividing(half))
+    return kernels.run("thin_qkv", product, widths=(half,) if norms else _dividing(half))

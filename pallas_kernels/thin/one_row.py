@@ -1,0 +1,196 @@
+"""The kernel for one row of activations and weights in small groups, whose scales would otherwise bound it.
+
+A product instruction takes eight rows. Here they are eight runs of the one row, each within a group, so that
+every sum that comes out has a scale of its own, and no thread loads or applies one twice. Each warpgroup
+loads all its codes at once, straight into registers.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+from pallas_kernels import blocks, ptx, target
+from pallas_kernels.blocks import Layout, Ref
+from pallas_kernels.gemm import codes, warp_core
+from pallas_kernels.gemm.codes import BLOCK
+from pallas_kernels.gemm.schedule import divide
+from pallas_kernels.gemm.warp_core import ADJACENT, SLAB, SUMS, WARPS
+from pallas_kernels.thin import direct
+from pallas_kernels.thin.planning import Plan, Shape
+from pallas_kernels.thin.product import Product, Site
+from pallas_kernels.thin.totals import Totals
+
+RUN = 32  # Row `r` is run `r % 2` of each warp's 64 inputs, in slab `r // 2` of a stretch.
+SLABS = 4
+STRETCH = SLABS * SLAB
+MOST_SQUARES = 4  # of 16 outputs and one plane, over a stretch: each takes 20 of a thread's registers
+WARPGROUPS = 4
+
+# As `direct.STORED`, but with adjacent lanes on adjacent bytes.
+_IN_LINES = warp_core.layout(((WARPS, 1, 1, 256), (64,), (8,)), (-6,), (-3, -2))
+
+
+def choose(shape: Shape, cores: int, widths: tuple[int, ...]) -> Plan | None:
+    """The narrowest tiles that take one wave of blocks, if their weights fit the registers."""
+    if shape.rows > 1 or shape.jobs or not shape.group or shape.group % RUN or shape.k % 16:
+        return None
+    stretches = pl.cdiv(shape.k, STRETCH)
+    depth = pl.cdiv(stretches, WARPGROUPS)
+    ways = pl.cdiv(stretches, depth)
+    for width in sorted(widths):
+        teams = pl.cdiv(shape.n, width * cores)
+        if teams * ways <= WARPGROUPS and depth * shape.matrices * width * shape.bits <= 64 * MOST_SQUARES:
+            return Plan(8, width, depth, ways, teams)
+    return None
+
+
+def _gather(
+    ref: Ref, shape: tuple[int, ...], layout: Layout, place: Callable[..., Any], *scalars: Any
+) -> Any:
+    """`ref[place(*index, *scalars)]` for each index of `shape`, and zeros beyond its edges.
+
+    The elements of a thread's vector must lie side by side, in whole vectors of a row.
+    """
+    rows, columns = ref.shape
+    if target.current().interpreted:
+        return ref[...].at[place(*jnp.indices(shape), *scalars)].get(mode="fill", fill_value=0)
+
+    @blocks.inline(
+        arg_types=(ptx.read_only(), *[plgpu.Layout.WG_SPLAT(())] * len(scalars)),
+        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
+    )
+    def read(_: Any, memref: ir.Value, *scalars: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        i32, element, tiled = (
+            ir.IntegerType.get_signless(32),
+            ir.MemRefType(memref.type).element_type,
+            layout.to_mgpu(),
+        )
+        own = [arith.index_castui(i32, i) for i in next(iter(tiled.thread_idxs(shape)))]
+        piece = ir.VectorType.get((min(tiled.vector_length, 16 // ref.dtype.itemsize),), element)
+
+        def unsigned(value: Any) -> mgpu.FragmentedArray:
+            return mgpu.FragmentedArray.splat(value, (), is_signed=False)
+
+        def register(*offsets: int) -> ir.Value:
+            index = (unsigned(i) + offset for i, offset in zip(own, offsets, strict=True))
+            row, column = place(*index, *(unsigned(each.registers.item()) for each in scalars))
+            inside, at = ((row < rows) & (column < columns)).registers.item(), row * columns + column
+            first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [at.registers.item()], element)
+            starts = range(0, tiled.vector_length, piece.shape[0])
+            return mgpu.utils.vector_concat(
+                [ptx.load(piece, mgpu.utils.getelementptr(first, [i], element), inside) for i in starts]
+            )
+
+        return warp_core.assemble(shape, layout, register)
+
+    return read(ref, *scalars)
+
+
+def _runs(row_gmem: Ref, stretch: jax.Array) -> jax.Array:
+    """`[8, SLAB]` of a stretch of `[1, k]`, each row with zeros but for its runs."""
+
+    def place(
+        row: Any, k: Any, stretch: Any
+    ) -> Any:  # The other runs come from a second row, which is not there.
+        return (row ^ k // RUN) & 1, stretch * STRETCH + row // 2 * SLAB + k
+
+    return _gather(row_gmem, (8, SLAB), ADJACENT, place, stretch)
+
+
+def _scales(scales_gmem: Ref, group: int, width: int, tile: jax.Array, stretch: jax.Array) -> jax.Array:
+    def place(warp: Any, row: Any, column: Any, tile: Any, stretch: Any) -> Any:
+        run = (stretch * SLABS + row // 2) * (SLAB // RUN) + warp * (BLOCK // RUN) + (row & 1)
+        return run // (group // RUN), tile * width + column
+
+    return _gather(scales_gmem, (WARPS, 8, width), SUMS, place, tile, stretch)
+
+
+def _by_square(plane: jax.Array) -> jax.Array:
+    """From `_IN_LINES` to `direct.STORED`."""
+    if target.current().interpreted:
+        return plane
+    kind = plgpu.ShapeDtypeStruct(plane.shape, plane.dtype, direct.STORED)
+
+    @blocks.inline(arg_types=(_IN_LINES,), return_type=kind)
+    def exchange(_: Any, value: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        registers = value.registers.copy()
+        for at, register in np.ndenumerate(value.registers):
+            words = map(warp_core.exchanged, warp_core.words(register))
+            registers[at] = warp_core.from_words(list(words), plane.dtype)
+        return mgpu.FragmentedArray(_registers=registers, _layout=direct.STORED.to_mgpu(), _is_signed=False)
+
+    return exchange(plane)
+
+
+def _over_rows(sums: jax.Array) -> jax.Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(sums.sum(1), sums.shape, (0, 2)), SUMS)
+
+
+def _stretch(
+    product: Product, plan: Plan, refs: Any, site: Site, stretch: jax.Array
+) -> Callable[[], list[Any]]:
+    """Starts the loads of a stretch, and returns what gives its sums."""
+    (x_gmem, norm_gmem, matrices_gmem), dtype = refs, product.x.dtype
+    x, norm = _runs(x_gmem, stretch), None if norm_gmem is None else _runs(norm_gmem, stretch)
+    slabs = range(min(SLABS, pl.cdiv(x_gmem.shape[1], SLAB)))
+    places = list(zip(matrices_gmem, product.tiles_at(site), strict=True))
+    stored = [
+        [direct.load_codes(w.codes, plan.width, tile, stretch * SLABS + i, _IN_LINES) for i in slabs]
+        for w, tile in places
+    ]
+    squares = [] if norm is None else [warp_core.squares(x, plan.width, ADJACENT)]
+    rows = x if norm is None else (x * norm).astype(dtype)
+    scales = [_scales(w.scales, w.group, plan.width, tile, stretch) for w, tile in places]
+
+    def multiply() -> list[jax.Array]:
+        sums, zeros = [], warp_core.zeros(8, plan.width)
+        slab_of_row = plgpu.broadcasted_iota(jnp.int32, zeros.shape, 1, layout=SUMS) >> 1
+        for w, planes_by_slab, scale in zip(matrices_gmem, stored, scales, strict=True):
+            kept, mixed = zeros, codes.planes(w.codes) == 1
+            for i, planes in enumerate(planes_by_slab):
+                integers = direct.integers([*map(_by_square, planes)], dtype, mixed=mixed)
+                kept = jnp.where(slab_of_row == i, warp_core.multiply(zeros, integers, rows, ADJACENT), kept)
+            sums.append((warp_core.unmixed(kept) if mixed else kept) * scale)
+        return sums + squares
+
+    return multiply
+
+
+def run(name: str, product: Product, plan: Plan) -> Any:
+    """`plan.depth` counts stretches. Nothing is fetched ahead, which was measured to gain nothing here."""
+    count = pl.cdiv(product.n, plan.width * plan.teams)
+
+    def body(refs: Any, extras_gmem: Any, out_gmem: Any, totals: Totals) -> None:
+        block, member, zero = direct.index("block"), direct.index("member"), jnp.int32(0)
+        team, way = divide(member, plan.ways)
+        site = Site(plan, zero, block * plan.teams + team)
+        pending = [_stretch(product, plan, refs, site, way * plan.depth + i) for i in range(plan.depth)]
+        store = product.begin(site, [None] * len(product.matrices), extras_gmem)
+        by_matrix = zip(*(multiply() for multiply in pending), strict=True)
+        sums = [_over_rows(functools.reduce(jnp.add, each)) for each in by_matrix]
+        totals.add_up(plan, member, zero, sums, lambda *ys: store(out_gmem[0], *ys))
+
+    kernel = target.launch(
+        body,
+        name=name,
+        auto_barriers=False,
+        approx_math=True,
+        out_type=[[product.out_type]],
+        scratch_types=[Totals.scratch_type(plan, product.shape.sums)],
+        grid=(count,),
+        grid_names=("block",),
+        num_threads=plan.teams * plan.ways,
+        thread_name="member",
+    )
+    norm = None if product.norm is None else product.norm[None]
+    return kernel((product.x, norm, list(product.matrices)), product.extras)[0][0]
