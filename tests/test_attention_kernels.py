@@ -161,11 +161,25 @@ def test_gradients_repeat_to_the_bit(sizes):
     assert all(is_same(run(*args), first) for _ in range(30))
 
 
+@gpu
+def test_offsets_do_not_wrap_past_2_to_the_31():
+    """The last of 8193 rows, the others being zeros, gives the bits that it gives alone."""
+    q, k, v, _ = inputs(1, 256, 256, 8, 1, 128)
+    run = program(is_causal=True)
+
+    @jax.jit
+    def last_of_many(*row):
+        q, k, v = (jnp.pad(x, [(8192, 0), (0, 0), (0, 0), (0, 0)]) for x in row)
+        return [x[-1:] for x in run(q, k, v, q)]
+
+    assert all(map(np.array_equal, last_of_many(q, k, v), run(q, k, v, q)))
+
+
 @pytest.mark.lowering
 @pytest.mark.parametrize(("dim", "is_masked"), [(64, False), (128, True), (256, True)])
 def test_both_kernels_lower_for_hopper(dim, is_masked):
     masks = dict(segment_ids=PACKED, kv_lengths=np.array([900, 1000]), window=200) if is_masked else {}
-    with xt.implementation("pallas"):
+    with xt.implementation("pallas"), jax.enable_x64(is_masked):
         lowered = xt.testing.lower_for_hopper(
             program(is_causal=True, **masks), *inputs(2, 1000, 1000, 4, 2, dim)
         )

@@ -26,6 +26,7 @@ from pallas_kernels.attention.stats import DELTA, LOG2_E, LSE, invertible, prepa
 from pallas_kernels.attention.tiles import SIDE, Offsets
 from pallas_kernels.blocks import THREADS, Ref
 from pallas_kernels.gemm import panels
+from pallas_kernels.gemm.schedule import divide
 from pallas_kernels.gemm.tensor_core import Tile
 
 CONSUMERS = 2
@@ -37,9 +38,6 @@ class Tiling(NamedTuple):
     queries: int  # of one step
     keys: int
     stages: int
-    staging: int = 1
-    lazy: bool = False
-    early: bool = False
 
 
 TILINGS = {64: Tiling(128, 128, 2), 128: Tiling(64, 128, 2), 256: Tiling(64, 64, 1)}  # by head size
@@ -88,7 +86,7 @@ class _Block:
         return jnp.where(job.is_real, (job.stop - job.start) * self._group, 0)
 
     def _step(self, job: Job, i: jax.Array) -> _Step:
-        back, member = jobs.divide(i, self._group)
+        back, member = divide(i, self._group)
         block, head = job.stop - 1 - back, job.head * self._group + member
         blocks = pl.cdiv(self.band.queries, self.tiling.queries)
         tile = (job.batch * self.gmem.q.shape[2] + head) * blocks + block
@@ -189,7 +187,7 @@ class _Block:
             return self.ring.after(slot), 1 - parity, dk, dv
 
         self.key_ring.wait(0)
-        zeros = tiles.filled((SIDE, columns.size * SIDE), 0)
+        zeros = tiles.zeros(SIDE, columns.size * SIDE)
         slot, parity, dk, dv = jobs.repeat(0, self._steps(job), run_step, (slot, parity, zeros, zeros))
         self.key_ring.release(0)
         for gradient, gmem in zip((dk * self.scale, dv), self.gradients[1:], strict=True):
@@ -223,7 +221,7 @@ class _Block:
 
     def _start_dq(self, leg: Leg, member: jax.Array, j: int) -> jax.Array:
         piece = member * self._pieces + j
-        down, across = jobs.divide(piece, self.smem.k.shape[0])
+        down, across = divide(piece, self.smem.k.shape[0])
         dq = self.relay.so_far(leg, piece, j == 0)
         if j == 0:  # It also shows that the other consumer is done with the dS that the next step replaces.
             self.exchange.wait(2 * leg.courier + 1 - member)
@@ -232,7 +230,7 @@ class _Block:
 
     def _finish_dq(self, leg: Leg, step: _Step, member: jax.Array, j: int, dq: jax.Array) -> None:
         piece, (batch, row, head) = member * self._pieces + j, step.place
-        down, across = jobs.divide(piece, self.smem.k.shape[0])
+        down, across = divide(piece, self.smem.k.shape[0])
         place = (batch, row + down * SIDE, head)
         lax.cond(
             leg.is_last,
@@ -279,7 +277,7 @@ def backward(
             Ring(*ring),
             Meeting(signals.EXCHANGE, CONSUMERS * THREADS, stand_ins),
             queue,
-            Relay(sums, flags, *for_relay, lazy=t.lazy),
+            Relay(sums, flags, *for_relay),
         )
         signals.specialise(
             CONSUMERS,
@@ -304,7 +302,7 @@ def backward(
         scratch_types=(
             _Arrays(queries_smem, keys_smem, keys_smem, queries_smem, stats_smem, None),
             tiles.buffers((2,), t.keys, t.queries, q.dtype),
-            tiles.buffers((CONSUMERS,), SIDE, t.staging * SIDE, q.dtype),
+            tiles.buffers((CONSUMERS,), SIDE, SIDE, q.dtype),
             Ring.scratch_type(1, 2 * width // SIDE, CONSUMERS),
             Ring.scratch_type(t.stages, 2 * width // SIDE + 1 + (ids is not None), CONSUMERS),
             plgpu.Barrier(num_barriers=2 * CONSUMERS),

@@ -24,6 +24,7 @@ from pallas_kernels.attention.signals import Meeting, Ring
 from pallas_kernels.attention.stats import LOG2_E
 from pallas_kernels.attention.tiles import SIDE
 from pallas_kernels.blocks import THREADS, Ref
+from pallas_kernels.gemm.schedule import divide
 from pallas_kernels.gemm.tensor_core import Tile
 
 
@@ -33,7 +34,6 @@ class Tiling(NamedTuple):
     stages: int
     query_stages: int
     holds_queries: bool = False  # in registers
-    turns: bool = True
 
 
 # By head size.
@@ -79,7 +79,7 @@ class _Block:
         """Where a consumer's queries lie, and whether they are its to store: past the end it repeats some."""
         group = self.gmem.q.shape[2] // self.gmem.k.shape[2]
         unit, units = job.block * self.tiling.consumers + member, pl.cdiv(self.band.queries, SIDE) * group
-        tile, head = jobs.divide(jnp.minimum(unit, units - 1), group)
+        tile, head = divide(jnp.minimum(unit, units - 1), group)
         return (job.batch, tile * SIDE, job.head * group + head), job.is_real & (unit < units)
 
     def load(self) -> None:
@@ -111,34 +111,28 @@ class _Block:
         return Meeting(signals.TURNS, 2 * THREADS)
 
     def _zeros(self) -> jax.Array:
-        return tiles.filled((SIDE, self.smem.v.shape[1] * SIDE), 0)
+        return tiles.zeros(SIDE, self.smem.v.shape[1] * SIDE)
 
     def consume(self, member: jax.Array) -> None:
         """The job after the last, which is not real, serves to finish that one."""
         for ring in (self.q_ring, self.k_ring, self.v_ring):
             ring.open()
-        if self.tiling.turns:
-            pl.when(member == self.tiling.consumers - 1)(self._turns.arrive)
-        zero, weights = jnp.int32(0), tiles.filled((SIDE, self.tiling.keys), 0).astype(self.smem.v.dtype)
-        nothing = _Unfinished(
-            self._zeros(), weights, tiles.filled((SIDE,), 0), (zero, zero, zero), jnp.bool(False)
-        )
+        pl.when(member == self.tiling.consumers - 1)(self._turns.arrive)
+        zero, weights = jnp.int32(0), tiles.zeros(SIDE, self.tiling.keys).astype(self.smem.v.dtype)
+        nothing = _Unfinished(self._zeros(), weights, tiles.zeros(SIDE), (zero, zero, zero), jnp.bool(False))
         self.queue.each(functools.partial(self._run, member), (zero, zero, nothing))
-        if self.tiling.turns:
-            pl.when(member == 0)(self._turns.wait)
+        pl.when(member == 0)(self._turns.wait)
 
     def _multiply(
         self, member: jax.Array, q: Any, slot: jax.Array, weights: jax.Array, acc: jax.Array
     ) -> Any:
         """A stage's scores, and `acc` with the product of the `weights` before."""
         self.k_ring.wait(slot)
-        if self.tiling.turns:
-            self._turns.wait(member)
+        self._turns.wait(member)
         scores = tiles.product(q, Tile(self.smem.k.at[slot], True))
         self.v_ring.wait(slot)
         acc = tiles.product(weights, Tile(self.smem.v.at[slot], False), acc)
-        if self.tiling.turns:
-            self._turns.arrive(jobs.divide(member + 1, self.tiling.consumers)[1])
+        self._turns.arrive(divide(member + 1, self.tiling.consumers)[1])
         scores, acc = tiles.settle(scores, acc)
         self.v_ring.release(slot)
         # Only a positive factor can wait until after the mask and the maximum.

@@ -16,12 +16,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention import signals
 from pallas_kernels.blocks import Ref
+from pallas_kernels.gemm.schedule import divide
 
 NOTICE = 3  # how many steps before the loader runs out of work its next job is drawn
 
 
 class Job(NamedTuple):
-    """`block` counts blocks of rows, and the spans blocks of columns. `length` keys are valid."""
+    """`block` counts blocks of rows, and the spans blocks of columns. `length` keys are valid.
+
+    The last two fields, the neighbouring row blocks' ends, are set only in the backward pass.
+    """
 
     is_real: jax.Array
     batch: jax.Array
@@ -37,11 +41,6 @@ class Job(NamedTuple):
 
     def needs_mask(self, column: jax.Array) -> jax.Array:
         return (column < self.clear_start) | (column >= self.clear_stop)
-
-
-def divide(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    """`divmod` of a scalar that is not negative."""
-    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
 
 
 def repeat[T](start: Any, stop: jax.Array, body: Callable[[jax.Array, T], T], carry: T) -> T:
@@ -70,7 +69,10 @@ class Queue:
         return self.slots.at[2:]
 
     def serve(self, counter: Ref, order: Ref, table: Ref, heads: int, mirrored: bool = False) -> None:
-        """Posts jobs until none is left, and then one that is not real, with a single column block."""
+        """Posts jobs until none is left, and then one that is not real, with a single column block.
+
+        If `mirrored`, the `order` counts a head's blocks from the last.
+        """
         (count,), (batches, blocks, fields) = order.shape, table.shape
 
         def post(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -83,10 +85,9 @@ class Queue:
             block = blocks - 1 - block if mirrored else block
             length, start, stop, *rest = (table[batch if batches > 1 else 0, block, i] for i in range(fields))
             stop = jnp.where(is_real, stop, start + 1)
-            for i, x in enumerate(
-                (is_real.astype(jnp.int32), batch, head, block, length, start, stop, *rest)
-            ):
-                self.slots[slot, i] = x
+            job = (is_real.astype(jnp.int32), batch, head, block, length, start, stop, *rest)
+            for i, field in enumerate(job):
+                self.slots[slot, i] = field
             plgpu.barrier_arrive(self.posted.at[slot])
             return is_real, 1 - slot
 

@@ -117,7 +117,6 @@ class Relay:
     vacant: Ref
     turn: Ref
     stand_ins: Ref
-    lazy: bool
 
     @staticmethod
     def scratch_type(pieces: int, consumers: int) -> Sequence[Any]:
@@ -149,7 +148,7 @@ class Relay:
                 plgpu.barrier_wait(self.turn.at[leg.courier])
             return lax.cond(leg.is_first, zeros, lambda: _read(self.sums.at[leg.tile, piece]))
 
-        zeros = functools.partial(tiles.filled, PIECE, 0)
+        zeros = functools.partial(tiles.zeros, *PIECE)
         return lax.cond(leg.is_last, if_last, zeros)
 
     def leave(self, piece: jax.Array, is_first_piece: bool, term: jax.Array) -> None:
@@ -160,8 +159,7 @@ class Relay:
 
     def hand_over(self, leg: Leg) -> None:
         """For a consumer, to end every step."""
-        if not self.lazy:
-            signals.publish()
+        signals.publish()
         self._handover.arrive(leg.courier)
 
     def carry(self, leg: Leg) -> None:
@@ -171,9 +169,7 @@ class Relay:
             pl.when(~leg.is_first)(lambda: signals.run(AWAIT_FLAG, flag, leg.block))
         pl.when(leg.is_last)(lambda: plgpu.barrier_arrive(self.turn.at[leg.courier]))
         self._handover.wait(leg.courier)
-        if self.lazy:
-            signals.publish()
         pl.when(~leg.is_last)(lambda: _send(self.term.at[:], self.sums.at[leg.tile], leg.is_first))
         plgpu.barrier_arrive(self.vacant)
-        if has_flags:
+        if has_flags:  # The term must have landed before the next one may start.
             pl.when(~leg.is_last)(lambda: signals.run(SET_FLAG, flag, leg.block + 1))

@@ -20,6 +20,7 @@ SCALAR = plgpu.Layout.WG_SPLAT(())
 INTEGER = plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), SCALAR)
 ONE_LANE = ".reg .pred one; elect.sync _|one, -1;"
 # The first of each use's named barriers. Mosaic has 0 for the block, and the next for each warpgroup.
+# The forward kernel has three TURNS. The backward has four EXCHANGEs, two HANDOVERs and one STAGGER.
 TURNS, EXCHANGE, HANDOVER, STAGGER = 5, 5, 9, 11
 
 

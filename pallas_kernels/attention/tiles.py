@@ -48,15 +48,14 @@ def buffers(count: Sequence[int], rows: int, columns: int, dtype: DTypeLike) -> 
     return plgpu.SMEM((*count, columns // SIDE, rows, SIDE), dtype, transforms=SWIZZLED)
 
 
-def filled(shape: tuple[int, ...], value: float) -> jax.Array:
-    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), LAYOUT if len(shape) == 2 else ROWS)
+def zeros(*shape: int) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), LAYOUT if len(shape) == 2 else ROWS)
 
 
 def _window(gmem: Ref, place: Place, rows: int, panel: jax.Array | int) -> Ref:
     batch, row, head = place
-    return gmem.at[
-        batch, pl.ds(row, rows), head, pl.ds(row * 0 + panel * SIDE, SIDE)
-    ]  # Traced, it may overhang.
+    column = row * 0 + panel * SIDE  # Pallas lets a slice overhang only if its start is traced.
+    return gmem.at[batch, pl.ds(row, rows), head, pl.ds(column, SIDE)]
 
 
 def load(gmem: Ref, place: Place, smem: Ref, barrier: Ref) -> None:
@@ -90,8 +89,7 @@ def _word(value: int) -> ir.Value:
     return mgpu.c(value, ir.IntegerType.get_signless(32))
 
 
-def address(memref: ir.Value) -> ir.Value:
-    """For inline code: where a ref starts in shared memory."""
+def _address(memref: ir.Value) -> ir.Value:
     return llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(memref))
 
 
@@ -226,7 +224,7 @@ def product(
     )
     def issue(_: Any, left: Any, right: ir.Value, sums: Any, extras: Any) -> mgpu.FragmentedArray:
         def units(memref: ir.Value) -> ir.Value:
-            return arith.shrui(arith.andi(address(memref), _word(0x3FFFF)), _word(4))
+            return arith.shrui(arith.andi(_address(memref), _word(0x3FFFF)), _word(4))
 
         operands = [units(right), *([units(left)] if isinstance(a, Tile) else words(left))]
         text = ["{ .reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
