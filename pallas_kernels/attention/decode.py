@@ -47,7 +47,7 @@ class Plan(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """Attention over some of the slots: its output, and the base-2 logarithm of its softmax's sum. Or refs."""
+    """Attention over some slots: its output and the base-2 logarithm of its softmax's sum, or their refs."""
 
     output: Any
     log_sum: Any
@@ -143,7 +143,7 @@ class _Kernel:
         length = jnp.clip(lengths_gmem[head[0]], 0, caches[0].shape[0] - 1)
         q = blocks.load(q_gmem.at[head], (heads, 0), shape, _MERGED)
         k, v = (blocks.load(ref.at[head], (0, 0), shape, _MERGED, broadcast=True) for ref in new)
-        self._gather_warps(self._scan(q_gmem.at[head], *caches, length), warps_smem, deposited)
+        self._gather_warps(self._scan(q_gmem.at[head], caches[0], caches[1], length), warps_smem, deposited)
         if inbox:
             inbox.meet()
 
