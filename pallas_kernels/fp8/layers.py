@@ -19,7 +19,7 @@ from pallas_kernels.layers.normed import Normed, fold, unfolded
 
 
 class Weights(NamedTuple):
-    """A matrix's codes as `[outputs, inputs]` and as `[inputs, outputs]`. One scale lets them be the same."""
+    """A matrix's one scale, and its codes as `[outputs, inputs]` and as `[inputs, outputs]`."""
 
     scale: jax.Array
     turned: jax.Array

@@ -31,10 +31,10 @@ def _heads_at_once(heads: Heads) -> int:
 
 
 def suits(heads: Heads) -> bool:
-    """Whether a token's heads fit, and keep most of the threads busy."""
+    """Whether a token's heads fit, and keep most of the threads busy. The rest norm zeros, by `eps`."""
     rows = _heads_at_once(heads)
     count = sum(pl.cdiv(heads_in_part, rows) for heads_in_part in heads.counts)
-    return count <= MOST_BLOCKS and sum(heads.counts) > count * rows / 2
+    return heads.eps > 0 and count <= MOST_BLOCKS and sum(heads.counts) > count * rows / 2
 
 
 def _body(heads: Heads, programs: int, inputs: dict[str, Any], out: dict[str, Ref]) -> None:

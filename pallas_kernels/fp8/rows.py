@@ -23,7 +23,7 @@ type Parts = Sequence[jax.Array]
 
 VECTOR = 8
 LOADS = 9  # of a thread: enough bytes in flight, and registers for several warpgroups on a multiprocessor
-AHEAD_BYTES = 10 * 2**20
+AHEAD_BYTES = 10 * 2**20  # how far ahead rows are prefetched: about what the running warpgroups hold
 WIDEST = 32768  # the most values of a row that one warpgroup's registers hold
 
 

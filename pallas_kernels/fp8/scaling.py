@@ -53,13 +53,18 @@ def anchored_scales(peaks: jax.Array, anchors: jax.Array) -> jax.Array:
 
 
 def token_weights(a: Rows, b: Rows) -> tuple[jax.Array, jax.Array]:
-    """Each row's weight in `aᵀ·b`, and the largest value that a code times its weight can have.
+    """Each row's weight in `aᵀ·b`, and the largest of those.
 
     A product cannot scale the terms of its sum, so one operand's codes are multiplied by the weights, and
     rounded again under one scale.
     """
     weights = a.scales * b.scales
-    return weights, peak_of(weights * float(jnp.finfo(E4M3).max))
+    return weights, peak_of(weights)
+
+
+def weighted_scale(largest_weight: jax.Array) -> jax.Array:
+    """The scale of e4m3 codes that are multiplied by `token_weights`."""
+    return scale_for(largest_weight * float(jnp.finfo(E4M3).max))
 
 
 def takes_weights(x: Rows, dy: Rows) -> bool:

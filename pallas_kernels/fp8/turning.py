@@ -19,7 +19,7 @@ from jaxlib.mlir.dialects import vector
 
 from pallas_kernels import blocks, lanes, target
 from pallas_kernels.blocks import Layout, Ref, inline
-from pallas_kernels.fp8.scaling import E4M3, scale_for
+from pallas_kernels.fp8.scaling import E4M3, scale_for, weighted_scale
 from pallas_kernels.walk import coordinates
 
 BLOCK = (128, 128)
@@ -57,13 +57,14 @@ def turned(
 ) -> list[jax.Array]:
     """`x · factors[:, None]` in e4m3: the scale for its `peak`, its codes transposed, and if asked, not.
 
-    The rows of the transpose are padded with zeros to whole blocks.
+    If `x` is codes already, `peak` is that of the factors alone. The rows of the transpose are
+    padded with zeros to whole blocks.
     """
     down, across = (pl.cdiv(size, side) for size, side in zip(x.shape, BLOCK, strict=True))
 
     def body(inputs: Sequence[Ref], scale_gmem: Ref, turned_gmem: Ref, *straight_gmem: Ref) -> None:
         x_gmem, factors_gmem, peak_gmem = inputs
-        scale = scale_for(peak_gmem[0])
+        scale = (weighted_scale if x.dtype == E4M3 else scale_for)(peak_gmem[0])
         pl.when(lax.axis_index("block") == 0)(lambda: scale_gmem.__setitem__(0, scale))
         at = coordinates(lax.axis_index("block"), across)
         block, multiplier = blocks.load(x_gmem, at, BLOCK, STRAIGHT).astype(jnp.float32), 1 / scale

@@ -41,7 +41,7 @@ def _times_matrix(x: Rows, w: jax.Array) -> jax.Array:
 
 def _over_tokens(a: Rows, b: Rows) -> jax.Array:
     weights, peak = scaling.token_weights(a, b)
-    unit = scaling.scale_for(peak)
+    unit = scaling.weighted_scale(peak)
     return (
         _codes_product(a.codes.T, (b.codes.astype(jnp.float32) * (weights / unit)[:, None]).astype(E4M3))
         * unit
