@@ -44,8 +44,8 @@ CASES = [
     gpu(Plan(16, 32, 2, ways=2, direct=True), 9, 1001, 333, "nk", bf16),
     gpu(Plan(16, 32, 1, ways=4, splits=2), 16, 6100, 2050, (4, 64), f16),
     gpu(Plan(16, 64, 1, teams=2), 13, 3001, 20001, (8, 128), bf16),
-    gpu(Plan(8, 16, 3, ways=2, teams=2), 1, 5000, 9999, (4, 48), bf16),
-    gpu(Plan(8, 64, 1, ways=4), 2, 1000, 333, (4, None), bf16),
+    gpu(Plan(8, 48, 2, ways=2, teams=2), 1, 5000, 9999, (4, 48), bf16),
+    gpu(Plan(8, 112, 1, ways=2), 2, 1000, 333, (4, None), bf16),
     gpu(Plan(32, 64, 1), 31, 2000, 1001, "kn", bf16),
     gpu(Plan(8, 32, 2, ways=2), 7, 1001, 333, "nk", bf16),
 ]

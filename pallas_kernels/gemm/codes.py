@@ -147,10 +147,14 @@ def to_floats(words: Sequence[ir.Value], dtype: DTypeLike, *, mixed: bool = Fals
     if len(words) == 2:
         (low, high), four = words, mgpu.c(4, i32)
         nibbles = (low, arith.shli(high, four)), (arith.shrui(low, four), high)
-        whole = [instruction("lop3.b32 $0, $1, $2, 0x0f0f0f0f, 0xe4;", *both) for both in nibbles]  # c ? a : b
+        whole = [
+            instruction("lop3.b32 $0, $1, $2, 0x0f0f0f0f, 0xe4;", *both) for both in nibbles
+        ]  # c ? a : b
         return [floats(byte(word, i), 128) for i in (0, 1) for word in whole]
     if mixed:
-        return [x for b in (byte(words[0], 0), byte(words[0], 1)) for x in (nibble(b, 1), floats(b, 0x88, 16))]
+        return [
+            x for b in (byte(words[0], 0), byte(words[0], 1)) for x in (nibble(b, 1), floats(b, 0x88, 16))
+        ]
     return [nibble(half, worth) for half in (words[0], byte(words[0], 1)) for worth in (1, 16)]
 
 

@@ -1,4 +1,4 @@
-"""Reads operands of `warp_core.multiply` from a stage of shared memory, each warp its own 64 inputs of a slab.
+"""Reads operands of `warp_core.multiply` from shared memory, each warp its own 64 inputs of a slab.
 
 `ldmatrix` gives a thread two adjacent inputs of every eight, so these are in `warp_core.IN_ORDER`.
 """
@@ -108,19 +108,16 @@ def along_n(w_smem: Ref, swizzle: tuple[Any, ...]) -> jax.Array:
     return _operand([w_smem], swizzle, w_smem.shape[1], w_smem.dtype, words)
 
 
-def integers(planes_smem: Sequence[Ref], dtype: DTypeLike, *, mixed: bool) -> jax.Array:
+def integers(planes_smem: Sequence[Ref], dtype: DTypeLike) -> jax.Array:
     """From each plane `[WARPS, 1, squares, 256]` of stored codes, as `codes.to_floats` gives them."""
     if target.current().interpreted:
-        return (
-            codes.unpack_planes([plane[...] for plane in planes_smem]).T.astype(dtype) * codes.unit(dtype)
-           
-        )
+        return codes.unpack_planes([plane[...] for plane in planes_smem]).T.astype(dtype) * codes.unit(dtype)
     squares = planes_smem[0].shape[2]
 
     def words(*planes: ir.Value) -> Any:
         own = _offset((0, 5, 16), (5, 2, squares * 512))
         loaded = [[_matrices(plane, own, 512 * i) for plane in planes] for i in range(squares)]
-        floats = [[codes.to_floats(w, dtype, mixed=mixed) for w in zip(*square, strict=True)] for square in loaded]
+        floats = [[codes.to_floats(w, dtype) for w in zip(*square, strict=True)] for square in loaded]
         return lambda n, k: warp_core.words(floats[n // 16][k // 16][k // 8 % 2 * 2 + n // 8 % 2])[0]
 
     return _operand(planes_smem, (), 16 * squares, dtype, words)

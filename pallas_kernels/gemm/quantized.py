@@ -1,8 +1,8 @@
 """Products with int4 or int8 weights on the main loop, in either orientation.
 
 Codes, scales and activations all come by TMA. Each consumer unpacks its codes straight into the registers
-that tensor cores take their first operand from, so the product is formed transposed. With few rows it is
-bound by the codes' bytes, and with many by the tensor cores.
+that tensor cores take their first operand from, so the product is formed transposed. It is bound by the
+tensor cores, except with a few rows of float32. A few rows of 16 bits take the thin kernels instead.
 """
 
 import dataclasses

@@ -144,7 +144,9 @@ def _each_square(sums: mgpu.FragmentedArray, update: Callable[..., list[ir.Value
     total = {at[1:]: vector.extract(register, [], [0]) for at, register in registers(sums).items()}
     for row, first in itertools.product(range(0, sums.shape[1], 8), range(0, sums.shape[2], 16)):
         corners = [(row + i, first + n) for n in (0, 8) for i in (0, 1)]
-        total.update(zip(corners, update([total[at] for at in corners], row, (first, first + 8)), strict=True))
+        total.update(
+            zip(corners, update([total[at] for at in corners], row, (first, first + 8)), strict=True)
+        )
     return assemble(sums.shape, SUMS, lambda _, *at: _single(total[at]))
 
 
@@ -165,7 +167,12 @@ def multiply(
     """
     runs = [range(64)[i * 64 // len(scales) : (i + 1) * 64 // len(scales)] for i in range(len(scales))]
     if target.current().interpreted:
-        each = (jnp.einsum("rwk,nwk->wrn", *(_shares(a)[..., run.start : run.stop] for a in (x, w)), precision="highest") for run in runs or [range(64)])
+        each = (
+            jnp.einsum(
+                "rwk,nwk->wrn", *(_shares(a)[..., run.start : run.stop] for a in (x, w)), precision="highest"
+            )
+            for run in runs or [range(64)]
+        )
         return sum(map(jnp.multiply, each, scales or [1]), sums)
     xs = [x] * max(len(runs), 1)
     if order is ADJACENT and len(runs) > 1:  # There every instruction takes some of each 16 inputs.
@@ -191,7 +198,12 @@ def multiply(
 
         return _each_square(sums, add)
 
-    return issue(plgpu.layout_cast(sums, SUMS), plgpu.layout_cast(w, order), [plgpu.layout_cast(each, order) for each in xs], list(scales))
+    return issue(
+        plgpu.layout_cast(sums, SUMS),
+        plgpu.layout_cast(w, order),
+        [plgpu.layout_cast(each, order) for each in xs],
+        list(scales),
+    )
 
 
 def unmixed(sums: jax.Array) -> jax.Array:

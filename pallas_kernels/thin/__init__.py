@@ -1,1 +1,1 @@
-"""Products of a few rows with dense or quantised weights, which last as long as the weights take to arrive."""
+"""Products of a few rows with dense or quantised weights, which last as long as those take to arrive."""

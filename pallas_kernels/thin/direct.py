@@ -31,7 +31,9 @@ from pallas_kernels.thin.totals import Totals
 STORED = warp_core.layout(((WARPS, 1, 1, 256), (64,), (8,)), (-6,), (-2, -3))
 
 
-def load_codes(codes_gmem: Ref, width: int, tile: jax.Array, slab: jax.Array, layout: Layout) -> list[jax.Array]:
+def load_codes(
+    codes_gmem: Ref, width: int, tile: jax.Array, slab: jax.Array, layout: Layout
+) -> list[jax.Array]:
     """Each plane of a slab of a tile."""
     count, shape = BLOCK // width, (WARPS, 1, width // 16, 256)
     block, piece = divide(tile, count)
@@ -50,7 +52,9 @@ def integers(planes: Sequence[jax.Array], dtype: Any, *, mixed: bool = False) ->
     @blocks.inline(arg_types=([STORED] * len(planes),), return_type=kind)
     def unpack(_: Any, values: list[mgpu.FragmentedArray]) -> mgpu.FragmentedArray:
         squares = zip(*(map(warp_core.words, value.registers.flat) for value in values), strict=True)
-        floats = [[codes.to_floats(w, dtype, mixed=mixed) for w in zip(*square, strict=True)] for square in squares]
+        floats = [
+            [codes.to_floats(w, dtype, mixed=mixed) for w in zip(*square, strict=True)] for square in squares
+        ]
 
         def row(n: int, _: int) -> ir.Value:
             pairs = [nibbles[2 * half + n // 8 % 2] for half in (0, 1) for nibbles in floats[n // 16]]

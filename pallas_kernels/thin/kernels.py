@@ -17,7 +17,9 @@ def run(
 ) -> Any:
     if not plan and (single := one_row.choose(product.shape, target.current().cores, widths)):
         return one_row.run(name, product, single)
-    if product.tiles is None and all(isinstance(w, Weights) and w.codes.shape[-2] == 4 for w in product.matrices):
+    if product.tiles is None and all(
+        isinstance(w, Weights) and w.codes.shape[-2] == 4 for w in product.matrices
+    ):
         widths += planning.INT4_WIDTHS
     plan = plan or planning.choose(product.shape, target.current(), widths)
     return (direct if plan.direct else streamed).run(name, product, plan)

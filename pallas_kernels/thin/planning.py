@@ -16,26 +16,29 @@ from pallas_kernels.target import Target
 
 MOST_ROWS = 32
 WIDTHS = (16, 32, 64)
+INT4_WIDTHS = (48, 80, 96, 112, 128)  # More choices, with which the tiles can come out even among the cores.
 MOST_STAGES = 12
 SHARED_BYTES = 218 * 1024  # leaves room for the barriers, and for aligning each array
 PADDING = 4  # after each row of sums, which spreads a warp's over all banks
 
 # The most that the direct kernel is the quicker for, in bytes of weights, and in slabs for one warpgroup.
 DIRECT_DENSE_BYTES = 18 << 20
-DIRECT_CODES_BYTES = 8 << 20
+DIRECT_CODES_BYTES = 9 << 20
 DIRECT_SLABS = 6
 
-# Measured on an H200, in cycles of one multiprocessor.
+# Fitted to times on an H200, in cycles of one multiprocessor.
 MEMORY_BYTES_PER_CYCLE = 2500  # all of them together
-CORE_BYTES_PER_CYCLE = 45
-UNPACK_CYCLES = 50  # for a slab of 16 outputs
-PRODUCT_CYCLES = 16  # likewise, for each 8 rows
-STEP_CYCLES = 40
-COPY_CYCLES = 20
-LATENCY_CYCLES = 2000
-LEAST_CONSUMERS = 2.2  # With fewer, each still takes this long, as nothing hides its waits.
-JOIN_CYCLES = 600
-TILE_CYCLES = 300
+CORE_BYTES_PER_CYCLE = 60
+LATENCY_CYCLES = 2500  # from freeing a stage to having it full again
+COPY_CYCLES = 120
+UNPACK_CYCLES = 45  # for a slab of 16 outputs
+PRODUCT_CYCLES = 14  # likewise, for each 8 rows
+STEP_CYCLES = 70
+LEAST_CONSUMERS = 2.25  # With fewer, each still takes this long, as nothing hides its waits.
+TILE_CYCLES = 800
+SUMS_PER_CYCLE = 13
+JOIN_CYCLES = 350
+UNHIDDEN = 0.16  # the share of each lesser bound that adds to the greatest
 
 
 class Shape(NamedTuple):
@@ -71,7 +74,7 @@ class Plan:
 
     Attributes:
       rows: the activations' rows, rounded up to a multiple of 8.
-      width: a tile's outputs, one of `WIDTHS`.
+      width: a tile's outputs, a multiple of 16.
       depth: the slabs of inputs that a warpgroup takes in a step.
       ways: the warpgroups of a block that share a tile, each taking other inputs.
       teams: a block's tiles, which share the activations.
@@ -128,8 +131,10 @@ class Plan:
 def _direct(shape: Shape, rows: int, width: int, cores: int) -> Plan | None:
     """Enough warpgroups to fill the card, each with all its loads in flight at once if registers allow."""
     dense, slabs = shape.bits == 16, pl.cdiv(shape.k, SLAB)
-    most_bytes = (DIRECT_DENSE_BYTES * shape.k_minor if dense else DIRECT_CODES_BYTES) * 8 // rows
-    if shape.jobs or shape.bytes > most_bytes or (rows > 8 and not dense):
+    most_bytes = (
+        DIRECT_DENSE_BYTES * 8 / rows * shape.k_minor if dense else DIRECT_CODES_BYTES / (1 + shape.rows / 8)
+    )
+    if shape.jobs or shape.bytes > most_bytes:
         return None
     ways = max(1, min(4, slabs, 4 * cores // pl.cdiv(shape.n, width)))
     most = max(1, min(DIRECT_SLABS, 96 // (width * shape.matrices * shape.bits // 16 + rows)))
@@ -138,13 +143,14 @@ def _direct(shape: Shape, rows: int, width: int, cores: int) -> Plan | None:
 
 def _streamed(shape: Shape, rows: int, widths: tuple[int, ...], target: Target) -> Iterator[Plan]:
     for width, depth, ways, teams, splits in itertools.product(
-        widths, (1, 2, 3), (1, 2, 4), range(1, 5), (1, 2)
+        widths, (1, 2, 4), (1, 2, 4), range(1, 5), (1, 2)
     ):
         plan = Plan(rows, width, depth, ways, teams, splits)
         registers = shape.sums * rows * width // 32 + rows
         joinable = teams == 1 and plan.tiles(shape) <= target.cores and not (target.interpreted or shape.jobs)
         if (
-            ways * teams <= (4 if registers <= 48 else 2)
+            registers <= 160
+            and ways * teams <= (4 if registers <= 64 else 2)
             and (splits == 1 or joinable)
             and plan.stages(shape, target.cores)
         ):
@@ -159,16 +165,18 @@ def _cycles(shape: Shape, plan: Plan, cores: int) -> float:
     square = PRODUCT_CYCLES * plan.rows // 8 + (UNPACK_CYCLES if shape.bits < 16 else 0)
     alone = plan.depth * (shape.matrices * plan.width // 16 * square + plan.rows * (1 + 4 * shape.normed))
     step = (alone + STEP_CYCLES) * max(consumers, LEAST_CONSUMERS)
+    finish = TILE_CYCLES + math.prod(plan.sums_shape(shape.sums)) / SUMS_PER_CYCLE
+    compute = stage * busy / MEMORY_BYTES_PER_CYCLE + steps * step + rounds * finish
 
     narrow = 1 + 4 / plan.width if shape.bits == 16 and not shape.k_minor else 1
-    in_flight = stage * (stages if stages == steps else stages - 0.9)
-    rate = CORE_BYTES_PER_CYCLE if stages == steps else min(CORE_BYTES_PER_CYCLE, in_flight / LATENCY_CYCLES)
-    loads = steps * (stage / rate + COPY_CYCLES * plan.teams * shape.matrices)
-    memory = max(shape.bytes * narrow / MEMORY_BYTES_PER_CYCLE, loads)
-
-    finish = TILE_CYCLES + math.prod(plan.sums_shape(shape.sums)) / 16
-    bounds = stage * busy / MEMORY_BYTES_PER_CYCLE + steps * step + (rounds - 1) * finish, memory + step
-    return max(bounds) + min(bounds) / 4 + loads / 8 + finish + (plan.splits > 1) * JOIN_CYCLES
+    loads = steps * (stage / CORE_BYTES_PER_CYCLE + COPY_CYCLES * plan.teams * shape.matrices)
+    waits = (steps - stages) * LATENCY_CYCLES / max(stages - 1, 0.5)
+    memory = max(shape.bytes * narrow / MEMORY_BYTES_PER_CYCLE, loads, waits) + step + finish
+    return (
+        max(compute, memory)
+        + UNHIDDEN * (min(compute, memory) + loads + waits)
+        + (plan.splits > 1) * JOIN_CYCLES
+    )
 
 
 @functools.lru_cache(maxsize=256)

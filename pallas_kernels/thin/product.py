@@ -14,9 +14,6 @@ from pallas_kernels.gemm import codes, warp_core
 from pallas_kernels.gemm.codes import Weights
 from pallas_kernels.thin.planning import Plan, Shape
 
-EARLY_BYTES = 24 << 20  # of weights, beyond which they would push what was fetched ahead out of the cache
-MIX = True
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +25,6 @@ class Dense:
 
 
 type Matrix = Dense | Weights
-
-
-def is_mixed(w: Matrix) -> bool:
-    """Whether it is unpacked as `codes.to_floats` describes."""
-    return MIX and isinstance(w, Weights) and codes.planes(w.codes) == 1
 
 
 class Operand(NamedTuple):
@@ -91,12 +83,9 @@ class Product:
             return (16, None, w.k_minor) if isinstance(w, Dense) else (w.codes.shape[-2], w.group, False)
 
         jobs, forms = 0 if self.jobs is None else len(self.jobs) - 1, map(form, self.matrices)
-        widest = max(forms, key=lambda each: each[0] + 32 / (each[1] or 1024))
-        return Shape(*self.x.shape[-2:], self.n, *widest, len(self.matrices), self.norm is not None, jobs)
-
-    @property
-    def fetches_early(self) -> bool:
-        return self.shape.bytes < EARLY_BYTES
+        bits, group, k_minor = max(forms, key=lambda each: each[0] + 32 / (each[1] or 1024))  # the largest
+        rows, k = self.x.shape[-2:]
+        return Shape(rows, k, self.n, bits, group, k_minor, len(self.matrices), self.norm is not None, jobs)
 
     def tiles_at(self, site: Site) -> Sequence[jax.Array]:
         return self.tiles(site) if self.tiles else [site.tile] * len(self.matrices)
@@ -108,29 +97,22 @@ class Product:
         self, sums: Sequence[jax.Array], x: jax.Array, norm: Any, operands: Sequence[Operand], order: Layout
     ) -> list[jax.Array]:
         """`sums` plus one slab's products."""
-        squares = []
+        squares, one_row = [], self.x.shape[-2] == 1
         if norm is not None:
-            x, squares = (
-                (x * norm).astype(x.dtype),
-                [sums[-1] + warp_core.squares(x, sums[-1].shape[2], order)],
-            )
-        options = [dict(mixed=is_mixed(w), one_row=self.x.shape[-2] == 1) for w in self.matrices]
+            squares = [sums[-1] + warp_core.squares(x, sums[-1].shape[2], order)]
+            x = (x * norm).astype(x.dtype)
+        pairs = zip(sums, operands, strict=False)
         return [
-            warp_core.multiply(each, operand.values, x, order, operand.scales, **option)
-            for each, operand, option in zip(sums, operands, options, strict=False)
+            warp_core.multiply(y, w.values, x, order, w.scales, one_row=one_row) for y, w in pairs
         ] + squares
-
-    def end(self, sums: Sequence[jax.Array]) -> list[jax.Array]:
-        """A warpgroup's sums after its last slab."""
-        late = [isinstance(w, Weights) and is_mixed(w) and w.group is None for w in self.matrices]
-        return [warp_core.unmixed(y) if is_late else y for y, is_late in zip(sums, [*late, False], strict=False)]
 
     def begin(self, site: Site, scales_gmem: Sequence[Ref | None], extras_gmem: Any) -> Callable[..., None]:
         """The epilogue, behind what a quantised matrix's sums are still to be multiplied by."""
         factors = []
         for w, tile, ref in zip(self.matrices, self.tiles_at(site), scales_gmem, strict=True):
-            worth = [1 / codes.unit(self.x.dtype)] if isinstance(w, Weights) else []
-            factors.append(worth + [site.load(ref, tile)] if worth and w.group is None else worth)
+            quantized = isinstance(w, Weights)
+            by_column = [site.load(ref, tile)] if quantized and w.group is None else []
+            factors.append([1 / codes.unit(self.x.dtype), *by_column] if quantized else [])
         store = self.epilogue(site, extras_gmem)
 
         def scale_and_store(out_gmem: Any, *sums: jax.Array) -> None:
@@ -138,5 +120,3 @@ class Product:
             store(out_gmem, *(functools.reduce(jnp.multiply, each, y) for each, y in pairs))
 
         return scale_and_store
-
-

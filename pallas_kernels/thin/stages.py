@@ -19,7 +19,6 @@ from pallas_kernels.gemm import fragments, tensor_core
 from pallas_kernels.gemm.codes import BLOCK, Weights
 from pallas_kernels.gemm.schedule import divide
 from pallas_kernels.gemm.warp_core import SLAB, WARPS
-from pallas_kernels.thin import product
 from pallas_kernels.thin.planning import Plan
 from pallas_kernels.thin.product import Matrix, Operand
 
@@ -127,7 +126,7 @@ class AlongN:
 class Codes:
     """A stack of `Weights`, in groups of a power of two that a slab holds at least two of."""
 
-    stored: Any
+    array: Any
     scales: Any
     group: int | None = _static()
     planes: int = _static()
@@ -143,7 +142,9 @@ class Codes:
         return Codes(stored, jnp.repeat(w.scales, w.group // span, axis=1), span, bits // 4)
 
     def parts(self, plan: Plan) -> list[Part]:
-        stored = Part((self.planes, plan.blocks, 1, plan.width // 16, 256), self.stored.dtype, copies=self.planes)
+        stored = Part(
+            (self.planes, plan.blocks, 1, plan.width // 16, 256), self.array.dtype, copies=self.planes
+        )
         if self.group is None:
             return [stored]
         return [stored, Part((plan.slabs * SLAB // self.group, plan.width), self.scales.dtype)]
@@ -153,7 +154,7 @@ class Codes:
         block, piece = divide(tile, BLOCK // plan.width) if self.planes > 1 else (jnp.int32(0), tile)
         box = matrix, pl.ds(step * plan.blocks, plan.blocks), pl.ds(block, 1)
         copies = [
-            (self.stored.at[*box, pl.ds(4 * i + piece * squares, squares)], stage[0].at[i])
+            (self.array.at[*box, pl.ds(4 * i + piece * squares, squares)], stage[0].at[i])
             for i in range(self.planes)
         ]
         for lines_smem in stage[1:]:
@@ -163,7 +164,7 @@ class Codes:
 
     def operand(self, dtype: Any, plan: Plan, stage: Sequence[Ref], slab: jax.Array) -> Operand:
         planes = [_slab(stage[0].at[i], slab) for i in range(self.planes)]
-        integers = fragments.integers(planes, dtype, mixed=product.MIX and self.planes == 1)
+        integers = fragments.integers(planes, dtype)
         if self.group is None:
             return Operand(integers)
         lines = pl.ds(slab * (SLAB // self.group), SLAB // self.group)

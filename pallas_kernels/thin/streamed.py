@@ -62,8 +62,8 @@ class _Schedule:
     def count(self, gmem: Any) -> Any:
         return self.most if gmem is None else gmem[gmem.shape[0] - 1] * self.across
 
-    def work(self, gmem: Any, number: jax.Array) -> _Work:
-        zero, steps = jnp.int32(0), jnp.int32(self.steps)
+    def work(self, gmem: Any, job: jax.Array) -> _Work:
+        number, zero, steps = job, jnp.int32(0), jnp.int32(self.steps)
         split = lax.axis_index(CLUSTER_AXIS) if self.plan.splits > 1 else zero
         if gmem is None:
             return _Work(number, zero, zero, number, split, split * steps, steps)
@@ -94,10 +94,9 @@ class _Loader:
     def fetch(self, gmem: Any, tiling: Tiling, work: Any, step: jax.Array) -> Callable[[Any, Ref], None]:
         def fill(stage: Any, barrier: Ref) -> None:
             for i in range(self.count):
-                for copy in gmem.copies(
-                    self.plan, [part.at[i] for part in stage], *self.place(work, i), step
-                ):
-                    plgpu.copy_gmem_to_smem(*copy, barrier)
+                (matrix, tile), own = self.place(work, i), [part.at[i] for part in stage]
+                for source, destination in gmem.copies(self.plan, own, matrix, tile, step):
+                    plgpu.copy_gmem_to_smem(source, destination, barrier)
 
         return fill
 
@@ -130,18 +129,9 @@ class _Finish(Epilogue):
         if smem.inbox:
             smem.inbox.open()
 
-    def _prefetch(self, ahead_gmem: Any, work: _Work, first: int) -> None:
-        """During the tiles from number `first` on, one for each cluster."""
-        s, own = self.schedule, work.number - first
-        if jax.tree.leaves(ahead_gmem):
-            share = own * s.plan.splits + work.split, s.clusters * s.plan.splits
-            pl.when((own >= 0) & (own < s.clusters))(lambda: prefetch.start(ahead_gmem, *share))
-
     def begin(self, gmem: Any, work: Any, member: jax.Array) -> Any:
-        (scales_gmem, extras_gmem, ahead_gmem), plan = gmem, self.schedule.plan
+        (scales_gmem, extras_gmem, _), plan = gmem, self.schedule.plan
         scales = [None if ref is None else ref.at[work.matrix] for ref in scales_gmem]
-        if self.product.fetches_early:
-            self._prefetch(ahead_gmem, work, 0)
         return self.product.begin(work.site(plan, divide(member, plan.ways)[0]), scales, extras_gmem)
 
     def pieces(self, begun: Any, acc: Any, work: Any, member: jax.Array) -> Any:
@@ -151,68 +141,62 @@ class _Finish(Epilogue):
         self, gmem: Any, out_gmem: Any, smem: Any, work: Any, member: jax.Array, i: int, piece: Any
     ) -> None:
         (store, sums), s = piece, self.schedule
-        if not self.product.fetches_early:
-            self._prefetch(gmem[2], work, s.most - s.clusters)
-        smem.add_up(s.plan, member, work.split, self.product.end(sums), lambda *totals: store(out_gmem, *totals))
+        if jax.tree.leaves(gmem[2]):  # Any sooner than the last tiles' end, it would delay their own weights.
+            last = work.number - (s.most - s.clusters)
+            share = last * s.plan.splits + work.split, s.clusters * s.plan.splits
+            pl.when(last >= 0)(lambda: prefetch.start(gmem[2], *share))
+        smem.add_up(s.plan, member, work.split, sums, lambda *totals: store(out_gmem, *totals))
 
 
-def run(name: str, product: Product, plan: Plan) -> Any:
-    x, stacks, shape = product.x, product.matrices, product.shape
+def _loaders(product: Product, plan: Plan) -> list[_Loader]:
+    """For each matrix, then the activations, and then the norm's weights if there are any."""
+    x, stacks = product.x, product.matrices
     if product.jobs is None:
         x, stacks = jax.tree.map(lambda array: array[None], (x, stacks))
 
-    def loader(i: int) -> _Loader:
+    def of_matrix(i: int) -> _Loader:
         def place(work: _Work, team: int) -> tuple[Any, Any]:
             return work.matrix, product.tiles_at(work.site(plan, team))[i]
 
         return _Loader(stages.of_weights(stacks[i], plan), plan, plan.teams, place)
 
-    weights, kind = [loader(i) for i in range(len(stacks))], _JoinedLoader if plan.splits > 1 else _Loader
+    kind = _JoinedLoader if plan.splits > 1 else _Loader
     rows = [kind(stages.of_rows(x, plan), plan, 1, lambda work, _: (work.job * (len(x) > 1), jnp.int32(0)))]
     if product.norm is not None:
         rows.append(_Loader(stages.Row.of(product.norm[None, None]), plan, 1, lambda *_: (0, 0)))
+    return [*map(of_matrix, range(len(stacks))), *rows]
+
+
+def run(name: str, product: Product, plan: Plan) -> Any:
+    loaders, count, shape = _loaders(product, plan), len(product.matrices), product.shape
 
     def multiply(acc: Any, stages: Sequence[Any], member: jax.Array) -> Any:
         team, way = divide(member, plan.ways)
         own = [
-            (each.arrays, [part.at[team] for part in stage])
-            for each, stage in zip(weights, stages, strict=False)
-        ]
-        shared = [
-            (each.arrays, [part.at[0] for part in stage])
-            for each, stage in zip(rows, stages[len(own) :], strict=True)
+            (loader.arrays, [part.at[team if loader.count > 1 else 0] for part in stage])
+            for loader, stage in zip(loaders, stages, strict=True)
         ]
         for slab in (way * plan.depth + i for i in range(plan.depth)):
-            x, norm, *_ = *(each.rows(plan, stage, slab) for each, stage in shared), None
-            acc = product.add(
-                acc, x, norm, [w.operand(product.x.dtype, plan, stage, slab) for w, stage in own], IN_ORDER
-            )
+            x, *norm = (each.rows(plan, stage, slab) for each, stage in own[count:])
+            operands = [w.operand(x.dtype, plan, stage, slab) for w, stage in own[:count]]
+            acc = product.add(acc, x, norm[0] if norm else None, operands, IN_ORDER)
         if target.current().interpreted:
-            plgpu.commit_smem()  # These were plain loads, which TMA must not overtake when it refills the stage.
+            plgpu.commit_smem()  # These were plain loads, which TMA must not overtake when it refills them.
         return acc
 
-    across, matrices = pl.cdiv(product.n, plan.width * plan.teams), len(jax.tree.leaves(stacks)[0])
-    schedule = _Schedule(product.jobs, matrices, plan, across, plan.steps(shape.k))
-    scales = [getattr(each.arrays, "scales", None) for each in weights]
-    finish = _Finish((scales, product.extras, product.ahead), product, schedule)
-    tiling = Tiling(
-        plan.width * plan.teams,
-        plan.rows,
-        plan.stages(shape, target.current().cores),
-        consumers=plan.teams * plan.ways,
-        splits=plan.splits,
-        joined=plan.splits > 1,
-    )
-    options = dict(schedule=schedule, zeros=lambda: product.zeros(plan))
-    problem = Problem(1, product.n, shape.rows, schedule.steps)
+    columns, stacked = plan.width * plan.teams, len(loaders[0].arrays.array)
+    schedule = _Schedule(product.jobs, stacked, plan, pl.cdiv(product.n, columns), plan.steps(shape.k))
+    scales = [getattr(loader.arrays, "scales", None) for loader in loaders[:count]]
+    slots, consumers = plan.stages(shape, target.current().cores), plan.teams * plan.ways
     return MainLoop(
         name,
-        problem,
-        tiling,
-        [*weights, *rows],
+        Problem(1, product.n, shape.rows, schedule.steps),
+        Tiling(columns, plan.rows, slots, consumers, splits=plan.splits, joined=plan.splits > 1),
+        loaders,
         multiply,
-        finish,
+        _Finish((scales, product.extras, product.ahead), product, schedule),
         synchronous=True,
+        schedule=schedule,
         approx_math=True,
-        **options,
+        zeros=lambda: product.zeros(plan),
     ).run()
