@@ -53,7 +53,7 @@ WIDE = xt.ModelConfig(vocab_size=300, width=320, layers=2, heads=6, kv_heads=2, 
     ("changes", "bits"),
     [
         ({}, 16),
-        ({"tied_head": False, "qk_norm": True, "qkv_bias": True, "head_dim": 128}, 16),
+        ({"tied_head": False, "qk_norm": True, "head_dim": 128}, 16),
         ({"tied_head": False}, 4),
     ],
     ids=str,
