@@ -15,8 +15,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import blocks
-from pallas_kernels.blocks import Ref
+from pallas_kernels import blocks, target
+from pallas_kernels.blocks import Ref, inline
 from pallas_kernels.gemm import panels, tensor_core
 from pallas_kernels.gemm.epilogue import vector
 from pallas_kernels.gemm.fused_epilogue import SIDE, by_row
@@ -40,6 +40,19 @@ def with_room(tiling: Tiling) -> Tiling:
 
 def _parts(refs: Sequence[Ref]) -> list[Ref]:
     return [ref.at[:, part] for ref in refs for part in range(ref.shape[1])]
+
+
+def _store_sums(window_gmem: Ref, sums: jax.Array) -> None:
+    """`window_gmem[...] = sums`, which Pallas refuses from JAX 0.12 on: a warp's share is half a sector."""
+    if target.current().interpreted:
+        window_gmem[...] = sums
+        return
+
+    @inline(arg_types=(plgpu.RefType(), LAYOUT.reduce(1)))
+    def store(_: Any, window: Any, values: Any) -> None:
+        values.store_untiled(window, optimized=False)
+
+    store(window_gmem, sums)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +123,7 @@ class Handover(Epilogue):
                 for ref, result in zip(_parts(outputs_gmem), results, strict=True):
                     blocks.store(ref, (row, work.n), result.astype(ref.dtype), LAYOUT)
                 inside = (row * ROWS < sums_gmem.shape[1]) & (work.n < sums_gmem.shape[0])
-                pl.when(inside)(lambda: sums_gmem.__setitem__((work.n, pl.ds(row * ROWS, ROWS)), sums))
+                pl.when(inside)(lambda: _store_sums(sums_gmem.at[work.n, pl.ds(row * ROWS, ROWS)], sums))
                 return [*loaded[1:], following]
 
             lax.fori_loop(
