@@ -134,6 +134,12 @@ def test_many_chunks_are_summed_in_float32():
     assert ours(*args, reduction="sum", chunk_tokens=1)[2].tolist() == [[-512], [512]]
 
 
+def test_the_sum_is_linear_in_the_weights_and_can_be_transposed():
+    loss = functools.partial(xt.linear_cross_entropy, np.zeros((2, 3), "f"), CLASSES, np.int32([1, -100]))
+    transposed = jax.linear_transpose(lambda w: loss(weights=w, reduction="sum"), np.ones(2, "f"))
+    np.testing.assert_allclose(transposed(np.float32(2))[0], [2 * np.log(3), 0], rtol=1e-6)
+
+
 def test_a_quantised_head_is_as_its_weights():
     x, table, labels, _ = draw(*SMALL, np.float32)
     head = xt.quantize(table.T, bits=8, group_size=None)

@@ -75,10 +75,14 @@ class Call(hijax.HiPrim):
             return lax.platform_dependent(*args, cuda=kernel, default=plain)
         return kernel(*args)
 
+    def _with_kept(self, primals: Arrays, moving: Sequence[bool]) -> Arrays:
+        """The outputs, and after them whatever else the op's backward pass is to be given."""
+        keeping = self.op.keeping(moving)
+        return apply_for(self.request, keeping, *primals) if keeping else self(*primals)
+
     def jvp(self, primals: Arrays, tangents: Any) -> tuple[Arrays, Arrays]:
         moving = tuple(None if isinstance(tangent, hijax.Zero) else tangent for tangent in tangents)
-        keeping = self.op.keeping([tangent is not None for tangent in moving])
-        outputs = apply_for(self.request, keeping, *primals) if keeping else self(*primals)
+        outputs = self._with_kept(primals, [tangent is not None for tangent in moving])
         args = (primals, outputs, moving)
         return outputs[: len(self.out_aval)], Tangent(self, jax.tree.map(jax.typeof, args))(*args)
 
@@ -88,10 +92,9 @@ class Call(hijax.HiPrim):
     def transpose(self, cotangents: Any, *args: Any) -> None:
         """For an op that is linear in the arguments that come as accumulators, whose values cannot matter."""
         zeros = (hijax.instantiate_zeros(hijax.Zero(aval)) for aval in self.in_avals)
-        primals = tuple(
-            zero if isinstance(x, hijax.GradAccum) else x for x, zero in zip(args, zeros, strict=True)
-        )
-        self.pull_back(cotangents, primals, self(*primals), args)
+        moving = [isinstance(x, hijax.GradAccum) for x in args]
+        primals = tuple(zero if m else x for x, zero, m in zip(args, zeros, moving, strict=True))
+        self.pull_back(cotangents, primals, self._with_kept(primals, moving), args)
 
     def pull_back(self, cotangents: Any, primals: Arrays, outputs: Arrays, accumulators: Any) -> None:
         """Adds the op's backward pass into those of `accumulators` that are any."""
