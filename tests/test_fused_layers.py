@@ -60,10 +60,10 @@ def draw(dtype, **shapes):
     return {name: shape and one(name, shape).astype(jnp.dtype(dtype)) for name, shape in shapes.items()}
 
 
-def values_and_gradients(function, args):
+def values_and_gradients(function, args, size=1):
     outputs, pull_back = jax.vjp(lambda args: function(**args), args)
     rng = np.random.default_rng(1)
-    cotangents = jax.tree.map(lambda y: (rng.integers(-16, 17, y.shape) / 8).astype(y.dtype), outputs)
+    cotangents = jax.tree.map(lambda y: (rng.integers(-16, 17, y.shape) / 8 * size).astype(y.dtype), outputs)
     return outputs, pull_back(cotangents)[0]
 
 
@@ -74,18 +74,28 @@ def errors(got, want):
     return {jax.tree_util.keystr(k): e for k, e in jax.tree.leaves_with_path(jax.tree.map(error, got, want))}
 
 
+def fused_and_exact(name, function, textbook, args, size=1):
+    """The kernels' program for values and gradients, and the textbook's results in float64."""
+    ours, theirs = (functools.partial(values_and_gradients, f, size=size) for f in (function, textbook))
+    assert {name, f"{name} backward"} <= {row.op for row in xt.explain(ours, args) if row.route != "xla"}
+    with jax.enable_x64():
+        want = jax.tree.map(np.asarray, jax.jit(theirs)(jax.tree.map(lambda x: x.astype(np.float64), args)))
+    return jax.jit(ours), want
+
+
+def assert_within_float16_roundings(name, function, textbook, args, size):
+    ours, want = fused_and_exact(name, function, textbook, args, size)
+    assert {k: e for k, e in errors(ours(args), want).items() if not e <= 2**-9} == {}
+
+
 def assert_as_good_as_plain_jax(name, function, textbook, args):
     """Each output and gradient has at most twice the error of the textbook formula run in the same dtype."""
-    ours = functools.partial(values_and_gradients, function)
-    assert {name, f"{name} backward"} <= {row.op for row in xt.explain(ours, args) if row.route != "xla"}
-    theirs = jax.jit(functools.partial(values_and_gradients, textbook))
-    with jax.enable_x64():
-        want = jax.tree.map(np.asarray, theirs(jax.tree.map(lambda x: x.astype(np.float64), args)))
-    got = jax.jit(ours)(args)
+    ours, want = fused_and_exact(name, function, textbook, args)
+    got, theirs = ours(args), jax.jit(functools.partial(values_and_gradients, textbook))
     plain = errors(theirs(args), want)
     assert {k: (e, plain[k]) for k, e in errors(got, want).items() if not e <= 2 * plain[k]} == {}
     if ON_HOPPER:
-        jax.tree.map(np.testing.assert_array_equal, jax.jit(ours)(args), got)
+        jax.tree.map(np.testing.assert_array_equal, ours(args), got)
         jax.tree.map(np.testing.assert_array_equal, jax.jit(function)(**args), got[0])
 
 
@@ -154,6 +164,36 @@ def test_norm_qkv(kernel_route, dtype, d, heads, kv_heads, dim, bias, norms):
     )
     ours = functools.partial(xt.norm_qkv, theta=THETA, **options)
     assert_as_good_as_plain_jax("norm_qkv", ours, functools.partial(textbook_qkv, **options), args)
+
+
+def test_one_large_token_with_no_eps_has_the_right_small_gradients_in_float16(kernel_route):
+    """A tile's other rows must neither repeat it nor add 0 / 0, and its gradient / 200 would be subnormal."""
+    args = draw("float16", x=(1, 64), norm_weight=(64,), w=(64, 192), bias=None, q_norm=(64,), k_norm=(64,))
+    args["x"] *= np.float16(200 / args["x"].std())
+    options = dict(heads=1, kv_heads=1, positions=np.int32([7]))
+    ours = functools.partial(xt.norm_qkv, theta=THETA, eps=0, **options)
+    textbook = functools.partial(textbook_qkv, **options)
+    assert_within_float16_roundings("norm_qkv", ours, textbook, args, 2**-10)
+
+
+@pytest.mark.gpu
+def test_a_row_of_zeros_does_not_overflow_the_weights_gradients_in_float16(kernel_route):
+    """The norm multiplies that row by 316. A small norm weight keeps the gradient of `x` finite."""
+    shapes = dict(x=(8, 64), norm_weight=(64,), gate_up=(64, 128), down=(64, 64), gate_up_bias=(128,))
+    args = draw("float16", **shapes, down_bias=None)
+    args["x"][0], args["norm_weight"] = 0, args["norm_weight"] / np.float16(16)
+    assert_within_float16_roundings("norm_mlp", xt.norm_mlp, textbook_mlp, args, 2**7)
+
+
+def test_a_stream_whose_values_were_cut_is_refused():
+    stream = xt.Stream(np.ones((2, 4)), np.ones(3))
+    with pytest.raises(ValueError, match=r"mean_square of shape \(2,\); got \(3,\).*Stream.of"):
+        xt.norm_mlp(stream, np.ones(4), np.ones((4, 2)), np.ones((1, 4)))
+
+
+def test_accumulate_gradient_follows_the_default_precision():
+    with jax.default_matmul_precision("BF16_BF16_F32_X3"), xt.implementation("xla"):
+        assert "BF16_BF16_F32_X3" in str(jax.make_jaxpr(xt.accumulate_gradient)(*[np.ones((8, 8), "f")] * 3))
 
 
 @pytest.mark.must

@@ -30,12 +30,26 @@ def unfolded(dfolded: jax.Array, weight: jax.Array, w: jax.Array) -> tuple[jax.A
 
 
 class Normed(NamedTuple):
-    """`rms_norm(x, weight) @ w`. `scale` is the norm's factor for each row, padded to `whole_panels`."""
+    """`rms_norm(x, weight) @ w`.
+
+    Attributes:
+      scale: the norm's factor for each row, padded to `whole_panels`.
+      applied: None, or factors `[rows, 1]` that the norm's input was multiplied by to make `x`.
+    """
 
     x: jax.Array
     scale: jax.Array
     weight: jax.Array
     w: jax.Array
+    applied: jax.Array | None = None
+
+    def in_range(self) -> "Normed":
+        """For the backward pass. Float16 has too little range for `scale · dz`, so there `x` is scaled."""
+        if self.x.dtype != jnp.float16:
+            return self
+        applied = self.scale[: len(self.x), None]
+        unit = (self.x * applied).astype(self.x.dtype)
+        return self._replace(x=unit, scale=jnp.ones_like(self.scale), applied=applied)
 
     @property
     def folded(self) -> jax.Array:
@@ -103,7 +117,11 @@ class Normed(NamedTuple):
             dz = scaled.astype(jnp.float32)
             stretch -= whole_panels((dz * bias.astype(jnp.float32)[None]).sum(1))
             dbias = (dz / self.scale[: len(dz), None]).sum(0).astype(bias.dtype)
-        return self.input_gradient(scaled, stretch, passed), *self.weight_gradients(scaled), dbias
+        if self.applied is None:
+            dx = self.input_gradient(scaled, stretch, passed)
+        else:
+            dx = passed + self.applied * self.input_gradient(scaled, stretch, jnp.zeros_like(passed))
+        return dx.astype(passed.dtype), *self.weight_gradients(scaled), dbias
 
 
 def normed(x: jax.Array, mean_square: jax.Array, weight: jax.Array, w: jax.Array, eps: float) -> Normed:

@@ -23,6 +23,9 @@ from pallas_kernels.rope import turn
 type Halves = Sequence[jax.Array]
 
 VECTOR = 4
+LEAST_EPS = float(
+    jnp.finfo(jnp.float32).tiny
+)  # Rows past the edge are zeros, and must add no 0 · ∞ to a sum.
 
 
 def _wide(halves: Halves) -> list[jax.Array]:
@@ -36,7 +39,7 @@ def _dot(a: Halves, b: Halves) -> jax.Array:
 
 def _through_norm(dy: Halves, z: Halves, weight: Halves, eps: float, layout: Layout) -> tuple[Halves, Halves]:
     """The gradient of a head `z` that was normed, and the terms of the weight's."""
-    factor = unit_factor(z[0], z[1], eps, layout)
+    factor = unit_factor(z[0], z[1], max(eps, LEAST_EPS), layout)
     unit, dunit = [x * factor for x in z], [d * w for d, w in zip(dy, weight, strict=True)]
     along = across(_dot(dunit, unit).sum(1) / (2 * factor.shape[1]), factor, layout)
     dz = [(d - u * along) * factor for d, u in zip(dunit, unit, strict=True)]
@@ -72,12 +75,12 @@ class _Tokens:
     def rows(self) -> int:
         return THREADS * VECTOR // self.half
 
-    def load(self, ref: Ref, column: jax.Array | int) -> jax.Array:
+    def load(self, ref: Ref, column: jax.Array | int, *, broadcast: bool = False) -> jax.Array:
         at = lax.axis_index("tokens"), column
-        return blocks.load(ref, at, (self.rows, self.half), self.layout, broadcast=True)
+        return blocks.load(ref, at, (self.rows, self.half), self.layout, broadcast=broadcast)
 
-    def head(self, ref: Ref, head: jax.Array | int) -> list[jax.Array]:
-        return [self.load(ref, 2 * head + i) for i in range(2)]
+    def head(self, ref: Ref, head: jax.Array | int, *, broadcast: bool = False) -> list[jax.Array]:
+        return [self.load(ref, 2 * head + i, broadcast=broadcast) for i in range(2)]
 
     def store(self, ref: Ref, column: jax.Array | int, value: jax.Array) -> None:
         blocks.store(ref, (lax.axis_index("tokens"), column), value.astype(ref.dtype), self.layout)
@@ -85,11 +88,13 @@ class _Tokens:
 
 def _body(heads: Heads, parts: Any, table_gmem: Ref, scale_gmem: Ref, out: dict[str, Ref]) -> None:
     tokens = _Tokens(heads.dim // 2)
-    (cos, sin), scale = map(from_table, tokens.head(table_gmem, 0)), tokens.load(scale_gmem, 0)
+    cos, sin = map(from_table, tokens.head(table_gmem, 0))
+    scale = tokens.load(scale_gmem, 0, broadcast=True)
 
     def join(part: int, stretch: jax.Array, dy_gmem: Ref, z_gmem: Ref, weight_gmem: Ref | None) -> jax.Array:
         """Does the heads of `q`, `k` or `v`, and adds their terms of `dz · z` to `stretch`."""
-        first, weight = sum(heads.counts[:part]), weight_gmem is not None and tokens.head(weight_gmem, 0)
+        first = sum(heads.counts[:part])
+        weight = weight_gmem is not None and tokens.head(weight_gmem, 0, broadcast=True)
 
         def load(head: jax.Array | int) -> tuple[Halves, Halves]:
             return tokens.head(dy_gmem, head), tokens.head(z_gmem, first + head if weight else head)

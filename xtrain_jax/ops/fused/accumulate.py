@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.layers.product import Product
 from pallas_kernels.target import Target
-from xtrain_jax.ops.fused.layer import check_shapes, obstacle_to_tiles, suits
+from xtrain_jax.ops import precision as precisions
+from xtrain_jax.ops.fused.layer import check_shapes, obstacle_to_tiles, takes_kernel
 from xtrain_jax.ops.matmul import Matmul
 from xtrain_jax.ops.op import Apply, Arrays, Op, Signature
 from xtrain_jax.ops.rowwise import as_matrix
@@ -19,7 +20,7 @@ from xtrain_jax.ops.sharding import pieces
 
 
 def _product(total: jax.Array, x: jax.Array, dy: jax.Array) -> Matmul:
-    return Matmul((True, False), None, jnp.result_type(total, x, dy))
+    return Matmul((True, False), precisions.resolve(None), jnp.result_type(total, x, dy))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +67,6 @@ def accumulate_gradient(
     reason = f"total is {total.shape} and x {x.shape}"
     check_shapes("accumulate_gradient", reason, dy=(dy, (*x.shape[:-1], total.shape[1])))
     x, dy = as_matrix(x), as_matrix(dy)
-    if suits(op := AccumulateGradient(), total, x, dy):
+    if takes_kernel(op := AccumulateGradient(), (total, x, dy)):
         return apply(op, total, x, dy)[0]
     return total + apply(_product(total, x, dy), x, dy)[0]

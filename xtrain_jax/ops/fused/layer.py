@@ -46,9 +46,15 @@ class Stream(NamedTuple):
     @classmethod
     def of(cls, values: "Float[Array, '*tokens d'] | Stream") -> "Stream":
         """Measures an array, to start a stream."""
-        if isinstance(values, Stream):
-            return cls(values.values, lax.stop_gradient(values.mean_square))
-        return cls(values, jnp.square(lax.stop_gradient(values).astype(wide(values.dtype))).mean(-1))
+        if not isinstance(values, Stream):
+            return cls(values, jnp.square(lax.stop_gradient(values).astype(wide(values.dtype))).mean(-1))
+        x, mean_square = values
+        if mean_square.shape != x.shape[:-1]:
+            raise ValueError(
+                f"A Stream of values {x.shape} must have a mean_square of shape {x.shape[:-1]}; "
+                f"got {mean_square.shape}. After changing the values, measure them with Stream.of(values)."
+            )
+        return cls(x, lax.stop_gradient(mean_square).astype(wide(x.dtype)))
 
 
 def values_of(stream: jax.Array | Stream) -> jax.Array:
@@ -71,7 +77,7 @@ def check_matrix(op: str, name: str, w: Any, x: jax.Array) -> None:
         raise ValueError(f"{op}: x must be [..., d] and {name} [d, outputs]; got {x.shape} and {w.shape}.")
 
 
-def takes_kernel(op: RowOp, args: Sequence[jax.Array]) -> bool:
+def takes_kernel(op: Op, args: Sequence[jax.Array]) -> bool:
     """Whether `apply` would run the kernel. It does not raise, as the single ops may have theirs."""
     request, avals = routing.current_request(), [*map(jax.typeof, args)]
     if request.target is None or op.obstacle(request.target, *avals):
@@ -88,15 +94,6 @@ def obstacle_to_tiles(target: Target, matrices: Sequence[ShapedArray]) -> str | 
     if any(x.shape[-1] % 8 or not x.size for x in matrices):
         return "it takes widths that are multiples of 8"
     return None
-
-
-def suits(op: Op, *args: Any) -> bool:
-    """Whether `op` would run its kernel. If not, the single ops run, and each is routed in its turn."""
-    request = routing.current_request()
-    if request.target is None or not all(isinstance(x, jax.Array) for x in args):
-        return False
-    avals = [*map(jax.typeof, args)]
-    return not op.obstacle(request.target, *avals) and routing.choose(op, request, avals).name != "xla"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,9 +123,11 @@ class Layer(RowOp):
         return ()
 
     def __call__(self, **args: Any) -> Arrays:
+        """By the fused kernels if they suit, and else by the single ops, each routed in its turn."""
         given = {name: x for name, x in args.items() if x is not None}
-        op = dataclasses.replace(self, names=tuple(given))
-        return apply(op, *given.values()) if suits(op, *given.values()) else self.composed(**given)
+        op, values = dataclasses.replace(self, names=tuple(given)), [*given.values()]
+        fuses = all(isinstance(x, jax.Array) for x in values) and takes_kernel(op, values)
+        return apply(op, *values) if fuses else self.composed(**given)
 
     def named(self, args: Sequence[Any]) -> Named:
         return dict(zip(self.names, args, strict=True))
@@ -160,10 +159,12 @@ class Layer(RowOp):
     def describe(self, *avals: Any) -> str:
         return super().describe(*avals) + " in fp8" * self.fp8
 
-    def norm(self, args: Named, matrix: str, eps: float) -> Normed:
+    def norm(self, args: Named, matrix: str, eps: float, *, backwards: bool = False) -> Normed:
         """For the kernels, the norm in front of the argument named `matrix`."""
         norm = normed(args["x"], args["mean_square"], args["norm_weight"], args[matrix], eps)
-        return Fp8Normed(*norm) if self.fp8 else norm
+        if self.fp8:
+            return Fp8Normed(*norm)
+        return norm.in_range() if backwards else norm
 
     def normed_projection(
         self, x: jax.Array, weight: jax.Array, w: Weight, bias: Any, eps: float
@@ -183,7 +184,7 @@ class Layer(RowOp):
     def signature(self, *avals: ShapedArray) -> Signature:
         return token_signature(self, avals, self.shared(len(avals)))
 
-    def keeping(self, moving: Sequence[bool]) -> "Keeping":
+    def keeping(self, moving: Sequence[bool]) -> Op | None:
         return Keeping(self)
 
     def backward(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, overload
 
 import jax
@@ -40,7 +41,7 @@ class Linear(Layer):
         multiplied = (fp8_kernels.product if self.fp8 else Product)(args["x"], args["w"])
         return kernels.linear(multiplied, args.get("bias"), args.get("residual")), ()
 
-    def keeping(self, moving: Any) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def keeping(self, moving: Sequence[bool]) -> None:
         return None
 
     def gradients(self, args: Named, outputs: Arrays, kept: Arrays, cotangents: Arrays) -> Named:

@@ -12,7 +12,6 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.fp8 import layers as fp8_kernels
 from pallas_kernels.layers import residual, swiglu
-from pallas_kernels.layers.normed import Normed
 from pallas_kernels.layers.product import Product
 from pallas_kernels.target import Target
 from xtrain_jax.ops.fused.layer import Layer, Named, Stream, check_matrix, check_shapes, in_form_of, values_of
@@ -45,22 +44,20 @@ class NormMlp(Layer):
         odd = self.named(avals)["down"].shape[0] % 8
         return "it takes widths that are multiples of 8" if odd else super().obstacle(target, *avals)
 
-    def _norm(self, args: Named) -> Normed:
-        return self.norm(args, "gate_up", self.eps)
-
     def kept_widths(self, args: Named) -> Sequence[int]:
         return [args["gate_up"].shape[1]]
 
     def forward(self, args: Named, keep: bool) -> tuple[Arrays, Arrays]:
+        norm = self.norm(args, "gate_up", self.eps)
         if self.fp8:
-            second, *kept = fp8_kernels.mlp(self._norm(args), args["down"])
+            second, *kept = fp8_kernels.mlp(norm, args["down"])
         else:
-            hidden, *kept = swiglu.forward(self._norm(args), args.get("gate_up_bias"), keep=keep)
+            hidden, *kept = swiglu.forward(norm, args.get("gate_up_bias"), keep=keep)
             second = Product(hidden, args["down"])
         return residual.linear(second, args.get("down_bias"), args["x"]), tuple(kept)
 
     def gradients(self, args: Named, outputs: Arrays, kept: Arrays, cotangents: Arrays) -> Named:
-        norm, dy = self._norm(args), cotangents[0]
+        norm, dy = self.norm(args, "gate_up", self.eps, backwards=True), cotangents[0]
         if self.fp8:
             *upstream, ddown = fp8_kernels.mlp_gradients(norm, kept[0], args["down"], dy)
         else:

@@ -16,7 +16,6 @@ from pallas_kernels import angles
 from pallas_kernels.fp8 import qkv_gradient as fp8_qkv_gradient
 from pallas_kernels.layers import qkv as kernels
 from pallas_kernels.layers import qkv_gradient
-from pallas_kernels.layers.normed import Normed
 from pallas_kernels.rope import Rotation
 from pallas_kernels.target import Target
 from xtrain_jax.ops import rope as ropes
@@ -62,25 +61,23 @@ class NormQkv(Layer):
             return "it takes heads of 64 or 128 at whole positions"
         return super().obstacle(target, *avals)
 
-    def _parts(self, args: Named) -> tuple[Normed, kernels.Heads]:
+    def _heads(self, args: Named) -> kernels.Heads:
         table = jnp.asarray(angles.split_constant(np.array(self.frequencies)), jnp.float32)[:, None]
         cos_sin = Rotation(0, False, False).cos_sin(args["positions"].astype(jnp.int32)[:, None], [*table])
         norms = [args["q_norm"], args["k_norm"]] if "q_norm" in args else None
-        heads = kernels.Heads(
-            (self.heads, self.kv_heads, self.kv_heads), jnp.concatenate(cos_sin, 1), norms, self.eps
-        )
-        return self.norm(args, "w", self.eps), heads
+        counts = self.heads, self.kv_heads, self.kv_heads
+        return kernels.Heads(counts, jnp.concatenate(cos_sin, 1), norms, self.eps)
 
     def kept_widths(self, args: Named) -> Sequence[int]:
         return [(self.heads + self.kv_heads) * self.dim] * ("q_norm" in args)
 
     def forward(self, args: Named, keep: bool) -> tuple[Arrays, Arrays]:
-        norm, heads = self._parts(args)
+        norm, heads = self.norm(args, "w", self.eps), self._heads(args)
         q, k, v, *kept = kernels.forward(norm, args.get("bias"), heads, keep=keep)
         return (*(y.reshape(len(y), -1, self.dim) for y in (q, k, v)), args["x"]), tuple(kept)
 
     def gradients(self, args: Named, outputs: Arrays, kept: Arrays, cotangents: Arrays) -> Named:
-        norm, heads = self._parts(args)
+        norm, heads = self.norm(args, "w", self.eps, backwards=True), self._heads(args)
         qkv, dqkv = ([lax.collapse(y, 1) for y in arrays[:3]] for arrays in (outputs, cotangents))
         in_fp8 = self.fp8 and "bias" not in args and fp8_qkv_gradient.suits(heads)
         *upstream, dnorms = (fp8_qkv_gradient if in_fp8 else qkv_gradient).backward(
