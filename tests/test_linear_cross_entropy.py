@@ -107,6 +107,14 @@ def test_each_token_has_its_own_cotangent_and_no_gradient_is_too_small(route):
     np.testing.assert_allclose(d_logits, want, rtol=2**-7)
 
 
+def test_an_ignored_token_has_no_gradient_whatever_its_cotangent(route):
+    """As under `sqrt(losses)`, whose slope at an ignored token's 0 is infinite."""
+    args = np.zeros((5, 3), BF16), CLASSES, np.int32([0, 0, 0, -100, -100]), np.ones(5, np.float32)
+    options = dict(reduction="none", transpose_table=True)
+    got, want = (ours(*args, cotangent=[1, 1, 1, *last], **options) for last in ([np.inf, np.nan], [0, 0]))
+    assert all(np.array_equal(*pair) for pair in zip(got, want, strict=True))
+
+
 def test_a_label_out_of_range_gives_nan_and_low_or_high_logits_do_no_harm(route):
     """Were the columns past the vocabulary counted, their logits of 0 would outweigh those of −5."""
     losses, _ = each_token(np.outer([-5, 1e4, -1e4, 0, 0], [1, 1, 1]), [2, 0, 1, 3, -1], np.ones(5))

@@ -139,5 +139,6 @@ def linear_cross_entropy(
 
     if reduction != "none" and not _split_vocabulary(options, x, table):
         return apply(Total(options, z_loss), x, table, labels, weights)[0].sum()
-    losses = token_losses(*_scores(options, x, table, labels), z_loss=z_loss).astype(weights.dtype) * weights
+    losses = token_losses(*_scores(options, x, table, labels), z_loss=z_loss).astype(weights.dtype)
+    losses = jnp.where(counted, losses, 0) * weights  # An ignored token's cotangent may be NaN too.
     return losses if reduction == "none" else losses.sum()
