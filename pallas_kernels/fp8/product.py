@@ -23,8 +23,9 @@ from pallas_kernels.gemm import planning, tensor_core
 from pallas_kernels.gemm.epilogue import Store, store_panel, vector
 from pallas_kernels.gemm.fused_epilogue import SIDE, by_row, whole_panels
 from pallas_kernels.gemm.loaders import TmaLoader
-from pallas_kernels.gemm.mainloop import Epilogue, MainLoop
+from pallas_kernels.gemm.mainloop import MainLoop
 from pallas_kernels.gemm.planning import Costs
+from pallas_kernels.gemm.protocols import Epilogue
 from pallas_kernels.gemm.schedule import Schedule, Work, divide
 from pallas_kernels.gemm.tensor_core import PANEL_BYTES
 from pallas_kernels.gemm.tiling import Problem, Tiling

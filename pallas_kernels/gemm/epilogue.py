@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from pallas_kernels import blocks, target
 from pallas_kernels.blocks import Ref
 from pallas_kernels.gemm import panels, tensor_core
-from pallas_kernels.gemm.mainloop import Epilogue
+from pallas_kernels.gemm.protocols import Epilogue
 from pallas_kernels.gemm.schedule import Work
 from pallas_kernels.gemm.tiling import OUT_ROWS, Problem, Tiling, tma_takes
 

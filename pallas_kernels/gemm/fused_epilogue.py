@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.blocks import Ref
 from pallas_kernels.gemm import panels, tensor_core
 from pallas_kernels.gemm.epilogue import stage_panel, vector
-from pallas_kernels.gemm.mainloop import Epilogue
+from pallas_kernels.gemm.protocols import Epilogue
 from pallas_kernels.gemm.schedule import Work
 from pallas_kernels.gemm.tiling import OUT_ROWS as SIDE
 from pallas_kernels.gemm.tiling import Problem, Tiling
@@ -42,6 +42,11 @@ def whole_panels(x: jax.Array) -> jax.Array:
     return jnp.pad(x, (0, -len(x) % SIDE))
 
 
+def panel_values(gmem: Ref, first: jax.Array | int, axis: int) -> jax.Array:
+    """64 values of a vector of `whole_panels`. A panel past its end is never stored, and gets the last."""
+    return vector(gmem, jnp.minimum(first, gmem.shape[0] - SIDE), SIDE, axis)
+
+
 def by_row(values: jax.Array, like: jax.Array) -> jax.Array:
     """A value for each row, broadcast to the shape of `like`."""
     return lax.broadcast_in_dim(values, like.shape, (0,))
@@ -59,7 +64,8 @@ def in_strips(function: Callable[..., Sequence[jax.Array]], *blocks: jax.Array) 
         strips.append(
             lax.optimization_barrier([y.astype(blocks[0].dtype) if y.ndim == 2 else y for y in results])
         )
-    return [jnp.concatenate(y, 1) if y[0].ndim == 2 else sum(y[1:], y[0]) for y in zip(*strips, strict=True)]
+    joined = zip(*strips, strict=True)
+    return [jnp.concatenate(y, 1) if y[0].ndim == 2 else functools.reduce(jnp.add, y) for y in joined]
 
 
 def _scaled(acc: jax.Array, *factors: jax.Array) -> jax.Array:
@@ -93,7 +99,7 @@ class Piece:
     def columns(self, name: str, column: jax.Array | int, part: int | None = None) -> jax.Array:
         """A panel's values from a vector `[n]` or `[parts, n]`, in float32 and the same in each row."""
         ref = self.gmem[name] if part is None else self.gmem[name].at[part]
-        values = vector(ref, jnp.minimum(column * SIDE, ref.shape[0] - SIDE), SIDE, 1)
+        values = panel_values(ref, column * SIDE, 1)
         return lax.broadcast_in_dim(values.astype(jnp.float32), (SIDE, SIDE), (1,))
 
     def write(self, panel: jax.Array, *places: Panel) -> None:
@@ -101,11 +107,9 @@ class Piece:
         smem = stage_panel(self.slots_smem, self.written, panel.astype(self.slots_smem.dtype))
         self.written += 1
         for place in places:
-            pl.when(place.when)(
-                lambda place=place: self.epilogue.send(
-                    smem, self.gmem[place.name], place, self.work, self.member
-                )
-            )
+            gmem = self.gmem[place.name]
+            send = functools.partial(self.epilogue.send, smem, gmem, place, self.work, self.member)
+            pl.when(place.when)(send)
 
     def either(self, condition: jax.Array, *branches: Callable[[], None]) -> None:
         """Ends the piece with the first of two branches if `condition` holds, and else with the second."""
@@ -174,7 +178,7 @@ class Fused(Epilogue):
         return gmem.at[pl.ds(self.first_row(work, member), SIDE), *part, pl.ds(panel.column * SIDE, SIDE)]
 
     def rows(self, gmem: Ref, work: Work, member: jax.Array) -> jax.Array:
-        return vector(gmem, jnp.minimum(self.first_row(work, member), gmem.shape[0] - SIDE), SIDE, 0)
+        return panel_values(gmem, self.first_row(work, member), 0)
 
     def send(self, smem: Ref, gmem: Ref, panel: Panel, work: Work, member: jax.Array) -> None:
         plgpu.copy_smem_to_gmem(smem, self.window(gmem, panel, work, member))

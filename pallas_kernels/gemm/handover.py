@@ -18,10 +18,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import blocks, target
 from pallas_kernels.blocks import Ref, inline
 from pallas_kernels.gemm import panels, tensor_core
-from pallas_kernels.gemm.epilogue import vector
-from pallas_kernels.gemm.fused_epilogue import SIDE, by_row
-from pallas_kernels.gemm.mainloop import Epilogue
+from pallas_kernels.gemm.fused_epilogue import SIDE, by_row, panel_values
 from pallas_kernels.gemm.planning import SHARED_BYTES
+from pallas_kernels.gemm.protocols import Epilogue
 from pallas_kernels.gemm.schedule import Work, divide
 from pallas_kernels.gemm.tiling import Problem, Tiling
 
@@ -85,8 +84,7 @@ class Handover(Epilogue):
         return plgpu.SMEM(shape, dtype, transforms=tensor_core.SWIZZLED), *barriers
 
     def begin(self, gmem: Any, work: Work, member: jax.Array) -> jax.Array:
-        first = (work.m * self.tiling.consumers + member) * SIDE
-        return vector(gmem[0], jnp.minimum(first, gmem[0].shape[0] - SIDE), SIDE, 0)
+        return panel_values(gmem[0], (work.m * self.tiling.consumers + member) * SIDE, 0)
 
     def pieces(self, begun: jax.Array, acc: jax.Array, work: Work, member: jax.Array) -> list[jax.Array]:
         return [(acc * by_row(begun, acc)).astype(self.outputs[0].dtype)]
@@ -126,12 +124,8 @@ class Handover(Epilogue):
                 pl.when(inside)(lambda: _store_sums(sums_gmem.at[work.n, pl.ds(row * ROWS, ROWS)], sums))
                 return [*loaded[1:], following]
 
-            lax.fori_loop(
-                jnp.int32(0),
-                jnp.int32(strips),
-                finish_strip,
-                [load(work, jnp.int32(i)) for i in range(AHEAD)],
-            )
+            first = [load(work, jnp.int32(i)) for i in range(AHEAD)]
+            lax.fori_loop(jnp.int32(0), jnp.int32(strips), finish_strip, first)
 
         for member in range(t.consumers):  # Both halves start free.
             plgpu.barrier_arrive(read.at[member])

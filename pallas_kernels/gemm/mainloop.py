@@ -10,11 +10,10 @@ A product is what it plugs in: `Loader`s that fill a stage, a `Multiply` that co
 a `Schedule` of its tiles. The loop is bound by the tensor cores, or by memory when one side is thin.
 """
 
-import abc
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,80 +24,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import target
 from pallas_kernels.blocks import THREADS, Ref
 from pallas_kernels.gemm import tensor_core
+from pallas_kernels.gemm.protocols import Epilogue, Loader, Multiply
 from pallas_kernels.gemm.schedule import CLUSTER_AXIS, Bands, Schedule, Work, divide
 from pallas_kernels.gemm.tiling import Problem, Tiling
 
 REGISTERS = 65536  # of one multiprocessor
 PRODUCER_REGISTERS = 40
-
-
-class Loader(Protocol):
-    """Brings one k step of an operand into a stage."""
-
-    @property
-    def arrays(self) -> Any:
-        """A pytree of kernel inputs. `fetch` is given the same tree of refs."""
-
-    def stage_type(self, tiling: Tiling) -> Any:
-        """Its shared memory, with the stages along the first axis."""
-
-    def arrivals(self, tiling: Tiling) -> int:
-        """How many times filling a stage arrives on the barrier."""
-        ...
-
-    def fetch(self, gmem: Any, tiling: Tiling, work: Work, step: jax.Array) -> Callable[[Ref, Ref], None]:
-        """Does what it can before the stage is free. `fill(stage, barrier)`, returned, does the rest."""
-        ...
-
-
-class Epilogue(abc.ABC):
-    """Turns one consumer's finished accumulator into output, in pieces that can leave one at a time.
-
-    Its `arrays` are a pytree of kernel inputs. Its methods are given the same tree of refs, as `gmem`.
-    """
-
-    arrays: Any
-    fetches: ClassVar[bool] = False  # whether a piece waits for loads, and so is best stored late
-    finishers: ClassVar[int] = 0  # 1 for a warpgroup that runs `finish_tiles`
-
-    @abc.abstractmethod
-    def out_type(self, problem: Problem) -> Any: ...
-
-    @abc.abstractmethod
-    def scratch_type(self) -> Any:
-        """Its shared memory and barriers, for all consumers, which its methods are given as `smem`."""
-
-    def enter(self, smem: Any) -> None:
-        """Runs once in each consumer, before any tile."""
-        return None
-
-    def begin(self, gmem: Any, work: Work, member: jax.Array) -> Any:
-        """Loads what `pieces` needs before the tile's first step, so that nobody waits for it."""
-        return None
-
-    @abc.abstractmethod
-    def pieces(self, begun: Any, acc: jax.Array, work: Work, member: jax.Array) -> Sequence[Any]:
-        """What is to be stored, in registers. The tensor cores are idle meanwhile."""
-
-    def fetch(self, gmem: Any, smem: Any, work: Work, member: jax.Array, i: int) -> None:
-        """Starts the loads of piece number `i`, once the piece before it has been stored."""
-        return None
-
-    @abc.abstractmethod
-    def store(
-        self, gmem: Any, out_gmem: Any, smem: Any, work: Work, member: jax.Array, i: int, piece: Any
-    ) -> None:
-        """Stores piece number `i`. The pieces of a tile come in order."""
-
-    def finish_tiles(self, gmem: Any, out_gmem: Any, smem: Any, each_work: Callable[..., Any]) -> None:
-        """All that the finisher does. `each_work(visit, carry)` folds over this block's tiles."""
-        raise NotImplementedError
-
-
-class Multiply(Protocol):
-    def __call__(self, acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
-        """Starts adding one stage of each loader to `acc`, the rows of consumer number `member`."""
-        ...
 
 
 @dataclasses.dataclass(frozen=True)

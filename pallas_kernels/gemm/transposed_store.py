@@ -20,7 +20,7 @@ from pallas_kernels import blocks, target
 from pallas_kernels.blocks import Ref
 from pallas_kernels.gemm import epilogue, tensor_core
 from pallas_kernels.gemm.codes import BLOCK
-from pallas_kernels.gemm.mainloop import Epilogue
+from pallas_kernels.gemm.protocols import Epilogue
 from pallas_kernels.gemm.quantized_planning import Plan
 from pallas_kernels.gemm.schedule import CLUSTER_AXIS, Work
 from pallas_kernels.gemm.tiling import OUT_ROWS, Problem, Tiling

@@ -13,8 +13,9 @@ from pallas_kernels.gemm import planning, tensor_core
 from pallas_kernels.gemm.epilogue import Store
 from pallas_kernels.gemm.fused_epilogue import SIDE, Fused, Piece
 from pallas_kernels.gemm.loaders import TmaLoader
-from pallas_kernels.gemm.mainloop import Epilogue, MainLoop
+from pallas_kernels.gemm.mainloop import MainLoop
 from pallas_kernels.gemm.planning import Costs
+from pallas_kernels.gemm.protocols import Epilogue
 from pallas_kernels.gemm.schedule import Schedule, Work
 from pallas_kernels.gemm.tiling import Problem, Tiling
 

@@ -12,7 +12,6 @@ from pallas_kernels.gemm.fused_epilogue import SIDE, Panel, Piece, by_row
 from pallas_kernels.layers.normed import Normed
 from pallas_kernels.rope import turn
 
-NAMES = ("q", "k", "v")
 HEAD_SIZES = (64, 128)
 
 
@@ -89,13 +88,13 @@ def forward(norm: Normed, bias: jax.Array | None, heads: Heads, *, keep: bool) -
 
         piece.either(head < starts[2], turned, plain)
 
-    counts = dict(zip(NAMES, heads.counts, strict=True))
+    counts: dict[str, int] = dict(zip("qkv", heads.counts, strict=True))
     if keep and heads.norms:
         counts["raw"] = starts[2]
     outputs = {
         name: jax.ShapeDtypeStruct((tokens, count * heads.dim), dtype) for name, count in counts.items()
     }
-    norms = heads.norms and jnp.concatenate(heads.norms)
+    norms = jnp.concatenate(heads.norms) if heads.norms else None
     out = norm.product.fused(
         "qkv",
         finish,

@@ -20,12 +20,12 @@ def finish_forward(piece: Piece) -> None:
     halves = [piece.sums[:, :SIDE], piece.sums[:, SIDE:]]
     for part, half in enumerate(halves):
         if "bias" in piece.gmem:
-            halves[part] = (half.astype(jnp.float32) + piece.columns("bias", piece.column, part)).astype(
-                half.dtype
-            )
+            bias = piece.columns("bias", piece.column, part)
+            halves[part] = (half.astype(jnp.float32) + bias).astype(half.dtype)
         if "gate_up" in piece.gmem:
             piece.write(halves[part], Panel("gate_up", piece.column, part))
-    piece.write(gated(*(half.astype(jnp.float32) for half in halves)), Panel("hidden", piece.column))
+    gate, up = (half.astype(jnp.float32) for half in halves)
+    piece.write(gated(gate, up), Panel("hidden", piece.column))
 
 
 def reads_backward(column: jax.Array) -> list[Panel]:
@@ -43,13 +43,11 @@ def forward(norm: Normed, bias: jax.Array | None, *, keep: bool) -> list[jax.Arr
     outputs = {"hidden": jax.ShapeDtypeStruct((tokens, width), dtype)}
     if keep:
         outputs["gate_up"] = jax.ShapeDtypeStruct((tokens, 2, width), dtype)
+    biases = None if bias is None else jax.vmap(whole_panels)(bias.reshape(2, width))
     out = Product(norm.x, norm.folded.reshape(depth, 2, width)).fused(
         "swiglu",
         finish_forward,
-        {
-            "scale": norm.scale,
-            "bias": None if bias is None else jax.vmap(whole_panels)(bias.reshape(2, width)),
-        },
+        {"scale": norm.scale, "bias": biases},
         outputs,
         width=2,
         early_rows=["scale"],

@@ -16,7 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import blocks, prefetch, ptx, target
 from pallas_kernels.blocks import Ref
-from pallas_kernels.gemm.mainloop import Epilogue, MainLoop
+from pallas_kernels.gemm.mainloop import MainLoop
+from pallas_kernels.gemm.protocols import Epilogue
 from pallas_kernels.gemm.schedule import CLUSTER_AXIS, divide
 from pallas_kernels.gemm.tiling import Problem, Tiling
 from pallas_kernels.gemm.warp_core import IN_ORDER
