@@ -9,6 +9,7 @@ import pytest
 from conftest import ON_HOPPER
 
 import xtrain_jax as xt
+from pallas_kernels import target
 
 EPS, THETA = 1e-5, 500.0
 TOKENS = (3, 1447) if ON_HOPPER else (2, 35)  # several waves of tiles there; ragged ones everywhere
@@ -189,6 +190,15 @@ def test_a_stream_whose_values_were_cut_is_refused():
     stream = xt.Stream(np.ones((2, 4)), np.ones(3))
     with pytest.raises(ValueError, match=r"mean_square of shape \(2,\); got \(3,\).*Stream.of"):
         xt.norm_mlp(stream, np.ones(4), np.ones((4, 2)), np.ones((1, 4)))
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs 2 devices, as the CPU has here")
+@pytest.mark.parametrize(("tokens", "op"), [(1022, "matmul"), (1024, "linear")])
+def test_a_layer_fuses_from_512_tokens_on_each_device(tokens, op):
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices()[:2])), target.assume(target.H100):
+        x = jax.device_put(np.ones((tokens, 64), jnp.bfloat16), jax.P("data"))
+        entries = xt.explain(xt.linear, x, np.ones((64, 64), jnp.bfloat16), np.ones(64))
+    assert [entry.op for entry in entries] == [op]
 
 
 def test_accumulate_gradient_follows_the_default_precision():

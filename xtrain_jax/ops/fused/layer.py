@@ -7,6 +7,7 @@ runs, on those ops' kernels, when the fused kernels do not suit the inputs.
 import abc
 import dataclasses
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -61,7 +62,7 @@ def values_of(stream: jax.Array | Stream) -> jax.Array:
     return stream.values if isinstance(stream, Stream) else stream
 
 
-def in_form_of[S: (jax.Array, Stream)](given: S, values: jax.Array, mean_square: jax.Array) -> S:
+def in_form_of(given: jax.Array | Stream, values: jax.Array, mean_square: jax.Array) -> jax.Array | Stream:
     return Stream(values, lax.stop_gradient(mean_square)) if isinstance(given, Stream) else values
 
 
@@ -175,8 +176,9 @@ class Layer(RowOp):
         return project(rms_norm(x, weight, eps=eps, dtype=x.dtype), w, bias)
 
     def drawback(self, *avals: ShapedArray) -> str | None:
-        few = avals[0].size < FEWEST_TOKENS * avals[0].shape[-1]
-        return "the single ops are faster on so few tokens" if few else None
+        x = avals[0]
+        on_a_device = math.prod(size // pieces(x, axis) for axis, size in enumerate(x.shape[:-1]))
+        return "the single ops are faster on so few tokens" if on_a_device < FEWEST_TOKENS else None
 
     def shared(self, count: int) -> Sequence[bool]:
         return [name not in self.by_token for name in self.names]

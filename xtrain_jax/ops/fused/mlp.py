@@ -39,10 +39,10 @@ class NormMlp(Layer):
         return Linear(fp8=self.fp8)(x=hidden, w=args["down"], bias=args.get("down_bias"), residual=x)
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
-        if self.fp8 and ("gate_up_bias" in self.names or self.named(avals)["down"].shape[0] % 16):
+        hidden = self.named(avals)["down"].shape[0]
+        if self.fp8 and ("gate_up_bias" in self.names or hidden % 16):
             return "in fp8 it takes a hidden width that is a multiple of 16, and no gate_up_bias"
-        odd = self.named(avals)["down"].shape[0] % 8
-        return "it takes widths that are multiples of 8" if odd else super().obstacle(target, *avals)
+        return "it takes widths that are multiples of 8" if hidden % 8 else super().obstacle(target, *avals)
 
     def kept_widths(self, args: Named) -> Sequence[int]:
         return [args["gate_up"].shape[1]]
@@ -63,14 +63,9 @@ class NormMlp(Layer):
         else:
             hidden, *upstream = swiglu.backward(dy, args["down"], kept[0], norm.scale)
             ddown = product(hidden, dy, transpose_a=True)
-        found = (
-            *norm.gradients(*upstream, passed=dy, bias=args.get("gate_up_bias")),
-            ddown,
-            dy.sum(0, dtype=jnp.float32),
-        )
-        return dict(
-            zip(("x", "norm_weight", "gate_up", "gate_up_bias", "down", "down_bias"), found, strict=True)
-        )
+        dx, dweight, dgate_up, dbias = norm.gradients(*upstream, passed=dy, bias=args.get("gate_up_bias"))
+        first = dict(x=dx, norm_weight=dweight, gate_up=dgate_up, gate_up_bias=dbias)
+        return first | dict(down=ddown, down_bias=dy.sum(0, dtype=jnp.float32))
 
 
 @functools.partial(jax.jit, static_argnames=("eps", "fp8"))

@@ -55,9 +55,8 @@ class NormQkv(Layer):
         return ropes.rope(q, **turning), ropes.rope(k, **turning), v, x
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
-        if self.dim not in kernels.HEAD_SIZES or not jnp.issubdtype(
-            self.named(avals)["positions"].dtype, jnp.integer
-        ):
+        whole = jnp.issubdtype(self.named(avals)["positions"].dtype, jnp.integer)
+        if self.dim not in kernels.HEAD_SIZES or not whole:
             return "it takes heads of 64 or 128 at whole positions"
         return super().obstacle(target, *avals)
 
@@ -116,15 +115,15 @@ def _norm_qkv(
     positions = jnp.asarray(positions)
     ropes.check_shapes("norm_qkv", x[..., None, :], positions, None)
 
-    stream, given = Stream.of(stream), stream
+    mean_square = Stream.of(stream).mean_square
     q, k, v, x = ThinQkv.or_else(
         NormQkv(heads, kv_heads, eps, tuple(spectrum.tolist()), fp8=fp8),
         x=x,
-        mean_square=stream.mean_square,
+        mean_square=mean_square,
         positions=jnp.broadcast_to(positions, x.shape[:-1]),
         **weights,
     )
-    return (q, k, v), in_form_of(given, x, stream.mean_square)
+    return (q, k, v), in_form_of(stream, x, mean_square)
 
 
 def norm_qkv[S: (Array, Stream)](
