@@ -106,6 +106,11 @@ def test_nan_before_every_window_goes_nowhere():
     assert xt.attention(np.ones((1, 1, 1, 1), np.float32), v, v, is_causal=True, window=1).item() == 2
 
 
+def test_a_window_beyond_int32_hides_nothing():
+    args = inputs()
+    assert error(xt.attention(*args, window=2**63 - 1), textbook(*args)) < 1e-6
+
+
 @pytest.mark.parametrize("sizes", [dict(queries=0), dict(keys=0), dict(batch=0)], ids=str)
 def test_empty_inputs_give_zeros(route, sizes):
     q, k, v = inputs(**sizes, dtype=jnp.bfloat16)
@@ -180,7 +185,9 @@ def test_on_hopper_both_passes_take_the_kernels_from_one_tile_up(length, route):
         (inputs()[:2] + inputs(keys=4)[2:], {}, "alike in seq and heads"),
         (inputs(dim=4)[:1] + inputs()[1:], {}, "heads of one size"),
         (inputs(dtype=np.int32), {}, "must be floats"),
+        (inputs(dtype=jnp.float8_e4m3fn), {}, "got q of float8_e4m3fn"),
         (inputs(), dict(window=0), "at least 1; got 0"),
+        (inputs(), dict(window=4.5), "an integer .* got 4.5"),
         (inputs(), dict(kv_lengths=np.array([1, 2, 3])), r"kv_lengths .* \[2\]; got int32\[3\]"),
         (inputs(3), dict(segment_ids=SEGMENTS), "as many queries as keys"),
     ],

@@ -72,7 +72,7 @@ CASES = [
         (1, 140, 140, 2, 1, 20),
         must,
         dtype=jnp.float16,
-        window=100,
+        window=np.uint8(100),  # which wraps if it is negated
         segment_ids=documents([(4, 30), (1, 60), (4, 50)]),
         kv_lengths=np.array([133]),
     ),
@@ -83,6 +83,7 @@ CASES = [
     case("full-float16", (2, 333, 777, 4, 4, 128), gpu, dtype=jnp.float16),
     case("more-queries-than-keys", (2, 600, 200, 4, 1, 64), gpu, is_causal=True),
     case("window", (2, 900, 1300, 4, 2, 96), gpu, is_causal=True, window=300),
+    case("unlike-heads", (3, 130, 450, 2, 2, 8, 256), gpu, window=70, kv_lengths=np.array([450, 60, 300])),
     case("packed-64", (2, 1000, 1000, 8, 2, 64), gpu, must, is_causal=True, segment_ids=PACKED),
     case("packed-128", (2, 1000, 1000, 4, 2, 128), gpu, segment_ids=PACKED),
     case("scattered-ids", (2, 500, 500, 2, 1, 256), gpu, is_causal=True, segment_ids=SCATTERED),
@@ -141,6 +142,13 @@ def test_one_query_lines_up_with_the_last_valid_key_and_no_keys_give_zeros():
     np.testing.assert_allclose(dv, [[1, 1, 1], [3, 0, 0], [0, 0, 0]], rtol=2**-10)
 
 
+@pytest.mark.parametrize("scale", [1e-50, pytest.param(0.0, marks=gpu)])
+def test_a_scale_that_is_0_in_float32_averages_the_values_in_sight(scale):
+    v = np.float16([1, 3, 8]).reshape(1, 3, 1, 1)
+    out, dq, dk, dv = map(np.ravel, program(is_causal=True, scale=scale)(v, v, v, np.full_like(v, 6)))
+    np.testing.assert_allclose([out, dq, dk, dv], [[1, 2, 4], [0] * 3, [0] * 3, [11, 5, 2]], rtol=2**-10)
+
+
 @gpu
 def test_packed_documents_give_what_each_gives_alone():
     lengths = (190, 450)
@@ -159,6 +167,15 @@ def test_gradients_repeat_to_the_bit(sizes):
     args, run = jax.device_put(inputs(*sizes)), program(is_causal=True)
     first, is_same = run(*args), jax.jit(lambda a, b: jnp.stack(list(map(jnp.array_equal, a, b))).all())
     assert all(is_same(run(*args), first) for _ in range(30))
+
+
+@gpu
+def test_launches_in_a_loop_inherit_nothing_from_one_another():
+    """Each turn has inputs of its own, and the buffers of the last for the counters, flags and sums."""
+    turns, run = [x[:, None] for x in inputs(3, 640, 640, 4, 2, 64)], program(is_causal=True)
+    looped = jax.jit(lambda *turns: jax.lax.map(lambda args: run(*args), turns))(*turns)
+    for got, *alone in zip(looped, *map(run, *turns), strict=True):
+        np.testing.assert_array_equal(np.float32(got), np.float32(alone))
 
 
 @gpu

@@ -57,6 +57,12 @@ def test_float32_keeps_its_precision():
     check(inputs([4, 11], heads=4, kv_heads=2, slots=12, dim=8, dtype="float32"), window=6)
 
 
+def test_more_rows_than_a_grid_holds_are_refused_by_the_kernel(kernel_route):
+    row = inputs([1], heads=1, kv_heads=1, slots=2, dim=8)
+    with pytest.raises(ValueError, match="up to 65535 rows"):
+        jax.eval_shape(xt.decode_attention, *(x.repeat(65536, axis=0) for x in row))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("lengths", "heads", "kv_heads", "slots", "dim", "window"),

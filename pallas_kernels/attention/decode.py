@@ -28,6 +28,7 @@ from pallas_kernels.gemm import warp_core
 from pallas_kernels.inbox import Inbox
 
 LARGEST_HEAD = 256
+MOST_ROWS = 65535  # and key heads: CUDA's limit on a grid's outer axes
 _MERGED = blocks.row_layout(16, 2)  # of `[HEADS, dim]`
 _NOTHING = -1e30  # The peak of no scores. It is finite, so that differences of peaks are too.
 _CLUSTER_SIZES = (8, 4, 3, 2, 1)

@@ -21,7 +21,7 @@ from pallas_kernels.attention import jobs, masks, plans, signals, softmax, tiles
 from pallas_kernels.attention.jobs import Job, Queue
 from pallas_kernels.attention.masks import Band
 from pallas_kernels.attention.signals import Meeting, Ring
-from pallas_kernels.attention.stats import LOG2_E
+from pallas_kernels.attention.stats import LEAST_SCALE, LOG2_E
 from pallas_kernels.attention.tiles import SIDE
 from pallas_kernels.blocks import THREADS, Ref
 from pallas_kernels.gemm.schedule import divide
@@ -110,6 +110,11 @@ class _Block:
     def _turns(self) -> Meeting:
         return Meeting(signals.TURNS, 2 * THREADS)
 
+    @property
+    def _scales_late(self) -> bool:
+        """Only a scale that is positive, in float32 too, can wait until after the mask and the maximum."""
+        return self.scale > LEAST_SCALE
+
     def _zeros(self) -> jax.Array:
         return tiles.zeros(SIDE, self.smem.v.shape[1] * SIDE)
 
@@ -135,12 +140,11 @@ class _Block:
         self._turns.arrive(divide(member + 1, self.tiling.consumers)[1])
         scores, acc = tiles.settle(scores, acc)
         self.v_ring.release(slot)
-        # Only a positive factor can wait until after the mask and the maximum.
-        return scores if self.scale > 0 else scores * self.scale, acc
+        return scores if self._scales_late else scores * self.scale, acc
 
     def _run(self, member: jax.Array, job: Job, carry: tuple[jax.Array, jax.Array, _Unfinished]) -> Any:
         t, (q_slot, slot, last), (place, is_own) = self.tiling, carry, self._place(job, member)
-        factor, dtype = LOG2_E * (self.scale if self.scale > 0 else 1), self.smem.v.dtype
+        factor, dtype = LOG2_E * (self.scale if self._scales_late else 1), self.smem.v.dtype
         mask = masks.Rows.at(self.band.keys_of, job.length, self.gmem.ids, place)
         self.q_ring.wait(q_slot)
         q = Tile(self.smem.q.at[q_slot, member], True)

@@ -45,7 +45,10 @@ def prepare(
         delta = (a.astype(jnp.float32) * b.astype(jnp.float32)).sum(1)
         stats_gmem[tile] = tiles.pack_offsets(lse * (-1 / invertible(scale)), -delta)
         flags_gmem[tile] = jnp.int32(0)
-        pl.when(tile == 0)(lambda: flags_gmem.__setitem__(total, jnp.int32(0)))
+
+        @pl.when(tile == 0)
+        def _() -> None:
+            flags_gmem[total] = jnp.int32(0)  # the ticket counter
 
     stats, flags = target.launch(
         body,

@@ -17,7 +17,7 @@ from pallas_kernels.attention import backward, forward, tiles
 from pallas_kernels.target import Target
 from xtrain_jax.ops import routing
 from xtrain_jax.ops.op import Apply, Arrays, Signature
-from xtrain_jax.ops.rowwise import RowOp
+from xtrain_jax.ops.rowwise import RowOp, float_dtype
 from xtrain_jax.ops.rules import apply
 from xtrain_jax.ops.sharding import mesh_of, pieces
 
@@ -258,6 +258,16 @@ def _check_mask(name: str, mask: jax.Array, shape: tuple[int, ...], axes: str) -
         )
 
 
+def scale_and_window(q: jax.Array, scale: float | None, window: int | None) -> tuple[float, int | None]:
+    """Both as Python numbers, since NumPy's unsigned ones would wrap. The window fits int32."""
+    if window is not None and not (isinstance(window, numbers.Integral) and window >= 1):
+        raise ValueError(
+            f"window counts the query's own position, so it must be an integer of at least 1; got {window!r}."
+        )
+    factor = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+    return float(factor), window and min(int(window), 2**31 - 1)
+
+
 def _choose(options: tuple[Any, ...], args: Arrays) -> Attention:
     request, avals = routing.current_request(), [jax.typeof(x) for x in args]
     is_other_gpu = request.setting == "auto" and request.target is not None and not request.target.is_hopper
@@ -296,8 +306,6 @@ def attention(
       window: a query sees only keys fewer than `window` places away, so 1 is its own alone.
     """
     _check(q, k, v)
-    if window is not None and not (isinstance(window, numbers.Integral) and window >= 1):
-        raise ValueError(f"window counts the query's own position, so it must be at least 1; got {window!r}.")
     if segment_ids is not None:
         if q.shape[-3] != k.shape[-3]:
             raise ValueError(
@@ -307,8 +315,8 @@ def attention(
     if kv_lengths is not None:
         _check_mask("kv_lengths", kv_lengths, k.shape[:-3], "[batch]")
 
-    factor = float(max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
-    options = (factor, is_causal, window, segment_ids is not None, kv_lengths is not None)
-    dtype = jnp.result_type(q, k, v)
+    scale, window = scale_and_window(q, scale, window)
+    options = (scale, is_causal, window, segment_ids is not None, kv_lengths is not None)
+    dtype = float_dtype("attention", q=q, k=k, v=v)
     args = (*(x.astype(dtype) for x in (q, k, v)), *(x for x in (segment_ids, kv_lengths) if x is not None))
     return apply(_choose(options, args), *args)[0]

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import numbers
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +12,9 @@ from jaxtyping import Array, Float, Integer
 
 from pallas_kernels.attention import decode
 from pallas_kernels.target import Target
-from xtrain_jax.ops.attention import Attention
+from xtrain_jax.ops.attention import Attention, scale_and_window
 from xtrain_jax.ops.op import Arrays, Signature
-from xtrain_jax.ops.rowwise import RowOp, constant, float_dtype
+from xtrain_jax.ops.rowwise import RowOp, float_dtype
 from xtrain_jax.ops.rules import apply
 
 
@@ -42,10 +41,12 @@ class DecodeAttention(RowOp):
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
         if avals[0].dtype.itemsize != 2:
-            return "the kernel takes only bfloat16 and float16"
+            return "it takes bfloat16 or float16"
         if avals[0].shape[-1] > decode.LARGEST_HEAD:
-            return f"the kernel takes heads of at most {decode.LARGEST_HEAD}"
-        return None if target.is_hopper else f"the kernel needs Hopper (sm_90), and this GPU is {target}"
+            return f"it takes heads of up to {decode.LARGEST_HEAD}"
+        if max(avals[-1].size, avals[1].shape[-2]) > decode.MOST_ROWS:
+            return f"it takes up to {decode.MOST_ROWS} rows and key heads"
+        return None if target.is_hopper else f"it needs Hopper (sm_90), and this GPU is {target}"
 
     def kernel(self, *args: jax.Array) -> Arrays:
         q, k, v, keys, values, lengths = args
@@ -126,9 +127,6 @@ def decode_attention(
       window: how many of the latest slots are seen, the new one included.
     """
     _check(q, k, v, keys, values, lengths)
-    if window is not None and not (isinstance(window, numbers.Integral) and window >= 1):
-        raise ValueError(f"window counts the query's own position, so it must be at least 1; got {window!r}.")
     dtype = float_dtype("decode_attention", q=q, k=k, v=v, keys=keys, values=values)
-    factor = max(q.shape[-1], 1) ** -0.5 if scale is None else constant("scale", scale, "Scale q instead.")
     floats = (x.astype(dtype) for x in (q, k, v, keys, values))
-    return apply(DecodeAttention(factor, window), *floats, lengths.astype(jnp.int32))
+    return apply(DecodeAttention(*scale_and_window(q, scale, window)), *floats, lengths.astype(jnp.int32))
