@@ -186,10 +186,16 @@ def test_a_row_of_zeros_does_not_overflow_the_weights_gradients_in_float16(kerne
     assert_within_float16_roundings("norm_mlp", xt.norm_mlp, textbook_mlp, args, 2**7)
 
 
-def test_a_stream_whose_values_were_cut_is_refused():
-    stream = xt.Stream(np.ones((2, 4)), np.ones(3))
+def test_bad_arguments_are_named():
+    x, weight, w = np.ones((2, 4)), np.ones(4), np.ones((4, 6))
     with pytest.raises(ValueError, match=r"mean_square of shape \(2,\); got \(3,\).*Stream.of"):
-        xt.norm_mlp(stream, np.ones(4), np.ones((4, 2)), np.ones((1, 4)))
+        xt.norm_mlp(xt.Stream(x, np.ones(3)), weight, w, np.ones((3, 4)))
+    with pytest.raises(ValueError, match=r"down must have shape \(3, 4\).*got \(4, 6\)"):
+        xt.norm_mlp(x, weight, w, w)
+    with pytest.raises(ValueError, match=r"x must be \[..., seq, d\]; got \(4,\)"):
+        xt.norm_qkv(x[0], weight, w, 0, heads=1, kv_heads=1)
+    with pytest.raises(TypeError, match=r"got a Stream.*x.values"):
+        xt.linear(xt.Stream.of(x), w)
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs 2 devices, as the CPU has here")

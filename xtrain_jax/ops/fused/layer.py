@@ -48,7 +48,8 @@ class Stream(NamedTuple):
     def of(cls, values: "Float[Array, '*tokens d'] | Stream") -> "Stream":
         """Measures an array, to start a stream."""
         if not isinstance(values, Stream):
-            return cls(values, jnp.square(lax.stop_gradient(values).astype(wide(values.dtype))).mean(-1))
+            x = jnp.asarray(values)
+            return cls(x, jnp.square(lax.stop_gradient(x).astype(wide(x.dtype))).mean(-1))
         x, mean_square = values
         if mean_square.shape != x.shape[:-1]:
             raise ValueError(

@@ -78,6 +78,8 @@ def linear(
     >>> linear(jnp.ones((1, 3)), jnp.ones((3, 2)), jnp.array([1.0, 2.0]), residual=jnp.ones((1, 2))).tolist()
     [[5.0, 6.0]]
     """
+    if isinstance(x, Stream):
+        raise TypeError("linear: x must be an array; got a Stream, as only residual may be. Pass x.values.")
     check_matrix("linear", "w", w, x)
     added, shape = None if residual is None else values_of(residual), (*x.shape[:-1], w.shape[1])
     check_shapes("linear", f"x @ w is {shape}", bias=(bias, shape[-1:]), residual=(added, shape))

@@ -100,6 +100,8 @@ def _norm_qkv(
 ) -> Any:
     x, w, count = values_of(stream), weights["w"], heads + 2 * kv_heads
     check_matrix("norm_qkv", "w", w, x)
+    if x.ndim < 2:
+        raise ValueError(f"norm_qkv: x must be [..., seq, d]; got {x.shape}. For one token, pass x[None].")
     if min(heads, kv_heads) < 1 or w.shape[1] % (2 * count):
         raise ValueError(
             f"norm_qkv: w's columns must be {heads} + 2 * {kv_heads} heads of an even size, at least one "
