@@ -297,7 +297,8 @@ def test_the_plain_form_for_gpus_gathers_nothing_over_auto_axes():
 )
 def test_the_kernels_lower(arch, dtype, count, width):
     def both(table, ids):
-        return xt.rows_add(table, ids, xt.embed(table, ids))
+        found, pull_back = jax.vjp(lambda table: xt.embed(table, ids), table)
+        return pull_back(found)
 
     with xt.implementation("pallas"), jax.enable_x64(dtype == "float64"):
         specs = jax.ShapeDtypeStruct((50257, width), dtype), jax.ShapeDtypeStruct((count,), "int32")
@@ -329,6 +330,16 @@ def test_real_sizes_are_right_and_repeat_to_the_bit(setting, count, width, dtype
         assert_close(np.asarray(got, np.float64) / scale, want / scale, TOLERANCE[dtype])
         assert all(np.array_equal(xt.rows_add(*args), got) for _ in range(3))
         assert_same(np.asarray(xt.embed(*args[:2]))[-4096:], looked_up(x, rows[-4096:]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 576), ("float32", 131)])
+def test_a_large_tables_gradient_is_zero_in_the_rows_that_were_not_read(kernel_route, dtype, width):
+    x, rows, values = problem(10007, 300, width, dtype)
+    gradient = jax.jit(lambda x, values: jax.vjp(lambda x: xt.embed(x, rows), x)[1](values)[0])
+    x, values = jax.device_put((x, values))
+    (x + 1).block_until_ready().delete()  # so that the next free memory is not zeros already
+    assert_close(gradient(x, values), added(np.zeros(x.shape), rows, values))
 
 
 @pytest.mark.gpu

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import ptx, target
+from pallas_kernels import ptx, target, walk
 from pallas_kernels.blocks import Ref
 from pallas_kernels.lanes import WARP
 from pallas_kernels.rows_add import indexed
@@ -41,6 +41,20 @@ def rows_add(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     if len(rows) > length:
         _join_chunks(x_gmem, keys, heads, tails, length)
     return jax.freeze(x_gmem)
+
+
+def zeros(shape: tuple[int, int], dtype: Any, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """An array of zeros, which XLA writes at half this speed in 16 bits, and `rows`.
+
+    Passing `rows` through puts the sort after the zeros, which would evict what it prefetches.
+    """
+    flat = jax.ShapeDtypeStruct((1, shape[0] * shape[1]), dtype)
+    plan = walk.plan(flat.shape, walk.vector_length([flat], flat.size), jnp.dtype(jnp.float32), registers=32)
+
+    def body(block: walk.Block, _: Ref, x_gmem: Ref) -> None:
+        block.store(x_gmem, jnp.zeros(plan.shape, dtype))
+
+    return lax.optimization_barrier((plan.run(body, rows, flat, name="zeros").reshape(shape), rows))
 
 
 def _sum_chunks(

@@ -23,6 +23,7 @@ from xtrain_jax.ops.sharding import on_shards
 from xtrain_jax.ops.split_table import axis_names, spec
 
 MOST_ROWS = 2**30  # The kernels count rows in 32 bits. Their offsets have 64.
+_LARGE_TABLE = 2**20  # elements, below which zeros cost only their launch
 
 
 class _Indexed(RowOp):
@@ -83,7 +84,7 @@ class Embed(_Indexed):
         self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[jax.Array | None]:
         ids, table = args
-        return None, *apply(RowsAdd(), jnp.zeros_like(table), ids, *cotangents)
+        return None, *apply(RowsAdd(into_zeros=True), jnp.zeros_like(table), ids, *cotangents)
 
     def fold(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays:
         def look_up(ids: jax.Array, tables: jax.Array) -> Arrays:
@@ -98,7 +99,10 @@ class Embed(_Indexed):
 
 @dataclasses.dataclass(frozen=True)
 class RowsAdd(_Indexed):
+    """`into_zeros` promises that `x` is zeros, so that the kernel may make its own."""
+
     name = "rows_add"
+    into_zeros: bool = False
 
     def plain(self, x: jax.Array, rows: jax.Array, values: jax.Array) -> Arrays:
         if not x.size or not rows.size:
@@ -108,8 +112,10 @@ class RowsAdd(_Indexed):
     def kernel(self, x: jax.Array, rows: jax.Array, values: jax.Array) -> Arrays:
         if not x.size or not rows.size:
             return (x,)
-        flat = add_kernel.rows_add(x.reshape(len(x), -1), rows.ravel(), values.reshape(rows.size, -1))
-        return (flat.reshape(x.shape),)
+        flat, rows = x.reshape(len(x), -1), rows.ravel()
+        if self.into_zeros and x.size >= _LARGE_TABLE:
+            flat, rows = add_kernel.zeros((len(x), flat.shape[1]), x.dtype, rows)
+        return (add_kernel.rows_add(flat, rows, values.reshape(rows.size, -1)).reshape(x.shape),)
 
     def signature(self, x: ShapedArray, rows: ShapedArray, values: ShapedArray) -> Signature:
         whole, (_, row) = (None,) * rows.ndim, axis_names(x, rows)
