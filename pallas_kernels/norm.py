@@ -8,6 +8,7 @@ Each pass is a function that finishes a block from its moments. The forward pass
 each block, and the backward pass in a `stream`, which keeps the sums. A few rows are spread out instead.
 """
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -126,7 +127,9 @@ def _measure_wide(walk: Walk, rows: Rows, weights: Weights, centred: bool) -> Mo
     return {name: (shares * mean).sum(0) for name, mean in moments.items()}
 
 
-def _plan(arrays: Sequence[Any], weights: Weights, row_registers: int, *, held: bool) -> Walk:
+def _plan(
+    arrays: Sequence[Any], weights: Weights, row_registers: int, *, held: bool, thin: bool = True
+) -> Walk:
     """64 bytes of each array to a thread, unless a row needs more.
 
     Weights that are not `held` in registers are read with each block, so a warp's must be adjacent too.
@@ -134,11 +137,14 @@ def _plan(arrays: Sequence[Any], weights: Weights, row_registers: int, *, held: 
     shape, dtype = arrays[0].shape, wide(*(x.dtype for x in (*arrays, *weights)))
     registers = 16 * dtype.itemsize // max(x.dtype.itemsize for x in arrays)
     vector = vector_length(arrays if held else [*arrays, *weights], shape[1])
-    return plan(shape, vector, dtype, registers=min(registers, 32), row_registers=row_registers)
+    return plan(shape, vector, dtype, registers=min(registers, 32), row_registers=row_registers, thin=thin)
 
 
-def _are_few(walk: Walk) -> bool:
-    return walk.segments == 1 and walk.row_blocks * walk.pieces <= target.current().cores
+def _plan_few(arrays: Sequence[Any], weights: Weights) -> Walk | None:
+    """Small teams and many pieces, if there is a multiprocessor for each piece."""
+    walk = _plan(arrays, weights, row_registers=32, held=False, thin=False)
+    walk = dataclasses.replace(walk, tiles=(1, walk.tiles[1]))
+    return walk if walk.segments == 1 and walk.row_blocks * walk.pieces <= target.current().cores else None
 
 
 def _spread(
@@ -228,9 +234,9 @@ def forward(
             block.store(ref, value)
         return ()
 
-    walk = _plan([x, *outputs], weights, row_registers=64, held=False)
-    if _are_few(walk):
+    if walk := _plan_few([x, *outputs], weights):
         return _spread(walk, finish, rows, weights, outputs, centred, 0, "norm")[0]
+    walk = _plan([x, *outputs], weights, row_registers=64, held=False)
     return _pass_over(walk, finish, rows, weights, outputs, centred)
 
 
@@ -258,7 +264,7 @@ def backward(
         block.store(dx_gmem, dx if passed is None else dx + readers["passed"]())
         return (dy * unit, dy)[:sums]
 
-    if _are_few(walk := _plan([x, cotangent], [weight], row_registers=32, held=False)):
+    if walk := _plan_few([x, cotangent], [weight]):
         dx, totals = _spread(walk, finish, rows, [weight], x, centred, sums, "norm_backward")
     else:
         walk = _plan([x, cotangent], [weight], row_registers=32, held=True)

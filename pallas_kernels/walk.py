@@ -167,18 +167,24 @@ def coordinates(index: jax.Array, by: int) -> tuple[jax.Array, jax.Array]:
 
 
 def plan(
-    shape: Sequence[int], vector: int, dtype: jnp.dtype, *, registers: int, row_registers: int = 0
+    shape: Sequence[int],
+    vector: int,
+    dtype: jnp.dtype,
+    *,
+    registers: int,
+    row_registers: int = 0,
+    thin: bool = True,
 ) -> Walk:
     """The walk that gives each thread about `registers` 32-bit registers' worth of `dtype` to a block.
 
     With `row_registers`, a team holds whole rows if it can do so within that many to a thread.
+    With `thin`, a small array is spread thin, since all that counts there is how soon one thread finishes.
     """
     rows, width = shape
     words = vector * dtype.itemsize // 4
     vectors = max(1, width // vector)
-    # A small array is spread thin, since all that counts there is how soon one thread finishes.
     share = rows * vectors // (target.current().cores * WARPGROUPS * THREADS)
-    budget = max(1, min(registers // words, share))
+    budget = max(1, min(registers // words, share if thin else registers))
 
     team = 1
     if vectors <= THREADS * budget:
