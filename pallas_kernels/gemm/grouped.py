@@ -21,8 +21,9 @@ from pallas_kernels.gemm.epilogue import Store, stage_panel
 from pallas_kernels.gemm.gather import Gather, GatheringLoop
 from pallas_kernels.gemm.groups import STEP, OverRows, OverSums, RowTiles
 from pallas_kernels.gemm.loaders import PanelLoader, Side, TmaLoader
-from pallas_kernels.gemm.mainloop import Epilogue, MainLoop
+from pallas_kernels.gemm.mainloop import MainLoop
 from pallas_kernels.gemm.planning import Costs
+from pallas_kernels.gemm.protocols import Epilogue
 from pallas_kernels.gemm.tiling import OUT_ROWS, Problem, Tiling
 from pallas_kernels.rows_add.indexed import NOWHERE, Strips
 
@@ -124,33 +125,21 @@ def all_tiles(edges: jax.Array, rows: int, height: int) -> RowTiles:
     return tiles._replace(group=tiles.group - 1)
 
 
-def matmul(
-    x: jax.Array,
-    w: jax.Array,
-    edges: jax.Array,
-    *,
-    transposed: bool,
-    dtype: DTypeLike,
-    tiling: Tiling | None = None,
-) -> jax.Array:
+def matmul(x: jax.Array, w: jax.Array, edges: jax.Array, *, transposed: bool, dtype: DTypeLike) -> jax.Array:
     """`x[edges[i]:edges[i + 1]] @ w[i]`, or `@ w[i].T`, and zeros elsewhere. No axis is empty."""
     columns, x, w = w.shape[2 - transposed], aligned(x, ALIGNED), aligned(w, ALIGNED, ALIGNED)
     problem = Problem(1, len(x), w.shape[2 - transposed], pl.cdiv(x.shape[1], STEP))
-    t = tiling or grouped_planning.over_rows(
-        problem, len(w), Costs(out_bytes=jnp.dtype(dtype).itemsize), len(x)
-    )
+    t = grouped_planning.over_rows(problem, len(w), Costs(out_bytes=jnp.dtype(dtype).itemsize), len(x))
     schedule = OverRows(all_tiles(edges, len(x), t.m * t.cluster[0]), len(w), problem, t)
     a, b = RowsLoader("m", True, x.dtype, 1, [x]), TmaLoader("n", transposed, w.dtype, 1, [w])
     return run("grouped", schedule, a, b, RowsStore(dtype, t))[:, :columns]
 
 
-def sums(
-    a: jax.Array, b: jax.Array, edges: jax.Array, *, dtype: DTypeLike, tiling: Tiling | None = None
-) -> jax.Array:
+def sums(a: jax.Array, b: jax.Array, edges: jax.Array, *, dtype: DTypeLike) -> jax.Array:
     """`a[rows].T @ b[rows]` for the rows `edges[i]:edges[i + 1]` of each group. No axis is empty."""
     (rows, m), n, count = a.shape, b.shape[1], len(edges) - 1
     problem = Problem(count, m, n + -n % ALIGNED, pl.cdiv(rows, count * STEP))
-    t = tiling or grouped_planning.over_sums(problem, Costs(out_bytes=jnp.dtype(dtype).itemsize))
+    t = grouped_planning.over_sums(problem, Costs(out_bytes=jnp.dtype(dtype).itemsize))
 
     def loader(side: Side, x: jax.Array) -> PanelLoader:
         return _EndingLoader(side, False, x.dtype, 1, [aligned(x, ALIGNED)])

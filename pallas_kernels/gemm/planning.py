@@ -45,9 +45,10 @@ class Costs(NamedTuple):
     slots: int = 1  # the panels of shared memory that such a piece needs
     spare: int = 0  # the registers that it needs, beyond a plain store's
     handover: bool = False  # whether a warpgroup of its own finishes the tiles
+    partial_bytes: int = 4  # of a split's partial sums
 
     def written_bytes(self, tiling: Tiling) -> int:
-        return 4 if tiling.splits > 1 else self.out_bytes
+        return self.partial_bytes if tiling.splits > 1 else self.out_bytes
 
 
 def is_thin(problem: Problem) -> bool:
@@ -140,7 +141,7 @@ def cycles(problem: Problem, costs: Costs, tiling: Tiling, cores: int) -> float:
     busy = waves * max(products, store) + store if t.deferred else waves * (products + store)
 
     operands = problem.batch * (problem.m + problem.n) * problem.steps * PANEL_BYTES
-    partials = problem.batch * problem.m * problem.n * 4 * t.splits
+    partials = problem.batch * problem.m * problem.n * costs.partial_bytes * t.splits
     summing = (t.splits > 1) * (LAUNCH_CYCLES + partials / CARD_BYTES_PER_CYCLE)
     return (busy**4 + (operands / CARD_BYTES_PER_CYCLE) ** 4) ** 0.25 + summing  # a soft maximum
 
