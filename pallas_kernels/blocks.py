@@ -151,7 +151,8 @@ def _windows(
     cases = []
     for size, i, extent in zip(sizes, index, shape, strict=True):
         whole, rest = divmod(size, extent)
-        cases.append([(i < whole, extent)] * (whole > 0) + [(i == whole, rest)] * (rest > 0))
+        options = [(i < whole, extent)] * (whole > 0) + [(i == whole, rest)] * (rest > 0)
+        cases.append([option for option in options if option[0] is not False])  # `i` may be static.
     for case in itertools.product(*cases):
         conditions, inside = zip(*case, strict=True)
         window = tuple(pl.ds(i * extent, part) for i, extent, part in zip(index, shape, inside, strict=True))

@@ -116,11 +116,13 @@ def test_errors_are_within_twice_plain_jaxs_and_unused_slots_are_inert(sizes, dt
     [
         case("bfloat16", (1, 64, 384, 1, 1, 64), must, scale=8.0),
         case("float16", (2, 600, 600, 4, 2, 128), gpu, dtype=jnp.float16, scale=0.7, is_causal=True),
+        case("long", (1, 500, 4096, 4, 2, 64), gpu, scale=2.0),
+        case("wide", (2, 300, 300, 2, 2, 256), gpu, scale=1.0, is_causal=True),
     ],
 )
-def test_peaked_scores_that_outgrow_the_first_blocks_do_not_overflow(sizes, dtype, options):
-    """dQ and dK are here small differences, one side of which comes from the rounded output."""
-    np.testing.assert_array_less(errors_over_plain_jaxs(sizes, dtype, options), [2, 5, 5, 2])
+def test_peaked_scores_that_outgrow_the_first_blocks_stay_as_accurate(sizes, dtype, options):
+    """dQ and dK are here small differences. From the rounded output alone, their error would treble."""
+    np.testing.assert_array_less(errors_over_plain_jaxs(sizes, dtype, options), 2)
 
 
 @gpu

@@ -245,6 +245,7 @@ def backward(
     v: jax.Array,
     out: jax.Array,
     lse: jax.Array,
+    remainders: jax.Array,
     dout: jax.Array,
     segment_ids: jax.Array | None = None,
     kv_lengths: jax.Array | None = None,
@@ -258,7 +259,7 @@ def backward(
     t, band = TILINGS[width], Band(q.shape[1], k.shape[1], is_causal, window)
     ids = None if segment_ids is None else masks.padded_ids(segment_ids, max(t.queries, t.keys))
     plan = plans.for_backward(band, t.queries, t.keys, q.shape[0], q.shape[2], k.shape[2], kv_lengths, ids)
-    stats, flags = prepare(out, lse, dout, scale, t.queries)
+    stats, flags = prepare(out, lse, remainders, dout, scale, t.queries)
     pieces = t.queries * width // SIDE**2
 
     def body(gmem: _Arrays, plan: Any, flags: Ref, gradients: Any, sums: Ref, *scratch: Any) -> None:

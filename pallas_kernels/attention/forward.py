@@ -17,7 +17,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.attention import jobs, masks, plans, signals, softmax, tiles
+from pallas_kernels import blocks
+from pallas_kernels.attention import jobs, masks, plans, remainders, signals, softmax, tiles
 from pallas_kernels.attention.jobs import Job, Queue
 from pallas_kernels.attention.masks import Band
 from pallas_kernels.attention.signals import Meeting, Ring
@@ -47,6 +48,12 @@ class _Arrays(NamedTuple):
     ids: Ref | None
 
 
+class _Results(NamedTuple):
+    out: Ref
+    lse: Ref
+    remainders: Ref | None
+
+
 class _Unfinished(NamedTuple):
     """A job that still lacks the product of its last `weights`. Times `factors`, it goes to `place`."""
 
@@ -66,8 +73,7 @@ class _Block:
     scale: float
     masks_later_steps: bool
     gmem: _Arrays
-    out_gmem: Ref
-    lse_gmem: Ref
+    results: _Results
     smem: _Arrays
     staging: Ref
     q_ring: Ring
@@ -142,6 +148,14 @@ class _Block:
         self.v_ring.release(slot)
         return scores if self._scales_late else scores * self.scale, acc
 
+    def _store(self, member: jax.Array, out: jax.Array, place: tiles.Place) -> None:
+        if self.results.remainders is not None:
+            (batch, row, head), words = place, remainders.pack(out, self.results.out.dtype)
+            blocks.store(
+                self.results.remainders.at[batch, head], (divide(row, SIDE)[0], 0), words, tiles.LAYOUT
+            )
+        tiles.store(out, self.staging.at[member], self.results.out, place)
+
     def _run(self, member: jax.Array, job: Job, carry: tuple[jax.Array, jax.Array, _Unfinished]) -> Any:
         t, (q_slot, slot, last), (place, is_own) = self.tiling, carry, self._place(job, member)
         factor, dtype = LOG2_E * (self.scale if self._scales_late else 1), self.smem.v.dtype
@@ -164,10 +178,7 @@ class _Block:
         scores, acc = self._multiply(member, q, slot, last.weights, last.acc)
         scores = hide(job.stop - 1, slot)(scores)
         self.k_ring.release(slot)
-
-        @pl.when(last.is_due)
-        def _() -> None:
-            tiles.store(softmax.times(acc, last.factors), self.staging.at[member], self.out_gmem, last.place)
+        pl.when(last.is_due)(lambda: self._store(member, softmax.times(acc, last.factors), last.place))
 
         weights, sums = softmax.start(scores, factor, dtype)
         start = (self.k_ring.after(slot), weights, self._zeros(), sums)
@@ -177,7 +188,7 @@ class _Block:
 
         @pl.when(is_own)
         def _() -> None:
-            self.lse_gmem[place[0], place[2], pl.ds(place[1], SIDE)] = lse
+            self.results.lse[place[0], place[2], pl.ds(place[1], SIDE)] = lse
 
         return self.q_ring.after(q_slot), slot, _Unfinished(acc, weights, factors, place, is_own)
 
@@ -192,8 +203,11 @@ def forward(
     scale: float,
     is_causal: bool,
     window: int | None = None,
-) -> tuple[jax.Array, jax.Array]:
+    keeps: bool = False,
+) -> tuple[jax.Array, ...]:
     """The output, and the log-sum-exp of the scores as `[batch, heads, queries]`: 0 where there are none.
+
+    With `keeps`, the output's `remainders` follow, as `[batch, heads, queries, words]`.
 
     The arrays are `[batch, seq, heads, dim]`, not empty, of one 16-bit dtype. Head sizes are multiples of 8
     up to 256. `kv_lengths` is int32 from 0 to the number of keys. Values that no query sees must be finite.
@@ -203,26 +217,30 @@ def forward(
     ids = None if segment_ids is None else masks.padded_ids(segment_ids, t.keys)
     plan = plans.for_forward(band, t.consumers, t.keys, batch, heads, k.shape[2], kv_lengths, ids)
 
-    def body(gmem: _Arrays, plan_gmem: Any, counter: Ref, out: Ref, lse: Ref, *scratch: Any) -> None:
+    def body(gmem: _Arrays, plan_gmem: Any, counter: Ref, results: _Results, *scratch: Any) -> None:
         smem, staging, rings, queue = scratch
         queue, rings = Queue(*queue), (Ring(*ring) for ring in rings)
         smem = smem._replace(ids=None if ids is None else queue.spare)
         block = _Block(
-            band, t, scale, plan.masks_later_steps, gmem, out, lse, smem, staging, *rings, queue=queue
+            band, t, scale, plan.masks_later_steps, gmem, results, smem, staging, *rings, queue=queue
         )
         serve = functools.partial(queue.serve, counter, *plan_gmem, k.shape[2], mirrored=True)
         signals.specialise(t.consumers, block.consume, block.load, serve)
 
     keys_smem, copies = tiles.buffers((t.stages,), t.keys, width, q.dtype), width // SIDE
+    words = jax.ShapeDtypeStruct((batch, heads, queries, width // remainders.DIGITS), remainders.DTYPE)
     kernel = signals.launch(
         body,
         t.consumers,
         len(plan.order),
         name="attention",
-        out_type=(
-            jax.ShapeDtypeStruct((batch, queries, heads, v.shape[-1]), v.dtype),
-            jax.ShapeDtypeStruct((batch, heads, queries + -queries % SIDE), jnp.float32),
-        ),
+        out_type=[
+            _Results(
+                jax.ShapeDtypeStruct((batch, queries, heads, v.shape[-1]), v.dtype),
+                jax.ShapeDtypeStruct((batch, heads, queries + -queries % SIDE), jnp.float32),
+                words if keeps else None,
+            )
+        ],
         scratch_types=(
             _Arrays(
                 tiles.buffers((t.query_stages, t.consumers), SIDE, width, q.dtype), keys_smem, keys_smem, None
@@ -236,5 +254,5 @@ def forward(
             Queue.scratch_type(t.consumers, spare=(t.stages, t.keys)),
         ),
     )
-    out, lse = kernel(_Arrays(q, k, v, ids), plan.arrays(), jax.new_ref(jnp.zeros(1, jnp.int32)))
-    return out, lse[..., :queries]
+    [(out, lse, kept)] = kernel(_Arrays(q, k, v, ids), plan.arrays(), jax.new_ref(jnp.zeros(1, jnp.int32)))
+    return (out, lse[..., :queries], kept)[: 2 + keeps]

@@ -22,7 +22,7 @@ from pallas_kernels.attention import signals, tiles
 from pallas_kernels.blocks import inline
 
 # More would fit. But a weight that dwarfs the rest should be 1, which rounding leaves exact.
-LARGEST_WEIGHT = 2.0**8
+LARGEST_WEIGHT = 2.0**5
 
 
 class Sums(NamedTuple):

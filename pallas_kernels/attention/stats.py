@@ -1,5 +1,6 @@
 """The one pass in front of the backward kernel. It is bound by reading the output and its cotangent."""
 
+import functools
 import math
 
 import jax
@@ -9,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import blocks, target
-from pallas_kernels.attention import tiles
+from pallas_kernels.attention import remainders, tiles
 from pallas_kernels.blocks import Ref
 from pallas_kernels.gemm.schedule import divide
 
@@ -24,25 +25,33 @@ def invertible(scale: float) -> float:
 
 
 def prepare(
-    out: jax.Array, lse: jax.Array, dout: jax.Array, scale: float, size: int
+    out: jax.Array, lse: jax.Array, words: jax.Array, dout: jax.Array, scale: float, size: int
 ) -> tuple[jax.Array, jax.Array]:
     """What a step needs to know of its `size` queries, and zeros for `relay`'s flags and the ticket counter.
 
     The first is `[batch · heads · query blocks, ...]` of packed offsets, `−lse / scale` for the scores
     and `−Σ out·dout` for the weights' gradient.
     """
-    batch, queries, heads, dim = out.shape
+    batch, queries, heads, _ = out.shape
     count = pl.cdiv(queries, size)
-    total, shape, layout = batch * heads * count, (size, pl.cdiv(dim, 64) * 64), blocks.row_layout(4, 8)
+    total, shape = batch * heads * count, (size, words.shape[-1])
+    layout = blocks.row_layout(4, min(8, shape[1] // 4))
 
-    def body(out_gmem: Ref, dout_gmem: Ref, lse_gmem: Ref, stats_gmem: Ref, flags_gmem: Ref) -> None:
+    def body(
+        out_gmem: Ref, dout_gmem: Ref, lse_gmem: Ref, words_gmem: Ref, stats_gmem: Ref, flags_gmem: Ref
+    ) -> None:
         # Backwards, so that what the next kernel reads first is still in L2.
         outer, head = divide(total - 1 - lax.axis_index("tile"), heads)
         row, block = divide(outer, count)
         tile, window = (row * heads + head) * count + block, pl.ds(block * size, size)
-        a, b = (blocks.load(x.at[row, :, head], (block, 0), shape, layout) for x in (out_gmem, dout_gmem))
+        words = blocks.load(words_gmem.at[row, head], (block, 0), shape, layout)
+        quarters = [
+            [blocks.load(x.at[row, :, head], (block, i), shape, layout) for x in (out_gmem, dout_gmem)]
+            for i in range(remainders.DIGITS)
+        ]
         lse = plgpu.load(lse_gmem.at[row, head, window], layout=layout.reduce(1), optimized=False)
-        delta = (a.astype(jnp.float32) * b.astype(jnp.float32)).sum(1)
+        terms = (remainders.restore(a, words, i) * b.astype(jnp.float32) for i, (a, b) in enumerate(quarters))
+        delta = functools.reduce(jnp.add, terms).sum(1)
         stats_gmem[tile] = tiles.pack_offsets(lse * (-1 / invertible(scale)), -delta)
         flags_gmem[tile] = jnp.int32(0)
 
@@ -60,5 +69,5 @@ def prepare(
         ),
         grid=(total,),
         grid_names=("tile",),
-    )(out, dout, jnp.pad(lse, ((0, 0), (0, 0), (0, -queries % size))))
+    )(out, dout, jnp.pad(lse, ((0, 0), (0, 0), (0, -queries % size))), words)
     return stats.reshape(total, -1, 256), flags  # TMA is slow over short rows.

@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float, Integer
 
-from pallas_kernels.attention import backward, forward, tiles
+from pallas_kernels.attention import backward, forward, remainders, tiles
 from pallas_kernels.target import Target
 from xtrain_jax.ops import routing
 from xtrain_jax.ops.op import Apply, Arrays, Signature
@@ -32,7 +32,8 @@ class Attention(RowOp):
     """Takes `q`, `k` and `v`, then `segment_ids` if `segmented`, then `kv_lengths` if `padded`.
 
     Its second output is for the backward pass alone, and has no derivative: the log-sum-exp of each query's
-    scores as `[*batch, heads, queries]`, or 0 where it has none.
+    scores as `[*batch, heads, queries]`, or 0 where it has none. If it `keeps`, a third is what rounding took
+    from the first, which only the kernels make and use.
     """
 
     name = "attention"
@@ -42,6 +43,7 @@ class Attention(RowOp):
     window: int | None
     segmented: bool
     padded: bool
+    keeps: bool = False
 
     def _lengths(self, keys: int, masks: Arrays) -> jax.Array:
         return jnp.clip(masks[-1].astype(jnp.int32), 0, keys)
@@ -73,7 +75,11 @@ class Attention(RowOp):
 
     def plain(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: jax.Array) -> Arrays:
         is_long = q.shape[-3] * k.shape[-3] > KEPT_SCORES
-        return (jax.checkpoint(self._attend) if is_long else self._attend)(q, k, v, *masks)
+        out, lse = (jax.checkpoint(self._attend) if is_long else self._attend)(q, k, v, *masks)
+        if not self.keeps:
+            return out, lse
+        words = tiles.width_for(q, v) // remainders.DIGITS
+        return out, lse, jnp.zeros_like(lse, remainders.DTYPE, shape=(*lse.shape, words))
 
     def _attend(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: jax.Array) -> Arrays:
         *batch, queries, heads, dim = q.shape
@@ -103,7 +109,8 @@ class Attention(RowOp):
         query = (*batch, None, "heads", None)
         key = (*batch, None, "heads" if k.shape[-2] > 1 else None, None)
         masks = [(*batch, None)] * self.segmented + [batch] * self.padded
-        return Signature([query, key, key, *masks], [query, (*batch, "heads", None)])
+        lse = (*batch, "heads", None)
+        return Signature([query, key, key, *masks], [query, lse, *[(*lse, None)] * self.keeps])
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
         q, _, v = avals[:3]
@@ -141,25 +148,33 @@ class Attention(RowOp):
         return tuple(y[..., : x.shape[-1]].reshape(x.shape) for x, y in zip(like, results, strict=True))
 
     def kernel(self, *args: jax.Array) -> Arrays:
-        return self.launch(forward.forward, args[:3], args[3:], jax.eval_shape(self.plain, *args))
+        kernel = functools.partial(forward.forward, keeps=self.keeps)
+        return self.launch(kernel, args[:3], args[3:], jax.eval_shape(self.plain, *args))
+
+    def keeping(self, moving: Sequence[bool]) -> "Attention | None":
+        has_our_kernels = type(self) is Attention
+        return dataclasses.replace(self, keeps=True) if has_our_kernels and not self.keeps else None
 
     def backward(
         self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[jax.Array | None]:
-        gradients = apply(AttentionBackward(self), *args, *outputs, cotangents[0])
+        gradients = apply(AttentionBackward(self.keeping(wanted) or self), *args, *outputs, cotangents[0])
         return (*gradients, *(None for _ in args[3:]))
 
 
 @dataclasses.dataclass(frozen=True)
 class AttentionBackward(RowOp):
-    """From the arguments of `forward`, its two outputs and the first one's cotangent, the three gradients."""
+    """From the arguments of `forward`, its outputs and the first one's cotangent, the three gradients."""
 
     name = "attention backward"
 
     forward: Attention
 
+    def _masks(self, args: Arrays) -> Arrays:
+        return args[3 : 3 + self.forward.segmented + self.forward.padded]
+
     def plain(self, *args: jax.Array) -> Arrays:
-        return jax.vjp(lambda *qkv: self.forward.plain(*qkv, *args[3:-3])[0], *args[:3])[1](args[-1])
+        return jax.vjp(lambda *qkv: self.forward.plain(*qkv, *self._masks(args))[0], *args[:3])[1](args[-1])
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
         if isinstance(self.forward, CudnnAttention):
@@ -170,7 +185,7 @@ class AttentionBackward(RowOp):
         return self.forward.drawback(*avals)
 
     def kernel(self, *args: jax.Array) -> Arrays:
-        return self.forward.launch(backward.backward, (*args[:3], *args[-3:]), args[3:-3], args[:3])
+        return self.forward.launch(backward.backward, (*args[:3], *args[-4:]), self._masks(args), args[:3])
 
     def signature(self, *avals: ShapedArray) -> Signature | None:
         names = self.forward.signature(*avals)
