@@ -74,7 +74,7 @@ class Entry:
       name: the op's public name, and after a comma what sets this entry apart.
       function: from `args` to a pytree of arrays.
       textbook: the same function, sharing no code with it. Its dtypes are the ones expected.
-      kernels: which passes are kernels: "both", "forward" or "none".
+      kernels: which passes are kernels: "both" or "forward".
       float64: the kernels take it. Otherwise it goes to XLA, and they are checked in float32.
       sixteen_bits: if its own kernels take only 16-bit inputs, the sizes that they need beyond TINY. The
         tests of test_sixteen_bits.py then stand in for the others on the kernels' route.

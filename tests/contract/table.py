@@ -157,9 +157,9 @@ OPS = [
             Arg("v", "... t h e"),
             Arg("kv_lengths", "...", below="t+1"),
         ),
-        kernels="none",
+        sixteen_bits={},
+        tensor_cores=True,
         split="h",
-        gathers="ste",
         nonempty="h",
         padding=past_kv_lengths,
     ),
@@ -303,12 +303,11 @@ OPS = [
     ),
 ]
 
-WITH_KERNELS = [op for op in OPS if op.kernels != "none"]
-ANY_DTYPE = [op for op in WITH_KERNELS if op.sixteen_bits is None]
+ANY_DTYPE = [op for op in OPS if op.sixteen_bits is None]
 
 
 def routes_of(op, *, always=False):
-    """XLA, and the kernels if there are any. Only tests that ask for them `always` get the dearest cases.
+    """XLA, and the kernels if they take any dtype. Only tests that ask `always` get the dearest cases.
 
     Those are the kernels of an op's second entry, which it shares with the first, and the XLA route on a
     GPU, which differs from the CPU's in its numbers alone.

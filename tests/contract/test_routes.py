@@ -9,7 +9,7 @@ import pytest
 import xtrain_jax as xt
 from contract.entry import RAGGED, axis_name
 from contract.oracle import values_and_gradients
-from contract.table import ANY_DTYPE, OPS, WITH_KERNELS, on_each_route
+from contract.table import ANY_DTYPE, OPS, on_each_route
 from pallas_kernels import target
 from xtrain_jax.testing.lowering import ARCHITECTURES
 
@@ -35,7 +35,7 @@ def routes(op, gpu, dtype="bfloat16"):
     return [collections.Counter(e.route for e in entries for _ in range(e.calls)) for entries in passes]
 
 
-@pytest.mark.parametrize("op", WITH_KERNELS)
+@pytest.mark.parametrize("op", OPS)
 def test_on_hopper_auto_means_kernels_in_both_passes(op):
     for dtype in ["bfloat16", "float16"] + ["float32"] * (op in ANY_DTYPE):
         forward, both = routes(op, target.H100, dtype)
@@ -43,7 +43,7 @@ def test_on_hopper_auto_means_kernels_in_both_passes(op):
         assert (both.total() > forward.total()) == (op.kernels == "both")
 
 
-@pytest.mark.parametrize("op", WITH_KERNELS)
+@pytest.mark.parametrize("op", OPS)
 def test_other_gpus_get_the_memory_bound_kernels_alone(op):
     for arch in ("sm_80", "sm_120"):
         with target.assume(ARCHITECTURES[arch]):
@@ -59,12 +59,6 @@ def test_the_cpu_gets_xla_and_a_demand_for_kernels_raises(op):
         assert {entry.route for entry in xt.explain(op.function, *op.draw())} == {"xla"}
         with xt.implementation("pallas"), pytest.raises(ValueError, match="no NVIDIA GPU"):
             op.function(*op.draw())
-
-
-@pytest.mark.parametrize("op", [op for op in OPS if op not in WITH_KERNELS])
-def test_an_op_with_no_kernel_says_so(op, kernel_route):
-    with pytest.raises(ValueError, match="no kernel"):
-        op.function(*op.draw("bfloat16"))
 
 
 def mismatches(op):
@@ -88,7 +82,7 @@ def test_a_shape_that_does_not_fit_is_named_at_trace_time(op, route):
 
 
 @pytest.mark.lowering
-@pytest.mark.parametrize("op", WITH_KERNELS)
+@pytest.mark.parametrize("op", OPS)
 def test_layers_past_2_to_the_31_elements_lower_and_share_their_kernels(op):
     layer = types(op, "bfloat16", REAL | {"...": (op.rows_past_2_to_the_31(REAL),)})
     step = values_and_gradients(op.function)
@@ -109,7 +103,7 @@ def test_ragged_shapes_lower_in_the_widest_dtype(op, x64):
 
 
 @pytest.mark.lowering
-@pytest.mark.parametrize("op", WITH_KERNELS)
+@pytest.mark.parametrize("op", OPS)
 def test_kernels_lower_under_shard_map(op):
     """The tests of sharded values run on the newest JAX only, and the oldest types shards differently."""
     inputs = types(op, "bfloat16", REAL | {"s": 2})
@@ -130,7 +124,7 @@ def test_kernels_lower_under_shard_map(op):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
 def test_memory_bound_kernels_compile_for_other_gpus(arch):
     """All in one program, since each compilation is a new process. Without the plugin it is only lowered."""
-    ops = [op for op in WITH_KERNELS if not op.tensor_cores]
+    ops = [op for op in OPS if not op.tensor_cores]
 
     def everything(*inputs):
         return [values_and_gradients(op.function)(*each) for op, each in zip(ops, inputs, strict=True)]

@@ -138,7 +138,7 @@ def test_a_donated_array_is_overwritten(op, route):
 def test_offsets_do_not_wrap_past_2_to_the_31(kernel_route):
     """One op after another, so that only one has the card's memory. Their last rows alone are not zero."""
     for op in OPS:
-        if not op.rowwise or op.kernels == "none" or any(arg.wide for arg in op.args):
+        if not op.rowwise or any(arg.wide for arg in op.args):
             continue
         sizes = {"...": (16,), "d": 256, "f": 256, "v": 16, "s": 16, "t": 16, "h": 2, "e": 32}
         last = op.draw("bfloat16", sizes)
