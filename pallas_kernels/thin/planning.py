@@ -116,14 +116,18 @@ class Plan:
     def sums_shape(self, count: int) -> tuple[int, ...]:
         return self.teams, count, self.ways * WARPS, self.rows, self.width + PADDING
 
+    def sums_bytes(self, shape: Shape) -> int:
+        """With those that the cluster's other blocks send."""
+        inbox = (self.splits - 1) * shape.sums * self.rows * self.width
+        return 4 * (math.prod(self.sums_shape(shape.sums)) + inbox)
+
     def stage_bytes(self, shape: Shape) -> int:
         rows = (self.rows if shape.rows > 1 else 1) + shape.normed
         return int(self.slabs * SLAB * (self.teams * self.width * shape.weight_bytes + 2 * rows))
 
     def stages(self, shape: Shape, cores: int) -> int:
         """As many as fit and can be used."""
-        inbox = (self.splits - 1) * shape.sums * self.rows * self.width
-        room = SHARED_BYTES - 4 * (math.prod(self.sums_shape(shape.sums)) + inbox)
+        room = SHARED_BYTES - self.sums_bytes(shape)
         used = self.steps(shape.k) * pl.cdiv(self.tiles(shape), cores)
         return min(room // self.stage_bytes(shape), used, MOST_STAGES)
 
@@ -138,7 +142,8 @@ def _direct(shape: Shape, rows: int, width: int, cores: int) -> Plan | None:
         return None
     ways = max(1, min(4, slabs, 4 * cores // pl.cdiv(shape.n, width)))
     most = max(1, min(DIRECT_SLABS, 96 // (width * shape.matrices * shape.bits // 16 + rows)))
-    return Plan(rows, width, pl.cdiv(slabs, ways * pl.cdiv(slabs, ways * most)), ways, direct=True)
+    plan = Plan(rows, width, pl.cdiv(slabs, ways * pl.cdiv(slabs, ways * most)), ways, direct=True)
+    return plan if plan.sums_bytes(shape) <= SHARED_BYTES else None
 
 
 def _streamed(shape: Shape, rows: int, widths: tuple[int, ...], target: Target) -> Iterator[Plan]:
@@ -149,10 +154,10 @@ def _streamed(shape: Shape, rows: int, widths: tuple[int, ...], target: Target) 
         registers = shape.sums * rows * width // 32 + rows
         joinable = teams == 1 and plan.tiles(shape) <= target.cores and not (target.interpreted or shape.jobs)
         if (
-            registers <= 160
+            (registers <= 160 or width == min(widths))  # An epilogue may allow nothing narrower.
             and ways * teams <= (4 if registers <= 64 else 2)
             and (splits == 1 or joinable)
-            and plan.stages(shape, target.cores)
+            and plan.stages(shape, target.cores) > 0
         ):
             yield plan
 

@@ -79,13 +79,14 @@ class Product:
 
     @property
     def shape(self) -> Shape:
-        def form(w: Matrix) -> tuple[int, int | None, bool]:
-            return (16, None, w.k_minor) if isinstance(w, Dense) else (w.codes.shape[-2], w.group, False)
+        """As if every matrix were like the largest."""
+        (rows, k), jobs = self.x.shape[-2:], 0 if self.jobs is None else len(self.jobs) - 1
 
-        jobs, forms = 0 if self.jobs is None else len(self.jobs) - 1, map(form, self.matrices)
-        bits, group, k_minor = max(forms, key=lambda each: each[0] + 32 / (each[1] or 1024))  # the largest
-        rows, k = self.x.shape[-2:]
-        return Shape(rows, k, self.n, bits, group, k_minor, len(self.matrices), self.norm is not None, jobs)
+        def like(w: Matrix) -> Shape:
+            form = (16, None, w.k_minor) if isinstance(w, Dense) else (w.codes.shape[-2], w.group, False)
+            return Shape(rows, k, self.n, *form, len(self.matrices), self.norm is not None, jobs)
+
+        return max(map(like, self.matrices), key=lambda shape: shape.weight_bytes)
 
     def tiles_at(self, site: Site) -> Sequence[jax.Array]:
         return self.tiles(site) if self.tiles else [site.tile] * len(self.matrices)
