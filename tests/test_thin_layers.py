@@ -105,10 +105,12 @@ def test_the_mlp_norms_gates_and_adds(kernel_route, tokens, d, f, bits):
     [
         (3, 40, 2, 1, 32, 16, True),
         (1, 64, 1, 1, 64, 8, False),
+        (17, 40, 1, 1, 128, 16, True),
         gpu(1, 576, 9, 3, 64, 16, False),
         gpu(2, 1024, 16, 8, 128, 4, True),
         gpu(1, 2048, 32, 8, 64, 4, False),
         gpu(20, 1024, 16, 8, 128, 16, True),
+        gpu(32, 2048, 16, 8, 128, 4, True),
         gpu(32, 2048, 32, 8, 64, 16, False),
     ],
 )
@@ -145,6 +147,22 @@ def test_a_queued_matrix_may_be_transposed_and_ignores_the_one_that_follows(kern
     assert_close(got, e["x"] @ e["w"] + e["bias"])
 
 
+def test_a_queued_matrix_may_be_both_quantised_and_transposed(kernel_route):
+    new = Inputs(4)
+    x, w = new.array("x", 2, 16), xt.Queued(new.matrix("w", 16, 16), transposed=True)
+    got, e = xt.linear(x, w, new.array("bias", 16)), new.exact
+    assert_close(got, e["x"] @ e["w"].T + e["bias"])
+
+
+def test_a_norm_may_be_kept_in_float32(kernel_route):
+    new = Inputs(16)
+    x, norm = new.array("x", 2, 72), np.float32(new.array("norm", 72, scale=0.3, mean=1))
+    matrices = new.matrix("gate_up", 72, 32), new.matrix("down", 16, 72)
+    got, e = run(xt.norm_mlp, x, norm, *matrices, eps=0.1), new.exact
+    gate, up = np.split(normed(e["x"], e["norm"]) @ e["gate_up"], 2, -1)
+    assert_close(got, e["x"] + gate / (1 + np.exp(-gate)) * up @ e["down"])
+
+
 def test_slices_of_a_map_are_more_tokens_and_gradients_come_from_the_single_ops(kernel_route):
     new = Inputs(16)
     x, w, bias = new.array("x", 3, 1, 16), new.matrix("w", 16, 8), new.array("bias", 8)
@@ -164,3 +182,16 @@ def test_the_layers_lower_for_hopper(tokens, bits):
         return qkv, xt.norm_mlp(x, norm, xt.Queued(w, down), down)
 
     xt.testing.lower_for_hopper(layers, x, new.matrix("w", 64, 96), new.matrix("down", 48, 64))
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(("tokens", "transposed"), [(17, True), (32, False)])
+def test_many_tokens_lower_with_wide_normed_heads_and_float32_norms(tokens, transposed):
+    """Such a head is one tile, whose sums crowd both registers and shared memory."""
+    x, w = np.zeros((tokens, 1024), jnp.bfloat16), np.zeros((1024, 1024), jnp.bfloat16)
+
+    def layer(x, w, norm, head):
+        options = dict(heads=4, kv_heads=2, q_norm=head, k_norm=head)
+        return xt.norm_qkv(x, norm, xt.Queued(w, transposed=transposed), np.arange(tokens), **options)
+
+    xt.testing.lower_for_hopper(layer, x, w, np.ones(1024, np.float32), np.ones(128, np.float32))

@@ -164,7 +164,8 @@ def _loaders(product: Product, plan: Plan) -> list[_Loader]:
     kind = _JoinedLoader if plan.splits > 1 else _Loader
     rows = [kind(stages.of_rows(x, plan), plan, 1, lambda work, _: (work.job * (len(x) > 1), jnp.int32(0)))]
     if product.norm is not None:
-        rows.append(_Loader(stages.Row.of(product.norm[None, None]), plan, 1, lambda *_: (0, 0)))
+        norm = product.norm.astype(x.dtype)  # `ldmatrix` reads only 16-bit elements.
+        rows.append(_Loader(stages.Row.of(norm[None, None]), plan, 1, lambda *_: (0, 0)))
     return [*map(of_matrix, range(len(stacks))), *rows]
 
 

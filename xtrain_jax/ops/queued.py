@@ -15,7 +15,7 @@ class Queued:
     """A weight for `linear`, `norm_qkv` and `norm_mlp`, with hints for their speed on few tokens.
 
     Attributes:
-      matrix: `[in, out]`, or if `transposed` a plain `[out, in]`, which narrow tiles read in whole lines.
+      matrix: `[in, out]`, or if `transposed` `[out, in]`, a plain one of which narrow tiles read quicker.
       following: a pytree of the arrays that the next product will read. This one may start to fetch them.
     """
 

@@ -35,10 +35,8 @@ def _queued(w: jax.Array | QuantizedArray | Queued) -> Queued:
 
 def _linear(x: jax.Array, weight: jax.Array | QuantizedArray | Queued, **options: Any) -> kernels.Linear:
     queued = _queued(weight)
-    w, options = (
-        queued.matrix,
-        options | dict(outputs=queued.shape[1], ahead=jax.tree.leaves(queued.following)),
-    )
+    w = queued.matrix
+    options |= dict(outputs=queued.shape[1], ahead=jax.tree.leaves(queued.following))
     if isinstance(w, QuantizedArray):
         return kernels.Linear(x, w.codes, scales=w.scales.astype(jnp.float32), group=w.group_size, **options)
     return kernels.Linear(x, w, k_minor=queued.transposed, **options)
@@ -97,9 +95,9 @@ class Thin(RowOp):
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
         args, x, shared = self._named(avals), avals[0], self.shared(len(avals))
-        matrices = [_queued(args[name]).matrix for name in self.layer.sixteen_bit & args.keys()]
-        quantized = [w for w in matrices if isinstance(w, QuantizedArray)]
-        dtypes = {w.dtype.name for w in matrices if not isinstance(w, QuantizedArray)}
+        queued = [_queued(args[name]) for name in self.layer.sixteen_bit & args.keys()]
+        quantized = [w.matrix for w in queued if isinstance(w.matrix, QuantizedArray)]
+        dtypes = {w.matrix.dtype.name for w in queued if not isinstance(w.matrix, QuantizedArray)}
         if not target.is_hopper:
             return f"it needs Hopper, and this GPU is {target}"
         if not all(aval.size for aval in avals) or x.size > MOST_ROWS * x.shape[-1]:
@@ -108,6 +106,8 @@ class Thin(RowOp):
             return "it takes bfloat16, which has the range to be normed after the product"
         if any((w.group_size or 0) % SMALLEST_GROUP for w in quantized) or not self.fits(args):
             return "it takes groups, half heads and MLP widths that are multiples of 16"
+        if any(w.transposed and isinstance(w.matrix, QuantizedArray) for w in queued):
+            return "it takes quantised matrices only as [in, out]"
         for aval, is_shared in zip(avals, shared, strict=True):
             if any(pieces(aval, axis) > 1 for axis in range(0 if is_shared else x.ndim - 1, aval.ndim)):
                 return "it takes arrays that are split over devices only by token"
