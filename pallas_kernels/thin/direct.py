@@ -4,8 +4,9 @@ Each warp loads its share straight into registers, with no descriptor to fetch f
 The order of a sum is free, so a thread takes 16 adjacent inputs: one 16-byte load of stored codes.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -65,37 +66,64 @@ def integers(planes: Sequence[jax.Array], dtype: Any, *, mixed: bool = False) ->
     return unpack(list(planes))
 
 
-def _scales(plan: Plan, scales_gmem: Ref, group: int, tile: jax.Array, k: jax.Array) -> jax.Array:
-    """For each warp's sums, those at its first input plus `k`, and zeros beyond the edges."""
-    shape, (groups, n) = (WARPS, plan.rows, plan.width), scales_gmem.shape
+def gather(
+    ref: Ref,
+    shape: tuple[int, ...],
+    layout: Layout,
+    place: Callable[..., Any],
+    *scalars: Any,
+    repeated: int | None = None,
+) -> Any:
+    """`ref[place(*index, *scalars)]` for each index of `shape`, and zeros beyond its edges.
+
+    The elements of a thread's vector must lie side by side, in whole vectors of a row. If `place` ignores the
+    axis `repeated`, a thread loads only once along it. Offsets are 32 bits wide, as these weights are small.
+    """
+    rows, columns = ref.shape
     if target.current().interpreted:
-        at = ((k + warp * BLOCK) // group for warp in range(WARPS))
-        lines = [blocks.load(scales_gmem, (i, tile), (1, plan.width), None) for i in at]
-        return jnp.broadcast_to(jnp.stack(lines), shape)
+        return ref[...].at[place(*jnp.indices(shape), *scalars)].get(mode="fill", fill_value=0)
 
     @blocks.inline(
-        arg_types=(ptx.read_only(), *[plgpu.Layout.WG_SPLAT(())] * 2),
-        return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), SUMS),
+        arg_types=(ptx.read_only(), *[plgpu.Layout.WG_SPLAT(())] * len(scalars)),
+        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
     )
-    def read(_: Any, memref: ir.Value, *starts: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        i32, i64, f32 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64), ir.F32Type.get()
-        warp, _, lane = (arith.index_castui(i32, i) for i in next(iter(SUMS.to_mgpu().thread_idxs(shape))))
-        k, first = (start.registers.item() for start in starts)
-        line = arith.divui(arith.addi(k, arith.muli(warp, mgpu.c(BLOCK, i32))), mgpu.c(group, i32))
-        inside = arith.andi(
-            arith.cmpi(arith.CmpIPredicate.ult, line, mgpu.c(groups, i32)),
-            arith.cmpi(arith.CmpIPredicate.ult, first, mgpu.c(n, i32)),
+    def read(_: Any, memref: ir.Value, *scalars: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        i32, element, tiled = (
+            ir.IntegerType.get_signless(32),
+            ir.MemRefType(memref.type).element_type,
+            layout.to_mgpu(),
         )
-        offset = arith.muli(arith.extui(i64, line), mgpu.c(n, i64))
-        offset = arith.addi(offset, arith.extui(i64, arith.addi(first, lane)))
-        address = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], f32)
-        loaded = {
-            i: ptx.load(ir.VectorType.get((1,), f32), mgpu.utils.getelementptr(address, [i], f32), inside)
-            for i in range(0, plan.width, 8)
-        }
-        return warp_core.assemble(shape, SUMS, lambda *at: loaded[at[2]])
+        own = [arith.index_castui(i32, i) for i in next(iter(tiled.thread_idxs(shape)))]
+        piece = ir.VectorType.get((min(tiled.vector_length, 16 // ref.dtype.itemsize),), element)
 
-    return read(scales_gmem, k, tile * plan.width)
+        def unsigned(value: Any) -> mgpu.FragmentedArray:
+            return mgpu.FragmentedArray.splat(value, (), is_signed=False)
+
+        @functools.cache
+        def fetch(*offsets: int) -> ir.Value:
+            index = (unsigned(i) + offset for i, offset in zip(own, offsets, strict=True))
+            row, column = place(*index, *(unsigned(each.registers.item()) for each in scalars))
+            inside, at = ((row < rows) & (column < columns)).registers.item(), row * columns + column
+            first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [at.registers.item()], element)
+            starts = range(0, tiled.vector_length, piece.shape[0])
+            return mgpu.utils.vector_concat(
+                [ptx.load(piece, mgpu.utils.getelementptr(first, [i], element), inside) for i in starts]
+            )
+
+        return warp_core.assemble(
+            shape, layout, lambda *at: fetch(*(offset * (axis != repeated) for axis, offset in enumerate(at)))
+        )
+
+    return read(ref, *scalars)
+
+
+def _scales(plan: Plan, scales_gmem: Ref, group: int, tile: jax.Array, k: jax.Array) -> jax.Array:
+    """For each warp's sums, those at its first input plus `k`."""
+
+    def place(warp: Any, _: Any, column: Any, tile: Any, k: Any) -> Any:
+        return (k + warp * BLOCK) // group, tile * plan.width + column
+
+    return gather(scales_gmem, (WARPS, plan.rows, plan.width), SUMS, place, tile, k, repeated=1)
 
 
 def _operand(plan: Plan, w_gmem: Matrix, tile: jax.Array, slab: jax.Array, dtype: Any) -> Operand:

@@ -16,11 +16,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith
 
-from pallas_kernels import blocks, ptx, target
-from pallas_kernels.blocks import Layout, Ref
+from pallas_kernels import blocks, target
+from pallas_kernels.blocks import Ref
 from pallas_kernels.gemm import codes, warp_core
 from pallas_kernels.gemm.codes import BLOCK
 from pallas_kernels.gemm.schedule import divide
@@ -54,57 +52,14 @@ def choose(shape: Shape, cores: int, widths: tuple[int, ...]) -> Plan | None:
     return None
 
 
-def _gather(
-    ref: Ref, shape: tuple[int, ...], layout: Layout, place: Callable[..., Any], *scalars: Any
-) -> Any:
-    """`ref[place(*index, *scalars)]` for each index of `shape`, and zeros beyond its edges.
-
-    The elements of a thread's vector must lie side by side, in whole vectors of a row.
-    """
-    rows, columns = ref.shape
-    if target.current().interpreted:
-        return ref[...].at[place(*jnp.indices(shape), *scalars)].get(mode="fill", fill_value=0)
-
-    @blocks.inline(
-        arg_types=(ptx.read_only(), *[plgpu.Layout.WG_SPLAT(())] * len(scalars)),
-        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
-    )
-    def read(_: Any, memref: ir.Value, *scalars: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        i32, element, tiled = (
-            ir.IntegerType.get_signless(32),
-            ir.MemRefType(memref.type).element_type,
-            layout.to_mgpu(),
-        )
-        own = [arith.index_castui(i32, i) for i in next(iter(tiled.thread_idxs(shape)))]
-        piece = ir.VectorType.get((min(tiled.vector_length, 16 // ref.dtype.itemsize),), element)
-
-        def unsigned(value: Any) -> mgpu.FragmentedArray:
-            return mgpu.FragmentedArray.splat(value, (), is_signed=False)
-
-        def register(*offsets: int) -> ir.Value:
-            index = (unsigned(i) + offset for i, offset in zip(own, offsets, strict=True))
-            row, column = place(*index, *(unsigned(each.registers.item()) for each in scalars))
-            inside, at = ((row < rows) & (column < columns)).registers.item(), row * columns + column
-            first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [at.registers.item()], element)
-            starts = range(0, tiled.vector_length, piece.shape[0])
-            return mgpu.utils.vector_concat(
-                [ptx.load(piece, mgpu.utils.getelementptr(first, [i], element), inside) for i in starts]
-            )
-
-        return warp_core.assemble(shape, layout, register)
-
-    return read(ref, *scalars)
-
-
 def _runs(row_gmem: Ref, stretch: jax.Array) -> jax.Array:
     """`[8, SLAB]` of a stretch of `[1, k]`, each row with zeros but for its runs."""
 
-    def place(
-        row: Any, k: Any, stretch: Any
-    ) -> Any:  # The other runs come from a second row, which is not there.
+    def place(row: Any, k: Any, stretch: Any) -> Any:
+        # The other runs come from a second row, which is not there.
         return (row ^ k // RUN) & 1, stretch * STRETCH + row // 2 * SLAB + k
 
-    return _gather(row_gmem, (8, SLAB), ADJACENT, place, stretch)
+    return direct.gather(row_gmem, (8, SLAB), ADJACENT, place, stretch)
 
 
 def _scales(scales_gmem: Ref, group: int, width: int, tile: jax.Array, stretch: jax.Array) -> jax.Array:
@@ -112,7 +67,7 @@ def _scales(scales_gmem: Ref, group: int, width: int, tile: jax.Array, stretch: 
         run = (stretch * SLABS + row // 2) * (SLAB // RUN) + warp * (BLOCK // RUN) + (row & 1)
         return run // (group // RUN), tile * width + column
 
-    return _gather(scales_gmem, (WARPS, 8, width), SUMS, place, tile, stretch)
+    return direct.gather(scales_gmem, (WARPS, 8, width), SUMS, place, tile, stretch)
 
 
 def _by_square(plane: jax.Array) -> jax.Array:
