@@ -147,9 +147,8 @@ def to_floats(words: Sequence[ir.Value], dtype: DTypeLike, *, mixed: bool = Fals
     if len(words) == 2:
         (low, high), four = words, mgpu.c(4, i32)
         nibbles = (low, arith.shli(high, four)), (arith.shrui(low, four), high)
-        whole = [
-            instruction("lop3.b32 $0, $1, $2, 0x0f0f0f0f, 0xe4;", *both) for both in nibbles
-        ]  # c ? a : b
+        # The table 0xe4 takes the first operand's bits where the mask is set, and else the second's.
+        whole = [instruction("lop3.b32 $0, $1, $2, 0x0f0f0f0f, 0xe4;", *both) for both in nibbles]
         return [floats(byte(word, i), 128) for i in (0, 1) for word in whole]
     if mixed:
         return [

@@ -10,7 +10,6 @@ from jax.experimental import pallas as pl
 from pallas_kernels.blocks import Ref
 from pallas_kernels.gemm import epilogue, grouped, quantized, quantized_planning
 from pallas_kernels.gemm.groups import Job, OverRows
-from pallas_kernels.gemm.quantized_planning import Plan
 from pallas_kernels.gemm.tiling import OUT_ROWS, Problem
 from pallas_kernels.gemm.transposed_store import TransposedStore
 
@@ -41,22 +40,14 @@ class _Store(TransposedStore):
 
 
 def matmul(
-    x: jax.Array,
-    weights: quantized.Weights,
-    outputs: int,
-    edges: jax.Array,
-    *,
-    transposed: bool,
-    plan: Plan | None = None,
+    x: jax.Array, weights: quantized.Weights, outputs: int, edges: jax.Array, *, transposed: bool
 ) -> jax.Array:
     """`grouped.matmul` of 16-bit `x` and a stack of weights, in the dtype of `x`."""
     count, width = len(weights.codes), pl.cdiv(outputs, grouped.ALIGNED) * grouped.ALIGNED
     product = quantized.Product(x, weights.regrouped(1), outputs, transposed, x.dtype)
-    plan = plan or quantized_planning.choose_grouped(product.shape, count)
+    plan = quantized_planning.choose_grouped(product.shape, count)
     # All of a tile of rows' columns run together, so its group's weights are read once for all its tiles.
-    tiling, problem = (
-        dataclasses.replace(plan.tiling(product.shape), band=outputs),
-        plan.problem(product.shape),
-    )
+    tiling = dataclasses.replace(plan.tiling(product.shape), band=outputs)
+    problem = plan.problem(product.shape)
     schedule = _Schedule(grouped.all_tiles(edges, len(x), plan.rows), count, problem, tiling)
     return product.on_main_loop(plan, _Store((len(x), width), x.dtype, plan, tiling), schedule)[:, :outputs]

@@ -9,7 +9,7 @@ from pallas_kernels import target
 from pallas_kernels.gemm.codes import Weights
 from pallas_kernels.thin import direct, one_row, planning, streamed
 from pallas_kernels.thin.planning import Plan
-from pallas_kernels.thin.product import Matrix, Product, Site
+from pallas_kernels.thin.product import Product, Site
 
 
 def run(
@@ -25,14 +25,11 @@ def run(
     return (direct if plan.direct else streamed).run(name, product, plan)
 
 
-def matmul(x: jax.Array, w: Matrix, outputs: int, dtype: DTypeLike, plan: Plan | None = None) -> jax.Array:
-    """For 16-bit `x` of at most `planning.MOST_ROWS` rows, in the dtype of `w` if that is dense."""
+def matmul(x: jax.Array, w: Weights, outputs: int, dtype: DTypeLike) -> jax.Array:
+    """For 16-bit `x` of at most `planning.MOST_ROWS` rows."""
 
     def epilogue(site: Site, _: None) -> Any:
         return lambda out_gmem, y: site.store(out_gmem, site.tile, y)
 
-    return run(
-        "thin_matmul",
-        Product(x, [w], outputs, jax.ShapeDtypeStruct((len(x), outputs), dtype), epilogue),
-        plan,
-    )
+    out_type = jax.ShapeDtypeStruct((len(x), outputs), dtype)
+    return run("thin_matmul", Product(x, [w], outputs, out_type, epilogue))
