@@ -232,12 +232,10 @@ def generate(
     counts = dict(top_k=top_k, vocab_size=vocab_size, window=window)
     check_options(max_tokens=max_tokens, temperature=temperature, top_p=top_p, **counts)
     rows, sampler = check_prompts(config, prompts), _sampler(key, temperature, top_k, top_p)
+    ends = config.stop_tokens
     if stop_tokens is not None:
-        stop_tokens = checked_ids("stop_tokens", stop_tokens, config.vocab_size).tolist()
-    stops = np.zeros(config.vocab_size, bool)[:vocab_size]
-    stops[
-        [t for t in (config.stop_tokens if stop_tokens is None else stop_tokens) if 0 <= t < len(stops)]
-    ] = True
+        ends = checked_ids("stop_tokens", stop_tokens, config.vocab_size).tolist()
+    stops = np.isin(np.arange(config.vocab_size)[:vocab_size], list(ends))
 
     outputs: list[list[int]] = [[] for _ in rows]
     if not rows or not max_tokens:
