@@ -49,7 +49,7 @@ def peak_of(x: jax.Array) -> jax.Array:
 def anchored_scales(peaks: jax.Array, anchors: jax.Array) -> jax.Array:
     """Scales for rows in e5m2, under which each row's anchor, unless it is 0, is a power of two and exact."""
     units = jnp.where(anchors == 0, 1, abs(anchors))
-    return units * scale_for(peaks / units, E5M2)
+    return units * scale_for(jnp.maximum(peaks, LEAST_PEAK) / units, E5M2)
 
 
 def token_weights(a: Rows, b: Rows) -> tuple[jax.Array, jax.Array]:
