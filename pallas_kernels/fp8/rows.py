@@ -89,7 +89,8 @@ def _produce(
             peaks = [functools.reduce(jnp.maximum, [*peaks, *map(abs, results)])]
             sums = [x + y for x, y in zip(sums, terms, strict=True)] if sums else terms
 
-        scales = scale_for(peaks[0].max(1))
+        # What is held may have overflowed float16, and the cast to fp8 would clip that infinity unseen.
+        scales = scale_for(peaks[0].max(1).astype(dtype if dtype == jnp.float16 else jnp.float32))
         inverses = across(1 / scales, peaks[0], layout)
         for at, results in zip(places, held, strict=True):
             for ref, y in zip(_side_by_side(codes_gmem, width), results, strict=True):
