@@ -31,10 +31,10 @@ def _heads_at_once(heads: Heads) -> int:
 
 
 def suits(heads: Heads) -> bool:
-    """Whether a token's heads fit, and keep most of the threads busy. The rest norm zeros, by `eps`."""
+    """Whether a token's heads fit, and keep most of the threads busy."""
     rows = _heads_at_once(heads)
     count = sum(pl.cdiv(heads_in_part, rows) for heads_in_part in heads.counts)
-    return heads.eps > 0 and count <= MOST_BLOCKS and sum(heads.counts) > count * rows / 2
+    return count <= MOST_BLOCKS and sum(heads.counts) > count * rows / 2
 
 
 def _body(heads: Heads, programs: int, inputs: dict[str, Any], out: dict[str, Ref]) -> None:
@@ -64,7 +64,7 @@ def _body(heads: Heads, programs: int, inputs: dict[str, Any], out: dict[str, Re
 
         row_scale = scale_for(functools.reduce(jnp.maximum, (abs(x) for *_, x in held)).max(1).max() * scale)
         for own, at, x in held:
-            codes = (x * (scale / row_scale)).astype(E4M3)
+            codes = (x * scale * (1 / row_scale)).astype(E4M3)  # `scale / row_scale` can overflow.
             blocks.store(out["codes"].at[token, own], at, codes, layout)
         out["scales"][token], out["stretch"][token] = row_scale, sum(terms[1:], terms[0]).sum(1).sum() * scale
         return dweights
