@@ -23,6 +23,7 @@ from pallas_kernels.target import Target
 from xtrain_jax.ops.op import Apply, Arrays, Signature
 from xtrain_jax.ops.rowwise import RowOp, as_matrix
 from xtrain_jax.ops.rules import apply
+from xtrain_jax.ops.sharding import pieces
 
 WIDTH_MULTIPLE = 16  # TMA takes rows of so many bytes
 
@@ -90,8 +91,8 @@ def obstacle(target: Target, *matrices: ShapedArray) -> str | None:
         return f"it needs Hopper, and this GPU is {target}"
     if any(x.dtype.itemsize != 2 for x in matrices):
         return "it rounds only 16-bit matrices to fp8"
-    if any(x.shape[-1] % WIDTH_MULTIPLE or not x.size for x in matrices):
-        return f"in fp8 it takes widths that are multiples of {WIDTH_MULTIPLE}"
+    if any(x.shape[-1] // pieces(x, -1) % WIDTH_MULTIPLE or not x.size for x in matrices):
+        return f"in fp8 it takes widths that are multiples of {WIDTH_MULTIPLE} on each device"
     return None
 
 
