@@ -9,7 +9,8 @@ import pytest
 
 import xtrain_jax as xt
 from pallas_kernels import target
-from pallas_kernels.fp8 import product, rows
+from pallas_kernels.fp8 import product, qkv_gradient, rows
+from pallas_kernels.layers.qkv import Heads
 from xtrain_jax.ops import routing
 
 UNIT = 2.0**-4  # e4m3's largest relative rounding error
@@ -210,6 +211,23 @@ def test_rows_too_long_for_registers_get_the_same_codes(kernel_route, monkeypatc
         np.testing.assert_allclose(got, wanted, rtol=1e-4)
 
 
+def test_a_row_that_overflows_float16_is_nan_and_not_clipped(kernel_route):
+    gate_up = jnp.ones((2, 32), jnp.float16).at[0, ::16].set(300)
+    with target.assume(routing.current_request().target):
+        codes, scales = wide(rows.swiglu(gate_up))
+    assert np.isnan(scales[0])
+    np.testing.assert_allclose(codes[1] * scales[1], 1 / (1 + np.exp(-1)), rtol=UNIT)
+
+
+def test_a_token_of_zeros_has_a_qkv_gradient_of_zeros_at_any_eps(kernel_route):
+    """Its norm's factor is `rsqrt(eps)`, and most of a block's rows hold no head."""
+    heads = Heads((2, 1, 1), jnp.ones((1, 64)), [jnp.ones(64)] * 2, 0.0)
+    zeros = [jnp.zeros((1, count * 64), jnp.bfloat16) for count in (*heads.counts, 3)]
+    with target.assume(routing.current_request().target):
+        (codes, _), *sums = qkv_gradient.backward(zeros[:3], zeros, jnp.full(64, 1e6, jnp.float32), heads)
+    assert not any(z.any() for z in wide((codes, sums)))
+
+
 def test_a_promoted_sum_has_every_term_once(kernel_route, monkeypatch):
     monkeypatch.setattr(product, "PERIOD", 3)
     x, w, _ = (np.clip(np.round(z), -2, 2) for z in operands(130, 7 * 128, 16))
@@ -226,6 +244,15 @@ def test_the_gradient_at_the_label_is_not_rounded():
     np.testing.assert_allclose(dx[np.arange(40), labels], want[np.arange(40), labels], rtol=1e-5)
     np.testing.assert_allclose(dx, want, rtol=2**-3)
     assert distance(dx, want) > 1e-3
+
+
+def test_tokens_that_the_model_is_sure_of_have_finite_gradients(route):
+    """Their rows of the logits' gradient run through the bottom of float32's range."""
+    x = np.outer(np.arange(48, 112, 8), np.eye(16)[0])
+    loss = functools.partial(xt.linear_cross_entropy, labels=jnp.zeros(len(x), int), fp8=True)
+    dx, d_table = wide(jax.jit(jax.grad(loss, (0, 1)))(*narrow(x, np.eye(16))))
+    assert np.isfinite(dx).all() and np.isfinite(d_table).all()
+    np.testing.assert_allclose(dx[:3, 0], -15 * np.exp(-x[:3, 0]) / len(x), rtol=2**-7)
 
 
 def test_it_composes_with_jax():
@@ -253,6 +280,15 @@ def test_sharded_operands_give_the_same_products(specs):
     with jax.set_mesh(mesh), xt.implementation("xla"):
         got = three_products(*map(jax.device_put, (x, w, dy), layouts))
     np.testing.assert_equal(wide(got), [x @ w, dy @ w.T, x.T @ dy])
+
+
+@pytest.mark.parametrize(("outputs", "taken"), [(64, "pallas"), (48, "xla")])
+def test_the_kernels_need_aligned_widths_on_each_device(outputs, taken):
+    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh), target.assume(target.H100):
+        x, w = map(jax.device_put, narrow(*operands(512, 64, outputs)[:2]), (jax.P(), jax.P(None, "x")))
+        (entry,) = xt.explain(functools.partial(xt.linear, fp8=True), x, w)
+    assert entry.route == taken
 
 
 def test_a_quantised_matrix_is_refused():
