@@ -9,6 +9,8 @@ import pytest
 from textbook import LLAMA, ORNATE, random_params, textbook_logits, textbook_loss
 
 import xtrain_jax as xt
+from pallas_kernels import target
+from xtrain_jax.generation import cache
 from xtrain_jax.models import transformer
 from xtrain_jax.models.params import count_params
 from xtrain_jax.models.weights import Adapted, dense
@@ -51,6 +53,22 @@ def test_in_bfloat16_on_the_kernels_the_gradients_follow_float32_on_xla(kernel_r
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         # About 20 roundings to 8 bits lie between a weight and its gradient.
         assert np.linalg.norm(np.float32(ours) - theirs) < 4e-2 * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize(
+    ("setting", "dtype", "route"),
+    [("xla", "bfloat16", "xla"), ("pallas", "bfloat16", "pallas"), ("pallas", "float32", "xla")],
+)
+def test_a_models_attention_keeps_to_the_setting_wherever_it_has_kernels(setting, dtype, route):
+    config = xt.ModelConfig(vocab_size=64, width=64, layers=1, heads=1, kv_heads=1, head_dim=64, mlp_width=64)
+    params, tokens = jax.tree.map(lambda x: x.astype(dtype), random_params(config)), np.zeros((1, 64), int)
+
+    def prefill_and_decode():
+        return cache.decode(config, params, cache.prefill(config, params, tokens), *tokens.T[:2])
+
+    with target.assume(target.H100), xt.implementation(setting):
+        routes = {entry.op: entry.route for entry in xt.explain(prefill_and_decode)}
+    assert routes["attention"] == routes["decode_attention"] == route
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Integer
 from xtrain_jax.generation.weights import in_a_queue
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.params import Params
-from xtrain_jax.models.transformer import causal_attention, head_logits, run_layers
+from xtrain_jax.models.transformer import attention_setting, causal_attention, head_logits, run_layers
 from xtrain_jax.ops.decode_attention import decode_attention
 
 # Heads come before slots, as attention's products want them. XLA would otherwise transpose the whole cache.
@@ -47,9 +47,10 @@ class _NextToken:
         return self.lengths[:, None]
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Self]:
-        mixed, *kept = decode_attention(
-            q[:, 0], k[:, 0], v[:, 0], *self.kept, self.lengths, window=self.window
-        )
+        with attention_setting(q):
+            mixed, *kept = decode_attention(
+                q[:, 0], k[:, 0], v[:, 0], *self.kept, self.lengths, window=self.window
+            )
         return mixed[:, None], dataclasses.replace(self, kept=tuple(kept))
 
 

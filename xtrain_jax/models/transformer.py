@@ -6,6 +6,7 @@ It computes in the dtype of the weights that it is given.
 import dataclasses
 import functools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, Self
 
 import jax
@@ -14,6 +15,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Integer
 
+from pallas_kernels.attention.tiles import WIDTHS
 from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.experts import balancing_pull, norm_experts
 from xtrain_jax.models.params import Layer, Params, check_params
@@ -26,7 +28,7 @@ from xtrain_jax.ops.fused.qkv import norm_qkv
 from xtrain_jax.ops.linear_cross_entropy import Reduction, linear_cross_entropy
 from xtrain_jax.ops.matmul import matmul
 from xtrain_jax.ops.norm import rms_norm
-from xtrain_jax.ops.routing import implementation
+from xtrain_jax.ops.routing import current_request, implementation
 from xtrain_jax.ops.rows_add import embed
 
 
@@ -38,8 +40,14 @@ class Mixer(Protocol):
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Self]: ...
 
 
+def attention_setting(q: jax.Array) -> AbstractContextManager[None]:
+    """Lifts a demand for kernels where attention has none, so that a float32 model still runs under it."""
+    setting, has_kernels = current_request().setting, q.dtype.itemsize == 2 and q.shape[-1] <= max(WIDTHS)
+    return implementation(setting if has_kernels or setting == "xla" else "auto")
+
+
 def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, **masks: Any) -> jax.Array:
-    with implementation("auto"):  # It has no kernel yet, so "pallas" and "interpret" would refuse it.
+    with attention_setting(q):
         return attention(q, k, v, is_causal=True, **masks)
 
 

@@ -48,7 +48,7 @@ class Op(abc.ABC):
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
         """Why the kernel cannot take these inputs on `target`, or None if it can."""
-        return "it has no kernel yet"
+        return "it has no kernel"
 
     def drawback(self, *avals: ShapedArray) -> str | None:
         """Why XLA is the faster for these inputs, though the kernel could take them. Only `auto` asks."""
