@@ -174,7 +174,8 @@ class Layer(RowOp):
         """`rms_norm(x, weight) @ w + bias`, from single ops."""
         if self.fp8:
             return fp8_ops.project(x, w, bias, norm=(weight, eps))
-        return project(rms_norm(x, weight, eps=eps, dtype=x.dtype), w, bias)
+        dtype = jnp.result_type(x, w) if isinstance(w, jax.Array) else x.dtype
+        return project(rms_norm(x, weight, eps=eps, dtype=dtype), w, bias)
 
     def drawback(self, *avals: ShapedArray) -> str | None:
         x = avals[0]

@@ -24,6 +24,7 @@ from xtrain_jax.ops.fused.thin import ThinQkv
 from xtrain_jax.ops.norm import rms_norm
 from xtrain_jax.ops.op import Arrays
 from xtrain_jax.ops.rowwise import constant
+from xtrain_jax.ops.sharding import pieces
 from xtrain_jax.ops.weights import Weight
 
 
@@ -46,7 +47,12 @@ class NormQkv(Layer):
 
     def composed(self, x: jax.Array, **args: Any) -> Arrays:  # pyright: ignore[reportIncompatibleMethodOverride]
         qkv = self.normed_projection(x, args["norm_weight"], args["w"], args.get("bias"), self.eps)
-        qkv = qkv.reshape(*x.shape[:-1], self.heads + 2 * self.kv_heads, self.dim)
+        count, aval = self.heads + 2 * self.kv_heads, jax.typeof(qkv)
+        if count % pieces(aval, -1):  # A head would lie on two devices.
+            qkv = jax.reshard(
+                qkv, aval.sharding.update(spec=jax.P(*aval.sharding.spec.partitions[:-1], None))
+            )
+        qkv = qkv.reshape(*x.shape[:-1], count, self.dim)
         turning = dict(positions=args["positions"], frequencies=self.frequencies)
         if "q_norm" not in args:
             return *ropes.rope_qkv(qkv, kv_heads=self.kv_heads, **turning), x
