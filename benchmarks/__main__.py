@@ -15,14 +15,29 @@ from benchmarks import harness, report, suites
 SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
 
 
-def _card() -> tuple[str, str]:
-    """From `nvidia-smi`, so that this process holds none of the device's memory."""
+def setting() -> dict:
+    """The card is named by `nvidia-smi`, so that this process holds none of the device's memory."""
     query = ["nvidia-smi", "--id=0", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
-        name, driver = subprocess.check_output(query, text=True).strip().split(", ")
+        card, driver = subprocess.check_output(query, text=True).strip().split(", ")
     except (OSError, subprocess.CalledProcessError):
         sys.exit("The benchmarks need an NVIDIA GPU, and nvidia-smi finds none.")
-    return name, driver
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "optax")}
+    return dict(card=card, driver=driver, **versions, date=str(datetime.date.today()))
+
+
+def record(setting: dict, copy: dict, rows: list[dict]) -> list[dict]:
+    """Writes a file for each suite among `rows`, with the bandwidth of `copy`, and returns their contents."""
+    setting = setting | dict(limits={"copy_tb_s": round(copy["bytes"] / copy["us"]["XLA"] / 1e6, 3)})
+    folder = report.RESULTS / re.sub(r"\W+", "-", setting["card"]).lower()
+    folder.mkdir(parents=True, exist_ok=True)
+    runs = [
+        setting | dict(suite=suite, rows=[row for row in rows if row["suite"] == suite])
+        for suite in dict.fromkeys(row["suite"] for row in rows)
+    ]
+    for run in runs:
+        (folder / f"{run['suite']}.json").write_text(report.to_json(run), encoding="utf-8")
+    return runs
 
 
 def main() -> None:
@@ -38,8 +53,7 @@ def main() -> None:
     if options.docs:
         return report.write_docs()
 
-    card, driver = _card()
-    versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "optax")}
+    machine = setting()
     chosen = list(dict.fromkeys(["limits", *(options.suites or SUITES)]))
     rows = {}
     for i, row in harness.run(chosen, workers=options.workers):
@@ -49,13 +63,7 @@ def main() -> None:
     rows = [rows[i] for i in sorted(rows)]
     for suite in map(harness.load_suite, chosen):  # A suite may have a driver of its own.
         rows += suite.rows() if hasattr(suite, "rows") else []
-    limits = {"copy_tb_s": round(rows[0]["bytes"] / rows[0]["us"]["XLA"] / 1e6, 3)}
-    folder = report.RESULTS / re.sub(r"\W+", "-", card).lower()
-    folder.mkdir(parents=True, exist_ok=True)
-    setting = dict(card=card, driver=driver, **versions, date=str(datetime.date.today()), limits=limits)
-    runs = [setting | dict(suite=s, rows=[row for row in rows if row["suite"] == s]) for s in chosen[1:]]
-    for run in runs:
-        (folder / f"{run['suite']}.json").write_text(report.to_json(run), encoding="utf-8")
+    runs = record(machine, rows[0], rows[1:])
     print(*map(report.tables, runs), report.targets(runs), sep="\n\n")
     if wrong := [row["name"] for row in rows if not row["correct"]]:
         sys.exit(f"Wrong or failed: {json.dumps(wrong, ensure_ascii=False)}")
