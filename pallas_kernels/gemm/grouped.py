@@ -130,7 +130,7 @@ def matmul(x: jax.Array, w: jax.Array, edges: jax.Array, *, transposed: bool, dt
     columns, x, w = w.shape[2 - transposed], aligned(x, ALIGNED), aligned(w, ALIGNED, ALIGNED)
     problem = Problem(1, len(x), w.shape[2 - transposed], pl.cdiv(x.shape[1], STEP))
     t = grouped_planning.over_rows(problem, len(w), Costs(out_bytes=jnp.dtype(dtype).itemsize), len(x))
-    schedule = OverRows(all_tiles(edges, len(x), t.m * t.cluster[0]), len(w), problem, t)
+    schedule = OverRows(all_tiles(edges, len(x), t.m), len(w), problem, t)
     a, b = RowsLoader("m", True, x.dtype, 1, [x]), TmaLoader("n", transposed, w.dtype, 1, [w])
     return run("grouped", schedule, a, b, RowsStore(dtype, t))[:, :columns]
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gemm.schedule import CLUSTER_AXIS, Bands, divide
+from pallas_kernels.gemm.schedule import Bands, divide
 from pallas_kernels.gemm.tiling import Problem, Tiling
 
 STEP = 64  # of a 16-bit product's sum
@@ -66,7 +66,7 @@ class Job(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class OverRows:
-    """Each tile of rows by each tile of columns, in bands of columns.
+    """Each tile of rows by each tile of columns, in bands of columns. The tiling has no clusters.
 
     A tile of a group that does not exist takes one step past the end of the sum, where TMA reads zeros.
     """
@@ -94,17 +94,16 @@ class OverRows:
             tile, column = plgpu.planar_snake(job, shape, minor_dim=1, tile_width=t.band)  # pyright: ignore
         else:
             tile, column = divide(job, self._columns)
-        down, across = ((size > 1) * lax.axis_index(CLUSTER_AXIS) for size in t.cluster)
         group = gmem.group[tile]
         exists = (group >= 0) & (group < self.groups)
         return Job(
             batch=jnp.where(exists, group, zero),
             split=zero,
-            m=tile * t.cluster[0] + down,
-            n=column * t.cluster[1] + across,
+            m=tile,
+            n=column,
             first=jnp.where(exists, zero, steps),
             steps=jnp.where(exists, steps, jnp.int32(1)),
-            row=gmem.row[tile] + down * t.m,
+            row=gmem.row[tile],
             end=gmem.end[tile],
         )
 
