@@ -141,6 +141,14 @@ def test_offsets_do_not_wrap_past_2_to_the_31(kernel_route):
     assert_close(at_the_end(x, w, dy), by_loop(x, w, dy, [20, 49]))
 
 
+@pytest.mark.lowering
+def test_a_real_size_lowers(x64):
+    shapes = (65536, 2048), (64, 2048, 1536), (65536, 1536)
+    args = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
+    text = xt.testing.lower_for_hopper(with_gradients, *args, np.zeros(64, np.int64)).as_text()
+    assert text.count("custom_call @mosaic_gpu") == 3
+
+
 @pytest.mark.parametrize(
     ("x", "w", "sizes", "error", "message"),
     [

@@ -171,6 +171,23 @@ def test_only_the_gradients_that_are_used_are_computed():
     assert text.count("custom_call @mosaic_gpu") == 3  # the gate and `up`, their gradient, and x's
 
 
+@pytest.mark.lowering
+@pytest.mark.parametrize(
+    ("tokens", "d", "f", "experts", "top_k"),
+    [
+        pytest.param(1024, 7168, 2048, 256, 8, id="DeepSeek-V3, a few rows to an expert"),
+        pytest.param(8192, 2880, 2880, 32, 4, id="gpt-oss, whose widths end inside a tile"),
+    ],
+)
+def test_real_models_lower(x64, tokens, d, f, experts, top_k):
+    x, up, down = (
+        jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(tokens, d), (experts, d, f), (experts, f, d)]
+    )
+    ids, weights = (jax.ShapeDtypeStruct((tokens, top_k), dtype) for dtype in (jnp.int64, jnp.float32))
+    text = xt.testing.lower_for_hopper(with_gradients, x, ids, weights, up, up, down, x).as_text()
+    assert text.count("custom_call @mosaic_gpu") == 7  # two products forward, and five backward
+
+
 @pytest.mark.parametrize(
     ("i", "bad", "error", "message"),
     [

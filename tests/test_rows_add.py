@@ -98,6 +98,12 @@ def test_a_run_longer_than_one_turn_of_the_join(kernel_route, monkeypatch):
         assert_close(jax.jit(add.rows_add)(x, rows, values), added(x, rows, values))
 
 
+def test_the_zeros_of_a_tables_gradient_reach_its_last_element(kernel_route):
+    with target.assume(target.INTERPRETER if kernel_route == "interpret" else None):
+        zeros, _ = jax.jit(add.zeros, static_argnums=(0, 1))((37, 7), jnp.bfloat16, np.int32([0]))
+    assert_same(zeros, np.zeros((37, 7)))
+
+
 def test_an_infinity_stays_in_its_own_row(route):
     x, rows, values = problem(9, 45, 1)
     values[0] = np.inf
