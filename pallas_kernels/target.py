@@ -68,6 +68,11 @@ def _ask_ptxas_once() -> None:
         extension._get_ptxas_isa_version = functools.cache(extension._get_ptxas_isa_version)
 
 
+def _in_own_buffer(x: Any) -> Any:
+    """XLA would hand over a slice such as `ids[1:]` in place, and Mosaic refuses all but aligned buffers."""
+    return jax.lax.optimization_barrier(x) if isinstance(jax.typeof(x), jax.core.ShapedArray) else x
+
+
 def launch(
     body: Callable[..., None],
     *,
@@ -89,4 +94,5 @@ def launch(
         reduction_scratch_bytes=reduction_scratch_bytes,
     )
     interpret = plgpu.InterpretGPUParams(detect_races=True) if current().interpreted else None
-    return plgpu.kernel(body, kernel_name=name, compiler_params=params, interpret=interpret, **options)
+    kernel = plgpu.kernel(body, kernel_name=name, compiler_params=params, interpret=interpret, **options)
+    return lambda *args: kernel(*jax.tree.map(_in_own_buffer, args))

@@ -349,6 +349,12 @@ def test_a_large_tables_gradient_is_zero_in_the_rows_that_were_not_read(kernel_r
 
 
 @pytest.mark.gpu
+def test_a_slice_may_start_at_any_address(kernel_route):
+    table, ids, _ = problem(9, 65, 128)
+    assert_same(jax.jit(lambda table, ids: xt.embed(table, ids[1:]))(table, ids), looked_up(table, ids[1:]))
+
+
+@pytest.mark.gpu
 @pytest.mark.must
 def test_offsets_do_not_wrap_past_two_to_the_31(kernel_route):
     size = 2**23 + 16

@@ -144,6 +144,5 @@ def sums(a: jax.Array, b: jax.Array, edges: jax.Array, *, dtype: DTypeLike) -> j
     def loader(side: Side, x: jax.Array) -> PanelLoader:
         return _EndingLoader(side, False, x.dtype, 1, [aligned(x, ALIGNED)])
 
-    # Not `edges[1:]`, which XLA may hand over in place, at an address that Mosaic refuses.
     schedule = OverSums((edges, jnp.diff(edges)), rows, problem, t)
     return run("grouped_sums", schedule, loader("m", a), loader("n", b), Store(dtype, t))[..., :n]
