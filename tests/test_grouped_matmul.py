@@ -51,6 +51,7 @@ def assert_close(results, wanted, factor=1):
         pytest.param((1, 3, 1), [0, 1], "float16", marks=gpu),
         pytest.param((777, 131, 259), [1, 128, 0, 129, 255, 200], "float16", marks=gpu),
         pytest.param((9000, 1032, 2568), [0, 4097, 63, 1, 1280, 0, 3000], "bfloat16", marks=gpu),
+        pytest.param((9000, 1088, 2624), [4097, 63, 0, 4000], "bfloat16", marks=gpu),  # whole panels spare
         pytest.param((4000, 512, 768), [i % 41 for i in range(192)], "bfloat16", marks=gpu),
     ],
     ids=lambda x: str(x)[:30],

@@ -185,7 +185,7 @@ class Strips:
         column = arith.addi(start, arith.index_castui(i64, own))
         within_width = arith.cmpi(arith.CmpIPredicate.ult, column, mgpu.c(self.width, i64))
         for address, exists in _row_addresses(memref, rows, column):
-            inside = arith.andi(exists, within_width) if self.width % self.columns else exists
+            inside = arith.andi(exists, within_width)
             offsets = range(0, self.vector, self._piece(ref))
             yield [(mgpu.utils.getelementptr(address, [offset], element), inside) for offset in offsets]
 
