@@ -43,10 +43,8 @@ def _times_matrix(x: Rows, w: jax.Array) -> jax.Array:
 def _over_tokens(a: Rows, b: Rows) -> jax.Array:
     weights, peak = scaling.token_weights(a, b)
     unit = scaling.weighted_scale(peak)
-    return (
-        _codes_product(a.codes.T, (b.codes.astype(jnp.float32) * (weights / unit)[:, None]).astype(E4M3))
-        * unit
-    )
+    codes = lax.optimization_barrier(b.codes).astype(jnp.float32)  # as in `_codes_product`
+    return _codes_product(a.codes.T, (codes * (weights / unit)[:, None]).astype(E4M3)) * unit
 
 
 def _differentiated_as[F: Callable[..., Any]](exact: Callable[..., Any]) -> Callable[[F], F]:
