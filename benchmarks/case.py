@@ -17,6 +17,7 @@ class Case:
       contestants: functions of those arguments by name, ours as "ours". The harness jits them.
       reference: gives the right output; by default the first peer does.
       tolerance: on the error `‖got − want‖ / ‖want‖` of each output array. Peers are held to it too.
+      inexact: peers that are known to miss the tolerance. They are timed, and the tables give their error.
       chained: the first argument is a state, donated and returned. Such a case is timed by the wall
         clock over a chain of calls. Any other is timed as the sum of its kernels' times.
       prepare: by contestant, turns the arguments into the ones that it takes. Not timed.
@@ -32,6 +33,7 @@ class Case:
     contestants: Mapping[str, Callable]
     tolerance: float
     reference: Callable | None = None
+    inexact: Sequence[str] = ()
     flops: float = 0
     bytes: float = 0
     chained: bool = False

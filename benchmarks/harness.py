@@ -154,7 +154,8 @@ def _measure(case: Case, programs: Programs) -> dict:
     wall = {name: round(_queued_time(programs.contestants[name], arguments[name])) for name in kernels}
     samples |= {name: [timer()] * ROUNDS for name, timer in programs.foreign.items()}
     return {
-        "correct": all(error <= case.tolerance for error in errors.values()),
+        "correct": all(error <= case.tolerance or name in case.inexact for name, error in errors.items()),
+        "inexact": [name for name in case.inexact if errors.get(name, 0) > case.tolerance],
         "error": {name: float(f"{error:.2g}") for name, error in errors.items()},
         "us": {
             name: round(statistics.median(times[1:]) / case.repeats, 2) for name, times in samples.items()

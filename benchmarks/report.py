@@ -33,6 +33,7 @@ def _row(row: dict, limits: dict) -> list[str]:
         return [row["name"], "WRONG" if "us" in row else "FAILED", "", "", ""]
     ours = row["us"]["ours"]
     peers = ", ".join(f"{name} {_time(us)}" for name, us in row["us"].items() if name != "ours")
+    peers += "".join(f" ({name} is off by {row['error'][name]:.0%})" for name in row.get("inexact", ()))
     rates = [f"{row['flops'] / ours / 1e6:.0f} TFLOP/s"] * bool(row["flops"])
     rates += [f"{share_of_copy(row, limits):.0%} of copy"] * bool(row["bytes"])
     return [row["name"], _time(ours), ", ".join(rates), peers, f"{speedup(row):.2f}×" if peers else ""]

@@ -74,6 +74,7 @@ def grouped_cases(kind):
         {peer: with_gradients(function) for peer, function in contestants.items()},
         tolerance=4e-3,
         reference=with_gradients(reference),
+        inexact=["tokamax"],  # 0.0.17 on JAX 0.11.2
         flops=6 * ROWS * K * N,
         group=BOTH,
     )
