@@ -7,7 +7,6 @@ its first weights nudged by less than their rounding.
 
 import argparse
 import collections
-import contextlib
 import dataclasses
 import json
 import pathlib
@@ -113,17 +112,13 @@ def prepare(run: Run) -> Callable[..., dict]:
         step, summed_loss = pool.map(compiled, (programs.lower_step(), programs.lower_summed_loss()))
     start = programs.first_state()
 
-    def train(
-        held_out: list[Batch], trained_on: list[Batch], turn: Callable = contextlib.nullcontext
-    ) -> dict:
-        """Each stretch of steps runs inside `with turn():`, for a caller that shares the card."""
+    def train(held_out: list[Batch], trained_on: list[Batch]) -> dict:
         state, curve, skipped = start, {}, []
         for done in range(EVERY, len(trained_on) + 1, EVERY):
-            with turn():
-                for batch in trained_on[done - EVERY : done]:
-                    state, (metrics, _) = step(state, batch)
-                    skipped.append(metrics.skipped)
-                sums = np.sum(jax.device_get([summed_loss(state.compute_params, b) for b in held_out]), 0)
+            for batch in trained_on[done - EVERY : done]:
+                state, (metrics, _) = step(state, batch)
+                skipped.append(metrics.skipped)
+            sums = np.sum(jax.device_get([summed_loss(state.compute_params, b) for b in held_out]), 0)
             curve[done] = round(float(sums[0] / sums[1]), 4)
             print(done, curve[done], file=sys.stderr)
         return dict(held_out=curve, skipped=int(sum(jax.device_get(skipped))))

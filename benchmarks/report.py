@@ -25,7 +25,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _time(us: float) -> str:
-    return f"{us:.1f} µs" if us < 1000 else f"{us / 1000:.2f} ms"
+    return f"{us:.1f} µs" if us < 1e3 else f"{us / 1e3:.2f} ms" if us < 1e6 else f"{us / 1e6:.1f} s"
 
 
 def _row(row: dict, limits: dict) -> list[str]:

@@ -89,10 +89,11 @@ def stages(make_trainer: Callable[[ModelConfig, Settings], Trainer], shape: Shap
 
     steps, begun = Steps(step, *make()), time.perf_counter()
     loss = float(trainer.loss(steps(1)))
-    first = compiling + time.perf_counter() - begun
+    yield dict(first_s=compiling + time.perf_counter() - begun)
+
     # After one step these are the clipped gradients, and the first layer's have crossed every other.
     mu = trainer.moments(steps.state)
     samples = [
         np.array(x).ravel()[:SAMPLE].tolist() for x in (mu.layers[0].qkv, mu.layers[-1].out, mu.final_norm)
     ]
-    yield dict(us=microseconds(steps), gib=gibibytes(step), first_s=first, loss=loss, gradients=samples)
+    yield dict(us=microseconds(steps), gib=gibibytes(step), loss=loss, gradients=samples)

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import time
 import types
 
 import torch
@@ -90,25 +89,21 @@ class Model(nn.Module):
             return head_loss(self.linear, x, self.final_norm, self.table, self.tokens[:, 1:])
 
 
-def seconds_to_compile(forward):
-    """Of `forward` and its backward pass. Their memory is given back."""
-    begun = time.perf_counter()
+def compile_both_passes(forward):
+    """And gives their memory back."""
     output = forward()
     output.backward(torch.ones_like(output))
     del output
     gc.collect()
     torch.cuda.empty_cache()
-    return time.perf_counter() - begun
 
 
 def stages(shape, linear=functional.linear):
     torch.set_default_device("cuda")
-    compiling = seconds_to_compile(lambda: Model(shape, linear, depth=0).loss())
+    compile_both_passes(lambda: Model(shape, linear, depth=0).loss())
     yield {}
 
-    compiling += seconds_to_compile(
-        lambda: Model(shape, linear, depth=1).hidden()
-    )  # Layers share their code.
+    compile_both_passes(lambda: Model(shape, linear, depth=1).hidden())  # Layers share their code.
     yield {}
 
     model = Model(shape, linear, shape.model["layers"])
@@ -122,11 +117,12 @@ def stages(shape, linear=functional.linear):
             optimizer.zero_grad()
         return loss.item()
 
-    begun = time.perf_counter()
-    loss, first = steps(1), compiling + time.perf_counter() - begun
+    loss = steps(1)
+    yield {}
+
     torch.cuda.reset_peak_memory_stats()
     us = turns.microseconds(steps)
-    yield dict(us=us, gib=torch.cuda.max_memory_allocated() / 2**30, first_s=first, loss=loss)
+    yield dict(us=us, gib=torch.cuda.max_memory_allocated() / 2**30, loss=loss)
 
 
 if __name__ == "__main__":

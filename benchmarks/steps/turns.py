@@ -1,18 +1,22 @@
 """How a contestant's process compiles alongside the others, and then waits to have the card to itself.
 
 It gets ready in two stages, because PyTorch's heads and XLA's autotuning do not all fit on the card at once.
+Its turn has two more: the first step, and the timed ones.
 """
 
+import contextlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 WARM_UP, STEPS = 3, 10
+COMPILING_SECONDS, MEASURING_SECONDS = 240, 30  # after which a contestant has hung
 _MARK = "contestant: "  # Libraries print too.
 
 
@@ -33,7 +37,7 @@ def microseconds(steps: Callable[[int], object]) -> float:
 
 
 def serve(stages: Callable[[Shape], Iterator[dict]]) -> None:
-    """A contestant's side. It yields after each stage of getting ready, and then yields its results."""
+    """A contestant's side. It yields what it has measured after each stage."""
     for message in stages(Shape(*json.loads(sys.argv[1]))):
         print(_MARK + json.dumps(message), flush=True)
         input()
@@ -74,3 +78,38 @@ class Contestant:
         """Frees its memory."""
         self._process.kill()
         self._process.wait()
+
+
+def compete(
+    entries: Mapping[tuple, tuple[str, Shape]], *, first_step_only: bool = False
+) -> dict[tuple, dict]:
+    """Each entry's results. Put plain JAX first, since it holds on to the memory that its autotuning took."""
+    with contextlib.ExitStack() as stack:
+        environment = os.environ | dict(
+            XLA_PYTHON_CLIENT_PREALLOCATE="false",
+            JAX_ENABLE_COMPILATION_CACHE="false",
+            TORCHINDUCTOR_CACHE_DIR=stack.enter_context(
+                tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+            ),
+            TORCHINDUCTOR_COMPILE_THREADS="4",
+        )
+        contestants = {key: Contestant(*entry, environment) for key, entry in entries.items()}
+        for contestant in contestants.values():
+            stack.callback(contestant.stop)
+        for contestant in contestants.values():
+            contestant.wait(COMPILING_SECONDS)
+        for contestant in contestants.values():
+            contestant.go_on()
+        for contestant in contestants.values():
+            contestant.wait(COMPILING_SECONDS)
+        for key, contestant in contestants.items():
+            for _ in range(1 if first_step_only else 2):
+                contestant.go_on()
+                contestant.wait(MEASURING_SECONDS)
+            contestant.stop()
+            print(
+                *key,
+                {name: x for name, x in contestant.result.items() if name != "gradients"},
+                file=sys.stderr,
+            )
+    return {key: contestant.result for key, contestant in contestants.items()}

@@ -16,7 +16,6 @@ import numpy as np
 from jax import lax
 
 import xtrain_jax as xt
-from benchmarks import first_token
 from benchmarks.case import Case, Target, normal, share_of_copy, speedup
 from xtrain_jax.models.params import MATRICES, abstract_params
 from xtrain_jax.models.quantization import GROUP_SIZES
@@ -25,7 +24,7 @@ from xtrain_jax.training.settings import PRESETS
 TOKENS, CONTEXT, SLOTS = 128, 256, 512
 
 
-def _weights(config, bits: int = 16):
+def weights(config, bits: int = 16):
     """Quantised, they have the formats that `quantize_params` gives by default."""
     shapes, tree = jax.tree.flatten(abstract_params(config))
     draw = jax.jit(normal, static_argnums=(1, 2))
@@ -47,7 +46,7 @@ def _weights(config, bits: int = 16):
 
 def _bytes(config, bits: int, batch: int, context: int) -> int:
     """What a step reads: the weights once, and the filled part of the cache."""
-    params = jax.eval_shape(lambda: _weights(config, bits))
+    params = jax.eval_shape(lambda: weights(config, bits))
     read = params if params.head is None else dataclasses.replace(params, embedding=None)
     slot = 2 * config.layers * config.kv_heads * config.head_dim * 2
     return (
@@ -66,7 +65,7 @@ def _median(measure: Callable[[], float]) -> Callable[[], float]:
 
 
 def _ours(config, bits=16, batch=1, context=CONTEXT, first=False, **options) -> Callable[[], float]:
-    params = _weights(config, bits)
+    params = weights(config, bits)
     prompts = np.random.default_rng(0).integers(config.vocab_size, size=(batch, context + 1)).tolist()
     options = dict(temperature=0, key=jax.random.key(0)) | options
 
@@ -113,7 +112,7 @@ def _plain(config) -> Callable[[], float]:
         step = functools.partial(_plain_step, config, params)
         return lax.fori_loop(CONTEXT, CONTEXT + TOKENS, step, (jnp.int32(1), cache))[1]
 
-    params, shape = _weights(config), (1, SLOTS, config.kv_heads, config.head_dim)
+    params, shape = weights(config), (1, SLOTS, config.kv_heads, config.head_dim)
     cache = [[normal(2 * i + j, shape) for j in range(2)] for i in range(config.layers)]
 
     def run() -> None:
@@ -132,18 +131,6 @@ def _case(name: str, group: str, model: str, peer: bool = False, **setting) -> C
     return Case(f"{model}, {name}", tuple, {}, tolerance=0, bytes=read, foreign=foreign, group=group)
 
 
-def _command(model: str) -> Case:
-    times = functools.cache(lambda: first_token.seconds(PRESETS[model].model, _weights))
-
-    def timer(cache: str) -> Callable[[], float]:
-        us = times()[cache] * 1e6
-        return lambda: us
-
-    foreign = {"ours": functools.partial(timer, "warm"), "cold": functools.partial(timer, "cold")}
-    name = f"{model}, xtrain generate from its start, with the compilation cache warm"
-    return Case(name, tuple, {}, tolerance=0, foreign=foreign, group="Generation: the first token")
-
-
 def cases():
     each, first = f"Generation: a token, after {CONTEXT}", "Generation: the first token"
     yield _case("bfloat16", each, "llama-1b", peer=True)
@@ -154,7 +141,6 @@ def cases():
     yield _case("streamed, top-p 0.9", each, "llama-1b", temperature=1.0, top_p=0.9, on_tokens=len)
     yield _case("bfloat16", each, "qwen3-0.6b")
     yield _case(f"first token after {CONTEXT}", first, "llama-1b", first=True)
-    yield _command("llama-1b")
 
 
 TARGETS = [

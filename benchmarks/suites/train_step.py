@@ -2,16 +2,11 @@
 
 All keep float32 weights and moments and compute in bfloat16. Three shapes are also run in fp8, by our step
 and by `torch.compile`. Each contestant of each shape is a process of its own (benchmarks/steps). They all
-compile at once, so a first step is timed on a busy host, and then take the card in turn.
+compile at once, and then take the card in turn.
 """
 
-import contextlib
 import dataclasses
 import math
-import os
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -19,7 +14,7 @@ import numpy as np
 from benchmarks import report
 from benchmarks.case import Target, speedup
 from benchmarks.steps import on_jax
-from benchmarks.steps.turns import Contestant, Shape
+from benchmarks.steps.turns import Shape, compete
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.training.language_model import token_flops
 from xtrain_jax.training.settings import PRESETS
@@ -31,7 +26,6 @@ FP8_SHAPES = ("smol-135m", "qwen3-0.6b", "llama-1b")
 # 0.2 to 0.5. An unrelated one would be off by 1.4.
 FP8_GRADIENT_TOLERANCE = 0.7
 GRADIENT_TOLERANCE = 5e-2  # two bfloat16 backward passes that round in different places
-COMPILING_SECONDS, MEASURING_SECONDS = 240, 30  # after which a contestant has hung
 LOSS_TOLERANCE = 1e-2  # PyTorch has other random weights and tokens
 
 
@@ -87,7 +81,7 @@ def _row(name: str, results: Mapping[str, dict], tolerance: float = GRADIENT_TOL
         return row | dict(correct=False, failure="\n".join(failures))
     errors = _errors(results)
     correct = errors["ours"] <= tolerance and errors["torch.compile"] <= LOSS_TOLERANCE
-    figures = {key: {who: round(r[key], 2) for who, r in results.items()} for key in ("us", "gib", "first_s")}
+    figures = {key: {who: round(r[key], 2) for who, r in results.items()} for key in ("us", "gib")}
     return row | dict(correct=correct, error={who: float(f"{e:.2g}") for who, e in errors.items()}, **figures)
 
 
@@ -103,52 +97,19 @@ def _fp8_row(name: str, results: Mapping[str, dict]) -> dict:
     return row
 
 
-def _compete(contestants: Mapping[tuple, Contestant], turn: Callable) -> None:
-    begun = time.perf_counter()
-
-    def wait(key: tuple, patience: float) -> None:
-        contestants[key].wait(patience)
-        shown = {name: x for name, x in contestants[key].result.items() if name != "gradients"}
-        print(f"{time.perf_counter() - begun:.0f} s", *key, shown or "has ended a stage", file=sys.stderr)
-
-    for key in contestants:
-        wait(key, COMPILING_SECONDS)
-    for contestant in contestants.values():
-        contestant.go_on()
-    for key in contestants:
-        wait(key, COMPILING_SECONDS)
-    for key, contestant in contestants.items():
-        with turn():
-            contestant.go_on()
-            wait(key, MEASURING_SECONDS)
-            contestant.stop()
-
-
 def cases():
     return []
 
 
-def rows(names: Sequence[str] = tuple(SHAPES), turn: Callable = contextlib.nullcontext) -> list[dict]:
-    """Each measurement is made inside `with turn():`, for a caller that shares the card."""
-    with contextlib.ExitStack() as stack:
-        cache = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        environment = os.environ | dict(
-            XLA_PYTHON_CLIENT_PREALLOCATE="false",
-            JAX_ENABLE_COMPILATION_CACHE="false",
-            TORCHINDUCTOR_CACHE_DIR=cache,
-            TORCHINDUCTOR_COMPILE_THREADS="4",
-        )
-        # Plain JAX goes first, because it holds on to the memory that its autotuning took.
-        started = {
-            (name, who): Contestant(module, SHAPES[name], environment)
+def rows(names: Sequence[str] = tuple(SHAPES)) -> list[dict]:
+    results = compete(
+        {
+            (name, who): (module, SHAPES[name])
             for who, module in (CONTESTANTS | IN_FP8).items()
             for name in names
             if who in CONTESTANTS or name in FP8_SHAPES
         }
-        for contestant in started.values():
-            stack.callback(contestant.stop)
-        _compete(started, turn)
-    results = {key: contestant.result for key, contestant in started.items()}
+    )
     return [_row(name, {who: results[name, who] for who in CONTESTANTS}) for name in names] + [
         _fp8_row(name, {who: results[name, who] for who in CONTESTANTS | IN_FP8})
         for name in names
@@ -158,14 +119,8 @@ def rows(names: Sequence[str] = tuple(SHAPES), turn: Callable = contextlib.nullc
 
 def further_table(rows: Sequence[dict]) -> str:
     order = sorted(CONTESTANTS, key=lambda who: who != "ours")
-
-    def cells(row: dict) -> list[str]:
-        return [f"{row['gib'][who]:.1f} GiB, {row['first_s'][who]:.0f} s" for who in order]
-
-    body = ([row["name"], *cells(row)] for row in rows if row["correct"])
-    return "Peak memory, and the time to the end of the first step:\n\n" + report.table(
-        ["Case", *order], body
-    )
+    body = ([row["name"], *(f"{row['gib'][who]:.1f} GiB" for who in order)] for row in rows if row["correct"])
+    return "Peak memory:\n\n" + report.table(["Case", *order], body)
 
 
 def _speed(number: int) -> Callable:
@@ -176,10 +131,6 @@ def _memory(rows: Sequence[dict], limits: Mapping[str, float]) -> float:
     return min(
         min(gib for who, gib in r["gib"].items() if who != "ours") / r["gib"]["ours"] for r in rows[:3]
     )
-
-
-def _first_step(rows: Sequence[dict], limits: Mapping[str, float]) -> float:
-    return min(row["first_s"]["plain JAX"] / row["first_s"]["ours"] for row in rows[:3])
 
 
 def _fp8_speed(names: Sequence[str], *peers: str) -> Callable:
@@ -196,7 +147,6 @@ TARGETS = [
         for number, (name, goal) in enumerate(zip(SHAPES, (1.4, 1.3, 1.15, 1.15, 1.15), strict=True))
     ),
     Target("Training step: the leaner peer's memory over ours, the worst of three models", 1 / 0.8, _memory),
-    Target("First step, with compiling: plain JAX's time over ours, the worst of three", 1.0, _first_step),
     *(
         Target(f"fp8 step, {name}: speed over the faster bfloat16 peer", 1.7, _fp8_speed([name], *_PEERS))
         for name in FP8_SHAPES[1:]
