@@ -137,8 +137,8 @@ def map_leaves(
             sums_gmem[0][position] = jnp.sum(terms)
 
     flat = [[x.ravel() for x in leaf] for leaf in leaves]
-    buffers = [jax.new_ref(buffer) for buffer in packs.buffers]
-    old: list[Any] = [(*map(jax.new_ref, leaf[:kept]), *leaf[kept:]) for leaf in flat]
+    buffers = [target.ref_to(buffer) for buffer in packs.buffers]
+    old: list[Any] = [(*map(target.ref_to, leaf[:kept]), *leaf[kept:]) for leaf in flat]
     fresh = types.arrays[formula.overwrites :]
     new_types = [[jax.ShapeDtypeStruct((size,), x.dtype) for x in fresh] for size in sizes]
     sum_types = [] if types.terms is None else [jax.ShapeDtypeStruct((count,), types.terms.dtype)]
@@ -152,7 +152,7 @@ def map_leaves(
     )(tables, buffers, old)
 
     results = [
-        tuple(x.reshape(leaf[0].shape) for x in (*map(jax.freeze, refs[:kept]), *made))
+        tuple(x.reshape(leaf[0].shape) for x in (*map(target.value_of, refs[:kept]), *made))
         for leaf, refs, made in zip(leaves, old, new, strict=True)
     ]
-    return Outputs(tuple(map(jax.freeze, buffers)), results, jnp.sum(sums[0]) if sums else None)
+    return Outputs(tuple(map(target.value_of, buffers)), results, jnp.sum(sums[0]) if sums else None)

@@ -69,8 +69,22 @@ def _ask_ptxas_once() -> None:
 
 
 def _in_own_buffer(x: Any) -> Any:
-    """XLA would hand over a slice such as `ids[1:]` in place, and Mosaic refuses all but aligned buffers."""
+    """Keeps XLA from giving a kernel, for an argument or a result, a slice of some larger array in place.
+
+    Mosaic refuses a slice that is not aligned, such as `ids[1:]`. Worse, XLA then forgets that a result is
+    an argument's buffer, so that under `scan` an update would land in the input and leave the result blank.
+    """
     return jax.lax.optimization_barrier(x) if isinstance(jax.typeof(x), jax.core.ShapedArray) else x
+
+
+def ref_to(x: jax.Array) -> Any:
+    """`jax.new_ref`, for an array that a kernel updates in place."""
+    return jax.new_ref(_in_own_buffer(x))
+
+
+def value_of(ref: Any) -> jax.Array:
+    """`jax.freeze`, once the kernel has."""
+    return _in_own_buffer(jax.freeze(ref))
 
 
 def launch(
@@ -95,4 +109,4 @@ def launch(
     )
     interpret = plgpu.InterpretGPUParams(detect_races=True) if current().interpreted else None
     kernel = plgpu.kernel(body, kernel_name=name, compiler_params=params, interpret=interpret, **options)
-    return lambda *args: kernel(*jax.tree.map(_in_own_buffer, args))
+    return lambda *args: jax.tree.map(_in_own_buffer, kernel(*jax.tree.map(_in_own_buffer, args)))

@@ -355,6 +355,18 @@ def test_a_slice_may_start_at_any_address(kernel_route):
 
 
 @pytest.mark.gpu
+def test_a_result_may_be_put_at_any_address(kernel_route):
+    table, ids, _ = problem(9, 64, 128)
+
+    def after_a_zero(table, ids):
+        return jax.lax.dynamic_update_slice(
+            jnp.zeros(64 * 128 + 1, table.dtype), xt.embed(table, ids).ravel(), [1]
+        )
+
+    assert_same(jax.jit(after_a_zero)(table, ids)[1:], looked_up(table, ids).ravel())
+
+
+@pytest.mark.gpu
 @pytest.mark.must
 def test_offsets_do_not_wrap_past_two_to_the_31(kernel_route):
     size = 2**23 + 16

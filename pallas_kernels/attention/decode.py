@@ -215,7 +215,7 @@ def decode_attention(
     batch, kv_heads, group, dim = q.shape
     grid, dim = (batch, kv_heads, pl.cdiv(group, HEADS)), pl.cdiv(dim, 64) * 64
     plan = choose(math.prod(grid), caches[0].shape[2], dim)
-    kernel, refs = _Kernel(plan, dim, scale / math.log(2), window), [jax.new_ref(cache) for cache in caches]
+    kernel, refs = _Kernel(plan, dim, scale / math.log(2), window), [target.ref_to(cache) for cache in caches]
     output = target.launch(
         functools.partial(kernel.body, refs),
         name="decode_attention",
@@ -229,4 +229,4 @@ def decode_attention(
         thread_name="warpgroup",
         **({"cluster": (plan.splits,), "cluster_names": ("split",)} if plan.splits > 1 else {}),
     )(q, new, lengths)
-    return output, *map(jax.freeze, refs)
+    return output, *map(target.value_of, refs)

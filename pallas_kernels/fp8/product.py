@@ -140,7 +140,7 @@ class Fp8Product(Product):
             epilogue,
             schedule=schedule,
             approx_math=True,
-            factors_gmem=[jax.new_ref(whole_panels(x) if x.size > 1 else x) for x in self.factors],
+            factors_gmem=[target.ref_to(whole_panels(x) if x.size > 1 else x) for x in self.factors],
             from_registers=not a.k_minor,
         ).run()
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from pallas_kernels import target
 from pallas_kernels.blocks import Ref
 from pallas_kernels.gemm import planning, tensor_core
 from pallas_kernels.gemm.epilogue import Store
@@ -93,6 +94,6 @@ class Product:
         if tiling.splits > 1:
             store = Store(jnp.float32, tiling)
             return total + store.total(self.run("gemm_split", tiling, store))[0]
-        total_gmem = jax.new_ref(total[None])
+        total_gmem = target.ref_to(total[None])
         self.run("gemm_add", tiling, Store(jnp.float32, tiling, into=total_gmem))
-        return jax.freeze(total_gmem)[0]
+        return target.value_of(total_gmem)[0]

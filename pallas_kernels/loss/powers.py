@@ -146,8 +146,8 @@ class Powers:
 
     def fill(self, tiles: Tiles, shifts: jax.Array | None, needed: jax.Array | bool = True) -> Tiles:
         """`tiles` overwritten for `exp(logits − shifts)`. Unless `needed`, the kernel ends at once."""
-        t, refs = self._tiling, jax.tree.map(jax.new_ref, tiles)
+        t, refs = self._tiling, jax.tree.map(target.ref_to, tiles)
         epilogue = _Exponentiate(t, self.vocab, (*jax.tree.map(whole_tiles, (self.labels, shifts)), refs))
         schedule = _AllOrNone(self.product.problem, t, jnp.int32(needed)[None])
         self.product.run("loss_sums" if shifts is None else "loss_powers", t, epilogue, schedule)
-        return jax.tree.map(jax.freeze, refs)
+        return jax.tree.map(target.value_of, refs)

@@ -50,9 +50,9 @@ class RunningTotal(NamedTuple):
         """In place. Any rows and columns of `product` beyond the total's are dropped."""
         tiling = product.plan(planning.Costs(piece=SIDE))
         tiling = dataclasses.replace(tiling, deferred=False)  # No registers are left to hold float32 in.
-        refs = RunningTotal(tuple(map(jax.new_ref, self.halves)), self.counts)
+        refs = RunningTotal(tuple(map(target.ref_to, self.halves)), self.counts)
         product.run("loss_table", tiling, _Add(tiling, refs))
-        return RunningTotal(tuple(map(jax.freeze, refs.halves)), self.counts + jnp.int32([1, -1]))
+        return RunningTotal(tuple(map(target.value_of, refs.halves)), self.counts + jnp.int32([1, -1]))
 
     @property
     def result(self) -> jax.Array:

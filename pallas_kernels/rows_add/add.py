@@ -36,11 +36,11 @@ def rows_add(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     chunks = max(target.current().cores * BLOCKS_PER_CORE // strips.count, 1) * strips.groups
     length = max(pl.cdiv(len(rows), chunks * DEPTH) * DEPTH, SHORTEST_CHUNK)
 
-    x_gmem = jax.new_ref(x)
+    x_gmem = target.ref_to(x)
     heads, tails = _sum_chunks(x_gmem, keys, order, values, strips, length, wide)
     if len(rows) > length:
         _join_chunks(x_gmem, keys, heads, tails, length)
-    return jax.freeze(x_gmem)
+    return target.value_of(x_gmem)
 
 
 def zeros(shape: tuple[int, int], dtype: Any, rows: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -83,6 +83,15 @@ def test_scan_of_checkpoint_of_vmap_over_the_first_argument(op, route):
     check(op, op.draw(sizes=TINY, batch=[6] + [None] * (len(op.args) - 1)), transform=transform)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", [op for op in OPS if op.in_place is not None or op.name == "decode_attention"])
+def test_in_a_loop_over_slices_an_update_lands_in_the_result(op, kernel_route):
+    """XLA would hand the kernel its slices in place, and lose track of which result is which argument."""
+    dtype, sizes = ("float32", TINY) if op.sixteen_bits is None else ("float16", TINY | op.sixteen_bits)
+    args = op.draw(dtype, sizes | {"d": 64, "f": 64, "e": 64}, batch=[2] * len(op.args))
+    check(op, args, transform=lambda function: lambda *args: lax.map(lambda one: function(*one), args))
+
+
 @on_each_route(lambda op: len(op.args) > 1)
 def test_vmap_over_the_last_axis_of_the_other_arguments(op, route):
     others = len(op.args) - 1
