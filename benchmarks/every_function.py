@@ -1,0 +1,239 @@
+"""Times each op as users call it, beside plain JAX: eager and jitted, alone and with gradients.
+
+It runs on JAX's default device, a CPU too, by the wall clock, at sizes that no other benchmark has. It fails
+if a result differs from plain JAX's, or if an eager call compiles again for a shape that it has seen.
+"""
+
+import argparse
+import functools
+import json
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+import xtrain_jax as xt
+from benchmarks import report
+from benchmarks.suites import layers, loss, rowwise
+
+RECORDS = report.RESULTS.with_name("every_function")
+MODES = ("eager", "eager with gradients", "jitted", "jitted with gradients")
+ROUNDS, ROUND_SECONDS = 7, 0.02
+HEAD, EXPERTS, TOP_K = 64, 8, 2
+
+
+class Size(NamedTuple):
+    tokens: int
+    width: int
+    vocab: int
+
+
+SIZES = {
+    "cpu": {"small": Size(24, 128, 300), "large": Size(1200, 640, 9000)},
+    "gpu": {"small": Size(200, 384, 3000), "large": Size(6000, 2560, 70000)},
+}
+
+
+class Call(NamedTuple):
+    """Gradients are taken in the first `moving` of `args`."""
+
+    ours: Callable
+    plain: Callable
+    args: tuple
+    moving: int
+
+
+def _layer_norm(x, weight, bias):
+    """In two passes, as ours, so that a large mean does not cancel the variance."""
+    wide = x.astype(jnp.float32)
+    unit = (wide - wide.mean(-1, keepdims=True)) * lax.rsqrt(wide.var(-1, keepdims=True) + 1e-5)
+    return (unit * weight + bias).astype(x.dtype)
+
+
+def _attention(q, k, v, **masks):
+    is_cudnn = jax.default_backend() == "gpu" and "mask" not in masks
+    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn" if is_cudnn else "xla", **masks)
+
+
+def _decode_attention(q, k, v, keys, values, lengths):
+    rows = jnp.arange(len(q))
+    keys, values = keys.at[rows, :, lengths].set(k), values.at[rows, :, lengths].set(v)
+    mask = jnp.arange(keys.shape[2]) <= lengths[:, None, None, None]
+    return _attention(q[:, None], keys.swapaxes(1, 2), values.swapaxes(1, 2), mask=mask)[:, 0], keys, values
+
+
+def _moe(x, weights, gate, up, down, ids):
+    order, sizes = jnp.argsort(ids.ravel()), jnp.bincount(ids.ravel(), length=len(gate))
+    rows, product = x[order // TOP_K], functools.partial(lax.ragged_dot, group_sizes=sizes)
+    results = product(jax.nn.silu(product(rows, gate)) * product(rows, up), down)
+    return (results[jnp.argsort(order)].reshape(*ids.shape, -1) * weights[..., None]).sum(1)
+
+
+def _optax_step(tx, params, grads, state):
+    updates, state = tx.update(grads, state, params)
+    return optax.apply_updates(params, updates), state
+
+
+def calls(size: Size, dtype) -> Iterator[tuple[str, Call]]:
+    (tokens, d, vocab), rng = size, np.random.default_rng(0)
+
+    def normal(*shape, dtype=dtype):
+        return jnp.asarray(rng.standard_normal(shape, np.float32) / shape[-1] ** 0.25, dtype)
+
+    def ids(below, *shape):
+        return jnp.asarray(rng.integers(below, size=shape), jnp.int32)
+
+    x, y, weight, w, table = (
+        normal(tokens, d),
+        normal(tokens, d),
+        normal(d),
+        normal(d, 2 * d),
+        normal(vocab, d),
+    )
+    heads, labels, places = d // HEAD, ids(vocab, tokens), jnp.arange(tokens)
+    q, k, v = (normal(2, tokens // 2, n, HEAD) for n in (heads, 2, 2))
+    stacks, codes = [normal(EXPERTS, d, d) for _ in range(3)], xt.quantize(w)
+
+    yield "matmul", Call(xt.matmul, jnp.matmul, (x, w), 2)
+    yield "matmul, int4", Call(xt.matmul, lambda x, w: x @ w.dequantize(dtype), (x, codes), 1)
+    yield "rms_norm", Call(xt.rms_norm, rowwise.rms_norm, (x, weight), 2)
+    yield (
+        "add_rms_norm",
+        Call(xt.add_rms_norm, lambda x, y, w: rowwise.add_rms_norm(x, w, y), (x, y, weight), 3),
+    )
+    yield "layer_norm", Call(xt.layer_norm, _layer_norm, (x, weight, normal(d)), 3)
+    yield "rope", Call(xt.rope, layers.plain_rope, (x.reshape(tokens, heads, HEAD), places), 1)
+    yield "silu_mul", Call(xt.silu_mul, rowwise.silu_mul, (x, y), 2)
+    yield "embed", Call(xt.embed, functools.partial(jnp.take, axis=0), (table, labels), 1)
+    yield (
+        "rows_add",
+        Call(
+            lambda x, values, rows: xt.rows_add(x, rows, values),
+            lambda x, values, rows: x.at[rows].add(values),
+            (table, x, labels),
+            2,
+        ),
+    )
+    yield (
+        "attention",
+        Call(*(functools.partial(f, is_causal=True) for f in (xt.attention, _attention)), (q, k, v), 3),
+    )
+    cache = (normal(2, 2, tokens, HEAD), normal(2, 2, tokens, HEAD), ids(tokens, 2))
+    yield (
+        "decode_attention",
+        Call(xt.decode_attention, _decode_attention, (q[:, 0], k[:, 0], v[:, 0], *cache), 0),
+    )
+    plain_loss = functools.partial(loss.plain, transpose_table=False)
+    yield "linear_cross_entropy", Call(xt.linear_cross_entropy, plain_loss, (x, table, labels), 2)
+    yield "linear", Call(xt.linear, lambda x, w, bias: x @ w + bias, (x, w, normal(2 * d)), 3)
+    yield "norm_mlp", Call(xt.norm_mlp, layers.plain_mlp, (x, weight, w, normal(d, d)), 4)
+    yield "norm_qkv", Call(*layers.qkv_contestants(tokens, 2 * heads - 2, 1).values(), (x, weight, w), 3)
+    total = normal(d, d, dtype=jnp.float32)
+    yield (
+        "accumulate_gradient",
+        Call(
+            xt.accumulate_gradient,
+            lambda total, x, dy: total + jnp.matmul(x.T, dy, preferred_element_type=total.dtype),
+            (total, x, y),
+            0,
+        ),
+    )
+    sizes = jnp.bincount(ids(EXPERTS, tokens), length=EXPERTS)
+    yield "grouped_matmul", Call(xt.grouped_matmul, lax.ragged_dot, (x, stacks[0], sizes), 2)
+    routed = (x, normal(tokens, TOP_K), *stacks, ids(EXPERTS, tokens, TOP_K))
+    yield "moe", Call(lambda x, weights, *rest: xt.moe(x, rest[3], weights, *rest[:3]), _moe, routed, 5)
+
+    tree, grads = ([normal(*a.shape, dtype=jnp.float32) for a in (table, w, weight)] for _ in range(2))
+    clip = optax.clip_by_global_norm(1.0)
+    ours, theirs = xt.adamw(1e-3, max_grad_norm=1.0), optax.chain(clip, optax.adamw(1e-3))
+    yield "global_norm", Call(xt.global_norm, optax.tree.norm, (tree,), 1)
+    yield (
+        "clip_by_global_norm",
+        Call(lambda g: xt.clip_by_global_norm(g, 1.0)[0], lambda g: clip.update(g, ())[0], (tree,), 1),
+    )
+    yield (
+        "adamw",
+        Call(
+            lambda p, g, state, _: ours.step(p, g, state),
+            lambda p, g, _, state: _optax_step(theirs, p, g, state),
+            (tree, grads, ours.init(tree), theirs.init(tree)),
+            0,
+        ),
+    )
+
+
+def _seconds(function: Callable, args: tuple, count: int) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        result = function(*args)
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / count
+
+
+def measure(call: Call, mode: str, compilations: list) -> dict:
+    """The two take turns, and the speed-up is the median of the rounds' ratios."""
+
+    def in_mode(function: Callable) -> Callable:
+        def with_gradients(*args):
+            outputs, pull_back = jax.vjp(
+                lambda *some: function(*some, *args[call.moving :]), *args[: call.moving]
+            )
+            return outputs, pull_back(outputs)
+
+        chosen = with_gradients if "gradients" in mode else function
+        return jax.jit(chosen) if "jitted" in mode else chosen
+
+    both = in_mode(call.ours), in_mode(call.plain)
+    got, want = (np.float64(jax.tree.leaves(function(*call.args))[0]) for function in both)
+    compilations.clear()
+    count = max(1, round(ROUND_SECONDS / _seconds(both[0], call.args, 1)))
+    recompiles = bool(compilations)
+    rounds = [[_seconds(function, call.args, count) for function in both] for _ in range(ROUNDS)]
+    return dict(
+        us=round(statistics.median(ours for ours, _ in rounds) * 1e6),
+        speedup=round(statistics.median(plain / ours for ours, plain in rounds), 2),
+        correct=bool(np.linalg.norm(got - want) < 2e-2 * np.linalg.norm(want)) and not recompiles,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.every_function", description=__doc__)
+    parser.add_argument("functions", nargs="*", help="by default all, and then the results are recorded")
+    chosen, device, compilations, rows = parser.parse_args().functions, jax.devices()[0], [], []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, seconds, **_: compilations.append(event) if "backend_compile" in event else None
+    )
+    for label, size in SIZES[device.platform].items():
+        for name, call in calls(size, jnp.float32 if device.platform == "cpu" else jnp.bfloat16):
+            if not chosen or name in chosen:
+                modes = {
+                    m: measure(call, m, compilations) for m in MODES if call.moving or "gradients" not in m
+                }
+                rows.append(dict(name=name, size=label, modes=modes))
+                print(
+                    name,
+                    label,
+                    *(f"{m['us']} µs {m['speedup']}×" for m in modes.values()),
+                    sep=" | ",
+                    flush=True,
+                )
+    if not chosen:
+        RECORDS.mkdir(exist_ok=True)
+        file = RECORDS / f"{re.sub(r'\W+', '-', device.device_kind).lower()}.json"
+        file.write_text(
+            report.to_json(dict(device=device.device_kind, jax=jax.__version__, rows=rows)), encoding="utf-8"
+        )
+    if wrong := [row["name"] for row in rows if not all(mode["correct"] for mode in row["modes"].values())]:
+        sys.exit(f"Wrong, or compiled again: {json.dumps(wrong)}")
+
+
+if __name__ == "__main__":
+    main()
