@@ -2,9 +2,12 @@
 
 import dataclasses
 import json
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import jax
@@ -18,6 +21,7 @@ from textbook import LLAMA, ORNATE, random_params
 import xtrain_jax as xt
 from xtrain_jax.models import shards
 from xtrain_jax.models.pretrained import load_config
+from xtrain_jax.models.tokenizer import byte_tokenizer
 from xtrain_jax.models.weights import Adapted
 
 CONFIG = dataclasses.replace(ORNATE, mlp_bias=False, context=99, stop_tokens=(2,))
@@ -149,6 +153,35 @@ def test_a_tied_table_loads_under_either_name(tmp_path, tensors):
     assert_same(params, dataclasses.replace(PARAMS, head=None))
 
 
+def test_a_model_that_was_saved_without_its_head_loads(tmp_path):
+    bare = {name.removeprefix("model."): x for name, x in named(PARAMS).items() if name != "lm_head.weight"}
+    save_file(bare, write(tmp_path, {"tie_word_embeddings": True}) / "model.safetensors")
+    assert_same(load(tmp_path)[1], dataclasses.replace(PARAMS, head=None))
+
+
+def test_names_from_a_wrapped_model_are_shown(tmp_path):
+    wrapped = {f"_orig_mod.{name}": x for name, x in named(PARAMS).items()}
+    save_file(wrapped, write(tmp_path) / "model.safetensors")
+    assert_refused(tmp_path, f"It has _orig_mod.{EMBEDDING}")
+
+
+def test_experts_load_from_two_stacks_a_layer(tmp_path):
+    config = dataclasses.replace(CONFIG, experts=xt.ExpertConfig(count=3, top_k=2, mlp_width=5))
+    params = random_params(config, dtype=jnp.bfloat16)
+    xt.save_pretrained(tmp_path, config, params)
+    tensors = {
+        name: x for name, x in load_file(tmp_path / "model.safetensors").items() if "experts" not in name
+    }
+    for i, layer in enumerate(params.layers):
+        gate_up = np.concatenate([layer.experts.gate, layer.experts.up], 2)
+        for name, stack in dict(gate_up=gate_up, down=layer.experts.down).items():
+            tensors[f"model.layers.{i}.mlp.experts.{name}_proj"] = stack.mT.copy(order="C")
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_same(xt.load_pretrained(tmp_path)[1], params)
+    save_file(tensors | {"model.layers.1.mlp.experts.gate_up_proj": gate_up}, tmp_path / "model.safetensors")
+    assert_refused(tmp_path, "gate_up_proj is [3, 12, 10], but by config.json it is [3, 10, 12]")
+
+
 def test_an_export_has_the_tensors_and_states_its_format(tmp_path):
     xt.save_pretrained(tmp_path, CONFIG, PARAMS)
     assert_same(load_file(tmp_path / "model.safetensors"), named(PARAMS))
@@ -191,6 +224,26 @@ def test_a_save_that_fails_leaves_the_earlier_model(tmp_path, monkeypatch):
         xt.save_pretrained(tmp_path, LLAMA, random_params(LLAMA), shard_bytes=3000)
     assert sorted(tmp_path.iterdir()) == before
     assert_same(load(tmp_path)[1], PARAMS)
+
+
+def test_an_interrupt_after_the_earlier_model_has_gone_leaves_the_new_one(tmp_path):
+    with mock.patch.object(Path, "replace", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        xt.save_pretrained(write(tmp_path), CONFIG, PARAMS)
+    assert_same(load(tmp_path / ".saving")[1], PARAMS)
+
+
+@pytest.mark.parametrize("with_model", [False, True])
+def test_a_saved_tokenizer_inherits_nothing_from_an_earlier_one(tmp_path, with_model):
+    (tmp_path / "chat_template.jinja").write_text("earlier")
+    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": "a"}')
+    xt.save_pretrained(tmp_path, CONFIG, PARAMS)
+    assert (tmp_path / "chat_template.jinja").exists()
+    if with_model:
+        xt.save_pretrained(tmp_path, CONFIG, PARAMS, byte_tokenizer())
+    else:
+        byte_tokenizer().save(tmp_path)
+    tokenizer = xt.load_tokenizer(tmp_path)
+    assert (tokenizer.chat_template, tokenizer.eos_id) == (None, None)
 
 
 def test_lora_factors_are_merged_on_export(tmp_path):
@@ -271,6 +324,12 @@ def test_an_index_names_only_safetensors_in_its_own_folder(tmp_path, name):
         json.dumps({"weight_map": {"a": name, "b": "part1.safetensors"}})
     )
     assert_refused(folder, INDEX, repr(name))
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root reads every file")
+def test_a_shard_that_may_not_be_read_is_not_called_missing(tmp_path):
+    (write(tmp_path) / "model.safetensors").chmod(0)
+    assert_refused(tmp_path, "Permission denied", "model.safetensors")
 
 
 def test_pickled_weights_are_not_read(tmp_path):

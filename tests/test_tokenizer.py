@@ -98,3 +98,15 @@ def test_a_missing_or_damaged_tokenizer_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"version": ')
     with pytest.raises(ValueError, match=r"tokenizer.json is not a tokenizer"):
         xt.load_tokenizer(tmp_path)
+
+
+def test_a_tokenizer_that_an_editor_gave_a_byte_order_mark_loads(tmp_path):
+    byte_tokenizer().save(tmp_path)
+    for path in tmp_path.iterdir():
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes())
+    assert xt.load_tokenizer(tmp_path).encode(TEXT) == list(TEXT.encode())
+
+
+def test_an_ignored_label_is_not_decoded():
+    with pytest.raises(ValueError, match="from 0 to 255; got -100"):
+        byte_tokenizer().decode([97, -100])

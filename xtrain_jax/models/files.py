@@ -9,7 +9,7 @@ from typing import Any
 
 type Source = str | os.PathLike[str]
 
-RUN_EXPORT = "model"
+RUN_EXPORT, RUN_MANIFEST = "model", "run.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -19,14 +19,24 @@ def first_line(error: BaseException) -> str:
 
 
 def is_run(folder: Source) -> bool:
-    return not Path(folder, "config.json").exists() and Path(folder, RUN_EXPORT).is_dir()
+    folder = Path(folder).expanduser()
+    return not (folder / "config.json").exists() and (folder / RUN_EXPORT).is_dir()
 
 
 def locate(source: Source, names: Sequence[str]) -> Path:
     """The folder of `source`. For a name on the hub, those of `names` that exist are downloaded first."""
     path = Path(source).expanduser()
+    if is_run(path):
+        return path / RUN_EXPORT
+    if (path / RUN_MANIFEST).is_file() and not any(
+        (path / name).exists() for name in ("config.json", *names)
+    ):
+        raise FileNotFoundError(
+            f"{source} holds a run that has not exported its model. Repeat its command to finish it, "
+            "or with its last checkpoint's step as --steps to export that."
+        )
     if path.is_dir():
-        return path / RUN_EXPORT if is_run(path) else path
+        return path
     if path.exists():
         raise NotADirectoryError(f"{source} is a file. Name the folder that holds the model's files.")
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
@@ -44,8 +54,9 @@ def _download(name: str, names: Sequence[str]) -> Path:
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | dict(delay=1, leave=False, disable=None))
 
+    patterns = ["config.json", *names]  # If none matched, the library would print a warning beside our error.
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(names), tqdm_class=Bar))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=Bar))
     except Exception as error:  # Its HTTP client's errors share no narrower base with its own.
         raise OSError(
             f"There is no folder {name}, and the Hugging Face hub did not give that model "

@@ -1,6 +1,8 @@
 """Loading and saving models in the Hugging Face format."""
 
+import os
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 import jax
@@ -11,6 +13,7 @@ from xtrain_jax.models import config_file, shards, tensors
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.files import Source, locate, write_json
 from xtrain_jax.models.params import Params, check_params
+from xtrain_jax.models.tokenizer import FILES as TOKENIZER_FILES
 from xtrain_jax.models.tokenizer import Tokenizer
 from xtrain_jax.models.weights import Adapted, dense, is_weight
 from xtrain_jax.ops.quantize import QuantizedArray
@@ -41,13 +44,21 @@ def load_pretrained(name_or_folder: Source, *, dtype: DTypeLike = jnp.bfloat16) 
     )
 
 
-def _publish(staging: Path, folder: Path) -> None:
+def _sync(folder: Path) -> None:
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def _publish(staging: Path, folder: Path, outdated: Collection[str]) -> None:
     """config.json goes first and comes back last, so a mixture of two models can never be loaded."""
     (folder / config_file.CONFIG).unlink(missing_ok=True)
-    for old in [path for path in folder.iterdir() if shards.OWN_NAMES.fullmatch(path.name)]:
-        old.unlink()
+    for old in list(folder.iterdir()):
+        if shards.OWN_NAMES.fullmatch(old.name) or old.name in outdated:
+            old.unlink()
     for new in sorted(staging.iterdir(), key=lambda path: path.name == config_file.CONFIG):
         new.replace(folder / new.name)
+    staging.rmdir()
 
 
 def save_pretrained(
@@ -86,6 +97,9 @@ def save_pretrained(
             write_json(staging / name, contents)
         if tokenizer is not None:
             tokenizer.save(staging)
-        _publish(staging, staging.parent)
-    finally:
+        _sync(staging)  # The new model must be on the disk before the old one leaves it.
+    except BaseException:
         shutil.rmtree(staging)
+        raise
+    # If this is interrupted, `staging` stays: by then it may hold the only copy.
+    _publish(staging, staging.parent, () if tokenizer is None else TOKENIZER_FILES)

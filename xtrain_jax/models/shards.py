@@ -17,18 +17,22 @@ _SHARD_NAME = re.compile(r"[^/\\:\0]+\.safetensors")
 
 
 class Entry(NamedTuple):
-    """A tensor as its file's header describes it. `note` is the header's metadata under the same name."""
+    """A tensor as its file's header describes it, or the `part` of one at an index.
+
+    `note` is the header's metadata under the same name.
+    """
 
     path: Path
     name: str
     shape: tuple[int, ...]
     dtype: str
     note: str | None
+    part: tuple[int | slice, ...] = ()
 
     def read(self) -> np.ndarray:
         # The file is mapped anew each time, so that pages which have been read do not stay resident.
         with _opened(self.path) as file:
-            return file.get_tensor(self.name)
+            return file.get_slice(self.name)[self.part] if self.part else file.get_tensor(self.name)
 
 
 class Tensor(NamedTuple):
@@ -43,13 +47,14 @@ class Tensor(NamedTuple):
 def _opened(path: Path) -> Iterator[Any]:
     import safetensors
 
+    path.open("rb").close()  # The library calls a file that we may not read missing.
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             yield file
     except safetensors.SafetensorError as error:
         raise ValueError(
             f"{path} is cut short or is not a safetensors file ({first_line(error)}). "
-            "Delete it and download it again."
+            "Delete it and download it again, or in a git clone run `git lfs pull`."
         ) from None
 
 

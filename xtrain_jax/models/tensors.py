@@ -140,9 +140,14 @@ class _Reader:
     def __init__(self, source: str, entries: dict[str, Entry]) -> None:
         self.source, self.left = source, dict(entries)
 
+    def _way_out(self, missing: str) -> str:
+        for wrapped in (name for name in self.left if name.endswith(f".{missing}")):
+            return f"It has {wrapped}: save the model without what wraps it"
+        return "If the head is tied, set tie_word_embeddings" if missing == HEAD else "Download it again"
+
     def take(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> Entry:
         if (entry := self.left.pop(name, None)) is None:
-            hint = "If the head is tied, set tie_word_embeddings" if name == HEAD else "Download it again"
+            hint = self._way_out(name)
             raise ValueError(f"{self.source} has no tensor {name}, which its config.json calls for. {hint}.")
         if entry.shape != shape:
             raise ValueError(
@@ -155,6 +160,20 @@ class _Reader:
                 "Use a model that no other library has quantised."
             )
         return entry
+
+    def unstack_experts(self, config: ModelConfig) -> None:
+        """A state dict of transformers 5 has a layer's experts in two tensors, with gate above up."""
+        for layer in range(config.layers):
+            stem, experts = f"model.layers.{layer}.mlp.experts", config.experts_of(layer)
+            if experts is None or f"{stem}.gate_up_proj" not in self.left:
+                continue
+            count, f, d = experts.count, experts.mlp_width, config.width
+            gate_up = self.take(f"{stem}.gate_up_proj", (count, 2 * f, d), FLOATS)._replace(shape=(f, d))
+            down = self.take(f"{stem}.down_proj", (count, d, f), FLOATS)._replace(shape=(d, f))
+            for i in range(count):
+                self.left[f"{stem}.{i}.gate_proj.weight"] = gate_up._replace(part=(i, slice(f)))
+                self.left[f"{stem}.{i}.up_proj.weight"] = gate_up._replace(part=(i, slice(f, 2 * f)))
+                self.left[f"{stem}.{i}.down_proj.weight"] = down._replace(part=(i,))
 
     def plan(self, slot: Slot, dtype: DTypeLike) -> functools.partial[Weight]:
         """A function that reads the slot's weight."""
@@ -198,6 +217,12 @@ def _read_stack(reads: Sequence[Callable[[], Weight]], source: str) -> Weight:
     return jax.tree.map(lambda *parts: jnp.stack(parts), *matrices)
 
 
+def _with_prefix(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """A model that was saved without its head has no `model.` before its names."""
+    is_bare = EMBEDDING.removeprefix("model.") in entries
+    return {f"model.{name}" if is_bare and name != HEAD else name: entry for name, entry in entries.items()}
+
+
 def _without_spares(config: ModelConfig, entries: dict[str, Entry]) -> dict[str, Entry]:
     """Old checkpoints hold RoPE's frequencies, and a tied table may be under either name or both."""
     entries = {name: entry for name, entry in entries.items() if not name.endswith("rotary_emb.inv_freq")}
@@ -213,7 +238,8 @@ def _without_spares(config: ModelConfig, entries: dict[str, Entry]) -> dict[str,
 
 def from_tensors(config: ModelConfig, entries: dict[str, Entry], source: str, dtype: DTypeLike) -> Params:
     """Checks every tensor's header, and then reads the weights one at a time."""
-    reader = _Reader(source, _without_spares(config, entries))
+    reader = _Reader(source, _without_spares(config, _with_prefix(entries)))
+    reader.unstack_experts(config)
     slots = _slots(_with_head(config, _quantized_names(HEAD)[0] in entries))
     reads = jax.tree.map(lambda slot: reader.plan(slot, dtype), slots, is_leaf=_is_slot)
     for entry in reader.left.values():

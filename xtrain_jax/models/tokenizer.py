@@ -1,7 +1,8 @@
 """Text to token ids and back, from a tokenizer.json."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 TOKENIZER, SETTINGS = "tokenizer.json", "tokenizer_config.json"
 SPECIAL_TOKENS, TEMPLATE = "special_tokens_map.json", "chat_template.jinja"
+FILES = (TOKENIZER, SETTINGS, SPECIAL_TOKENS, TEMPLATE)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,6 +41,17 @@ class Tokenizer:
         token = self.special_tokens.get("eos_token")
         return None if token is None else self.backend.token_to_id(token)
 
+    @contextlib.contextmanager
+    def encoding_errors(self) -> Iterator[None]:
+        """Around `backend`'s encoding, which fails on an unknown word if it has no token for one."""
+        try:
+            yield
+        except Exception as error:  # The library raises nothing narrower.
+            raise ValueError(
+                f"The tokenizer of {self.origin} cannot encode the text ({first_line(error)}). "
+                "Give it a token for unknown text, or use another."
+            ) from None
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`, by default with any that the tokenizer adds, such as Llama's first token."""
         try:
@@ -47,10 +60,17 @@ class Tokenizer:
             raise ValueError(
                 f"The text is not valid Unicode at character {error.start}. Give UTF-8."
             ) from None
-        return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+        with self.encoding_errors():
+            return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
-        return self.backend.decode([int(token) for token in ids], skip_special_tokens=skip_special_tokens)
+        """Ids that have no token, such as a model's padding rows, give no text."""
+        ids = [int(token) for token in ids]
+        if outside := [token for token in ids if not 0 <= token < 2**32]:
+            raise ValueError(
+                f"ids must be from 0 to {self.vocab_size - 1}; got {outside[0]}. Leave out ignored labels."
+            )
+        return self.backend.decode(ids, skip_special_tokens=skip_special_tokens)
 
     def render_chat(
         self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **variables: Any
@@ -69,11 +89,12 @@ class Tokenizer:
 
     def save(self, folder: Source) -> None:
         """Writes the files that `load_tokenizer` and transformers read."""
-        folder = Path(folder)
+        folder = Path(folder).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         (folder / TOKENIZER).write_text(self.backend.to_str(), encoding="utf-8")
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
         write_json(folder / SETTINGS, {**settings, **self.special_tokens})
+        (folder / SPECIAL_TOKENS).unlink(missing_ok=True)  # An earlier tokenizer's would still be read.
         if self.chat_template is None:
             (folder / TEMPLATE).unlink(missing_ok=True)
         else:
@@ -139,11 +160,12 @@ def load_tokenizer(name_or_folder: Source) -> Tokenizer:
     import tokenizers
 
     if not (path := Path(name_or_folder).expanduser()).is_file():
-        path = locate(name_or_folder, [TOKENIZER, SETTINGS, SPECIAL_TOKENS, TEMPLATE]) / TOKENIZER
+        path = locate(name_or_folder, FILES) / TOKENIZER
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing. Save the model's tokenizer there, as a {TOKENIZER}.")
+    definition = path.read_bytes()
     try:
-        backend = tokenizers.Tokenizer.from_file(str(path))
+        backend = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
     except Exception as error:  # The library raises nothing narrower.
         raise ValueError(f"{path} is not a tokenizer ({first_line(error)}). Download it again.") from None
     # A file may ask for either, which would silently change a prompt.
