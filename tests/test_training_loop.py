@@ -207,6 +207,42 @@ def test_a_later_format_and_a_damaged_checkpoint_are_named(tmp_path, monkeypatch
         train(task, tmp_path, ONE)
 
 
+def test_a_checkpoint_that_lacks_its_arrays_says_so(tmp_path):
+    task = dataclasses.replace(TASK, steps=1, held_out=())
+    train(task, tmp_path, ONE)
+    (tmp_path / "checkpoints/1/_METADATA").unlink()
+    with pytest.raises(ValueError, match="its list of arrays is missing"):
+        train(task, tmp_path, ONE)
+
+
+def test_random_keys_and_empty_arrays_resume_from_a_path_through_a_link(tmp_path):
+    (tmp_path / "disk/work").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "disk/work")
+    task = dataclasses.replace(
+        TASK,
+        optimizer=optax.chain(optax.add_noise(0.1, 0.5, jax.random.key(0)), optax.sgd(0.1)),
+        params=lambda: TASK.params() | {"unused": np.zeros((0, 2), np.float32)},
+        steps=2,
+        held_out=(),
+    )
+    train(dataclasses.replace(task, steps=1), tmp_path / "link/../run", ONE)
+    resumed, whole = (train(task, tmp_path / name, ONE).params for name in ("link/../run", "whole"))
+    chex.assert_trees_all_equal(resumed, whole)
+
+
+@pytest.mark.parametrize("name", ["lr[0.1]", "runs\\a"])
+def test_a_path_from_which_checkpoints_could_not_be_read_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match="has square brackets or a backslash"):
+        train(TASK, tmp_path / name / "run", ONE)
+    assert not list(tmp_path.iterdir())
+
+
+def test_arrays_that_would_share_a_name_are_not_saved_as_one(tmp_path):
+    task = dataclasses.replace(PLAIN, params=lambda: TASK.params() | {"a.b": TRUTH, "a": {"b": TRUTH}})
+    with pytest.raises(OSError, match=r"two arrays have the name params.a.b"):
+        train(dataclasses.replace(task, steps=1, held_out=()), tmp_path, ONE)
+
+
 def test_the_arrays_of_format_1_keep_their_names_and_shapes():
     """Users' checkpoints depend on these. To change one, raise the format and convert the old on reading."""
     state = Programs(bare_task(*open_model("tiny")), Placement(jax.devices()[:1])).state

@@ -13,18 +13,29 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from xtrain_jax.models.files import first_line
 from xtrain_jax.optim.adamw import AdamWState
 from xtrain_jax.training.step import State, map_adamw_states
 
 FORMAT = 1
+SAVE_LIMIT_SECONDS = 1200  # Orbax's own differs between its versions.
 
 
 def check_format(found: Any, where: Path) -> None:
     if found != FORMAT:
         raise ValueError(
             f"{where} has format {found}, and this version reads format {FORMAT}. Upgrade xtrain-jax."
+        )
+
+
+def check_path(folder: Path) -> None:
+    """Orbax reads a path as a pattern. With these characters it reports a save that it cannot read back."""
+    if re.search(r"\[.*\]|\\", str(folder.resolve())):
+        raise ValueError(
+            f"checkpoints cannot be kept in {folder.resolve()}, which has square brackets or a backslash. "
+            "Give --out a path without them."
         )
 
 
@@ -37,14 +48,32 @@ def _without_copies(state: State) -> State:
     return map_adamw_states(lambda moments: moments._replace(compute_params=None), state)
 
 
+def _named(state: State) -> dict[str, Any]:
+    named = {}
+    for path, x in jax.tree.leaves_with_path(_without_copies(state)):
+        if (name := jax.tree_util.keystr(path, simple=True, separator=".")) in named:
+            raise ValueError(f"two arrays have the name {name}, so one of their keys must change")
+        named[name] = x
+    return named
+
+
 def arrays(state: State) -> dict[str, Any]:
-    """What is saved. The weights' copy in the compute dtype is left out, since a cast gives it again."""
-    leaves = jax.tree.leaves_with_path(_without_copies(state))
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+    """What is saved. A cast gives the weights' compute-dtype copy again, and Orbax refuses empty arrays."""
+    return {name: x for name, x in _named(state).items() if x.size}
+
+
+def _stored_type(x: Any) -> tuple[tuple[int, ...], Any]:
+    """Orbax stores a random key as its bits."""
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        x = jax.eval_shape(jax.random.key_data, x)
+    return x.shape, x.dtype
 
 
 def _from_arrays(saved: dict[str, jax.Array], like: State) -> State:
-    state = jax.tree.structure(_without_copies(like)).unflatten(saved[name] for name in arrays(like))
+    state = jax.tree.structure(_without_copies(like)).unflatten(
+        saved[name] if x.size else jnp.zeros(x.shape, x.dtype, device=x.sharding)
+        for name, x in _named(like).items()
+    )
     params = dict(jax.tree.leaves_with_path(state.params))
 
     def with_copy(moments: AdamWState, model: AdamWState) -> AdamWState:
@@ -71,11 +100,12 @@ class Checkpoints(contextlib.AbstractContextManager):
 
         self._folder, self._saving = folder, None
         # Made in the background, a folder that cannot be made would show only as a timeout.
-        options = ocp.AsyncOptions(create_directories_asynchronously=False)
+        options = ocp.AsyncOptions(timeout_secs=SAVE_LIMIT_SECONDS, create_directories_asynchronously=False)
         self._orbax = ocp.StandardCheckpointer(async_options=options)
 
     def _path(self, step: int) -> Path:
-        return self._folder.absolute() / str(step)
+        """Resolved, since Orbax would take `link/..` for one folder and the system for another."""
+        return self._folder.resolve() / str(step)
 
     def _remove(self, *, keep: list[int]) -> None:
         """Removes all else, the remains of unfinished saves too. A checkpoint loses its name first."""
@@ -120,10 +150,12 @@ class Checkpoints(contextlib.AbstractContextManager):
         path = self._folder / str(step)
         with self._reading(path):
             metadata: Any = self._orbax.metadata(self._path(step))
+            if metadata.item_metadata is None:  # Orbax only logs the cause.
+                raise ValueError("its list of arrays is missing or unreadable")
             found = {name: (x.shape, x.dtype) for name, x in metadata.item_metadata.tree.items()}
             format = metadata.custom_metadata["format"]
         check_format(format, path)
-        wanted = {name: (x.shape, x.dtype) for name, x in arrays(like).items()}
+        wanted = {name: _stored_type(x) for name, x in arrays(like).items()}
         for name in wanted | found:
             if wanted.get(name) != found.get(name):
                 there, here = (

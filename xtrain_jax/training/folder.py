@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from xtrain_jax.models.files import RUN_EXPORT, RUN_MANIFEST
 from xtrain_jax.training import checkpoints
 
-MANIFEST, METRICS, CHECKPOINTS, MODEL = "run.json", "metrics.jsonl", "checkpoints", "model"
+MANIFEST, METRICS, CHECKPOINTS, MODEL = RUN_MANIFEST, "metrics.jsonl", "checkpoints", RUN_EXPORT
 _NEW_MANIFEST = "run.json.partial"
 _ELSEWHERE = "give --out a new or empty folder"
 
@@ -92,6 +93,7 @@ def claim(folder: Path, identity: Mapping[str, Any]) -> Iterator[BinaryIO]:
 
     A run that ends before its first step gives up the claim, so that a changed command can be tried.
     """
+    checkpoints.check_path(folder)
     identity, is_new = json.loads(json.dumps(dict(identity))), not folder.exists()
     with contextlib.ExitStack() as stack:
         try:
