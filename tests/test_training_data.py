@@ -216,6 +216,20 @@ def test_chats_stay_whole_and_only_replies_and_their_ends_have_labels(load, bpe)
     assert load("\n".join(lines), "a.jsonl", bpe, seq_len=200).tokens == 201
 
 
+def test_a_template_that_writes_the_date_gives_the_same_data_every_day(load):
+    template = "{{ strftime_now('%d %b %Y') }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    corpus = load(chat("a", "b"), "a.jsonl", dataclasses.replace(BYTES, chat_template=template), seq_len=4)
+    assert bytes(ids(corpus)).rstrip(b"\0") == b"01 Jan 2025ab"
+
+
+@pytest.mark.parametrize("known", ["a", "b"])
+def test_text_that_the_tokenizer_cannot_encode_is_refused(load, known):
+    words = Tokenizer(tokenizers.Tokenizer(tokenizers.models.WordLevel({known: 0}, "[UNK]")), "words")
+    for encode in (words.encode, lambda text: load(text, tokenizer=words)):
+        with pytest.raises(ValueError, match=r"of words cannot encode the text .*UNK"):
+            encode("c")
+
+
 def test_a_tokenizer_with_no_chat_template_gets_a_plain_one(load):
     tokens, labels, _ = everything(load(chat("Hi", "Né") + "\n" + chat("?", "!"), "a.jsonl", seq_len=24))
     assert bytes(tokens[0].tolist()).decode() == "user:\nHi\nassistant:\nNé\n"

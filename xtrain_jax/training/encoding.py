@@ -1,6 +1,7 @@
 """From documents to words: a word is a token's id, with two flags in its top bits."""
 
 import dataclasses
+import datetime
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,8 @@ from xtrain_jax.training.prefetch import prefetched
 from xtrain_jax.training.sources import Chat, Piece
 
 GROUP = 1 << 21  # characters that go to the tokenizer at once
+# Some templates write today's date. With the real one, a run's data would differ when it is resumed.
+TODAY = datetime.datetime(2025, 1, 1)
 PLAIN_TEMPLATE = (
     "{% for message in messages %}"
     "{{ message.role + ':\\n' + message.content + (eos_token or '') + '\\n' }}"
@@ -66,9 +69,10 @@ def _render(tokenizer: Tokenizer, chat: Chat) -> _Rendered:
 
     messages = [marked(m) if m["role"] == "assistant" else m for m in chat.messages]
     try:
-        parts = tokenizer.render_chat(messages, add_generation_prompt=False).split("\0")
+        text = tokenizer.render_chat(messages, add_generation_prompt=False, strftime_now=TODAY.strftime)
     except ValueError as error:
         raise ValueError(f"{chat.where} does not suit the chat template: {error}") from None
+    parts = text.split("\0")
     if len(parts) != 1 + 2 * sum(m["role"] == "assistant" for m in messages):
         raise ValueError(
             f"{chat.where} has a reply that the chat template rewrites, so its tokens cannot be found. "
@@ -85,7 +89,8 @@ class Encoder:
         self._tokenizer, backend = with_chat_template(tokenizer), tokenizer.backend
         definition = backend.to_str()
         self._is_bytes = definition == byte_tokenizer().backend.to_str()
-        probe = backend.encode("a")
+        with tokenizer.encoding_errors():
+            probe = backend.encode("a")
         self._opening = probe.ids[: sum(itertools.takewhile(bool, probe.special_tokens_mask))]
         self._closing = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
         self.format = WordFormat(16 if tokenizer.vocab_size <= WordFormat(16).given else 32)
@@ -106,7 +111,8 @@ class Encoder:
         if self._is_bytes and not has_chat:
             return zip(group, itertools.repeat(None))
         encode = backend.encode_batch if has_chat else backend.encode_batch_fast  # Only chats need offsets.
-        return zip(group, encode([item.text for item in group], add_special_tokens=False), strict=True)
+        with self._tokenizer.encoding_errors():
+            return zip(group, encode([item.text for item in group], add_special_tokens=False), strict=True)
 
     def _text_words(self, piece: Piece, encoding: Any) -> np.ndarray:
         if encoding is None:
