@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import re
+from unittest import mock
 
 import jax
 import numpy as np
@@ -87,3 +88,17 @@ def test_bad_input_gets_one_line(run, arguments, message):
 def test_a_folder_with_no_model_gets_one_line(tmp_path):
     result = xtrain(tmp_path, "a")
     assert result.exit_code == 1 and f"{tmp_path / 'config.json'} is missing" in result.stderr
+
+
+def test_an_unfinished_run_is_told_how_to_export(tmp_path):
+    (tmp_path / "run.json").write_text("{}")
+    result = xtrain(tmp_path, "a")
+    assert result.exit_code == 1 and "a run that has not exported its model" in result.stderr
+
+
+def test_a_model_too_large_for_the_device_gets_one_line(run, monkeypatch):
+    error = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.\nBuffers:")
+    monkeypatch.setattr("xtrain_jax.commands.generate.load_pretrained", mock.Mock(side_effect=error))
+    result = xtrain(run, "a")
+    assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
+    assert "ran out of memory" in result.stderr and "9 bytes" in result.stderr

@@ -1,7 +1,9 @@
 """`xtrain generate`. The text goes to standard output and all else to standard error."""
 
+import contextlib
 import secrets
 import time
+from collections.abc import Iterator
 from typing import Annotated
 
 import jax
@@ -10,7 +12,7 @@ import typer
 
 from xtrain_jax.commands.output import one_line_errors, printable
 from xtrain_jax.generation import loop
-from xtrain_jax.models.files import is_run
+from xtrain_jax.models.files import first_line, is_run
 from xtrain_jax.models.params import compute_dtype
 from xtrain_jax.models.pretrained import load_config, load_pretrained
 from xtrain_jax.models.quantization import quantize_params
@@ -46,6 +48,19 @@ class _Printer:
             return f"1 token in {wait}"
         rate = len(rest) / (rest[-1] - first)
         return f"{len(self.arrivals)} tokens: the first in {wait}, then {rate:,.1f} tokens/s"
+
+
+@contextlib.contextmanager
+def _explaining_memory(model: str) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not str(error).startswith("RESOURCE_EXHAUSTED"):
+            raise
+        raise MemoryError(
+            f"The device ran out of memory for {model} ({first_line(error)}). "
+            "Stop other programs on it, lower --max-tokens, or use a smaller model or one saved quantised."
+        ) from None
 
 
 def _check(max_tokens: int, bits: int | None, dtype: str | None, seed: int | None) -> None:
@@ -91,7 +106,7 @@ def generate(
     ] = "auto",
 ) -> None:
     """Continue a prompt, printing the text as it comes."""
-    with one_line_errors(), routing.implementation(implementation):  # pyright: ignore[reportArgumentType]
+    with one_line_errors(), _explaining_memory(model), routing.implementation(implementation):  # pyright: ignore[reportArgumentType]
         # Whatever can be refused is refused before the weights are fetched.
         _check(max_tokens, bits, dtype, seed)
         loop.check_options(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k)
