@@ -64,7 +64,24 @@ SEGMENTS = np.array([[0, 0, 1, 1, 1], [7, 3, 7, 3, 3]])
     ids=["full", "more-queries-than-keys", "two-sided-window", "packed", "cache"],
 )
 def test_output_and_gradients_match_the_textbook(x64, queries, options):
-    args, directions = inputs(queries, dtype=np.float64), inputs(queries, dtype=np.float64, seed=1)
+    check_against_the_textbook(options, queries=queries)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "options"),
+    [
+        (1100, 250, dict(is_causal=True)),  # The first blocks see no key.
+        (481, 600, dict(is_causal=True, window=90, kv_lengths=np.array([550]))),
+        (523, 523, dict(is_causal=True, segment_ids=np.arange(523)[None] // 200)),
+        (523, 523, dict(window=70)),
+    ],
+)
+def test_long_inputs_which_xla_takes_in_blocks_match_it_too(x64, queries, keys, options):
+    check_against_the_textbook(options, queries=queries, keys=keys, batch=1, heads=1, kv_heads=1)
+
+
+def check_against_the_textbook(options, **sizes):
+    args, directions = (inputs(**sizes, dtype=np.float64, seed=seed) for seed in range(2))
     out, *gradients = jax.jit(functools.partial(output_and_gradients, **options))(*args)
     assert error(out, textbook(*args, **options)) < 1e-14
     for i, (gradient, direction) in enumerate(zip(gradients, directions, strict=True)):

@@ -23,6 +23,7 @@ from xtrain_jax.ops.sharding import mesh_of, pieces
 
 # Beyond so many scores a head, the backward pass recomputes them, or a model would hold every layer's.
 KEPT_SCORES = 512 * 512
+QUERY_BLOCKS = 4  # of such scores, so that a causal mask spares XLA three eighths of them
 FEWEST_SCORES = 64 * 64  # a head, for `auto` to take the kernels
 ALIGNMENT = 8  # of a head's size, for TMA
 
@@ -75,23 +76,45 @@ class Attention(RowOp):
 
     def plain(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: jax.Array) -> Arrays:
         is_long = q.shape[-3] * k.shape[-3] > KEPT_SCORES
-        out, lse = (jax.checkpoint(self._attend) if is_long else self._attend)(q, k, v, *masks)
+        out, lse = (self._attend_in_blocks if is_long else self._attend)(q, k, v, masks)
         if not self.keeps:
             return out, lse
         words = tiles.width_for(q, v) // remainders.DIGITS
         return out, lse, jnp.zeros_like(lse, remainders.DTYPE, shape=(*lse.shape, words))
 
-    def _attend(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: jax.Array) -> Arrays:
+    def _attend_in_blocks(self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Arrays) -> Arrays:
+        queries, attend = q.shape[-3], jax.checkpoint(self._attend, static_argnums=4)
+        if not self.is_causal or routing.spans_auto_mesh([jax.typeof(q)]):  # which may split the queries
+            return attend(q, k, v, masks, None)
+        size = math.ceil(queries / QUERY_BLOCKS)
+        blocks = [attend(q, k, v, masks, (i, min(i + size, queries))) for i in range(0, queries, size)]
+        outs, lses = zip(*blocks, strict=True)
+        return jnp.concatenate(outs, -3), jnp.concatenate(lses, -1)
+
+    def _attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Arrays, span: tuple[int, int] | None = None
+    ) -> Arrays:
+        """With a `span` of queries that ends early, the mask must be causal."""
+        visible, (q, k, v) = (
+            self._visible(q.shape[-3], k.shape[-3], k.ndim, masks),
+            self.scrubbed(q, k, v, masks),
+        )
+        if span:
+            own, seen = slice(*span), slice(max(k.shape[-3] - q.shape[-3] + span[1], 0))
+            q, k, v, visible = (
+                q[..., own, :, :],
+                k[..., seen, :, :],
+                v[..., seen, :, :],
+                visible[..., own, seen],
+            )
         *batch, queries, heads, dim = q.shape
-        keys, kv_heads = k.shape[-3:-1]
+        kv_heads = k.shape[-2]
         wide = jnp.promote_types(q.dtype, jnp.float32)
         exact = q.dtype == wide and jax.config.jax_default_matmul_precision is None
         product = functools.partial(jnp.einsum, precision="highest" if exact else None)
 
-        q, k, v = self.scrubbed(q, k, v, masks)
         q = q.reshape(*batch, queries, kv_heads, heads // kv_heads, dim)
         scores = product("...qhgd,...khd->...hgqk", q, k, preferred_element_type=wide) * self.scale
-        visible = self._visible(queries, keys, k.ndim, masks)
         scores = jnp.where(visible[..., None, None, :, :], scores, -jnp.inf)
         # The finite floor gives a query that sees nothing weights of 0, where softmax would give NaN.
         peak = lax.stop_gradient(scores).max(-1, keepdims=True, initial=jnp.finfo(wide).min)
