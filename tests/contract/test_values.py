@@ -140,7 +140,7 @@ def test_offsets_do_not_wrap_past_2_to_the_31(kernel_route):
     for op in OPS:
         if not op.rowwise or any(arg.wide for arg in op.args):
             continue
-        sizes = {"...": (16,), "d": 256, "f": 256, "v": 16, "s": 16, "t": 16, "h": 2, "e": 32}
+        sizes = {"...": (16,), "d": 256, "f": 256, "v": 16, "s": 16, "t": 1024, "h": 2, "e": 32}
         last = op.draw("bfloat16", sizes)
         rows = op.rows_past_2_to_the_31(sizes) + 16
 
