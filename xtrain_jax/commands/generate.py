@@ -3,7 +3,6 @@
 import contextlib
 import secrets
 import time
-from collections.abc import Iterator
 from typing import Annotated
 
 import jax
@@ -12,12 +11,13 @@ import typer
 
 from xtrain_jax.commands.output import one_line_errors, printable
 from xtrain_jax.generation import loop
-from xtrain_jax.models.files import first_line, is_run
+from xtrain_jax.models.files import is_run
 from xtrain_jax.models.params import compute_dtype
 from xtrain_jax.models.pretrained import load_config, load_pretrained
 from xtrain_jax.models.quantization import quantize_params
 from xtrain_jax.models.tokenizer import TextStream, Tokenizer, load_tokenizer
 from xtrain_jax.ops import routing
+from xtrain_jax.training import memory
 
 DTYPES = ("bfloat16", "float16", "float32")
 # A prompt of up to so many tokens is read sooner one by one than a program to read it at once is compiled.
@@ -50,17 +50,13 @@ class _Printer:
         return f"{len(self.arrivals)} tokens: the first in {wait}, then {rate:,.1f} tokens/s"
 
 
-@contextlib.contextmanager
-def _explaining_memory(model: str) -> Iterator[None]:
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if not str(error).startswith("RESOURCE_EXHAUSTED"):
-            raise
-        raise MemoryError(
-            f"The device ran out of memory for {model} ({first_line(error)}). "
+def _explaining_memory(model: str) -> contextlib.AbstractContextManager[None]:
+    return memory.running_out(
+        lambda cause: (
+            f"The device ran out of memory for {model} ({cause}). "
             "Stop other programs on it, lower --max-tokens, or use a smaller model or one saved quantised."
-        ) from None
+        )
+    )
 
 
 def _check(max_tokens: int, bits: int | None, dtype: str | None, seed: int | None) -> None:

@@ -3,12 +3,13 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from jaxtyping import PyTree
 
+from xtrain_jax.models.files import first_line
 from xtrain_jax.training.placement import Placement
 
 FOR_WORK = "more --micro-batches or --recompute, which change no result, or a lower --batch-size or --seq-len"
@@ -60,15 +61,21 @@ def check_fit(placement: Placement, state: int, work: int | None = None) -> None
 
 
 @contextlib.contextmanager
-def explained(placement: Placement, state: int) -> Iterator[None]:
-    """A step that passed `check_fit` can still run out, as when another program holds some of the memory."""
+def running_out(message: Callable[[str], str]) -> Iterator[None]:
+    """Turns XLA's error for a full device into a `MemoryError`, with a `message` around its first line."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if not str(error).startswith("RESOURCE_EXHAUSTED"):
             raise
-        raise MemoryError(
-            f"the device ran out of memory, with {_gib(state)} for the weights and the optimizer's state "
-            f"({str(error).splitlines()[0]}). Stop other programs that use it. "
-            + _advice(placement, state_fits=True)
-        ) from None
+        raise MemoryError(message(first_line(error))) from None
+
+
+def explained(placement: Placement, state: int) -> contextlib.AbstractContextManager[None]:
+    """A step that passed `check_fit` can still run out, as when another program holds some of the memory."""
+    return running_out(
+        lambda cause: (
+            f"the device ran out of memory, with {_gib(state)} for the weights and the optimizer's "
+            f"state ({cause}). Stop other programs that use it. {_advice(placement, state_fits=True)}"
+        )
+    )
