@@ -187,8 +187,8 @@ def backward(
         _project("experts_dx", order, dgate_up, _ChainedLoader("n", True, dtype, 1, w[:2]), d), None
     )
 
-    def summed(name: str, schedule: OverSums, *loaders: Any) -> jax.Array:
-        return grouped.run(name, schedule, *loaders, Store(dtype, schedule.tiling))
+    def summed(name: str, schedule: OverSums, a: Any, b: Any) -> jax.Array:
+        return grouped.run(name, schedule, a, b, Store(dtype, schedule.tiling))
 
     tokens = Gather("m", False, dtype, 1, (x, order.tokens))
     halves = (RowsLoader("n", False, dtype, 1, [dgate_up], skip=skip) for skip in (0, f))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.core import ShapedArray
 from jax.experimental.mosaic.gpu import fragmented_array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -74,7 +75,7 @@ def _in_own_buffer(x: Any) -> Any:
     Mosaic refuses a slice that is not aligned, such as `ids[1:]`. Worse, XLA then forgets that a result is
     an argument's buffer, so that under `scan` an update would land in the input and leave the result blank.
     """
-    return jax.lax.optimization_barrier(x) if isinstance(jax.typeof(x), jax.core.ShapedArray) else x
+    return jax.lax.optimization_barrier(x) if isinstance(jax.typeof(x), ShapedArray) else x
 
 
 def ref_to(x: jax.Array) -> Any:

@@ -109,7 +109,7 @@ def run(name: str, schedule: OverRows | OverSums, a: Any, b: Any, epilogue: Epil
     def multiply(acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
         return tensor_core.multiply(acc, (a.tile(stages[0], 0, member, t.consumers), b.tile(stages[1], 0)))
 
-    parts = (schedule.problem, t, [a, b], multiply, epilogue)
+    parts: Any = (schedule.problem, t, [a, b], multiply, epilogue)
     return loop(f"{name}_{t.m}x{t.n}", *parts, schedule=schedule, approx_math=True).run()
 
 
