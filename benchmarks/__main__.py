@@ -46,9 +46,7 @@ def main() -> None:
     parser.add_argument(
         "--workers", type=int, default=min(os.cpu_count() or 1, 16), help="processes that compile"
     )
-    parser.add_argument(
-        "--docs", action="store_true", help="only rewrite docs/performance.md from the results"
-    )
+    parser.add_argument("--docs", action="store_true", help="only rewrite docs/performance.md and the chart")
     options = parser.parse_args()
     if options.docs:
         return report.write_docs()

@@ -7,7 +7,6 @@ if a result differs from plain JAX's, or if an eager call compiles again for a s
 import argparse
 import functools
 import json
-import re
 import statistics
 import sys
 import time
@@ -21,12 +20,10 @@ import optax
 from jax import lax
 
 import xtrain_jax as xt
-from benchmarks import report
 from benchmarks.suites import layers, loss, rowwise
 
-RECORDS = report.RESULTS.with_name("every_function")
 MODES = ("eager", "eager with gradients", "jitted", "jitted with gradients")
-ROUNDS, ROUND_SECONDS = 7, 0.02
+ROUNDS, ROUND_SECONDS = 15, 0.05
 HEAD, EXPERTS, TOP_K = 64, 8, 2
 
 
@@ -206,7 +203,7 @@ def measure(call: Call, mode: str, compilations: list) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.every_function", description=__doc__)
-    parser.add_argument("functions", nargs="*", help="by default all, and then the results are recorded")
+    parser.add_argument("functions", nargs="*", help="by default all")
     chosen, device, compilations, rows = parser.parse_args().functions, jax.devices()[0], [], []
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, seconds, **_: compilations.append(event) if "backend_compile" in event else None
@@ -225,12 +222,6 @@ def main() -> None:
                     sep=" | ",
                     flush=True,
                 )
-    if not chosen:
-        RECORDS.mkdir(exist_ok=True)
-        file = RECORDS / f"{re.sub(r'\W+', '-', device.device_kind).lower()}.json"
-        file.write_text(
-            report.to_json(dict(device=device.device_kind, jax=jax.__version__, rows=rows)), encoding="utf-8"
-        )
     if wrong := [row["name"] for row in rows if not all(mode["correct"] for mode in row["modes"].values())]:
         sys.exit(f"Wrong, or compiled again: {json.dumps(wrong)}")
 

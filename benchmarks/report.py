@@ -1,15 +1,16 @@
 """Turns recorded results into Markdown tables, for the terminal and for docs/performance.md."""
 
-import itertools
 import json
 import pathlib
 from collections.abc import Iterable, Sequence
 
+from benchmarks import chart
 from benchmarks.case import share_of_copy, speedup
 from benchmarks.harness import load_suite
 
 RESULTS = pathlib.Path(__file__).parent / "results"
 DOCS = pathlib.Path(__file__).parents[1] / "docs" / "performance.md"
+CHART, CHARTED_CARD = DOCS.with_name("speed.svg"), "nvidia-h200"
 MARKER = "<!-- The rest is written by `python -m benchmarks --docs`. -->"
 
 
@@ -31,8 +32,10 @@ def _time(us: float) -> str:
 def _row(row: dict, limits: dict) -> list[str]:
     if not row["correct"]:
         return [row["name"], "WRONG" if "us" in row else "FAILED", "", "", ""]
-    ours = row["us"]["ours"]
+    ours = row["us"].get("ours")
     peers = ", ".join(f"{name} {_time(us)}" for name, us in row["us"].items() if name != "ours")
+    if ours is None:  # a yardstick
+        return [row["name"], "", f"{row['flops'] / min(row['us'].values()) / 1e6:.0f} TFLOP/s", peers, ""]
     peers += "".join(f" ({name} is off by {row['error'][name]:.0%})" for name in row.get("inexact", ()))
     rates = [f"{row['flops'] / ours / 1e6:.0f} TFLOP/s"] * bool(row["flops"])
     rates += [f"{share_of_copy(row, limits):.0%} of copy"] * bool(row["bytes"])
@@ -41,7 +44,8 @@ def _row(row: dict, limits: dict) -> list[str]:
 
 def tables(run: dict) -> str:
     sections = []
-    for group, rows in itertools.groupby(run["rows"], lambda row: row["group"]):
+    for group in dict.fromkeys(row["group"] for row in run["rows"]):
+        rows = (row for row in run["rows"] if row["group"] == group)
         body = table(
             ["Case", "Ours", "Rate", "Peers", "Speed-up"], (_row(row, run["limits"]) for row in rows)
         )
@@ -72,15 +76,20 @@ def _card_section(runs: Sequence[dict]) -> str:
     return "\n\n".join([f"## {runs[0]['card']}", setting, targets(runs), *map(tables, runs)])
 
 
-def docs() -> str:
-    """The page as it should stand: its own text down to the marker, then every recorded result."""
+def _runs(folder: pathlib.Path) -> list[dict]:
+    return [json.loads(file.read_text(encoding="utf-8")) for file in sorted(folder.glob("*.json"))]
+
+
+def docs() -> dict[pathlib.Path, str]:
+    """The chart, and the page as it should stand: its own text down to the marker, then every result."""
     text = DOCS.read_text(encoding="utf-8").split(MARKER)[0]
-    cards = [sorted(folder.glob("*.json")) for folder in sorted(RESULTS.iterdir())]
-    sections = [
-        _card_section([json.loads(file.read_text(encoding="utf-8")) for file in files]) for files in cards
-    ]
-    return text + "\n\n".join([MARKER, *sections]) + "\n"
+    sections = [_card_section(_runs(folder)) for folder in sorted(RESULTS.iterdir())]
+    return {
+        DOCS: text + "\n\n".join([MARKER, *sections]) + "\n",
+        CHART: chart.svg(_runs(RESULTS / CHARTED_CARD)),
+    }
 
 
 def write_docs() -> None:
-    DOCS.write_text(docs(), encoding="utf-8")
+    for file, text in docs().items():
+        file.write_text(text, encoding="utf-8")

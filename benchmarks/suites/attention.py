@@ -14,6 +14,8 @@ from benchmarks.case import Case, Target, normal, speedup
 LISTED = [(8, 2048, 16, 8, 128), (8, 2048, 32, 8, 64), (2, 8192, 32, 8, 128)]
 OTHERS = [(16, 2048, 9, 3, 64), (4, 2048, 8, 4, 256)]
 PACKED, DOCUMENT = (2, 8192, 16, 8, 128), 512
+CAUSAL, DOCUMENTS = "Causal attention with gradients", "Attention with gradients, packed documents"
+OTHER_HEADS = f"{CAUSAL}, other heads"
 TOLERANCE = 1e-2  # a few roundings of bfloat16, in the weights and in the result
 
 
@@ -62,7 +64,7 @@ def packed():
     sizes = np.random.default_rng(0).integers(DOCUMENT // 2, DOCUMENT * 3 // 2, (batch, length))
     ids = np.stack([np.searchsorted(ends, np.arange(length), "right") for ends in sizes.cumsum(1)])
     return case(
-        "packed documents",
+        DOCUMENTS,
         PACKED,
         lambda: (*arrays(*PACKED), jnp.asarray(ids, jnp.int32)),
         [cudnn],
@@ -74,9 +76,9 @@ def packed():
 def cases():
     peers = [cudnn, tokamax] if tokamax_peer.INSTALLED else [cudnn]
     return [
-        *(causal("causal", shape, peers) for shape in LISTED),
+        *(causal(CAUSAL, shape, peers) for shape in LISTED),
         packed(),
-        *(causal("other heads", shape, [cudnn]) for shape in OTHERS),
+        *(causal(OTHER_HEADS, shape, [cudnn]) for shape in OTHERS),
     ]
 
 
@@ -85,8 +87,14 @@ def least_speedup(group):
 
 
 TARGETS = [
-    Target("with backward, over the faster peer on the worst of three shapes", 1.1, least_speedup("causal")),
     Target(
-        "documents of about 512 tokens packed into 8192, over cuDNN", 2.0, least_speedup("packed documents")
+        "Attention with backward, over the faster peer on the worst of three shapes",
+        1.1,
+        least_speedup(CAUSAL),
+    ),
+    Target(
+        "Attention on documents of about 512 tokens packed into 8192, over cuDNN",
+        2.0,
+        least_speedup(DOCUMENTS),
     ),
 ]
