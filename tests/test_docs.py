@@ -8,15 +8,30 @@ import pytest
 from benchmarks import report
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = ["README.md", "docs/architecture.md", "docs/ops/matmul.md"]
+PAGES = ["README.md", *sorted(file.relative_to(ROOT).as_posix() for file in ROOT.glob("docs/**/*.md"))]
+MARKS = {
+    "docs/generation.md": [pytest.mark.slow, pytest.mark.network],
+    "docs/training.md": [pytest.mark.slow],
+}
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [pytest.param(p, marks=MARKS.get(p, ())) for p in PAGES if examples(p)])
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    exec("\n".join(examples(page)), {"__name__": "example"})
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_examples_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})
+def test_links_lead_to_files(page):
+    for link in re.findall(r"\]\(([^)#:]+)[)#]", (ROOT / page).read_text(encoding="utf-8")):
+        assert ((ROOT / page).parent / link).exists()
 
 
-def test_the_performance_page_shows_the_recorded_results():
-    assert report.DOCS.read_text(encoding="utf-8") == report.docs()
+def test_the_performance_page_and_the_chart_show_the_recorded_results():
+    for file, text in report.docs().items():
+        assert file.read_text(encoding="utf-8") == text
