@@ -84,7 +84,8 @@ class Attention(RowOp):
 
     def _attend_in_blocks(self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Arrays) -> Arrays:
         queries, attend = q.shape[-3], jax.checkpoint(self._attend, static_argnums=4)
-        if not self.is_causal or routing.spans_auto_mesh([jax.typeof(q)]):  # which may split the queries
+        # Blocks add their gradients of `k` and `v` in that dtype, and an Auto mesh may split the queries.
+        if not self.is_causal or q.dtype.itemsize < 4 or routing.spans_auto_mesh([jax.typeof(q)]):
             return attend(q, k, v, masks, None)
         size = math.ceil(queries / QUERY_BLOCKS)
         blocks = [attend(q, k, v, masks, (i, min(i + size, queries))) for i in range(0, queries, size)]
@@ -95,18 +96,12 @@ class Attention(RowOp):
         self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Arrays, span: tuple[int, int] | None = None
     ) -> Arrays:
         """With a `span` of queries that ends early, the mask must be causal."""
-        visible, (q, k, v) = (
-            self._visible(q.shape[-3], k.shape[-3], k.ndim, masks),
-            self.scrubbed(q, k, v, masks),
-        )
+        visible = self._visible(q.shape[-3], k.shape[-3], k.ndim, masks)
+        q, k, v = self.scrubbed(q, k, v, masks)
         if span:
             own, seen = slice(*span), slice(max(k.shape[-3] - q.shape[-3] + span[1], 0))
-            q, k, v, visible = (
-                q[..., own, :, :],
-                k[..., seen, :, :],
-                v[..., seen, :, :],
-                visible[..., own, seen],
-            )
+            q, visible = q[..., own, :, :], visible[..., own, seen]
+            k, v = k[..., seen, :, :], v[..., seen, :, :]
         *batch, queries, heads, dim = q.shape
         kv_heads = k.shape[-2]
         wide = jnp.promote_types(q.dtype, jnp.float32)
