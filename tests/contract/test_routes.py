@@ -121,7 +121,9 @@ def test_kernels_lower_under_shard_map(op):
 
 
 @pytest.mark.lowering
-@pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
+@pytest.mark.parametrize(
+    "arch", ["sm_80", *(pytest.param(a, marks=pytest.mark.slow) for a in ("sm_89", "sm_100")), "sm_120"]
+)
 def test_memory_bound_kernels_compile_for_other_gpus(arch):
     """All in one program, since each compilation is a new process. Without the plugin it is only lowered."""
     ops = [op for op in OPS if not op.tensor_cores]
