@@ -25,6 +25,7 @@ SETTINGS = training.Settings(steps=4, batch_size=8, seq_len=64, learning_rate=1e
 
 
 @pytest.mark.slow_interpreted
+@pytest.mark.timeout(900)  # Interpreted, it takes minutes.
 def test_a_run_resumes_to_the_same_bits_and_in_either_arithmetic(route, tmp_path):
     (tmp_path / "sums.txt").write_text("".join(f"{n} and {n} make {2 * n}.\n" for n in range(400)))
     corpus = training.load_corpus([tmp_path / "sums.txt"], MODEL.tokenizer, seq_len=64, cache=tmp_path)
