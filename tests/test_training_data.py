@@ -216,6 +216,32 @@ def test_chats_stay_whole_and_only_replies_and_their_ends_have_labels(load, bpe)
     assert load("\n".join(lines), "a.jsonl", bpe, seq_len=200).tokens == 201
 
 
+def turns(turn):
+    """Bytes and one token to end a turn, with `turn` as the template of each message."""
+    (words := byte_tokenizer()).backend.add_special_tokens(["</s>"])
+    return dataclasses.replace(words, chat_template="{% for m in messages %}" + turn + "{% endfor %}")
+
+
+@pytest.mark.parametrize(
+    ("turn", "learnt"),
+    [
+        ("{{ m.content }}</s>\n", "b\n</s>d \n\n</s>f</s>"),
+        ("{{ m.content | trim }} </s>", "b </s>d </s>f </s>"),
+        ("{{ m.role }}:{{ m.content | trim }}\n\n", "b\nd\nf\n"),
+    ],
+    ids=["the reply's space", "the template's space", "no token ends a turn"],
+)
+def test_the_end_of_a_turn_is_learnt_across_white_space(load, turn, learnt):
+    words = turns(turn)
+    corpus = load(chat("a", "b\n", "c", "d \n\n", "e", "f"), "a.jsonl", words, seq_len=4)
+    labels = everything(corpus).labels
+    assert words.decode(labels[labels != -100], skip_special_tokens=False) == learnt
+
+
+def test_chats_have_the_digest_that_stored_runs_recorded(load):
+    assert load(chat("a", "b\n"), "a.jsonl", turns("{{ m.content }}</s>")).digest == "07dd0fa60e93d84e"
+
+
 def test_a_template_that_writes_the_date_gives_the_same_data_every_day(load):
     template = "{{ strftime_now('%d %b %Y') }}{% for m in messages %}{{ m.content }}{% endfor %}"
     corpus = load(chat("a", "b"), "a.jsonl", dataclasses.replace(BYTES, chat_template=template), seq_len=4)

@@ -14,7 +14,7 @@ import numpy as np
 
 from xtrain_jax.models.tokenizer import Tokenizer
 from xtrain_jax.training import sources
-from xtrain_jax.training.encoding import Encoder, WordFormat
+from xtrain_jax.training.encoding import Encoded, Encoder, WordFormat
 
 CACHE_FORMAT = 1
 
@@ -70,22 +70,22 @@ def _read_all(
     progress(total, total)
 
 
-def _write(
-    file: BinaryIO, documents: Iterator[tuple[np.ndarray, bool]], format: WordFormat, seq_len: int
-) -> dict[str, Any]:
+def _write(file: BinaryIO, documents: Iterator[Encoded], format: WordFormat, seq_len: int) -> dict[str, Any]:
     """Writes the words, and returns what a `Corpus` knows of them."""
     digest, tokens, count, has_chats, first = hashlib.sha256(), 0, 0, False, format.first
 
-    def put(words: np.ndarray) -> None:
+    def put(words: np.ndarray, turn_ends: Sequence[int] = ()) -> None:
         nonlocal tokens
+        digest.update(words.data)  # Stored runs recorded it, so it leaves out what follows from the rest.
+        for place in turn_ends:
+            words[place] &= format.given - 1
         file.write(words.data)
-        digest.update(words.data)
         tokens += len(words)
 
-    for words, is_chat in documents:
+    for words, is_chat, turn_ends in documents:
         if is_chat and len(words) > (room := -tokens % seq_len):
             put(np.full(room, format.given, format.dtype))
-        put(words)
+        put(words, turn_ends)
         has_chats |= is_chat
         count += bool(len(words) and words[0] >= first)
     if has_chats:

@@ -4,8 +4,8 @@ import dataclasses
 import datetime
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,6 +41,14 @@ class WordFormat:
     @property
     def given(self) -> int:
         return 1 << self.bits - 2
+
+
+class Encoded(NamedTuple):
+    """A chat or a piece of text. The words at `turn_ends` are to be learnt too, though flagged `given`."""
+
+    words: np.ndarray
+    is_chat: bool = False
+    turn_ends: Sequence[int] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +101,7 @@ class Encoder:
             probe = backend.encode("a")
         self._opening = probe.ids[: sum(itertools.takewhile(bool, probe.special_tokens_mask))]
         self._closing = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+        self._special = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
         self.format = WordFormat(16 if tokenizer.vocab_size <= WordFormat(16).given else 32)
         described = (definition, tokenizer.eos_id, self._tokenizer.chat_template)
         self.digest = hashlib.sha256(repr(described).encode()).hexdigest()[:16]
@@ -124,22 +133,28 @@ class Encoder:
             words[:1] |= self.format.first
         return words
 
-    def _chat_words(self, chat: _Rendered, encoding: Any) -> np.ndarray:
-        """The model learns each reply and the token after it, which ends the turn."""
+    def _chat_words(self, chat: _Rendered, encoding: Any) -> Encoded:
+        """The model learns each reply and the token after it, which ends the turn.
+
+        If only white space lies between a reply and a special token, the turn runs on through that token.
+        """
         ids = np.array(encoding.ids, self.format.dtype)
         starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
-        words = ids | self.format.given
+        words, turn_ends = ids | self.format.given, []
         for start, end in chat.replies:
-            reply = slice(np.searchsorted(ends, start, "right"), np.searchsorted(starts, end) + 1)
+            after = int(np.searchsorted(starts, end))
+            reply = slice(np.searchsorted(ends, start, "right"), after + 1)
             words[reply] = ids[reply]
+            visible = (i for i in range(after, len(ids)) if chat.text[starts[i] : ends[i]].strip())
+            if (last := next(visible, None)) is not None and ids[last] in self._special:
+                turn_ends += range(after + 1, last + 1)
         words[:1] |= self.format.first
-        return words
+        return Encoded(words, is_chat=True, turn_ends=turn_ends)
 
-    def words(self, items: Iterable[Piece | Chat]) -> Iterator[tuple[np.ndarray, bool]]:
-        """The words of each item, and whether it is a chat."""
+    def words(self, items: Iterable[Piece | Chat]) -> Iterator[Encoded]:
         for group in prefetched(self._tokenise, self._groups(items), ahead=1):
             for item, encoding in group:
                 if isinstance(item, Piece):
-                    yield self._text_words(item, encoding), False
+                    yield Encoded(self._text_words(item, encoding))
                 else:
-                    yield self._chat_words(item, encoding), True
+                    yield self._chat_words(item, encoding)
