@@ -79,12 +79,13 @@ def test_balancing_adds_each_sequences_loss_once_a_label_to_the_gradient_alone()
         )
         total, params = 0, dataclasses.replace(PARAMS, layers=(PARAMS.layers[0], layer))
         for row, own in zip(TOKENS, labels, strict=True):
-            logits, counted = textbook_logits(CONFIG, params, row, imbalances=(imbalances := [])), own >= 0
-            losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(len(row)), own.clip(0)]
-            total += (losses + EXPERTS.balance * np.mean(imbalances)) @ counted
+            end = np.flatnonzero(own >= 0)[-1] + 1  # What follows is padding.
+            logits = textbook_logits(CONFIG, params, row[:end], imbalances=(imbalances := []))
+            losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(end), own[:end].clip(0)]
+            total += (losses + EXPERTS.balance * np.mean(imbalances)) @ (own[:end] >= 0)
         return total
 
-    labels = np.where(np.arange(7) < np.int32([[7], [3]]), TOKENS[:, ::-1], -100)
+    labels = np.where([[1, 1, 1, 1, 1, 1, 1], [0, 1, 0, 1, 0, 0, 0]], TOKENS[:, ::-1], -100)
     plain, balanced, gradient = both(labels)
     assert float(balanced) == pytest.approx(float(plain), rel=1e-6)
     shift = 1e-6 * np.random.default_rng(1).normal(size=(12, 4))

@@ -19,6 +19,7 @@ from pallas_kernels.attention.tiles import WIDTHS
 from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.experts import balancing_pull, norm_experts
 from xtrain_jax.models.params import Layer, Params, check_params
+from xtrain_jax.models.router import Routing
 from xtrain_jax.models.weights import is_weight
 from xtrain_jax.ops.attention import attention
 from xtrain_jax.ops.fused.layer import Stream
@@ -72,8 +73,8 @@ class Documents:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _layer[M: Mixer](
     config: ModelConfig, fp8: bool, layer: Layer, stream: Stream, mixer: M
-) -> tuple[Stream, M, Array | None]:
-    """The last result is the experts' load-balancing loss. Jitted, so that like layers share one trace."""
+) -> tuple[Stream, M, Routing | None]:
+    """The last result is the choice of experts. Jitted, so that like layers share one trace."""
     tokens, theta = stream.values.shape[:-1], config.rope_theta
     with jax.named_scope("attention"):
         qkv, stream = norm_qkv(
@@ -94,10 +95,10 @@ def _layer[M: Mixer](
         mixed, mixer = mixer.attend(*qkv)
         stream = linear(lax.collapse(mixed, len(tokens)), layer.out, layer.out_bias, residual=stream, fp8=fp8)
     if config.experts and layer.experts:
-        stream, imbalance = norm_experts(
+        stream, routing = norm_experts(
             config.experts, stream, layer.mlp_norm, layer.experts, eps=config.norm_eps
         )
-        return stream, mixer, imbalance
+        return stream, mixer, routing
     assert layer.gate_up is not None and layer.down is not None
     with jax.named_scope("mlp"):
         biases = dict(gate_up_bias=layer.gate_up_bias, down_bias=layer.down_bias)
@@ -112,22 +113,22 @@ _recomputed_layer = jax.checkpoint(_layer, static_argnums=(0, 1))
 
 def _layers[M: Mixer](
     config: ModelConfig, params: Params, tokens: jax.Array, mixers: Sequence[M], recompute: bool, fp8: bool
-) -> tuple[jax.Array, list[M], list[jax.Array]]:
-    """The hidden states, the mixers afterwards, and the load-balancing loss of each layer of experts."""
+) -> tuple[jax.Array, list[M], list[Routing]]:
+    """The hidden states, the mixers afterwards, and the routing of each layer of experts."""
     if tokens.ndim == 0 or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(
             f"tokens must be integers of shape [batch, seq]; got {tokens.dtype}{list(tokens.shape)}."
         )
     check_params(config, params)
-    stream, kept, imbalances = Stream.of(embed(params.embedding, tokens)), [], []
+    stream, kept, routings = Stream.of(embed(params.embedding, tokens)), [], []
     for layer, mixer in zip(params.layers, mixers, strict=True):
-        stream, mixer, imbalance = (_recomputed_layer if recompute else _layer)(
+        stream, mixer, routing = (_recomputed_layer if recompute else _layer)(
             config, fp8, layer, stream, mixer
         )
         kept.append(mixer)
-        imbalances += [] if imbalance is None else [imbalance]
+        routings += [] if routing is None else [routing]
     x = rms_norm(stream.values, params.final_norm, eps=config.norm_eps, dtype=stream.values.dtype)
-    return x, kept, imbalances
+    return x, kept, routings
 
 
 def run_layers[M: Mixer](
@@ -213,15 +214,13 @@ def _loss(
     balanced: bool,
     fp8: bool,
 ) -> Array:
-    x, _, imbalances = _layers(
-        config, params, tokens, _documents(config, tokens, segment_ids), recompute, fp8
-    )
+    x, _, routings = _layers(config, params, tokens, _documents(config, tokens, segment_ids), recompute, fp8)
     head = params.embedding if params.head is None else params.head
     total = linear_cross_entropy(
         x, head, labels, transpose_table=is_weight(head), reduction=reduction, fp8=fp8
     )
-    if balanced and config.experts and imbalances:
-        total += balancing_pull(config.experts, imbalances, labels, reduction)
+    if balanced and config.experts and routings:
+        total += balancing_pull(config.experts, routings, labels, reduction)
     return total
 
 
