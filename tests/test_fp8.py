@@ -203,12 +203,15 @@ def test_a_layer_rounds_as_its_plain_form_does(kernel_route, name, sizes):
 
 
 def test_rows_too_long_for_registers_get_the_same_codes(kernel_route, monkeypatch):
-    arrays = *narrow(normal(0, 3, 32), normal(1, 3, 16)), jnp.arange(1.0, 4.0)
+    x, dhidden = narrow(normal(0, 3, 32), normal(1, 3, 16))
+
+    def rounded():
+        return wide((rows.swiglu_gradient(x, dhidden), rows.rms_normed.__wrapped__(x, x[0], 1e-5)))
+
     with target.assume(routing.current_request().target):
-        want = rows.swiglu_gradient(*arrays)
+        want = rounded()
     monkeypatch.setattr(rows, "WIDEST", 16)
-    for got, wanted in zip(wide(rows.swiglu_gradient(*arrays)), wide(want), strict=True):
-        np.testing.assert_allclose(got, wanted, rtol=1e-4)
+    np.testing.assert_equal(rounded(), want)
 
 
 def test_a_row_that_overflows_float16_is_nan_and_not_clipped(kernel_route):
@@ -220,11 +223,11 @@ def test_a_row_that_overflows_float16_is_nan_and_not_clipped(kernel_route):
 
 
 def test_a_token_of_zeros_has_a_qkv_gradient_of_zeros_at_any_eps(kernel_route):
-    """Its norm's factor is `rsqrt(eps)`, and most of a block's rows hold no head."""
+    """Most of a block's rows hold no head."""
     heads = Heads((2, 1, 1), jnp.ones((1, 64)), [jnp.ones(64)] * 2, 0.0)
     zeros = [jnp.zeros((1, count * 64), jnp.bfloat16) for count in (*heads.counts, 3)]
     with target.assume(routing.current_request().target):
-        (codes, _), *sums = qkv_gradient.backward(zeros[:3], zeros, jnp.full(64, 1e6, jnp.float32), heads)
+        (codes, _), sums = qkv_gradient.backward(zeros[:3], zeros[3:], heads)
     assert not any(z.any() for z in wide((codes, sums)))
 
 

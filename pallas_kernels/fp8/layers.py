@@ -4,18 +4,16 @@ Each array is rounded once, and its codes serve both of its products. A backward
 that the forward pass made, by the very same call, and so XLA keeps those unless the layer is recomputed.
 """
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.typing import DTypeLike
 
+from pallas_kernels import norm
 from pallas_kernels.fp8 import scaling, turning
 from pallas_kernels.fp8.product import Fp8Product
-from pallas_kernels.fp8.rows import quantized, rms_normed, swiglu, swiglu_gradient
+from pallas_kernels.fp8.rows import quantized, rms_normed
 from pallas_kernels.fp8.scaling import Rows
-from pallas_kernels.gemm.fused_epilogue import whole_panels
-from pallas_kernels.layers.normed import Normed, unfolded
 
 
 class Weights(NamedTuple):
@@ -25,9 +23,9 @@ class Weights(NamedTuple):
     turned: jax.Array
     straight: jax.Array
 
-    def forwards(self, x: Rows, dtype: DTypeLike, *factors: jax.Array) -> Fp8Product:
-        """`x @ self`, with its rows times any further `factors`."""
-        return Fp8Product(x.codes, self.turned, factors=(x.scales, self.scale, *factors), result_dtype=dtype)
+    def forwards(self, x: Rows, dtype: DTypeLike) -> Fp8Product:
+        """`x @ self`."""
+        return Fp8Product(x.codes, self.turned, factors=(x.scales, self.scale), result_dtype=dtype)
 
     def backwards(self, dy: Rows, dtype: DTypeLike) -> Fp8Product:
         """`dy @ self.T`."""
@@ -35,8 +33,8 @@ class Weights(NamedTuple):
 
 
 @jax.jit
-def weights(w: jax.Array, norm_weight: jax.Array | None = None) -> Weights:
-    return Weights._make(turning.matrix(w, norm_weight))
+def weights(w: jax.Array) -> Weights:
+    return Weights._make(turning.matrix(w))
 
 
 def over_tokens(a: Rows, b: Rows, dtype: DTypeLike) -> Fp8Product:
@@ -55,47 +53,29 @@ def product(x: jax.Array | Rows, w: jax.Array) -> Fp8Product:
     return weights(w).forwards(quantized(x), w.dtype)
 
 
-def gradients(x: jax.Array | Rows, w: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+def gradients(x: jax.Array | Rows, w: jax.Array, dy: jax.Array | Rows) -> tuple[jax.Array, jax.Array]:
     """Of `x` and `w`."""
     rows = quantized(dy)
     return weights(w).backwards(rows, w.dtype).stored("dx"), weight_gradient(quantized(x), rows, w.dtype)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Fp8Normed(Normed):
-    """What is rounded is `x` itself and the folded matrix. A `scaled` gradient may be `Rows` already."""
+class Fp8Normed(NamedTuple):
+    """`z = rms_norm(x, weight) @ w`. The norm goes in no matrix, so that the codes of `w` are its own."""
 
-    rows: Rows
+    x: jax.Array
+    weight: jax.Array
+    w: jax.Array
+    eps: float
 
-    @classmethod
-    def of(cls, x: jax.Array, weight: jax.Array, w: jax.Array, eps: float) -> "Fp8Normed":
-        rows, scale = rms_normed(x, eps)
-        return cls(x, whole_panels(scale), weight, w, rows=rows)
+    @property
+    def _rows(self) -> Rows:
+        return rms_normed(self.x, self.weight, self.eps)
 
     @property
     def product(self) -> Fp8Product:
-        return weights(self.w, self.weight).forwards(self.rows, self.x.dtype)
+        return product(self._rows, self.w)
 
-    def pulled(self, scaled: jax.Array | Rows) -> tuple[Fp8Product, None]:
-        return weights(self.w, self.weight).backwards(quantized(scaled), self.x.dtype), None
-
-    def weight_gradients(self, scaled: jax.Array | Rows) -> tuple[jax.Array, jax.Array]:
-        dfolded = weight_gradient(self.rows, quantized(scaled), self.w.dtype)
-        dweight, dw = unfolded(dfolded, self.weight, self.w)
-        return dweight, dw.astype(self.w.dtype)
-
-
-def mlp(norm: Fp8Normed, down: jax.Array) -> tuple[Fp8Product, jax.Array]:
-    """A SwiGLU network's second product, ready to run, and the result of its first."""
-    first = weights(norm.w, norm.weight).forwards(norm.rows, norm.x.dtype, norm.scale)
-    gate_up = first.stored("gate_up")
-    return product(swiglu(gate_up), down), gate_up
-
-
-def mlp_gradients(
-    norm: Normed, gate_up: jax.Array, down: jax.Array, dy: jax.Array
-) -> tuple[Any, jax.Array, jax.Array]:
-    """What `Normed.gradients` takes, the gradient of `gate_up` and its row sums; and that of `down`."""
-    dhidden, ddown = gradients(swiglu(gate_up), down, dy)
-    scaled, stretch = swiglu_gradient(gate_up, dhidden, norm.scale)
-    return scaled, whole_panels(stretch), ddown
+    def gradients(self, dz: jax.Array | Rows, passed: jax.Array) -> tuple[jax.Array, ...]:
+        """`passed` plus that of `x`; and those of `weight` and `w`."""
+        dnormed, dw = gradients(self._rows, self.w, dz)
+        return *norm.backward(self.x, self.weight, dnormed, passed, eps=self.eps, centred=False, sums=1), dw

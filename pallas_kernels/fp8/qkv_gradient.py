@@ -17,7 +17,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import blocks, target
 from pallas_kernels.blocks import THREADS, Ref
 from pallas_kernels.fp8.scaling import E4M3, Rows, scale_for
-from pallas_kernels.gemm.fused_epilogue import whole_panels
 from pallas_kernels.layers.qkv import Heads, from_table
 from pallas_kernels.layers.qkv_gradient import VECTOR, through_head
 from pallas_kernels.scalars import divide
@@ -49,24 +48,22 @@ def _body(heads: Heads, programs: int, inputs: dict[str, Any], out: dict[str, Re
         for ref in (*inputs["dy"], *inputs["z"]):
             blocks.prefetch(ref, token + programs, ref.shape[1] * heads.dim * ref.dtype.itemsize)
         rotation = [*map(from_table, halves(inputs["table"].at[token], broadcast=True))]
-        scale, held, terms = inputs["scale"][token], [], []
+        held = []
         for part, count in enumerate(heads.counts):
             own = pl.ds(sum(heads.counts[:part]), count)
             weight = heads.norms and part < 2 and halves(inputs["norms"][part], broadcast=True)
-            z_gmem = inputs["z"][0].at[token, own] if weight else inputs["z"][part - 3].at[token]
             for block in range(pl.cdiv(count, rows)):
-                dy, z = halves(inputs["dy"][part].at[token], block), halves(z_gmem, block)
-                dz, stretch, dweight = through_head(dy, z, part < 2 and rotation, weight, heads.eps, layout)
+                dy = halves(inputs["dy"][part].at[token], block)
+                z = halves(inputs["z"][0].at[token, own], block) if weight else dy  # Only a norm needs it.
+                dz, _, dweight = through_head(dy, z, part < 2 and rotation, weight, heads.eps, layout)
                 held += [(own, (jnp.int32(block), i), x) for i, x in enumerate(dz)]
-                terms.append(stretch)
                 for i, term in enumerate(dweight, 2 * part):
                     dweights[i] += term
 
-        row_scale = scale_for(functools.reduce(jnp.maximum, (abs(x) for *_, x in held)).max(1).max() * scale)
+        scale = scale_for(functools.reduce(jnp.maximum, (abs(x) for *_, x in held)).max(1).max())
         for own, at, x in held:
-            codes = (x * scale * (1 / row_scale)).astype(E4M3)  # `scale / row_scale` can overflow.
-            blocks.store(out["codes"].at[token, own], at, codes, layout)
-        out["scales"][token], out["stretch"][token] = row_scale, sum(terms[1:], terms[0]).sum(1).sum() * scale
+            blocks.store(out["codes"].at[token, own], at, (x * (1 / scale)).astype(E4M3), layout)
+        out["scales"][token] = scale
         return dweights
 
     turns = divide(out["scales"].shape[0] - program + programs - 1, programs)[0]
@@ -76,18 +73,16 @@ def _body(heads: Heads, programs: int, inputs: dict[str, Any], out: dict[str, Re
 
 
 def backward(
-    cotangents: Sequence[jax.Array], outputs: Sequence[jax.Array], scale: jax.Array, heads: Heads
-) -> tuple[Any, jax.Array, Sequence[jax.Array]]:
-    """As `layers.qkv_gradient.backward`, but that the first result is `Rows`."""
+    cotangents: Sequence[jax.Array], kept: Sequence[jax.Array], heads: Heads
+) -> tuple[Rows, Sequence[jax.Array]]:
+    """The product's gradient, and the norms'. With norms, `kept` has the heads from before them."""
     tokens, dtype = len(cotangents[0]), cotangents[0].dtype
     programs = min(tokens, PROGRAMS * target.current().cores)
-    by_token = jax.ShapeDtypeStruct((tokens,), jnp.float32)
     codes = jax.ShapeDtypeStruct((tokens, sum(heads.counts), heads.dim), E4M3)
-    out_type = {"codes": codes, "scales": by_token, "stretch": by_token}
+    out_type = {"codes": codes, "scales": jax.ShapeDtypeStruct((tokens,), jnp.float32)}
     if heads.norms:
         out_type["norms"] = jax.ShapeDtypeStruct((programs, 4, heads.dim // 2), jnp.float32)
-    z = [outputs[3], outputs[2]] if heads.norms else outputs  # The heads from before their norms, and `v`.
-    arrays = {"dy": list(cotangents), "z": list(z), "table": heads.table(dtype)}
+    arrays = {"dy": list(cotangents), "z": list(kept), "table": heads.table(dtype)}
     inputs = jax.tree.map(lambda x: x.reshape(tokens, -1, heads.dim), arrays)
     out = target.launch(
         functools.partial(_body, heads, programs),
@@ -97,6 +92,6 @@ def backward(
         grid=(programs,),
         grid_names=("program",),
         out_type=out_type,
-    )(inputs | {"scale": scale, "norms": [weight[None] for weight in heads.norms or ()]})
+    )(inputs | {"norms": [weight[None] for weight in heads.norms or ()]})
     dnorms = [*out["norms"].sum(0).reshape(2, -1)] if heads.norms else []
-    return Rows(out["codes"].reshape(tokens, -1), out["scales"]), whole_panels(out["stretch"]), dnorms
+    return Rows(out["codes"].reshape(tokens, -1), out["scales"]), dnorms

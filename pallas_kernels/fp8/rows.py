@@ -5,7 +5,7 @@ whatever makes the rows, such as a norm, SwiGLU or its gradient, writes only the
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import blocks, target
-from pallas_kernels.blocks import THREADS, Ref
+from pallas_kernels.blocks import THREADS, Layout, Ref
 from pallas_kernels.broadcasts import spread
 from pallas_kernels.fp8.scaling import E4M3, E5M2, Rows, scale_for
+from pallas_kernels.norm import normalise
 from pallas_kernels.silu_mul import gated, gated_gradients
 from pallas_kernels.walk import Block, plan
 
-type Parts = Sequence[jax.Array]
+type Piece = Sequence[Callable[[], jax.Array]]  # for some columns, what reads them from each operand
+type Make = Callable[[Sequence[Piece], Layout], Iterable[Sequence[jax.Array]]]
 
 VECTOR = 8
 LOADS = 9  # of a thread: enough bytes in flight, and registers for several warpgroups on a multiprocessor
@@ -42,73 +44,66 @@ def _side_by_side(matrix: jax.Array | Ref, width: int) -> list[Ref]:
     return [(matrix if isinstance(matrix, jax.Array) else matrix.at)[:, i : i + width] for i in starts]
 
 
-def _produce(
-    name: str,
-    make: Callable[..., tuple[Parts, Parts]],
-    matrices: Sequence[jax.Array],
-    vectors: Sequence[jax.Array] = (),
-    *,
-    width: int,
-    after: Callable[[jax.Array], jax.Array] = lambda sums: sums,
-) -> tuple[Rows, list[jax.Array]]:
-    """The first results of `make` side by side as `Rows`, and the row sums of its second results.
+def _produce(name: str, make: Make, matrices: Sequence[jax.Array], *, width: int, made: int = 1) -> Rows:
+    """The `made` float32 results of `make`, side by side, which it gives piece by piece.
 
-    `make` is elementwise and in float32. It is given each `width` columns of the `matrices`, and then the
-    `vectors`, which have a value for each row. The sums go through `after`.
+    Its operands are each `width` columns of the `matrices`. A matrix of one row stands for every row.
     """
     rows, dtype = len(matrices[0]), matrices[0].dtype
-    operands = sum(matrix.shape[1] // width for matrix in matrices)
-    part = jax.ShapeDtypeStruct((rows, width), jnp.float32)
-    made, summed = map(len, jax.eval_shape(make, *[part] * (operands + len(vectors))))
-    columns = [vector[:rows, None] for vector in vectors]
     if made * width > WIDEST:
-        parts = (x.astype(jnp.float32) for matrix in matrices for x in _side_by_side(matrix, width))
-        results, terms = make(*parts, *columns)
-        return Rows.of(jnp.concatenate(results, 1).astype(dtype)), [after(x.sum(1)) for x in terms]
+        parts = [functools.partial(jnp.asarray, x) for each in matrices for x in _side_by_side(each, width)]
+        return Rows.of(jnp.concatenate(*make([parts], None), 1).astype(dtype))
 
+    operands = sum(matrix.shape[1] // width for matrix in matrices if len(matrix) == rows)
     threads = _threads(width, operands)
     layout, piece = blocks.row_layout(threads, VECTOR), (THREADS // threads, threads * VECTOR)
     ahead = pl.cdiv(AHEAD_BYTES, piece[0] * operands * width * dtype.itemsize)
+    load = functools.partial(blocks.load, shape=piece, layout=layout, broadcast=True)
 
-    def body(
-        matrices_gmem: Sequence[Ref], columns_gmem: Sequence[Ref], codes_gmem: Ref, *totals_gmem: Ref
-    ) -> None:
+    def body(matrices_gmem: Sequence[Ref], codes_gmem: Ref, scales_gmem: Ref) -> None:
         row = lax.axis_index("rows")
         # A long row takes so many registers that too few rows are in flight to keep the memory busy.
         for ref in matrices_gmem if operands > 1 else ():
             blocks.prefetch(ref, row + ahead, piece[0] * ref.shape[1] * dtype.itemsize)
         parts_gmem = [part for ref in matrices_gmem for part in _side_by_side(ref, width)]
-        factors = [blocks.load(ref, (row, 0), piece, layout, broadcast=True) for ref in columns_gmem]
         places = [(row, jnp.int32(i)) for i in range(pl.cdiv(width, piece[1]))]
-        held, peaks, sums = [], [], []
-        for at in places:
-            parts = (blocks.load(ref, at, piece, layout).astype(jnp.float32) for ref in parts_gmem)
-            results, terms = make(*parts, *factors)
+        held, peaks = [], []
+        for results in make(
+            [[functools.partial(load, ref, at) for ref in parts_gmem] for at in places], layout
+        ):
             # Without the barrier, their float32 values would be what is held. (Mosaic's barrier would
             # scramble an array with several vectors to a thread, which a piece never has.)
             held.append(lax.optimization_barrier([y.astype(dtype) for y in results]))
             peaks = [functools.reduce(jnp.maximum, [*peaks, *map(abs, results)])]
-            sums = [x + y for x, y in zip(sums, terms, strict=True)] if sums else terms
 
         # What is held may have overflowed float16, and the cast to fp8 would clip that infinity unseen.
         scales = scale_for(peaks[0].max(1).astype(dtype if dtype == jnp.float16 else jnp.float32))
-        inverses = spread(1 / scales, peaks[0].shape, 0, layout)
+        inverses = spread(1 / scales, piece, 0, layout)
         for at, results in zip(places, held, strict=True):
             for ref, y in zip(_side_by_side(codes_gmem, width), results, strict=True):
-                blocks.store(ref, at, (y.astype(jnp.float32) * inverses).astype(E4M3), layout)
-        for ref, values in zip(totals_gmem, [scales, *(after(x.sum(1)) for x in sums)], strict=True):
-            blocks.store(ref, (row, 0), spread(values, peaks[0].shape, 0, layout), layout)
+                blocks.store(ref, at, (_wide(y) * inverses).astype(E4M3), layout)
+        blocks.store(scales_gmem, (row, 0), spread(scales, piece, 0, layout), layout)
 
-    totals = [jax.ShapeDtypeStruct((rows, 1), jnp.float32)] * (1 + summed)
-    codes, scales, *sums = target.launch(
+    codes, scales = target.launch(
         body,
         name=name,
         approx_math=True,
-        out_type=[jax.ShapeDtypeStruct((rows, made * width), E4M3), *totals],
+        out_type=[
+            jax.ShapeDtypeStruct((rows, made * width), E4M3),
+            jax.ShapeDtypeStruct((rows, 1), jnp.float32),
+        ],
         grid=(pl.cdiv(rows, piece[0]),),
         grid_names=("rows",),
-    )(matrices, columns)
-    return Rows(codes, scales[:, 0]), [total[:, 0] for total in sums]
+    )(matrices)
+    return Rows(codes, scales[:, 0])
+
+
+def _wide(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32)
+
+
+def _elementwise(function: Callable[..., Sequence[jax.Array]]) -> Make:
+    return lambda pieces, _: (function(*(_wide(read()) for read in piece)) for piece in pieces)
 
 
 @jax.jit
@@ -116,37 +111,32 @@ def quantized(x: jax.Array | Rows) -> Rows:
     """`Rows.of(x)`, for 16-bit rows."""
     if isinstance(x, Rows):
         return x
-    return _produce("fp8_rows", lambda x: ([x], []), [x], width=x.shape[1])[0]
+    return _produce("fp8_rows", _elementwise(lambda x: [x]), [x], width=x.shape[1])
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def rms_normed(x: jax.Array, eps: float) -> tuple[Rows, jax.Array]:
-    """An RMS norm's one pass: `x` as `Rows`, and the factor that norms each."""
+@functools.partial(jax.jit, static_argnums=2)
+def rms_normed(x: jax.Array, weight: jax.Array, eps: float) -> Rows:
+    def make(pieces: Sequence[Piece], layout: Layout) -> Iterable[Sequence[jax.Array]]:
+        held = [read() for read, _ in pieces]
+        squares = functools.reduce(jnp.add, (_wide(part) * _wide(part) for part in held))
+        variance = squares.sum(1) * (1 / x.shape[1])
+        moments = {"variance": spread(variance, squares.shape, 0, layout) if layout else variance[:, None]}
+        for part, (_, read_weight) in zip(held, pieces, strict=True):
+            # Without the barrier, the float32 values that were squared would be what is held.
+            yield [normalise(_wide(lax.optimization_barrier(part)), moments, eps, [_wide(read_weight())])]
 
-    def factors(squares: jax.Array) -> jax.Array:
-        return lax.rsqrt(squares * (1 / x.shape[1]) + eps)
-
-    rows, (scale,) = _produce("fp8_norm", lambda x: ([x], [x * x]), [x], width=x.shape[1], after=factors)
-    return rows, scale
+    return _produce("fp8_norm", make, [x, weight[None]], width=x.shape[1])
 
 
 @jax.jit
 def swiglu(gate_up: jax.Array) -> Rows:
-    def make(gate: jax.Array, up: jax.Array) -> tuple[Parts, Parts]:
-        return [gated(gate, up)], []
-
-    return _produce("fp8_swiglu", make, [gate_up], width=gate_up.shape[1] // 2)[0]
+    make = _elementwise(lambda gate, up: [gated(gate, up)])
+    return _produce("fp8_swiglu", make, [gate_up], width=gate_up.shape[1] // 2)
 
 
-def swiglu_gradient(gate_up: jax.Array, dhidden: jax.Array, scale: jax.Array) -> tuple[Rows, jax.Array]:
-    """The gradient of `gate_up` with each row times its `scale`, and its row sums against `gate_up`."""
-
-    def make(gate: jax.Array, up: jax.Array, dhidden: jax.Array, scale: jax.Array) -> tuple[Parts, Parts]:
-        dgate, dup = gated_gradients(gate, up, dhidden * scale)
-        return [dgate, dup], [dgate * gate + dup * up]
-
-    rows, (stretch,) = _produce("fp8_dswiglu", make, [gate_up, dhidden], [scale], width=dhidden.shape[1])
-    return rows, stretch
+def swiglu_gradient(gate_up: jax.Array, dhidden: jax.Array) -> Rows:
+    make = _elementwise(gated_gradients)
+    return _produce("fp8_dswiglu", make, [gate_up, dhidden], width=dhidden.shape[1], made=2)
 
 
 def wide_ranging(x: jax.Array, scales: jax.Array) -> jax.Array:

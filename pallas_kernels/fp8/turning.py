@@ -4,7 +4,6 @@ Tensor cores read an fp8 tile of shared memory only along the reduction. A threa
 so it can store 8 rows of the transpose with no help from any other.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +21,6 @@ from pallas_kernels import blocks, lanes, target
 from pallas_kernels.blocks import Layout, Ref, inline
 from pallas_kernels.fp8.scaling import E4M3, Rows, scale_for, weighted_scale
 from pallas_kernels.gemm.warp_core import WARPS
-from pallas_kernels.layers.normed import fold
 from pallas_kernels.padding import padded
 from pallas_kernels.scalars import divide
 
@@ -97,15 +95,13 @@ def _turned(
     )((x, [each[None] for each in vectors], peaks))
 
 
-def matrix(w: jax.Array, norm_weight: jax.Array | None) -> list[jax.Array]:
-    """The scale and both layouts' codes of `w`, or of `fold(w, norm_weight)`, which is never stored."""
+def matrix(w: jax.Array) -> list[jax.Array]:
+    """The scale of `w`, and its codes in both layouts."""
 
-    def make(inverse: jax.Array, block: jax.Array, *weight: jax.Array) -> jax.Array:
-        folded = functools.reduce(jnp.multiply, (x.astype(jnp.float32) for x in (block, *weight)))
-        return folded.astype(w.dtype).astype(jnp.float32) * inverse  # rounded as by `fold`
+    def make(inverse: jax.Array, block: jax.Array) -> jax.Array:
+        return block.astype(jnp.float32) * inverse
 
-    vectors, folded = ([], w) if norm_weight is None else ([norm_weight], fold(w, norm_weight))
-    return _turned("fp8_weights", make, scale_for, w, vectors, _peaks(folded), also_straight=True)
+    return _turned("fp8_weights", make, scale_for, w, [], _peaks(w), also_straight=True)
 
 
 def weighted(rows: Rows, weights: jax.Array) -> list[jax.Array]:

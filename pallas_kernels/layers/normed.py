@@ -6,7 +6,6 @@ sum of `dz · z` along each row, which is made where `dz` is.
 """
 
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
@@ -63,23 +62,18 @@ class Normed:
         """`z`, but for the `scale`."""
         return Product(self.x, self.folded)
 
-    def pulled(self, scaled: jax.Array) -> tuple[Product, jax.Array | None]:
-        """`scaled @ folded.T`, as a product and any factors for its columns."""
-        return Product(scaled, self.w, (False, True)), whole_panels(self.weight)
-
     def input_gradient(self, scaled: jax.Array, stretch: jax.Array, passed: jax.Array) -> jax.Array:
         """`passed` plus the gradient of `x`, from `scale · dz` and its padded row sums against `z`."""
 
         def finish(piece: Piece) -> None:
-            def joined(dx: jax.Array, x: jax.Array, passed: jax.Array, *by: jax.Array) -> list[jax.Array]:
-                return [math.prod(by, start=dx) + passed - x * by_row(shrink, x)]
+            def joined(dx: jax.Array, x: jax.Array, passed: jax.Array, weight: jax.Array) -> list[jax.Array]:
+                return [dx * weight + passed - x * by_row(shrink, x)]
 
             shrink = piece.rows("stretch") * piece.rows("scale") * (1 / self.x.shape[1])
-            factors = [] if weight is None else [piece.columns("weight", piece.column)]
-            (dx,) = in_strips(joined, piece.sums, *piece.inputs, *factors)
+            (dx,) = in_strips(joined, piece.sums, *piece.inputs, piece.columns("weight", piece.column))
             piece.write(dx, Panel("dx", piece.column))
 
-        product, weight = self.pulled(scaled)
+        product, weight = Product(scaled, self.w, (False, True)), whole_panels(self.weight)
         return product.fused(
             "norm_gradient",
             finish,

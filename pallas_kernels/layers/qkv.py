@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.broadcasts import spread
 from pallas_kernels.gemm.fused_epilogue import SIDE, Panel, Piece
-from pallas_kernels.layers.normed import Normed
+from pallas_kernels.layers.product import Product
 from pallas_kernels.rope import turn
 
 HEAD_SIZES = (64, 128)
@@ -50,9 +50,14 @@ def unit_factor(low: jax.Array, high: jax.Array, eps: float, layout: Any) -> jax
     )
 
 
-def forward(norm: Normed, bias: jax.Array | None, heads: Heads, *, keep: bool) -> list[jax.Array]:
-    """`q`, `k` and `v` as matrices. With `keep` and norms, also the "raw" `q` and `k` from before those."""
-    tokens, dtype, width = len(norm.x), norm.x.dtype, heads.dim // SIDE
+def forward(
+    product: Product, scale: jax.Array | None, bias: jax.Array | None, heads: Heads, *, keep: bool
+) -> list[jax.Array]:
+    """`q`, `k` and `v` as matrices, of a `product` whose rows may have a `scale` yet to be applied.
+
+    With `keep` and norms, also the "raw" `q` and `k` from before those.
+    """
+    tokens, dtype, width = product.problem.m, product.dtype, heads.dim // SIDE
     starts = (0, heads.counts[0], heads.counts[0] + heads.counts[1])
 
     def halves(panels: Sequence[jax.Array]) -> Sequence[jax.Array]:
@@ -94,14 +99,14 @@ def forward(norm: Normed, bias: jax.Array | None, heads: Heads, *, keep: bool) -
         name: jax.ShapeDtypeStruct((tokens, count * heads.dim), dtype) for name, count in counts.items()
     }
     norms = jnp.concatenate(heads.norms) if heads.norms else None
-    out = norm.product.fused(
+    out = product.fused(
         "qkv",
         finish,
-        {"scale": norm.scale, "bias": bias, "table": heads.table(dtype), "norms": norms},
+        {"scale": scale, "bias": bias, "table": heads.table(dtype), "norms": norms},
         outputs,
         reads=lambda head: [Panel("table", i) for i in range(width)],
         width=width,
-        early_rows=["scale"],
+        early_rows=[] if scale is None else ["scale"],
         spare=24 * width,
     )
     return [out[name] for name in outputs]

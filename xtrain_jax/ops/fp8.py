@@ -16,8 +16,6 @@ from jax.experimental.hijax import ShapedArray
 from pallas_kernels.fp8 import layers as kernels
 from pallas_kernels.fp8 import scaling
 from pallas_kernels.fp8.scaling import E4M3, E5M2, Rows
-from pallas_kernels.layers.normed import fold
-from pallas_kernels.leaves import wide
 from pallas_kernels.target import Target
 from xtrain_jax.ops.backward import Gradients
 from xtrain_jax.ops.op import Apply, Arrays, Signature
@@ -96,21 +94,19 @@ def obstacle(target: Target, *matrices: ShapedArray) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class Fp8Matmul(RowOp):
-    """`x[..., d] @ w[d, outputs]`, in `dtype`. Each device scales its own shards."""
+    """`x[..., d] @ w[d, outputs]`. Each device scales its own shards."""
 
     name = "fp8 matmul"
     own_backward = True
 
-    dtype: jnp.dtype
-
     def plain(self, x: jax.Array, w: jax.Array) -> Arrays:
-        return (product(as_matrix(x), w).astype(self.dtype).reshape(*x.shape[:-1], w.shape[1]),)
+        return (product(as_matrix(x), w).astype(x.dtype).reshape(*x.shape[:-1], w.shape[1]),)
 
     def obstacle(self, target: Target, x: ShapedArray, w: ShapedArray) -> str | None:
         return obstacle(target, x, w)
 
     def kernel(self, x: jax.Array, w: jax.Array) -> Arrays:
-        y = kernels.weights(w).forwards(kernels.quantized(as_matrix(x)), self.dtype).stored("matmul")
+        y = kernels.product(as_matrix(x), w).stored("matmul")
         return (y.reshape(*x.shape[:-1], w.shape[1]),)
 
     def shared(self, count: int) -> Sequence[bool]:
@@ -123,7 +119,7 @@ class Fp8Matmul(RowOp):
     def backward(
         self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[jax.Array | None]:
-        return _Gradients(self, tuple(wanted)).by_argument(apply, *args, cotangents[0].astype(args[0].dtype))
+        return _Gradients(self, tuple(wanted)).by_argument(apply, *args, *cotangents)
 
 
 class _Gradients(Gradients[Fp8Matmul]):
@@ -150,14 +146,9 @@ def check_plain(**matrices: Any) -> None:
             raise TypeError(f"With fp8=True, {name} must be an array of floats; got {got}. Pass fp8=False.")
 
 
-def project(x: jax.Array, w: Any, bias: jax.Array | None = None, norm: Any = None) -> jax.Array:
-    """`x @ w + bias`; with a `norm`'s weight and `eps`, of `rms_norm(x)`, rounded as the kernels do."""
+def project(x: jax.Array, w: Any, bias: jax.Array | None = None) -> jax.Array:
+    """`x @ w + bias`."""
     check_plain(x=x, w=w)
     dtype = jnp.result_type(x, w)
-    if norm is None:
-        (y,) = apply(Fp8Matmul(dtype), x.astype(dtype), w.astype(dtype))
-    else:
-        (weight, eps), square = norm, jnp.square(x.astype(wide(dtype))).mean(-1, keepdims=True)
-        (y,) = apply(Fp8Matmul(wide(dtype)), x.astype(dtype), fold(w.astype(dtype), weight))
-        y = (y * lax.rsqrt(square + eps)).astype(dtype)
+    (y,) = apply(Fp8Matmul(), x.astype(dtype), w.astype(dtype))
     return y if bias is None else (y + lax.broadcast_to_rank(bias, y.ndim)).astype(dtype)

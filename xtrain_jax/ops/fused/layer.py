@@ -16,7 +16,6 @@ from jax import lax
 from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float
 
-from pallas_kernels.fp8.layers import Fp8Normed
 from pallas_kernels.layers.normed import Normed, normed
 from pallas_kernels.leaves import wide
 from pallas_kernels.target import Target
@@ -162,9 +161,7 @@ class Layer(RowOp):
         return super().describe(*avals) + " in fp8" * self.fp8
 
     def norm(self, args: Named, matrix: str, eps: float, *, backwards: bool = False) -> Normed:
-        """For the kernels, the norm in front of the argument named `matrix`."""
-        if self.fp8:
-            return Fp8Normed.of(args["x"], args["norm_weight"], args[matrix], eps)
+        """For the 16-bit kernels, the norm in front of the argument named `matrix`."""
         norm = normed(args["x"], args["mean_square"], args["norm_weight"], args[matrix], eps)
         return norm.in_range() if backwards else norm
 
@@ -172,10 +169,8 @@ class Layer(RowOp):
         self, x: jax.Array, weight: jax.Array, w: Weight, bias: Any, eps: float
     ) -> jax.Array:
         """`rms_norm(x, weight) @ w + bias`, from single ops."""
-        if self.fp8:
-            return fp8_ops.project(x, w, bias, norm=(weight, eps))
         dtype = jnp.result_type(x, w) if isinstance(w, jax.Array) else x.dtype
-        return project(rms_norm(x, weight, eps=eps, dtype=dtype), w, bias)
+        return (fp8_ops.project if self.fp8 else project)(rms_norm(x, weight, eps=eps, dtype=dtype), w, bias)
 
     def drawback(self, *avals: ShapedArray) -> str | None:
         x = avals[0]

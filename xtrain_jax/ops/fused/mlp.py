@@ -11,6 +11,7 @@ from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float
 
 from pallas_kernels.fp8 import layers as fp8_kernels
+from pallas_kernels.fp8 import rows as fp8_rows
 from pallas_kernels.layers import residual, swiglu
 from pallas_kernels.layers.product import Product
 from pallas_kernels.target import Target
@@ -47,24 +48,30 @@ class NormMlp(Layer):
     def kept_widths(self, args: Named) -> Sequence[int]:
         return [args["gate_up"].shape[1]]
 
+    def _fp8_norm(self, args: Named) -> fp8_kernels.Fp8Normed:
+        return fp8_kernels.Fp8Normed(args["x"], args["norm_weight"], args["gate_up"], self.eps)
+
     def forward(self, args: Named, keep: bool) -> tuple[Arrays, Arrays]:
-        norm = self.norm(args, "gate_up", self.eps)
-        if isinstance(norm, fp8_kernels.Fp8Normed):
-            second, *kept = fp8_kernels.mlp(norm, args["down"])
+        if self.fp8:
+            kept = [self._fp8_norm(args).product.stored("gate_up")]
+            second = fp8_kernels.product(fp8_rows.swiglu(*kept), args["down"])
         else:
+            norm = self.norm(args, "gate_up", self.eps)
             hidden, *kept = swiglu.forward(norm, args.get("gate_up_bias"), keep=keep)
             second = Product(hidden, args["down"])
         return residual.linear(second, args.get("down_bias"), args["x"], measures=not self.fp8), tuple(kept)
 
     def gradients(self, args: Named, outputs: Arrays, kept: Arrays, cotangents: Arrays) -> Named:
-        norm, dy = self.norm(args, "gate_up", self.eps, backwards=True), cotangents[0]
+        (gate_up,), dy = kept, cotangents[0]
         if self.fp8:
-            *upstream, ddown = fp8_kernels.mlp_gradients(norm, kept[0], args["down"], dy)
+            dhidden, ddown = fp8_kernels.gradients(fp8_rows.swiglu(gate_up), args["down"], dy)
+            found = self._fp8_norm(args).gradients(fp8_rows.swiglu_gradient(gate_up, dhidden), passed=dy)
         else:
-            hidden, *upstream = swiglu.backward(dy, args["down"], kept[0], norm.scale)
+            norm = self.norm(args, "gate_up", self.eps, backwards=True)
+            hidden, *upstream = swiglu.backward(dy, args["down"], gate_up, norm.scale)
             ddown = product(hidden, dy, transpose_a=True)
-        dx, dweight, dgate_up, dbias = norm.gradients(*upstream, passed=dy, bias=args.get("gate_up_bias"))
-        first = dict(x=dx, norm_weight=dweight, gate_up=dgate_up, gate_up_bias=dbias)
+            found = norm.gradients(*upstream, passed=dy, bias=args.get("gate_up_bias"))
+        first = dict(zip(("x", "norm_weight", "gate_up", "gate_up_bias"), found, strict=False))
         return first | dict(down=ddown, down_bias=dy.sum(0, dtype=jnp.float32))
 
 

@@ -14,6 +14,8 @@ from jaxtyping import Array, Float, Real
 
 from pallas_kernels import angles
 from pallas_kernels.fp8 import qkv_gradient as fp8_qkv_gradient
+from pallas_kernels.fp8.layers import Fp8Normed
+from pallas_kernels.gemm.fused_epilogue import whole_panels
 from pallas_kernels.layers import qkv as kernels
 from pallas_kernels.layers import qkv_gradient
 from pallas_kernels.rope import Rotation
@@ -76,20 +78,34 @@ class NormQkv(Layer):
     def kept_widths(self, args: Named) -> Sequence[int]:
         return [(self.heads + self.kv_heads) * self.dim] * ("q_norm" in args)
 
+    def _fp8_norm(self, args: Named) -> Fp8Normed:
+        return Fp8Normed(args["x"], args["norm_weight"], args["w"], self.eps)
+
     def forward(self, args: Named, keep: bool) -> tuple[Arrays, Arrays]:
-        norm, heads = self.norm(args, "w", self.eps), self._heads(args)
-        q, k, v, *kept = kernels.forward(norm, args.get("bias"), heads, keep=keep)
+        if self.fp8:
+            product, scale = self._fp8_norm(args).product, None
+        else:
+            norm = self.norm(args, "w", self.eps)
+            product, scale = norm.product, norm.scale
+        q, k, v, *kept = kernels.forward(product, scale, args.get("bias"), self._heads(args), keep=keep)
         return (*(y.reshape(len(y), -1, self.dim) for y in (q, k, v)), args["x"]), tuple(kept)
 
     def gradients(self, args: Named, outputs: Arrays, kept: Arrays, cotangents: Arrays) -> Named:
-        norm, heads = self.norm(args, "w", self.eps, backwards=True), self._heads(args)
+        heads, passed = self._heads(args), cotangents[3]
         qkv, dqkv = ([lax.collapse(y, 1) for y in arrays[:3]] for arrays in (outputs, cotangents))
-        in_fp8 = self.fp8 and "bias" not in args and fp8_qkv_gradient.suits(heads)
-        *upstream, dnorms = (fp8_qkv_gradient if in_fp8 else qkv_gradient).backward(
-            dqkv, [*qkv, *kept], norm.scale, heads
-        )
-        found = *norm.gradients(*upstream, passed=cotangents[3], bias=args.get("bias")), *dnorms
-        return dict(zip(("x", "norm_weight", "w", "bias", "q_norm", "k_norm"), found, strict=False))
+        if not self.fp8:
+            norm = self.norm(args, "w", self.eps, backwards=True)
+            *upstream, dnorms = qkv_gradient.backward(dqkv, [*qkv, *kept], norm.scale, heads)
+            found = norm.gradients(*upstream, passed=passed, bias=args.get("bias"))
+        elif "bias" not in args and fp8_qkv_gradient.suits(heads):
+            dz, dnorms = fp8_qkv_gradient.backward(dqkv, kept, heads)
+            found = *self._fp8_norm(args).gradients(dz, passed), None
+        else:
+            ones = whole_panels(jnp.ones(len(passed), jnp.float32))
+            dz, _, dnorms = qkv_gradient.backward(dqkv, [*qkv, *kept], ones, heads)
+            found = *self._fp8_norm(args).gradients(dz, passed), dz.sum(0, dtype=jnp.float32)
+        names = "x", "norm_weight", "w", "bias", "q_norm", "k_norm"
+        return dict(zip(names, (*found, *dnorms), strict=False))
 
 
 @functools.partial(jax.jit, static_argnums=range(6))
