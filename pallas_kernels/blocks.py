@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith
+from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels import ptx, target
 
@@ -33,6 +33,26 @@ THREADS = 128
 
 # Its annotations say that the decorated function is called as it is written, which it is not.
 inline: Any = plgpu.inline_mgpu
+
+
+class Located(NamedTuple):
+    """Stands for a whole array's ref in `load` and `store`. A kernel can choose its `address` as it runs."""
+
+    address: jax.Array
+    shape: tuple[int, ...]
+    dtype: jnp.dtype
+
+
+def _operand(ref: Ref, kind: plgpu.RefType) -> tuple[Any, Any]:
+    """The type under which inline code takes `ref`, and what it is given."""
+    return (ptx.SCALAR, ref.address) if isinstance(ref, Located) else (kind, ref)
+
+
+def _memref(ref: Ref, given: Any) -> ir.Value:
+    if not isinstance(ref, Located):
+        return given
+    kind = ir.MemRefType.get(ref.shape, mgpu.utils.dtype_to_ir_type(ref.dtype))
+    return mgpu.utils.ptr_as_memref(llvm.inttoptr(llvm.PointerType.get(), given.registers.item()), kind)
 
 
 def tiled_layout(tiles: Any, warps: tuple[Any, ...], lanes: tuple[int, ...]) -> Layout:
@@ -68,11 +88,11 @@ def load(
             block = jax.lax.cond(applies, lambda w=window, p=padding: jnp.pad(ref[w], p), lambda b=block: b)
         return jnp.broadcast_to(block, shape)
 
-    @inline(
-        arg_types=(ptx.read_only(), *_scalars(index)),
-        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
-    )
-    def read(_: Any, memref: ir.Value, *index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    kind, operand = _operand(ref, ptx.read_only())
+
+    @inline(arg_types=(kind, *_scalars(index)), return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout))
+    def read(_: Any, given: Any, *index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        memref = _memref(ref, given)
         tiled, element = layout.to_mgpu(), ir.MemRefType(memref.type).element_type
         width, locate = _addressing(ref, memref, index, shape, tiled, repeated)
         fetch = functools.cache(lambda at: ptx.load(ir.VectorType.get((width,), element), *locate(at)))
@@ -84,7 +104,7 @@ def load(
             _registers=registers, _layout=tiled, _is_signed=mgpu.utils.is_signed(ref.dtype)
         )
 
-    return read(ref, *map(jnp.int32, index))
+    return read(operand, *map(jnp.int32, index))
 
 
 def store(ref: Ref, index: Index, block: jax.Array, layout: Layout) -> None:
@@ -94,15 +114,18 @@ def store(ref: Ref, index: Index, block: jax.Array, layout: Layout) -> None:
             pl.when(applies)(_assignment(ref, window, block[tuple(map(slice, inside))]))
         return
 
-    @inline(arg_types=(plgpu.RefType(), layout, *_scalars(index)))
-    def write(_: Any, memref: ir.Value, value: mgpu.FragmentedArray, *index: mgpu.FragmentedArray) -> None:
+    kind, operand = _operand(ref, plgpu.RefType())
+
+    @inline(arg_types=(kind, layout, *_scalars(index)))
+    def write(_: Any, given: Any, value: mgpu.FragmentedArray, *index: mgpu.FragmentedArray) -> None:
+        memref = _memref(ref, given)
         width, locate = _addressing(ref, memref, index, value.shape, layout.to_mgpu(), [False] * len(index))
         for register, pieces in _pieces(value.shape, layout.to_mgpu(), width):
             for i, at in enumerate(pieces):
                 piece = mgpu.utils.vector_slice(value.registers[register], slice(i * width, (i + 1) * width))
                 ptx.store(piece, *locate(at))
 
-    write(ref, plgpu.layout_cast(block, layout), *map(jnp.int32, index))
+    write(operand, plgpu.layout_cast(block, layout), *map(jnp.int32, index))
 
 
 def prefetch(ref: Ref, index: jax.Array, size: int) -> None:
@@ -128,6 +151,12 @@ def prefetch(ref: Ref, index: jax.Array, size: int) -> None:
         ptx.statement("@$2 cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r,b", address, length, asks)
 
     start(ref, jnp.int32(index))
+
+
+def barrier() -> None:
+    """Waits for all of a program's one warpgroup, which in the interpreter is a single thread."""
+    if not target.current().interpreted:
+        inline()(lambda _: ptx.statement("bar.sync 0;", "~{memory}"))()
 
 
 def commit_own() -> None:

@@ -5,8 +5,10 @@ addresses, so a kernel's body is emitted once however many leaves it has. Access
 addresses 64 bits wide. The interpreter has no addresses, so there each access switches between the refs.
 """
 
+import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ from jaxlib.mlir.dialects import arith, llvm, scf
 
 from pallas_kernels import blocks, ptx, target
 from pallas_kernels.blocks import THREADS, Layout, Ref
+from pallas_kernels.scalars import divide, repeat
 
 
 class Tiling(NamedTuple):
@@ -59,6 +62,52 @@ def find(leaves: Sequence[Sequence[Ref]], index: jax.Array, tiling: Tiling, *, w
     return _by_address(leaves, starts, index, tiling, written)
 
 
+@dataclasses.dataclass(frozen=True)
+class _InRows:
+    """A flat ref as a matrix, for the interpreter, which cannot reshape one."""
+
+    ref: Ref
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.ref.dtype
+
+    def _row(self, window: Sequence[Any], i: jax.Array) -> Any:
+        return pl.ds((window[0].start + i) * self.shape[1] + window[1].start, window[1].size)
+
+    def __getitem__(self, window: Sequence[Any]) -> jax.Array:
+        blank = jnp.zeros([side.size for side in window], self.dtype)
+        return repeat(0, window[0].size, lambda i, x: x.at[i].set(self.ref[self._row(window, i)]), blank)
+
+    def __setitem__(self, window: Sequence[Any], block: jax.Array) -> None:
+        repeat(0, window[0].size, lambda i, _: self.ref.__setitem__(self._row(window, i), block[i]), None)
+
+
+def on_leaf[T](
+    body: Callable[[jax.Array, jax.Array, Sequence[Ref]], T],
+    leaves: Sequence[Sequence[Ref]],
+    shapes: Sequence[tuple[int, ...]],
+    index: jax.Array,
+    each: int,
+    *,
+    written: int,
+) -> T:
+    """`body(leaf, number, refs)` for position `index`, where `each` belong to each of some like leaves.
+
+    The refs are the leaf's arrays in these `shapes`, for `blocks.load` and `blocks.store` alone.
+    """
+    if target.current().interpreted:
+        views = [
+            [r if r.shape == s else _InRows(r, s) for r, s in zip(refs, shapes, strict=True)]
+            for refs in leaves
+        ]
+        leaf, number = divide(index, each)
+        return lax.switch(leaf, [functools.partial(body, leaf, number, refs) for refs in views])
+    leaf, number, _, *addresses = _located(leaves, range(0, len(leaves) * each, each), index, 0, written)
+    return body(leaf, number, [*map(blocks.Located, addresses, shapes, (ref.dtype for ref in leaves[0]))])
+
+
 def _by_switch(leaves: Sequence[Sequence[Ref]], starts: list[int], index: jax.Array, tiling: Tiling) -> Block:
     leaf, start = jnp.int32(0), jnp.int32(0)
     for i, first in enumerate(starts):
@@ -76,22 +125,29 @@ def _by_switch(leaves: Sequence[Sequence[Ref]], starts: list[int], index: jax.Ar
     )
 
 
-def _by_address(
-    leaves: Sequence[Sequence[Ref]], starts: list[int], index: jax.Array, tiling: Tiling, written: int
-) -> Block:
-    dtypes, layout = [ref.dtype for ref in leaves[0]], tiling.layout
-    scalars = [np.dtype(np.int32)] * 3 + [np.dtype(np.int64)] * len(dtypes)
-    ref_types = [plgpu.RefType()] * written + [ptx.read_only()] * (len(dtypes) - written)
+def _located(
+    leaves: Sequence[Sequence[Ref]], starts: Sequence[int], index: jax.Array, size: int, written: int
+) -> Sequence[jax.Array]:
+    """What `_locate` finds."""
+    scalars = [np.dtype(np.int32)] * 3 + [np.dtype(np.int64)] * len(leaves[0])
+    ref_types = [plgpu.RefType()] * written + [ptx.read_only()] * (len(leaves[0]) - written)
 
     @blocks.inline(
         arg_types=(ptx.SCALAR, [ref_types] * len(leaves)),
         return_type=[plgpu.ShapeDtypeStruct((), dtype, ptx.SCALAR) for dtype in scalars],
     )
     def locate(_: Any, index: mgpu.FragmentedArray, memrefs: Sequence[Sequence[ir.Value]]) -> Any:
-        found = _locate(memrefs, starts, index.registers.item(), tiling.size)
+        found = _locate(memrefs, starts, index.registers.item(), size)
         return [mgpu.FragmentedArray.splat(value, (), is_signed=True) for value in found]
 
-    leaf, number, room, *addresses = locate(index, [list(refs) for refs in leaves])
+    return locate(index, [list(refs) for refs in leaves])
+
+
+def _by_address(
+    leaves: Sequence[Sequence[Ref]], starts: list[int], index: jax.Array, tiling: Tiling, written: int
+) -> Block:
+    dtypes, layout = [ref.dtype for ref in leaves[0]], tiling.layout
+    leaf, number, room, *addresses = _located(leaves, starts, index, tiling.size, written)
 
     def load(column: int) -> jax.Array:
         dtype = dtypes[column]
@@ -120,7 +176,7 @@ def _by_address(
     return Block(leaf, number, load, store)
 
 
-def _locate(leaves: Sequence[Sequence[ir.Value]], starts: list[int], index: ir.Value, size: int) -> Any:
+def _locate(leaves: Sequence[Sequence[ir.Value]], starts: Sequence[int], index: ir.Value, size: int) -> Any:
     """Block `index`'s leaf, its number there, how many elements it has, and its address in each array."""
     i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
     kinds = [ir.MemRefType(memref.type) for memref in leaves[0]]
@@ -129,7 +185,7 @@ def _locate(leaves: Sequence[Sequence[ir.Value]], starts: list[int], index: ir.V
         if high - low == 1:
             # Without a statement of its own in each branch, LLVM reads all the addresses and selects one.
             ptx.statement(f"// leaf {low}")
-            (length,) = ir.MemRefType(leaves[low][0].type).shape
+            length = math.prod(ir.MemRefType(leaves[low][0].type).shape)
             bases = [llvm.ptrtoint(i64, mgpu.utils.memref_ptr(memref)) for memref in leaves[low]]
             return [mgpu.c(low, i32), mgpu.c(starts[low], i32), mgpu.c(length, i64), *bases]
         middle = (low + high) // 2

@@ -6,7 +6,7 @@ XLA, with no atomics, so its order is fixed.
 """
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -93,22 +93,60 @@ def _tiling(lengths: Sequence[int], loaded: Leaf, stored: Leaf) -> leaf_blocks.T
     return leaf_blocks.Tiling(THREADS * max(vector, pl.next_power_of_2(per_thread)), vector)
 
 
-def _on_block(
+def launch(
+    program: Callable[..., jax.Array | None],
     formula: Formula,
-    tables_gmem: Sequence[Ref],
-    block: leaf_blocks.Block,
-    loaded: Sequence[int],
-    tiling: leaf_blocks.Tiling,
-) -> jax.Array | None:
-    """Loads the arrays at the positions `loaded`, stores the results, and returns the terms."""
-    within = plgpu.broadcasted_iota(jnp.uint32, (tiling.size,), 0, layout=tiling.layout)
-    place = Place(block.leaf, within + block.number.astype(jnp.uint32) * tiling.size)
-    # The GPU has no layout for a short vector, and the interpreter pays dearly for each access.
-    tables = [ref[...] for ref in tables_gmem] if target.current().interpreted else tables_gmem
-    result = formula(place, tables, *map(block.load, loaded))
-    for i, values in enumerate(result.arrays):
-        block.store(i, values)
-    return result.terms
+    tables: Sequence[jax.Array],
+    packs: Packs,
+    leaves: Sequence[Leaf],
+    *,
+    count: int,
+    further: tuple[Any, Any] = ((), ()),
+    **options: Any,
+) -> tuple[Outputs, Any]:
+    """The outputs of `count` programs that apply `formula`, and any `further` ones.
+
+    Args:
+      program: is given the tables; for each leaf, the flat refs of its results and then of the arrays that
+        are only read; the refs of `further`; and any scratch. It returns the sum of its terms.
+      further: a pytree of more inputs, and one of the types of more outputs.
+    """
+    sizes, kept = [leaf[0].size for leaf in leaves], formula.overwrites - len(packs.buffers)
+    types = formula.result_types(tables, (*packs.buffers, *leaves[0]))
+
+    def body(inputs: Any, new_gmem: Any, sums_gmem: Any, more_gmem: Any, *scratch: Ref) -> None:
+        tables_gmem, packs_gmem, old_gmem, given_gmem = inputs
+
+        def refs(i: int) -> Sequence[Ref]:
+            parts = (r if r.size == sizes[i] else r.at[pl.ds(packs.offsets[i], sizes[i])] for r in packs_gmem)
+            return *parts, *old_gmem[i][:kept], *new_gmem[i], *old_gmem[i][kept:]
+
+        # The GPU has no layout for a short vector, and the interpreter pays dearly for each access.
+        tables = [ref[...] for ref in tables_gmem] if target.current().interpreted else tables_gmem
+        total = program(tables, [*map(refs, range(len(leaves)))], (given_gmem, more_gmem), *scratch)
+        for ref in sums_gmem:
+            ref[lax.axis_index("block")] = total
+
+    flat = [[x.ravel() for x in leaf] for leaf in leaves]
+    buffers = [target.ref_to(buffer) for buffer in packs.buffers]
+    old: list[Any] = [(*map(target.ref_to, leaf[:kept]), *leaf[kept:]) for leaf in flat]
+    fresh = types.arrays[formula.overwrites :]
+    new_types = [[jax.ShapeDtypeStruct((size,), x.dtype) for x in fresh] for size in sizes]
+    sum_types = [] if types.terms is None else [jax.ShapeDtypeStruct((count,), types.terms.dtype)]
+    new, sums, more = target.launch(
+        body,
+        out_type=(new_types, sum_types, further[1]),
+        grid=(count,),
+        grid_names=("block",),
+        auto_barriers=False,  # Each thread touches only its own elements of a leaf.
+        **options,
+    )((tables, buffers, old, further[0]))
+
+    results = [
+        tuple(x.reshape(leaf[0].shape) for x in (*map(target.value_of, refs[:kept]), *made))
+        for leaf, refs, made in zip(leaves, old, new, strict=True)
+    ]
+    return Outputs(tuple(map(target.value_of, buffers)), results, jnp.sum(sums[0]) if sums else None), more
 
 
 def map_leaves(
@@ -119,40 +157,19 @@ def map_leaves(
     A leaf's arrays have one shape, which is not empty. All leaves have the same dtypes.
     """
     arrays, sizes = (*packs.buffers, *leaves[0]), [leaf[0].size for leaf in leaves]
-    types = formula.result_types(tables, arrays)
-    tiling = _tiling([*sizes, *packs.offsets], arrays, types.arrays)
-    count, kept = tiling.starts(sizes)[-1], formula.overwrites - len(packs.buffers)
+    stored = formula.result_types(tables, arrays).arrays
+    tiling = _tiling([*sizes, *packs.offsets], arrays, stored)
 
-    def body(tables_gmem: Any, packs_gmem: Any, old_gmem: Any, new_gmem: Any, sums_gmem: Any) -> None:
-        def refs(i: int) -> Sequence[Ref]:
-            """Leaf `i`'s results, and then the arrays that are only read."""
-            parts = (r if r.size == sizes[i] else r.at[pl.ds(packs.offsets[i], sizes[i])] for r in packs_gmem)
-            return *parts, *old_gmem[i][:kept], *new_gmem[i], *old_gmem[i][kept:]
+    def program(tables: Sequence[Any], leaves_gmem: Sequence[Sequence[Ref]], _: Any) -> jax.Array | None:
+        block = leaf_blocks.find(leaves_gmem, lax.axis_index("block"), tiling, written=len(stored))
+        within = plgpu.broadcasted_iota(jnp.uint32, (tiling.size,), 0, layout=tiling.layout)
+        place = Place(block.leaf, within + block.number.astype(jnp.uint32) * tiling.size)
+        loaded = *range(formula.overwrites), *range(len(stored), len(leaves_gmem[0]))
+        results, terms = formula(place, tables, *map(block.load, loaded))
+        for i, values in enumerate(results):
+            block.store(i, values)
+        return None if terms is None else jnp.sum(terms)
 
-        position, written = lax.axis_index("block"), len(types.arrays)
-        all_refs = [refs(i) for i in range(len(leaves))]
-        block = leaf_blocks.find(all_refs, position, tiling, written=written)
-        loaded = [*range(formula.overwrites), *range(written, len(all_refs[0]))]
-        if (terms := _on_block(formula, tables_gmem, block, loaded, tiling)) is not None:
-            sums_gmem[0][position] = jnp.sum(terms)
-
-    flat = [[x.ravel() for x in leaf] for leaf in leaves]
-    buffers = [target.ref_to(buffer) for buffer in packs.buffers]
-    old: list[Any] = [(*map(target.ref_to, leaf[:kept]), *leaf[kept:]) for leaf in flat]
-    fresh = types.arrays[formula.overwrites :]
-    new_types = [[jax.ShapeDtypeStruct((size,), x.dtype) for x in fresh] for size in sizes]
-    sum_types = [] if types.terms is None else [jax.ShapeDtypeStruct((count,), types.terms.dtype)]
-    new, sums = target.launch(
-        body,
-        name=formula.name,
-        out_type=(new_types, sum_types),
-        grid=(count,),
-        grid_names=("block",),
-        auto_barriers=False,  # Each thread touches only its own elements.
-    )(tables, buffers, old)
-
-    results = [
-        tuple(x.reshape(leaf[0].shape) for x in (*map(target.value_of, refs[:kept]), *made))
-        for leaf, refs, made in zip(leaves, old, new, strict=True)
+    return launch(program, formula, tables, packs, leaves, count=tiling.starts(sizes)[-1], name=formula.name)[
+        0
     ]
-    return Outputs(tuple(map(target.value_of, buffers)), results, jnp.sum(sums[0]) if sums else None)

@@ -12,5 +12,5 @@ def divide(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
     return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
 
 
-def repeat[T](start: int, stop: jax.Array, body: Callable[[jax.Array, T], T], carry: T) -> T:
+def repeat[T](start: int, stop: jax.Array | int, body: Callable[[jax.Array, T], T], carry: T) -> T:
     return lax.fori_loop(jnp.int32(start), stop, body, carry)

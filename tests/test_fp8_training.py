@@ -15,6 +15,7 @@ import xtrain_jax as xt
 from xtrain_jax import training
 from xtrain_jax.models import transformer
 from xtrain_jax.models.tokenizer import byte_tokenizer
+from xtrain_jax.ops.rounded import without_codes
 from xtrain_jax.training import language_model
 from xtrain_jax.training.placement import Placement
 from xtrain_jax.training.task import Programs
@@ -44,7 +45,7 @@ def test_a_run_resumes_to_the_same_bits_and_in_either_arithmetic(route, tmp_path
     state, loss = run("whole", fp8=True)
     chex.assert_trees_all_equal(resumed(fp8=True)[0], state)
     other_state, other_loss = resumed(fp8=False)
-    chex.assert_trees_all_equal_shapes_and_dtypes(other_state, state)
+    chex.assert_trees_all_equal_shapes_and_dtypes(other_state, without_codes(state))
     assert loss != other_loss == pytest.approx(loss, rel=1e-2)
 
 
@@ -59,16 +60,20 @@ def test_the_logits_in_fp8_are_those_of_the_loss():
 
 
 @pytest.mark.lowering
-def test_on_hopper_every_product_of_a_step_is_in_fp8(monkeypatch):
+@pytest.mark.parametrize("fully_sharded", [False, True])
+def test_on_hopper_every_product_of_a_step_is_in_fp8(monkeypatch, fully_sharded):
     monkeypatch.setattr(language_model, "compute_dtype", lambda: jnp.bfloat16)
     model = dataclasses.replace(MODEL, config=dataclasses.replace(CONFIG, heads=16, kv_heads=8, qk_norm=True))
-    task = language_model.bare_task(model, dataclasses.replace(SETTINGS, batch_size=16))
-    programs = Programs(task, Placement(jax.devices("cpu")[:2], fully_sharded=True))
+    task = language_model.bare_task(model, dataclasses.replace(SETTINGS, batch_size=32))
+    programs = Programs(
+        task, Placement(jax.devices("cpu")[:2], fully_sharded), micro_batches=1 if fully_sharded else 2
+    )
     text = xt.testing.lower_for_hopper(programs.advance, programs.state, programs.batch).as_text()
     products = set(re.findall(r"\\00(\w+)_\d+x\d+_mosaic_gpu", text))
     names = "qkv linear gate_up dx dw loss_powers head_dx"
     assert products == {f"fp8_{name}" for name in names.split()}
     assert "fp8_dqkv" in text
+    assert ("fp8_weights" in text, "adamw_fp8" in text) == (fully_sharded, not fully_sharded)
 
 
 def test_adapters_are_refused():

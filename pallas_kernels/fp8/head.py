@@ -20,20 +20,22 @@ from pallas_kernels.loss.running_total import RunningTotal
 class Fp8Head(FusedHead):
     """`table` is `[vocab, d]`. `flipped` says that the caller's is `[d, vocab]`."""
 
-    weights: layers.Weights  # of the table, as the matrix that takes the logits' gradient to `dx`
+    weights: scaling.Weights  # of the table, as the matrix that takes the logits' gradient to `dx`
     flipped: bool
 
     @classmethod
-    def of(cls, table: jax.Array, transposed: bool) -> "Fp8Head":
-        table = table.T if transposed else table
-        return cls(table, False, table.shape[0], table.shape[1], layers.weights(table), transposed)
+    def of(cls, table: layers.Matrix, transposed: bool) -> "Fp8Head":
+        values = table.values if isinstance(table, scaling.RoundedMatrix) else table
+        if transposed:
+            table = values = values.T
+        return cls(values, False, values.shape[0], values.shape[1], layers.weights(table), transposed)
 
     def chunk_tokens(self, tokens: int) -> int:
         """The products take half the time, and so twice the tokens to outweigh the table's gradient."""
         return 2 * super().chunk_tokens(tokens)
 
     def _powers(self, x: jax.Array, labels: jax.Array) -> Powers:
-        return Powers(self.weights.backwards(rows.quantized(x), x.dtype), self.vocab, labels)
+        return Powers(layers.backwards(rows.quantized(x), self.weights, x.dtype), self.vocab, labels)
 
     def _logits_at(self, x: jax.Array, labels: jax.Array) -> jax.Array:
         (codes, scales), picked = rows.quantized(x), jnp.take(self.weights.straight, labels, 0, mode="clip")
@@ -45,7 +47,7 @@ class Fp8Head(FusedHead):
         entries = known["entries"].astype(jnp.float32)
         scales = scaling.anchored_scales(jnp.maximum(abs(entries), known["sums"]), entries)
         d_logits = scaling.Rows(rows.wide_ranging(powers[0], scales), scales * factors)
-        dx = self.weights.forwards(d_logits, x.dtype).stored("head_dx") if wants_x else None
+        dx = layers.forwards(d_logits, self.weights, x.dtype).stored("head_dx") if wants_x else None
         if total is None:
             return dx, None
         part = layers.over_tokens(d_logits, rows.quantized(x), x.dtype)

@@ -13,28 +13,23 @@ from pallas_kernels import norm
 from pallas_kernels.fp8 import scaling, turning
 from pallas_kernels.fp8.product import Fp8Product
 from pallas_kernels.fp8.rows import quantized, rms_normed
-from pallas_kernels.fp8.scaling import Rows
+from pallas_kernels.fp8.scaling import RoundedMatrix, Rows, Weights
+
+type Matrix = jax.Array | RoundedMatrix
 
 
-class Weights(NamedTuple):
-    """A matrix's one scale, and its codes as `[outputs, inputs]` and as `[inputs, outputs]`."""
-
-    scale: jax.Array
-    turned: jax.Array
-    straight: jax.Array
-
-    def forwards(self, x: Rows, dtype: DTypeLike) -> Fp8Product:
-        """`x @ self`."""
-        return Fp8Product(x.codes, self.turned, factors=(x.scales, self.scale), result_dtype=dtype)
-
-    def backwards(self, dy: Rows, dtype: DTypeLike) -> Fp8Product:
-        """`dy @ self.T`."""
-        return Fp8Product(dy.codes, self.straight, factors=(dy.scales, self.scale), result_dtype=dtype)
+def weights(w: Matrix) -> Weights:
+    return w.codes if isinstance(w, RoundedMatrix) else turning.matrix(w)
 
 
-@jax.jit
-def weights(w: jax.Array) -> Weights:
-    return Weights._make(turning.matrix(w))
+def forwards(x: Rows, w: Weights, dtype: DTypeLike) -> Fp8Product:
+    """`x @ w`."""
+    return Fp8Product(x.codes, w.turned, factors=(x.scales, w.scale), result_dtype=dtype)
+
+
+def backwards(dy: Rows, w: Weights, dtype: DTypeLike) -> Fp8Product:
+    """`dy @ w.T`."""
+    return Fp8Product(dy.codes, w.straight, factors=(dy.scales, w.scale), result_dtype=dtype)
 
 
 def over_tokens(a: Rows, b: Rows, dtype: DTypeLike) -> Fp8Product:
@@ -49,14 +44,14 @@ def weight_gradient(x: Rows, dy: Rows, dtype: DTypeLike) -> jax.Array:
     return over_tokens(a, b, dtype).stored("dw", transposed=swapped)
 
 
-def product(x: jax.Array | Rows, w: jax.Array) -> Fp8Product:
-    return weights(w).forwards(quantized(x), w.dtype)
+def product(x: jax.Array | Rows, w: Matrix) -> Fp8Product:
+    return forwards(quantized(x), weights(w), w.dtype)
 
 
-def gradients(x: jax.Array | Rows, w: jax.Array, dy: jax.Array | Rows) -> tuple[jax.Array, jax.Array]:
+def gradients(x: jax.Array | Rows, w: Matrix, dy: jax.Array | Rows) -> tuple[jax.Array, jax.Array]:
     """Of `x` and `w`."""
     rows = quantized(dy)
-    return weights(w).backwards(rows, w.dtype).stored("dx"), weight_gradient(quantized(x), rows, w.dtype)
+    return backwards(rows, weights(w), w.dtype).stored("dx"), weight_gradient(quantized(x), rows, w.dtype)
 
 
 class Fp8Normed(NamedTuple):
@@ -64,7 +59,7 @@ class Fp8Normed(NamedTuple):
 
     x: jax.Array
     weight: jax.Array
-    w: jax.Array
+    w: Matrix
     eps: float
 
     @property

@@ -21,7 +21,7 @@ from pallas_kernels.layers.qkv import Heads, from_table
 from pallas_kernels.layers.qkv_gradient import VECTOR, through_head
 from pallas_kernels.scalars import divide
 
-PROGRAMS = 6  # for each multiprocessor, which holds two or three at a time
+PROGRAMS = 4  # for each multiprocessor, which holds them all at once
 MOST_BLOCKS = 6  # of a token, which must stay in registers
 
 

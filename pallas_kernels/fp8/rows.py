@@ -52,7 +52,8 @@ def _produce(name: str, make: Make, matrices: Sequence[jax.Array], *, width: int
     rows, dtype = len(matrices[0]), matrices[0].dtype
     if made * width > WIDEST:
         parts = [functools.partial(jnp.asarray, x) for each in matrices for x in _side_by_side(each, width)]
-        return Rows.of(jnp.concatenate(*make([parts], None), 1).astype(dtype))
+        (results,) = make([parts], None)
+        return Rows.of(jnp.concatenate(results, 1).astype(dtype))
 
     operands = sum(matrix.shape[1] // width for matrix in matrices if len(matrix) == rows)
     threads = _threads(width, operands)

@@ -4,6 +4,7 @@ A scale comes from the largest magnitude under it, so nothing saturates, and is 
 It is a power of two, so that applying or exchanging one rounds nothing that stays in the format's range.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jax.typing import DTypeLike
 
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 LEAST_PEAK = 2.0**-110  # keeps every scale a normal float32
+TURNED_MULTIPLE = 128  # of the length of a transposed matrix's rows, which end in zeros
 
 _EXPONENT = 0x7F800000
 _ABOVE_LARGEST = 0x001FFFFF  # carries into the exponent past 1.75, the significand of both formats' largest
@@ -30,6 +32,51 @@ class Rows(NamedTuple):
         x = x.astype(jnp.float32)
         scales = scale_for(peak_of(x, 1))
         return cls((x / scales[:, None]).astype(E4M3), scales)
+
+
+class Weights(NamedTuple):
+    """A matrix's one scale, and its codes as `[outputs, inputs]` and as `[inputs, outputs]`."""
+
+    scale: jax.Array
+    turned: jax.Array
+    straight: jax.Array
+
+    @classmethod
+    def of(cls, w: jax.Array) -> "Weights":
+        w = w.astype(jnp.float32)
+        scale = scale_for(peak_of(w))
+        codes = (w / scale).astype(E4M3)
+        return cls(scale[None], jnp.pad(codes.T, [(0, 0), (0, -len(w) % TURNED_MULTIPLE)]), codes)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RoundedMatrix:
+    """A 16-bit matrix, with the fp8 codes that a product under `fp8=True` would otherwise make of it.
+
+    `adamw(..., fp8=...)` keeps these in `state.compute_params`. Gradients flow through `values` alone.
+    """
+
+    values: jax.Array
+    codes: Weights
+
+    @staticmethod
+    @jax.jit
+    def of(values: jax.Array) -> "RoundedMatrix":
+        # Without the barrier, XLA may hand over the values as they were before they were rounded to 16 bits.
+        return RoundedMatrix(values, Weights.of(lax.optimization_barrier(values)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.values.dtype
+
+    def astype(self, dtype: DTypeLike) -> "jax.Array | RoundedMatrix":
+        """In another dtype it is a plain array."""
+        return self if dtype == self.dtype else self.values.astype(dtype)
 
 
 def peak_of(x: jax.Array, axis: int | None = None) -> jax.Array:

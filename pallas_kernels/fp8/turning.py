@@ -19,12 +19,12 @@ from jaxlib.mlir.dialects import vector
 
 from pallas_kernels import blocks, lanes, target
 from pallas_kernels.blocks import Layout, Ref, inline
-from pallas_kernels.fp8.scaling import E4M3, Rows, scale_for, weighted_scale
+from pallas_kernels.fp8.scaling import E4M3, TURNED_MULTIPLE, Rows, Weights, scale_for, weighted_scale
 from pallas_kernels.gemm.warp_core import WARPS
 from pallas_kernels.padding import padded
 from pallas_kernels.scalars import divide
 
-BLOCK = (128, 128)
+BLOCK = (TURNED_MULTIPLE, 128)
 DOWN, ACROSS = 16, 8
 PEAKS = 1024
 
@@ -47,6 +47,18 @@ def _transposed(block: jax.Array, source: Layout, layout: Layout) -> jax.Array:
     return rename(block)
 
 
+def grid(shape: Sequence[int]) -> list[int]:
+    """How many blocks a matrix has, down and across."""
+    return [pl.cdiv(size, side) for size, side in zip(shape, BLOCK, strict=True)]
+
+
+def store(block: jax.Array, at: blocks.Index, turned_gmem: Ref, *straight_gmem: Ref) -> None:
+    """Rounds block `at`, which is scaled already, and writes it transposed and, if asked, as it is."""
+    blocks.store(turned_gmem, at[::-1], _transposed(block, STRAIGHT, TURNED).astype(E4M3), TURNED)
+    for ref in straight_gmem:
+        blocks.store(ref, at, block.astype(E4M3), STRAIGHT)
+
+
 def _peaks(x: jax.Array) -> jax.Array:
     """The largest magnitude in each of `PEAKS` parts, which takes XLA a launch less than that of all."""
     parts = padded(abs(x).ravel(), PEAKS).reshape(PEAKS, -1)
@@ -67,18 +79,16 @@ def _turned(
 
     `make` is given one over the scale, a block of `x`, and the `vectors`' values for its rows.
     """
-    down, across = (pl.cdiv(size, side) for size, side in zip(x.shape, BLOCK, strict=True))
+    down, across = grid(x.shape)
 
-    def body(inputs: Any, scale_gmem: Ref, turned_gmem: Ref, *straight_gmem: Ref) -> None:
+    def body(inputs: Any, scale_gmem: Ref, *codes_gmem: Ref) -> None:
         (x_gmem, vectors_gmem, peaks_gmem), at = inputs, divide(lax.axis_index("block"), across)
         block = blocks.load(x_gmem, at, BLOCK, STRAIGHT)
         factors = [blocks.load(ref, at[::-1], BLOCK, TURNED, broadcast=True) for ref in vectors_gmem]
         largest = blocks.load(peaks_gmem, (0, 0), peaks.shape, blocks.row_layout(32, 4)).astype(jnp.float32)
         scale = scale_of(largest.max(1).max())
         block = make(1 / scale, block, *(_transposed(each, TURNED, STRAIGHT) for each in factors))
-        blocks.store(turned_gmem, at[::-1], _transposed(block, STRAIGHT, TURNED).astype(E4M3), TURNED)
-        for ref in straight_gmem:
-            blocks.store(ref, at, block.astype(E4M3), STRAIGHT)
+        store(block, at, *codes_gmem)
         pl.when(lax.axis_index("block") == 0)(lambda: scale_gmem.__setitem__(0, scale))
 
     shapes = [(x.shape[1], down * BLOCK[0])] + [x.shape] * also_straight
@@ -95,13 +105,14 @@ def _turned(
     )((x, [each[None] for each in vectors], peaks))
 
 
-def matrix(w: jax.Array) -> list[jax.Array]:
-    """The scale of `w`, and its codes in both layouts."""
+@jax.jit
+def matrix(w: jax.Array) -> Weights:
+    """`Weights.of(w)`, for a 16-bit matrix."""
 
     def make(inverse: jax.Array, block: jax.Array) -> jax.Array:
         return block.astype(jnp.float32) * inverse
 
-    return _turned("fp8_weights", make, scale_for, w, [], _peaks(w), also_straight=True)
+    return Weights._make(_turned("fp8_weights", make, scale_for, w, [], _peaks(w), also_straight=True))
 
 
 def weighted(rows: Rows, weights: jax.Array) -> list[jax.Array]:

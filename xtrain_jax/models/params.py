@@ -153,6 +153,14 @@ def check_params(config: ModelConfig, params: Params) -> None:
             )
 
 
+def in_fp8_products(params: Params) -> Params:
+    """For `adamw`'s `fp8`: which weights the model multiplies by under `fp8=True`."""
+    none = jax.tree.map(lambda _: False, params)
+    layers = (dataclasses.replace(layer, **dict.fromkeys(layer.matrices, True)) for layer in none.layers)
+    table = "embedding" if params.head is None else "head"
+    return dataclasses.replace(none, layers=tuple(layers), **{table: True})
+
+
 def mlp_columns(config: ModelConfig) -> int:
     """How many vectors of `width` weights a token meets in all the MLPs, routers and chosen experts."""
     mixtures = map(config.experts_of, range(config.layers))

@@ -29,6 +29,7 @@ from xtrain_jax.ops.fused.qkv import norm_qkv
 from xtrain_jax.ops.linear_cross_entropy import Reduction, linear_cross_entropy
 from xtrain_jax.ops.matmul import matmul
 from xtrain_jax.ops.norm import rms_norm
+from xtrain_jax.ops.rounded import without_codes
 from xtrain_jax.ops.routing import current_request, implementation
 from xtrain_jax.ops.rows_add import embed
 
@@ -119,8 +120,8 @@ def _layers[M: Mixer](
         raise ValueError(
             f"tokens must be integers of shape [batch, seq]; got {tokens.dtype}{list(tokens.shape)}."
         )
-    check_params(config, params)
-    stream, kept, routings = Stream.of(embed(params.embedding, tokens)), [], []
+    check_params(config, plain := without_codes(params))
+    stream, kept, routings = Stream.of(embed(plain.embedding, tokens)), [], []
     for layer, mixer in zip(params.layers, mixers, strict=True):
         stream, mixer, routing = (_recomputed_layer if recompute else _layer)(
             config, fp8, layer, stream, mixer
@@ -169,7 +170,7 @@ def hidden_states(
 
 def head_logits(params: Params, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
     """From hidden states to logits, by default in the same dtype."""
-    head = params.embedding if params.head is None else params.head
+    head = without_codes(params.embedding if params.head is None else params.head)
     return matmul(x, head, transpose_b=not is_weight(head), preferred_element_type=dtype)
 
 
@@ -180,7 +181,7 @@ def _forward(
     x = hidden_states(config, params, tokens, segment_ids=segment_ids, fp8=fp8)
     if not fp8:
         return head_logits(params, x)
-    head = params.embedding if params.head is None else params.head
+    head = without_codes(params.embedding if params.head is None else params.head)
     return linear(x, head if is_weight(head) else jnp.asarray(head).T, fp8=True)
 
 

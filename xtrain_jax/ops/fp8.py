@@ -19,8 +19,8 @@ from pallas_kernels.fp8.scaling import E4M3, E5M2, Rows
 from pallas_kernels.target import Target
 from xtrain_jax.ops.backward import Gradients
 from xtrain_jax.ops.op import Apply, Arrays, Signature
+from xtrain_jax.ops.rounded import apply, without_codes
 from xtrain_jax.ops.rowwise import RowOp, as_matrix, not_hopper
-from xtrain_jax.ops.rules import apply
 from xtrain_jax.ops.sharding import pieces
 
 WIDTH_MULTIPLE = 16  # TMA takes rows of so many bytes
@@ -33,9 +33,8 @@ def _codes_product(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _times_matrix(x: Rows, w: jax.Array) -> jax.Array:
-    w = w.astype(jnp.float32)
-    scale = scaling.scale_for(scaling.peak_of(w))
-    return _codes_product(x.codes, (w / scale).astype(E4M3)) * (x.scales * scale)[:, None]
+    scale, _, codes = scaling.Weights.of(w)
+    return _codes_product(x.codes, codes) * (x.scales * scale)[:, None]
 
 
 def _over_tokens(a: Rows, b: Rows) -> jax.Array:
@@ -148,7 +147,7 @@ def check_plain(**matrices: Any) -> None:
 
 def project(x: jax.Array, w: Any, bias: jax.Array | None = None) -> jax.Array:
     """`x @ w + bias`."""
-    check_plain(x=x, w=w)
+    check_plain(x=x, w=without_codes(w))
     dtype = jnp.result_type(x, w)
     (y,) = apply(Fp8Matmul(), x.astype(dtype), w.astype(dtype))
     return y if bias is None else (y + lax.broadcast_to_rank(bias, y.ndim)).astype(dtype)

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Integer
 
+from pallas_kernels.fp8.scaling import RoundedMatrix
 from xtrain_jax.ops import precision as precisions
 from xtrain_jax.ops.head_logits import Options
 from xtrain_jax.ops.head_scores import Scores, Total, token_losses
 from xtrain_jax.ops.op import Arrays, Signature
 from xtrain_jax.ops.quantize import QuantizedArray
+from xtrain_jax.ops.rounded import apply
 from xtrain_jax.ops.rowwise import FLOATS, as_floats
-from xtrain_jax.ops.rules import apply
 from xtrain_jax.ops.sharding import on_shards
 
 type Reduction = Literal["mean", "sum", "none"]
@@ -87,7 +88,7 @@ def _as_floats(x: jax.Array, table: jax.Array | QuantizedArray) -> Arrays:
 )
 def linear_cross_entropy(
     x: Float[Array, "*tokens d"],
-    table: Float[Array, "_ _"] | QuantizedArray,
+    table: Float[Array, "_ _"] | QuantizedArray | RoundedMatrix,
     labels: Integer[Array, "*tokens"],
     *,
     ignore_index: int | None = IGNORE_INDEX,
@@ -119,6 +120,8 @@ def linear_cross_entropy(
       fp8: rounds the operands of all three products to 8 bits.
     """
     options = Options(transpose_table, chunk_tokens, precisions.resolve(None), fp8)
+    given = table
+    table = table.values if isinstance(table, RoundedMatrix) else table
     _check(options, x, table, reduction)
     counted = _counted(labels, x.shape[:-1], ignore_index)
     if weights is not None and weights.shape != labels.shape:
@@ -138,7 +141,8 @@ def linear_cross_entropy(
     labels = jnp.where(is_class, labels, 0).astype(jnp.int32)
 
     if reduction != "none" and not _split_vocabulary(options, x, table):
-        return apply(Total(options, z_loss), x, table, labels, weights)[0].sum()
+        matrix: Any = given.astype(table.dtype) if fp8 and isinstance(given, RoundedMatrix) else table
+        return apply(Total(options, z_loss), x, matrix, labels, weights)[0].sum()
     losses = token_losses(*_scores(options, x, table, labels), z_loss=z_loss).astype(weights.dtype)
     losses = jnp.where(counted, losses, 0) * weights  # An ignored token's cotangent may be NaN too.
     return losses if reduction == "none" else losses.sum()

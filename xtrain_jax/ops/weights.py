@@ -5,8 +5,10 @@ from typing import Protocol, runtime_checkable
 import jax
 from jax import lax
 
+from pallas_kernels.fp8.scaling import RoundedMatrix
 from xtrain_jax.ops.matmul import matmul
 from xtrain_jax.ops.quantize import QuantizedArray
+from xtrain_jax.ops.rounded import without_codes
 
 
 @runtime_checkable
@@ -21,10 +23,10 @@ class Matrix(Protocol):
         ...
 
 
-type Weight = jax.Array | QuantizedArray | Matrix
+type Weight = jax.Array | QuantizedArray | RoundedMatrix | Matrix
 
 
 def project(x: jax.Array, weight: Weight, bias: jax.Array | None = None) -> jax.Array:
     """`x @ weight + bias`, in the product's dtype."""
-    y = weight.applied_to(x) if isinstance(weight, Matrix) else matmul(x, weight)
+    y = weight.applied_to(x) if isinstance(weight, Matrix) else matmul(x, without_codes(weight))
     return y if bias is None else (y + lax.broadcast_to_rank(bias, y.ndim)).astype(y.dtype)

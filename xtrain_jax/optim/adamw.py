@@ -11,9 +11,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import PyTree
 
 from pallas_kernels import target
+from pallas_kernels.fp8.scaling import RoundedMatrix
 from pallas_kernels.leaves import wide
+from xtrain_jax.ops.rounded import without_codes
 from xtrain_jax.ops.rowwise import FLOATS
-from xtrain_jax.optim import checks, packing
+from xtrain_jax.optim import checks, packing, rounding
 from xtrain_jax.optim.clipping import AxisName
 from xtrain_jax.optim.update import AdamWState as AdamWState
 from xtrain_jax.optim.update import Options, Scalars, advance
@@ -42,6 +44,18 @@ def _entries(name: str, tree: Any, structure: Any) -> list[Any]:
         raise ValueError(f"{name} must have the structure of the parameters given to init. {error}") from None
 
 
+def _flags(name: str, mask: Any, params: PyTree) -> tuple[bool, ...]:
+    """What `mask` says of each leaf. A callable module of booleans is no function."""
+    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
+        mask = mask(params)
+    try:
+        return tuple(map(bool, jax.tree.leaves(jax.tree.broadcast(mask, params))))
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"{name} must be a tree of Python booleans, shaped like params or a prefix of it. {error}"
+        ) from None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Optimizer:
     """The arguments of `adamw`. Calling it is optax's `update`."""
@@ -54,6 +68,7 @@ class _Optimizer:
     mask: Any
     max_grad_norm: ArrayLike | None
     compute_dtype: jnp.dtype | None
+    fp8: Any
     axis_name: AxisName
     pack_moments: bool | None
 
@@ -72,7 +87,11 @@ class _Optimizer:
         # Every array gets a buffer of its own, or the first step could not donate them all.
         copies = None
         if self.compute_dtype is not None:
-            copies = jax.tree.map(lambda p: p.astype(self.compute_dtype, copy=True), params)
+            cast = (p.astype(self.compute_dtype, copy=True) for p in leaves)
+            pairs = zip(cast, _flags("fp8", self.fp8, params), strict=True)
+            copies = jax.tree.structure(params).unflatten(
+                RoundedMatrix.of(x) if named and rounding.suits(x) else x for x, named in pairs
+            )
         norm = jnp.zeros((), wide(*(p.dtype for p in leaves)))
         return AdamWState(jnp.zeros((), jnp.int32), zeros(), zeros(), norm, jnp.zeros((), jnp.int32), copies)
 
@@ -97,10 +116,10 @@ class _Optimizer:
         self._check_state(state)
         checks.scalar("pre_scale", pre_scale)
         structure = packing.structure_of(state.mu)
-        old, gradients = _entries("params", params, structure), _entries("grads", grads, structure)
-        options = Options(
-            self._decays(structure.unflatten(old)), gives_update, self.compute_dtype, self.axis_name
-        )
+        old = _entries("params", params, structure)
+        gradients = without_codes(_entries("grads", grads, structure))
+        decays = _flags("mask", True if self.mask is None else self.mask, structure.unflatten(old))
+        options = Options(decays, gives_update, self.compute_dtype, self.axis_name)
         new, state = advance(options, self._scalars(state.count, pre_scale), old, gradients, state)
         if gives_update:  # `optax.apply_updates` takes None for a missing parameter, but not for its update.
             updates = (jnp.zeros_like(p) if x is None else x for p, x in zip(old, new, strict=True))
@@ -133,18 +152,6 @@ class _Optimizer:
             pre_scale,
         )
 
-    def _decays(self, params: PyTree) -> tuple[bool, ...]:
-        """For each leaf, whether the mask lets it decay. A callable module of booleans is no function."""
-        mask = True if self.mask is None else self.mask
-        if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
-            mask = mask(params)
-        try:
-            return tuple(map(bool, jax.tree.leaves(jax.tree.broadcast(mask, params))))
-        except (ValueError, TypeError) as error:
-            raise ValueError(
-                f"mask must be a tree of Python booleans, shaped like params or a prefix of it. {error}"
-            ) from None
-
 
 class AdamW(optax.GradientTransformationExtraArgs):
     """What `adamw` returns: optax's `init` and `update`, and the fused `step`."""
@@ -169,6 +176,7 @@ def adamw(
     mask: PyTree | Callable[[PyTree], PyTree] = None,
     max_grad_norm: ArrayLike | None = None,
     compute_dtype: DTypeLike | None = None,
+    fp8: PyTree | Callable[[PyTree], PyTree] = False,
     axis_name: AxisName = None,
     pack_moments: bool | None = None,
 ) -> AdamW:
@@ -195,6 +203,8 @@ def adamw(
         `math.inf` skips without clipping. An enclosing `optax.MultiSteps` never forgets such a gradient,
         unless it is given `should_skip_update_fn=optax.skip_not_finite`.
       compute_dtype: keeps the parameters in this dtype too, as `state.compute_params`.
+      fp8: given as `mask` is, the matrices that products take under `fp8=True`. The update writes their
+        codes too, and each one's copy is a `RoundedMatrix`. It needs a 16-bit `compute_dtype`.
       axis_name: inside `shard_map`, the mesh axes that the gradients are split over. Their norm needs
         it, with or without clipping.
       pack_moments: whether `init` keeps the moments in a few flat buffers, which makes a step over many
@@ -221,7 +231,8 @@ def adamw(
         raise TypeError(
             f"compute_dtype must be None, bfloat16, float16, float32 or float64; got {compute_dtype}."
         )
-    optimizer = _Optimizer(
-        learning_rate, b1, b2, eps, weight_decay, mask, max_grad_norm, compute_dtype, axis_name, pack_moments
-    )
+    if fp8 is not False and (compute_dtype is None or jnp.dtype(compute_dtype).itemsize != 2):
+        raise ValueError(f"fp8 needs a compute_dtype of bfloat16 or float16; got {compute_dtype}.")
+    options = mask, max_grad_norm, compute_dtype, fp8, axis_name, pack_moments
+    optimizer = _Optimizer(learning_rate, b1, b2, eps, weight_decay, *options)
     return AdamW(optimizer.init, cast(optax.TransformUpdateFn, optimizer))

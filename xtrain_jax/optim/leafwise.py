@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ def _replace_parts(buffer: jax.Array, offsets: Sequence[int], parts: Sequence[ja
     return lax.concatenate([*pieces, buffer[end:]], 0)
 
 
-def _flatten(outputs: Outputs) -> Arrays:
+def flattened(outputs: Outputs) -> Arrays:
     total = () if outputs.total is None else (outputs.total,)
     return *outputs.buffers, *itertools.chain(*outputs.leaves), *total
 
@@ -59,6 +59,8 @@ class Leafwise(Op):
     The arguments are `tables` small vectors, the `packs` buffers of a `Packs` with these `offsets`, and
     then each leaf's other `width` arrays. The outputs are those of `Outputs`, flattened.
     """
+
+    most: ClassVar[int] = MAX_LEAVES
 
     formula: Formula
     tables: int = 1
@@ -81,7 +83,8 @@ class Leafwise(Op):
         types = self.formula.result_types(tables, (*packs.buffers, *leaves[0]))
         return len(types.arrays) - self.packs, types.terms is not None
 
-    def plain(self, *args: jax.Array) -> Arrays:
+    def outputs(self, args: Arrays) -> Outputs:
+        """In plain JAX."""
         tables, (buffers, offsets), leaves = self.split(args)
 
         def on_leaf(i: int, leaf: Leaf) -> tuple[Leaf, jax.Array | None]:
@@ -91,7 +94,10 @@ class Leafwise(Op):
         results, sums = zip(*itertools.starmap(on_leaf, enumerate(leaves)), strict=True)
         buffers = tuple(_replace_parts(b, offsets, [r[i] for r in results]) for i, b in enumerate(buffers))
         total = None if sums[0] is None else jnp.sum(jnp.stack(sums))
-        return _flatten(Outputs(buffers, [result[self.packs :] for result in results], total))
+        return Outputs(buffers, [result[self.packs :] for result in results], total)
+
+    def plain(self, *args: jax.Array) -> Arrays:
+        return flattened(self.outputs(args))
 
     def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
         if reason := too_old(target):
@@ -100,7 +106,7 @@ class Leafwise(Op):
         return f"it takes bfloat16, float16, float32 and float64, not {odd[0]}" if odd else None
 
     def kernel(self, *args: jax.Array) -> Arrays:
-        return _flatten(map_leaves(self.formula, *self.split(args)))
+        return flattened(map_leaves(self.formula, *self.split(args)))
 
     def signature(self, *avals: ShapedArray) -> Signature:
         (*_, leaves), (each, sums) = self.split(avals), self.counts(avals)
@@ -116,34 +122,29 @@ class Leafwise(Op):
         count = f"{len(leaves)} {'leaf' if len(leaves) == 1 else 'leaves'}"
         return f"{count} of {dtypes} with {sum(leaf[0].size for leaf in leaves):,} elements"
 
+    @classmethod
+    def kind(cls, leaf: Leaf) -> Hashable:
+        """What one launch's leaves have in common. The mesh axes decide where their sum is incomplete."""
+        avals = [jax.typeof(x) for x in leaf]
+        split = frozenset(jax.tree.leaves(tuple(avals[0].sharding.spec)))
+        varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
+        size = avals[0].size
+        return tuple(aval.dtype for aval in avals), split, varying, size % ALIGNMENT == 0, not size
 
-def _kind(leaf: Leaf) -> Hashable:
-    """What the leaves of one launch have in common. The mesh axes decide where their sum is incomplete."""
-    avals = [jax.typeof(x) for x in leaf]
-    split = frozenset(jax.tree.leaves(tuple(avals[0].sharding.spec)))
-    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
-    return (
-        tuple(aval.dtype for aval in avals),
-        split,
-        varying,
-        avals[0].size % ALIGNMENT == 0,
-        not avals[0].size,
-    )
-
-
-def groups(leaves: Sequence[Leaf]) -> list[tuple[int, ...]]:
-    """The leaves of each launch. In order of size, a model's many like leaves make like launches."""
-    kinds: dict[Hashable, list[int]] = {}
-    for i in sorted(range(len(leaves)), key=lambda i: (-leaves[i][0].size, leaves[i][0].shape)):
-        kinds.setdefault(_kind(leaves[i]), []).append(i)
-    return [group for members in kinds.values() for group in itertools.batched(members, MAX_LEAVES)]
+    @classmethod
+    def groups(cls, leaves: Sequence[Leaf]) -> list[tuple[int, ...]]:
+        """The leaves of each launch. In order of size, a model's many like leaves make like launches."""
+        kinds: dict[Hashable, list[int]] = {}
+        for i in sorted(range(len(leaves)), key=lambda i: (-leaves[i][0].size, leaves[i][0].shape)):
+            kinds.setdefault(cls.kind(leaves[i]), []).append(i)
+        return [group for members in kinds.values() for group in itertools.batched(members, cls.most)]
 
 
 def over_leaves(
     op: Leafwise,
     leaves: Sequence[Leaf],
     shared: Arrays,
-    own: Sequence[np.ndarray] = (),
+    own: Sequence[np.ndarray | jax.Array] = (),
     packs: Packs | None = None,
 ) -> tuple[list[Leaf], list[jax.Array], Arrays]:
     """`op` over any leaves: their results, each group's sum, and the new buffers of `packs`.
@@ -153,9 +154,9 @@ def over_leaves(
     """
     results: list[Leaf] = [()] * len(leaves)
     (buffers, offsets), sums = packs or Packs(), []
-    for group in groups(leaves):
+    for group in op.groups(leaves):
         op = dataclasses.replace(op, packs=len(buffers), offsets=offsets and tuple(offsets[i] for i in group))
-        tables = (*shared, *(jnp.asarray(table[list(group)]) for table in own))
+        tables = (*shared, *(jnp.asarray(table[np.array(group)]) for table in own))
         args = (*tables, *buffers, *itertools.chain(*(leaves[i] for i in group)))
         outputs = iter(apply(op, *args) if leaves[group[0]][0].size else op.plain(*args))
         buffers, (each, _) = tuple(itertools.islice(outputs, op.packs)), op.counts(args)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.leaves import wide
-from xtrain_jax.optim.leafwise import groups
+from xtrain_jax.optim.leafwise import Leafwise
 
 # A larger leaf gets a buffer of its own, so that no buffer is hard to allocate or to index.
 LARGEST_SHARED = 2**23
@@ -48,7 +48,7 @@ def _members(leaves: Sequence[jax.Array]) -> Iterator[tuple[int, ...]]:
     """A buffer holds what one launch updates."""
     small = [i for i, x in enumerate(leaves) if x.size <= LARGEST_SHARED]
     yield from ((i,) for i, x in enumerate(leaves) if x.size > LARGEST_SHARED)
-    yield from (tuple(small[i] for i in group) for group in groups([(leaves[i],) for i in small]))
+    yield from (tuple(small[i] for i in group) for group in Leafwise.groups([(leaves[i],) for i in small]))
 
 
 def zeros(params: Any) -> Packed:

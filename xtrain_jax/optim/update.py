@@ -10,11 +10,14 @@ import numpy as np
 import optax
 
 from pallas_kernels import adamw as formula
+from pallas_kernels.fp8.scaling import RoundedMatrix, Weights
 from pallas_kernels.leaves import Leaf, Packs, wide
+from xtrain_jax.ops.rounded import is_rounded, is_whole
 from xtrain_jax.optim import checks, packing
 from xtrain_jax.optim.clipping import AxisName, clip_factor, norm_from, scaled_norm
 from xtrain_jax.optim.leafwise import Leafwise, over_leaves
 from xtrain_jax.optim.packing import Packed
+from xtrain_jax.optim.rounding import Rounding
 
 
 class AdamWState(NamedTuple):
@@ -26,7 +29,8 @@ class AdamWState(NamedTuple):
       nu: the second moments, likewise.
       grad_norm: the global norm of the latest `pre_scale * grads`, before clipping.
       skipped: how many steps were skipped because that norm was not finite.
-      compute_params: the parameters in `compute_dtype`, or None if there is none.
+      compute_params: the parameters in `compute_dtype`, or None if there is none. Those that `fp8` names
+        are `RoundedMatrix`es.
     """
 
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -88,7 +92,7 @@ def _check_leaf(path: str, param: jax.Array, grad: jax.Array, mu: Any, nu: Any) 
             )
 
 
-def _check(pairs: dict[int, Leaf], state: AdamWState) -> None:
+def _check(pairs: dict[int, Leaf], state: AdamWState, copies: Sequence[Any]) -> None:
     types = jax.eval_shape(AdamWState.unpacked, state)
     mus, nus = jax.tree.leaves_with_path(types.mu), jax.tree.leaves(types.nu)
     for i, (param, grad) in pairs.items():
@@ -98,6 +102,11 @@ def _check(pairs: dict[int, Leaf], state: AdamWState) -> None:
             raise ValueError(
                 f"params{name} is split as {spec}, which packed moments cannot follow. "
                 "Give adamw pack_moments=False, or pass state.unpacked()."
+            )
+        if copies and is_rounded(copies[i]) and not all(map(is_whole, (param, mu))):
+            raise ValueError(
+                f"params{name} is split over devices, which its fp8 codes cannot follow. "
+                "Split it before init, or leave it out of fp8=."
             )
 
 
@@ -165,7 +174,8 @@ def advance(
     keeps its state, and its entry is None.
     """
     pairs = {i: pair for i, pair in enumerate(zip(params, grads, strict=True)) if pair[1] is not None}
-    _check(pairs, state)
+    copies, structure = jax.tree.flatten(state.compute_params, is_leaf=is_rounded)
+    _check(pairs, state, copies)
     dtype = wide(*(x.dtype for pair in pairs.values() for x in pair))
     scalars = jax.tree.map(lambda x: x.astype(dtype), scalars)
 
@@ -179,10 +189,24 @@ def advance(
     step = jnp.asarray(optax.safe_increment(state.count))
     shared = _coefficients(scalars, step, grad_scale, skip), step.astype(jnp.uint32)[None]
 
+    guesses = {i: copy.codes.scale for i, copy in enumerate(copies) if is_rounded(copy)}
+
     def update(numbers: list[int], leaves: Sequence[Leaf], packs: Packs) -> Any:
-        op = Leafwise(rule, tables=len(formula.Tables._fields), width=4 - len(packs.buffers))
-        own = np.array(numbers, np.uint32), np.array([options.decays[i] for i in numbers], np.float32)
-        return over_leaves(op, leaves, shared, own, packs)
+        """Each leaf's results, the sums, and the new buffers. Rounded matrices have an op of their own."""
+        results, sums = {}, []
+        for rounds in sorted({i in guesses for i in numbers}):
+            places = [place for place, i in enumerate(numbers) if (i in guesses) == rounds]
+            chosen = [numbers[place] for place in places]
+            own = [np.array(chosen, np.uint32), np.array([options.decays[i] for i in chosen], np.float32)]
+            own += [jnp.concatenate([guesses[i] for i in chosen])] if rounds else []
+            op = (Rounding if rounds else Leafwise)(rule, len(shared) + len(own), 4 - len(packs.buffers))
+            offsets = packs.offsets and tuple(packs.offsets[place] for place in places)
+            found, more, buffers = over_leaves(
+                op, [leaves[place] for place in places], shared, own, packs._replace(offsets=offsets)
+            )
+            results, sums = results | dict(zip(chosen, found, strict=True)), sums + more
+            packs = packs._replace(buffers=buffers)
+        return [results[i] for i in numbers], sums, packs.buffers
 
     if isinstance(state.mu, Packed) and isinstance(state.nu, Packed):
         results, sums, mu, nu = _update_packed(update, pairs, state.mu, state.nu)
@@ -191,10 +215,11 @@ def advance(
         results, sums, mu, nu = _update_trees(update, pairs, state.mu, state.nu)
 
     outputs: list[Any] = [None] * len(params)
-    copies, structure = jax.tree.flatten(state.compute_params)
     for i, (output, *copy) in results.items():
         outputs[i] = _sharded_like(output, params[i])
-        if copy:
+        if i in guesses:
+            copies[i] = RoundedMatrix(copy[0], Weights(*copy[1:]))
+        elif copy:
             copies[i] = _sharded_like(copy[0], copies[i], params[i])
     norm = norm_from(sums, options.axis_name) if norm is None else norm
     count, norm = jnp.where(skip, state.count, step), norm.astype(state.grad_norm.dtype)

@@ -15,7 +15,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.fp8.scaling import RoundedMatrix
 from xtrain_jax.models.files import first_line
+from xtrain_jax.ops.rounded import is_rounded
 from xtrain_jax.optim.adamw import AdamWState
 from xtrain_jax.training.step import State, map_adamw_states
 
@@ -58,7 +60,7 @@ def _named(state: State) -> dict[str, Any]:
 
 
 def arrays(state: State) -> dict[str, Any]:
-    """What is saved. A cast gives the weights' compute-dtype copy again, and Orbax refuses empty arrays."""
+    """What is saved. The weights give their compute-dtype copies again, and Orbax refuses empty arrays."""
     return {name: x for name, x in _named(state).items() if x.size}
 
 
@@ -76,10 +78,13 @@ def _from_arrays(saved: dict[str, jax.Array], like: State) -> State:
     )
     params = dict(jax.tree.leaves_with_path(state.params))
 
+    def copy_of(path: Any, model: Any) -> Any:
+        values = params[path].astype(model.dtype, copy=True)
+        return RoundedMatrix.of(values) if is_rounded(model) else values
+
     def with_copy(moments: AdamWState, model: AdamWState) -> AdamWState:
-        types = model.compute_params
-        copy = jax.tree.map_with_path(lambda path, x: params[path].astype(x.dtype, copy=True), types)
-        return moments._replace(compute_params=copy)
+        copies = jax.tree.map_with_path(copy_of, model.compute_params, is_leaf=is_rounded)
+        return moments._replace(compute_params=copies)
 
     return map_adamw_states(with_copy, state, like)
 

@@ -16,7 +16,14 @@ from jaxtyping import PyTree
 from xtrain_jax.models import shards, transformer
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.files import Source
-from xtrain_jax.models.params import Params, abstract_params, compute_dtype, init_params, mlp_columns
+from xtrain_jax.models.params import (
+    Params,
+    abstract_params,
+    compute_dtype,
+    in_fp8_products,
+    init_params,
+    mlp_columns,
+)
 from xtrain_jax.models.pretrained import load_config, load_pretrained, save_pretrained
 from xtrain_jax.models.quantization import dequantize_params
 from xtrain_jax.models.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
@@ -99,13 +106,15 @@ def schedule(settings: Settings) -> optax.Schedule:
 
 def optimizer(settings: Settings) -> AdamW:
     """Clipping and AdamW, with no weight decay on norms and biases."""
+    keeps_copies = jnp.dtype(compute_dtype()) != jnp.float32
     return adamw(
         schedule(settings),
         b2=B2,
         weight_decay=settings.weight_decay,
         mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params),
         max_grad_norm=settings.max_grad_norm,
-        compute_dtype=None if jnp.dtype(compute_dtype()) == jnp.float32 else compute_dtype(),
+        compute_dtype=compute_dtype() if keeps_copies else None,
+        fp8=keeps_copies and settings.fp8 and in_fp8_products,
         pack_moments=False,
     )
 

@@ -15,6 +15,7 @@ import optax
 from jax import lax
 from jaxtyping import PyTree
 
+from xtrain_jax.ops.rounded import without_codes
 from xtrain_jax.optim.adamw import AdamW, AdamWState
 
 # `loss(params, batch, *frozen)` gives the loss summed over the batch, and how many tokens it is summed over.
@@ -29,10 +30,15 @@ class State(NamedTuple):
     updates: jax.Array
 
     @property
-    def compute_params(self) -> PyTree:
-        """What the loss is given: `xt.adamw`'s copy in its `compute_dtype`, if it keeps one."""
+    def for_loss(self) -> PyTree:
+        """What a step's loss is given: `xt.adamw`'s `compute_params`, if it keeps any."""
         copy = self.optimizer.compute_params if isinstance(self.optimizer, AdamWState) else None
         return self.params if copy is None else copy
+
+    @property
+    def compute_params(self) -> PyTree:
+        """The weights in the dtype that the loss computes in, as plain arrays."""
+        return without_codes(self.for_loss)
 
 
 class Metrics(NamedTuple):
@@ -119,7 +125,7 @@ def _totals(
         return _summed(lambda part: function(params, part, *frozen), batch, micro_batches)
     axes, specs = mesh.axis_names, _specs((params, batch, frozen))
     param_specs, batch_specs, frozen_specs = specs
-    grad_specs = param_specs if with_grads else None
+    grad_specs = without_codes(param_specs) if with_grads else None
     if len(axes) > 1 or not all(spec[0] for spec in jax.tree.leaves(batch_specs)):
         raise ValueError(
             f"batch must have its rows split over a mesh of one Explicit axis; got {batch_specs} on {mesh}."
@@ -150,6 +156,11 @@ def _checked(loss: Loss, *args: PyTree) -> tuple[jax.Array, jax.Array]:
             f"got {jax.tree.map(jax.typeof, result)}."
         )
     return _wide(result[0]), _wide(result[1])
+
+
+def _with_gradients(loss: Loss, *args: PyTree) -> tuple[tuple[jax.Array, jax.Array], PyTree]:
+    sums, grads = jax.value_and_grad(functools.partial(_checked, loss), has_aux=True)(*args)
+    return sums, without_codes(grads)
 
 
 def _update(
@@ -197,9 +208,10 @@ def train_step(
     """
     mesh = _mesh(batch)
     with contextlib.nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh):
-        function = jax.value_and_grad(functools.partial(_checked, loss), has_aux=True)
-        weights = state.compute_params
-        (total, tokens), grads = _totals(function, weights, batch, frozen, micro_batches, with_grads=True)
+        function = functools.partial(_with_gradients, loss)
+        (total, tokens), grads = _totals(
+            function, state.for_loss, batch, frozen, micro_batches, with_grads=True
+        )
         scale = 1 / jnp.where(tokens == 0, 1, tokens)
         state, norm = _update(optimizer, state, grads, jnp.where(jnp.isfinite(total), scale, jnp.nan))
         return state, Metrics(total * scale, tokens, norm, ~jnp.isfinite(norm))

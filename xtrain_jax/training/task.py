@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 from xtrain_jax.models.config import require_counts
 from xtrain_jax.ops import compiling, repeatable
 from xtrain_jax.ops.explain import Explanation, explain
+from xtrain_jax.ops.rounded import without_codes
 from xtrain_jax.training import step
 from xtrain_jax.training.placement import Placement, abstract, choose_devices, put, shardings_of
 
@@ -91,10 +92,15 @@ class Programs:
 
     def __init__(self, task: Task, placement: Placement, micro_batches: int = 1) -> None:
         self._task, self._micro_batches = task, micro_batches
-        self._init = functools.partial(step.init_state, task.optimizer)
+        self._splits_weights = placement.fully_sharded and len(placement.devices) > 1
         self.state = abstract(jax.eval_shape(self._init, jax.eval_shape(task.params)), placement.weights)
         self.frozen = abstract(task.frozen, placement.weights)
         self.batch = abstract(task.batch(1), placement.rows)
+
+    def _init(self, params: PyTree) -> step.State:
+        """fp8 codes are kept only of whole matrices. Each device rounds those that it gathers."""
+        state = step.init_state(self._task.optimizer, params)
+        return without_codes(state) if self._splits_weights else state
 
     def advance(self, state: step.State, batch: PyTree, *frozen: PyTree) -> tuple[step.State, PyTree]:
         """The next state, and the step's metrics and learning rate."""

@@ -24,8 +24,8 @@ from xtrain_jax.ops import routing
 from xtrain_jax.ops.backward import Gradients
 from xtrain_jax.ops.norm import rms_norm
 from xtrain_jax.ops.op import Apply, Arrays, Op, Signature
+from xtrain_jax.ops.rounded import apply, without_codes
 from xtrain_jax.ops.rowwise import RowOp, not_hopper
-from xtrain_jax.ops.rules import apply
 from xtrain_jax.ops.sharding import pieces
 from xtrain_jax.ops.weights import Weight, project
 
@@ -126,9 +126,9 @@ class Layer(RowOp):
     def __call__(self, **args: Any) -> Arrays:
         """By the fused kernels if they suit, and else by the single ops, each routed in its turn."""
         given = {name: x for name, x in args.items() if x is not None}
-        op, values = dataclasses.replace(self, names=tuple(given)), [*given.values()]
+        op, values = dataclasses.replace(self, names=tuple(given)), without_codes([*given.values()])
         fuses = all(isinstance(x, jax.Array) for x in values) and takes_kernel(op, values)
-        return apply(op, *values) if fuses else self.composed(**given)
+        return apply(op, *given.values()) if fuses else self.composed(**given)
 
     def named(self, args: Sequence[Any]) -> Named:
         return dict(zip(self.names, args, strict=True))
@@ -169,7 +169,7 @@ class Layer(RowOp):
         self, x: jax.Array, weight: jax.Array, w: Weight, bias: Any, eps: float
     ) -> jax.Array:
         """`rms_norm(x, weight) @ w + bias`, from single ops."""
-        dtype = jnp.result_type(x, w) if isinstance(w, jax.Array) else x.dtype
+        dtype = jnp.result_type(x, w) if isinstance(without_codes(w), jax.Array) else x.dtype
         return (fp8_ops.project if self.fp8 else project)(rms_norm(x, weight, eps=eps, dtype=dtype), w, bias)
 
     def drawback(self, *avals: ShapedArray) -> str | None:

@@ -23,6 +23,7 @@ from xtrain_jax.ops.fused.layer import Layer, Named, Stream, merged, takes_kerne
 from xtrain_jax.ops.op import Apply, Arrays, Signature
 from xtrain_jax.ops.quantize import QuantizedArray
 from xtrain_jax.ops.queued import Queued
+from xtrain_jax.ops.rounded import without_codes
 from xtrain_jax.ops.rowwise import RowOp, not_hopper
 from xtrain_jax.ops.rules import apply
 from xtrain_jax.ops.sharding import pieces
@@ -52,7 +53,7 @@ class Thin(RowOp):
     @classmethod
     def or_else(cls, layer: Layer, **args: Any) -> Arrays:
         """`layer(**args)`, by these kernels if they suit."""
-        given = {name: x for name, x in args.items() if x is not None}
+        given = {name: x if layer.fp8 else without_codes(x) for name, x in args.items() if x is not None}
         if not layer.fp8 and all(isinstance(x, jax.Array | QuantizedArray | Queued) for x in given.values()):
             leaves, tree = jax.tree.flatten(tuple(given.values()))
             op = cls(dataclasses.replace(layer, names=tuple(given)), tree, routing.current_request().setting)

@@ -1,0 +1,107 @@
+"""Lets an fp8 op take a `RoundedMatrix` in place of a matrix. Its kernels then round that matrix no more.
+
+The codes only repeat what the values say. So the plain form ignores them, and they have no derivative.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental.hijax import ShapedArray
+
+from pallas_kernels.fp8.scaling import RoundedMatrix, Weights
+from pallas_kernels.target import Target
+from xtrain_jax.ops import rules
+from xtrain_jax.ops.op import Apply, Arrays, Op, Signature
+
+PARTS = len(Weights._fields)
+
+
+def is_rounded(node: Any) -> bool:
+    return isinstance(node, RoundedMatrix)
+
+
+def without_codes(tree: Any) -> Any:
+    """`tree` with the values of each `RoundedMatrix` in its place."""
+    return jax.tree.map(lambda x: x.values if is_rounded(x) else x, tree, is_leaf=is_rounded)
+
+
+def is_whole(x: jax.Array) -> bool:
+    return not any(jax.typeof(x).sharding.spec.partitions)
+
+
+@dataclasses.dataclass(frozen=True)
+class _WithCodes(Op):
+    """Takes the arguments of `op`, and then the codes of those at `places`."""
+
+    op: Op
+    places: tuple[int, ...]
+
+    @property
+    def name(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.op.name
+
+    @property
+    def own_backward(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.op.own_backward
+
+    def _own[T](self, args: Sequence[T]) -> Sequence[T]:
+        return args[: -PARTS * len(self.places)]
+
+    def _joined(self, args: Arrays) -> tuple[Any, ...]:
+        own = self._own(args)
+        codes = dict(zip(self.places, itertools.batched(args[len(own) :], PARTS), strict=True))
+        return tuple(RoundedMatrix(x, Weights(*codes[i])) if i in codes else x for i, x in enumerate(own))
+
+    def plain(self, *args: jax.Array) -> Arrays:
+        return self.op.plain(*self._own(args))
+
+    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+        return self.op.obstacle(target, *self._own(avals))
+
+    def drawback(self, *avals: ShapedArray) -> str | None:
+        return self.op.drawback(*self._own(avals))
+
+    def kernel(self, *args: jax.Array) -> Arrays:
+        return self.op.kernel(*self._joined(args))
+
+    def signature(self, *avals: ShapedArray) -> Signature | None:
+        """A matrix that comes with codes is whole, and is not cut to suit another argument."""
+        names, own = self.op.signature(*self._own(avals)), len(self._own(avals))
+        if names is None:
+            return None
+        whole = {name for i in self.places for name in names.inputs[i]}
+        inputs, outputs = (
+            [tuple(None if n in whole else n for n in axes) for axes in side] for side in names
+        )
+        return Signature(inputs + [(None,) * x.ndim for x in avals[own:]], outputs)
+
+    def keeping(self, moving: Sequence[bool]) -> Op | None:
+        keeping = self.op.keeping(self._own(moving))
+        return keeping and _WithCodes(keeping, self.places)
+
+    def backward(
+        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[jax.Array | None]:
+        own = self.op.backward(
+            functools.partial(_through, apply), self._joined(args), outputs, cotangents, self._own(wanted)
+        )
+        return *own, *[None] * (len(args) - len(own))
+
+    def describe(self, *avals: Any) -> str:
+        return self.op.describe(*self._own(avals))
+
+
+def _through(apply: Apply, op: Op, /, *args: Any) -> Arrays:
+    places = tuple(i for i, x in enumerate(args) if is_rounded(x) and all(map(is_whole, jax.tree.leaves(x))))
+    codes = lax.stop_gradient([part for i in places for part in args[i].codes])
+    return apply(_WithCodes(op, places) if places else op, *without_codes(args), *codes)
+
+
+def apply(op: Op, /, *args: Any) -> Arrays:
+    """`rules.apply`, of arguments that may be rounded matrices. `op.kernel` is given them as they are."""
+    return _through(rules.apply, op, *args)
