@@ -170,6 +170,5 @@ def map_leaves(
             block.store(i, values)
         return None if terms is None else jnp.sum(terms)
 
-    return launch(program, formula, tables, packs, leaves, count=tiling.starts(sizes)[-1], name=formula.name)[
-        0
-    ]
+    count = tiling.starts(sizes)[-1]
+    return launch(program, formula, tables, packs, leaves, count=count, name=formula.name)[0]

@@ -14,7 +14,7 @@ import pytest
 import xtrain_jax as xt
 from pallas_kernels import target
 from pallas_kernels.fp8.leaves import MAX_LEAVES
-from xtrain_jax.ops.rounded import without_codes
+from xtrain_jax.models.params import in_fp8_products
 
 gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
 
@@ -65,7 +65,7 @@ def test_a_step_writes_the_codes_of_its_copies_and_changes_nothing_else(route, s
     kept = [old.compute_params[i].codes.scale == state.compute_params[i].codes.scale for i in (0, -1)]
     assert kept == [True, False]
     chex.assert_trees_all_equal(
-        without_codes(state.compute_params), optax.tree.cast(new, tx.update.compute_dtype)
+        xt.without_codes(state.compute_params), optax.tree.cast(new, tx.update.compute_dtype)
     )
     want, want_state = stepped(optimizer(**options, fp8=False), params, grads)
     got = new, state._replace(compute_params=None)
@@ -100,7 +100,7 @@ def test_update_takes_the_gradient_of_the_copies_and_leaves_a_frozen_matrix(rout
     updates, new = jax.jit(tx.update)(grads, state, params)
     assert_holds_its_codes(new.compute_params["a"])
     moved = optax.tree.cast(optax.apply_updates(params, updates), jnp.bfloat16)
-    chex.assert_trees_all_equal(without_codes(new.compute_params), moved)
+    chex.assert_trees_all_equal(xt.without_codes(new.compute_params), moved)
     chex.assert_trees_all_equal(new.compute_params["b"], state.compute_params["b"])
 
 
@@ -130,7 +130,7 @@ def calls(tokens, d):
 
 def with_gradients(function, x, matrices, fp8=True):
     outputs, pull_back = jax.vjp(lambda x, matrices: function(x, *matrices, fp8=fp8), x, matrices)
-    return outputs, without_codes(pull_back(outputs))
+    return outputs, xt.without_codes(pull_back(outputs))
 
 
 def arguments(name, tokens, d):
@@ -156,20 +156,40 @@ def test_no_kernel_rounds_a_rounded_matrix_again(name):
         return "fp8_weights" in xt.testing.lower_for_hopper(function, x, matrices).as_text()
 
     assert not rounds([*map(xt.RoundedMatrix.of, matrices)])
-    assert name != "linear" or rounds(matrices)
+    if name == "linear":  # A cast of the tree spoils the codes.
+        assert rounds(matrices) and rounds(optax.tree.cast([*map(xt.RoundedMatrix.of, matrices)], x.dtype))
 
 
-def test_a_rounded_matrix_composes_with_jax():
-    x, w = normal(0, (2, 4, 16), "bfloat16"), normal(1, (16, 16), "bfloat16")
+@pytest.mark.parametrize("name", ["linear", "loss"])
+def test_a_rounded_matrix_composes_with_jax(name):
+    function, (shape,) = calls(4, 16)[name]
+    x, w = normal(0, (2, 4, 16), "bfloat16"), normal(1, shape, "bfloat16")
+
+    def total(x, w):
+        return jax.checkpoint(functools.partial(function, fp8=True))(x, w).sum()
 
     def transformed(w, x):
-        linear = functools.partial(xt.linear, w=w, fp8=True)
-        gradient = jax.grad(lambda x: jax.checkpoint(linear)(x).sum())
-        return jax.vmap(gradient)(x), jax.jvp(linear, (x,), (x,))
+        summed = jax.grad(lambda w: jax.vmap(total, (0, None))(x, w).sum())(w)
+        second = jax.grad(lambda x: (jax.grad(total)(x, w) ** 2).sum())(x[0])
+        return xt.without_codes(summed), second, jax.jvp(lambda x: total(x, w), (x[0],), (x[1],))
 
     with jax.set_mesh(jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])), xt.implementation("xla"):
         w, x = jax.device_put((w, x), (jax.P(), jax.P(None, "x")))
         chex.assert_trees_all_equal(*(jax.jit(transformed)(each, x) for each in (xt.RoundedMatrix.of(w), w)))
+
+
+@pytest.mark.slow
+def test_a_model_with_codes_is_saved_quantised_and_sampled_as_its_values_are(tmp_path):
+    config = xt.ModelConfig(vocab_size=32, width=64, layers=1, heads=1, kv_heads=1, head_dim=16, mlp_width=64)
+    params = optimizer(fp8=in_fp8_products).init(xt.init_params(config, jax.random.key(0))).compute_params
+    plain = xt.without_codes(params)
+    xt.save_pretrained(tmp_path, config, params)
+    chex.assert_trees_all_equal(xt.load_pretrained(tmp_path)[1], plain)
+    for function in (
+        xt.quantize_params,
+        functools.partial(xt.generate, prompts=[[1]], max_tokens=2, temperature=0),
+    ):
+        chex.assert_trees_all_equal(function(config, params), function(config, plain))
 
 
 @pytest.mark.lowering

@@ -34,6 +34,7 @@ from xtrain_jax.ops.queued import Queued as Queued
 from xtrain_jax.ops.rope import rope as rope
 from xtrain_jax.ops.rope import rope_qkv as rope_qkv
 from xtrain_jax.ops.rounded import RoundedMatrix as RoundedMatrix
+from xtrain_jax.ops.rounded import without_codes as without_codes
 from xtrain_jax.ops.routing import implementation as implementation
 from xtrain_jax.ops.rows_add import embed as embed
 from xtrain_jax.ops.rows_add import rows_add as rows_add

@@ -55,6 +55,7 @@ class RoundedMatrix:
     """A 16-bit matrix, with the fp8 codes that a product under `fp8=True` would otherwise make of it.
 
     `adamw(..., fp8=...)` keeps these in `state.compute_params`. Gradients flow through `values` alone.
+    Its leaves are no weights to compute with: `without_codes` gives those, and `of` rounds new ones.
     """
 
     values: jax.Array

@@ -19,6 +19,7 @@ from xtrain_jax.generation.weights import with_small_ones_transposed
 from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.params import Params
 from xtrain_jax.ops import compiling, repeatable
+from xtrain_jax.ops.rounded import without_codes
 
 SHORTEST_PROMPT, SMALLEST_CACHE = 32, 256
 STREAM_STEPS = 4  # between visits to the host, when streaming
@@ -244,7 +245,7 @@ def generate(
     if config.context is not None and (window is None or window > config.context):
         budgets = np.minimum(budgets, [config.context + 1 - len(row) for row in rows])
 
-    tokens, state, slots = _start(rows, budgets)
+    params, (tokens, state, slots) = without_codes(params), _start(rows, budgets)
     if prefill:
         state = _with_room(state._replace(cache=_prefill(config, params, tokens, window)), slots)
     sampler, stops = jax.device_put((sampler, stops))

@@ -17,6 +17,7 @@ from xtrain_jax.models.tokenizer import FILES as TOKENIZER_FILES
 from xtrain_jax.models.tokenizer import Tokenizer
 from xtrain_jax.models.weights import Adapted, dense, is_weight
 from xtrain_jax.ops.quantize import QuantizedArray
+from xtrain_jax.ops.rounded import without_codes
 
 SHARD_BYTES = 2 << 30
 _STAGING = ".saving"
@@ -77,7 +78,7 @@ def save_pretrained(
     Args:
       shard_bytes: the size of a weight file, and about the host memory that is needed.
     """
-    check_params(config, params)
+    check_params(config, params := without_codes(params))
     dtype = jnp.dtype(params.embedding.dtype)
     params = jax.tree.map(
         lambda w: dense(w, dtype) if isinstance(w, Adapted) else w, params, is_leaf=is_weight

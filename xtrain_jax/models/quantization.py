@@ -13,6 +13,7 @@ from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.params import Experts, Layer, Params, check_params
 from xtrain_jax.models.weights import dense, is_weight
 from xtrain_jax.ops.quantize import QuantizedArray, quantize
+from xtrain_jax.ops.rounded import without_codes
 
 GROUP_SIZES = {4: 32, 8: 128}
 CALIBRATION_SEQ = 512
@@ -82,7 +83,7 @@ def quantize_params(
 
 def dequantize_params(config: ModelConfig, params: Params) -> Params:
     """The model as plain arrays in the embedding's dtype, with any LoRA factors merged."""
-    check_params(config, params)
+    check_params(config, params := without_codes(params))
     dtype, head = params.embedding.dtype, params.head
     if isinstance(head, QuantizedArray):
         head = None if config.tied_head else head.dequantize(dtype).T

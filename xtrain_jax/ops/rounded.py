@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental.hijax import ShapedArray
 
-from pallas_kernels.fp8.scaling import RoundedMatrix, Weights
+from pallas_kernels.fp8.scaling import E4M3, RoundedMatrix, Weights
 from pallas_kernels.target import Target
 from xtrain_jax.ops import rules
 from xtrain_jax.ops.op import Apply, Arrays, Op, Signature
@@ -26,7 +27,7 @@ def is_rounded(node: Any) -> bool:
 
 
 def without_codes(tree: Any) -> Any:
-    """`tree` with the values of each `RoundedMatrix` in its place."""
+    """`tree` with the values of each `RoundedMatrix` in its place, such as for arithmetic on its leaves."""
     return jax.tree.map(lambda x: x.values if is_rounded(x) else x, tree, is_leaf=is_rounded)
 
 
@@ -87,17 +88,31 @@ class _WithCodes(Op):
     def backward(
         self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[jax.Array | None]:
+        if type(self.op).backward is Op.backward:  # which differentiates the plain form
+            return super().backward(apply, args, outputs, cotangents, wanted)
         own = self.op.backward(
             functools.partial(_through, apply), self._joined(args), outputs, cotangents, self._own(wanted)
         )
         return *own, *[None] * (len(args) - len(own))
 
+    def fold(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+        own = self._own(mapped)
+        if any(mapped[len(own) :]) or any(own[i] for i in self.places):
+            return None
+        return self.op.fold(functools.partial(_through, apply), self._joined(args), own)
+
     def describe(self, *avals: Any) -> str:
         return self.op.describe(*self._own(avals))
 
 
+def _usable(matrix: RoundedMatrix) -> bool:
+    """Whether the codes are whole, and no cast of a tree has reached them."""
+    dtypes = [part.dtype for part in matrix.codes]
+    return dtypes == [jnp.float32, E4M3, E4M3] and all(map(is_whole, jax.tree.leaves(matrix)))
+
+
 def _through(apply: Apply, op: Op, /, *args: Any) -> Arrays:
-    places = tuple(i for i, x in enumerate(args) if is_rounded(x) and all(map(is_whole, jax.tree.leaves(x))))
+    places = tuple(i for i, x in enumerate(args) if is_rounded(x) and _usable(x))
     codes = lax.stop_gradient([part for i in places for part in args[i].codes])
     return apply(_WithCodes(op, places) if places else op, *without_codes(args), *codes)
 

@@ -176,7 +176,7 @@ def adamw(
     mask: PyTree | Callable[[PyTree], PyTree] = None,
     max_grad_norm: ArrayLike | None = None,
     compute_dtype: DTypeLike | None = None,
-    fp8: PyTree | Callable[[PyTree], PyTree] = False,
+    fp8: PyTree | Callable[[PyTree], PyTree] = None,
     axis_name: AxisName = None,
     pack_moments: bool | None = None,
 ) -> AdamW:
@@ -203,8 +203,9 @@ def adamw(
         `math.inf` skips without clipping. An enclosing `optax.MultiSteps` never forgets such a gradient,
         unless it is given `should_skip_update_fn=optax.skip_not_finite`.
       compute_dtype: keeps the parameters in this dtype too, as `state.compute_params`.
-      fp8: given as `mask` is, the matrices that products take under `fp8=True`. The update writes their
-        codes too, and each one's copy is a `RoundedMatrix`. It needs a 16-bit `compute_dtype`.
+      fp8: the matrices that products take under `fp8=True`, in any form that `mask` has; by default none. The
+        update writes their codes too, and their copies are `RoundedMatrix`es. It needs a 16-bit
+        `compute_dtype`.
       axis_name: inside `shard_map`, the mesh axes that the gradients are split over. Their norm needs
         it, with or without clipping.
       pack_moments: whether `init` keeps the moments in a few flat buffers, which makes a step over many
@@ -231,6 +232,7 @@ def adamw(
         raise TypeError(
             f"compute_dtype must be None, bfloat16, float16, float32 or float64; got {compute_dtype}."
         )
+    fp8 = False if fp8 is None else fp8
     if fp8 is not False and (compute_dtype is None or jnp.dtype(compute_dtype).itemsize != 2):
         raise ValueError(f"fp8 needs a compute_dtype of bfloat16 or float16; got {compute_dtype}.")
     options = mask, max_grad_norm, compute_dtype, fp8, axis_name, pack_moments

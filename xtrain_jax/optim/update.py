@@ -192,27 +192,21 @@ def advance(
     guesses = {i: copy.codes.scale for i, copy in enumerate(copies) if is_rounded(copy)}
 
     def update(numbers: list[int], leaves: Sequence[Leaf], packs: Packs) -> Any:
-        """Each leaf's results, the sums, and the new buffers. Rounded matrices have an op of their own."""
-        results, sums = {}, []
-        for rounds in sorted({i in guesses for i in numbers}):
-            places = [place for place, i in enumerate(numbers) if (i in guesses) == rounds]
-            chosen = [numbers[place] for place in places]
-            own = [np.array(chosen, np.uint32), np.array([options.decays[i] for i in chosen], np.float32)]
-            own += [jnp.concatenate([guesses[i] for i in chosen])] if rounds else []
-            op = (Rounding if rounds else Leafwise)(rule, len(shared) + len(own), 4 - len(packs.buffers))
-            offsets = packs.offsets and tuple(packs.offsets[place] for place in places)
-            found, more, buffers = over_leaves(
-                op, [leaves[place] for place in places], shared, own, packs._replace(offsets=offsets)
-            )
-            results, sums = results | dict(zip(chosen, found, strict=True)), sums + more
-            packs = packs._replace(buffers=buffers)
-        return [results[i] for i in numbers], sums, packs.buffers
+        own = [np.array(numbers, np.uint32), np.array([options.decays[i] for i in numbers], np.float32)]
+        if scales := [guesses[i] for i in numbers if i in guesses]:
+            own.append(jnp.concatenate(scales))
+        op = (Rounding if scales else Leafwise)(
+            rule, tables=len(shared) + len(own), width=4 - len(packs.buffers)
+        )
+        return over_leaves(op, leaves, shared, own, packs)
 
-    if isinstance(state.mu, Packed) and isinstance(state.nu, Packed):
-        results, sums, mu, nu = _update_packed(update, pairs, state.mu, state.nu)
-    else:
-        state = state.unpacked()
-        results, sums, mu, nu = _update_trees(update, pairs, state.mu, state.nu)
+    is_packed = isinstance(state.mu, Packed) and isinstance(state.nu, Packed)
+    state = state if is_packed else state.unpacked()
+    results, sums, mu, nu = {}, [], state.mu, state.nu
+    for rounds in sorted({i in guesses for i in pairs}):  # Rounded matrices have an op of their own.
+        alike = {i: pair for i, pair in pairs.items() if (i in guesses) == rounds}
+        found, more, mu, nu = (_update_packed if is_packed else _update_trees)(update, alike, mu, nu)
+        results, sums = results | found, sums + more
 
     outputs: list[Any] = [None] * len(params)
     for i, (output, *copy) in results.items():

@@ -82,9 +82,8 @@ def _summed(function: Callable[[PyTree], PyTree], batch: PyTree, parts: int) -> 
     function = jax.jit(function)  # to be traced once
     shapes = jax.eval_shape(function, jax.tree.map(lambda x: x[0], batches))
     zeros = jax.tree.map(lambda x: _wide(jnp.zeros(x.shape, x.dtype)), shapes)
-    return lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, function(part)), None), zeros, batches)[
-        0
-    ]
+    sums, _ = lax.scan(lambda sums, part: (jax.tree.map(jnp.add, sums, function(part)), None), zeros, batches)
+    return sums
 
 
 def _specs(tree: PyTree) -> PyTree:
