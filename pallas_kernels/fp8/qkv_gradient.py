@@ -21,7 +21,7 @@ from pallas_kernels.layers.qkv import Heads, from_table
 from pallas_kernels.layers.qkv_gradient import VECTOR, through_head
 from pallas_kernels.scalars import divide
 
-PROGRAMS = 4  # for each multiprocessor, which holds them all at once
+PROGRAMS, NORMED_PROGRAMS = 6, 4  # as many as a multiprocessor's registers hold at once
 MOST_BLOCKS = 6  # of a token, which must stay in registers
 
 
@@ -77,7 +77,7 @@ def backward(
 ) -> tuple[Rows, Sequence[jax.Array]]:
     """The product's gradient, and the norms'. With norms, `kept` has the heads from before them."""
     tokens, dtype = len(cotangents[0]), cotangents[0].dtype
-    programs = min(tokens, PROGRAMS * target.current().cores)
+    programs = min(tokens, (NORMED_PROGRAMS if heads.norms else PROGRAMS) * target.current().cores)
     codes = jax.ShapeDtypeStruct((tokens, sum(heads.counts), heads.dim), E4M3)
     out_type = {"codes": codes, "scales": jax.ShapeDtypeStruct((tokens,), jnp.float32)}
     if heads.norms:
