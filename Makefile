@@ -1,13 +1,16 @@
 # Each target makes the virtual environment that it needs. PYTHON must be 3.12 or later.
 PYTHON ?= $(firstword $(foreach name,python3 python3.12 python3.13 python3.14,\
 	$(shell $(name) -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $(name))))
-WORKERS ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 16 ? n : 16)))
 OLDEST_JAX := $(shell sed -n 's/^ *"jax>=\([0-9.]*\)",.*/\1/p' pyproject.toml)
 
 # CUDA 13 needs driver 580 or later. `make demo CUDA=` installs for the CPU alone.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
 	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
 CUDA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+
+# On a GPU, each worker keeps the most memory that any of its tests took.
+MOST_WORKERS := $(if $(DRIVER),4,16)
+WORKERS ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < $(MOST_WORKERS) ? n : $(MOST_WORKERS))))
 
 comma := ,
 # $(call install,EXTRA) puts the project in .venv with that extra, and with CUDA's if there is a GPU.

@@ -197,8 +197,9 @@ def test_launches_in_a_loop_inherit_nothing_from_one_another():
 
 
 @gpu
-def test_offsets_do_not_wrap_past_2_to_the_31():
+def test_offsets_do_not_wrap_past_2_to_the_31(monkeypatch):
     """The last of 8193 rows, the others being zeros, gives the bits that it gives alone."""
+    monkeypatch.setattr(plans, "key_copies", lambda *_: 1)  # Or a lone row would sum its heads in parts.
     q, k, v, _ = inputs(1, 256, 256, 8, 1, 128)
     run = program(is_causal=True)
 
