@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.padding import padded
+
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 LEAST_PEAK = 2.0**-110  # keeps every scale a normal float32
 TURNED_MULTIPLE = 128  # of the length of a transposed matrix's rows, which end in zeros
@@ -46,7 +48,7 @@ class Weights(NamedTuple):
         w = w.astype(jnp.float32)
         scale = scale_for(peak_of(w))
         codes = (w / scale).astype(E4M3)
-        return cls(scale[None], jnp.pad(codes.T, [(0, 0), (0, -len(w) % TURNED_MULTIPLE)]), codes)
+        return cls(scale[None], padded(codes.T, TURNED_MULTIPLE), codes)
 
 
 @jax.tree_util.register_dataclass

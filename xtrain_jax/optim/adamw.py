@@ -13,7 +13,6 @@ from jaxtyping import PyTree
 from pallas_kernels import target
 from pallas_kernels.fp8.scaling import RoundedMatrix
 from pallas_kernels.leaves import wide
-from xtrain_jax.ops.rounded import without_codes
 from xtrain_jax.ops.rowwise import FLOATS
 from xtrain_jax.optim import checks, packing, rounding
 from xtrain_jax.optim.clipping import AxisName
@@ -116,8 +115,7 @@ class _Optimizer:
         self._check_state(state)
         checks.scalar("pre_scale", pre_scale)
         structure = packing.structure_of(state.mu)
-        old = _entries("params", params, structure)
-        gradients = without_codes(_entries("grads", grads, structure))
+        old, gradients = _entries("params", params, structure), _entries("grads", grads, structure)
         decays = _flags("mask", True if self.mask is None else self.mask, structure.unflatten(old))
         options = Options(decays, gives_update, self.compute_dtype, self.axis_name)
         new, state = advance(options, self._scalars(state.count, pre_scale), old, gradients, state)

@@ -12,7 +12,7 @@ import optax
 from pallas_kernels import adamw as formula
 from pallas_kernels.fp8.scaling import RoundedMatrix, Weights
 from pallas_kernels.leaves import Leaf, Packs, wide
-from xtrain_jax.ops.rounded import is_rounded, is_whole
+from xtrain_jax.ops.rounded import is_rounded, is_whole, without_codes
 from xtrain_jax.optim import checks, packing
 from xtrain_jax.optim.clipping import AxisName, clip_factor, norm_from, scaled_norm
 from xtrain_jax.optim.leafwise import Leafwise, over_leaves
@@ -173,6 +173,7 @@ def advance(
     `params`, `grads` and the first result have an entry for each parameter. One whose gradient is None
     keeps its state, and its entry is None.
     """
+    grads = without_codes(grads)
     pairs = {i: pair for i, pair in enumerate(zip(params, grads, strict=True)) if pair[1] is not None}
     copies, structure = jax.tree.flatten(state.compute_params, is_leaf=is_rounded)
     _check(pairs, state, copies)

@@ -16,6 +16,7 @@ from jax import lax
 from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float
 
+from pallas_kernels.fp8.layers import Fp8Normed
 from pallas_kernels.layers.normed import Normed, normed
 from pallas_kernels.leaves import wide
 from pallas_kernels.target import Target
@@ -164,6 +165,10 @@ class Layer(RowOp):
         """For the 16-bit kernels, the norm in front of the argument named `matrix`."""
         norm = normed(args["x"], args["mean_square"], args["norm_weight"], args[matrix], eps)
         return norm.in_range() if backwards else norm
+
+    def fp8_norm(self, args: Named, matrix: str, eps: float) -> Fp8Normed:
+        """The same for the fp8 kernels."""
+        return Fp8Normed(args["x"], args["norm_weight"], args[matrix], eps)
 
     def normed_projection(
         self, x: jax.Array, weight: jax.Array, w: Weight, bias: Any, eps: float

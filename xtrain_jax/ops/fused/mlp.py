@@ -48,12 +48,9 @@ class NormMlp(Layer):
     def kept_widths(self, args: Named) -> Sequence[int]:
         return [args["gate_up"].shape[1]]
 
-    def _fp8_norm(self, args: Named) -> fp8_kernels.Fp8Normed:
-        return fp8_kernels.Fp8Normed(args["x"], args["norm_weight"], args["gate_up"], self.eps)
-
     def forward(self, args: Named, keep: bool) -> tuple[Arrays, Arrays]:
         if self.fp8:
-            kept = [self._fp8_norm(args).product.stored("gate_up")]
+            kept = [self.fp8_norm(args, "gate_up", self.eps).product.stored("gate_up")]
             second = fp8_kernels.product(fp8_rows.swiglu(*kept), args["down"])
         else:
             norm = self.norm(args, "gate_up", self.eps)
@@ -65,7 +62,8 @@ class NormMlp(Layer):
         (gate_up,), dy = kept, cotangents[0]
         if self.fp8:
             dhidden, ddown = fp8_kernels.gradients(fp8_rows.swiglu(gate_up), args["down"], dy)
-            found = self._fp8_norm(args).gradients(fp8_rows.swiglu_gradient(gate_up, dhidden), passed=dy)
+            dgate_up = fp8_rows.swiglu_gradient(gate_up, dhidden)
+            found = self.fp8_norm(args, "gate_up", self.eps).gradients(dgate_up, passed=dy)
         else:
             norm = self.norm(args, "gate_up", self.eps, backwards=True)
             hidden, *upstream = swiglu.backward(dy, args["down"], gate_up, norm.scale)

@@ -14,7 +14,6 @@ from jaxtyping import Array, Float, Real
 
 from pallas_kernels import angles
 from pallas_kernels.fp8 import qkv_gradient as fp8_qkv_gradient
-from pallas_kernels.fp8.layers import Fp8Normed
 from pallas_kernels.gemm.fused_epilogue import whole_panels
 from pallas_kernels.layers import qkv as kernels
 from pallas_kernels.layers import qkv_gradient
@@ -78,12 +77,9 @@ class NormQkv(Layer):
     def kept_widths(self, args: Named) -> Sequence[int]:
         return [(self.heads + self.kv_heads) * self.dim] * ("q_norm" in args)
 
-    def _fp8_norm(self, args: Named) -> Fp8Normed:
-        return Fp8Normed(args["x"], args["norm_weight"], args["w"], self.eps)
-
     def forward(self, args: Named, keep: bool) -> tuple[Arrays, Arrays]:
         if self.fp8:
-            product, scale = self._fp8_norm(args).product, None
+            product, scale = self.fp8_norm(args, "w", self.eps).product, None
         else:
             norm = self.norm(args, "w", self.eps)
             product, scale = norm.product, norm.scale
@@ -99,11 +95,11 @@ class NormQkv(Layer):
             found = norm.gradients(*upstream, passed=passed, bias=args.get("bias"))
         elif "bias" not in args and fp8_qkv_gradient.suits(heads):
             dz, dnorms = fp8_qkv_gradient.backward(dqkv, kept, heads)
-            found = *self._fp8_norm(args).gradients(dz, passed), None
+            found = *self.fp8_norm(args, "w", self.eps).gradients(dz, passed), None
         else:
             ones = whole_panels(jnp.ones(len(passed), jnp.float32))
             dz, _, dnorms = qkv_gradient.backward(dqkv, [*qkv, *kept], ones, heads)
-            found = *self._fp8_norm(args).gradients(dz, passed), dz.sum(0, dtype=jnp.float32)
+            found = *self.fp8_norm(args, "w", self.eps).gradients(dz, passed), dz.sum(0, dtype=jnp.float32)
         names = "x", "norm_weight", "w", "bias", "q_norm", "k_norm"
         return dict(zip(names, (*found, *dnorms), strict=False))
 
