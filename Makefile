@@ -38,7 +38,7 @@ MEMCHECK = XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async TF_CPP_MIN_LOG_LEVEL=2 \
 
 # On Hopper, with the CUDA toolkit. TESTS may name some.
 memcheck: .venv/.test-$(CUDA)
-	$(MEMCHECK) .venv/bin/python tests/read_past_the_end.py | grep "Invalid __global__ read"
+	$(MEMCHECK) .venv/bin/python tests/support/read_past_the_end.py | grep "Invalid __global__ read"
 	$(MEMCHECK) .venv/bin/pytest $(TESTS)
 
 lint: .venv/.lint-$(CUDA)

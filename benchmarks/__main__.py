@@ -9,7 +9,9 @@ import re
 import subprocess
 import sys
 
-from benchmarks import harness, report, suites, workers
+from benchmarks import suites
+from benchmarks.harness import report, workers
+from benchmarks.harness import run as harness_run
 
 SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__) if module.name != "limits"]
 FIRST = ("quantized", "rows_add", "rowwise")  # The throttling that large products cause would slow these.
@@ -41,13 +43,13 @@ def main() -> None:
     if options.docs:
         return report.write_docs()
 
-    machine, (copy,), runs = setting(), harness.run("limits", options.workers), []
+    machine, (copy,), runs = setting(), harness_run.run("limits", options.workers), []
     if not copy["correct"]:
         sys.exit("The copy that bandwidths are measured against failed.")
     machine["limits"] = {"copy_tb_s": round(copy["bytes"] / copy["us"]["XLA"] / 1e6, 3)}
     # One at a time: a process keeps the memory that autotuning took, and several suites' fill the card.
     for suite in sorted(dict.fromkeys(options.suites or SUITES), key=lambda suite: suite not in FIRST):
-        runs.append(machine | dict(suite=suite, rows=harness.run(suite, options.workers)))
+        runs.append(machine | dict(suite=suite, rows=harness_run.run(suite, options.workers)))
         record(runs[-1])
     print(*map(report.tables, runs), report.targets(runs), sep="\n\n")
     if wrong := [row["name"] for run in runs for row in run["rows"] if not row["correct"]]:

@@ -15,7 +15,7 @@ from pydoc_data.topics import topics
 
 from xtrain_jax.models.tokenizer import byte_tokenizer, load_tokenizer
 from xtrain_jax.training import load_corpus
-from xtrain_jax.training.batches import Batches
+from xtrain_jax.training.data.batches import Batches
 
 
 def _tokenise_and_read(path: Path) -> int:

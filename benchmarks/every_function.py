@@ -20,7 +20,7 @@ import optax
 from jax import lax
 
 import xtrain_jax as xt
-from benchmarks import workers
+from benchmarks.harness import workers
 from benchmarks.suites import layers, loss, rowwise
 
 MODES = ("eager", "jitted", "eager with gradients", "jitted with gradients")

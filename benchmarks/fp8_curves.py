@@ -21,12 +21,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from benchmarks import report
+from benchmarks.harness import report
 from xtrain_jax import ModelConfig, linear_cross_entropy, training
 from xtrain_jax.models import transformer
 from xtrain_jax.models.tokenizer import byte_tokenizer
 from xtrain_jax.training import language_model
-from xtrain_jax.training.batches import Batch
+from xtrain_jax.training.data.batches import Batch
 from xtrain_jax.training.placement import Placement
 from xtrain_jax.training.task import Programs, compiled
 

@@ -14,7 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 
-from benchmarks.steps import ours, plain_jax
+from benchmarks.peers import plain_jax
+from benchmarks.steps import ours
 from xtrain_jax import ModelConfig, training
 from xtrain_jax.models.tokenizer import byte_tokenizer
 from xtrain_jax.training.task import explain_step

@@ -17,8 +17,13 @@ class Target:
     """What a kernel needs to know of the GPU: its architecture and how many multiprocessors to fill."""
 
     capability: tuple[int, int]
-    cores: int
+    num_sms: int
     interpreted: bool = False
+
+    @property
+    def smem_bytes(self) -> int:
+        """The most shared memory that a block may have."""
+        return 1024 * {(8, 0): 163, (9, 0): 227, (10, 0): 227}.get(self.capability, 99)
 
     @property
     def is_hopper(self) -> bool:
@@ -28,9 +33,9 @@ class Target:
         return "sm_{}{}".format(*self.capability)
 
 
-H100 = Target((9, 0), cores=132)
+H100 = Target((9, 0), num_sms=132)
 # Few cores, so that small inputs already take several turns of a persistent loop.
-INTERPRETER = Target((9, 0), cores=2, interpreted=True)
+INTERPRETER = Target((9, 0), num_sms=2, interpreted=True)
 
 _assumed = jax.make_user_context(None)
 

@@ -12,20 +12,16 @@ import jax
 import pytest
 
 import xtrain_jax as xt
-from pallas_kernels import target
-from xtrain_jax import jax_internals
+from tests.support.hardware import GPU, KERNEL_ROUTE, ON_HOPPER
+from xtrain_jax.testing import jax_patches
 
-jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=8, database=None)
 hypothesis.settings.load_profile("quick")
 
-GPU = target.detect()
-ON_HOPPER = GPU is not None and GPU.is_hopper
 # On a CPU the tests compile for far longer than they run.
 jax.config.update("jax_disable_most_optimizations", GPU is None)
-KERNEL_ROUTE = "pallas" if ON_HOPPER else "interpret"
-collect_ignore = ["transformers_oracle.py"]  # a script, for whichever interpreter has transformers
+collect_ignore = ["support/transformers_oracle.py"]  # a script, for whichever interpreter has transformers
 
 
 def pytest_configure(config):
@@ -55,7 +51,7 @@ def pytest_runtest_setup(item):
 
 
 def pytest_exception_interact():
-    jax_internals.reset_interpreter()  # or one failed kernel would fail the next test too
+    jax_patches.reset_interpreter()  # or one failed kernel would fail the next test too
 
 
 @pytest.fixture(params=["xla", KERNEL_ROUTE])

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.case import normal
+from benchmarks.harness.case import normal
 from benchmarks.steps.turns import Shape, microseconds
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.params import INIT_SCALE, abstract_params
 from xtrain_jax.training import Settings, memory
-from xtrain_jax.training.batches import Batch
+from xtrain_jax.training.data.batches import Batch
 
 SAMPLE = 2**14  # elements of each gradient that is compared
 

@@ -50,7 +50,7 @@ class Contestant:
         self.result: dict = {}
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, "-m", f"benchmarks.steps.{module}", json.dumps(shape)],
+            [sys.executable, "-m", f"benchmarks.{module}", json.dumps(shape)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 import xtrain_jax as xt
-from benchmarks.case import Case, Target, share_of_copy, speedup
+from benchmarks.harness.case import Case, Target, share_of_copy, speedup
 from xtrain_jax.models.params import abstract_params
 from xtrain_jax.training.settings import PRESETS
 

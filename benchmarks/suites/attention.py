@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import xtrain_jax as xt
-from benchmarks import tokamax_peer
-from benchmarks.case import Case, Target, normal, speedup
+from benchmarks.harness.case import Case, Target, normal, speedup
+from benchmarks.peers import tokamax_peer
 
 # Batch, length, heads, key heads, head size.
 LISTED = [(8, 2048, 16, 8, 128), (8, 2048, 32, 8, 64), (2, 8192, 32, 8, 128)]

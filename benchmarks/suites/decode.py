@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 import xtrain_jax as xt
-from benchmarks.case import Case, Target, normal, share_of_copy, speedup
+from benchmarks.harness.case import Case, Target, normal, share_of_copy, speedup
 from xtrain_jax.models.params import MATRICES, abstract_params
 from xtrain_jax.models.quantization import GROUP_SIZES
 from xtrain_jax.training.settings import PRESETS

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 import xtrain_jax as xt
-from benchmarks.case import Case, normal, with_flags
+from benchmarks.harness.case import Case, normal, with_flags
 
 TARGETS = []
 

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from benchmarks.case import Case, normal
+from benchmarks.harness.case import Case, normal
 
 
 def cases():

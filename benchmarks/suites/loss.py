@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 import xtrain_jax as xt
-from benchmarks.case import Case, Target, normal, speedup
+from benchmarks.harness.case import Case, Target, normal, speedup
 
 # Tokens a step, width and vocabulary.
 HEADS = {

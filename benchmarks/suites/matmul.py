@@ -6,7 +6,7 @@ import statistics
 import jax.numpy as jnp
 
 import xtrain_jax as xt
-from benchmarks.case import Case, Target, normal, speedup, with_flags
+from benchmarks.harness.case import Case, Target, normal, speedup, with_flags
 
 # Without this XLA may pick a Triton kernel of its own, and the peer would not be cuBLAS.
 CUBLAS = with_flags(xla_gpu_enable_triton_gemm=False)

@@ -4,7 +4,7 @@ import functools
 
 import jax.numpy as jnp
 
-from benchmarks.case import Case, Target, speedup
+from benchmarks.harness.case import Case, Target, speedup
 from benchmarks.suites.matmul import CUBLAS, operands, ours, plain
 from xtrain_jax import implementation
 

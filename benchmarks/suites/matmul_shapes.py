@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.case import Case, Target, normal, speedup
+from benchmarks.harness.case import Case, Target, normal, speedup
 from benchmarks.suites.matmul import CUBLAS, operands, ours, plain
 
 ODD, SKINNY, RANDOM = "Rows that TMA refuses", "Skinny products", "Random shapes, forward and backward"

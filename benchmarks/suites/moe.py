@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import xtrain_jax as xt
-from benchmarks import tokamax_peer, torch_grouped
-from benchmarks.case import Case, Target, normal, share_of_copy, speedup, with_flags
+from benchmarks.harness.case import Case, Target, normal, share_of_copy, speedup, with_flags
+from benchmarks.peers import tokamax_peer, torch_grouped
 
 FORWARD, BOTH = "Grouped products", "Grouped products with their gradients"
 SUSTAINED, FEW = "Experts with their gradients, sustained", "int4 experts, few tokens"

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 import xtrain_jax as xt
-from benchmarks import torch_int4
-from benchmarks.case import Case, Target, normal, share_of_copy, speedup
+from benchmarks.harness.case import Case, Target, normal, share_of_copy, speedup
+from benchmarks.peers import torch_int4
 
 FEW, MANY = "Quantised weights, few rows, not in cache", "Quantised weights, many rows"
 SMALL, LARGE = (6144, 2048), (8192, 28672)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import xtrain_jax as xt
-from benchmarks.case import Case, Target, normal, share_of_copy, with_flags
+from benchmarks.harness.case import Case, Target, normal, share_of_copy, with_flags
 
 SIZE, COUNT, WIDTH = 49152, 16384, 1024
 BATCHES = 15  # of rows and values to a call, which keeps them out of the cache and hides the dispatch

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import xtrain_jax as xt
-from benchmarks.case import Case, Target, normal, share_of_copy, speedup
+from benchmarks.harness.case import Case, Target, normal, share_of_copy, speedup
 
 ELEMENTS = 2**27
 FORWARD, BOTH, FEW = "Row ops, forward", "Row ops, forward and backward", "Row ops, 7 rows"

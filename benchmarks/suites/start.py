@@ -6,13 +6,13 @@ The six steps, ours and plain JAX's for three models, compile at once with no ca
 import functools
 
 from benchmarks import first_token
-from benchmarks.case import Case, Target, speedup
+from benchmarks.harness.case import Case, Target, speedup
 from benchmarks.steps.turns import compete
 from benchmarks.suites import decode, train_step
 from xtrain_jax.training.settings import PRESETS
 
 MODELS = ("smol-135m", "qwen3-0.6b", "llama-1b")
-CONTESTANTS = {"plain JAX": "plain_jax", "ours": "ours"}
+CONTESTANTS = {"plain JAX": "peers.plain_jax", "ours": "steps.ours"}
 STEP = "The first training step, with compiling"
 
 

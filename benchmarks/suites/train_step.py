@@ -11,16 +11,16 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from benchmarks import report
-from benchmarks.case import Target, speedup
+from benchmarks.harness import report
+from benchmarks.harness.case import Target, speedup
 from benchmarks.steps import on_jax
 from benchmarks.steps.turns import Shape, compete
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.training.language_model import token_flops
 from xtrain_jax.training.settings import PRESETS
 
-CONTESTANTS = {"plain JAX": "plain_jax", "ours": "ours", "torch.compile": "torch_compile"}
-IN_FP8 = {"ours in fp8": "ours_fp8", "torch.compile in fp8": "torch_fp8"}
+CONTESTANTS = {"plain JAX": "peers.plain_jax", "ours": "steps.ours", "torch.compile": "peers.torch_compile"}
+IN_FP8 = {"ours in fp8": "steps.ours_fp8", "torch.compile in fp8": "peers.torch_fp8"}
 FP8_SHAPES = ("smol-135m", "qwen3-0.6b", "llama-1b")
 # Random weights amplify fp8's noise: in narrow models of these depths the first layer's gradient is off by
 # 0.2 to 0.5. An unrelated one would be off by 1.4.

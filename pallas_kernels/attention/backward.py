@@ -17,18 +17,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention import masks, plans, relay, signals, tiles
-from pallas_kernels.attention.jobs import Job, Queue
-from pallas_kernels.attention.masks import Band
-from pallas_kernels.attention.relay import Leg, Relay
-from pallas_kernels.attention.signals import Meeting
-from pallas_kernels.attention.stats import DELTA, LOG2_E, LSE, invertible, prepare
+from pallas_kernels.attention import dq_reduce, masks, tiles, work_order
+from pallas_kernels.attention.backward_preprocess import DELTA, LOG2_E, LSE, invertible, prepare
+from pallas_kernels.attention.dq_reduce import Leg, Relay
+from pallas_kernels.attention.masks import CausalWindow
+from pallas_kernels.attention.tile_scheduler import Job, Queue
 from pallas_kernels.attention.tiles import SIDE, Offsets
-from pallas_kernels.blocks import THREADS, Ref, commit_own
-from pallas_kernels.gemm import panels
-from pallas_kernels.gemm.tensor_core import Tile
-from pallas_kernels.ring import Ring
-from pallas_kernels.scalars import divide, repeat
+from pallas_kernels.primitives import barriers, smem_tiles
+from pallas_kernels.primitives.barriers import NamedBarrier, fence_proxy_async
+from pallas_kernels.primitives.indexing import divide, repeat
+from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
+from pallas_kernels.primitives.pipeline import Pipeline
+from pallas_kernels.primitives.wgmma import Tile
 
 CONSUMERS = 2
 
@@ -65,7 +65,7 @@ class _Step(NamedTuple):
 class _Block:
     """What the roles of one block share."""
 
-    band: Band
+    band: CausalWindow
     tiling: Tiling
     scale: float
     gmem: _Arrays
@@ -73,9 +73,9 @@ class _Block:
     smem: _Arrays
     ds_smem: Ref
     staging: Ref
-    key_ring: Ring
-    ring: Ring
-    exchange: Meeting
+    key_ring: Pipeline
+    ring: Pipeline
+    exchange: NamedBarrier
     queue: Queue
     relay: Relay
 
@@ -133,7 +133,7 @@ class _Block:
         def visit(job: Job, first: jax.Array) -> jax.Array:
             def carry_step(i: jax.Array) -> jax.Array:
                 self.relay.carry(self._leg(job, self._step(job, i), jnp.int32(courier)))
-                return i + relay.COURIERS
+                return i + dq_reduce.COURIERS
 
             return lax.while_loop(lambda i: i < self._steps(job), carry_step, first) - self._steps(job)
 
@@ -172,10 +172,10 @@ class _Block:
             @pl.when(self.tiling.keys > SIDE or member == 0)
             def _() -> None:
                 for j in range(ds.shape[1] // SIDE):
-                    panels.write(self.ds_smem.at[parity, j, rows], ds[:, j * SIDE : (j + 1) * SIDE])
+                    smem_tiles.write(self.ds_smem.at[parity, j, rows], ds[:, j * SIDE : (j + 1) * SIDE])
 
             dv = tiles.product(weights, Tile(smem.dout.at[slot, columns], False), dv)
-            commit_own()
+            fence_proxy_async()
             self.exchange.arrive(2 * parity + member)
             dq = self._start_dq(leg, member, 0)
             dk = tiles.product(ds, Tile(smem.q.at[slot, columns], False), dk)
@@ -202,7 +202,7 @@ class _Block:
         smem, factor = self.smem, invertible(self.scale) * LOG2_E
         k, v = (Tile(x.at[:, self._share(member)[0]], True) for x in (smem.k, smem.v))
         # The second consumer starts behind the first, so that its products cover the other's arithmetic.
-        stagger = Meeting(signals.STAGGER, CONSUMERS * THREADS)
+        stagger = NamedBarrier(barriers.STAGGER, CONSUMERS * WARPGROUP_SIZE)
         self.ring.wait(slot)
         pl.when(member == 1)(stagger.wait)
         scores = tiles.product(k, Tile(smem.q.at[slot], True), offsets=Offsets(smem.stats.at[slot], LSE))
@@ -257,12 +257,14 @@ def backward(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The gradients of `q`, `k` and `v`, from `forward`'s arguments and results. All must be finite."""
     width = tiles.width_for(q, v)
-    t, band = TILINGS[width], Band(q.shape[1], k.shape[1], is_causal, window)
-    copies = plans.key_copies(band, t.queries, t.keys, q.shape[0], q.shape[2], k.shape[2])
+    t, band = TILINGS[width], CausalWindow(q.shape[1], k.shape[1], is_causal, window)
+    copies = work_order.key_copies(band, t.queries, t.keys, q.shape[0], q.shape[2], k.shape[2])
     summed = jnp.float32 if copies > 1 else k.dtype
     k, v = (jnp.repeat(x, copies, 2) if copies > 1 else x for x in (k, v))
     ids = None if segment_ids is None else masks.padded_ids(segment_ids, max(t.queries, t.keys))
-    plan = plans.for_backward(band, t.queries, t.keys, q.shape[0], q.shape[2], k.shape[2], kv_lengths, ids)
+    plan = work_order.for_backward(
+        band, t.queries, t.keys, q.shape[0], q.shape[2], k.shape[2], kv_lengths, ids
+    )
     stats, flags = prepare(out, lse, remainders, dout, scale, t.queries)
     pieces = t.queries * width // SIDE**2
 
@@ -278,40 +280,40 @@ def backward(
             smem._replace(ids=None if ids is None else queue.spare),
             ds_smem,
             staging,
-            Ring(*key_ring),
-            Ring(*ring),
-            Meeting(signals.EXCHANGE, CONSUMERS * THREADS, stand_ins),
+            Pipeline(*key_ring),
+            Pipeline(*ring),
+            NamedBarrier(barriers.EXCHANGE, CONSUMERS * WARPGROUP_SIZE, stand_ins),
             queue,
             Relay(sums, flags, *for_relay),
         )
-        signals.specialise(
+        barriers.specialise(
             CONSUMERS,
             block.consume,
             block.load,
             lambda: queue.serve(flags.at[pl.ds(len(stats), 1)], *plan, heads=k.shape[2]),
-            *(functools.partial(block.carry, i) for i in range(relay.COURIERS)),
+            *(functools.partial(block.carry, i) for i in range(dq_reduce.COURIERS)),
         )
 
     queries_smem = tiles.buffers((t.stages,), t.queries, width, q.dtype)
     keys_smem = tiles.buffers((), t.keys, width, q.dtype)
     stats_smem = plgpu.SMEM((t.stages, *stats.shape[1:]), stats.dtype)
-    kernel = signals.launch(
+    kernel = barriers.launch(
         body,
         CONSUMERS,
         len(plan.order),
         name="attention_backward",
         out_type=[
             [jax.ShapeDtypeStruct(x.shape, dtype) for x, dtype in ((q, q.dtype), (k, summed), (v, summed))],
-            jax.ShapeDtypeStruct((len(stats), pieces, *relay.PIECE), jnp.float32),
+            jax.ShapeDtypeStruct((len(stats), pieces, *dq_reduce.PIECE), jnp.float32),
         ],
         scratch_types=(
             _Arrays(queries_smem, keys_smem, keys_smem, queries_smem, stats_smem, None),
             tiles.buffers((2,), t.keys, t.queries, q.dtype),
             tiles.buffers((CONSUMERS,), SIDE, SIDE, q.dtype),
-            Ring.scratch_type(1, 2 * width // SIDE, CONSUMERS),
-            Ring.scratch_type(t.stages, 2 * width // SIDE + 1 + (ids is not None), CONSUMERS),
+            Pipeline.scratch_type(1, 2 * width // SIDE, CONSUMERS),
+            Pipeline.scratch_type(t.stages, 2 * width // SIDE + 1 + (ids is not None), CONSUMERS),
             plgpu.Barrier(num_barriers=2 * CONSUMERS),
-            Queue.scratch_type(CONSUMERS + relay.COURIERS, spare=(t.stages, t.queries)),
+            Queue.scratch_type(CONSUMERS + dq_reduce.COURIERS, spare=(t.stages, t.queries)),
             Relay.scratch_type(pieces, CONSUMERS),
         ),
     )

@@ -20,17 +20,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import blocks, ptx, target
-from pallas_kernels.attention import decode_warps as warps
-from pallas_kernels.attention.decode_warps import HEADS, OUTPUTS, ROWS, SCORES, WARPS
-from pallas_kernels.blocks import Layout, Ref
-from pallas_kernels.broadcasts import spread
-from pallas_kernels.gemm import warp_core
-from pallas_kernels.inbox import Inbox
+from pallas_kernels import target
+from pallas_kernels.primitives import decode_mma as warps
+from pallas_kernels.primitives import layouts, masked, mma_sync, ptx
+from pallas_kernels.primitives.decode_mma import HEADS, OUTPUTS, ROWS, SCORES, WARPS
+from pallas_kernels.primitives.dsmem import DsmemBuffer
+from pallas_kernels.primitives.indexing import spread
+from pallas_kernels.primitives.layouts import Layout, Ref
 
 LARGEST_HEAD = 256
 MOST_ROWS = 65535  # and key heads: CUDA's limit on a grid's outer axes
-_MERGED = blocks.row_layout(16, 2)  # of `[HEADS, dim]`
+_MERGED = layouts.row_layout(16, 2)  # of `[HEADS, dim]`
 _NOTHING = -1e30  # The peak of no scores. It is finite, so that differences of peaks are too.
 _CLUSTER_SIZES = (8, 4, 3, 2, 1)
 
@@ -83,13 +83,13 @@ class _Kernel:
         shape = WARPS * plan.slots, dim
         member = self._split() * plan.warpgroups + lax.axis_index("warpgroup")
         first = 0 if self.window is None else jnp.maximum(length + 1 - self.window, 0)
-        queries = blocks.load(q_gmem, (lax.axis_index("heads"), 0), (HEADS, dim), warps.QUERIES)
+        queries = masked.load(q_gmem, (lax.axis_index("heads"), 0), (HEADS, dim), warps.QUERIES)
 
         def attend(step: Any, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             block = step * plan.splits * plan.warpgroups + member
-            keys = blocks.load(keys_gmem, (block, 0), shape, warps.keys_layout(plan.slots))
-            values = blocks.load(values_gmem, (block, 0), shape, warps.values_layout(plan.slots))
-            warp_core.hold_loads()
+            keys = masked.load(keys_gmem, (block, 0), shape, warps.keys_layout(plan.slots))
+            values = masked.load(values_gmem, (block, 0), shape, warps.values_layout(plan.slots))
+            mma_sync.hold_loads()
             row, column = (
                 plgpu.broadcasted_iota(jnp.int32, (ROWS, plan.slots), axis, layout=SCORES) for axis in (0, 1)
             )
@@ -123,7 +123,7 @@ class _Kernel:
         if target.current().interpreted:
             plgpu.barrier_arrive(deposited)
             return plgpu.barrier_wait(deposited)
-        blocks.inline()(lambda _: ptx.statement("bar.sync 0;"))()
+        ptx.inline()(lambda _: ptx.statement("bar.sync 0;"))()
 
     def _warp_parts(self, smem: _Part) -> list[_Part]:
         def part(rows: Any) -> _Part:
@@ -142,8 +142,8 @@ class _Kernel:
         if inbox:
             inbox.open()
         length = jnp.clip(lengths_gmem[head[0]], 0, caches[0].shape[0] - 1)
-        q = blocks.load(q_gmem.at[head], (heads, 0), shape, _MERGED)
-        k, v = (blocks.load(ref.at[head], (0, 0), shape, _MERGED, broadcast=True) for ref in new)
+        q = masked.load(q_gmem.at[head], (heads, 0), shape, _MERGED)
+        k, v = (masked.load(ref.at[head], (0, 0), shape, _MERGED, broadcast=True) for ref in new)
         self._gather_warps(self._scan(q_gmem.at[head], caches[0], caches[1], length), warps_smem, deposited)
         if inbox:
             inbox.meet()
@@ -158,12 +158,12 @@ class _Kernel:
             merged = _merge([own, *self._warp_parts(warps_smem)])
             if inbox:
                 merged = _merge([merged, *map(_Part._make, itertools.batched(inbox.receive(_MERGED), 2))])
-            blocks.store(out_gmem.at[head], (heads, 0), merged.output.astype(q.dtype), _MERGED)
+            masked.store(out_gmem.at[head], (heads, 0), merged.output.astype(q.dtype), _MERGED)
 
             @pl.when(heads == 0)
             def _() -> None:
                 for cache, token in zip(caches, (k, v), strict=True):
-                    blocks.store(cache.at[pl.ds(length, 1)], (0, 0), token, _MERGED)
+                    masked.store(cache.at[pl.ds(length, 1)], (0, 0), token, _MERGED)
 
         @pl.when(lax.axis_index("warpgroup") == 0)
         def _() -> None:
@@ -175,7 +175,7 @@ class _Kernel:
             # Four spare columns spread the warps' stores over the banks.
             _Part(plgpu.SMEM((rows, self.dim + 4), jnp.float32), plgpu.SMEM((rows,), jnp.float32)),
             plgpu.Barrier(num_arrivals=self.plan.warpgroups) if target.current().interpreted else None,
-            Inbox.scratch_type(2 * others, (HEADS, self.dim)) if others else None,
+            DsmemBuffer.scratch_type(2 * others, (HEADS, self.dim)) if others else None,
         ]
 
 
@@ -183,12 +183,12 @@ def choose(clusters: int, capacity: int, dim: int) -> Plan:
     """As many blocks as fill the card, with as few warps as cover the cache in one step."""
     device = target.current()
     # With 16 slots two blocks fit a multiprocessor, which matters only if there are so many.
-    slots = 32 if dim == 64 and clusters <= device.cores else 16
+    slots = 32 if dim == 64 and clusters <= device.num_sms else 16
     wanted = pl.cdiv(capacity, WARPS * slots)
 
     def fits(splits: int) -> bool:
         """Clusters of more than two leave some multiprocessors out. The interpreter has none at all."""
-        room = device.cores if splits == 2 else device.cores * 3 // 4
+        room = device.num_sms if splits == 2 else device.num_sms * 3 // 4
         return splits == 1 or (splits <= wanted and clusters * splits <= room and not device.interpreted)
 
     splits = next(filter(fits, _CLUSTER_SIZES))

@@ -17,17 +17,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import blocks
-from pallas_kernels.attention import masks, plans, remainders, signals, softmax, tiles
-from pallas_kernels.attention.jobs import Job, Queue
-from pallas_kernels.attention.masks import Band
-from pallas_kernels.attention.signals import Meeting
-from pallas_kernels.attention.stats import LEAST_SCALE, LOG2_E
+from pallas_kernels.attention import masks, output_low_bits, softmax, tiles, work_order
+from pallas_kernels.attention.backward_preprocess import LEAST_SCALE, LOG2_E
+from pallas_kernels.attention.masks import CausalWindow
+from pallas_kernels.attention.tile_scheduler import Job, Queue
 from pallas_kernels.attention.tiles import SIDE
-from pallas_kernels.blocks import THREADS, Ref
-from pallas_kernels.gemm.tensor_core import Tile
-from pallas_kernels.ring import Ring
-from pallas_kernels.scalars import divide, repeat
+from pallas_kernels.primitives import barriers, masked
+from pallas_kernels.primitives.barriers import NamedBarrier
+from pallas_kernels.primitives.indexing import divide, repeat
+from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
+from pallas_kernels.primitives.pipeline import Pipeline
+from pallas_kernels.primitives.wgmma import Tile
 
 
 class Tiling(NamedTuple):
@@ -69,7 +69,7 @@ class _Unfinished(NamedTuple):
 class _Block:
     """What the roles of one block share."""
 
-    band: Band
+    band: CausalWindow
     tiling: Tiling
     scale: float
     masks_later_steps: bool
@@ -77,9 +77,9 @@ class _Block:
     results: _Results
     smem: _Arrays
     staging: Ref
-    q_ring: Ring
-    k_ring: Ring
-    v_ring: Ring
+    q_ring: Pipeline
+    k_ring: Pipeline
+    v_ring: Pipeline
     queue: Queue
 
     def _place(self, job: Job, member: jax.Array | int) -> tuple[tiles.Place, jax.Array]:
@@ -114,8 +114,8 @@ class _Block:
             ring.close()
 
     @property
-    def _turns(self) -> Meeting:
-        return Meeting(signals.TURNS, 2 * THREADS)
+    def _turns(self) -> NamedBarrier:
+        return NamedBarrier(barriers.TURNS, 2 * WARPGROUP_SIZE)
 
     @property
     def _scales_late(self) -> bool:
@@ -151,8 +151,8 @@ class _Block:
 
     def _store(self, member: jax.Array, out: jax.Array, place: tiles.Place) -> None:
         if self.results.remainders is not None:
-            (batch, row, head), words = place, remainders.pack(out, self.results.out.dtype)
-            blocks.store(
+            (batch, row, head), words = place, output_low_bits.pack(out, self.results.out.dtype)
+            masked.store(
                 self.results.remainders.at[batch, head], (divide(row, SIDE)[0], 0), words, tiles.LAYOUT
             )
         tiles.store(out, self.staging.at[member], self.results.out, place)
@@ -214,23 +214,25 @@ def forward(
     up to 256. `kv_lengths` is int32 from 0 to the number of keys. Values that no query sees must be finite.
     """
     (batch, queries, heads, _), width = q.shape, tiles.width_for(q, v)
-    t, band = TILINGS[width], Band(queries, k.shape[1], is_causal, window)
+    t, band = TILINGS[width], CausalWindow(queries, k.shape[1], is_causal, window)
     ids = None if segment_ids is None else masks.padded_ids(segment_ids, t.keys)
-    plan = plans.for_forward(band, t.consumers, t.keys, batch, heads, k.shape[2], kv_lengths, ids)
+    plan = work_order.for_forward(band, t.consumers, t.keys, batch, heads, k.shape[2], kv_lengths, ids)
 
     def body(gmem: _Arrays, plan_gmem: Any, counter: Ref, results: _Results, *scratch: Any) -> None:
         smem, staging, rings, queue = scratch
-        queue, rings = Queue(*queue), (Ring(*ring) for ring in rings)
+        queue, rings = Queue(*queue), (Pipeline(*ring) for ring in rings)
         smem = smem._replace(ids=None if ids is None else queue.spare)
         block = _Block(
             band, t, scale, plan.masks_later_steps, gmem, results, smem, staging, *rings, queue=queue
         )
         serve = functools.partial(queue.serve, counter, *plan_gmem, k.shape[2], mirrored=True)
-        signals.specialise(t.consumers, block.consume, block.load, serve)
+        barriers.specialise(t.consumers, block.consume, block.load, serve)
 
     keys_smem, copies = tiles.buffers((t.stages,), t.keys, width, q.dtype), width // SIDE
-    words = jax.ShapeDtypeStruct((batch, heads, queries, width // remainders.DIGITS), remainders.DTYPE)
-    kernel = signals.launch(
+    words = jax.ShapeDtypeStruct(
+        (batch, heads, queries, width // output_low_bits.DIGITS), output_low_bits.DTYPE
+    )
+    kernel = barriers.launch(
         body,
         t.consumers,
         len(plan.order),
@@ -248,9 +250,9 @@ def forward(
             ),
             tiles.buffers((t.consumers,), SIDE, min(width, 2 * SIDE), q.dtype),
             [
-                Ring.scratch_type(t.query_stages, t.consumers * copies, t.consumers),
-                Ring.scratch_type(t.stages, copies + (ids is not None), t.consumers),
-                Ring.scratch_type(t.stages, copies, t.consumers),
+                Pipeline.scratch_type(t.query_stages, t.consumers * copies, t.consumers),
+                Pipeline.scratch_type(t.stages, copies + (ids is not None), t.consumers),
+                Pipeline.scratch_type(t.stages, copies, t.consumers),
             ],
             Queue.scratch_type(t.consumers, spare=(t.stages, t.keys)),
         ),

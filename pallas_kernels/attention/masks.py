@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.tiles import COLUMNS, LAYOUT, ROWS, SIDE, Place
-from pallas_kernels.blocks import Ref
+from pallas_kernels.primitives.layouts import Ref
 
 type Integers = Any  # NumPy's while they depend on shapes alone, so that they cost nothing at run time
 
@@ -36,7 +36,7 @@ def namespace(*arrays: Integers) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class Band:
+class CausalWindow:
     """What positions alone allow. A query's distance to a key is 0 where the last of each line up."""
 
     queries: int

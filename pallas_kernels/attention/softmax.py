@@ -18,9 +18,10 @@ from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels import target
-from pallas_kernels.attention import signals, tiles
-from pallas_kernels.blocks import inline
-from pallas_kernels.broadcasts import by_row
+from pallas_kernels.attention import tiles
+from pallas_kernels.primitives import barriers
+from pallas_kernels.primitives.indexing import by_row
+from pallas_kernels.primitives.ptx import inline
 
 # More would fit. But a weight that dwarfs the rest should be 1, which rounding leaves exact.
 LARGEST_WEIGHT = 2.0**5
@@ -52,7 +53,7 @@ def _exceeds(total: jax.Array, limit: float) -> jax.Array:
     if target.current().interpreted:
         return (total > limit).any()
 
-    @inline(arg_types=(tiles.LAYOUT,), return_type=signals.INTEGER)
+    @inline(arg_types=(tiles.LAYOUT,), return_type=barriers.INTEGER)
     def vote(_: Any, total: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         text = (
             "{ .reg .f32 a, b; .reg .pred over; max.f32 a, $1, $2; max.f32 b, $3, $4; max.f32 a, a, b;"

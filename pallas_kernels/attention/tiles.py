@@ -22,12 +22,13 @@ from jax.extend.mlir import ir
 from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from pallas_kernels import blocks, ptx, target
-from pallas_kernels.blocks import THREADS, Ref, inline, row_layout
-from pallas_kernels.broadcasts import spread
-from pallas_kernels.gemm import panels, parts
-from pallas_kernels.gemm.tensor_core import PANEL_BYTES, SWIZZLED, Tile
-from pallas_kernels.scalars import divide
+from pallas_kernels import target
+from pallas_kernels.formulas import split_float
+from pallas_kernels.primitives import masked, ptx, smem_tiles
+from pallas_kernels.primitives.indexing import divide, spread
+from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref, row_layout
+from pallas_kernels.primitives.ptx import inline
+from pallas_kernels.primitives.wgmma import PANEL_BYTES, SWIZZLED, Tile
 
 SIDE = 64  # the columns of a panel, and the rows that one warpgroup multiplies
 WIDTHS = (64, 128, 256)
@@ -79,12 +80,12 @@ def store(value: jax.Array, staging: Ref, gmem: Ref, place: Place, first_panel: 
     count, room = value.shape[1] // SIDE, staging.shape[0]
     if gmem.dtype == jnp.float32:  # Partial sums, which are few, go straight from the registers.
         (batch, row, head), column = place, divide(jnp.int32(first_panel), count)[0]
-        return blocks.store(gmem.at[batch, :, head], (divide(row, SIDE)[0], column), value, LAYOUT)
+        return masked.store(gmem.at[batch, :, head], (divide(row, SIDE)[0], column), value, LAYOUT)
     for start in range(0, count, room):
         group = range(start, min(start + room, count))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last contents must have left.
         for i in group:
-            panels.write(staging.at[i - start], value[:, i * SIDE : (i + 1) * SIDE].astype(gmem.dtype))
+            smem_tiles.write(staging.at[i - start], value[:, i * SIDE : (i + 1) * SIDE].astype(gmem.dtype))
         plgpu.commit_smem()  # TMA reads them next.
         for i in group:
             plgpu.copy_smem_to_gmem(staging.at[i - start], _window(gmem, place, SIDE, first_panel + i))
@@ -92,7 +93,7 @@ def store(value: jax.Array, staging: Ref, gmem: Ref, place: Place, first_panel: 
 
 def thread() -> ir.Value:
     """For inline code: the thread's number in its warpgroup."""
-    return arith.remui(mgpu.thread_idx(), ptx.int32(THREADS))
+    return arith.remui(mgpu.thread_idx(), ptx.int32(WARPGROUP_SIZE))
 
 
 def words(array: mgpu.FragmentedArray) -> list[ir.Value]:
@@ -151,7 +152,7 @@ def _describe(name: str, operand: int, memref: ir.Value, k_minor: bool, k: int) 
 
 def in_registers(tile: Tile) -> jax.Array:
     """64 rows as a left operand that spares shared memory, which the tensor cores otherwise fill."""
-    return jnp.concatenate([panels.read(tile.panels.at[i]) for i in range(tile.panels.shape[0])], axis=1)
+    return jnp.concatenate([smem_tiles.read(tile.panels.at[i]) for i in range(tile.panels.shape[0])], axis=1)
 
 
 class Offsets(NamedTuple):
@@ -170,7 +171,7 @@ def pack_offsets(*pair: jax.Array) -> jax.Array:
     column = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout)
     both = (spread(x, shape, 0, layout) for x in pair)
     rows = jnp.zeros(shape, jnp.bfloat16)
-    for i, part in enumerate(parts.bfloat16_parts(jnp.where(column < PARTS, *both), 3)):
+    for i, part in enumerate(split_float.bfloat16_parts(jnp.where(column < PARTS, *both), 3)):
         rows = jnp.where(column & (PARTS - 1) == i, part, rows)
     return rows
 

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Protocol
 
 import jax
 
-from pallas_kernels.blocks import Ref
-from pallas_kernels.gemm.schedule import Work
-from pallas_kernels.gemm.tiling import Problem, Tiling
+from pallas_kernels.gemm.tile_config import Problem, TileConfig
+from pallas_kernels.gemm.tile_scheduler import WorkTile
+from pallas_kernels.primitives.layouts import Ref
 
 
 class Loader(Protocol):
@@ -18,14 +18,16 @@ class Loader(Protocol):
     def arrays(self) -> Any:
         """A pytree of kernel inputs. `fetch` is given the same tree of refs."""
 
-    def stage_type(self, tiling: Tiling) -> Any:
+    def stage_type(self, tiling: TileConfig) -> Any:
         """Its shared memory, with the stages along the first axis."""
 
-    def arrivals(self, tiling: Tiling) -> int:
+    def arrivals(self, tiling: TileConfig) -> int:
         """How many times filling a stage arrives on the barrier."""
         ...
 
-    def fetch(self, gmem: Any, tiling: Tiling, work: Work, step: jax.Array) -> Callable[[Ref, Ref], None]:
+    def fetch(
+        self, gmem: Any, tiling: TileConfig, work: WorkTile, step: jax.Array
+    ) -> Callable[[Ref, Ref], None]:
         """Does what it can before the stage is free. `fill(stage, barrier)`, returned, does the rest."""
         ...
 
@@ -51,21 +53,21 @@ class Epilogue(abc.ABC):
         """Runs once in each consumer, before any tile."""
         return None
 
-    def begin(self, gmem: Any, work: Work, member: jax.Array) -> Any:
+    def begin(self, gmem: Any, work: WorkTile, member: jax.Array) -> Any:
         """Loads what `pieces` needs before the tile's first step, so that nobody waits for it."""
         return None
 
     @abc.abstractmethod
-    def pieces(self, begun: Any, acc: jax.Array, work: Work, member: jax.Array) -> Sequence[Any]:
+    def pieces(self, begun: Any, acc: jax.Array, work: WorkTile, member: jax.Array) -> Sequence[Any]:
         """What is to be stored, in registers. The tensor cores are idle meanwhile."""
 
-    def fetch(self, gmem: Any, smem: Any, work: Work, member: jax.Array, i: int) -> None:
+    def fetch(self, gmem: Any, smem: Any, work: WorkTile, member: jax.Array, i: int) -> None:
         """Starts the loads of piece number `i`, once the piece before it has been stored."""
         return None
 
     @abc.abstractmethod
     def store(
-        self, gmem: Any, out_gmem: Any, smem: Any, work: Work, member: jax.Array, i: int, piece: Any
+        self, gmem: Any, out_gmem: Any, smem: Any, work: WorkTile, member: jax.Array, i: int, piece: Any
     ) -> None:
         """Stores piece number `i`. The pieces of a tile come in order."""
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.broadcasts import spread
-from pallas_kernels.gemm.fused_epilogue import SIDE, Panel, Piece
-from pallas_kernels.layers.product import Product
-from pallas_kernels.rope import turn
+from pallas_kernels.gemm.dense.gemm import DenseGemm
+from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, Panel, Piece
+from pallas_kernels.primitives.indexing import spread
+from pallas_kernels.rowwise.rope import rotate
 
 HEAD_SIZES = (64, 128)
 
@@ -51,21 +51,21 @@ def unit_factor(low: jax.Array, high: jax.Array, eps: float, layout: Any) -> jax
 
 
 def forward(
-    product: Product, scale: jax.Array | None, bias: jax.Array | None, heads: Heads, *, keep: bool
+    product: DenseGemm, scale: jax.Array | None, bias: jax.Array | None, heads: Heads, *, keep: bool
 ) -> list[jax.Array]:
     """`q`, `k` and `v` as matrices, of a `product` whose rows may have a `scale` yet to be applied.
 
     With `keep` and norms, also the "raw" `q` and `k` from before those.
     """
-    tokens, dtype, width = product.problem.m, product.dtype, heads.dim // SIDE
+    tokens, dtype, width = product.problem.m, product.dtype, heads.dim // SUBTILE
     starts = (0, heads.counts[0], heads.counts[0] + heads.counts[1])
 
     def halves(panels: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        return panels if width == 2 else (panels[0][:, : SIDE // 2], panels[0][:, SIDE // 2 :])
+        return panels if width == 2 else (panels[0][:, : SUBTILE // 2], panels[0][:, SUBTILE // 2 :])
 
     def finish(piece: Piece) -> None:
         head = piece.column
-        panels = [piece.sums[:, i * SIDE : (i + 1) * SIDE] for i in range(width)]
+        panels = [piece.sums[:, i * SUBTILE : (i + 1) * SUBTILE] for i in range(width)]
         if bias is not None:
             shifts = (piece.columns("bias", head * width + i) for i in range(width))
             panels = [(x.astype(jnp.float32) + b).astype(dtype) for x, b in zip(panels, shifts, strict=True)]
@@ -85,7 +85,7 @@ def forward(
                     [piece.columns("norms", is_k.astype(jnp.int32) * width + i) for i in range(width)]
                 )
                 low, high = low * factor * weights[0], high * factor * weights[1]
-            pair = [x.astype(dtype) for x in turn(low, high, *map(from_table, halves(piece.inputs)))]
+            pair = [x.astype(dtype) for x in rotate(low, high, *map(from_table, halves(piece.inputs)))]
             for i, panel in enumerate(pair if width == 2 else [jnp.concatenate(pair, 1)]):
                 in_k = Panel("k", (head - starts[1]) * width + i, when=is_k)
                 piece.write(panel, Panel("q", head * width + i, when=~is_k), in_k)

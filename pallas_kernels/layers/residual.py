@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.gemm.fused_epilogue import Panel, Piece, in_strips, whole_panels
-from pallas_kernels.layers.product import Product
+from pallas_kernels.gemm.dense.gemm import DenseGemm
+from pallas_kernels.gemm.epilogues.elementwise import Panel, Piece, in_strips, whole_panels
 
 
 def linear(
-    product: Product, bias: jax.Array | None, residual: jax.Array | None, *, measures: bool
+    product: DenseGemm, bias: jax.Array | None, residual: jax.Array | None, *, measures: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Unless the kernel `measures` the rows, XLA does, and only if something reads the result."""
     _, rows, width, _ = product.problem

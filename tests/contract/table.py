@@ -6,11 +6,11 @@ import math
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import KERNEL_ROUTE
 
 import xtrain_jax as xt
-from contract import textbook
-from contract.entry import Arg, Entry
+from tests.contract import textbook
+from tests.contract.entry import Arg, Entry
+from tests.support.hardware import KERNEL_ROUTE
 
 CLIPPING = dict(max_norm=0.25, pre_scale=0.5)
 ADAMW = dict(learning_rate=0.3, b1=0.8, b2=0.9, weight_decay=0.1)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import xtrain_jax as xt
-from contract.entry import TINY
-from contract.table import on_each_route
+from tests.contract.entry import TINY
+from tests.contract.table import on_each_route
 
 # An entry passes within `tolerance · max(1, |numeric|)`.
 OPTIONS = {

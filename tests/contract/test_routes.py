@@ -7,10 +7,10 @@ import jax
 import pytest
 
 import xtrain_jax as xt
-from contract.entry import RAGGED, axis_name
-from contract.oracle import values_and_gradients
-from contract.table import ANY_DTYPE, OPS, on_each_route
 from pallas_kernels import target
+from tests.contract.entry import RAGGED, axis_name
+from tests.contract.oracle import values_and_gradients
+from tests.contract.table import ANY_DTYPE, OPS, on_each_route
 from xtrain_jax.testing.lowering import ARCHITECTURES
 
 REAL = {"...": (4, 512), "d": 4096, "f": 1024, "v": 32000, "s": 128, "t": 128, "h": 8, "e": 64}
@@ -50,7 +50,7 @@ def test_other_gpus_get_the_memory_bound_kernels_alone(op):
             entries = xt.explain(values_and_gradients(op.function), *types(op, "bfloat16", REAL))
         kernels = {entry.op.split()[0] for entry in entries if entry.route == "pallas"}
         assert not kernels & TENSOR_CORES if op.tensor_cores else kernels
-    assert set(routes(op, target.Target((7, 5), cores=40))[1]) == {"xla"}
+    assert set(routes(op, target.Target((7, 5), num_sms=40))[1]) == {"xla"}
 
 
 @pytest.mark.parametrize("op", OPS)

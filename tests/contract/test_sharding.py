@@ -9,9 +9,9 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import xtrain_jax as xt
-from contract.entry import TINY, axis_name
-from contract.oracle import assert_matches, cotangents_for, values_and_gradients
-from contract.table import OPS, on_each_route
+from tests.contract.entry import TINY, axis_name
+from tests.contract.oracle import assert_matches, cotangents_for, values_and_gradients
+from tests.contract.table import OPS, on_each_route
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices, as the CPU has here")
 

@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import ON_HOPPER
 from jax import P, lax
 
 import xtrain_jax as xt
-from contract.entry import TINY
-from contract.oracle import (
+from tests.contract.entry import TINY
+from tests.contract.oracle import (
     TOLERANCE,
     assert_matches,
     check,
@@ -23,7 +22,8 @@ from contract.oracle import (
     program,
     values_and_gradients,
 )
-from contract.table import OPS
+from tests.contract.table import OPS
+from tests.support.hardware import ON_HOPPER
 
 pytestmark = [
     pytest.mark.parametrize("op", [op for op in OPS if op.sixteen_bits is not None]),

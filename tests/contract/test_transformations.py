@@ -12,9 +12,9 @@ from jax import lax
 from jax.test_util import check_grads
 
 import xtrain_jax as xt
-from contract.entry import TINY
-from contract.oracle import check, of_floats, on_the_cpu
-from contract.table import OPS, on_each_route, routes_of
+from tests.contract.entry import TINY
+from tests.contract.oracle import check, of_floats, on_the_cpu
+from tests.contract.table import OPS, on_each_route, routes_of
 
 
 @contextlib.contextmanager

@@ -6,17 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import KERNEL_ROUTE
 from hypothesis import strategies as st
 
 import xtrain_jax as xt
-from contract.entry import RAGGED, TINY
-from contract.oracle import check, cotangents_for, on_the_cpu, program
-from contract.table import OPS, on_each_route
+from tests.contract.entry import RAGGED, TINY
+from tests.contract.oracle import check, cotangents_for, on_the_cpu, program
+from tests.contract.table import OPS, on_each_route
+from tests.support.hardware import KERNEL_ROUTE
 
 
 def test_every_public_op_is_in_the_table():
-    packages = ("xtrain_jax.ops.", "xtrain_jax.optim.")
+    packages = ("xtrain_jax.ops.", "xtrain_jax.weights.", "xtrain_jax.dispatch.", "xtrain_jax.optim.")
     public = {
         name
         for name, value in vars(xt).items()

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import typer
 
 from xtrain_jax.commands.output import one_line_errors, printable
+from xtrain_jax.dispatch import routing
 from xtrain_jax.generation import loop
-from xtrain_jax.models.files import is_run
+from xtrain_jax.models.hf.files import is_run
+from xtrain_jax.models.hf.pretrained import load_config, load_pretrained
 from xtrain_jax.models.params import compute_dtype
-from xtrain_jax.models.pretrained import load_config, load_pretrained
 from xtrain_jax.models.quantization import quantize_params
 from xtrain_jax.models.tokenizer import TextStream, Tokenizer, load_tokenizer
-from xtrain_jax.ops import routing
 from xtrain_jax.training import memory
 
 DTYPES = ("bfloat16", "float16", "float32")

@@ -9,7 +9,7 @@ import optax
 import typer
 
 from pallas_kernels import target
-from xtrain_jax.ops.rowwise import too_old
+from xtrain_jax.dispatch.checks import too_old
 from xtrain_jax.training.language_model import bare_task, open_model
 from xtrain_jax.training.task import Options, explain_step
 

@@ -16,12 +16,12 @@ import typer
 
 from xtrain_jax import training
 from xtrain_jax.commands.output import one_line_errors, printable
+from xtrain_jax.dispatch import routing
 from xtrain_jax.generation.loop import generate
+from xtrain_jax.models.hf.pretrained import load_pretrained
 from xtrain_jax.models.params import compute_dtype, count_params
-from xtrain_jax.models.pretrained import load_pretrained
-from xtrain_jax.ops import routing
 from xtrain_jax.training import Model, Options, Settings, Task, folder, language_model
-from xtrain_jax.training.corpus import Corpus
+from xtrain_jax.training.data.corpus import Corpus
 from xtrain_jax.training.display import Display
 from xtrain_jax.training.processes import together
 from xtrain_jax.training.settings import PRESETS

@@ -19,7 +19,7 @@ from xtrain_jax.generation.weights import with_small_ones_transposed
 from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.params import Params
 from xtrain_jax.ops import compiling, repeatable
-from xtrain_jax.ops.rounded import without_codes
+from xtrain_jax.weights.fp8 import without_codes
 
 SHORTEST_PROMPT, SMALLEST_CACHE = 32, 256
 STREAM_STEPS = 4  # between visits to the host, when streaming

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.thin.planning import MOST_ROWS
+from pallas_kernels.gemm.skinny.heuristics import MAX_ROWS
+from xtrain_jax.dispatch import routing
 from xtrain_jax.models.params import Params
 from xtrain_jax.models.weights import Weight
-from xtrain_jax.ops import routing
-from xtrain_jax.ops.queued import Queued
+from xtrain_jax.weights.prefetched import Queued
 
 # A larger matrix fills the card with wide tiles, and a second copy of it would matter.
 MOST_TRANSPOSED_BYTES = 16 << 20
@@ -37,7 +37,7 @@ def _transposed(matrices: dict[int, jax.Array]) -> dict[int, Queued]:
 def with_small_ones_transposed(params: Params, rows: int) -> Params:
     """With copies of the small matrices the other way round, where thin kernels will read them."""
     (setting, target), matrices = routing.current_request(), dict(enumerate(_matrices(params)))
-    if setting == "xla" or target is None or not target.is_hopper or rows > MOST_ROWS:
+    if setting == "xla" or target is None or not target.is_hopper or rows > MAX_ROWS:
         return params
     plain = {i: w for i, w in matrices.items() if isinstance(w, jax.Array) and w.dtype == jnp.bfloat16}
     small = {i: w for i, w in plain.items() if w.nbytes <= MOST_TRANSPOSED_BYTES}

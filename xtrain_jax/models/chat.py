@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NoReturn
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox
 
-from xtrain_jax.models.files import first_line
+from xtrain_jax.models.hf.files import first_line
 
 
 class _Generation(ext.Extension):

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.leaves import wide
+from pallas_kernels.formulas.dtypes import accumulation_dtype
 from xtrain_jax.models.config import ExpertConfig
 from xtrain_jax.models.params import Experts
 from xtrain_jax.models.router import Routing, load_balancing_loss, top_k_router
 from xtrain_jax.models.weights import Observed
-from xtrain_jax.ops.fused.layer import Stream
-from xtrain_jax.ops.linear_cross_entropy import IGNORE_INDEX, Reduction
+from xtrain_jax.ops.cross_entropy.api import IGNORE_INDEX, Reduction
+from xtrain_jax.ops.layers.layer import Stream
 from xtrain_jax.ops.matmul import matmul
-from xtrain_jax.ops.moe import moe
+from xtrain_jax.ops.moe.api import moe
 from xtrain_jax.ops.norm import rms_norm
 
 
@@ -27,7 +27,9 @@ def norm_experts(
     if isinstance(router, Observed):
         router.record(x)
         router = router.base
-    logits = matmul(x, router, preferred_element_type=wide(x.dtype))  # In 16 bits, many would tie.
+    logits = matmul(
+        x, router, preferred_element_type=accumulation_dtype(x.dtype)
+    )  # In 16 bits, many would tie.
     routing = top_k_router(logits, config.top_k, scoring=config.scoring, normalize=config.normalize)
     y = moe(x, routing.expert_ids, routing.expert_weights, experts.gate, experts.up, experts.down)
     return Stream.of(stream.values + y), routing

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from xtrain_jax.dispatch import routing
 from xtrain_jax.models.config import ExpertConfig, ModelConfig
 from xtrain_jax.models.weights import Observed, Weight, is_weight
-from xtrain_jax.ops import routing
-from xtrain_jax.ops.quantize import QuantizedArray
+from xtrain_jax.weights.quantized import QuantizedArray
 
 INIT_SCALE = 0.02
 MATRICES = ("qkv", "out", "gate_up", "down")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Integer
 
-from xtrain_jax.ops.rowwise import float_dtype
+from xtrain_jax.dispatch.checks import float_dtype
 
 type Scoring = Literal["softmax", "sigmoid"]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from xtrain_jax.models.files import Source, first_line, locate, read_json, write_json
+from xtrain_jax.models.hf.files import Source, first_line, locate, read_json, write_json
 
 if TYPE_CHECKING:
     import tokenizers

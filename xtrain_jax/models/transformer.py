@@ -16,22 +16,22 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Integer
 
 from pallas_kernels.attention.tiles import WIDTHS
+from xtrain_jax.dispatch.routing import current_request, implementation
 from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.experts import balancing_pull, norm_experts
 from xtrain_jax.models.params import Layer, Params, check_params
 from xtrain_jax.models.router import Routing
 from xtrain_jax.models.weights import is_weight
 from xtrain_jax.ops.attention import attention
-from xtrain_jax.ops.fused.layer import Stream
-from xtrain_jax.ops.fused.linear import linear
-from xtrain_jax.ops.fused.mlp import norm_mlp
-from xtrain_jax.ops.fused.qkv import norm_qkv
-from xtrain_jax.ops.linear_cross_entropy import Reduction, linear_cross_entropy
+from xtrain_jax.ops.cross_entropy.api import Reduction, linear_cross_entropy
+from xtrain_jax.ops.embedding.api import embed
+from xtrain_jax.ops.layers.layer import Stream
+from xtrain_jax.ops.layers.linear import linear
+from xtrain_jax.ops.layers.mlp import norm_mlp
+from xtrain_jax.ops.layers.qkv import norm_qkv
 from xtrain_jax.ops.matmul import matmul
 from xtrain_jax.ops.norm import rms_norm
-from xtrain_jax.ops.rounded import without_codes
-from xtrain_jax.ops.routing import current_request, implementation
-from xtrain_jax.ops.rows_add import embed
+from xtrain_jax.weights.fp8 import without_codes
 
 
 class Mixer(Protocol):

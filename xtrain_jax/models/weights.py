@@ -9,8 +9,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from xtrain_jax.ops.matmul import matmul
-from xtrain_jax.ops.quantize import QuantizedArray
-from xtrain_jax.ops.queued import Queued
+from xtrain_jax.weights.prefetched import Queued
+from xtrain_jax.weights.quantized import QuantizedArray
 
 
 @jax.tree_util.register_dataclass

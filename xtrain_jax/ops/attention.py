@@ -13,14 +13,14 @@ from jax import lax
 from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float, Integer
 
-from pallas_kernels.attention import backward, forward, remainders, tiles
+from pallas_kernels.attention import backward, forward, output_low_bits, tiles
 from pallas_kernels.target import Target
-from xtrain_jax.ops import routing
-from xtrain_jax.ops.op import Apply, Arrays, Signature
-from xtrain_jax.ops.precision import true_float32
-from xtrain_jax.ops.rowwise import RowOp, float_dtype, not_hopper
-from xtrain_jax.ops.rules import apply
-from xtrain_jax.ops.sharding import mesh_of, pieces
+from xtrain_jax.dispatch import routing
+from xtrain_jax.dispatch.checks import RowOp, float_dtype, not_hopper
+from xtrain_jax.dispatch.op import Apply, Arrays, ShardingRule
+from xtrain_jax.dispatch.precision import true_float32
+from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.dispatch.sharding import mesh_of, pieces
 
 # Beyond so many scores a head, the backward pass recomputes them, or a model would hold every layer's.
 KEPT_SCORES = 512 * 512
@@ -83,13 +83,13 @@ class Attention(RowOp):
             k, v = (jnp.where(visible.any(-2)[..., None, None], x, 0) for x in (k, v))
         return q, k, v
 
-    def plain(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: jax.Array) -> Arrays:
+    def reference(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: jax.Array) -> Arrays:
         is_long = q.shape[-3] * k.shape[-3] > KEPT_SCORES
         out, lse = (self._attend_in_blocks if is_long else self._attend)(q, k, v, masks)
         if not self.keeps:
             return out, lse
-        words = tiles.width_for(q, v) // remainders.DIGITS
-        return out, lse, jnp.zeros_like(lse, remainders.DTYPE, shape=(*lse.shape, words))
+        words = tiles.width_for(q, v) // output_low_bits.DIGITS
+        return out, lse, jnp.zeros_like(lse, output_low_bits.DTYPE, shape=(*lse.shape, words))
 
     def _attend_in_blocks(self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Arrays) -> Arrays:
         queries, attend = q.shape[-3], jax.checkpoint(self._attend, static_argnums=4)
@@ -129,16 +129,16 @@ class Attention(RowOp):
         out = mixed.reshape(*batch, queries, heads, v.shape[-1]).astype(v.dtype)
         return out, lse.reshape(*batch, heads, queries)
 
-    def signature(self, *avals: ShapedArray) -> Signature | None:
+    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule | None:
         q, k = avals[:2]
         batch = tuple(range(q.ndim - 3))
         query = (*batch, None, "heads", None)
         key = (*batch, None, "heads" if k.shape[-2] > 1 else None, None)
         masks = [(*batch, None)] * self.segmented + [batch] * self.padded
         lse = (*batch, "heads", None)
-        return Signature([query, key, key, *masks], [query, lse, *[(*lse, None)] * self.keeps])
+        return ShardingRule([query, key, key, *masks], [query, lse, *[(*lse, None)] * self.keeps])
 
-    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
         q, _, v = avals[:3]
         if reason := not_hopper(target):
             return reason
@@ -148,7 +148,7 @@ class Attention(RowOp):
             return f"it takes heads of up to {max(tiles.WIDTHS)}"
         return None
 
-    def drawback(self, *avals: ShapedArray) -> str | None:
+    def slower_reason(self, *avals: ShapedArray) -> str | None:
         is_small = avals[0].shape[-3] * avals[1].shape[-3] < FEWEST_SCORES
         return "a head's scores do not fill one tile" if is_small else None
 
@@ -175,9 +175,9 @@ class Attention(RowOp):
 
     def kernel(self, *args: jax.Array) -> Arrays:
         kernel = functools.partial(forward.forward, keeps=self.keeps)
-        return self.launch(kernel, args[:3], args[3:], jax.eval_shape(self.plain, *args))
+        return self.launch(kernel, args[:3], args[3:], jax.eval_shape(self.reference, *args))
 
-    def keeping(self, moving: Sequence[bool]) -> "Attention | None":
+    def keeping(self, perturbed: Sequence[bool]) -> "Attention | None":
         has_our_kernels = type(self) is Attention
         return dataclasses.replace(self, keeps=True) if has_our_kernels and not self.keeps else None
 
@@ -199,23 +199,25 @@ class AttentionBackward(RowOp):
     def _masks(self, args: Arrays) -> Arrays:
         return args[3 : 3 + self.forward.segmented + self.forward.padded]
 
-    def plain(self, *args: jax.Array) -> Arrays:
-        return jax.vjp(lambda *qkv: self.forward.plain(*qkv, *self._masks(args))[0], *args[:3])[1](args[-1])
+    def reference(self, *args: jax.Array) -> Arrays:
+        return jax.vjp(lambda *qkv: self.forward.reference(*qkv, *self._masks(args))[0], *args[:3])[1](
+            args[-1]
+        )
 
-    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
         if isinstance(self.forward, CudnnAttention):
             return "it needs Hopper (sm_90), since cuDNN's backward pass is not repeatable"
-        return self.forward.obstacle(target, *avals)
+        return self.forward.unsupported_reason(target, *avals)
 
-    def drawback(self, *avals: ShapedArray) -> str | None:
-        return self.forward.drawback(*avals)
+    def slower_reason(self, *avals: ShapedArray) -> str | None:
+        return self.forward.slower_reason(*avals)
 
     def kernel(self, *args: jax.Array) -> Arrays:
         return self.forward.launch(backward.backward, (*args[:3], *args[-4:]), self._masks(args), args[:3])
 
-    def signature(self, *avals: ShapedArray) -> Signature | None:
-        names = self.forward.signature(*avals)
-        return names and Signature([*names.inputs, *names.outputs, names.outputs[0]], names.inputs[:3])
+    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule | None:
+        names = self.forward.sharding_rule(*avals)
+        return names and ShardingRule([*names.inputs, *names.outputs, names.outputs[0]], names.inputs[:3])
 
 
 class CudnnAttention(Attention):
@@ -223,7 +225,7 @@ class CudnnAttention(Attention):
 
     provider = "cudnn"
 
-    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
         q, k, v = avals[:3]
         (queries, _, dim), keys = q.shape[-3:], k.shape[-3]
         if self.segmented or self.padded:
@@ -260,18 +262,20 @@ class CudnnAttention(Attention):
 class CutAttention(Attention):
     """The XLA route for inputs split along a sequence or within a head, which XLA partitions by itself."""
 
-    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
         return "no kernel suits these inputs, which are split along a sequence or within a head"
 
-    def signature(self, *avals: ShapedArray) -> None:
+    def sharding_rule(self, *avals: ShapedArray) -> None:
         return None
 
-    def plain(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: jax.Array) -> Arrays:
+    def reference(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: jax.Array) -> Arrays:
         *batch, queries, heads, dim = jax.typeof(q).sharding.spec.partitions
         dim = dim if q.shape[-1] == v.shape[-1] else None
         mesh, specs = mesh_of((q, k, v)), (jax.P(*batch, queries, heads, dim), jax.P(*batch, heads, queries))
         shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
-        attend: Any = jax.sharding.auto_axes(super().plain, axes=mesh.explicit_axes, out_sharding=shardings)
+        attend: Any = jax.sharding.auto_axes(
+            super().reference, axes=mesh.explicit_axes, out_sharding=shardings
+        )
         return attend(q, k, v, *masks)
 
 

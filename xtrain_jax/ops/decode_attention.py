@@ -12,10 +12,10 @@ from jaxtyping import Array, Float, Integer
 
 from pallas_kernels.attention import decode
 from pallas_kernels.target import Target
+from xtrain_jax.dispatch.checks import RowOp, float_dtype, not_hopper
+from xtrain_jax.dispatch.op import Arrays, ShardingRule
+from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.ops.attention import scale_and_window, wide_product
-from xtrain_jax.ops.op import Arrays, Signature
-from xtrain_jax.ops.rowwise import RowOp, float_dtype, not_hopper
-from xtrain_jax.ops.rules import apply
 
 
 @jax.custom_jvp
@@ -42,7 +42,7 @@ class DecodeAttention(RowOp):
     scale: float
     window: int | None
 
-    def plain(self, *args: jax.Array) -> Arrays:
+    def reference(self, *args: jax.Array) -> Arrays:
         q, k, v, keys, values, lengths = args
         lengths = jnp.clip(lengths, 0, keys.shape[-2] - 1)
         put = functools.partial(lax.dynamic_update_index_in_dim, axis=1)
@@ -61,7 +61,7 @@ class DecodeAttention(RowOp):
         mixed = product("...gk,...kd->...gd", weights, jnp.where(seen, values, 0))
         return mixed.reshape(q.shape).astype(q.dtype), keys, values
 
-    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
         if avals[0].dtype.itemsize != 2:
             return "it takes bfloat16 or float16"
         if avals[0].shape[-1] > decode.LARGEST_HEAD:
@@ -73,7 +73,7 @@ class DecodeAttention(RowOp):
     def kernel(self, *args: jax.Array) -> Arrays:
         q, k, v, keys, values, lengths = args
         if not q.size:
-            return self.plain(*args)
+            return self.reference(*args)
 
         def by_kv_head(x: jax.Array) -> jax.Array:
             return x.reshape(math.prod(lengths.shape), k.shape[-2], -1, q.shape[-1])
@@ -88,13 +88,13 @@ class DecodeAttention(RowOp):
         )
         return tuple(y.reshape(x.shape) for y, x in zip(outputs, (q, keys, values), strict=True))
 
-    def signature(self, *avals: ShapedArray) -> Signature:
+    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
         batch = tuple(range(avals[0].ndim - 2))
         query, token = (*batch, "heads", None), (*batch, "heads" if avals[1].shape[-2] > 1 else None, None)
         cache = (*token, None)
         if token[-2] is None:  # A lone key head's cache would come out as a sum over the devices.
             query = token
-        return Signature([query, token, token, cache, cache, batch], [query, cache, cache])
+        return ShardingRule([query, token, token, cache, cache, batch], [query, cache, cache])
 
 
 def _check(*args: jax.Array) -> None:

@@ -12,14 +12,15 @@ from jax import lax
 from jax.experimental.hijax import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_kernels.gemm import dense, float64
+from pallas_kernels.gemm.dense import float64
+from pallas_kernels.gemm.dense import matmul as dense_matmul
 from pallas_kernels.target import Target
-from xtrain_jax.ops import precision as precisions
-from xtrain_jax.ops import routing
-from xtrain_jax.ops.op import Apply, Arrays, Op, Signature
-from xtrain_jax.ops.quantize import QuantizedArray
+from xtrain_jax.dispatch import precision as precisions
+from xtrain_jax.dispatch import routing
+from xtrain_jax.dispatch.op import Apply, Arrays, Op, ShardingRule
+from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.ops.quantized_matmul import quantized_matmul
-from xtrain_jax.ops.rules import apply
+from xtrain_jax.weights.quantized import QuantizedArray
 
 KERNEL_DTYPES = ("bfloat16", "float16", "float32", "float64")
 TILE = 64
@@ -47,7 +48,7 @@ class Matmul(Op):
     def _is_float64(self, a: Any, b: Any) -> bool:
         return jnp.float64 in (a.dtype, b.dtype, self.dtype)
 
-    def plain(self, a: jax.Array, b: jax.Array) -> Arrays:
+    def reference(self, a: jax.Array, b: jax.Array) -> Arrays:
         a, b = (x.mT if transposed else x for x, transposed in zip((a, b), self.transposed, strict=True))
         # On a CPU, JAX 0.11 sums a broadcast operand's gradient in the result's dtype.
         widens = jax.__version_info__ < (0, 12) and a.shape[:-2] != b.shape[:-2] and routing.on_cpu()
@@ -62,12 +63,12 @@ class Matmul(Op):
                 return (precisions.true_float32(product, a, b),)
             return (product(a, b, precision=self.precision),)
 
-    def obstacle(self, target: Target, a: ShapedArray, b: ShapedArray) -> str | None:
+    def unsupported_reason(self, target: Target, a: ShapedArray, b: ShapedArray) -> str | None:
         if any(dtype.name not in KERNEL_DTYPES for dtype in (a.dtype, b.dtype, self.dtype)):
             return f"the kernel takes only {', '.join(KERNEL_DTYPES)}"
-        return precisions.obstacle(self.precision, target)
+        return precisions.unsupported_reason(self.precision, target)
 
-    def drawback(self, a: ShapedArray, b: ShapedArray) -> str | None:
+    def slower_reason(self, a: ShapedArray, b: ShapedArray) -> str | None:
         _, m, k, n = self._sizes(a, b)
         if self._is_float64(a, b):
             return "cuBLAS has tensor cores for float64, and the kernel does not"
@@ -89,16 +90,16 @@ class Matmul(Op):
             return whole.reshape(-1, *x.shape[-2:])
 
         operands = (
-            dense.Operand(stacked(a), not self.transposed[0]),
-            dense.Operand(stacked(b), self.transposed[1]),
+            dense_matmul.Operand(stacked(a), not self.transposed[0]),
+            dense_matmul.Operand(stacked(b), self.transposed[1]),
         )
         if self._is_float64(a, b):
             product = float64.matmul(*operands).astype(self.dtype)
         else:
-            product = dense.matmul(*operands, self.dtype, precisions.ACCURACY[self.precision])
+            product = dense_matmul.matmul(*operands, self.dtype, precisions.ACCURACY[self.precision])
         return (product.reshape(*batch, m, n),)
 
-    def signature(self, a: ShapedArray, b: ShapedArray) -> Signature:
+    def sharding_rule(self, a: ShapedArray, b: ShapedArray) -> ShardingRule:
         batch = self._sizes(a, b)[0]
 
         def axes(x: ShapedArray, matrix: str, transposed: bool) -> tuple[Any, ...]:
@@ -106,7 +107,7 @@ class Matmul(Op):
             return (*leading, *(reversed(matrix) if transposed else matrix))
 
         inputs = [axes(a, "mk", self.transposed[0]), axes(b, "kn", self.transposed[1])]
-        return Signature(inputs, [(*range(-len(batch), 0), "m", "n")])
+        return ShardingRule(inputs, [(*range(-len(batch), 0), "m", "n")])
 
     def backward(
         self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
@@ -140,7 +141,7 @@ class Matmul(Op):
             x, y = lengthened(x, not self.transposed[0]), lengthened(y, self.transposed[1])
         return apply(dataclasses.replace(self, dtype=like.dtype), x, y)[0].reshape(like.shape)
 
-    def fold(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays:
+    def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays:
         rank = max(x.ndim - m for x, m in zip(args, mapped, strict=True)) + 1
         ranked = (
             jnp.expand_dims(x, range(1, 1 + rank - x.ndim)) if m else x

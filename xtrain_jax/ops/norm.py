@@ -12,14 +12,14 @@ from jax.experimental.hijax import ShapedArray
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from pallas_kernels import norm as kernels
-from pallas_kernels.leaves import wide
+from pallas_kernels.formulas.dtypes import accumulation_dtype
+from pallas_kernels.rowwise import norm as kernels
 from pallas_kernels.target import Target
-from xtrain_jax.ops.backward import WithBackwardKernel
-from xtrain_jax.ops.op import Apply, Arrays, Signature
-from xtrain_jax.ops.rowwise import RowOp, as_floats, as_matrix, constant, float_dtype
-from xtrain_jax.ops.rules import apply
-from xtrain_jax.ops.sharding import pieces
+from xtrain_jax.dispatch.backward import WithBackwardKernel
+from xtrain_jax.dispatch.checks import RowOp, as_floats, as_matrix, constant, float_dtype
+from xtrain_jax.dispatch.op import Apply, Arrays, ShardingRule
+from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.dispatch.sharding import pieces
 
 
 def _splits_rows(aval: ShapedArray) -> bool:
@@ -36,11 +36,11 @@ class RmsNorm(WithBackwardKernel):
     eps: float
     dtype: jnp.dtype
 
-    def plain(self, *args: jax.Array) -> Arrays:
+    def reference(self, *args: jax.Array) -> Arrays:
         def means(**terms: jax.Array) -> kernels.Moments:
             return {name: term.mean(-1, keepdims=True) for name, term in terms.items()}
 
-        dtype = wide(self.dtype, *(x.dtype for x in args))
+        dtype = accumulation_dtype(self.dtype, *(x.dtype for x in args))
         x, *weights = (lax.broadcast_to_rank(x, args[0].ndim).astype(dtype) for x in args)
         moments = kernels.measure(lambda: x, means, self.centred)
         return (kernels.normalise(x, moments, self.eps, weights).astype(self.dtype),)
@@ -68,16 +68,16 @@ class RmsNorm(WithBackwardKernel):
     def shared(self, count: int) -> Sequence[bool]:
         return [False] + [True] * (count - 1)
 
-    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
+    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
         if _splits_rows(avals[0]):
             return "the last axis is split over devices, and the kernel needs whole rows"
-        return super().obstacle(target, *avals)
+        return super().unsupported_reason(target, *avals)
 
-    def signature(self, *avals: ShapedArray) -> Signature | None:
+    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule | None:
         if _splits_rows(avals[0]):
             return None
         rows = (*range(avals[0].ndim - 1), None)
-        return Signature([(None,) if shared else rows for shared in self.shared(len(avals))], [rows])
+        return ShardingRule([(None,) if shared else rows for shared in self.shared(len(avals))], [rows])
 
 
 class LayerNorm(RmsNorm):
@@ -90,17 +90,19 @@ class _RmsNormOfSum(RmsNorm):
 
     name = "add_rms_norm"
 
-    def plain(self, *args: jax.Array) -> Arrays:
+    def reference(self, *args: jax.Array) -> Arrays:
         total, weight = args
-        x = total.astype(wide(total.dtype))  # so that its two gradients are added before rounding
+        x = total.astype(
+            accumulation_dtype(total.dtype)
+        )  # so that its two gradients are added before rounding
         if x.dtype != total.dtype:
             # XLA would otherwise skip the sum's rounding, and normalise other values than it returns.
             x = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(total.dtype).nmant)
-        return *super().plain(x, weight), x.astype(total.dtype)
+        return *super().reference(x, weight), x.astype(total.dtype)
 
-    def signature(self, *avals: ShapedArray) -> Signature | None:
-        names = super().signature(*avals)
-        return names and Signature(names.inputs, [*names.outputs] * 2)
+    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule | None:
+        names = super().sharding_rule(*avals)
+        return names and ShardingRule(names.inputs, [*names.outputs] * 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,9 +110,9 @@ class AddRmsNorm(RowOp):
     name = "add_rms_norm"
     norm: RmsNorm
 
-    def plain(self, *args: jax.Array) -> Arrays:
+    def reference(self, *args: jax.Array) -> Arrays:
         x, residual, weight = args
-        return self.norm.plain(x + residual, weight)
+        return self.norm.reference(x + residual, weight)
 
     def kernel(self, *args: jax.Array) -> Arrays:
         x, residual, weight = args
@@ -137,12 +139,12 @@ class AddRmsNorm(RowOp):
     def shared(self, count: int) -> Sequence[bool]:
         return False, False, True
 
-    def obstacle(self, target: Target, *avals: ShapedArray) -> str | None:
-        return self.norm.obstacle(target, max(avals[:2], key=_splits_rows), avals[2])
+    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
+        return self.norm.unsupported_reason(target, max(avals[:2], key=_splits_rows), avals[2])
 
-    def signature(self, *avals: ShapedArray) -> Signature | None:
-        names = self.norm.signature(max(avals[:2], key=_splits_rows), avals[2])
-        return names and Signature([names.inputs[0], *names.inputs], names.outputs)
+    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule | None:
+        names = self.norm.sharding_rule(max(avals[:2], key=_splits_rows), avals[2])
+        return names and ShardingRule([names.inputs[0], *names.inputs], names.outputs)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -170,7 +172,7 @@ def _norm(
     count = 1 if residual is None else 2
     rows, weights = args[:count], args[count:]
     if any(map(_spans_devices, rows)):  # The devices' shares of a gradient are added in the weight's dtype.
-        weights = [w.astype(wide(w.dtype)) for w in weights]
+        weights = [w.astype(accumulation_dtype(w.dtype)) for w in weights]
     return apply(norm if residual is None else AddRmsNorm(norm), *rows, *weights)
 
 

@@ -11,14 +11,14 @@ from jax import lax
 from jax.experimental.hijax import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_kernels.gemm import quantized
-from pallas_kernels.gemm.codes import BLOCK
+from pallas_kernels.formulas.int_packing import QUANT_BLOCK
+from pallas_kernels.gemm.quantized import matmul
 from pallas_kernels.target import Target
-from xtrain_jax.ops import precision as precisions
-from xtrain_jax.ops import stacks
-from xtrain_jax.ops.op import Apply, Arrays, Op, Signature
-from xtrain_jax.ops.quantize import QuantizedArray
-from xtrain_jax.ops.rules import apply
+from xtrain_jax.dispatch import precision as precisions
+from xtrain_jax.dispatch.op import Apply, Arrays, Op, ShardingRule
+from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.weights import stacked
+from xtrain_jax.weights.quantized import QuantizedArray
 
 KERNEL_DTYPES = ("bfloat16", "float16", "float32")
 
@@ -37,7 +37,7 @@ class QuantizedMatmul(Op):
     def _weights(self, codes: Any, scales: Any) -> QuantizedArray:
         return QuantizedArray(codes, scales, self.group_size, self.padding)
 
-    def plain(self, x: jax.Array, codes: jax.Array, scales: jax.Array) -> Arrays:
+    def reference(self, x: jax.Array, codes: jax.Array, scales: jax.Array) -> Arrays:
         narrow = x.dtype == self.dtype and x.dtype.itemsize == 2
         with jax.numpy_dtype_promotion("standard"):
             dtype = x.dtype if narrow else jnp.result_type(x, self.dtype, jnp.float32)
@@ -48,21 +48,23 @@ class QuantizedMatmul(Op):
             return (precisions.true_float32(product, x.astype(dtype), w).astype(self.dtype),)
         return (product(x.astype(dtype), w, precision=None if narrow else self.precision).astype(self.dtype),)
 
-    def obstacle(self, target: Target, x: ShapedArray, codes: ShapedArray, scales: ShapedArray) -> str | None:
+    def unsupported_reason(
+        self, target: Target, x: ShapedArray, codes: ShapedArray, scales: ShapedArray
+    ) -> str | None:
         if x.dtype.name not in KERNEL_DTYPES or self.dtype.name not in KERNEL_DTYPES:
             return f"the kernel takes only {', '.join(KERNEL_DTYPES)}"
-        if not stacks.is_readable(self._weights(codes, scales)):
-            return f"the kernel needs group_size to be a multiple of {quantized.SMALLEST_GROUP}"
-        return precisions.obstacle(self.precision, target)
+        if not stacked.is_readable(self._weights(codes, scales)):
+            return f"the kernel needs group_size to be a multiple of {matmul.SMALLEST_GROUP}"
+        return precisions.unsupported_reason(self.precision, target)
 
     def kernel(self, x: jax.Array, codes: jax.Array, scales: jax.Array) -> Arrays:
         w = self._weights(codes, scales)
         outputs = w.shape[0 if self.transposed else 1]
         if 0 in (x.size, outputs):
             return (jnp.zeros((*x.shape[:-1], outputs), self.dtype),)
-        product = quantized.matmul(
+        product = matmul.matmul(
             x.reshape(-1, x.shape[-1]),
-            stacks.for_kernels(w),
+            stacked.for_kernels(w),
             outputs,
             transposed=self.transposed,
             out_dtype=self.dtype,
@@ -70,13 +72,13 @@ class QuantizedMatmul(Op):
         )
         return (product.reshape(*x.shape[:-1], outputs),)
 
-    def signature(self, x: ShapedArray, codes: ShapedArray, scales: ShapedArray) -> Signature:
+    def sharding_rule(self, x: ShapedArray, codes: ShapedArray, scales: ShapedArray) -> ShardingRule:
         """An axis can be split only into whole blocks and groups."""
-        whole_groups = codes.shape[0] * BLOCK % (self.group_size or 1) == 0
+        whole_groups = codes.shape[0] * QUANT_BLOCK % (self.group_size or 1) == 0
         k, n = "k" if whole_groups and not self.padding[0] else None, None if self.padding[1] else "n"
         rows, (summed, kept) = range(x.ndim - 1), (n, k) if self.transposed else (k, n)
         inputs = [(*rows, summed), (k, n, None, None), (k if self.group_size else None, n)]
-        return Signature(inputs, [(*rows, kept)])
+        return ShardingRule(inputs, [(*rows, kept)])
 
     def backward(
         self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
@@ -85,10 +87,12 @@ class QuantizedMatmul(Op):
         x, codes, scales = args
         turned = dataclasses.replace(self, transposed=not self.transposed, dtype=x.dtype)
         dx = apply(turned, *cotangents, codes, scales)[0] if wanted[0] else None
-        dscales = jax.vjp(lambda s: self.plain(x, codes, s), scales)[1](cotangents)[0] if wanted[2] else None
+        dscales = (
+            jax.vjp(lambda s: self.reference(x, codes, s), scales)[1](cotangents)[0] if wanted[2] else None
+        )
         return dx, None, dscales
 
-    def fold(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+    def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
         return None if any(mapped[1:]) else apply(self, *args)
 
     def describe(self, *avals: Any) -> str:

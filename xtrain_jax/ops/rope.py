@@ -13,12 +13,12 @@ from jax import lax
 from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float, Real
 
-from pallas_kernels import angles
-from pallas_kernels import rope as kernels
-from pallas_kernels.rope import Rotation
-from xtrain_jax.ops.op import Apply, Arrays, Signature
-from xtrain_jax.ops.rowwise import RowOp, constant, float_dtype
-from xtrain_jax.ops.rules import apply
+from pallas_kernels.formulas import angles
+from pallas_kernels.rowwise import rope as kernels
+from pallas_kernels.rowwise.rope import Rotation
+from xtrain_jax.dispatch.checks import RowOp, constant, float_dtype
+from xtrain_jax.dispatch.op import Apply, Arrays, ShardingRule
+from xtrain_jax.dispatch.primitive import apply
 
 type Pairing = Literal["half", "interleaved", "interleaved_to_half"]
 type Frequencies = jax.Array | np.ndarray | Sequence[float]
@@ -45,7 +45,7 @@ class Rope(RowOp):
         heads = sum(x.shape[-2] for x in sources)
         return [heads - 2 * self.kv_heads, self.kv_heads, self.kv_heads] if self.kv_heads else [heads]
 
-    def plain(self, *args: jax.Array) -> Arrays:
+    def reference(self, *args: jax.Array) -> Arrays:
         *sources, positions, table = args
         rotation, pairs = self.rotation, table.shape[1]
         rows = [lax.broadcast_to_rank(row, sources[0].ndim) for row in table]
@@ -57,7 +57,7 @@ class Rope(RowOp):
             a, b = (
                 (part[..., ::2], part[..., 1::2]) if rotation.reads_adjacent else jnp.split(part, 2, axis=-1)
             )
-            a, b = kernels.turn(a, b, cos, sin)
+            a, b = kernels.rotate(a, b, cos, sin)
             middle = [jnp.stack([a, b], -1).reshape(part.shape)] if rotation.writes_adjacent else [a, b]
             return jnp.concatenate([before, *middle, after], -1)
 
@@ -68,7 +68,7 @@ class Rope(RowOp):
     def kernel(self, *args: jax.Array) -> Arrays:
         *sources, positions, table = args
         if not (sources[0].size and table.size):  # There is nothing to turn.
-            return self.plain(*args)
+            return self.reference(*args)
         flat = [x.reshape(positions.size, *x.shape[-2:]) for x in sources]
         results = kernels.rope(flat, positions.ravel(), table, self.rotation, counts=self._counts(sources))
         return tuple(y.reshape(*positions.shape, *y.shape[1:]) for y in results)
@@ -81,17 +81,19 @@ class Rope(RowOp):
         gradients = apply(Rope(self.rotation.inverse(), self.kv_heads), *cotangents, positions, table)
         if not any(wanted[-2:]):
             return *gradients, None, None
-        return *gradients, *jax.vjp(functools.partial(self.plain, *sources), positions, table)[1](cotangents)
+        return *gradients, *jax.vjp(functools.partial(self.reference, *sources), positions, table)[1](
+            cotangents
+        )
 
     def shared(self, count: int) -> Sequence[bool]:
         return [False] * (count - 1) + [True]
 
-    def signature(self, *avals: ShapedArray) -> Signature:
+    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
         *sources, positions, _ = avals
         tokens = tuple(range(positions.ndim))
         heads = (*tokens, None if self.kv_heads else "heads", None)
         results = 3 if self.kv_heads and len(sources) == 1 else 1
-        return Signature([*[heads] * len(sources), tokens, (None, None)], [heads] * results)
+        return ShardingRule([*[heads] * len(sources), tokens, (None, None)], [heads] * results)
 
 
 def default_frequencies(theta: float, rotary_dim: int) -> np.ndarray:

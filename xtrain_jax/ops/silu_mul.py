@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float
 
-from pallas_kernels import silu_mul as kernels
-from pallas_kernels.leaves import wide
-from xtrain_jax.ops.backward import WithBackwardKernel
-from xtrain_jax.ops.op import Apply, Arrays, Signature
-from xtrain_jax.ops.rowwise import as_floats, as_matrix, float_dtype
-from xtrain_jax.ops.rules import apply
+from pallas_kernels.formulas import activations
+from pallas_kernels.formulas.dtypes import accumulation_dtype
+from pallas_kernels.rowwise import silu_mul as kernels
+from xtrain_jax.dispatch.backward import WithBackwardKernel
+from xtrain_jax.dispatch.checks import as_floats, as_matrix, float_dtype
+from xtrain_jax.dispatch.op import Apply, Arrays, ShardingRule
+from xtrain_jax.dispatch.primitive import apply
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +25,11 @@ class SiluMul(WithBackwardKernel):
     operands: int
     dtype: jnp.dtype
 
-    def plain(self, *args: jax.Array) -> Arrays:
+    def reference(self, *args: jax.Array) -> Arrays:
         if self.operands == 1:
             args = (*jnp.split(args[0], 2, axis=-1), *args[1:])
-        gate, up, *residual = (x.astype(wide(self.dtype)) for x in args)
-        return (sum(residual, kernels.gated(gate, up, jax.nn.sigmoid)).astype(self.dtype),)
+        gate, up, *residual = (x.astype(accumulation_dtype(self.dtype)) for x in args)
+        return (sum(residual, activations.swiglu(gate, up, jax.nn.sigmoid)).astype(self.dtype),)
 
     def _matrices(self, arrays: Arrays) -> list[jax.Array]:
         """Where no halves must be found, each array is one long row, and its width cannot misalign it."""
@@ -53,9 +54,9 @@ class SiluMul(WithBackwardKernel):
         gradients = super().backward(apply, args[:n], outputs, cotangents, wanted[:n])
         return *gradients, *(cotangents[0].astype(residual.dtype) for residual in args[n:])
 
-    def signature(self, *avals: ShapedArray) -> Signature:
+    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
         axes = tuple(range(avals[0].ndim)) if self.operands == 2 else (*range(avals[0].ndim - 1), None)
-        return Signature([axes] * len(avals), [axes])
+        return ShardingRule([axes] * len(avals), [axes])
 
 
 @jax.jit

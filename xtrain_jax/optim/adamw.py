@@ -11,10 +11,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import PyTree
 
 from pallas_kernels import target
-from pallas_kernels.fp8.scaling import RoundedMatrix
-from pallas_kernels.leaves import wide
-from xtrain_jax.ops.rowwise import FLOATS
-from xtrain_jax.optim import checks, packing, rounding
+from pallas_kernels.formulas.dtypes import accumulation_dtype
+from pallas_kernels.formulas.fp8_scaling import RoundedMatrix
+from xtrain_jax.dispatch.checks import FLOATS
+from xtrain_jax.optim import checks, fp8_weights, packing
 from xtrain_jax.optim.clipping import AxisName
 from xtrain_jax.optim.update import AdamWState as AdamWState
 from xtrain_jax.optim.update import Options, Scalars, advance
@@ -81,7 +81,7 @@ class _Optimizer:
         def zeros() -> Any:
             if pack and leaves:
                 return packing.zeros(params)
-            return jax.tree.map(lambda p: jnp.zeros_like(p, wide(p.dtype)), params)
+            return jax.tree.map(lambda p: jnp.zeros_like(p, accumulation_dtype(p.dtype)), params)
 
         # Every array gets a buffer of its own, or the first step could not donate them all.
         copies = None
@@ -89,9 +89,9 @@ class _Optimizer:
             cast = (p.astype(self.compute_dtype, copy=True) for p in leaves)
             pairs = zip(cast, _flags("fp8", self.fp8, params), strict=True)
             copies = jax.tree.structure(params).unflatten(
-                RoundedMatrix.of(x) if named and rounding.suits(x) else x for x, named in pairs
+                RoundedMatrix.of(x) if named and fp8_weights.suits(x) else x for x, named in pairs
             )
-        norm = jnp.zeros((), wide(*(p.dtype for p in leaves)))
+        norm = jnp.zeros((), accumulation_dtype(*(p.dtype for p in leaves)))
         return AdamWState(jnp.zeros((), jnp.int32), zeros(), zeros(), norm, jnp.zeros((), jnp.int32), copies)
 
     def __call__(
@@ -153,6 +153,12 @@ class _Optimizer:
 
 class AdamW(optax.GradientTransformationExtraArgs):
     """What `adamw` returns: optax's `init` and `update`, and the fused `step`."""
+
+    @property
+    def learning_rate(self) -> optax.Schedule:
+        """The rate, as a function of `state.count`."""
+        rate = cast(_Optimizer, self.update).learning_rate
+        return cast(optax.Schedule, rate if callable(rate) else lambda _: rate)
 
     def step(
         self, params: PyTree, grads: PyTree, state: AdamWState, *, pre_scale: ArrayLike = 1.0

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xtrain_jax.ops.rowwise import FLOATS
+from xtrain_jax.dispatch.checks import FLOATS
 
 
 def _show(x: Any) -> str:

@@ -11,18 +11,19 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree
 
-from pallas_kernels import global_norm as formulas
-from pallas_kernels.leaves import wide
-from xtrain_jax.ops.op import Apply, Arrays
+from pallas_kernels.formulas import elementwise
+from pallas_kernels.formulas import global_norm as formulas
+from pallas_kernels.formulas.dtypes import accumulation_dtype
+from xtrain_jax.dispatch.op import Apply, Arrays
 from xtrain_jax.optim import checks
-from xtrain_jax.optim.leafwise import Leafwise, over_leaves
+from xtrain_jax.optim.multi_tensor import Leafwise, over_leaves
 
 type AxisName = str | tuple[str, ...] | None
 
 
 @dataclasses.dataclass(frozen=True)
 class SumOfSquares(Leafwise):
-    formula: formulas.Formula = dataclasses.field(default_factory=formulas.SumOfSquares)
+    formula: elementwise.ElementwiseRule = dataclasses.field(default_factory=formulas.SumOfSquares)
 
     def backward(
         self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
@@ -37,7 +38,7 @@ class SumOfSquares(Leafwise):
 
 @dataclasses.dataclass(frozen=True)
 class Scale(Leafwise):
-    formula: formulas.Formula = dataclasses.field(default_factory=formulas.Scale)
+    formula: elementwise.ElementwiseRule = dataclasses.field(default_factory=formulas.Scale)
 
     def backward(
         self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
@@ -106,7 +107,7 @@ def global_norm(tree: PyTree, *, axis_name: AxisName = None) -> Float[Array, ""]
     5.0
     """
     leaves, _ = _float_leaves(tree)
-    return scaled_norm(leaves, jnp.ones((), wide(*(x.dtype for x in leaves))), axis_name)
+    return scaled_norm(leaves, jnp.ones((), accumulation_dtype(*(x.dtype for x in leaves))), axis_name)
 
 
 def clip_by_global_norm(
@@ -136,7 +137,7 @@ def clip_by_global_norm(
 @functools.partial(jax.jit, static_argnames="axis_name")
 def _clip(tree: Any, max_norm: jax.Array, pre_scale: jax.Array, axis_name: AxisName) -> tuple[Any, jax.Array]:
     leaves, structure = _float_leaves(tree)
-    dtype = wide(*(x.dtype for x in leaves))
+    dtype = accumulation_dtype(*(x.dtype for x in leaves))
     pre_scale = pre_scale.astype(dtype)
     norm = scaled_norm(leaves, pre_scale, axis_name)
     factor = pre_scale * clip_factor(norm, max_norm.astype(dtype))

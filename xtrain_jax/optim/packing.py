@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.leaves import wide
-from xtrain_jax.optim.leafwise import Leafwise
+from pallas_kernels.formulas.dtypes import accumulation_dtype
+from xtrain_jax.optim.multi_tensor import Leafwise
 
 # A larger leaf gets a buffer of its own, so that no buffer is hard to allocate or to index.
 LARGEST_SHARED = 2**23
@@ -55,7 +55,9 @@ def zeros(params: Any) -> Packed:
     """Zero moments for `params`."""
     leaves, structure = jax.tree.flatten(params)
     layout = Layout(structure, tuple(x.shape for x in leaves), tuple(_members(leaves)))
-    buffers = (jnp.zeros(layout.bounds(m)[-1], wide(leaves[m[0]].dtype)) for m in layout.members)
+    buffers = (
+        jnp.zeros(layout.bounds(m)[-1], accumulation_dtype(leaves[m[0]].dtype)) for m in layout.members
+    )
     return Packed(tuple(buffers), layout)
 
 

@@ -9,15 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from pallas_kernels import adamw as formula
-from pallas_kernels.fp8.scaling import RoundedMatrix, Weights
-from pallas_kernels.leaves import Leaf, Packs, wide
-from xtrain_jax.ops.rounded import is_rounded, is_whole, without_codes
+from pallas_kernels.formulas import adamw as formula
+from pallas_kernels.formulas.dtypes import accumulation_dtype
+from pallas_kernels.formulas.elementwise import Leaf
+from pallas_kernels.formulas.fp8_scaling import Fp8Matrix, RoundedMatrix
+from pallas_kernels.multi_tensor.apply import Packs
 from xtrain_jax.optim import checks, packing
 from xtrain_jax.optim.clipping import AxisName, clip_factor, norm_from, scaled_norm
-from xtrain_jax.optim.leafwise import Leafwise, over_leaves
+from xtrain_jax.optim.fp8_weights import Rounding
+from xtrain_jax.optim.multi_tensor import Leafwise, over_leaves
 from xtrain_jax.optim.packing import Packed
-from xtrain_jax.optim.rounding import Rounding
+from xtrain_jax.weights.fp8 import is_rounded, is_whole, without_codes
 
 
 class AdamWState(NamedTuple):
@@ -85,9 +87,9 @@ def _check_leaf(path: str, param: jax.Array, grad: jax.Array, mu: Any, nu: Any) 
     if grad.shape != param.shape:
         raise ValueError(f"grads{path} must have its parameter's shape, {param.shape}; got {grad.shape}.")
     for name, moment in (("mu", mu), ("nu", nu)):
-        if (moment.shape, moment.dtype) != (param.shape, wide(param.dtype)):
+        if (moment.shape, moment.dtype) != (param.shape, accumulation_dtype(param.dtype)):
             raise ValueError(
-                f"state.{name}{path} must be {wide(param.dtype)}{list(param.shape)}; "
+                f"state.{name}{path} must be {accumulation_dtype(param.dtype)}{list(param.shape)}; "
                 f"got {moment.dtype}{list(moment.shape)}. Make the state with init(params)."
             )
 
@@ -177,7 +179,7 @@ def advance(
     pairs = {i: pair for i, pair in enumerate(zip(params, grads, strict=True)) if pair[1] is not None}
     copies, structure = jax.tree.flatten(state.compute_params, is_leaf=is_rounded)
     _check(pairs, state, copies)
-    dtype = wide(*(x.dtype for pair in pairs.values() for x in pair))
+    dtype = accumulation_dtype(*(x.dtype for pair in pairs.values() for x in pair))
     scalars = jax.tree.map(lambda x: x.astype(dtype), scalars)
 
     norm, grad_scale, skip = None, scalars.pre_scale, jnp.bool(False)
@@ -186,7 +188,7 @@ def advance(
         grad_scale, skip = grad_scale * clip_factor(norm, scalars.max_grad_norm), ~jnp.isfinite(norm)
 
     # With no clipping the norm is only for show, so the update sums it and reads the gradients just once.
-    rule = formula.AdamW(options.gives_update, options.compute_dtype, sums_squares=norm is None)
+    rule = formula.AdamWRule(options.gives_update, options.compute_dtype, sums_squares=norm is None)
     step = jnp.asarray(optax.safe_increment(state.count))
     shared = _coefficients(scalars, step, grad_scale, skip), step.astype(jnp.uint32)[None]
 
@@ -213,7 +215,7 @@ def advance(
     for i, (output, *copy) in results.items():
         outputs[i] = _sharded_like(output, params[i])
         if i in guesses:
-            copies[i] = RoundedMatrix(copy[0], Weights(*copy[1:]))
+            copies[i] = RoundedMatrix(copy[0], Fp8Matrix(*copy[1:]))
         elif copy:
             copies[i] = _sharded_like(copy[0], copies[i], params[i])
     norm = norm_from(sums, options.axis_name) if norm is None else norm

@@ -42,9 +42,9 @@ def interpret(function: Callable[..., Any], *args: Any) -> Any:
     Raises:
         KernelError: on a race, an access out of bounds or a misused barrier. Later calls are unaffected.
     """
-    from xtrain_jax import jax_internals
+    from xtrain_jax.testing import jax_patches
 
-    jax_internals.mend_interpreter()
+    jax_patches.patch_interpreter()
     cpu = jax.local_devices(backend="cpu")[0]
     params = plgpu.InterpretGPUParams(detect_races=True)
     try:
@@ -57,6 +57,6 @@ def interpret(function: Callable[..., Any], *args: Any) -> Any:
             outputs = jax.block_until_ready(jax.jit(function)(*jax.device_put(args, cpu)))
             jax.effects_barrier()
     except jax.errors.JaxRuntimeError as error:
-        jax_internals.reset_interpreter()
+        jax_patches.reset_interpreter()
         raise KernelError(_cause(error)) from error
     return outputs

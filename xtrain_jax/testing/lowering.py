@@ -21,12 +21,12 @@ from xtrain_jax.testing.interpreter import KernelError
 ARCHITECTURES = {
     str(gpu): gpu
     for gpu in (
-        target.Target((8, 0), cores=108),
-        target.Target((8, 6), cores=72),
-        target.Target((8, 9), cores=142),
+        target.Target((8, 0), num_sms=108),
+        target.Target((8, 6), num_sms=72),
+        target.Target((8, 9), num_sms=142),
         target.H100,
-        target.Target((10, 0), cores=148),
-        target.Target((12, 0), cores=170),
+        target.Target((10, 0), num_sms=148),
+        target.Target((12, 0), num_sms=170),
     )
 }
 
@@ -38,13 +38,13 @@ def lower_for_hopper(function: Callable[..., Any], *args: Any, arch: str = "sm_9
     `jax.ShapeDtypeStruct`s may stand in for arrays. Our ops take the routes that they would on that GPU.
     A program with no kernel in it is an error, since nothing would have been checked.
     """
-    from xtrain_jax import jax_internals
+    from xtrain_jax.testing import jax_patches
 
     if arch not in ARCHITECTURES:
         raise ValueError(f"arch must be one of {', '.join(map(repr, ARCHITECTURES))}; got {arch!r}.")
     gpu = ARCHITECTURES[arch]
     jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)
-    with target.assume(gpu), jax_internals.architecture(gpu.capability):
+    with target.assume(gpu), jax_patches.architecture(gpu.capability):
         lowered = jitted.trace(*args).lower(lowering_platforms=("cuda",))
     if "custom_call @mosaic_gpu" not in lowered.as_text():
         raise ValueError(
@@ -130,7 +130,7 @@ def compile_for_hopper(function: Callable[..., Any], *args: Any, arch: str = "sm
     script = Path(__file__).with_name("compiler_process.py")
     with tempfile.TemporaryDirectory() as folder:
         compiler = subprocess.run(
-            [sys.executable, "-P", script, *map(str, (*gpu.capability, gpu.cores))],
+            [sys.executable, "-P", script, *map(str, (*gpu.capability, gpu.num_sms))],
             input=program,
             env=os.environ | {"JAX_PLATFORMS": "cpu", "MOSAIC_GPU_DUMP_TO": folder},
             capture_output=True,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from xtrain_jax.ops import routing
+from xtrain_jax.dispatch import routing
 from xtrain_jax.table import Table
 from xtrain_jax.testing.gradients import Options, compare
 from xtrain_jax.testing.report import COLUMNS, GradReport

@@ -1,9 +1,9 @@
 """Training: a pure step, and a loop that checkpoints and resumes, for our transformer or for any loss."""
 
-from xtrain_jax.training.corpus import load_corpus as load_corpus
+from xtrain_jax.training.data.corpus import load_corpus as load_corpus
 from xtrain_jax.training.display import Display as Display
+from xtrain_jax.training.exporting import export as export
 from xtrain_jax.training.language_model import Model as Model
-from xtrain_jax.training.language_model import export as export
 from xtrain_jax.training.language_model import make_task as make_task
 from xtrain_jax.training.language_model import open_model as open_model
 from xtrain_jax.training.loop import Interrupted as Interrupted

@@ -15,11 +15,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.fp8.scaling import RoundedMatrix
-from xtrain_jax.models.files import first_line
-from xtrain_jax.ops.rounded import is_rounded
+from pallas_kernels.formulas.fp8_scaling import RoundedMatrix
+from xtrain_jax.models.hf.files import first_line
 from xtrain_jax.optim.adamw import AdamWState
 from xtrain_jax.training.step import State, map_adamw_states
+from xtrain_jax.weights.fp8 import is_rounded
 
 FORMAT = 1
 SAVE_LIMIT_SECONDS = 1200  # Orbax's own differs between its versions.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from rich import progress
 from rich.console import Console
 
-from xtrain_jax.training.corpus import Progress
+from xtrain_jax.training.data.corpus import Progress
 from xtrain_jax.training.metrics import Record
 
 

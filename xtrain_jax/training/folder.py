@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from xtrain_jax.models.files import RUN_EXPORT, RUN_MANIFEST
+from xtrain_jax.models.hf.files import RUN_EXPORT, RUN_MANIFEST
 from xtrain_jax.training import checkpoints
 
 MANIFEST, METRICS, CHECKPOINTS, MODEL = RUN_MANIFEST, "metrics.jsonl", "checkpoints", RUN_EXPORT

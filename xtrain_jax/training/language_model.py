@@ -13,9 +13,10 @@ import numpy as np
 import optax
 from jaxtyping import PyTree
 
-from xtrain_jax.models import shards, transformer
+from xtrain_jax.models import transformer
 from xtrain_jax.models.config import ModelConfig
-from xtrain_jax.models.files import Source
+from xtrain_jax.models.hf import shards
+from xtrain_jax.models.hf.pretrained import load_config, load_pretrained
 from xtrain_jax.models.params import (
     Params,
     abstract_params,
@@ -24,20 +25,17 @@ from xtrain_jax.models.params import (
     init_params,
     mlp_columns,
 )
-from xtrain_jax.models.pretrained import load_config, load_pretrained, save_pretrained
 from xtrain_jax.models.quantization import dequantize_params
 from xtrain_jax.models.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
-from xtrain_jax.ops.linear_cross_entropy import IGNORE_INDEX
-from xtrain_jax.ops.quantize import QuantizedArray
+from xtrain_jax.ops.cross_entropy.api import IGNORE_INDEX
 from xtrain_jax.optim.adamw import AdamW, adamw
 from xtrain_jax.training import lora, memory
-from xtrain_jax.training.batches import Batch, Batches
-from xtrain_jax.training.corpus import Corpus
-from xtrain_jax.training.encoding import with_chat_template
-from xtrain_jax.training.placement import abstract, to_host
+from xtrain_jax.training.data.batches import Batch, Batches
+from xtrain_jax.training.data.corpus import Corpus
+from xtrain_jax.training.placement import abstract
 from xtrain_jax.training.settings import FINE_TUNING, LORA_LEARNING_RATE, PRESETS, Settings
-from xtrain_jax.training.step import State
 from xtrain_jax.training.task import Options, Task
+from xtrain_jax.weights.quantized import QuantizedArray
 
 B2 = 0.95  # with Adam's 0.999, a sudden large gradient takes too large a step
 EVAL_BATCHES = 8
@@ -115,7 +113,6 @@ def optimizer(settings: Settings) -> AdamW:
         max_grad_norm=settings.max_grad_norm,
         compute_dtype=compute_dtype() if keeps_copies else None,
         fp8=keeps_copies and settings.fp8 and in_fp8_products,
-        pack_moments=False,
     )
 
 
@@ -127,7 +124,7 @@ def token_flops(config: ModelConfig, settings: Settings) -> int:
     return (4 if settings.lora_rank else 6) * weights + 6 * attention
 
 
-def _whole(settings: Settings, params: PyTree, *frozen: Params) -> Params:
+def whole_model(settings: Settings, params: PyTree, *frozen: Params) -> Params:
     return lora.adapted(frozen[0], params, settings.lora_alpha) if frozen else params
 
 
@@ -135,7 +132,7 @@ def _loss(
     config: ModelConfig, settings: Settings, params: PyTree, batch: Batch, *frozen: Params
 ) -> tuple[jax.Array, jax.Array]:
     tokens, labels, segment_ids = jax.tree.map(jnp.asarray, batch)
-    weights = _whole(settings, params, *frozen)
+    weights = whole_model(settings, params, *frozen)
     total = transformer.loss(
         config,
         weights,
@@ -187,14 +184,16 @@ def bare_task(model: Model, settings: Settings) -> Task:
             return init_params(model.config, key)
         return lora.init_adapters(base, settings.lora_rank, key) if settings.lora_rank else base
 
+    tx = optimizer(settings)
     return Task(
         loss=functools.partial(_loss, model.config, settings),
-        optimizer=optimizer(settings),
+        optimizer=tx,
+        compute_dtype=compute_dtype(),
         params=params,
         batch=lambda step: Batch(zeros, zeros),
         steps=settings.steps,
         frozen=(base,) if settings.lora_rank else (),
-        schedule=schedule(settings),
+        schedule=tx.learning_rate,
         step_tokens=zeros.size,
         token_flops=token_flops(model.config, settings),
     )
@@ -244,13 +243,3 @@ def make_task(
     }
     held_out = batches.held_out(eval_batches)
     return dataclasses.replace(task, batch=batches.training, held_out=held_out, identity=identity)
-
-
-def export(
-    folder: Source, model: Model, settings: Settings, corpus: Corpus, task: Task, state: State
-) -> None:
-    """Writes the trained model in the Hugging Face format, adapters merged. Every process must call it."""
-    params = _whole(settings, to_host(state.params), *task.frozen)
-    if jax.process_index() == 0:
-        tokenizer = with_chat_template(model.tokenizer) if corpus.has_chats else model.tokenizer
-        save_pretrained(folder, model.config, params, tokenizer)

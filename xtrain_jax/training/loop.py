@@ -15,9 +15,9 @@ import jax
 from xtrain_jax.training import folder as folders
 from xtrain_jax.training import memory, processes
 from xtrain_jax.training.checkpoints import Checkpoints
+from xtrain_jax.training.data.prefetch import prefetched
 from xtrain_jax.training.metrics import Pending, Record, Recorder, Sums, peak_flops
 from xtrain_jax.training.placement import Placement, put, shardings_of
-from xtrain_jax.training.prefetch import prefetched
 from xtrain_jax.training.step import State
 from xtrain_jax.training.task import Options, Programs, Task, compiled
 

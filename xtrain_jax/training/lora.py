@@ -16,7 +16,7 @@ from xtrain_jax.models.params import MATRICES, Params
 from xtrain_jax.models.quantization import GROUP_SIZES
 from xtrain_jax.models.weights import Adapted
 from xtrain_jax.ops import repeatable
-from xtrain_jax.ops.quantize import QuantizedArray, quantize
+from xtrain_jax.weights.quantized import QuantizedArray, quantize
 
 
 class Factors(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
-from xtrain_jax.models.files import first_line
+from xtrain_jax.models.hf.files import first_line
 from xtrain_jax.training.placement import Placement
 
 FOR_WORK = "more --micro-batches or --recompute, which change no result, or a lower --batch-size or --seq-len"

@@ -15,8 +15,8 @@ import optax
 from jax import lax
 from jaxtyping import PyTree
 
-from xtrain_jax.ops.rounded import without_codes
 from xtrain_jax.optim.adamw import AdamW, AdamWState
+from xtrain_jax.weights.fp8 import without_codes
 
 # `loss(params, batch, *frozen)` gives the loss summed over the batch, and how many tokens it is summed over.
 type Loss = Callable[..., tuple[jax.Array, jax.Array]]

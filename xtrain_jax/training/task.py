@@ -8,14 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
+from xtrain_jax.dispatch.explain import Explanation, explain
 from xtrain_jax.models.config import require_counts
 from xtrain_jax.ops import compiling, repeatable
-from xtrain_jax.ops.explain import Explanation, explain
-from xtrain_jax.ops.rounded import without_codes
 from xtrain_jax.training import step
 from xtrain_jax.training.placement import Placement, abstract, choose_devices, put, shardings_of
+from xtrain_jax.weights.fp8 import without_codes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,7 @@ class Task:
     params: Callable[[], PyTree]
     batch: Callable[[int], PyTree]
     steps: int
+    compute_dtype: DTypeLike | None = None
     held_out: Sequence[PyTree] = ()
     frozen: tuple[PyTree, ...] = ()
     schedule: optax.Schedule | None = None

@@ -1,0 +1,1 @@
+"""Runs a suite's cases, and records and reports their figures."""

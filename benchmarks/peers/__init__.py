@@ -1,0 +1,1 @@
+"""The other libraries' forms of each workload."""

@@ -1,0 +1,26 @@
+"""The PyTorch step with its products in fp8 by torchao's default recipe, which is its fastest.
+
+That has one scale for each tensor, from its current values; e5m2 for gradients; and fast accumulation
+forwards.
+"""
+
+import functools
+
+from torchao.float8 import Float8LinearConfig
+from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
+
+from benchmarks.peers import torch_compile
+from benchmarks.steps import turns
+
+RECIPE = Float8LinearConfig()
+PRODUCTS = Float8Linear(16, 16, config=RECIPE).linear_mm_config
+
+
+def linear(x, w, bias=None):
+    """What `Float8Linear` does under autocast, for a matrix that is no module's own."""
+    y = matmul_with_hp_or_float8_args.apply(x.bfloat16(), w.t(), PRODUCTS, RECIPE)
+    return y if bias is None else y + bias.bfloat16()
+
+
+if __name__ == "__main__":
+    turns.serve(functools.partial(torch_compile.stages, linear=linear))

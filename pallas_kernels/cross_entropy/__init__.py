@@ -1,0 +1,1 @@
+"""A language model's head, fused with its cross-entropy."""

@@ -1,0 +1,1 @@
+"""`jax.numpy` formulas that the kernels and the reference forms share."""

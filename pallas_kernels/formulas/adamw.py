@@ -1,0 +1,86 @@
+"""The AdamW update, as a formula for `leaves.map_leaves`: each array is read once and written once."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.formulas.elementwise import ElementwiseRule, Place, Result
+from pallas_kernels.formulas.global_norm import scaled
+from pallas_kernels.formulas.stochastic_rounding import noise, round_stochastically
+
+
+class Coefficients(NamedTuple):
+    """What one step's elements share. `1 − b` is given apart from `b`, in which its digits are lost."""
+
+    grad_scale: Any
+    b1: Any
+    one_minus_b1: Any
+    b2: Any
+    one_minus_b2: Any
+    mu_correction: Any
+    nu_correction: Any
+    eps: Any
+    learning_rate: Any
+    weight_decay: Any
+    skip: Any
+
+
+class Tables(NamedTuple):
+    """The stacked `Coefficients`, the step as uint32[1], and each leaf's number and 1 if it decays."""
+
+    coefficients: Any
+    step: Any
+    numbers: Any
+    decays: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamWRule(ElementwiseRule):
+    """`(mu, nu, param, grad)` to `(mu, nu, param)`, computed in the dtype of the moments.
+
+    Attributes:
+      gives_update: the third result is the change of the parameter, and the parameter is left as it is.
+      copy_dtype: a fourth result is the new parameter in this dtype.
+      sums_squares: the terms are the squares of the scaled gradient.
+    """
+
+    name = "adamw"
+    gives_update: bool
+    copy_dtype: jnp.dtype | None
+    sums_squares: bool
+
+    @property
+    def overwrites(self) -> int:
+        return 2 if self.gives_update else 3
+
+    def __call__(self, place: Place, tables: Sequence[Any], *arrays: jax.Array) -> Result:
+        old_mu, old_nu, param, grad = arrays
+        table, step, numbers, decays = Tables(*tables)
+        wide, dtype = old_mu.dtype, param.dtype
+        given = Coefficients._make(table[i] for i in range(len(Coefficients._fields)))
+        c = Coefficients._make(x.astype(wide) for x in given)
+
+        scaled_grad = scaled(grad.astype(wide) if wide == jnp.float64 else grad, given.grad_scale)
+        g, p = scaled_grad.astype(wide), param.astype(wide)
+        skip = jnp.broadcast_to(c.skip, p.shape) != 0
+        # The update reads the moments as they are stored, or XLA would keep copies of the old ones for it.
+        mu = jnp.where(skip, old_mu, c.b1 * old_mu + c.one_minus_b1 * g)
+        nu = jnp.where(skip, old_nu, c.b2 * old_nu + c.one_minus_b2 * (g * g))
+        direction = mu * c.mu_correction / (jnp.sqrt(nu * c.nu_correction) + c.eps)
+        decay = jnp.where(jnp.broadcast_to(decays[place.leaf], p.shape) != 0, c.weight_decay * p, 0)
+        update = jnp.where(skip, 0, -c.learning_rate * (direction + decay))
+
+        moved = p + update
+        if dtype.itemsize == 2:
+            moved = round_stochastically(moved, dtype, noise(step[0], numbers[place.leaf], place.indices))
+            update = jnp.where(moved == p, 0, moved - p)  # `p` may be infinite
+        if self.gives_update:
+            update = update.astype(dtype)
+            moved = p + update.astype(wide)  # as `optax.apply_updates` will find it
+
+        results = (mu, nu, update if self.gives_update else moved.astype(dtype))
+        copies = () if self.copy_dtype is None else (moved.astype(dtype).astype(self.copy_dtype),)
+        return Result(results + copies, scaled_grad * scaled_grad if self.sums_squares else None)

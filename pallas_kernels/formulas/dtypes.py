@@ -1,0 +1,10 @@
+"""The dtype that sums run in."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+
+def accumulation_dtype(*dtypes: Any) -> jnp.dtype:
+    """The dtype that sums and moments are kept in: float64 if any of `dtypes` is, and otherwise float32."""
+    return jnp.dtype(jnp.float64 if any(dtype == jnp.float64 for dtype in dtypes) else jnp.float32)

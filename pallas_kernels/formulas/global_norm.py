@@ -1,0 +1,62 @@
+"""The formulas of a pytree's norm, of scaling it, and of their gradients, for `leaves.map_leaves`.
+
+Each takes one table, whose only element is a factor, and works in float32 or float64.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from pallas_kernels.formulas.dtypes import accumulation_dtype
+from pallas_kernels.formulas.elementwise import ElementwiseRule, Place, Result
+
+
+def scaled(x: jax.Array, factor: jax.Array) -> jax.Array:
+    """`factor * x`, in at least float32."""
+    return x.astype(accumulation_dtype(x.dtype)) * factor.astype(accumulation_dtype(x.dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class SumOfSquares(ElementwiseRule):
+    """The sum of `(factor * x)²`. Scaling first keeps a loss-scaled gradient's squares in range."""
+
+    name = "global_norm"
+
+    def __call__(self, place: Place, tables: Sequence[Any], *arrays: jax.Array) -> Result:
+        x = scaled(arrays[0], tables[0][0])
+        return Result(terms=x * x)
+
+
+@dataclasses.dataclass(frozen=True)
+class InnerProduct(ElementwiseRule):
+    """The sum of `factor * x * y`."""
+
+    name = "inner_product"
+
+    def __call__(self, place: Place, tables: Sequence[Any], *arrays: jax.Array) -> Result:
+        x, y = arrays
+        return Result(terms=scaled(x, tables[0][0]) * y.astype(accumulation_dtype(x.dtype)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale(ElementwiseRule):
+    """`factor * x`, rounded once, in new memory."""
+
+    name = "scale_leaves"
+
+    def __call__(self, place: Place, tables: Sequence[Any], *arrays: jax.Array) -> Result:
+        (x,) = arrays
+        return Result((scaled(x, tables[0][0]).astype(x.dtype),))
+
+
+@dataclasses.dataclass(frozen=True)
+class Clip(Scale):
+    """`Scale`, in the place of `x`."""
+
+    name = "clip_by_global_norm"
+
+    @property
+    def overwrites(self) -> int:
+        return 1

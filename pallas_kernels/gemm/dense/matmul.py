@@ -1,0 +1,188 @@
+"""Dense products on the main loop: 16-bit operands as they are, and float32 as sums of 16-bit parts."""
+
+import dataclasses
+import enum
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+
+from pallas_kernels.formulas import split_float
+from pallas_kernels.gemm.dense import range_check
+from pallas_kernels.gemm.epilogues.store import Store, whole_tiles
+from pallas_kernels.gemm.sm90 import heuristics
+from pallas_kernels.gemm.sm90.heuristics import Costs
+from pallas_kernels.gemm.sm90.loaders import RegisterLoader, Side, TmaLoader
+from pallas_kernels.gemm.sm90.mainloop import MainLoop
+from pallas_kernels.gemm.tile_config import Problem, TileConfig, tma_takes
+from pallas_kernels.primitives import wgmma
+from pallas_kernels.primitives.indexing import padded
+from pallas_kernels.primitives.layouts import Ref
+
+
+class Accuracy(enum.Enum):
+    """How float32 operands are multiplied."""
+
+    FLOAT32 = "three float16 products where a test on the device shows that to be safe, else as EXACT"
+    EXACT = "six bfloat16 products, which keep all 24 bits of each operand"
+    TF32 = "one product of operands rounded to 11 bits"
+    BF16_X3 = "three bfloat16 products, which keep 15 bits"
+    BF16 = "one product of operands rounded to bfloat16"
+
+
+class Operand(NamedTuple):
+    """`[batch, extent, k]` if `k_minor`, else `[batch, k, extent]`. A batch of 1 is broadcast."""
+
+    array: jax.Array
+    k_minor: bool
+
+    @property
+    def k_axis(self) -> int:
+        return 2 if self.k_minor else 1
+
+    @property
+    def extent(self) -> int:
+        return self.array.shape[3 - self.k_axis]
+
+    def along_k(self) -> "Operand":
+        """The same operand with k minor, which may cost a copy."""
+        return Operand(self.array if self.k_minor else self.array.mT, k_minor=True)
+
+
+type Convert = Callable[[jax.Array], Sequence[jax.Array]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Product:
+    """`a·bᵀ`, each operand as the `counts` parts of dtype `element` that its `converts` gives.
+
+    Each part stands `lift` times further above its worth than the one before.
+    """
+
+    operands: tuple[Operand, Operand]
+    element: DTypeLike
+    counts: tuple[int, int]
+    converts: Sequence[Convert]
+    out_dtype: DTypeLike
+    scales: Sequence[jax.Array] = ()
+    lift: float = 1
+
+    @property
+    def terms(self) -> list[tuple[int, int]]:
+        return split_float.terms(*self.counts)
+
+    @property
+    def problem(self) -> Problem:
+        a, b = self.operands
+        steps = pl.cdiv(a.array.shape[a.k_axis], wgmma.panel_width(self.element))
+        return Problem(max(len(a.array), len(b.array)), a.extent, b.extent, steps)
+
+    @property
+    def promote(self) -> bool:
+        return self.lift != 1 or (len(self.terms) > 1 and self.out_dtype == jnp.float32)
+
+    def plan(self, *, through_registers: bool = False) -> TileConfig:
+        out_bytes = jnp.dtype(self.out_dtype).itemsize
+        costs = Costs(
+            self.counts, len(self.terms), out_bytes, self.promote, through_registers, self.operands[1].k_minor
+        )
+        return heuristics.choose(self.problem, costs)
+
+    def _loader(self, i: int, side: Side, tiling: TileConfig) -> RegisterLoader | TmaLoader:
+        (array, k_minor), convert = self.operands[i], self.converts[i]
+        kind = (side, k_minor, self.element, self.counts[i])
+        if tiling.producers > 1:
+            return RegisterLoader(*kind, array, convert)
+        return TmaLoader(*kind, [_aligned(part) for part in convert(array)])
+
+    def run(self, tiling: TileConfig) -> jax.Array:
+        a, b = self._loader(0, "m", tiling), self._loader(1, "n", tiling)
+
+        def multiply(acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
+            for scale, terms in itertools.groupby(self.terms, lambda term: self.lift ** sum(term)):
+                tiles = (
+                    (a.tile(stages[0], i, member, tiling.consumers), b.tile(stages[1], j)) for i, j in terms
+                )
+                acc = wgmma.multiply(acc, *tiles)
+                if scale != 1:
+                    acc = wgmma.rescaled(acc, 1 / self.lift)
+            return acc
+
+        store = Store(self.out_dtype, tiling, tuple(map(whole_tiles, self.scales)))
+        name = f"gemm_{jnp.dtype(self.element).name}_x{len(self.terms)}_{tiling.m}x{tiling.n}"
+        return store.total(MainLoop(name, self.problem, tiling, [a, b], multiply, store, self.promote).run())
+
+
+def _aligned(x: jax.Array) -> jax.Array:
+    return x if tma_takes(x) else padded(x, wgmma.panel_width(x.dtype))
+
+
+def _as_they_are(a: Operand, b: Operand, out_dtype: DTypeLike) -> _Product:
+    return _Product((a, b), a.array.dtype, (1, 1), (lambda x: [x],) * 2, out_dtype)
+
+
+def _in_bfloat16(a: Operand, b: Operand, most: int, out_dtype: DTypeLike) -> _Product:
+    i, j = (min(split_float.EXACT[x.array.dtype.name], most) for x in (a, b))
+    lift = split_float.LIFT if max(i, j) == 3 else 1
+    converts = [functools.partial(split_float.bfloat16_parts, count=count, lift=lift) for count in (i, j)]
+    return _Product((a, b), jnp.bfloat16, (i, j), converts, out_dtype, lift=lift)
+
+
+def _in_float16(a: Operand, b: Operand, rows: Sequence[range_check.Rows]) -> _Product:
+    def convert(operand: Operand, rows: range_check.Rows) -> Convert:
+        return lambda x: split_float.float16_parts(x * jnp.expand_dims(rows.scale(-1), operand.k_axis))
+
+    converts, scales = (convert(a, rows[0]), convert(b, rows[1])), (rows[0].scale(), rows[1].scale())
+    return _Product((a, b), jnp.float16, (2, 2), converts, jnp.float32, scales)
+
+
+def _in_tensorfloat32(a: Operand, b: Operand, out_dtype: DTypeLike) -> _Product:
+    """Tensor cores transpose only 16-bit tiles, so the pass that rounds the operands also turns them."""
+    return _Product(
+        (a.along_k(), b.along_k()),
+        jnp.float32,
+        (1, 1),
+        (lambda x: [split_float.tensorfloat32(x)],) * 2,
+        out_dtype,
+    )
+
+
+def matmul(a: Operand, b: Operand, out_dtype: DTypeLike, accuracy: Accuracy = Accuracy.FLOAT32) -> jax.Array:
+    """`[batch, m, n]` from operands of any shape but an empty one, in bfloat16, float16 or float32."""
+    if heuristics.is_narrow(a.extent, b.array.size) and a.extent < b.extent:
+        return matmul(b, a, out_dtype, accuracy).mT  # Tensor cores take 64 rows, but as few as 8 columns.
+    if heuristics.is_narrow(b.extent, a.array.size):
+        b = b.along_k()
+
+    dtypes = {a.array.dtype.name, b.array.dtype.name}
+    if dtypes in ({"bfloat16"}, {"float16"}):
+        product, ready = _as_they_are(a, b, out_dtype), tma_takes(a.array) and tma_takes(b.array)
+    else:
+        # Unless all bits are asked for, a 16-bit result takes 16 of each operand: more than it keeps itself.
+        most = 3 if out_dtype == jnp.float32 else 2
+        most = {Accuracy.BF16: 1, Accuracy.BF16_X3: 2, Accuracy.EXACT: 3}.get(accuracy, most)
+        product, ready = _in_bfloat16(a, b, most, out_dtype), False
+
+    if not ready and heuristics.is_thin(product.problem):
+        return product.run(product.plan(through_registers=True))
+    if dtypes == {"float32"} and accuracy is Accuracy.TF32:
+        product = _in_tensorfloat32(a, b, out_dtype)
+    elif (
+        accuracy is Accuracy.FLOAT32
+        and product.counts == (3, 3)
+        and heuristics.repays_survey(product.problem)
+    ):
+        rows = [range_check.rows(x.array, x.k_axis) for x in (a, b)]
+        quick, exact = _in_float16(a, b, rows), product
+        return lax.cond(
+            range_check.float16_is_safe(*rows),
+            lambda: quick.run(quick.plan()),
+            lambda: exact.run(exact.plan()),
+        )
+    return product.run(product.plan())

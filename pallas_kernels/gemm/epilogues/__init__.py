@@ -1,0 +1,1 @@
+"""What a GEMM does with a finished accumulator."""

@@ -1,0 +1,134 @@
+"""An epilogue so heavy that a warpgroup of its own does it.
+
+Done by the consumers, such work holds up the ring for longer than its stages last. Here they only leave
+their rounded tile in shared memory. A further warpgroup takes it from there a strip of rows at a time, and
+moves the other arrays straight between global memory and its registers, loading two strips ahead.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import target
+from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, panel_values
+from pallas_kernels.gemm.protocols import Epilogue
+from pallas_kernels.gemm.sm90.heuristics import SHARED_BYTES
+from pallas_kernels.gemm.tile_config import Problem, TileConfig
+from pallas_kernels.gemm.tile_scheduler import WorkTile
+from pallas_kernels.primitives import layouts, masked, smem_tiles, wgmma
+from pallas_kernels.primitives.indexing import by_row, divide
+from pallas_kernels.primitives.layouts import Ref
+from pallas_kernels.primitives.ptx import inline
+
+ROWS = 16
+AHEAD = 2
+LAYOUT = layouts.row_layout(8, 8)
+
+
+def with_room(tiling: TileConfig) -> TileConfig:
+    """`tiling`, with the stages that fit beside a whole tile."""
+    stage = (tiling.m + tiling.n) * wgmma.PANEL_BYTES
+    return dataclasses.replace(
+        tiling, stages=(SHARED_BYTES - 2 * tiling.m * tiling.n) // stage, deferred=False
+    )
+
+
+def _parts(refs: Sequence[Ref]) -> list[Ref]:
+    return [ref.at[:, part] for ref in refs for part in range(ref.shape[1])]
+
+
+def _store_sums(window_gmem: Ref, sums: jax.Array) -> None:
+    """`window_gmem[...] = sums`, which Pallas refuses from JAX 0.12 on: a warp's share is half a sector."""
+    if target.current().interpreted:
+        window_gmem[...] = sums
+        return
+
+    @inline(arg_types=(plgpu.RefType(), LAYOUT.reduce(1)))
+    def store(_: Any, window: Any, values: Any) -> None:
+        values.store_untiled(window, optimized=False)
+
+    store(window_gmem, sums)
+
+
+@dataclasses.dataclass(frozen=True)
+class WarpSpecializedEpilogue(Epilogue):
+    """For an unsplit product of one matrix, on two consumers of 64 rows and at most 192 columns.
+
+    Attributes:
+      arrays: a factor for each row, padded to `whole_panels`; and inputs `[m, parts, n]`.
+      finish: from float32 strips of the scaled product and of each part of the inputs, to a strip of each
+        part of the `outputs` and then a sum for each row.
+      outputs: of shape `[m, parts, n]`. The sums follow them, as `[tiles along n, m]`.
+    """
+
+    finishers: ClassVar[int] = 1
+
+    tiling: TileConfig
+    finish: Callable[..., Sequence[jax.Array]]
+    arrays: tuple[jax.Array, Sequence[jax.Array]]
+    outputs: Sequence[jax.ShapeDtypeStruct]
+
+    def out_type(self, problem: Problem) -> Any:
+        sums = jax.ShapeDtypeStruct((pl.cdiv(problem.n, self.tiling.n), len(self.arrays[0])), jnp.float32)
+        return list(self.outputs), sums
+
+    def scratch_type(self) -> Any:
+        """Each consumer's half of the tile, and the barriers for when it is written and when it is read."""
+        t = self.tiling
+        shape, dtype = (t.consumers, t.n // SUBTILE, SUBTILE, SUBTILE), self.outputs[0].dtype
+        barriers = [plgpu.Barrier(num_barriers=t.consumers) for _ in range(2)]
+        return plgpu.SMEM(shape, dtype, transforms=wgmma.SWIZZLED), *barriers
+
+    def begin(self, gmem: Any, work: WorkTile, member: jax.Array) -> jax.Array:
+        return panel_values(gmem[0], (work.m * self.tiling.consumers + member) * SUBTILE, 0)
+
+    def pieces(self, begun: jax.Array, acc: jax.Array, work: WorkTile, member: jax.Array) -> list[jax.Array]:
+        return [(acc * by_row(begun, acc)).astype(self.outputs[0].dtype)]
+
+    def store(
+        self, gmem: Any, out_gmem: Any, smem: Any, work: WorkTile, member: jax.Array, i: int, piece: jax.Array
+    ) -> None:
+        tile_smem, written, read = smem
+        plgpu.barrier_wait(read.at[member])
+        for j in range(tile_smem.shape[1]):
+            smem_tiles.write(tile_smem.at[member, j], piece[:, j * SUBTILE : (j + 1) * SUBTILE])
+        plgpu.barrier_arrive(written.at[member])
+
+    def finish_tiles(self, gmem: Any, out_gmem: Any, smem: Any, each_work: Callable[..., Any]) -> None:
+        t, (tile_smem, written, read), (outputs_gmem, sums_gmem) = self.tiling, smem, out_gmem
+        strips, in_half = t.m // ROWS, SUBTILE // ROWS
+
+        def load(work: WorkTile, i: jax.Array) -> list[jax.Array]:
+            row = jnp.where(i < strips, work.m * strips + i, sums_gmem.shape[1])  # else past the end
+            return [masked.load(ref, (row, work.n), (ROWS, t.n), LAYOUT) for ref in _parts(gmem[1])]
+
+        def take(i: jax.Array) -> jax.Array:
+            member, strip = divide(i, in_half)
+            pl.when(strip == 0)(lambda: plgpu.barrier_wait(written.at[member]))
+            windows = (tile_smem.at[member, j, pl.ds(strip * ROWS, ROWS)] for j in range(tile_smem.shape[1]))
+            sums = jnp.concatenate([plgpu.load(ref, layout=LAYOUT, optimized=False) for ref in windows], 1)
+            pl.when(strip == in_half - 1)(lambda: plgpu.barrier_arrive(read.at[member]))
+            return sums
+
+        def finish_tile(work: WorkTile, _: None) -> None:
+            def finish_strip(i: jax.Array, loaded: list[Any]) -> list[Any]:
+                following, row = load(work, i + AHEAD), work.m * strips + i
+                *results, sums = self.finish(*(x.astype(jnp.float32) for x in (take(i), *loaded[0])))
+                for ref, result in zip(_parts(outputs_gmem), results, strict=True):
+                    masked.store(ref, (row, work.n), result.astype(ref.dtype), LAYOUT)
+                inside = (row * ROWS < sums_gmem.shape[1]) & (work.n < sums_gmem.shape[0])
+                pl.when(inside)(lambda: _store_sums(sums_gmem.at[work.n, pl.ds(row * ROWS, ROWS)], sums))
+                return [*loaded[1:], following]
+
+            first = [load(work, jnp.int32(i)) for i in range(AHEAD)]
+            lax.fori_loop(jnp.int32(0), jnp.int32(strips), finish_strip, first)
+
+        for member in range(t.consumers):  # Both halves start free.
+            plgpu.barrier_arrive(read.at[member])
+        each_work(finish_tile, None)

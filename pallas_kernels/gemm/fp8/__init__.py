@@ -1,0 +1,1 @@
+"""The fp8 GEMM and its quantisation passes."""

@@ -1,0 +1,1 @@
+"""Grouped GEMMs over ragged groups of rows."""

@@ -1,0 +1,139 @@
+"""Products of 16-bit groups of rows, each by a matrix of its own, and the matrices' gradient.
+
+Both are bound by the tensor cores, less what is wasted of each group's last tile. TMA reads on past a group's
+end. In the first product those rows are not stored, and in the second the last step is loaded another way.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.gemm.epilogues.store import Store, stage_panel
+from pallas_kernels.gemm.grouped import gather_loader, heuristics, scheduler
+from pallas_kernels.gemm.grouped.gather_loader import Gather, GatheringLoop
+from pallas_kernels.gemm.grouped.scheduler import STEP, OverRows, OverSums, RowTiles
+from pallas_kernels.gemm.protocols import Epilogue
+from pallas_kernels.gemm.sm90.heuristics import Costs
+from pallas_kernels.gemm.sm90.loaders import PanelLoader, Side, TmaLoader, one_term
+from pallas_kernels.gemm.sm90.mainloop import MainLoop
+from pallas_kernels.gemm.tile_config import OUT_ROWS, Problem, TileConfig
+from pallas_kernels.primitives.indexed import NOWHERE, Strips
+from pallas_kernels.primitives.indexing import padded
+from pallas_kernels.primitives.layouts import Ref
+
+ALIGNED = 8  # 16-bit elements to the 16 bytes that a row must be a multiple of
+
+
+@dataclasses.dataclass(frozen=True)
+class RowsLoader(TmaLoader):
+    """An operand `[rows, columns]` from a job's `row` on, less its first `skip` columns."""
+
+    skip: int = 0
+
+    def window(self, gmem: Ref, tiling: TileConfig, work: Any, i: jax.Array, j: jax.Array) -> Ref:
+        _, rows, width = self._panels(tiling)
+        first = work.row if self.k_minor else work.row + i * rows
+        return gmem.at[pl.ds(first, rows), pl.ds(self.skip + j * width, width)]
+
+
+class _EndingLoader(RowsLoader):
+    """Gives zeros from a group's end on. A NaN there, in either operand, would reach the whole sum.
+
+    A warp waits for those copies, so the tiling has the producer's other warps fill the next stages.
+    """
+
+    def fetch(self, gmem: Any, tiling: TileConfig, work: Any, step: jax.Array) -> Callable[[Ref, Ref], None]:
+        whole = super().fetch(gmem, tiling, work, step)
+        rows = Gather(self.side, self.k_minor, self.dtype, 1, (self.arrays[0], None))
+
+        def last(stage: Ref, barrier: Ref) -> None:
+            pl.loop(jnp.int32(0), jnp.int32(gather_loader.WARPS))(
+                lambda i: rows.quarter((gmem[0], None), tiling, work, step, i)(stage)
+            )
+            gather_loader.wait(0)
+            for _ in range(self.arrivals(tiling)):
+                plgpu.barrier_arrive(barrier)
+
+        is_whole = work.row + (step + 1) * STEP <= work.end
+        return lambda *into: lax.cond(is_whole, lambda: whole(*into), lambda: last(*into))
+
+
+@dataclasses.dataclass(frozen=True)
+class RowsStore(Store):
+    """Writes `[m, n]` from a job's `row` to its `end`, or if `whole`, the tile's. Consumers have 64 rows."""
+
+    whole: bool = False
+
+    def out_type(self, problem: Problem) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((problem.m, problem.n), self.dtype)
+
+    def store(
+        self, gmem: Any, out_gmem: Ref, smem: Ref, work: Any, member: jax.Array, i: int, piece: jax.Array
+    ) -> None:
+        first, strip = work.row + member * OUT_ROWS, work.n * (self.tiling.n // piece.shape[1]) + i
+        send_rows(
+            stage_panel(smem.at[member], i, piece), out_gmem, first, None if self.whole else work.end, strip
+        )
+
+
+def send_rows(
+    panel_smem: Ref, out_gmem: Ref, first: jax.Array, end: jax.Array | None, strip: jax.Array
+) -> None:
+    """Copies a panel to the rows from `first` on, but to none from `end` on."""
+    width = panel_smem.shape[1]
+
+    def send() -> None:
+        plgpu.copy_smem_to_gmem(panel_smem, out_gmem.at[pl.ds(first, OUT_ROWS), pl.ds(strip * width, width)])
+
+    def send_by_row(end: jax.Array) -> None:
+        strips = Strips(out_gmem.shape[1], threads=8, vector=width // 8)
+        rows = first + strips.iota(OUT_ROWS)
+        panel = plgpu.load(panel_smem, layout=strips.layout, optimized=False)
+        strips.store(out_gmem, jnp.where(rows < end, rows, NOWHERE), strip, panel)
+
+    if end is None:
+        return send()
+    return lax.cond(first + OUT_ROWS <= end, send, lambda: pl.when(first < end)(lambda: send_by_row(end)))
+
+
+def run(name: str, schedule: OverRows | OverSums, a: Any, b: Any, epilogue: Epilogue) -> Any:
+    """The product of what two `PanelLoader`s bring."""
+    t, loop = schedule.tiling, GatheringLoop if isinstance(a, Gather) or isinstance(b, Gather) else MainLoop
+    parts: Any = (schedule.problem, t, [a, b], one_term(a, b, t), epilogue)
+    return loop(f"{name}_{t.m}x{t.n}", *parts, schedule=schedule, approx_math=True).run()
+
+
+def all_tiles(edges: jax.Array, rows: int, height: int) -> RowTiles:
+    """With tiles also for the rows before and after the groups, as groups −1 and one past the last."""
+    tiles = scheduler.row_tiles(jnp.pad(edges, 1, constant_values=(0, rows)), rows, height)
+    return tiles._replace(group=tiles.group - 1)
+
+
+def matmul(x: jax.Array, w: jax.Array, edges: jax.Array, *, transposed: bool, dtype: DTypeLike) -> jax.Array:
+    """`x[edges[i]:edges[i + 1]] @ w[i]`, or `@ w[i].T`, and zeros elsewhere. No axis is empty."""
+    columns, x, w = w.shape[2 - transposed], padded(x, ALIGNED), padded(w, ALIGNED, ALIGNED)
+    problem = Problem(1, len(x), w.shape[2 - transposed], pl.cdiv(x.shape[1], STEP))
+    t = heuristics.over_rows(problem, len(w), Costs(out_bytes=jnp.dtype(dtype).itemsize), len(x))
+    schedule = OverRows(all_tiles(edges, len(x), t.m), len(w), problem, t)
+    a, b = RowsLoader("m", True, x.dtype, 1, [x]), TmaLoader("n", transposed, w.dtype, 1, [w])
+    return run("grouped", schedule, a, b, RowsStore(dtype, t))[:, :columns]
+
+
+def sums(a: jax.Array, b: jax.Array, edges: jax.Array, *, dtype: DTypeLike) -> jax.Array:
+    """`a[rows].T @ b[rows]` for the rows `edges[i]:edges[i + 1]` of each group. No axis is empty."""
+    (rows, m), n, count = a.shape, b.shape[1], len(edges) - 1
+    problem = Problem(count, m, n + -n % ALIGNED, pl.cdiv(rows, count * STEP))
+    t = heuristics.over_sums(problem, Costs(out_bytes=jnp.dtype(dtype).itemsize))
+
+    def loader(side: Side, x: jax.Array) -> PanelLoader:
+        return _EndingLoader(side, False, x.dtype, 1, [padded(x, ALIGNED)])
+
+    schedule = OverSums((edges, jnp.diff(edges)), rows, problem, t)
+    return run("grouped_sums", schedule, loader("m", a), loader("n", b), Store(dtype, t))[..., :n]

@@ -1,0 +1,137 @@
+"""Schedules for products of groups of rows, whose ends are traced.
+
+Either the groups cut the product's rows, and tiles start at each group's first row, or they cut its sum.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.gemm.tile_config import Problem, TileConfig
+from pallas_kernels.gemm.tile_scheduler import SwizzledScheduler
+from pallas_kernels.primitives.indexing import divide
+
+STEP = 64  # of a 16-bit product's sum
+
+
+class RowTiles(NamedTuple):
+    """For each tile its group, its first row and its group's end. Those after the first `count` are empty."""
+
+    group: jax.Array
+    row: jax.Array
+    end: jax.Array
+    count: jax.Array
+
+
+def sort(ids: jax.Array, groups: int) -> tuple[jax.Array, jax.Array]:
+    """The positions of `ids` in rising order of id, and the edges there of the ids below `groups`."""
+    order = lax.sort_key_val(ids, lax.iota(jnp.int32, len(ids)))[1]
+    return order, (ids[None] < lax.broadcasted_iota(jnp.int32, (groups + 1, 1), 0)).sum(1, jnp.int32)
+
+
+def most_tiles(rows: int, groups: int, height: int) -> int:
+    """However the rows are shared out. Each group that has any wastes less than one tile."""
+    return (rows + min(rows, groups) * (height - 1)) // height
+
+
+def tiles_before(edges: jax.Array, height: int) -> jax.Array:
+    """For each edge, how many tiles the groups before it have."""
+    counts = lax.div(edges[1:] - edges[:-1] + (height - 1), jnp.int32(height))
+    return jnp.cumsum(jnp.pad(counts, (1, 0)), dtype=jnp.int32)
+
+
+def row_tiles(edges: jax.Array, rows: int, height: int) -> RowTiles:
+    """The tiles of the groups `edges[i]:edges[i + 1]`, which lie in order within `rows` rows."""
+    before, tile = tiles_before(edges, height), lax.iota(jnp.int32, most_tiles(rows, len(edges) - 1, height))
+    group = (tile[:, None] >= before[None, 1:-1]).sum(1, jnp.int32)
+    end = edges[group + 1]
+    return RowTiles(group, jnp.minimum(edges[group] + (tile - before[group]) * height, end), end, before[-1:])
+
+
+class Job(NamedTuple):
+    """A `Work` whose `batch` is a group. Its rows start at `row`, and those from `end` on are not its own."""
+
+    batch: jax.Array
+    split: jax.Array
+    m: jax.Array
+    n: jax.Array
+    first: jax.Array
+    steps: jax.Array
+    row: jax.Array
+    end: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class OverRows:
+    """Each tile of rows by each tile of columns, in bands of columns. The tiling has no clusters.
+
+    A tile of a group that does not exist takes one step past the end of the sum, where TMA reads zeros.
+    """
+
+    arrays: RowTiles
+    groups: int
+    problem: Problem
+    tiling: TileConfig
+
+    @property
+    def _columns(self) -> int:
+        return self.tiling.grid(self.problem)[-1]
+
+    @property
+    def most(self) -> int:
+        return len(self.arrays.group) * self._columns
+
+    def count(self, gmem: Any) -> jax.Array:
+        return gmem.count[0] * self._columns
+
+    def work(self, gmem: Any, job: jax.Array) -> Job:
+        t, steps, zero = self.tiling, jnp.int32(self.problem.steps), jnp.int32(0)
+        if t.band < self._columns:
+            shape = (jnp.maximum(gmem.count[0], 1), self._columns)
+            tile, column = plgpu.planar_snake(job, shape, minor_dim=1, tile_width=t.band)  # pyright: ignore
+        else:
+            tile, column = divide(job, self._columns)
+        group = gmem.group[tile]
+        exists = (group >= 0) & (group < self.groups)
+        return Job(
+            batch=jnp.where(exists, group, zero),
+            split=zero,
+            m=tile,
+            n=column,
+            first=jnp.where(exists, zero, steps),
+            steps=jnp.where(exists, steps, jnp.int32(1)),
+            row=gmem.row[tile],
+            end=gmem.end[tile],
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class OverSums:
+    """A whole product for each group, summed over its rows. `arrays` are the groups' starts and sizes.
+
+    An empty group takes one step past the last of all the `rows`, where there are only zeros.
+    """
+
+    arrays: tuple[jax.Array, jax.Array]
+    rows: int
+    problem: Problem
+    tiling: TileConfig
+
+    @property
+    def most(self) -> int:
+        return SwizzledScheduler(self.problem, self.tiling).most
+
+    def count(self, gmem: Any) -> int:
+        return self.most
+
+    def work(self, gmem: Any, job: jax.Array) -> Job:
+        work = SwizzledScheduler(self.problem, self.tiling).work(None, job)
+        start, size = (ref[work.batch] for ref in gmem)
+        steps, end = jnp.maximum(divide(size + (STEP - 1), STEP)[0], 1), start + size
+        return Job(
+            *work._replace(steps=steps), row=jnp.where(start < end, start, jnp.int32(self.rows)), end=end
+        )

@@ -1,0 +1,1 @@
+"""GEMMs with int4 or int8 weights."""

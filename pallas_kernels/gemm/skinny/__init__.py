@@ -1,0 +1,1 @@
+"""Skinny GEMMs (M ≤ 32) and the GEMV, for decoding."""

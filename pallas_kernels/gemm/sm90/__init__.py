@@ -1,0 +1,1 @@
+"""Hopper's GEMM main loop, its loaders and its cost model."""

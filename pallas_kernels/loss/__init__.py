@@ -1,1 +1,0 @@
-"""The products of a language model's head, with the cross-entropy in their epilogues."""

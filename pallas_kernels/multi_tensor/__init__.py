@@ -1,0 +1,1 @@
+"""Multi-tensor apply: one launch over many leaves of a pytree."""

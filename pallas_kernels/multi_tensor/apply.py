@@ -1,0 +1,131 @@
+"""Applies an elementwise formula to many leaves of a pytree in one launch.
+
+Memory bounds it. A launch for each leaf would leave the GPU idle between the small ones, so the grid runs
+over the blocks of all leaves, end to end. A sum is taken block by block and the partial sums are added by
+XLA, with no atomics, so its order is fixed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import target
+from pallas_kernels.formulas.elementwise import ElementwiseRule, Leaf, Place
+from pallas_kernels.multi_tensor import locate
+from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
+from pallas_kernels.rowwise.tiler import vector_length
+
+# A kernel's parameters must fit in 4 KiB, and a leaf has up to six arrays, whose addresses are 8 bytes each.
+MAX_LEAVES = 80
+# Leaves whose sizes are all multiples of this move in vectors of 16 bytes, whatever their dtype.
+ALIGNMENT = 8
+# What a thread loads before it computes: enough to hide the latency, and few enough registers to fill an SM.
+BYTES_PER_THREAD = 64
+
+
+class Packs(NamedTuple):
+    """Flat buffers that hold the first arrays of all leaves, at their `offsets`. They are overwritten."""
+
+    buffers: Leaf = ()
+    offsets: tuple[int, ...] = ()
+
+
+class Outputs(NamedTuple):
+    """The new `Packs.buffers`, each leaf's other results, and the sum of all terms."""
+
+    buffers: Leaf
+    leaves: Sequence[Leaf]
+    total: jax.Array | None
+
+
+def _tiling(lengths: Sequence[int], loaded: Leaf, stored: Leaf) -> locate.Tiling:
+    """The widest vectors that divide all `lengths`, and a power of two of them to a thread."""
+    vector = vector_length((*loaded, *stored), *lengths)
+    per_thread = BYTES_PER_THREAD // sum(x.dtype.itemsize for x in loaded)
+    return locate.Tiling(WARPGROUP_SIZE * max(vector, pl.next_power_of_2(per_thread)), vector)
+
+
+def launch(
+    program: Callable[..., jax.Array | None],
+    formula: ElementwiseRule,
+    tables: Sequence[jax.Array],
+    packs: Packs,
+    leaves: Sequence[Leaf],
+    *,
+    count: int,
+    further: tuple[Any, Any] = ((), ()),
+    **options: Any,
+) -> tuple[Outputs, Any]:
+    """The outputs of `count` programs that apply `formula`, and any `further` ones.
+
+    Args:
+      program: is given the tables; for each leaf, the flat refs of its results and then of the arrays that
+        are only read; the refs of `further`; and any scratch. It returns the sum of its terms.
+      further: a pytree of more inputs, and one of the types of more outputs.
+    """
+    sizes, kept = [leaf[0].size for leaf in leaves], formula.overwrites - len(packs.buffers)
+    types = formula.result_types(tables, (*packs.buffers, *leaves[0]))
+
+    def body(inputs: Any, new_gmem: Any, sums_gmem: Any, more_gmem: Any, *scratch: Ref) -> None:
+        tables_gmem, packs_gmem, old_gmem, given_gmem = inputs
+
+        def refs(i: int) -> Sequence[Ref]:
+            parts = (r if r.size == sizes[i] else r.at[pl.ds(packs.offsets[i], sizes[i])] for r in packs_gmem)
+            return *parts, *old_gmem[i][:kept], *new_gmem[i], *old_gmem[i][kept:]
+
+        # The GPU has no layout for a short vector, and the interpreter pays dearly for each access.
+        tables = [ref[...] for ref in tables_gmem] if target.current().interpreted else tables_gmem
+        total = program(tables, [*map(refs, range(len(leaves)))], (given_gmem, more_gmem), *scratch)
+        for ref in sums_gmem:
+            ref[lax.axis_index("block")] = total
+
+    flat = [[x.ravel() for x in leaf] for leaf in leaves]
+    buffers = [target.ref_to(buffer) for buffer in packs.buffers]
+    old: list[Any] = [(*map(target.ref_to, leaf[:kept]), *leaf[kept:]) for leaf in flat]
+    fresh = types.arrays[formula.overwrites :]
+    new_types = [[jax.ShapeDtypeStruct((size,), x.dtype) for x in fresh] for size in sizes]
+    sum_types = [] if types.terms is None else [jax.ShapeDtypeStruct((count,), types.terms.dtype)]
+    new, sums, more = target.launch(
+        body,
+        out_type=(new_types, sum_types, further[1]),
+        grid=(count,),
+        grid_names=("block",),
+        auto_barriers=False,  # Each thread touches only its own elements of a leaf.
+        **options,
+    )((tables, buffers, old, further[0]))
+
+    results = [
+        tuple(x.reshape(leaf[0].shape) for x in (*map(target.value_of, refs[:kept]), *made))
+        for leaf, refs, made in zip(leaves, old, new, strict=True)
+    ]
+    return Outputs(tuple(map(target.value_of, buffers)), results, jnp.sum(sums[0]) if sums else None), more
+
+
+def map_leaves(
+    formula: ElementwiseRule, tables: Sequence[jax.Array], packs: Packs, leaves: Sequence[Leaf]
+) -> Outputs:
+    """`formula` of each of up to `MAX_LEAVES` leaves.
+
+    A leaf's arrays have one shape, which is not empty. All leaves have the same dtypes.
+    """
+    arrays, sizes = (*packs.buffers, *leaves[0]), [leaf[0].size for leaf in leaves]
+    stored = formula.result_types(tables, arrays).arrays
+    tiling = _tiling([*sizes, *packs.offsets], arrays, stored)
+
+    def program(tables: Sequence[Any], leaves_gmem: Sequence[Sequence[Ref]], _: Any) -> jax.Array | None:
+        block = locate.find(leaves_gmem, lax.axis_index("block"), tiling, written=len(stored))
+        within = plgpu.broadcasted_iota(jnp.uint32, (tiling.size,), 0, layout=tiling.layout)
+        place = Place(block.leaf, within + block.number.astype(jnp.uint32) * tiling.size)
+        loaded = *range(formula.overwrites), *range(len(stored), len(leaves_gmem[0]))
+        results, terms = formula(place, tables, *map(block.load, loaded))
+        for i, values in enumerate(results):
+            block.store(i, values)
+        return None if terms is None else jnp.sum(terms)
+
+    count = tiling.starts(sizes)[-1]
+    return launch(program, formula, tables, packs, leaves, count=count, name=formula.name)[0]

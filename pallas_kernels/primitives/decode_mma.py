@@ -1,0 +1,129 @@
+"""Attention's two products for eight query heads, with each warp on cache slots of its own.
+
+Keys and values go from global memory to `mma` in the order that 16-byte loads leave them in registers.
+That permutes the summed axis, which is harmless if both operands agree, and the output's columns, which
+its layout records. Scores and outputs have a row for each warp and head, `[4 · 8, ·]`.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, vector
+
+from pallas_kernels import target
+from pallas_kernels.primitives import layouts, mma_sync, ptx
+from pallas_kernels.primitives import registers as primitives_registers
+from pallas_kernels.primitives.layouts import WARPS, Layout
+
+HEADS = 8
+ROWS = WARPS * HEADS
+
+type Element = tuple[ir.Value, int]  # a register, and a place in its vector
+type Matrix = list[list[Element]]
+
+
+# Four lanes share a row of queries or keys. Every warp holds all the queries.
+QUERIES = layouts.tiled_layout(((8, 64), (16,)), (plgpu.Replicated(WARPS),), (-3, -2))
+SCORES = layouts.row_layout(4, 2)
+OUTPUTS = layouts.tiled_layout(((ROWS, 64), (8, 64), (8, 16), (4,)), (-7,), (-3, -4))
+
+
+def keys_layout(slots: int) -> Layout:
+    """For `[4 · slots, dim]`."""
+    return layouts.tiled_layout(((WARPS * slots, 64), (slots, 64), (8, 64), (16,)), (-7,), (-3, -2))
+
+
+def values_layout(slots: int) -> Layout:
+    """For `[4 · slots, dim]`. Eight adjacent lanes share a row, since only those can load it as one line."""
+    return layouts.tiled_layout(((WARPS * slots, 64), (slots, 64), (8, 64), (2, 8), (8,)), (-9,), (-5, -4))
+
+
+def _own(array: mgpu.FragmentedArray) -> Matrix:
+    """This thread's elements, as a matrix in the order of their places in `array`."""
+    registers = primitives_registers.by_offset(array)
+    return [
+        [(registers[at], i) for at in row for i in range(ir.VectorType(registers[at].type).shape[0])]
+        for _, row in itertools.groupby(sorted(registers), lambda at: at[0])
+    ]
+
+
+def _pairs(elements: Sequence[Element]) -> list[ir.Value]:
+    """16-bit elements, two to a word."""
+    words = []
+    for (a, i), (b, j) in itertools.batched(elements, 2):
+        pair = vector.shuffle(a, b, [i, ir.VectorType(a.type).shape[0] + j])
+        words.append(mgpu.utils.bitcast(pair, ir.IntegerType.get_signless(32)))
+    return words
+
+
+def _dot(left: Sequence[ir.Value], right: Sequence[ir.Value], dtype: Any) -> list[ir.Value]:
+    """The two sums that this thread gets of an 8×8 product. The instruction's other 8 rows are zeros."""
+    rows = left, [ptx.int32(0)] * len(left)
+    return mma_sync.mma([mgpu.c(0, ir.F32Type.get())] * 4, rows, right, dtype, range(8 * len(left)))[:2]
+
+
+def _returning(width: int, layout: Layout, *arg_types: Layout) -> Any:
+    """Makes inline code of a function that gives this thread's float32 elements of `[ROWS, width]`."""
+
+    def decorate(function: Callable[..., Iterable[ir.Value]]) -> Any:
+        result = plgpu.ShapeDtypeStruct((ROWS, width), jnp.dtype("float32"), layout)
+
+        @ptx.inline(arg_types=arg_types, return_type=result)
+        def inline(_: Any, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+            length = layout.to_mgpu().vector_length
+            kind = ir.VectorType.get((length,), ir.F32Type.get())
+            vectors = itertools.batched(function(*map(_own, arrays)), length)
+            return primitives_registers.assemble(
+                result.shape, layout, lambda *_: vector.from_elements(kind, next(vectors))
+            )
+
+        return inline
+
+    return decorate
+
+
+def _by_warp(x: jax.Array) -> jax.Array:
+    return x.reshape(WARPS, -1, x.shape[1]).astype(jnp.float32)
+
+
+def scores(queries: jax.Array, keys: jax.Array) -> jax.Array:
+    """`[ROWS, slots]` in `SCORES`, from `[HEADS, dim]` and each warp's `slots` of `keys`."""
+    slots = len(keys) // WARPS
+    if target.current().interpreted:
+        products = jnp.einsum("hd,wsd->whs", queries.astype(jnp.float32), _by_warp(keys), precision="highest")
+        return products.reshape(ROWS, slots)
+
+    @_returning(slots, SCORES, QUERIES, keys_layout(slots))
+    def multiply(own_queries: Matrix, own_keys: Matrix) -> Iterable[ir.Value]:
+        query = _pairs(*own_queries)
+        return (total for key in own_keys for total in _dot(query, _pairs(key), keys.dtype))
+
+    return multiply(queries, keys)
+
+
+def mix(weights: jax.Array, values: jax.Array, seen: jax.Array) -> jax.Array:
+    """`[ROWS, dim]` in `OUTPUTS`, from `[ROWS, slots]` and each warp's `slots` of `values`.
+
+    Values that are not `seen` are cleared, since a weight of 0 would not hide a NaN.
+    """
+    slots, dim = weights.shape[1], values.shape[1]
+    if target.current().interpreted:
+        cleared = jnp.where(seen[::HEADS, :, None], _by_warp(values), 0)
+        return jnp.matmul(_by_warp(weights), cleared, precision="highest").reshape(ROWS, dim)
+
+    @_returning(dim, OUTPUTS, SCORES, values_layout(slots), SCORES)
+    def multiply(own_weights: Matrix, own_values: Matrix, own_masks: Matrix) -> Iterable[ir.Value]:
+        row, masks, sums = _pairs(*own_weights), _pairs(*own_masks), []
+        for column in zip(*own_values, strict=True):
+            words = map(arith.andi, map(mma_sync.exchanged, _pairs(column)), masks)
+            sums.append(_dot(row, list(words), values.dtype))
+        # A thread's two sums are for the columns of neighbouring lanes, which each loaded eight.
+        return (both[i] for run in itertools.batched(sums, 8) for i in range(2) for both in run)
+
+    return multiply(weights, values, (-seen.astype(jnp.int32)).astype(jnp.int16))

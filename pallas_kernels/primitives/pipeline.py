@@ -1,0 +1,54 @@
+"""The barriers by which producers and consumers pass stages of shared memory round."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import target
+from pallas_kernels.primitives.layouts import Ref
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """For each stage, a barrier that its copies arrive on, and one that its consumers do."""
+
+    filled: Ref
+    drained: Ref
+
+    @staticmethod
+    def scratch_type(stages: int, copies: int, consumers: int) -> Sequence[Any]:
+        return (
+            plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=consumers, num_barriers=stages),
+        )
+
+    def after(self, slot: jax.Array) -> jax.Array:
+        return jnp.where(slot == self.filled.shape[0] - 1, jnp.int32(0), slot + 1)
+
+    def open(self) -> None:
+        """For each consumer: all stages start free."""
+        for slot in range(self.filled.shape[0]):
+            plgpu.barrier_arrive(self.drained.at[slot])
+
+    def close(self) -> None:
+        """For a producer, at its end: leaves no barrier halfway through a phase."""
+        for slot in range(self.filled.shape[0]):
+            plgpu.barrier_wait(self.drained.at[slot])
+
+    def claim(self, slot: jax.Array | int) -> Ref:
+        """For a producer: waits until the stage is free, and gives the barrier for its copies."""
+        plgpu.barrier_wait(self.drained.at[slot])
+        return self.filled.at[slot]
+
+    def wait(self, slot: jax.Array | int) -> None:
+        plgpu.barrier_wait(self.filled.at[slot])
+
+    def release(self, slot: jax.Array | int) -> None:
+        """For attention's consumers. The main loop arrives on `drained` itself, with no fence."""
+        if target.current().interpreted:
+            plgpu.commit_smem()  # Its products are plain loads, which TMA must not overtake.
+        plgpu.barrier_arrive(self.drained.at[slot])

@@ -1,0 +1,1 @@
+"""The row tiler, and the memory-bound kernels on it."""

@@ -1,0 +1,1 @@
+"""Gathers of rows, and their repeatable scatter-add."""

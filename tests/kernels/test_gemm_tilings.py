@@ -1,0 +1,73 @@
+"""The main loop under each kind of tiling, on shapes that leave every tile edge and the last split ragged."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import xtrain_jax as xt
+from pallas_kernels import target
+from pallas_kernels.gemm.dense import matmul
+from pallas_kernels.gemm.sm90 import heuristics
+from pallas_kernels.gemm.tile_config import Problem, TileConfig
+from tests.support.hardware import ON_HOPPER
+
+TILINGS = [
+    TileConfig(128, 256, stages=4, cluster=(2, 1), deferred=True),
+    TileConfig(256, 128, stages=3, cluster=(1, 2), splits=2),
+    TileConfig(192, 192, stages=4, consumers=3, out_slots=1),
+    TileConfig(128, 192, stages=4, band=1, splits=3, deferred=True),
+    TileConfig(64, 128, stages=6, consumers=1, producers=3, splits=3),
+]
+
+
+@pytest.mark.must
+@pytest.mark.parametrize("tiling", TILINGS, ids=lambda t: f"{t.m}x{t.n}")
+@pytest.mark.parametrize(("k_minor", "n"), [(True, 267), (False, 264)])
+def test_small_integers_multiply_exactly(monkeypatch, tiling, k_minor, n):
+    m, k = (2600, 1352) if ON_HOPPER else (264, 264)
+    n += 4096 * ON_HOPPER
+    random = np.random.default_rng(0)
+    a, b = random.integers(-3, 4, (2, m, k)), random.integers(-3, 4, (1, n, k))
+    if not ON_HOPPER:
+        a = a[:1]
+    monkeypatch.setattr(heuristics, "choose", lambda *_: tiling)
+
+    def product(a, b):
+        return matmul.matmul(*(matmul.Operand(x if k_minor else x.mT, k_minor) for x in (a, b)), jnp.float16)
+
+    with target.assume(None if ON_HOPPER else target.INTERPRETER):
+        got = jax.jit(product)(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
+    np.testing.assert_array_equal(got, a.astype(np.float32) @ b.astype(np.float32).mT)
+
+
+def test_few_tiles_and_a_long_sum_are_split_to_fill_the_card():
+    problem = Problem(1, 576, 576, 512)
+    with target.assume(target.H100):
+        tiling = heuristics.choose(problem, heuristics.Costs())
+    assert np.prod(tiling.grid(problem)) * tiling.cluster_size > 100
+    assert (tiling.splits - 1) * tiling.steps_per_split(problem) < problem.steps  # no split is empty
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(
+    ("dtype", "shape", "precision"),
+    [
+        ("bfloat16", (16384, 1024, 6144), None),
+        ("float16", (4097, 4095, 4099), None),
+        ("bfloat16", (3, 4099, 50257), None),
+        ("float32", (65, 97, 33), None),
+        ("float32", (4096, 4096, 4096), None),
+        ("float32", (1000, 1001, 1002), "tensorfloat32"),
+        ("float64", (65, 97, 33), None),
+    ],
+)
+def test_products_and_gradients_lower_for_hopper(x64, dtype, shape, precision):
+    m, k, n = shape
+    loss = jax.value_and_grad(lambda a, b: xt.matmul(a, b, precision=precision).sum(), (0, 1))
+    with xt.implementation("pallas"):
+        lowered = xt.testing.lower_for_hopper(
+            loss, *(jax.ShapeDtypeStruct(s, dtype) for s in ((m, k), (k, n)))
+        )
+    assert "mosaic_gpu" in lowered.as_text()
+    assert "dot_general" not in lowered.as_text()

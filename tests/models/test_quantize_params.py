@@ -1,0 +1,100 @@
+"""Quantising a whole model, and saving it."""
+
+import dataclasses
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors
+from safetensors.numpy import load_file, save_file
+
+import xtrain_jax as xt
+from tests.support.textbook import random_params, textbook_logits
+from xtrain_jax.models.gptq import input_grams, quantize_for_inputs
+
+# Only two shapes of matrix, to compile little. Their 9 rows fill neither a byte nor a group.
+CONFIG = xt.ModelConfig(
+    vocab_size=18, width=9, layers=2, heads=1, kv_heads=1, head_dim=6, mlp_width=9, context=16
+)
+PARAMS = random_params(CONFIG, dtype=np.float32)
+TOKENS = np.random.default_rng(0).integers(18, size=16)
+DOWN = "model.layers.1.mlp.down_proj"
+
+
+@pytest.fixture(scope="module")
+def int4():
+    return xt.quantize_params(CONFIG, PARAMS, group_size=4)
+
+
+def test_a_quantised_model_computes_with_its_rounded_weights(int4):
+    assert (int4.layers[1].down.bits, int4.head.bits) == (4, 8)
+    rounded = jax.device_get(xt.dequantize_params(CONFIG, int4))
+    assert rounded.head is None
+    for got, exact in zip(jax.tree.leaves(rounded), jax.tree.leaves(PARAMS), strict=True):
+        assert np.linalg.norm(got - exact) < 0.1 * np.linalg.norm(exact)  # a step is an eighth of the extreme
+    rounded = dataclasses.replace(rounded, head=np.asarray(int4.head.dequantize()).T)
+    logits = xt.forward(CONFIG, int4, TOKENS[None])
+    np.testing.assert_allclose(logits, textbook_logits(CONFIG, rounded, TOKENS)[None], atol=1e-4)
+
+
+def test_a_quantised_model_is_saved_in_the_stated_format_and_loads_to_the_bit(tmp_path, int4):
+    xt.save_pretrained(tmp_path, CONFIG, int4)
+    config, loaded = xt.load_pretrained(tmp_path, dtype=jnp.float32)
+    assert config == CONFIG
+    jax.tree.map(np.testing.assert_array_equal, loaded, int4)
+
+    stamp = json.loads((tmp_path / "config.json").read_text())["xtrain_jax"]
+    assert stamp == {"format": "xtrain_jax_quantized", "version": 1, "model_type": "llama"}
+    with safetensors.safe_open(tmp_path / "model.safetensors", "numpy") as file:
+        assert json.loads(file.metadata()[f"{DOWN}.codes"]) == {"bits": 4, "group_size": 4}
+        codes, scales = (file.get_tensor(f"{DOWN}.{part}") for part in ("codes", "scales"))
+    weights = [
+        [((int(codes[n, k // 2]) >> k % 2 * 4) % 16 - 8) * scales[n, k // 4] for n in range(9)]
+        for k in range(9)
+    ]
+    np.testing.assert_array_equal(weights, int4.layers[1].down.dequantize())
+
+
+def test_codes_whose_format_is_not_stated_are_refused(tmp_path, int4):
+    xt.save_pretrained(tmp_path, CONFIG, int4)
+    save_file(load_file(tmp_path / "model.safetensors"), tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"model.safetensors does not say how .*codes is quantised"):
+        xt.load_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("diagonal", [True, False])
+def test_the_inputs_of_a_matrix_are_summed_over_every_text(diagonal):
+    x = PARAMS.embedding[np.concatenate([TOKENS, TOKENS // 2])]
+    x = x / np.sqrt((x * x).mean(1, keepdims=True) + CONFIG.norm_eps) * PARAMS.layers[0].attention_norm
+    grams = input_grams(CONFIG, PARAMS, [TOKENS, TOKENS // 2], diagonal=diagonal)
+    np.testing.assert_allclose(grams[0]["qkv"], np.diag(x.T @ x) if diagonal else x.T @ x, atol=1e-3)
+
+
+def test_knowing_more_of_the_inputs_lowers_the_error_of_a_product():
+    random = np.random.default_rng(0)
+    w = random.normal(size=(70, 40)).astype(np.float32)
+    x = random.normal(size=(400, 8)) @ random.normal(size=(8, 70)) + 0.3 * random.normal(size=(400, 70))
+    x[:, ::32] *= 30
+    x[:, 5], w[:, 7] = 0, 0  # An input that is never used, and groups of zeros.
+    gram = np.float32(x.T @ x)
+    options = dict(bits=4, group_size=32)
+    ways = xt.quantize(w, **options), *(quantize_for_inputs(w, g, **options) for g in (np.diag(gram), gram))
+    blind, weighted, compensated = (np.linalg.norm(x @ (w - np.asarray(q.dequantize()))) for q in ways)
+    assert compensated < 0.6 * weighted and weighted < 0.6 * blind
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(bits=3), "bits must be 4 or 8"),
+        (dict(head_bits=16), "head_bits 4, 8 or None; got 4 and 16"),
+        (dict(group_size=0), "group_size must be"),
+        (dict(calibration=[]), "calibration is empty"),
+        (dict(calibration=[18]), "calibration must hold token ids from 0 to 17"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        xt.quantize_params(CONFIG, PARAMS, **options)

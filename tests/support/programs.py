@@ -1,0 +1,157 @@
+"""Programs on the public API that between them launch every kernel and reach every block of inline PTX."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+
+import xtrain_jax as xt
+from xtrain_jax.models.params import in_fp8_products
+from xtrain_jax.models.transformer import loss
+from xtrain_jax.training.settings import PRESETS
+
+
+class Program(NamedTuple):
+    function: Callable
+    args: tuple
+
+
+def _maker(dtype):
+    return lambda *shape: jax.ShapeDtypeStruct(shape, dtype)
+
+
+bf16, f16, f32, i32 = map(_maker, ("bfloat16", "float16", "float32", "int32"))
+
+
+def forward(function, *args, **options):
+    return Program(functools.partial(function, **options), args)
+
+
+def both_passes(function, *args, **options):
+    def program(*args):
+        outputs, pull_back = jax.vjp(functools.partial(function, **options), *args)
+        return outputs, [x for x in jax.tree.leaves(pull_back(outputs)) if x.dtype != jax.dtypes.float0]
+
+    return Program(program, args)
+
+
+def quantized(*shape, **options):
+    quantize = functools.partial(xt.quantize, **options)
+    return jax.eval_shape(quantize if len(shape) == 2 else jax.vmap(quantize), f32(*shape))
+
+
+def model_step(preset, *, fp8=False, packed=False, **changes):
+    """Both passes of one layer and the head, and AdamW."""
+    config = dataclasses.replace(PRESETS[preset].model, layers=1, **changes)
+    params = jax.eval_shape(functools.partial(xt.init_params, config), jax.random.key(0))
+    tx = xt.adamw(1e-3, max_grad_norm=1.0, compute_dtype="bfloat16", fp8=fp8 and in_fp8_products)
+
+    def step(params, state, tokens):
+        options = dict(segment_ids=tokens if packed else None, fp8=fp8)
+        grads = jax.grad(lambda p: loss(config, p, tokens, tokens, **options))(state.compute_params)
+        return tx.step(params, grads, state)
+
+    return Program(step, (params, jax.eval_shape(tx.init, params), i32(8, 2048)))
+
+
+def decoder_layer(rows, matrix, *, head_norms=False, transposed=False):
+    def layer(x, norm, head_norm, positions, qkv, out, gate_up, down):
+        norms = dict(q_norm=head_norm, k_norm=head_norm) if head_norms else {}
+        queued = xt.Queued(qkv, out, transposed=transposed)
+        (q, k, v), x = xt.norm_qkv(x, norm, queued, positions, heads=32, kv_heads=8, **norms)
+        x = xt.linear(q.reshape(x.shape), out, residual=x)
+        return xt.norm_mlp(x, norm, gate_up, down), k, v
+
+    shapes = (3072, 2048) if transposed else (2048, 3072), (2048, 2048), (2048, 16384), (8192, 2048)
+    args = bf16(rows, 1, 2048), bf16(2048), bf16(64), i32(rows, 1)
+    return Program(layer, (*args, *(matrix(*shape) for shape in shapes)))
+
+
+def decode_attention(rows, slots, dim, **options):
+    new, cache = bf16(rows, 8, dim), bf16(rows, 8, slots, dim)
+    return forward(xt.decode_attention, bf16(rows, 32, dim), new, new, cache, cache, i32(rows), **options)
+
+
+def attention(q, k, dim, dtype=bf16, *, heads=8, kv_heads=2, lengths=False, **options):
+    def attend(q, k, v, kv_lengths):
+        return xt.attention(q, k, v, kv_lengths=kv_lengths if lengths else None, **options)
+
+    keys = dtype(2, k, kv_heads, dim)
+    return both_passes(attend, dtype(2, q, heads, dim), keys, keys, i32(2))
+
+
+def experts(tokens, matrix, passes):
+    stacks = matrix(8, 1024, 512), matrix(8, 1024, 512), matrix(8, 512, 1024)
+    return passes(xt.moe, bf16(tokens, 1024), i32(tokens, 2), f32(tokens, 2), *stacks)
+
+
+def adamw(params, **options):
+    tx = xt.adamw(1e-3, **options)
+    return Program(tx.step, (params, params, jax.eval_shape(tx.init, params)))
+
+
+int4, int8 = (functools.partial(quantized, bits=bits) for bits in (4, 8))
+int4_by_column = functools.partial(int4, group_size=None)
+
+# Each makes its program, so that importing this module traces nothing.
+PROGRAMS = {
+    "step_qwen3": lambda: model_step("qwen3-0.6b"),
+    "step_smol_packed_biases": lambda: model_step("smol-135m", packed=True, qkv_bias=True, mlp_bias=True),
+    "step_llama": lambda: model_step("llama-1b"),
+    "fp8_step_qwen3": lambda: model_step("qwen3-0.6b", fp8=True),
+    "fp8_step_smol": lambda: model_step("smol-135m", fp8=True),
+    "fp8_matmul": lambda: both_passes(xt.linear, bf16(1000, 4112), bf16(4112, 528), fp8=True),
+    "gemm_16_bits": lambda: both_passes(xt.matmul, f16(4096, 4096), f16(4096, 4096)),
+    "gemm_unaligned": lambda: both_passes(xt.matmul, bf16(1001, 515), bf16(515, 259)),
+    "gemm_split_k": lambda: forward(xt.matmul, bf16(128, 65536), bf16(65536, 128)),
+    "gemm_float32": lambda: forward(xt.matmul, f32(4096, 4096), f32(4096, 4096)),
+    "gemm_float32_small": lambda: forward(xt.matmul, f32(257, 130), f32(130, 67)),
+    "gemm_tf32": lambda: forward(xt.matmul, f32(1024, 1024), f32(1024, 1024), precision="default"),
+    "gemm_accumulate": lambda: forward(
+        xt.accumulate_gradient, f32(1024, 512), bf16(4096, 1024), bf16(4096, 512)
+    ),
+    "grouped_gemm": lambda: both_passes(xt.grouped_matmul, bf16(4096, 1024), bf16(8, 1024, 512), i32(8)),
+    "grouped_int4": lambda: forward(xt.grouped_matmul, bf16(4096, 1024), int4(8, 1024, 512), i32(8)),
+    "quantized_int4": lambda: both_passes(xt.matmul, bf16(2048, 2048), int4(2048, 2048)),
+    "quantized_int8_split_k": lambda: forward(xt.matmul, f16(64, 8192), int8(8192, 1024)),
+    "quantized_float32": lambda: forward(xt.matmul, f32(7, 6144), int4_by_column(6144, 2048)),
+    "skinny_int4": lambda: forward(xt.matmul, bf16(16, 6144), int4_by_column(6144, 2048)),
+    "skinny_int4_large": lambda: forward(xt.matmul, bf16(16, 8192), int4(8192, 28672)),
+    "skinny_layer_1": lambda: decoder_layer(1, bf16, transposed=True),
+    "skinny_layer_32": lambda: decoder_layer(32, bf16, head_norms=True),
+    "skinny_layer_int4_1": lambda: decoder_layer(1, int4),
+    "skinny_layer_int8_8": lambda: decoder_layer(8, int8),
+    "decode_attention_1": lambda: decode_attention(1, 4096, 64),
+    "decode_attention_32": lambda: decode_attention(32, 512, 128, window=256),
+    "attention_lengths": lambda: attention(500, 1000, 128, f16, lengths=True, is_causal=True),
+    "attention_window_256": lambda: attention(2048, 2048, 256, kv_heads=1, window=512),
+    "moe": lambda: experts(4096, bf16, both_passes),
+    "moe_int4": lambda: experts(4096, int4, forward),
+    "moe_decode": lambda: experts(1, int4, forward),
+    "cross_entropy_by_token": lambda: both_passes(
+        xt.linear_cross_entropy,
+        bf16(4096, 512),
+        bf16(512, 32001),
+        i32(4096),
+        reduction="none",
+        transpose_table=True,
+    ),
+    "rowwise_rms_norm": lambda: both_passes(
+        xt.add_rms_norm, bf16(16384, 4096), bf16(16384, 4096), bf16(4096)
+    ),
+    "rowwise_rms_norm_7": lambda: both_passes(xt.rms_norm, f32(7, 6144), f32(6144)),
+    "rowwise_layer_norm": lambda: both_passes(xt.layer_norm, f32(1000, 771), f32(771), f32(771)),
+    "rowwise_layer_norm_wide": lambda: both_passes(
+        xt.layer_norm, bf16(512, 131072), bf16(131072), bf16(131072)
+    ),
+    "rowwise_rope": lambda: both_passes(xt.rope, bf16(4, 512, 8, 192), i32(4, 512), pairing="interleaved"),
+    "rowwise_rope_qkv": lambda: both_passes(xt.rope_qkv, bf16(4, 512, 12, 64), i32(4, 512), kv_heads=2),
+    "rowwise_silu_mul": lambda: both_passes(xt.silu_mul, bf16(4096, 2048)),
+    "scatter_rows_add": lambda: both_passes(xt.rows_add, f32(32000, 1001), i32(5000), bf16(5000, 1001)),
+    "scatter_few_rows": lambda: forward(xt.rows_add, bf16(7, 6144), i32(3), bf16(3, 6144)),
+    "multi_tensor_adamw": lambda: adamw([bf16(1000 + i) for i in range(5)]),
+    "multi_tensor_packed": lambda: adamw([f32(8 * i + 8, 64) for i in range(40)], pack_moments=True),
+    "multi_tensor_clip": lambda: both_passes(xt.clip_by_global_norm, [f32(4096, 64), f32(100)], max_norm=1.0),
+}

@@ -1,0 +1,70 @@
+"""`explain`: which route each op in a function takes, and why."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental import hijax
+from jax.extend import core
+
+from xtrain_jax.dispatch import primitive
+from xtrain_jax.table import Table
+
+
+class Entry(NamedTuple):
+    """One op at one set of shapes. `calls` counts the places that call it, not the turns of a loop."""
+
+    op: str
+    inputs: str
+    route: str
+    reason: str
+    calls: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation(Table):
+    """The `Entry` of every op, in order of first call. It prints as a table, in a notebook too."""
+
+    entries: tuple[Entry, ...]
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def cells(self) -> list[tuple[str, ...]]:
+        rows = [(e.op, e.inputs, str(e.calls), e.route, e.reason) for e in self.entries]
+        return [("op", "inputs", "calls", "route", "why"), *rows]
+
+
+def _calls(jaxpr: Any) -> Iterator[primitive.Call]:
+    for equation in jaxpr.eqns:
+        for value in equation.params.values():
+            if isinstance(value, primitive.Call):
+                yield value
+            elif isinstance(value, hijax.HiPrim):  # `custom_vjp`, for one, may hide calls in its own
+                yield from _calls(jax.make_jaxpr(value.expand)(*value.in_avals))
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _calls(inner)
+
+
+def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """Lists every op that `function(*args, **kwargs)` calls: its shapes, the route it takes, and why.
+
+    The function is traced, not run, so `jax.ShapeDtypeStruct`s may stand in for arrays. Arguments that
+    are not arrays are passed as they are. To see a backward pass, explain `jax.grad(function)`.
+    """
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    arrays = {i: x for i, x in enumerate(leaves) if hasattr(x, "dtype") and not isinstance(x, type)}
+
+    def call(traced: dict[int, Any]) -> None:
+        args, kwargs = tree.unflatten([traced.get(i, leaf) for i, leaf in enumerate(leaves)])
+        function(*args, **kwargs)
+
+    with primitive.explaining(True):
+        calls = list(_calls(jax.make_jaxpr(call)(arrays)))
+    counts = collections.Counter((c.op.name, c.op.describe(*c.in_avals), *c.route) for c in calls)
+    return Explanation(tuple(Entry(*key, calls=count) for key, count in counts.items()))

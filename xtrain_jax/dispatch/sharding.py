@@ -1,0 +1,137 @@
+"""Runs a function of whole arrays on each device's shards, as its `ShardingRule` allows.
+
+All of this stands outside the kernel's primitive, so JAX's own rules for `shard_map`, `psum` and `pcast`
+put the collectives into the backward pass.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+from jax import lax
+from jax.experimental.hijax import ShapedArray
+from jax.extend import core
+from jax.interpreters import mlir
+
+from xtrain_jax.dispatch.op import Arrays, Axes, ShardingRule
+
+type Placement = dict[Hashable, tuple[str, ...]]
+
+
+# The identity, typed as replicated. `lax.pcast` has no such cast, since in general it is unsound.
+_forget_varying = core.Primitive("forget_varying")
+_forget_varying.def_impl(lambda x: x)
+_forget_varying.def_abstract_eval(lambda x: x.update(manual_axis_type=jax.sharding.ManualAxisType()))
+mlir.register_lowering(_forget_varying, lambda _, x: [x])
+
+
+def _mesh_axes(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def pieces(aval: ShapedArray, axis: int) -> int:
+    """How many pieces Explicit mesh axes cut one axis of an array into."""
+    sharding = aval.sharding
+    return math.prod(sharding.mesh.shape[name] for name in _mesh_axes(sharding.spec.partitions[axis]))
+
+
+def _place(signature: ShardingRule, specs: Sequence[jax.P]) -> Placement:
+    """The mesh axes that split each named axis. Where inputs disagree the earlier one stays as it is."""
+    splits: dict[Hashable, list[tuple[str, ...]]] = {}
+    for axes, spec in zip(signature.inputs, specs, strict=True):
+        for name, entry in zip(axes, spec.partitions, strict=True):
+            splits.setdefault(name, []).append(_mesh_axes(entry))
+    splits.pop(None, None)
+
+    placement: Placement = {}
+    kept = {name for axes in signature.outputs for name in axes}
+    for name in sorted(splits, key=lambda name: name not in kept):
+        if name not in kept and len(set(splits[name])) > 1:
+            continue  # A summed axis that only one side splits is gathered, as in `jnp.matmul`.
+        beside = [axes for axes in (*signature.inputs, *signature.outputs) if name in axes]
+        if name not in kept:  # Its partial sums are added across devices, which must hold the same output.
+            beside += signature.outputs
+        taken = {mesh_axis for axes in beside for other in axes for mesh_axis in placement.get(other, ())}
+        placement[name] = next((split for split in splits[name] if split and taken.isdisjoint(split)), ())
+    return placement
+
+
+def _varying(x: jax.Array) -> frozenset[str]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def _vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
+    missing = tuple(sorted(axes - _varying(x)))
+    return lax.pcast(x, missing, to="varying") if missing else x
+
+
+def _vary_alike(args: Arrays) -> Arrays:
+    """Inside `shard_map`, casts all arguments to vary over the same axes, as JAX's primitives do.
+
+    The cast transposes to a `psum`, which is what sums a replicated weight's gradient, once.
+    """
+    everywhere = frozenset().union(*map(_varying, args))
+    return tuple(_vary(x, everywhere) for x in args)
+
+
+def as_if_alone(kernel: Callable[..., Arrays], *args: jax.Array) -> Arrays:
+    """`kernel(*args)` with the arguments typed as replicated, and its outputs as varying like them.
+
+    Pallas refuses refs that vary over `shard_map`'s axes, and types its outputs as replicated, which would
+    multiply their gradients by the number of devices.
+    """
+    axes = _varying(args[0])
+    return tuple(_vary(y, axes) for y in kernel(*(_forget_varying.bind(x) if axes else x for x in args)))
+
+
+def mesh_of(args: Arrays) -> jax.sharding.AbstractMesh:
+    meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in args))
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def on_shards(
+    function: Callable[..., Arrays], signature: Callable[[], ShardingRule | None], args: Arrays
+) -> Arrays:
+    """`function(*args)`, under `shard_map` over the Explicit axes that split an argument, if any do.
+
+    Other axes are left alone, because an enclosing `vmap` may be using them.
+    """
+    specs = [jax.typeof(x).sharding.spec for x in args]
+    used = {axis for spec in specs for entry in spec.partitions for axis in _mesh_axes(entry)}
+    if any(spec.reduced for spec in specs):  # which `shard_map` takes only over the whole mesh
+        used = set(mesh_of(args).explicit_axes)
+    if not used or (names := signature()) is None:
+        return function(*_vary_alike(args))
+    placement, mesh = _place(names, specs), mesh_of(args)
+
+    def spec(axes: Axes) -> jax.P:
+        return jax.P(*(placement.get(name) or None for name in axes))
+
+    def on_one_device(*shards: jax.Array) -> Arrays:
+        results = []
+        for result, axes in zip(function(*_vary_alike(shards)), names.outputs, strict=True):
+            summed = {axis for split in placement.values() for axis in split}
+            summed -= {axis for name in axes for axis in placement.get(name, ())}
+            results.append(lax.psum(result, tuple(sorted(summed))) if summed else result)
+        return tuple(results)
+
+    if mesh.manual_axes:  # JAX cannot lower the residuals that nested `shard_map`s would otherwise keep.
+        on_one_device = jax.checkpoint(on_one_device)
+    in_specs = tuple(
+        spec(axes).update(reduced=s.reduced) for axes, s in zip(names.inputs, specs, strict=True)
+    )
+    out_specs = tuple(map(spec, names.outputs))
+    placed = [jax.reshard(x, jax.NamedSharding(mesh, s)) for x, s in zip(args, in_specs, strict=True)]
+    return jax.shard_map(on_one_device, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=used)(
+        *placed
+    )
+
+
+def on_replicas(function: Callable[..., Arrays], *args: jax.Array) -> Arrays:
+    """`function(*args)` on each device along the remaining Explicit axes: Pallas takes only manual ones."""
+    mesh = mesh_of(args)
+    if not mesh.explicit_axes:
+        return function(*args)
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), axis_names=set(mesh.explicit_axes)
+    )(*args)

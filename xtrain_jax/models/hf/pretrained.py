@@ -1,0 +1,106 @@
+"""Loading and saving models in the Hugging Face format."""
+
+import os
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from xtrain_jax.models.config import ModelConfig
+from xtrain_jax.models.hf import config_file, shards, tensors
+from xtrain_jax.models.hf.files import Source, locate, write_json
+from xtrain_jax.models.params import Params, check_params
+from xtrain_jax.models.tokenizer import FILES as TOKENIZER_FILES
+from xtrain_jax.models.tokenizer import Tokenizer
+from xtrain_jax.models.weights import Adapted, dense, is_weight
+from xtrain_jax.weights.fp8 import without_codes
+from xtrain_jax.weights.quantized import QuantizedArray
+
+SHARD_BYTES = 2 << 30
+_STAGING = ".saving"
+
+
+def load_config(name_or_folder: Source) -> ModelConfig:
+    """The config that `load_pretrained` would give, without fetching any weights."""
+    return config_file.read_config(locate(name_or_folder, config_file.FILES))
+
+
+def load_pretrained(name_or_folder: Source, *, dtype: DTypeLike = jnp.bfloat16) -> tuple[ModelConfig, Params]:
+    """A Llama, Qwen2, Qwen3 or Qwen3-MoE model, with its weights on the default device.
+
+    Args:
+      name_or_folder: a model's folder, a training run's, or else `OWNER/NAME` on the Hugging Face hub.
+      dtype: of the weights, and so of the model's arithmetic. What was saved quantised stays so.
+    """
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(
+            f"dtype must be a float type; got {jnp.dtype(dtype)}. For integers use quantize_params."
+        )
+    config, dtype = load_config(name_or_folder), jax.dtypes.canonicalize_dtype(dtype)
+    return config, tensors.from_tensors(
+        config, shards.read_headers(name_or_folder), str(name_or_folder), dtype
+    )
+
+
+def _sync(folder: Path) -> None:
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def _publish(staging: Path, folder: Path, outdated: Collection[str]) -> None:
+    """config.json goes first and comes back last, so a mixture of two models can never be loaded."""
+    (folder / config_file.CONFIG).unlink(missing_ok=True)
+    for old in list(folder.iterdir()):
+        if shards.OWN_NAMES.fullmatch(old.name) or old.name in outdated:
+            old.unlink()
+    for new in sorted(staging.iterdir(), key=lambda path: path.name == config_file.CONFIG):
+        new.replace(folder / new.name)
+    staging.rmdir()
+
+
+def save_pretrained(
+    folder: Source,
+    config: ModelConfig,
+    params: Params,
+    tokenizer: Tokenizer | None = None,
+    *,
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """Writes a folder that transformers loads, or for quantised weights one that `load_pretrained` does.
+
+    LoRA factors are merged into plain matrices. A model already in the folder is replaced once the new one
+    is wholly written; other files are left alone.
+
+    Args:
+      shard_bytes: the size of a weight file, and about the host memory that is needed.
+    """
+    check_params(config, params := without_codes(params))
+    dtype = jnp.dtype(params.embedding.dtype)
+    params = jax.tree.map(
+        lambda w: dense(w, dtype) if isinstance(w, Adapted) else w, params, is_leaf=is_weight
+    )
+    quantized = any(isinstance(w, QuantizedArray) for w in jax.tree.leaves(params, is_weight))
+    settings = config_file.config_files(config, dtype.name, quantized=quantized)
+    stamp = {
+        f"xtrain_jax_{key}": str(value) for key, value in settings[config_file.CONFIG]["xtrain_jax"].items()
+    }
+
+    staging = Path(folder, _STAGING).expanduser()
+    shutil.rmtree(staging, ignore_errors=True)  # from a save that was killed
+    staging.mkdir(parents=True)
+    try:
+        shards.write_shards(staging, tensors.to_tensors(config, params), stamp, shard_bytes)
+        for name, contents in settings.items():
+            write_json(staging / name, contents)
+        if tokenizer is not None:
+            tokenizer.save(staging)
+        _sync(staging)  # The new model must be on the disk before the old one leaves it.
+    except BaseException:
+        shutil.rmtree(staging)
+        raise
+    # If this is interrupted, `staging` stays: by then it may hold the only copy.
+    _publish(staging, staging.parent, () if tokenizer is None else TOKENIZER_FILES)

@@ -1,0 +1,151 @@
+"""Tensors in one safetensors file or several. No other weight file is opened: nothing is unpickled."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xtrain_jax.models.hf.files import Source, first_line, locate, read_json, write_json
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+OWN_NAMES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_SHARD_NAME = re.compile(r"[^/\\:\0]+\.safetensors")
+
+
+class Entry(NamedTuple):
+    """A tensor as its file's header describes it, or the `part` of one at an index.
+
+    `note` is the header's metadata under the same name.
+    """
+
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    note: str | None
+    part: tuple[int | slice, ...] = ()
+
+    def read(self) -> np.ndarray:
+        # The file is mapped anew each time, so that pages which have been read do not stay resident.
+        with _opened(self.path) as file:
+            return file.get_slice(self.name)[self.part] if self.part else file.get_tensor(self.name)
+
+
+class Tensor(NamedTuple):
+    """A tensor to be written."""
+
+    name: str
+    values: np.ndarray
+    note: str | None = None
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import safetensors
+
+    path.open("rb").close()  # The library calls a file that we may not read missing.
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{path} is cut short or is not a safetensors file ({first_line(error)}). "
+            "Delete it and download it again, or in a git clone run `git lfs pull`."
+        ) from None
+
+
+def _shard_names(index: Path) -> list[str]:
+    """Names are checked, not resolved paths: in the hub's cache every file is a link out of its folder."""
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not names:
+        raise ValueError(f"{index} has no weight_map from tensors to files. Download it again.")
+    for name in names.values():
+        if not isinstance(name, str) or not _SHARD_NAME.fullmatch(name):
+            raise ValueError(
+                f"{index} names {name!r}, which is not a .safetensors file in the same folder. "
+                "Put the shards beside the index, and name them without a path."
+            )
+    return sorted(set(names.values()))
+
+
+def read_headers(source: Source) -> dict[str, Entry]:
+    """Every tensor of a model, by name. Only the files' headers are read."""
+    folder, names = locate(source, [SINGLE, INDEX]), [SINGLE]
+    if not (folder / SINGLE).is_file():
+        if not (folder / INDEX).is_file():
+            raise FileNotFoundError(
+                f"{source} has neither {SINGLE} nor {INDEX}. Pickled weights (.bin, .pt) are never read: "
+                "save the model again as safetensors."
+            )
+        names = _shard_names(folder / INDEX)
+        folder = locate(source, names)
+
+    entries: dict[str, Entry] = {}
+    for path in (folder / name for name in names):
+        if not path.is_file():
+            raise FileNotFoundError(f"{path} is missing, though {INDEX} names it. Download it again.")
+        with _opened(path) as file:
+            notes = file.metadata() or {}
+            for name in file.keys():  # noqa: SIM118, it is no mapping
+                if name in entries:
+                    raise ValueError(
+                        f"{name} is in both {entries[name].path} and {path}. Download them again."
+                    )
+                view = file.get_slice(name)
+                entries[name] = Entry(path, name, tuple(view.get_shape()), view.get_dtype(), notes.get(name))
+    return entries
+
+
+def _groups(tensors: Iterable[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    group: list[Tensor] = []
+    for tensor in tensors:
+        if group and sum(held.values.nbytes for held in (*group, tensor)) > limit:
+            yield group
+            group.clear()
+        group.append(tensor)
+    yield group
+
+
+def _sort_header(path: Path) -> None:
+    """The writer lists metadata in hash order, so the same weights would not give the same bytes."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        file.seek(8)
+        file.write(json.dumps(header, separators=(",", ":")).encode().ljust(size))
+
+
+def write_shards(folder: Path, tensors: Iterable[Tensor], stamp: dict[str, str], shard_bytes: int) -> None:
+    """Writes files of up to `shard_bytes`, or of one larger tensor, holding one file's tensors at a time."""
+    import safetensors.numpy
+
+    contents, total = [], 0
+    for number, group in enumerate(_groups(tensors, shard_bytes)):
+        notes = {tensor.name: tensor.note for tensor in group if tensor.note}
+        try:
+            safetensors.numpy.save_file(
+                # The writer ignores strides, so it would scramble a transposed view.
+                {tensor.name: np.ascontiguousarray(tensor.values) for tensor in group},
+                folder / str(number),
+                {"format": "pt", **stamp, **notes},
+            )
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Cannot write weights under {folder.parent}: {first_line(error)}.") from None
+        _sort_header(folder / str(number))
+        contents.append([tensor.name for tensor in group])
+        total += sum(tensor.values.nbytes for tensor in group)
+
+    count, weight_map = len(contents), {}
+    for number, names in enumerate(contents):
+        shard = f"model-{number + 1:05}-of-{count:05}.safetensors" if count > 1 else SINGLE
+        # The writer makes its files private, whatever the umask.
+        (folder / str(number)).chmod(folder.stat().st_mode & 0o666)
+        (folder / str(number)).rename(folder / shard)
+        weight_map |= dict.fromkeys(names, shard)
+    if count > 1:
+        write_json(folder / INDEX, {"metadata": {"total_size": total, **stamp}, "weight_map": weight_map})

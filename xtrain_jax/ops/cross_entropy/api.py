@@ -1,0 +1,148 @@
+"""The loss of a language model's head, without its tokens × vocabulary logits."""
+
+import functools
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Integer
+
+from pallas_kernels.formulas.fp8_scaling import RoundedMatrix
+from xtrain_jax.dispatch import precision as precisions
+from xtrain_jax.dispatch.checks import FLOATS, as_floats
+from xtrain_jax.dispatch.op import Arrays, ShardingRule
+from xtrain_jax.dispatch.sharding import on_shards
+from xtrain_jax.ops.cross_entropy.chunked import Scores, Total, token_losses
+from xtrain_jax.ops.cross_entropy.reference import Options
+from xtrain_jax.weights.fp8 import apply
+from xtrain_jax.weights.quantized import QuantizedArray
+
+type Reduction = Literal["mean", "sum", "none"]
+
+IGNORE_INDEX = -100
+
+
+def _split_vocabulary(options: Options, x: jax.Array, table: jax.Array) -> Any:
+    """The Explicit mesh axes that split the vocabulary, unless they split the tokens too; else None."""
+    split, _ = options.table_axes(*jax.typeof(table).sharding.spec.partitions)
+    taken = jax.tree.leaves(jax.typeof(x).sharding.spec.partitions[:-1])
+    return split if set(jax.tree.leaves(split)).isdisjoint(taken) else None
+
+
+def _scores(options: Options, x: jax.Array, table: jax.Array, labels: jax.Array) -> Arrays:
+    """`Scores`. Where the vocabulary is split each device scores its own classes, and no table moves."""
+    if not (split := _split_vocabulary(options, x, table)):
+        return apply(Scores(options), x, table, labels)
+
+    def on_one_device(x: jax.Array, table: jax.Array, labels: jax.Array, held: jax.Array) -> Arrays:
+        return tuple(score[..., None] for score in apply(Scores(options), x, table, labels - held[0]))
+
+    tokens, (vocab, _) = tuple(range(labels.ndim)), options.table_axes(*table.shape)
+    sharding = jax.typeof(table).sharding.update(spec=jax.P(split))
+    classes = lax.broadcasted_iota(labels.dtype, (vocab,), 0, out_sharding=sharding)
+    inputs = [(*tokens, None), options.table_axes("vocab", None), tokens, ("vocab",)]
+    signature = ShardingRule(inputs, [(*tokens, "vocab")] * 2)
+    odds, picked = on_shards(on_one_device, lambda: signature, (x, table, labels, classes))
+    return jax.nn.logsumexp(odds + (picked - picked.sum(-1, keepdims=True)), -1), picked.sum(-1)
+
+
+def _counted(labels: jax.Array, shape: tuple[int, ...], ignore_index: int | None) -> jax.Array:
+    """Which labels count."""
+    if labels.shape != shape or not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise ValueError(
+            f"labels must be integers, one for each token, of shape {list(shape)}; "
+            f"got {labels.dtype}{list(labels.shape)}."
+        )
+    limits = jnp.iinfo(labels.dtype)
+    if ignore_index is None or not limits.min <= ignore_index <= limits.max:  # −100 would wrap to byte 156
+        return jnp.ones_like(labels, bool)
+    return labels != ignore_index
+
+
+def _check(options: Options, x: jax.Array, table: jax.Array | QuantizedArray, reduction: Reduction) -> None:
+    shown = "[{}, {}]".format(*options.table_axes("vocab", "d"))
+    if x.ndim == 0 or len(table.shape) != 2 or x.shape[-1] != options.table_axes(*table.shape)[1]:
+        raise ValueError(
+            f"x must be [..., d] and table {shown}; got {list(x.shape)} and {list(table.shape)}. "
+            "Pass transpose_table=True for a table that is [d, vocab], and only then."
+        )
+    if not options.table_axes(*table.shape)[0]:
+        raise ValueError(f"table, {shown}, must have at least one class; got {list(table.shape)}.")
+    if reduction not in (reductions := get_args(Reduction.__value__)):
+        raise ValueError(f"reduction must be one of {', '.join(map(repr, reductions))}; got {reduction!r}.")
+    if (chunk := options.chunk_tokens) is not None and (not isinstance(chunk, int) or chunk < 1):
+        raise ValueError(f"chunk_tokens must be a positive int, or None to have it chosen; got {chunk!r}.")
+
+
+def _as_floats(x: jax.Array, table: jax.Array | QuantizedArray) -> Arrays:
+    if isinstance(table, QuantizedArray):  # once, for every chunk and both products
+        return _as_floats(x, table.dequantize(x.dtype if x.dtype in FLOATS else jnp.float32))
+    if jnp.result_type(x, table) not in FLOATS:
+        return x.astype(jnp.float32), table.astype(jnp.float32)
+    return as_floats(x, table)
+
+
+@functools.partial(
+    jax.jit, static_argnames=("ignore_index", "reduction", "z_loss", "transpose_table", "chunk_tokens", "fp8")
+)
+def linear_cross_entropy(
+    x: Float[Array, "*tokens d"],
+    table: Float[Array, "_ _"] | QuantizedArray | RoundedMatrix,
+    labels: Integer[Array, "*tokens"],
+    *,
+    ignore_index: int | None = IGNORE_INDEX,
+    weights: Float[Array, "*tokens"] | None = None,
+    reduction: Reduction = "mean",
+    z_loss: float = 0.0,
+    transpose_table: bool = False,
+    chunk_tokens: int | None = None,
+    fp8: bool = False,
+) -> Float[Array, "..."]:
+    """The cross-entropy of the logits `x @ table.T` against `labels`, in nats and in at least float32.
+
+    A token's loss is `lse − logits[label] + z_loss · lse²`, where `lse` is `logsumexp(logits)`. Logits are
+    made in at least float32, for one chunk of tokens at a time. A label outside the vocabulary gives NaN.
+
+    >>> loss = linear_cross_entropy(jnp.zeros((2, 8)), jnp.ones((4, 8)), jnp.array([3, -100]))
+    >>> print(f"{loss:.3f}")  # ln 4
+    1.386
+
+    Args:
+      table: `[vocab, d]`. It may come from `quantize`.
+      ignore_index: a token with this label has loss 0 and no gradient, even if its row of `x` is NaN.
+      weights: multiplies each token's loss. (PyTorch's `weight` is per class.)
+      reduction: `"mean"` divides the sum by the weights of the tokens not ignored, and is 0 if there are
+        none. `"sum"` does not divide, and `"none"` gives each token's weighted loss. With gradients the
+        first two cost three products, and `"none"` four.
+      transpose_table: the table is `[d, vocab]`, and the logits `x @ table`. Neither layout is copied.
+      chunk_tokens: the most tokens in a chunk, on each device. Fewer save memory and cost time.
+      fp8: rounds the operands of all three products to 8 bits.
+    """
+    options = Options(transpose_table, chunk_tokens, precisions.resolve(None), fp8)
+    given = table
+    table = table.values if isinstance(table, RoundedMatrix) else table
+    _check(options, x, table, reduction)
+    counted = _counted(labels, x.shape[:-1], ignore_index)
+    if weights is not None and weights.shape != labels.shape:
+        raise ValueError(
+            f"weights must be one for each token, of shape {list(labels.shape)}; got {list(weights.shape)}."
+        )
+    x, table = _as_floats(x, table)
+    x = jnp.where(counted[..., None], x, 0)
+
+    weights = jnp.where(counted, 1 if weights is None else weights, 0)
+    weights = weights.astype(functools.reduce(jnp.promote_types, (x.dtype, table.dtype, weights.dtype, "f")))
+    if reduction == "mean":
+        weights /= jnp.where(weights.sum() == 0, 1, weights.sum())
+    last = min(options.table_axes(*table.shape)[0] - 1, jnp.iinfo(labels.dtype).max)
+    is_class = (labels >= 0) & (labels <= last)
+    weights *= jnp.where(counted & ~is_class, jnp.nan, 1).astype(weights.dtype)
+    labels = jnp.where(is_class, labels, 0).astype(jnp.int32)
+
+    if reduction != "none" and not _split_vocabulary(options, x, table):
+        matrix: Any = given.astype(table.dtype) if fp8 and isinstance(given, RoundedMatrix) else table
+        return apply(Total(options, z_loss), x, matrix, labels, weights)[0].sum()
+    losses = token_losses(*_scores(options, x, table, labels), z_loss=z_loss).astype(weights.dtype)
+    losses = jnp.where(counted, losses, 0) * weights  # An ignored token's cotangent may be NaN too.
+    return losses if reduction == "none" else losses.sum()

@@ -1,0 +1,250 @@
+"""The ops under `linear_cross_entropy`, which make a head's logits for one chunk of tokens at a time.
+
+Two scores say all that a loss needs of a token's logits: `picked`, the label's logit, and `odds`, the log of
+`Σ exp(logit − picked)` over the other classes. The cross-entropy is `softplus(odds)`, with nothing to cancel
+however sure the model is. A label outside the table has `picked` 0, so the tables of several devices combine.
+"""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.hijax import ShapedArray
+
+from pallas_kernels.cross_entropy.head import FusedHead, Head, Slopes
+from pallas_kernels.cross_entropy.head_fp8 import Fp8Head
+from pallas_kernels.formulas.dtypes import accumulation_dtype
+from pallas_kernels.target import Target
+from xtrain_jax.dispatch.checks import as_matrix
+from xtrain_jax.dispatch.op import Apply, Arrays, Op, ShardingRule
+from xtrain_jax.ops.cross_entropy.reference import Fp8LogitsHead, LogitsHead, Options
+from xtrain_jax.ops.layers import fp8
+from xtrain_jax.ops.matmul import Matmul
+
+
+def token_losses(odds: jax.Array, picked: jax.Array, z_loss: float) -> jax.Array:
+    losses = jax.nn.softplus(odds)
+    return losses + z_loss * jnp.square(picked + losses) if z_loss else losses
+
+
+def _saved(gradient: jax.Array, like: jax.Array) -> jax.Array:
+    """A gradient may yet be multiplied by a loss scale, before which float16 would flush it to zero."""
+    return gradient.astype(jnp.float32 if like.dtype == jnp.float16 else like.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chunked(Op):
+    """An op of `x`, the table, the labels, and any further arrays with a number for each token."""
+
+    options: Options
+
+    @abc.abstractmethod
+    def _run(self, head: Head, scan: Callable[..., Any], *args: jax.Array) -> Arrays:
+        """The outputs. `scan(step, carry)` is `lax.scan` over chunks of all the arguments but the table."""
+
+    def _chunks(self, head: Head, x: jax.Array) -> tuple[int, int]:
+        """How many there are, and the tokens in each. XLA would copy the logits of a ragged number."""
+        tokens = math.prod(x.shape[:-1])
+        most = self.options.chunk_tokens or pl.cdiv(head.chunk_tokens(tokens), 16) * 16
+        count = max(pl.cdiv(tokens, most), 1)
+        return count, tokens if count == 1 else min(pl.cdiv(tokens, 16 * count) * 16, most)
+
+    def _in_chunks(self, head: Head, wrap: Callable[..., Any], *args: jax.Array) -> Arrays:
+        x, _, *per_token = args
+        lead, tokens = x.shape[:-1], math.prod(x.shape[:-1])
+        count, rows = self._chunks(head, x)
+
+        # Chunks interleave, so that on a mesh with Auto axes each device has its share of every one.
+        def cut(y: jax.Array) -> jax.Array:
+            y = jnp.pad(y, [(0, rows * count - tokens)] + [(0, 0)] * (y.ndim - 1))
+            return y.reshape(rows, count, *y.shape[1:]).swapaxes(0, 1)
+
+        def join(y: jax.Array) -> jax.Array:
+            return lax.collapse(y.swapaxes(0, 1), 0, 2)[:tokens].reshape(lead + y.shape[2:])
+
+        def scan(step: Callable[..., Any], carry: Any) -> Any:
+            chunks = [cut(y) for y in (as_matrix(x), *map(jnp.ravel, per_token))]
+            carry, results = lax.scan(wrap(lambda carry, chunk: step(carry, *chunk)), carry, chunks)
+            return carry, jax.tree.map(join, results)
+
+        return self._run(head, scan, *args)
+
+    def reference(self, x: jax.Array, table: jax.Array, *per_token: jax.Array) -> Arrays:
+        recomputed = functools.partial(jax.checkpoint, prevent_cse=False)  # for second derivatives
+        head = (Fp8LogitsHead if self.options.fp8 else LogitsHead)(table, self.options, Matmul.reference)
+        return self._in_chunks(head, recomputed, x, table, *per_token)
+
+    def kernel(self, x: jax.Array, table: jax.Array, *per_token: jax.Array) -> Arrays:
+        if x.dtype == table.dtype == jnp.bfloat16 and x.size:
+            head = (Fp8Head if self.options.fp8 else FusedHead).of(table, self.options.transposed)
+        else:
+            head = LogitsHead(table, self.options, Matmul.kernel)
+        return self._in_chunks(head, lambda step: step, x, table, *per_token)
+
+    def _logits_op(self, x: ShapedArray, table: ShapedArray) -> tuple[Matmul, ShapedArray]:
+        rows = ShapedArray((math.prod(x.shape[:-1]), x.shape[-1]), x.dtype)
+        transposed = False, not self.options.transposed
+        return Matmul(transposed, self.options.precision, accumulation_dtype(x.dtype, table.dtype)), rows
+
+    def unsupported_reason(
+        self, target: Target, x: ShapedArray, table: ShapedArray, *_: ShapedArray
+    ) -> str | None:
+        if self.options.fp8:
+            suits = x.dtype == table.dtype == jnp.bfloat16
+            return fp8.unsupported_reason(target, x) if suits else "in fp8 it takes bfloat16"
+        product, rows = self._logits_op(x, table)
+        return product.unsupported_reason(target, rows, table)
+
+    def slower_reason(self, x: ShapedArray, table: ShapedArray, *_: ShapedArray) -> str | None:
+        product, rows = self._logits_op(x, table)
+        return product.slower_reason(rows, table)
+
+    def sharding_rule(self, x: ShapedArray, table: ShapedArray, *per_token: ShapedArray) -> ShardingRule:
+        tokens = tuple(range(x.ndim - 1))
+        return ShardingRule([(*tokens, None), (None, None), *[tokens] * len(per_token)], [tokens, tokens])
+
+    def describe(self, *avals: Any) -> str:
+        operands = " @ ".join(Op.describe(self, x) for x in avals[:2])
+        return operands + "ᵀ" * (not self.options.transposed) + " in fp8" * self.options.fp8
+
+
+def _scores(head: Head, scan: Callable[..., Any]) -> Arrays:
+    return scan(lambda _, x, labels, *given: (None, head.scores(x, labels)), None)[1]
+
+
+def _weighted_sum(losses: jax.Array, weights: jax.Array) -> jax.Array:
+    return (losses.astype(weights.dtype) * weights).sum(keepdims=True)
+
+
+def _as_more_tokens(args: Arrays, mapped: Sequence[bool]) -> list[jax.Array]:
+    size = len(args[mapped.index(True)])
+    return [y if mapped[i] or i == 1 else lax.broadcast(y, (size,)) for i, y in enumerate(args)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores(_Chunked):
+    """Each token's `odds` and `picked`, for one product. Its backward pass takes three more."""
+
+    name = "linear_cross_entropy"
+    own_backward = True  # JAX's would sum the chunks' table gradients in the table's dtype.
+
+    def _run(self, head: Head, scan: Callable[..., Any], *args: jax.Array) -> Arrays:
+        return _scores(head, scan)
+
+    def backward(
+        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[jax.Array | None]:
+        op = _ScoresBackward(self.options, (wanted[0], wanted[1]))
+        *_, dx, d_table = apply(op, *args, outputs[0], *cotangents)
+        return dx.astype(args[0].dtype), d_table.astype(args[1].dtype), None
+
+    def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+        return None if mapped[1] else apply(self, *_as_more_tokens(args, mapped))
+
+
+@dataclasses.dataclass(frozen=True)
+class Total(_Chunked):
+    """`Σ weights · token_losses` over one device's tokens, whose axes stay. `weights` is argument four.
+
+    Its cotangent is a single number. So under differentiation the forward pass makes the gradients from each
+    chunk's logits while it has them, for three products in all, and the backward pass only scales them.
+    """
+
+    name = "linear_cross_entropy"
+    own_backward = True
+    z_loss: float
+
+    def _run(self, head: Head, scan: Callable[..., Any], *args: jax.Array) -> Arrays:
+        return (_weighted_sum(token_losses(*_scores(head, scan), z_loss=self.z_loss), args[3]),)
+
+    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
+        inputs, outputs = super().sharding_rule(*avals)
+        return ShardingRule(inputs, outputs[:1])
+
+    def keeping(self, perturbed: Sequence[bool]) -> Op:
+        return _TotalWithGradients(self.options, (perturbed[0], perturbed[1]), self.z_loss)
+
+    def backward(
+        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[jax.Array | None]:
+        (_, losses, dx, d_table), scale = outputs, cotangents[0].squeeze()
+
+        def scaled(gradient: jax.Array, like: jax.Array) -> jax.Array:
+            return (gradient.astype(scale.dtype) * scale).astype(like.dtype)  # XLA drops a constant 1.
+
+        return scaled(dx, args[0]), scaled(d_table, args[1]), None, scaled(losses, args[3])
+
+    def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+        """Each slice has its own cotangent. A fourth product costs less than a table gradient for each."""
+        if mapped[1]:
+            return None
+        *scored, weights = _as_more_tokens(args, mapped)
+        losses = token_losses(*apply(Scores(self.options), *scored), z_loss=self.z_loss)
+        return (jax.vmap(_weighted_sum)(losses, weights),)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gradients(_Chunked):
+    """The two scores, and the gradients of `x` and the table. One that is not `wanted` is empty."""
+
+    wanted: tuple[bool, bool]
+
+    @abc.abstractmethod
+    def _slopes(self, *given: jax.Array) -> tuple[Slopes, jax.Array | None]:
+        """From a chunk of the further arguments, its `Slopes`, and its odds if they are known already."""
+
+    def _run(self, head: Head, scan: Callable[..., Any], *args: jax.Array) -> Arrays:
+        def step(total: Any, x: jax.Array, labels: jax.Array, *given: jax.Array) -> tuple[Any, Any]:
+            slopes, odds = self._slopes(*given)
+            scores, dx, total = head.gradients(x, labels, slopes, total, wants_x=self.wanted[0], odds=odds)
+            return total, (scores, None if dx is None else _saved(dx, x))
+
+        empty = args[0].ravel()[:0]
+        if not any(self.wanted):
+            return *_scores(head, scan), empty, empty
+        total, (scores, dx) = scan(
+            step, head.start(self._chunks(head, args[0])[0]) if self.wanted[1] else None
+        )
+        d_table = empty if total is None else _saved(head.finish(total), args[1])
+        return *scores, empty if dx is None else dx, d_table
+
+    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
+        inputs, scores = super().sharding_rule(*avals)
+        return ShardingRule(inputs, [*scores, *(inputs[i] if self.wanted[i] else (None,) for i in range(2))])
+
+
+@dataclasses.dataclass(frozen=True)
+class _ScoresBackward(_Gradients):
+    """Its further arguments are the odds, and the cotangents of both scores."""
+
+    name = "linear_cross_entropy backward"
+
+    def _slopes(self, odds: jax.Array, *cotangents: jax.Array) -> tuple[Slopes, jax.Array]:
+        return lambda *_: cotangents, odds
+
+
+@dataclasses.dataclass(frozen=True)
+class _TotalWithGradients(_Gradients):
+    """`Total`, each token's loss, and the two gradients."""
+
+    name = "linear_cross_entropy with gradients"
+    z_loss: float
+
+    def _slopes(self, weights: jax.Array) -> tuple[Slopes, None]:
+        def slopes(*scores: jax.Array) -> Arrays:
+            losses, pull = jax.vjp(functools.partial(token_losses, z_loss=self.z_loss), *scores)
+            return pull(weights.astype(losses.dtype))
+
+        return slopes, None
+
+    def _run(self, head: Head, scan: Callable[..., Any], *args: jax.Array) -> Arrays:
+        odds, picked, *gradients = super()._run(head, scan, *args)
+        losses = token_losses(odds, picked, self.z_loss)
+        return _weighted_sum(losses, args[3]), losses, *gradients

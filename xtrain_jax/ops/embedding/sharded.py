@@ -1,0 +1,89 @@
+"""`embed` and `rows_add` where Explicit mesh axes split the table's rows or the indices.
+
+A `ShardingRule` alone cannot say this, since each device must know which of the rows it holds.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.hijax import ShapedArray
+
+from pallas_kernels.primitives.indexed import resolve
+from xtrain_jax.dispatch.op import Arrays, Axes, ShardingRule
+from xtrain_jax.dispatch.sharding import mesh_of, on_shards
+
+
+def axis_names(table: jax.Array | ShapedArray, ids: jax.Array | ShapedArray) -> tuple[Axes, Axes]:
+    """Names for the axes of `ids`, and for those of one row."""
+    return tuple(f"id{i}" for i in range(ids.ndim)), tuple(f"column{i}" for i in range(1, table.ndim))
+
+
+def spec(x: jax.Array) -> tuple[Any, ...]:
+    return tuple(jax.typeof(x).sharding.spec.partitions)
+
+
+def _apart(entries: tuple[Any, ...], taken: Any) -> tuple[Any, ...]:
+    """The `entries` of a spec, less those that use a mesh axis in `taken`."""
+    axes = set(jax.tree.leaves(taken))
+    return tuple(entry if axes.isdisjoint(jax.tree.leaves(entry)) else None for entry in entries)
+
+
+def _row_numbers(table: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """Split like `table`, so that on each device it tells which rows are there."""
+    sharding = jax.typeof(table).sharding.update(spec=jax.P(spec(table)[0]))
+    return lax.broadcasted_iota(dtype, table.shape[:1], 0, out_sharding=sharding)
+
+
+def _in_shard(rows: jax.Array, held: jax.Array) -> jax.Array:
+    """Resolved `rows` as rows of the shard that has those numbered `held`. The others are out of range."""
+    return jnp.where(rows < held[0], len(held), rows - held[0])
+
+
+def stays_split(table: jax.Array, ids: jax.Array) -> bool:
+    """Whether `embed` leaves the rows where they are. If the ids use the same axis, the fewer must move."""
+    split = spec(table)[:1]
+    return bool(len(table) and any(split) and (ids.size < len(table) or any(_apart(split, spec(ids)))))
+
+
+def embed(on_one_device: Callable[..., Arrays], table: jax.Array, ids: jax.Array) -> jax.Array:
+    """Each device looks up the rows that it holds, with zeros for the others, and the results are summed."""
+    mesh, (lead, row) = mesh_of((table, ids)), axis_names(table, ids)
+    signature = ShardingRule([lead, ("table", *row), ("table",)], [(*lead, *row)])
+
+    def place(x: jax.Array, entries: tuple[Any, ...]) -> jax.Array:
+        return jax.reshard(x, jax.NamedSharding(mesh, jax.P(*entries)))
+
+    def look_up(rows: jax.Array, shard: jax.Array, held: jax.Array) -> Arrays:
+        return on_one_device(_in_shard(rows, held), shard)
+
+    rows = resolve(ids, len(table))
+    args = place(rows, _apart(spec(ids), spec(table)[0])), table, _row_numbers(table, rows.dtype)
+    (found,) = on_shards(look_up, lambda: signature, args)
+    found = place(found, spec(ids) + _apart(spec(table)[1:], spec(ids)))
+    return jnp.where(lax.expand_dims(rows < len(table), range(ids.ndim, found.ndim)), found, jnp.nan)
+
+
+def rows_add(
+    on_one_device: Callable[..., Arrays], x: jax.Array, rows: jax.Array, values: jax.Array
+) -> jax.Array:
+    """Each device adds the values that it holds to the rows that it holds.
+
+    Where the values are split the results are summed, so they start from wide zeros and `x` comes last.
+    """
+    mesh, (lead, row) = mesh_of((x, rows, values)), axis_names(x, rows)
+    signature = ShardingRule([("table", *row), ("table",), lead, (*lead, *row)], [("table", *row)])
+    split = _apart(spec(rows) if any(spec(rows)) else spec(values)[: rows.ndim], spec(x))
+    x, rows, values = (
+        jax.reshard(array, jax.NamedSharding(mesh, jax.P(*entries)))
+        for array, entries in [(x, spec(x)), (resolve(rows, len(x)), split), (values, split + spec(x)[1:])]
+    )
+
+    def add(shard: jax.Array, held: jax.Array, rows: jax.Array, values: jax.Array) -> Arrays:
+        return on_one_device(shard, _in_shard(rows, held), values)
+
+    start = jnp.zeros_like(x, jnp.result_type(x, values, jnp.float32)) if any(split) else x
+    (total,) = on_shards(add, lambda: signature, (start, _row_numbers(x, rows.dtype), rows, values))
+    return (x + total).astype(x.dtype) if any(split) else total

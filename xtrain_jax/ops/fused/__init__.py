@@ -1,1 +1,0 @@
-"""The products of a transformer layer with what stands between them, each as one op."""

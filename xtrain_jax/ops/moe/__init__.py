@@ -1,0 +1,1 @@
+"""`moe` and `grouped_matmul`."""

@@ -1,0 +1,250 @@
+"""The product of groups of rows, each by a matrix of its own.
+
+The ops see group `i` as the rows `edges[i]:edges[i + 1]`, so that a device may hold any run of the rows and
+any run of the groups.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.hijax import ShapedArray
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float, Integer
+
+from pallas_kernels.formulas.dtypes import accumulation_dtype
+from pallas_kernels.gemm.grouped import matmul
+from pallas_kernels.gemm.quantized import grouped
+from pallas_kernels.target import Target
+from xtrain_jax.dispatch import precision as precisions
+from xtrain_jax.dispatch.checks import float_dtype
+from xtrain_jax.dispatch.op import Apply, Arrays, Op, ShardingRule
+from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.dispatch.sharding import on_shards
+from xtrain_jax.ops.matmul import Matmul
+from xtrain_jax.ops.moe import reference
+from xtrain_jax.weights import stacked
+from xtrain_jax.weights.quantized import QuantizedArray
+from xtrain_jax.weights.stacked import Stack
+
+MOST_ROWS = 2**29  # The kernels count rows, and their padding, in 32 bits. Their offsets have 64.
+
+
+def unsupported_reason(target: Target, rows: int, *operands: Any) -> str | None:
+    """Why no grouped kernel can multiply `operands`."""
+    if {x.dtype.name for x in operands} not in ({"bfloat16"}, {"float16"}):
+        return "the kernel takes only operands that are all bfloat16 or all float16"
+    return "it takes at most 2^29 rows" if rows > MOST_ROWS else precisions.unsupported_reason(None, target)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Grouped(Op):
+    """XLA's derivative of a loop over tiles would add a whole stack of matrices at each turn."""
+
+    own_backward = True
+    precision: precisions.Precision
+    dtype: jnp.dtype
+
+    def _multiply(self, a: jax.Array, b: jax.Array, transposed: tuple[bool, bool]) -> jax.Array:
+        return Matmul(transposed, self.precision, accumulation_dtype(a.dtype, b.dtype, self.dtype)).reference(
+            a, b
+        )[0]
+
+    def _obstacle(self, target: Target, a: Any, b: Any) -> str | None:
+        if self.dtype == jnp.float64:
+            return "the kernel gives no float64"
+        return unsupported_reason(target, a.shape[0], a, b)
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupedMatmul(_Grouped):
+    """From `x`, `edges` and the leaves of a stack, `x[group] @ w[group]`, with `w.mT` if `transposed`."""
+
+    name = "grouped_matmul"
+    transposed: bool
+    stack: Any  # the structure of `w` as a pytree
+
+    def _columns(self, leaves: Sequence[Any]) -> int:
+        return self.stack.unflatten(leaves).shape[1 if self.transposed else 2]
+
+    def reference(self, x: jax.Array, edges: jax.Array, *leaves: jax.Array) -> Arrays:
+        def multiply(rows: jax.Array, group: jax.Array) -> jax.Array:
+            w = self.stack.unflatten(lax.dynamic_index_in_dim(leaf, group, keepdims=False) for leaf in leaves)
+            return self._multiply(rows, stacked.floats(w, x.dtype), (False, self.transposed))
+
+        return (reference.products(multiply, x, edges, self._columns(leaves), self.dtype),)
+
+    def unsupported_reason(
+        self, target: Target, x: ShapedArray, edges: ShapedArray, *leaves: ShapedArray
+    ) -> str | None:
+        w = self.stack.unflatten(leaves)
+        return self._obstacle(target, x, x if stacked.is_quantized(w) else w)
+
+    def kernel(self, x: jax.Array, edges: jax.Array, *leaves: jax.Array) -> Arrays:
+        w = self.stack.unflatten(leaves)
+        if 0 in (x.size, *w.shape):
+            return self.reference(x, edges, *leaves)
+        if stacked.is_quantized(w) and stacked.is_readable(w) and self.dtype == x.dtype:
+            return (
+                grouped.matmul(
+                    x, stacked.for_kernels(w), self._columns(leaves), edges, transposed=self.transposed
+                ),
+            )
+        w = stacked.floats(w, x.dtype)
+        return (matmul.matmul(x, w, edges, transposed=self.transposed, dtype=self.dtype),)
+
+    def sharding_rule(self, x: ShapedArray, edges: ShapedArray, *leaves: ShapedArray) -> ShardingRule:
+        return ShardingRule([(None,) * aval.ndim for aval in (x, edges, *leaves)], [(None, None)])
+
+    def backward(
+        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[jax.Array | None]:
+        # A wider result's cotangent is rounded like `x`, so that the kernels can take it.
+        (x, edges, *leaves), dy = args, cotangents[0].astype(args[0].dtype)
+        turned = dataclasses.replace(self, transposed=not self.transposed, dtype=x.dtype)
+        dx = apply(turned, dy, edges, *leaves)[0] if wanted[0] else None
+        if not any(wanted[2:]):
+            return dx, None, *[None] * len(leaves)
+        w, pull_back = jax.vjp(lambda *leaves: stacked.floats(self.stack.unflatten(leaves), x.dtype), *leaves)
+        factors = (dy, x) if self.transposed else (x, dy)
+        return dx, None, *pull_back(*apply(GroupedSums(self.precision, w.dtype), *factors, edges))
+
+    def describe(self, *avals: Any) -> str:
+        w = stacked.describe(self.stack.unflatten(avals[2:]))
+        return f"{Op.describe(self, avals[0])} @ {w}" + "ᵀ" * self.transposed
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupedSums(_Grouped):
+    """`a[group].T @ b[group]` for each group: the gradient of the matrices."""
+
+    name = "grouped_matmul backward"
+
+    def reference(self, a: jax.Array, b: jax.Array, edges: jax.Array) -> Arrays:
+        multiply = functools.partial(self._multiply, transposed=(True, False))
+        return (
+            reference.sums(multiply, a, b, edges, accumulation_dtype(a.dtype, b.dtype, self.dtype)).astype(
+                self.dtype
+            ),
+        )
+
+    def unsupported_reason(
+        self, target: Target, a: ShapedArray, b: ShapedArray, edges: ShapedArray
+    ) -> str | None:
+        return self._obstacle(target, a, b)
+
+    def kernel(self, a: jax.Array, b: jax.Array, edges: jax.Array) -> Arrays:
+        if 0 in (a.size, b.size, len(edges) - 1):
+            return self.reference(a, b, edges)
+        return (matmul.sums(a, b, edges, dtype=self.dtype),)
+
+    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
+        return ShardingRule([(None,) * aval.ndim for aval in avals], [(None,) * 3])
+
+    def backward(
+        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[jax.Array | None]:
+        (a, b, edges), dw = args, cotangents[0].astype(args[0].dtype)
+
+        def gradient(like: jax.Array, other: jax.Array, transposed: bool) -> jax.Array:
+            op = GroupedMatmul(self.precision, like.dtype, transposed, jax.tree.structure(dw))
+            return apply(op, other, edges, dw)[0]
+
+        return gradient(a, b, True) if wanted[0] else None, gradient(b, a, False) if wanted[1] else None, None
+
+
+def product(
+    x: jax.Array,
+    w: Stack,
+    edges: jax.Array,
+    *,
+    transposed: bool = False,
+    precision: lax.PrecisionLike = None,
+    dtype: DTypeLike | None = None,
+) -> jax.Array:
+    """`grouped_matmul` of one device's arrays, by `edges` that rise from 0 or more to at most `len(x)`."""
+    leaves, stack = jax.tree.flatten(w)
+    op = GroupedMatmul(precisions.resolve(precision), jnp.dtype(dtype or x.dtype), transposed, stack)
+    return apply(op, x, edges, *leaves)[0]
+
+
+def _check(x: jax.Array, w: Stack, sizes: jax.Array, transposed: bool) -> None:
+    shown = f"x of shape {x.shape} and w of shape {w.shape}"
+    if x.ndim != 2 or len(w.shape) != 3:
+        raise ValueError(
+            f"grouped_matmul needs x [m, k] and w [groups, k, n]; got {shown}. Use jax.vmap for more."
+        )
+    if x.shape[1] != (k := w.shape[1 + transposed]):
+        raise ValueError(
+            f"grouped_matmul sums over {x.shape[1]} columns of x but {k} rows of w; got {shown}. "
+            "If the matrices are stored transposed, say so with transpose_w."
+        )
+    if not jnp.issubdtype(sizes.dtype, jnp.integer):
+        raise TypeError(f"grouped_matmul: group_sizes must be integers; got {sizes.dtype}. Cast with astype.")
+    if sizes.shape != w.shape[:1]:
+        raise ValueError(
+            f"grouped_matmul: group_sizes must be one for each matrix of w, {w.shape[:1]}; got {sizes.shape}."
+        )
+    if len(x) >= 2**31:
+        raise ValueError(f"grouped_matmul: x must have under 2^31 rows; got {len(x)}. Call it on parts.")
+
+
+@functools.partial(jax.jit, static_argnames=("transpose_w", "precision", "preferred_element_type"))
+def grouped_matmul(
+    x: Float[Array, "m k"],
+    w: Float[Array, "groups k n"] | QuantizedArray,
+    group_sizes: Integer[ArrayLike, " groups"],
+    *,
+    transpose_w: bool = False,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+) -> Float[Array, "m n"]:
+    """As `lax.ragged_dot`: the first `group_sizes[0]` rows of `x` times `w[0]`, the next times `w[1]`...
+
+    Rows past the last group give zeros, whatever they hold, and an empty group's matrix has a gradient of
+    exactly 0. A negative size counts as 0, and groups are cut at the last row. Sums run in at least float32.
+
+    Args:
+      w: may be `jax.vmap(quantize)` of the matrices. The result then has `x`'s dtype.
+      transpose_w: multiply by `w.mT`, without the copy that writing that would cost.
+      precision, preferred_element_type: as for `matmul`.
+
+    >>> w = jnp.array([[[2.0]], [[5.0]], [[3.0]]])
+    >>> grouped_matmul(jnp.ones((4, 1)), w, jnp.array([2, 0, 1])).tolist()
+    [[2.0], [2.0], [3.0], [0.0]]
+    """
+    sizes = jnp.asarray(group_sizes)
+    _check(x, w, sizes, transpose_w)
+    x, w = stacked.promoted("grouped_matmul", x=x, w=w)
+    dtype = float_dtype("grouped_matmul", preferred_element_type, x=x)
+    edges = _edges(stacked.replicated(sizes), len(x))
+
+    def on_one_device(
+        x: jax.Array, rows: jax.Array, edges: jax.Array, groups: jax.Array, *leaves: Any
+    ) -> Arrays:
+        own = lax.dynamic_slice_in_dim(edges, stacked.first(groups), len(groups) + 1) - stacked.first(rows)
+        matrices = jax.tree.structure(w).unflatten(leaves)
+        return (
+            product(
+                x, matrices, own.clip(0, len(x)), transposed=transpose_w, precision=precision, dtype=dtype
+            ),
+        )
+
+    w_axes = stacked.axes(w, *("nk" if transpose_w else "kn"))
+    signature = ShardingRule([("m", "k"), ("m",), (None,), ("group",), *w_axes], [("m", "n")])
+    args = x, stacked.numbers(x), edges, stacked.numbers(w), *jax.tree.leaves(w)
+    return on_shards(on_one_device, lambda: signature, args)[0]
+
+
+def _edges(sizes: jax.Array, rows: int) -> jax.Array:
+    """The running sum from 0, which stays at `rows` once it is there, however large the sizes."""
+    sizes = sizes.clip(0, min(rows, jnp.iinfo(sizes.dtype).max)).astype(jnp.uint32)
+    if len(sizes) * rows < 2**32:
+        ends = jnp.minimum(jnp.cumsum(sizes, dtype=jnp.uint32), rows)
+    else:
+        ends = lax.associative_scan(lambda a, b: jnp.minimum(a + b, rows), sizes)
+    return jnp.pad(ends.astype(jnp.int32), (1, 0))

@@ -1,0 +1,146 @@
+"""The only code in the project that imports JAX's private modules. It is loaded on first use, not before.
+
+Pallas has no public way to mend its interpreter, to recover from a kernel that failed there, or to lower
+for a GPU that the machine lacks. Nor has JAX 0.11 one to give a program with our ops its quick dispatch.
+"""
+
+import contextlib
+import functools
+import threading
+import types
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src import dispatch
+from jax._src.interpreters import mlir
+from jax._src.pallas.mosaic.interpret import race_detection_state as shared_races
+from jax._src.pallas.mosaic.interpret import thread_map
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, interpret_pallas_call
+from jax._src.pallas.mosaic_gpu.interpret import race_detection_state as gpu_races
+from jax._src.pallas.mosaic_gpu.interpret.jaxpr_interpret import JaxprInterpreter
+from jax.experimental.mosaic.gpu import utils as mosaic_utils
+from jaxlib import xla_client
+
+MOST_WARPGROUPS = 64  # that wait at once, on all devices
+_compiling = threading.Lock()  # A block's warpgroups share one program: the first compiles it for all.
+
+_add_callback = mlir.ModuleContext.add_host_callback
+_copy_out = gpu_callbacks.copy_smem_to_gmem
+_bind = JaxprInterpreter._interpret_arithmetic_primitive
+_expand = interpret_pallas_call.interpret_pallas_call
+_finish_cluster = gpu_callbacks.cluster_finished
+
+
+@functools.lru_cache(maxsize=256)
+def _expansion(*kernel: Any) -> list[Callable[..., Any]]:
+    """Room for one, since the parameters that follow from `kernel` are made anew each time."""
+    return []
+
+
+def _expand_once(*args: jax.Array, **params: Any) -> Any:
+    known = ("jaxpr", "mesh", "input_output_aliases", "compiler_params", "interpret_params")
+    if not (slot := _expansion(*(params[name] for name in known))):
+        slot.append(jax.jit(functools.partial(_expand, **params), inline=True))
+    return slot[0](*args)
+
+
+def _raise_race(report: str) -> None:
+    raise RuntimeError(report)
+
+
+def _keeping_x64(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, in the x64 mode of now, in whichever thread it is called."""
+    x64 = jax.enable_x64.value
+
+    def call(*args: Any) -> Any:
+        with jax.enable_x64(x64):
+            return function(*args)
+
+    return call
+
+
+def _add_callback_keeping_x64(module: mlir.ModuleContext, callback: Any) -> None:
+    _add_callback(module, _keeping_x64(callback) if jax.enable_x64.value and callable(callback) else callback)
+
+
+class _WarpgroupPool(futures.ThreadPoolExecutor):
+    def submit(self, function: Callable[..., Any], /, *args: Any) -> futures.Future[Any]:  # type: ignore[override]
+        return super().submit(_keeping_x64(function), *args)
+
+
+@functools.cache
+def _warpgroup_device() -> Any:
+    """A CPU client has a thread for each core, or for each device if those are more."""
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=MOST_WARPGROUPS).devices()[0]
+
+
+def _run_warpgroup(jaxpr: Any, *args: Any) -> None:
+    args = jax.tree.map(np.asarray, args)
+    with _compiling, jax.default_device(_warpgroup_device()):
+        program = jax.jit(thread_map._run, static_argnums=0).trace(jaxpr, *args).lower().compile()
+    program(*args)
+
+
+@gpu_callbacks.fail_on_exception
+def _finish_cluster_on_all_devices(*, token: jax.Array) -> jax.Array:
+    devices = gpu_callbacks._get_shared_memory().barrier
+    devices.wait()
+    token = _finish_cluster(token=token)
+    devices.wait()
+    return token
+
+
+def _copy_out_if(*, predicate: Any, **copy: Any) -> jax.Array:
+    skipped = predicate is not None and not predicate
+    return copy["token"] if skipped else _copy_out(predicate=None, **copy)
+
+
+def _bind_or_emulate(interpreter: JaxprInterpreter, equation: Any, operands: Callable[[], Any]) -> Any:
+    match equation.primitive.name:
+        case "mma":
+            acc, a, b = operands()
+            return acc + jnp.matmul(a.astype(acc.dtype), b.astype(acc.dtype), precision="highest")
+        case "griddepcontrol_wait" | "griddepcontrol_launch_dependents":
+            return []  # Interpreted kernels never overlap.
+        case _:
+            return _bind(interpreter, equation, operands)
+
+
+@functools.cache
+def patch_interpreter() -> None:
+    """Patches the interpreter, for good: a kernel is lowered and run long after the op that traced it."""
+    patches = [
+        # JAX 0.11 reports a race with `print`, and these two modules print nothing else.
+        (shared_races, "print", _raise_race),
+        (gpu_races, "print", _raise_race),
+        # `with jax.enable_x64()` holds for one thread, but memory accesses and warpgroups run in others.
+        (mlir.ModuleContext, "add_host_callback", _add_callback_keeping_x64),
+        (thread_map, "futures", types.SimpleNamespace(ThreadPoolExecutor=_WarpgroupPool)),
+        # A warpgroup that waits on a barrier holds one of XLA's threads, and with few cores none is left.
+        (thread_map, "_run_jaxpr", _run_warpgroup),
+        # The end of a block resets the race detector of every device, so none may be in the middle of one.
+        (gpu_callbacks, "cluster_finished", _finish_cluster_on_all_devices),
+        # It would trace a kernel, and compile its warpgroups, again for each program that launches it.
+        (interpret_pallas_call, "interpret_pallas_call", _expand_once),
+        # It lacks `mma`, dependent launch, and the predicated copy behind `emit_pipeline`'s `out_specs`.
+        (JaxprInterpreter, "_interpret_arithmetic_primitive", _bind_or_emulate),
+        (gpu_callbacks, "copy_smem_to_gmem", _copy_out_if),
+    ]
+    for owner, name, replacement in patches:
+        setattr(owner, name, replacement)
+
+
+def reset_interpreter() -> None:
+    """Forgets a kernel that failed, whose token would fail every program that is ordered after it."""
+    dispatch.runtime_tokens.clear()
+    gpu_callbacks.reset_gpu_interpret_mode_state()
+
+
+def architecture(capability: tuple[int, int]) -> contextlib.AbstractContextManager[Any]:
+    """Makes Mosaic lower for `capability`. It would ask the default device, and take a CPU for sm_90."""
+    return mock.patch.object(mosaic_utils, "_infer_arch", lambda: capability)
