@@ -16,7 +16,7 @@ comma := ,
 # $(call install,EXTRA) puts the project in .venv with that extra, and with CUDA's if there is a GPU.
 install = .venv/bin/uv pip install --quiet --python .venv --editable '.[$(1)$(and $(1),$(CUDA),$(comma))$(CUDA)]'
 
-.PHONY: demo test test-slow memcheck lint clean
+.PHONY: demo test test-slow test-transformers memcheck lint clean
 
 demo: .venv/.demo-$(CUDA)
 	.venv/bin/xtrain train
@@ -28,7 +28,12 @@ test: .venv/.test-$(CUDA) .venv-oldest/.installed
 
 # Whole runs (killed, on a full disk, in two processes, fine-tuning), the notebooks, and the built package.
 test-slow: .venv/.test-$(CUDA) .venv/.notebooks-$(CUDA)
-	.venv/bin/pytest --numprocesses 2 --dist worksteal -m slow
+	.venv/bin/pytest --numprocesses 2 --dist worksteal -m "slow and not transformers"
+
+# Loading, computing and exporting, against both major versions of transformers.
+test-transformers: .venv/.test-$(CUDA) .venv-transformers/.installed .venv-transformers-4/.installed
+	TRANSFORMERS_PYTHON=$(CURDIR)/.venv-transformers/bin/python .venv/bin/pytest -m transformers
+	TRANSFORMERS_PYTHON=$(CURDIR)/.venv-transformers-4/bin/python .venv/bin/pytest -m transformers
 
 # XLA's own allocators hand out parts of large blocks, inside which no access is out of bounds.
 MEMCHECK = XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async TF_CPP_MIN_LOG_LEVEL=2 \
@@ -47,7 +52,7 @@ lint: .venv/.lint-$(CUDA)
 	.venv/bin/pyright --pythonpath .venv/bin/python
 
 clean:
-	rm -rf .venv .venv-oldest
+	rm -rf .venv .venv-*
 
 .venv/bin/uv:
 	@test -n "$(PYTHON)" || { echo "Python 3.12 or later is needed. Name one: make PYTHON=/path/to/python"; exit 1; }
@@ -65,4 +70,22 @@ clean:
 .venv-oldest/.installed: pyproject.toml | .venv/bin/uv
 	.venv/bin/uv venv --quiet --allow-existing --python .venv/bin/python .venv-oldest
 	.venv/bin/uv pip install --quiet --python .venv-oldest --editable '.[test]' jax==$(OLDEST_JAX)
+	@touch $@
+
+# torch only serves the comparisons with transformers, on the CPU and in a process of its own. pip installs
+# it, since pip prefers a CPU build (gigabytes smaller) wherever its configuration offers one.
+TORCH_PYTHON ?= $(or $(shell .venv/bin/uv python find --no-project --no-python-downloads 3.11 2>/dev/null),.venv/bin/python)
+.venv-torch/.installed: | .venv/bin/uv
+	.venv/bin/uv venv --quiet --no-project --allow-existing --python $(TORCH_PYTHON) .venv-torch
+	.venv/bin/python -m pip --python .venv-torch install --quiet --no-compile torch==2.13.0
+	@touch $@
+
+# Both environments import that one torch, through a .pth file.
+site_packages = $$($(1)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+.venv-transformers/.installed: TRANSFORMERS = 5.*
+.venv-transformers-4/.installed: TRANSFORMERS = 4.57.*
+.venv-transformers/.installed .venv-transformers-4/.installed: .venv-torch/.installed
+	.venv/bin/uv venv --quiet --no-project --allow-existing --python .venv-torch/bin/python $(@D)
+	.venv/bin/uv pip install --quiet --python $(@D) 'transformers==$(TRANSFORMERS)' jinja2
+	echo "$(call site_packages,.venv-torch)" > "$(call site_packages,$(@D))/torch.pth"
 	@touch $@
