@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels.formulas.int_packing import QUANT_BLOCK
 from pallas_kernels.gemm.quantized import matmul
+from pallas_kernels.gemm.skinny import matmul as skinny
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch.op import Apply, Arrays, Op, ShardingRule
@@ -21,6 +22,7 @@ from xtrain_jax.weights import stacked
 from xtrain_jax.weights.quantized import QuantizedArray
 
 KERNEL_DTYPES = ("bfloat16", "float16", "float32")
+SKINNY_ROWS = 16  # the most for which the skinny GEMM is chosen over the `wgmma` kernel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,15 +64,15 @@ class QuantizedMatmul(Op):
         outputs = w.shape[0 if self.transposed else 1]
         if 0 in (x.size, outputs):
             return (jnp.zeros((*x.shape[:-1], outputs), self.dtype),)
-        product = matmul.matmul(
-            x.reshape(-1, x.shape[-1]),
-            stacked.for_kernels(w),
-            outputs,
-            transposed=self.transposed,
-            out_dtype=self.dtype,
-            accuracy=precisions.ACCURACY[self.precision],
-        )
-        return (product.reshape(*x.shape[:-1], outputs),)
+        rows, packed = x.reshape(-1, x.shape[-1]), stacked.for_kernels(w)
+        if x.dtype.itemsize == 2 and len(rows) <= SKINNY_ROWS and not self.transposed:
+            y = skinny.matmul(rows, packed, outputs, self.dtype)
+        else:
+            accuracy = precisions.ACCURACY[self.precision]
+            y = matmul.matmul(
+                rows, packed, outputs, transposed=self.transposed, out_dtype=self.dtype, accuracy=accuracy
+            )
+        return (y.reshape(*x.shape[:-1], outputs),)
 
     def sharding_rule(self, x: ShapedArray, codes: ShapedArray, scales: ShapedArray) -> ShardingRule:
         """An axis can be split only into whole blocks and groups."""

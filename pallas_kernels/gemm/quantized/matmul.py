@@ -23,7 +23,6 @@ from pallas_kernels.gemm.dense.matmul import Accuracy
 from pallas_kernels.gemm.epilogues.transposed import TransposedStore
 from pallas_kernels.gemm.quantized import heuristics
 from pallas_kernels.gemm.quantized.heuristics import QuantizedPlan, QuantizedShape
-from pallas_kernels.gemm.skinny import matmul as thin
 from pallas_kernels.gemm.sm90.mainloop import MainLoop
 from pallas_kernels.gemm.tile_config import TileConfig
 from pallas_kernels.gemm.tile_scheduler import TileScheduler, WorkTile
@@ -32,7 +31,6 @@ from pallas_kernels.primitives.layouts import Ref
 from pallas_kernels.primitives.wgmma import Tile
 
 SMALLEST_GROUP = 16
-THIN_ROWS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -284,7 +282,5 @@ def matmul(
     accuracy: Accuracy,
 ) -> jax.Array:
     """`[rows, outputs]` from 16- or 32-bit `x`. Groups must be multiples of `SMALLEST_GROUP`."""
-    if x.dtype.itemsize == 2 and len(x) <= THIN_ROWS and not transposed:
-        return thin.matmul(x, weights, outputs, out_dtype)
     product = QuantizedGemm(x, weights.regrouped(1), outputs, transposed, out_dtype, accuracy)
     return product.run(heuristics.choose(product.shape, target.current().num_sms))
