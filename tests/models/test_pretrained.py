@@ -20,6 +20,7 @@ from safetensors.numpy import load_file, save_file
 import xtrain_jax as xt
 from tests.support.textbook import LLAMA, ORNATE, random_params
 from xtrain_jax.models.hf import shards
+from xtrain_jax.models.hf.files import pinned
 from xtrain_jax.models.hf.pretrained import load_config
 from xtrain_jax.models.tokenizer import byte_tokenizer
 from xtrain_jax.models.weights import Adapted
@@ -357,6 +358,28 @@ def test_a_hub_name_fetches_only_the_files_that_are_needed(tmp_path, monkeypatch
     assert_refused("owner/mdoel", "owner/mdoel", "404")
     assert_refused(str(tmp_path / "nowhere"), "There is no folder")
     assert_refused(hub / "config.json", "is a file")
+
+
+def test_a_hub_name_may_have_a_revision_and_is_pinned_offline(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "models--owner--model"
+    for context, revision in enumerate(["main", "v1.0", "refs/pr/2"], 1):
+        commit = str(context) * 40
+        (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+        write(snapshot, {"max_position_embeddings": context})
+        dataclasses.replace(byte_tokenizer(), chat_template=revision).save(snapshot)
+        (ref := repository / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
+        ref.write_text(commit)
+        for name in (f"owner/model@{revision}", f"owner/model@{commit}"):
+            assert pinned(name) == f"owner/model@{commit}"
+            assert load(name)[0].context == load_config(name).context == context
+            assert xt.load_tokenizer(name).chat_template == revision
+    assert pinned("owner/model") == "owner/model@" + "1" * 40
+    assert_refused("owner/model@v2", "owner/model@v2")
+    assert_refused("owner/model@", "OWNER/NAME@REVISION")
+    (folder := tmp_path / "model@v1").mkdir()
+    assert pinned(folder) == str(folder)
 
 
 def test_importing_the_package_loads_no_library_that_only_some_users_need():

@@ -12,7 +12,7 @@ import typer
 from xtrain_jax.commands.output import one_line_errors, printable
 from xtrain_jax.dispatch import routing
 from xtrain_jax.generation import loop
-from xtrain_jax.models.hf.files import is_run
+from xtrain_jax.models.hf.files import is_run, pinned
 from xtrain_jax.models.hf.pretrained import load_config, load_pretrained
 from xtrain_jax.models.params import compute_dtype
 from xtrain_jax.models.quantization import quantize_params
@@ -84,7 +84,9 @@ def _encode(tokenizer: Tokenizer, prompt: str, chat: bool, system: str | None) -
 
 
 def generate(
-    model: Annotated[str, typer.Argument(help="OWNER/NAME on the hub, or the folder of a model or a run.")],
+    model: Annotated[
+        str, typer.Argument(help="OWNER/NAME[@REVISION] on the hub, or the folder of a model or a run.")
+    ],
     prompt: Annotated[str, typer.Argument(help="The text to continue, or with --chat to reply to.")],
     max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 256,
     temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.8,
@@ -106,11 +108,12 @@ def generate(
         # Whatever can be refused is refused before the weights are fetched.
         _check(max_tokens, bits, dtype, seed)
         loop.check_options(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k)
-        config, tokenizer = load_config(model), load_tokenizer(model)
+        source = pinned(model)
+        config, tokenizer = load_config(source), load_tokenizer(source)
         ids = _encode(tokenizer, prompt, chat, system)
         loop.check_prompts(config, [ids])
 
-        config, params = load_pretrained(model, dtype=jnp.dtype(dtype or compute_dtype()))
+        config, params = load_pretrained(source, dtype=jnp.dtype(dtype or compute_dtype()))
         if bits is not None:
             params = quantize_params(config, params, bits=bits)
         stops = {*config.stop_tokens, tokenizer.eos_id}

@@ -10,7 +10,7 @@ from typing import Any
 type Source = str | os.PathLike[str]
 
 RUN_EXPORT, RUN_MANIFEST = "model", "run.json"
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./+-]*)?")
 
 
 def first_line(error: BaseException) -> str:
@@ -40,8 +40,18 @@ def locate(source: Source, names: Sequence[str]) -> Path:
     if path.exists():
         raise NotADirectoryError(f"{source} is a file. Name the folder that holds the model's files.")
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
-        raise FileNotFoundError(f"There is no folder {source}. Name a folder, or OWNER/NAME on the hub.")
+        raise FileNotFoundError(
+            f"There is no folder {source}. Name a folder, or OWNER/NAME or OWNER/NAME@REVISION on the hub."
+        )
     return _download(source, names)
+
+
+def pinned(source: Source) -> str:
+    """`OWNER/NAME@COMMIT` for a name on the hub, offline from the hub's cache. A folder is unchanged."""
+    if Path(source).expanduser().exists():
+        return os.fspath(source)
+    commit = locate(source, ()).name  # The cache names a snapshot's folder after its commit.
+    return f"{os.fspath(source).partition('@')[0]}@{commit}"
 
 
 def _download(name: str, names: Sequence[str]) -> Path:
@@ -55,8 +65,13 @@ def _download(name: str, names: Sequence[str]) -> Path:
             super().__init__(*args, **options | dict(delay=1, leave=False, disable=None))
 
     patterns = ["config.json", *names]  # If none matched, the library would print a warning beside our error.
+    repository, _, revision = name.partition("@")
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, tqdm_class=Bar))
+        return Path(
+            huggingface_hub.snapshot_download(
+                repository, revision=revision or None, allow_patterns=patterns, tqdm_class=Bar
+            )
+        )
     except Exception as error:  # Its HTTP client's errors share no narrower base with its own.
         raise OSError(
             f"There is no folder {name}, and the Hugging Face hub did not give that model "

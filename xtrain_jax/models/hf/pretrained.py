@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.hf import config_file, shards, tensors
-from xtrain_jax.models.hf.files import Source, locate, write_json
+from xtrain_jax.models.hf.files import Source, locate, pinned, write_json
 from xtrain_jax.models.params import Params, check_params
 from xtrain_jax.models.tokenizer import FILES as TOKENIZER_FILES
 from xtrain_jax.models.tokenizer import Tokenizer
@@ -33,16 +33,16 @@ def load_pretrained(name_or_folder: Source, *, dtype: DTypeLike = jnp.bfloat16) 
 
     Args:
       name_or_folder: a model's folder, a training run's, or else `OWNER/NAME` on the Hugging Face hub.
+        `OWNER/NAME@REVISION` names a branch, a tag or a commit there.
       dtype: of the weights, and so of the model's arithmetic. What was saved quantised stays so.
     """
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(
             f"dtype must be a float type; got {jnp.dtype(dtype)}. For integers use quantize_params."
         )
-    config, dtype = load_config(name_or_folder), jax.dtypes.canonicalize_dtype(dtype)
-    return config, tensors.from_tensors(
-        config, shards.read_headers(name_or_folder), str(name_or_folder), dtype
-    )
+    source = pinned(name_or_folder)  # A branch may move between the config's download and the weights'.
+    config, dtype = load_config(source), jax.dtypes.canonicalize_dtype(dtype)
+    return config, tensors.from_tensors(config, shards.read_headers(source), str(name_or_folder), dtype)
 
 
 def _sync(folder: Path) -> None:
