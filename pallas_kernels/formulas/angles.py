@@ -1,11 +1,13 @@
-"""`position · frequency` modulo 2π, to float32's precision however large the position.
+"""RoPE's rotation, and its angle `position · frequency` modulo 2π, to float32's precision at any position.
 
-A float32 product is off by 0.008 radians at position 131072. So a frequency is split into a whole number
-of ticks, 2²⁴ to the turn, and a remainder. Ticks are multiplied as integers, whose overflow drops whole
-turns exactly, and the remainder is too small for its rounding to show.
+A float32 multiplication is off by 0.008 radians at position 131072. So a frequency is split into a
+fixed-point part, in ticks of 2π / 2²⁴, and a remainder. Ticks are multiplied as integers, whose overflow
+drops multiples of 2π exactly, and the remainder is too small for its rounding to show.
 """
 
+import dataclasses
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -36,10 +38,38 @@ def split(frequencies: jax.Array) -> jax.Array:
 
 
 def angle(position: jax.Array, frequency: jax.Array, ticks: jax.Array, remainder: jax.Array) -> jax.Array:
-    """The angle at `position`, which may be fractional. It stays within a few turns of 0 up to 2²⁴."""
+    """The angle at `position`, which may be fractional. It stays within a few times 2π up to 2²⁴."""
     whole = position.astype(jnp.int32)
     phase = whole * ticks.astype(jnp.int32) * (2**32 // TICKS)
     result = phase.astype(frequency.dtype) * (2 * math.pi / 2**32) + whole.astype(frequency.dtype) * remainder
     if jnp.issubdtype(position.dtype, jnp.floating):
         result += (position - whole.astype(position.dtype)).astype(frequency.dtype) * frequency
     return result
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotation:
+    """Where the pairs lie, and which way they rotate.
+
+    Attributes:
+      offset: the first column that is rotated.
+      reads_adjacent, writes_adjacent: whether pair j is at `(2j, 2j + 1)`, and not `(j, pairs + j)`.
+    """
+
+    offset: int
+    reads_adjacent: bool
+    writes_adjacent: bool
+    backwards: bool = False
+
+    def inverse(self) -> "Rotation":
+        return Rotation(self.offset, self.writes_adjacent, self.reads_adjacent, not self.backwards)
+
+    def cos_sin(self, positions: jax.Array, table: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        radians = angle(positions, *table)
+        return jnp.cos(radians), jnp.sin(-radians if self.backwards else radians)
+
+
+def rotate(a: jax.Array, b: jax.Array, cos: jax.Array, sin: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The pair `(a, b)` rotated anticlockwise, in the precision of `cos` and rounded once."""
+    x, y = a.astype(cos.dtype), b.astype(cos.dtype)
+    return (x * cos - y * sin).astype(a.dtype), (y * cos + x * sin).astype(a.dtype)

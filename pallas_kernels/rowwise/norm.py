@@ -1,4 +1,4 @@
-"""RMSNorm and, when `centred`, LayerNorm, of the rows of a 2-D array.
+"""RMSNorm and, when `subtract_mean`, LayerNorm, of the rows of a 2-D array.
 
 A team of warpgroups has a whole row on chip, so it is read from memory once. The backward pass recomputes
 the row's moments from that read, and sums the weights' gradients as it goes. A row too wide for a team is
@@ -22,45 +22,17 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import target
 from pallas_kernels.formulas.dtypes import accumulation_dtype
+from pallas_kernels.formulas.norm import Moments, deviation, normalise, row_moments
 from pallas_kernels.primitives import l2_prefetch, masked
 from pallas_kernels.primitives.layouts import Ref
 from pallas_kernels.rowwise.persistent import Readers, load_weights, stream, sum_rows
 from pallas_kernels.rowwise.tiler import RowTile, RowTiler, plan, vector_length
 
-type Moments = dict[str, jax.Array]
 type Rows = Mapping[str, jax.Array]
 type Weights = Sequence[jax.Array]
 type Finish = Callable[[RowTile, Readers, Weights, Moments, Any], Sequence[jax.Array]]
 
 _BYTES_AHEAD = 48 * 1024  # for each multiprocessor. From about twice that, rows are evicted before their use.
-
-
-def deviation(x: jax.Array, moments: Moments) -> jax.Array:
-    return x - moments["centre"] if "centre" in moments else x
-
-
-def measure(
-    x: Callable[[], jax.Array],
-    means: Callable[..., Moments],
-    centred: bool,
-    scaled: Callable[[], jax.Array] | None = None,
-) -> Moments:
-    """The `means` over a row that a norm needs, in two rounds so that a large centre cancels nothing.
-
-    For a cotangent `scaled` by the weight, also its parts along the two directions that a norm removes.
-    """
-    moments = means(centre=x()) if centred else {}
-    d = deviation(x(), moments)
-    terms = {"variance": d * d}
-    if scaled:
-        g = scaled()
-        terms |= {"stretch": g * d, "drift": g} if centred else {"stretch": g * d}
-    return moments | means(**terms)
-
-
-def normalise(x: jax.Array, moments: Moments, eps: float, weights: Weights) -> jax.Array:
-    weight, *bias = weights
-    return sum(bias, deviation(x, moments) * lax.rsqrt(moments["variance"] + eps) * weight)
 
 
 def _readers(values: Rows) -> Readers:
@@ -79,40 +51,42 @@ def _input(readers: Readers, rows: Rows) -> jax.Array:
     return (x + readers["residual"]()).astype(jnp.result_type(*rows.values())).astype(x.dtype)
 
 
-def _measure_block(block: RowTile, readers: Readers, rows: Rows, weights: Weights, centred: bool) -> Moments:
+def _measure_block(
+    block: RowTile, readers: Readers, rows: Rows, weights: Weights, subtract_mean: bool
+) -> Moments:
     walk = block.walk
     count = walk.width if walk.segments == 1 else jnp.asarray(block.inside(1), walk.dtype)
 
     def means(**terms: jax.Array) -> Moments:
-        if centred and "variance" in terms:  # Padding is zero, but its deviation is not.
+        if subtract_mean and "variance" in terms:  # Padding is zero, but its deviation is not.
             terms["variance"] = block.mask(1, terms["variance"])
         sums = block.row_sums(list(terms.values()))
         return {name: total * (1 / count) for name, total in zip(terms, sums, strict=True)}
 
     scaled = (lambda: readers["cotangent"]() * weights[0]) if "cotangent" in rows else None
-    return measure(functools.partial(_input, readers, rows), means, centred, scaled)
+    return row_moments(functools.partial(_input, readers, rows), means, subtract_mean, scaled)
 
 
 def _measure_once(
-    block: RowTile, rows_gmem: Mapping[str, Ref], rows: Rows, weights_gmem: Sequence[Ref], centred: bool
+    block: RowTile, rows_gmem: Mapping[str, Ref], rows: Rows, weights_gmem: Sequence[Ref], subtract_mean: bool
 ) -> Moments:
     """`_measure_block`, of a block that is read for nothing else."""
     weights = load_weights(block, weights_gmem if "cotangent" in rows else [])
     readers = _hold(block, {key: ref for key, ref in rows_gmem.items() if key != "passed"})
-    return _measure_block(block, readers, rows, weights, centred)
+    return _measure_block(block, readers, rows, weights, subtract_mean)
 
 
-def _measure_wide(walk: RowTiler, rows: Rows, weights: Weights, centred: bool) -> Moments:
+def _measure_wide(walk: RowTiler, rows: Rows, weights: Weights, subtract_mean: bool) -> Moments:
     """The moments of each row as `[rows, 1]`, if no team can hold a row."""
     if walk.segments <= 1:
         return {}
-    names = ["variance"] + ["centre"] * centred
+    names = ["variance"] + ["mean"] * subtract_mean
     if "cotangent" in rows:
-        names += ["stretch"] + ["drift"] * centred
+        names += ["mean_g_x"] + ["mean_g"] * subtract_mean
 
     def body(block: RowTile, inputs: Any, moments_gmem: dict[str, Ref]) -> None:
         rows_gmem, weights_gmem = inputs
-        for name, mean in _measure_once(block, rows_gmem, rows, weights_gmem, centred).items():
+        for name, mean in _measure_once(block, rows_gmem, rows, weights_gmem, subtract_mean).items():
             masked.store(moments_gmem[name].at[block.column], (block.row, 0), mean, walk.layout)
 
     kinds = dict.fromkeys(names, jax.ShapeDtypeStruct((walk.segments, walk.rows, 1), walk.dtype))
@@ -120,11 +94,11 @@ def _measure_wide(walk: RowTiler, rows: Rows, weights: Weights, centred: bool) -
 
     edges = np.minimum(np.arange(walk.segments + 1) * walk.shape[1], walk.width)
     shares = jnp.asarray(np.diff(edges)[:, None, None] / walk.width, walk.dtype)
-    if centred:  # Each segment was measured about its own centre, which is `shift` from the row's.
-        shift = moments["centre"] - (shares * moments["centre"]).sum(0, keepdims=True)
+    if subtract_mean:  # Each segment was measured about its own centre, which is `shift` from the row's.
+        shift = moments["mean"] - (shares * moments["mean"]).sum(0, keepdims=True)
         moments["variance"] += shift * shift
-        if "drift" in moments:
-            moments["stretch"] += shift * moments["drift"]
+        if "mean_g" in moments:
+            moments["mean_g_x"] += shift * moments["mean_g"]
     return {name: (shares * mean).sum(0) for name, mean in moments.items()}
 
 
@@ -154,7 +128,7 @@ def _spread(
     rows: Rows,
     weights: Weights,
     outputs: Any,
-    centred: bool,
+    subtract_mean: bool,
     sums: int,
     name: str,
 ) -> tuple[Any, Sequence[jax.Array]]:
@@ -167,7 +141,7 @@ def _spread(
         (rows_gmem, weights_gmem), (outputs_gmem, terms_gmem) = inputs, results
         piece = block.piece(block.part)
         own = _hold(piece, rows_gmem), load_weights(piece, weights_gmem)
-        moments = _measure_once(block, rows_gmem, rows, weights_gmem, centred)
+        moments = _measure_once(block, rows_gmem, rows, weights_gmem, subtract_mean)
         moments = {name: moment[:, : piece.walk.shape[1]] for name, moment in moments.items()}
         for ref, term in zip(terms_gmem, finish(piece, *own, moments, outputs_gmem), strict=True):
             piece.store(ref, term)
@@ -178,7 +152,7 @@ def _spread(
 
 
 def _pass_over(
-    walk: RowTiler, finish: Finish, rows: Rows, weights: Weights, outputs: Any, centred: bool
+    walk: RowTiler, finish: Finish, rows: Rows, weights: Weights, outputs: Any, subtract_mean: bool
 ) -> Any:
     """A program for each block. It asks for a later program's rows, which then need not wait for memory."""
     spans = {key: walk.shape[0] * walk.width * x.dtype.itemsize for key, x in rows.items()}
@@ -199,7 +173,7 @@ def _pass_over(
             block.store(outputs_gmem[1], total)
             readers, outputs_gmem = _readers({"x": total}), outputs_gmem[:1]
         known = jax.tree.map(block.broadcast, known_gmem)
-        moments = known or _measure_block(block, readers, rows, [], centred)
+        moments = known or _measure_block(block, readers, rows, [], subtract_mean)
         if held:
             finish(block, readers, held, moments, outputs_gmem)
             return
@@ -210,7 +184,7 @@ def _pass_over(
             values, own = jax.tree.map(columns, whole)
             finish(piece, _readers(values), load_weights(piece, weights_gmem), own, outputs_gmem)
 
-    inputs = rows, [weight[None] for weight in weights], _measure_wide(walk, rows, [], centred)
+    inputs = rows, [weight[None] for weight in weights], _measure_wide(walk, rows, [], subtract_mean)
     return walk.run(body, inputs, outputs, name="norm")
 
 
@@ -220,7 +194,7 @@ def forward(
     residual: jax.Array | None = None,
     *,
     eps: float,
-    centred: bool,
+    subtract_mean: bool,
     dtype: jnp.dtype,
 ) -> Sequence[jax.Array]:
     """The norm of `x` under a weight and any bias. With a `residual`: that of their sum, and the sum."""
@@ -238,9 +212,9 @@ def forward(
         return ()
 
     if walk := _plan_few([x, *outputs], weights):
-        return _spread(walk, finish, rows, weights, outputs, centred, 0, "norm")[0]
+        return _spread(walk, finish, rows, weights, outputs, subtract_mean, 0, "norm")[0]
     walk = _plan([x, *outputs], weights, row_registers=64, held=False)
-    return _pass_over(walk, finish, rows, weights, outputs, centred)
+    return _pass_over(walk, finish, rows, weights, outputs, subtract_mean)
 
 
 def backward(
@@ -263,7 +237,7 @@ def backward(
         moments = known or _measure_block(block, readers, rows, weights, centred)
         scale = block.mask(0, lax.rsqrt(moments["variance"] + eps))  # With no eps, padding has 1 / 0.
         unit, dy = deviation(readers["x"](), moments) * scale, readers["cotangent"]()
-        dx = (dy * weights[0] - moments.get("drift", 0) - unit * (moments["stretch"] * scale)) * scale
+        dx = (dy * weights[0] - moments.get("mean_g", 0) - unit * (moments["mean_g_x"] * scale)) * scale
         block.store(dx_gmem, dx if passed is None else dx + readers["passed"]())
         return (dy * unit, dy)[:sums]
 

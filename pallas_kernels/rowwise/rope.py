@@ -4,7 +4,6 @@ A block is a few tokens by the pairs of one head. A warpgroup works out its sine
 several heads with them, having started the loads of all. The columns that do not turn are copied as bits.
 """
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -14,40 +13,12 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels import target
-from pallas_kernels.formulas import angles
+from pallas_kernels.formulas.angles import Rotation, rotate
 from pallas_kernels.primitives import layouts, masked, warp
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
 from pallas_kernels.rowwise.tiler import WARPGROUPS, RowTile, RowTiler, plan, vector_length
 
 _REGISTERS = 32  # of loaded heads, to a thread
-
-
-@dataclasses.dataclass(frozen=True)
-class Rotation:
-    """Where the pairs lie, and which way they turn.
-
-    Attributes:
-      offset: the first column that turns.
-      reads_adjacent, writes_adjacent: whether pair j is at `(2j, 2j + 1)`, and not `(j, pairs + j)`.
-    """
-
-    offset: int
-    reads_adjacent: bool
-    writes_adjacent: bool
-    backwards: bool = False
-
-    def inverse(self) -> "Rotation":
-        return Rotation(self.offset, self.writes_adjacent, self.reads_adjacent, not self.backwards)
-
-    def cos_sin(self, positions: jax.Array, table: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        angle = angles.angle(positions, *table)
-        return jnp.cos(angle), jnp.sin(-angle if self.backwards else angle)
-
-
-def rotate(a: jax.Array, b: jax.Array, cos: jax.Array, sin: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The pair `(a, b)` turned anticlockwise, in the precision of `cos` and rounded once."""
-    x, y = a.astype(cos.dtype), b.astype(cos.dtype)
-    return (x * cos - y * sin).astype(a.dtype), (y * cos + x * sin).astype(a.dtype)
 
 
 def _load(block: RowTile, ref: Ref, stretch: int = 1) -> jax.Array:

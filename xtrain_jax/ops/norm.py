@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.formulas.dtypes import accumulation_dtype
+from pallas_kernels.formulas.norm import Moments, normalise, row_moments
 from pallas_kernels.rowwise import norm as kernels
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.backward import WithBackwardKernel
@@ -23,7 +24,7 @@ from xtrain_jax.dispatch.sharding import pieces
 
 
 def _splits_rows(aval: ShapedArray) -> bool:
-    """Whether devices hold parts of one row. JAX's own rules then exchange sums, and gather nothing."""
+    """Whether devices hold parts of one row. JAX's own rules then all-reduce the row sums."""
     return pieces(aval, -1) > 1
 
 
@@ -32,22 +33,24 @@ class RmsNorm(WithBackwardKernel):
     """Takes `x`, the weight and, optionally, a bias."""
 
     name = "rms_norm"
-    centred: ClassVar[bool] = False
+    subtract_mean: ClassVar[bool] = False
     eps: float
     dtype: jnp.dtype
 
     def reference(self, *args: jax.Array) -> Arrays:
-        def means(**terms: jax.Array) -> kernels.Moments:
+        def means(**terms: jax.Array) -> Moments:
             return {name: term.mean(-1, keepdims=True) for name, term in terms.items()}
 
         dtype = accumulation_dtype(self.dtype, *(x.dtype for x in args))
         x, *weights = (lax.broadcast_to_rank(x, args[0].ndim).astype(dtype) for x in args)
-        moments = kernels.measure(lambda: x, means, self.centred)
-        return (kernels.normalise(x, moments, self.eps, weights).astype(self.dtype),)
+        moments = row_moments(lambda: x, means, self.subtract_mean)
+        return (normalise(x, moments, self.eps, weights).astype(self.dtype),)
 
     def kernel(self, *args: jax.Array) -> Arrays:
         x, *weights = args
-        (y,) = kernels.forward(as_matrix(x), weights, eps=self.eps, centred=self.centred, dtype=self.dtype)
+        (y,) = kernels.forward(
+            as_matrix(x), weights, eps=self.eps, subtract_mean=self.subtract_mean, dtype=self.dtype
+        )
         return (y.reshape(x.shape),)
 
     def backward_kernel(
@@ -60,7 +63,7 @@ class RmsNorm(WithBackwardKernel):
             weights[0],
             *map(as_matrix, cotangents),
             eps=self.eps,
-            centred=self.centred,
+            centred=self.subtract_mean,
             sums=len(summed),
         )
         return dx.reshape(x.shape), *(total.astype(w.dtype) for total, w in zip(sums, summed, strict=True))
@@ -82,19 +85,18 @@ class RmsNorm(WithBackwardKernel):
 
 class LayerNorm(RmsNorm):
     name = "layer_norm"
-    centred = True
+    subtract_mean = True
 
 
 class _RmsNormOfSum(RmsNorm):
-    """`AddRmsNorm` from its sum on. Its backward pass starts here, to read one array and not two."""
+    """`AddRmsNorm` as a function of the sum, so that the backward pass reads one array and not two."""
 
     name = "add_rms_norm"
 
     def reference(self, *args: jax.Array) -> Arrays:
         total, weight = args
-        x = total.astype(
-            accumulation_dtype(total.dtype)
-        )  # so that its two gradients are added before rounding
+        # Upcast once, so that the sum's two gradients are added before they are rounded.
+        x = total.astype(accumulation_dtype(total.dtype))
         if x.dtype != total.dtype:
             # XLA would otherwise skip the sum's rounding, and normalise other values than it returns.
             x = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(total.dtype).nmant)
@@ -121,7 +123,7 @@ class AddRmsNorm(RowOp):
             [weight],
             as_matrix(residual),
             eps=self.norm.eps,
-            centred=False,
+            subtract_mean=False,
             dtype=self.norm.dtype,
         )
         return tuple(y.reshape(x.shape) for y in outputs)
@@ -171,7 +173,7 @@ def _norm(
     args = as_floats(x, residual, weight, bias)
     count = 1 if residual is None else 2
     rows, weights = args[:count], args[count:]
-    if any(map(_spans_devices, rows)):  # The devices' shares of a gradient are added in the weight's dtype.
+    if any(map(_spans_devices, rows)):  # A weight's gradient is all-reduced in the weight's dtype.
         weights = [w.astype(accumulation_dtype(w.dtype)) for w in weights]
     return apply(norm if residual is None else AddRmsNorm(norm), *rows, *weights)
 

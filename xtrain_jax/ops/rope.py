@@ -14,8 +14,8 @@ from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float, Real
 
 from pallas_kernels.formulas import angles
+from pallas_kernels.formulas.angles import Rotation
 from pallas_kernels.rowwise import rope as kernels
-from pallas_kernels.rowwise.rope import Rotation
 from xtrain_jax.dispatch.checks import RowOp, constant, float_dtype
 from xtrain_jax.dispatch.op import Apply, Arrays, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
@@ -23,7 +23,7 @@ from xtrain_jax.dispatch.primitive import apply
 type Pairing = Literal["half", "interleaved", "interleaved_to_half"]
 type Frequencies = jax.Array | np.ndarray | Sequence[float]
 
-# Whether the two of a pair are adjacent as they are read, and as they are written.
+# Whether a pair's elements are adjacent as they are read, and as they are written.
 _ADJACENT = {"half": (False, False), "interleaved": (True, True), "interleaved_to_half": (True, False)}
 
 
@@ -31,7 +31,7 @@ _ADJACENT = {"half": (False, False), "interleaved": (True, True), "interleaved_t
 class Rope(RowOp):
     """Takes the heads, a position for each token, and the table of `angles`.
 
-    With `kv_heads`, one array of heads is split into q, k and v, or those three are joined into one.
+    With `kv_heads`, one array of heads is split into q, k and v, or those three are concatenated.
     """
 
     rotation: Rotation
@@ -49,25 +49,25 @@ class Rope(RowOp):
         *sources, positions, table = args
         rotation, pairs = self.rotation, table.shape[1]
         rows = [lax.broadcast_to_rank(row, sources[0].ndim) for row in table]
-        # Left free, XLA's CPU back end works these out again in each fusion that uses them.
+        # Without the barrier, XLA's CPU back end recomputes these in each fusion that uses them.
         cos, sin = lax.optimization_barrier(rotation.cos_sin(positions[..., None, None], rows))
 
-        def turn(x: jax.Array) -> jax.Array:
+        def rotate(x: jax.Array) -> jax.Array:
             before, part, after = jnp.split(x, (rotation.offset, rotation.offset + 2 * pairs), axis=-1)
             a, b = (
                 (part[..., ::2], part[..., 1::2]) if rotation.reads_adjacent else jnp.split(part, 2, axis=-1)
             )
-            a, b = kernels.rotate(a, b, cos, sin)
+            a, b = angles.rotate(a, b, cos, sin)
             middle = [jnp.stack([a, b], -1).reshape(part.shape)] if rotation.writes_adjacent else [a, b]
             return jnp.concatenate([before, *middle, after], -1)
 
-        runs = sources if len(sources) > 1 else lax.split(sources[0], self._counts(sources), positions.ndim)
-        results = (*map(turn, runs[:2]), *runs[2:])
+        groups = sources if len(sources) > 1 else lax.split(sources[0], self._counts(sources), positions.ndim)
+        results = (*map(rotate, groups[:2]), *groups[2:])
         return (jnp.concatenate(results, -2),) if len(sources) > 1 else results
 
     def kernel(self, *args: jax.Array) -> Arrays:
         *sources, positions, table = args
-        if not (sources[0].size and table.size):  # There is nothing to turn.
+        if not (sources[0].size and table.size):  # There is nothing to rotate.
             return self.reference(*args)
         flat = [x.reshape(positions.size, *x.shape[-2:]) for x in sources]
         results = kernels.rope(flat, positions.ravel(), table, self.rotation, counts=self._counts(sources))
@@ -76,7 +76,7 @@ class Rope(RowOp):
     def backward(
         self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[jax.Array | None]:
-        """The inverse rotation. Learned positions and frequencies get gradients from the plain form."""
+        """The inverse rotation. Learned positions and frequencies get gradients from the reference."""
         *sources, positions, table = args
         gradients = apply(Rope(self.rotation.inverse(), self.kv_heads), *cotangents, positions, table)
         if not any(wanted[-2:]):
@@ -152,19 +152,19 @@ def _rope(
             f"{op}: rotary_dim={rotary_dim} needs {rotary_dim // 2} frequencies; got {len(given)}."
         )
 
-    wide = jnp.promote_types(float_dtype(op, x=x), jnp.float32)
+    angle_dtype = jnp.promote_types(float_dtype(op, x=x), jnp.float32)
     if traced is not None:
-        table = angles.split(traced.astype(jnp.promote_types(traced.dtype, wide))).astype(wide)
+        table = angles.split(traced.astype(jnp.promote_types(traced.dtype, angle_dtype))).astype(angle_dtype)
     else:
         default = default_frequencies(theta, rotary_dim)
-        table = jnp.asarray(angles.split_constant(default if fixed is None else np.array(fixed)), wide)
+        table = jnp.asarray(angles.split_constant(default if fixed is None else np.array(fixed)), angle_dtype)
     if positions.dtype.itemsize < 4:
         positions = positions.astype(jnp.int32 if jnp.isdtype(positions.dtype, "integral") else jnp.float32)
     rope = Rope(Rotation(offset, *_ADJACENT[pairing]), kv_heads)
     return apply(rope, x, jnp.broadcast_to(positions, x.shape[:-2]), table)
 
 
-def _spectrum(
+def _split_frequencies(
     theta: float, frequencies: Frequencies | None
 ) -> tuple[jax.Array | None, tuple[float, ...] | None, float]:
     """Traced frequencies, fixed ones (which `jit` would round, were they an argument), and `theta`."""
@@ -186,7 +186,7 @@ def rope(
     offset: int = 0,
     frequencies: Frequencies | None = None,
 ) -> Float[Array, "*batch seq heads dim"]:
-    """Turns pair j of `x[..., offset:offset + rotary_dim]` by `position · theta^(−2j / rotary_dim)`.
+    """Rotates pair j of `x[..., offset:offset + rotary_dim]` by `position · theta^(−2j / rotary_dim)`.
 
     The rest of the head keeps its bits. Angles are good to float32's precision at any position that a
     model will meet, with `jax_enable_x64` on or off.
@@ -203,7 +203,7 @@ def rope(
     >>> [round(y, 3) for y in rope(jnp.array([[[1.0, 0.0]]]), jnp.array([257])).ravel().tolist()]
     [0.819, -0.573]
     """
-    return _rope(x, positions, *_spectrum(theta, frequencies), pairing, rotary_dim, offset, None)[0]
+    return _rope(x, positions, *_split_frequencies(theta, frequencies), pairing, rotary_dim, offset, None)[0]
 
 
 def rope_qkv(
@@ -219,8 +219,10 @@ def rope_qkv(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`(rope(q), rope(k), v)`, where the heads of `qkv` are q's, then `kv_heads` of k and of v.
 
-    This takes the output of one QKV product in one pass, forward and backward. Slicing it for `rope`
+    This takes the output of one fused QKV projection in one pass, forward and backward. Slicing it for `rope`
     would copy each slice first.
     """
-    q, k, v = _rope(qkv, positions, *_spectrum(theta, frequencies), pairing, rotary_dim, offset, kv_heads)
+    q, k, v = _rope(
+        qkv, positions, *_split_frequencies(theta, frequencies), pairing, rotary_dim, offset, kv_heads
+    )
     return q, k, v

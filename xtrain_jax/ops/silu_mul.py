@@ -32,7 +32,7 @@ class SiluMul(WithBackwardKernel):
         return (sum(residual, activations.swiglu(gate, up, jax.nn.sigmoid)).astype(self.dtype),)
 
     def _matrices(self, arrays: Arrays) -> list[jax.Array]:
-        """Where no halves must be found, each array is one long row, and its width cannot misalign it."""
+        """Separate operands are flattened to one row each, so that an odd width cannot misalign them."""
         return [as_matrix(x) if self.operands == 1 else x.reshape(1, x.size) for x in arrays]
 
     def kernel(self, *args: jax.Array) -> Arrays:
@@ -67,8 +67,8 @@ def silu_mul(
 ) -> Float[Array, "..."]:
     """`gate · sigmoid(gate) · up`, plus `residual` if there is one, in at least float32 and rounded once.
 
-    Without `up`, the first argument is `[..., 2f]`, as one product gives it: the gate, then `up`.
-    That spares the copies that slicing it, and joining its gradient, would cost.
+    Without `up`, the first argument is `[..., 2f]`, as a fused gate-up GEMM gives it: the gate, then `up`.
+    That saves the copies that slicing it, and concatenating its gradient, would cost.
 
     >>> print(silu_mul(jnp.array([0.0, 100.0, 3.0, 2.0])))
     [  0. 200.]

@@ -15,10 +15,10 @@ from jax.experimental import pallas as pl
 from pallas_kernels import target
 from pallas_kernels.formulas import activations
 from pallas_kernels.formulas.fp8_scaling import E4M3, E5M2, Fp8Rows, scale_for
+from pallas_kernels.formulas.norm import normalise
 from pallas_kernels.primitives import l2_prefetch, layouts, masked
 from pallas_kernels.primitives.indexing import spread
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Layout, Ref
-from pallas_kernels.rowwise.norm import normalise
 from pallas_kernels.rowwise.tiler import RowTile, plan
 
 type Piece = Sequence[Callable[[], jax.Array]]  # for some columns, what reads them from each operand

@@ -23,8 +23,8 @@ from xtrain_jax.dispatch.sharding import on_shards
 from xtrain_jax.ops.embedding import reference, sharded
 from xtrain_jax.ops.embedding.sharded import axis_names, spec
 
-MOST_ROWS = 2**30  # The kernels count rows in 32 bits. Their offsets have 64.
-_LARGE_TABLE = 2**20  # elements, below which zeros cost only their launch
+MAX_ROWS = 2**30  # The kernels count rows in 32 bits. Their offsets have 64.
+_LARGE_TABLE = 2**20  # elements, below which XLA's own zero fill costs only its launch
 
 
 class _Indexed(RowOp):
@@ -34,22 +34,20 @@ class _Indexed(RowOp):
 
     def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
         counts = (a.shape[0] if a.dtype in FLOATS else a.size for a in avals[:2])
-        return (
-            "it takes at most 2^30 rows"
-            if max(counts) > MOST_ROWS
-            else super().unsupported_reason(target, *avals)
-        )
+        if max(counts) > MAX_ROWS:
+            return "it takes at most 2^30 rows"
+        return super().unsupported_reason(target, *avals)
 
 
-def _on_batch(function: Callable[..., Arrays], args: Arrays, mapped: Sequence[bool], rank: int) -> Arrays:
-    """`function` of each device's part of a batch, which every argument is given. Its result has `rank`."""
+def _on_batch(function: Callable[..., Arrays], args: Arrays, mapped: Sequence[bool], out_ndim: int) -> Arrays:
+    """`function` of each device's part of a batch. Unmapped arguments are broadcast."""
     size = len(args[list(mapped).index(True)])
     args = tuple(x if m else lax.broadcast(x, (size,)) for x, m in zip(args, mapped, strict=True))
-    *inputs, output = (("batch", *[None] * (n - 1)) for n in (*(x.ndim for x in args), rank))
+    *inputs, output = (("batch", *[None] * (n - 1)) for n in (*(x.ndim for x in args), out_ndim))
     return on_shards(function, lambda: ShardingRule(inputs, [output]), args)
 
 
-def _end_to_end(tables: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _concatenate_tables(tables: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A batch of tables as one long table, and each one's `ids` as rows of that."""
     batch, size, *row = tables.shape
     table = tables.reshape(batch * size, *row)
@@ -61,7 +59,7 @@ def _end_to_end(tables: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array
 
 @dataclasses.dataclass(frozen=True)
 class Embed(_Indexed):
-    """`ids` come first so that, where they and the table are split over one mesh axis, they stay put."""
+    """`ids` come first so that they are not gathered if they and the table are split over one mesh axis."""
 
     name = "embed"
     nan_outside: bool
@@ -93,7 +91,7 @@ class Embed(_Indexed):
 
     def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays:
         def look_up(ids: jax.Array, tables: jax.Array) -> Arrays:
-            table, ids = _end_to_end(tables, ids)
+            table, ids = _concatenate_tables(tables, ids)
             return apply(self, ids, table)
 
         if not mapped[1]:
@@ -145,7 +143,7 @@ class RowsAdd(_Indexed):
 
     def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays:
         def add(xs: jax.Array, rows: jax.Array, values: jax.Array) -> Arrays:
-            return (apply(self, *_end_to_end(xs, rows), values)[0].reshape(xs.shape),)
+            return (apply(self, *_concatenate_tables(xs, rows), values)[0].reshape(xs.shape),)
 
         return _on_batch(add, args, mapped, args[0].ndim + (not mapped[0]))
 
@@ -157,18 +155,18 @@ def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
     return apply(kind(nan_outside=True), ids, table)[0]
 
 
-_look_up_with_wide_gradient = jax.custom_jvp(_look_up)
+_look_up_with_float32_gradient = jax.custom_jvp(_look_up)
 
 
-@_look_up_with_wide_gradient.defjvp
+@_look_up_with_float32_gradient.defjvp
 def _differentiate_in_float32(primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
     """Keeps each device's part of a 16-bit table's gradient in float32 until the parts have been summed."""
     table, ids = primals
 
-    def widened(table: jax.Array) -> jax.Array:
+    def upcast(table: jax.Array) -> jax.Array:
         return _look_up(table.astype(jnp.float32), ids).astype(table.dtype)
 
-    return _look_up(table, ids), jax.jvp(widened, (table,), tangents[:1])[1]
+    return _look_up(table, ids), jax.jvp(upcast, (table,), tangents[:1])[1]
 
 
 def _check_table(op: str, name: str, table: jax.Array) -> None:
@@ -206,7 +204,7 @@ def embed(table: Float[Array, "size ..."], ids: Integer[ArrayLike, "..."]) -> Fl
     ids = _as_index("embed", "ids", jnp.asarray(ids), len(table))
     ids_axes, table_axes = (jax.typeof(x).manual_axis_type.varying for x in (ids, table))
     if table.dtype.itemsize < 4 and (any(spec(ids)) or ids_axes - table_axes):
-        return _look_up_with_wide_gradient(table, ids)
+        return _look_up_with_float32_gradient(table, ids)
     return _look_up(table, ids)
 
 

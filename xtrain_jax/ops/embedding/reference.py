@@ -18,8 +18,8 @@ def add_rows(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     """The form that suits the platform. With `x` donated, each of them works in place on one device."""
     values = values.astype(jnp.result_type(x, values, jnp.float32))
     if _auto_axes(x, rows, values):
-        return lax.platform_dependent(x, rows, values, cpu=_add_widened, default=add_by_device)
-    serial = _add_widened if x.dtype == values.dtype else _add_at_first_mention
+        return lax.platform_dependent(x, rows, values, cpu=_add_upcast, default=add_by_device)
+    serial = _add_upcast if x.dtype == values.dtype else _add_at_first_occurrence
     return lax.platform_dependent(x, rows, values, cpu=serial, default=add_sorted)
 
 
@@ -28,12 +28,12 @@ def _auto_axes(*arrays: jax.Array) -> tuple[str, ...]:
     return tuple(axis for axis in mesh.auto_axes if mesh.shape[axis] > 1)
 
 
-def _add_widened(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+def _add_upcast(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     return x.astype(values.dtype).at[rows].add(values).astype(x.dtype)
 
 
-def _add_at_first_mention(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
-    """Widens only the rows that change. Each is summed at the first position that names it."""
+def _add_at_first_occurrence(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+    """Upcasts only the rows that change. Each is summed at the first position that names it."""
     count = len(rows)
     first = jnp.full(len(x), count).at[rows].min(jnp.arange(count))
     slots = first.at[rows].get(mode="fill", fill_value=count)
@@ -42,7 +42,7 @@ def _add_at_first_mention(x: jax.Array, rows: jax.Array, values: jax.Array) -> j
 
 
 def add_sorted(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
-    """Sorts by row and sums each run in a fixed tree, which leaves no two writes to one place."""
+    """Sorts by row and sums the duplicates by a segmented scan, so that no two writes go to one place."""
     keys, order = lax.sort_key_val(resolve(rows, len(x)), lax.iota(rows.dtype, len(rows)))
 
     def combine(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:

@@ -25,7 +25,7 @@ def spec(x: jax.Array) -> tuple[Any, ...]:
     return tuple(jax.typeof(x).sharding.spec.partitions)
 
 
-def _apart(entries: tuple[Any, ...], taken: Any) -> tuple[Any, ...]:
+def _without_axes(entries: tuple[Any, ...], taken: Any) -> tuple[Any, ...]:
     """The `entries` of a spec, less those that use a mesh axis in `taken`."""
     axes = set(jax.tree.leaves(taken))
     return tuple(entry if axes.isdisjoint(jax.tree.leaves(entry)) else None for entry in entries)
@@ -43,15 +43,15 @@ def _in_shard(rows: jax.Array, held: jax.Array) -> jax.Array:
 
 
 def stays_split(table: jax.Array, ids: jax.Array) -> bool:
-    """Whether `embed` leaves the rows where they are. If the ids use the same axis, the fewer must move."""
+    """Whether the table's rows stay sharded. If the ids share their axis, the fewer are gathered."""
     split = spec(table)[:1]
-    return bool(len(table) and any(split) and (ids.size < len(table) or any(_apart(split, spec(ids)))))
+    return bool(len(table) and any(split) and (ids.size < len(table) or any(_without_axes(split, spec(ids)))))
 
 
 def embed(on_one_device: Callable[..., Arrays], table: jax.Array, ids: jax.Array) -> jax.Array:
     """Each device looks up the rows that it holds, with zeros for the others, and the results are summed."""
     mesh, (lead, row) = mesh_of((table, ids)), axis_names(table, ids)
-    signature = ShardingRule([lead, ("table", *row), ("table",)], [(*lead, *row)])
+    rule = ShardingRule([lead, ("table", *row), ("table",)], [(*lead, *row)])
 
     def place(x: jax.Array, entries: tuple[Any, ...]) -> jax.Array:
         return jax.reshard(x, jax.NamedSharding(mesh, jax.P(*entries)))
@@ -60,9 +60,9 @@ def embed(on_one_device: Callable[..., Arrays], table: jax.Array, ids: jax.Array
         return on_one_device(_in_shard(rows, held), shard)
 
     rows = resolve(ids, len(table))
-    args = place(rows, _apart(spec(ids), spec(table)[0])), table, _row_numbers(table, rows.dtype)
-    (found,) = on_shards(look_up, lambda: signature, args)
-    found = place(found, spec(ids) + _apart(spec(table)[1:], spec(ids)))
+    args = place(rows, _without_axes(spec(ids), spec(table)[0])), table, _row_numbers(table, rows.dtype)
+    (found,) = on_shards(look_up, lambda: rule, args)
+    found = place(found, spec(ids) + _without_axes(spec(table)[1:], spec(ids)))
     return jnp.where(lax.expand_dims(rows < len(table), range(ids.ndim, found.ndim)), found, jnp.nan)
 
 
@@ -71,11 +71,11 @@ def rows_add(
 ) -> jax.Array:
     """Each device adds the values that it holds to the rows that it holds.
 
-    Where the values are split the results are summed, so they start from wide zeros and `x` comes last.
+    Sharded values need an all-reduce, so they are summed into zeros of float32 or more, and `x` comes last.
     """
     mesh, (lead, row) = mesh_of((x, rows, values)), axis_names(x, rows)
-    signature = ShardingRule([("table", *row), ("table",), lead, (*lead, *row)], [("table", *row)])
-    split = _apart(spec(rows) if any(spec(rows)) else spec(values)[: rows.ndim], spec(x))
+    rule = ShardingRule([("table", *row), ("table",), lead, (*lead, *row)], [("table", *row)])
+    split = _without_axes(spec(rows) if any(spec(rows)) else spec(values)[: rows.ndim], spec(x))
     x, rows, values = (
         jax.reshard(array, jax.NamedSharding(mesh, jax.P(*entries)))
         for array, entries in [(x, spec(x)), (resolve(rows, len(x)), split), (values, split + spec(x)[1:])]
@@ -85,5 +85,5 @@ def rows_add(
         return on_one_device(shard, _in_shard(rows, held), values)
 
     start = jnp.zeros_like(x, jnp.result_type(x, values, jnp.float32)) if any(split) else x
-    (total,) = on_shards(add, lambda: signature, (start, _row_numbers(x, rows.dtype), rows, values))
+    (total,) = on_shards(add, lambda: rule, (start, _row_numbers(x, rows.dtype), rows, values))
     return (x + total).astype(x.dtype) if any(split) else total
