@@ -5,8 +5,11 @@ for a GPU that the machine lacks. Nor has JAX 0.11 one to give a program with ou
 """
 
 import contextlib
+import dataclasses
 import functools
+import math
 import threading
+import time
 import types
 from collections.abc import Callable
 from concurrent import futures
@@ -20,9 +23,11 @@ from jax._src import dispatch
 from jax._src.interpreters import mlir
 from jax._src.pallas.mosaic.interpret import race_detection_state as shared_races
 from jax._src.pallas.mosaic.interpret import thread_map
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, interpret_pallas_call
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, interpret_pallas_call, jaxpr_interpret
 from jax._src.pallas.mosaic_gpu.interpret import race_detection_state as gpu_races
 from jax._src.pallas.mosaic_gpu.interpret.jaxpr_interpret import JaxprInterpreter
+from jax._src.pallas.mosaic_gpu.primitives import async_store_smem_p, inline_mgpu_p
+from jax.experimental import io_callback
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jaxlib import xla_client
 
@@ -34,6 +39,8 @@ _copy_out = gpu_callbacks.copy_smem_to_gmem
 _bind = JaxprInterpreter._interpret_arithmetic_primitive
 _expand = interpret_pallas_call.interpret_pallas_call
 _finish_cluster = gpu_callbacks.cluster_finished
+_interpret = JaxprInterpreter.interpret
+_inline = JaxprInterpreter._interpret_inline_mgpu_p
 
 
 @functools.lru_cache(maxsize=256)
@@ -111,6 +118,43 @@ def _bind_or_emulate(interpreter: JaxprInterpreter, equation: Any, operands: Cal
             return _bind(interpreter, equation, operands)
 
 
+def _interpret_with_dsmem(interpreter: JaxprInterpreter, jaxpr: Any, *args: Any) -> Any:
+    """Sends `async_store_smem` to the rule for inline code, as the default rule is given no token."""
+    equations = [
+        each.replace(primitive=inline_mgpu_p)
+        if each.primitive is async_store_smem_p and not each.params["atomic"]
+        else each
+        for each in jaxpr.eqns
+    ]
+    return _interpret(interpreter, jaxpr.replace(eqns=equations), *args)
+
+
+@gpu_callbacks.fail_on_exception
+def _store_to_block(*, token: Any, caller: Any, hops: Any, keys: Any, window: Any, value: Any) -> Any:
+    memory, own = gpu_callbacks._get_shared_memory(), map(gpu_callbacks.HostAllocationKey.from_array, keys)
+    buffer, barrier = (dataclasses.replace(key, block_id=key.block_id + int(hops)) for key in own)
+    # On a GPU, no block of a cluster starts its body before all have their shared memory.
+    while buffer not in memory.mem or barrier not in memory.mem:
+        memory.check_failed()
+        time.sleep(1e-3)
+    gpu_callbacks._swap(token, *caller, buffer.as_np_array, window, value, None)
+    return gpu_callbacks._barrier_arrive(token, *caller, barrier.as_np_array)
+
+
+def _inline_or_dsmem_store(interpreter: Any, equation: Any, token: Any, operands: Callable[[], Any]) -> Any:
+    if "cluster_dim" not in (params := equation.params):
+        return _inline(interpreter, equation, token, operands)
+    (value, buffer, barriers, block, *leaves), tree = operands(), params["ref_transforms_treedef"]
+    barrier = jaxpr_interpret._get_barrier_allocation_key_from_inval(
+        barriers, params["barrier_transforms_treedef"], leaves[tree.num_leaves :]
+    )
+    location, axis = interpreter.mesh_location, interpreter.mesh.cluster_names.index(params["cluster_dim"])
+    hops = (block - location.block_coords[axis]) * math.prod(interpreter.cluster_dims[axis + 1 :])
+    store = functools.partial(io_callback, _store_to_block, gpu_callbacks.TOKEN_SHAPE_DTYPE, token=token)
+    caller, window = (location, interpreter.thread), tree.unflatten(leaves[: tree.num_leaves])
+    return store(caller=caller, hops=hops, keys=(buffer, barrier), window=window, value=value), []
+
+
 @functools.cache
 def patch_interpreter() -> None:
     """Patches the interpreter, for good: a kernel is lowered and run long after the op that traced it."""
@@ -130,6 +174,9 @@ def patch_interpreter() -> None:
         # It lacks `mma`, dependent launch, and the predicated copy behind `emit_pipeline`'s `out_specs`.
         (JaxprInterpreter, "_interpret_arithmetic_primitive", _bind_or_emulate),
         (gpu_callbacks, "copy_smem_to_gmem", _copy_out_if),
+        # It lacks `async_store_smem`, the store to another block's shared memory behind cluster split-K.
+        (JaxprInterpreter, "interpret", _interpret_with_dsmem),
+        (JaxprInterpreter, "_interpret_inline_mgpu_p", _inline_or_dsmem_store),
     ]
     for owner, name, replacement in patches:
         setattr(owner, name, replacement)
