@@ -16,13 +16,15 @@ from xtrain_jax.training.settings import PRESETS
 class Program(NamedTuple):
     function: Callable
     args: tuple
+    arch: str = "sm_90"
+    x64: bool = False
 
 
 def _maker(dtype):
     return lambda *shape: jax.ShapeDtypeStruct(shape, dtype)
 
 
-bf16, f16, f32, i32 = map(_maker, ("bfloat16", "float16", "float32", "int32"))
+bf16, f16, f32, f64, i32 = map(_maker, ("bfloat16", "float16", "float32", "float64", "int32"))
 
 
 def forward(function, *args, **options):
@@ -87,6 +89,11 @@ def experts(tokens, matrix, passes):
     return passes(xt.moe, bf16(tokens, 1024), i32(tokens, 2), f32(tokens, 2), *stacks)
 
 
+def in_float64(make, *args, **options):
+    with jax.enable_x64():
+        return make(*args, **options)._replace(x64=True)
+
+
 def adamw(params, **options):
     tx = xt.adamw(1e-3, **options)
     return Program(tx.step, (params, params, jax.eval_shape(tx.init, params)))
@@ -109,6 +116,7 @@ PROGRAMS = {
     "gemm_float32": lambda: forward(xt.matmul, f32(4096, 4096), f32(4096, 4096)),
     "gemm_float32_small": lambda: forward(xt.matmul, f32(257, 130), f32(130, 67)),
     "gemm_tf32": lambda: forward(xt.matmul, f32(1024, 1024), f32(1024, 1024), precision="default"),
+    "gemm_float64": lambda: in_float64(forward, xt.matmul, f64(257, 130), f64(130, 67)),
     "gemm_accumulate": lambda: forward(
         xt.accumulate_gradient, f32(1024, 512), bf16(4096, 1024), bf16(4096, 512)
     ),
@@ -146,12 +154,14 @@ PROGRAMS = {
     "rowwise_layer_norm_wide": lambda: both_passes(
         xt.layer_norm, bf16(512, 131072), bf16(131072), bf16(131072)
     ),
+    "rowwise_float64": lambda: in_float64(both_passes, xt.layer_norm, f64(1000, 771), f64(771), f64(771)),
     "rowwise_rope": lambda: both_passes(xt.rope, bf16(4, 512, 8, 192), i32(4, 512), pairing="interleaved"),
     "rowwise_rope_qkv": lambda: both_passes(xt.rope_qkv, bf16(4, 512, 12, 64), i32(4, 512), kv_heads=2),
     "rowwise_silu_mul": lambda: both_passes(xt.silu_mul, bf16(4096, 2048)),
     "scatter_rows_add": lambda: both_passes(xt.rows_add, f32(32000, 1001), i32(5000), bf16(5000, 1001)),
     "scatter_few_rows": lambda: forward(xt.rows_add, bf16(7, 6144), i32(3), bf16(3, 6144)),
     "multi_tensor_adamw": lambda: adamw([bf16(1000 + i) for i in range(5)]),
+    "multi_tensor_float64": lambda: in_float64(adamw, [f64(1000), f64(64, 33)]),
     "multi_tensor_packed": lambda: adamw([f32(8 * i + 8, 64) for i in range(40)], pack_moments=True),
     "multi_tensor_clip": lambda: both_passes(xt.clip_by_global_norm, [f32(4096, 64), f32(100)], max_norm=1.0),
 }

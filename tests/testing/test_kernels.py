@@ -71,7 +71,7 @@ def staged(x, *, fenced=True):
 
 @pytest.mark.parametrize(("copy", "guard"), [(hand_over, "synchronised"), (staged, "fenced")])
 def test_a_race_raises_and_the_cured_kernel_then_runs(copy, guard):
-    with pytest.raises(xt.testing.KernelError, match=r"^RACE DETECTED(.|\n)*test_testing_kernels.py"):
+    with pytest.raises(xt.testing.KernelError, match=r"^RACE DETECTED(.|\n)*test_kernels.py"):
         xt.testing.interpret(lambda x: copy(x, **{guard: False}), X)
     np.testing.assert_array_equal(xt.testing.interpret(lambda x: copy(x, **{guard: True}), X), X)
 

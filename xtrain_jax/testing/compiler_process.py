@@ -1,4 +1,4 @@
-"""Compiles the StableHLO on standard input for a GPU that is only described: `MAJOR MINOR CORES`.
+"""Compiles the StableHLO on standard input for a GPU that is only described: `MAJOR MINOR NUM_SMS`.
 
 `compile_for_hopper` runs this as a process of its own, because the CUDA plugin keeps to the first
 architecture that it compiles for, and takes the folder for its reports from the environment.
@@ -16,13 +16,13 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jaxlib.xla_client import DeviceList
 
-# Only the capability and the core count shape a kernel. XLA wants the rest filled in, so it is an H100's.
+# Only the capability and the number of SMs shape a kernel. XLA wants the rest filled in, so it is an H100's.
 DESCRIPTION = """
 platform_name: "CUDA"
 dnn_version_info {{ major: 9 minor: 10 }}
 gpu_device_info {{
   cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: {extension} }}
-  core_count: {cores}
+  core_count: {num_sms}
   fpus_per_core: 128
   clock_rate_ghz: 1.98
   threads_per_warp: 32
@@ -51,10 +51,10 @@ def _put_ptxas_on_path() -> None:
     os.environ["PATH"] = os.pathsep.join([*folders, os.environ.get("PATH", "")])
 
 
-def compile_program(program: str, major: int, minor: int, cores: int) -> None:
+def compile_program(program: str, major: int, minor: int, num_sms: int) -> None:
     _put_ptxas_on_path()
     extension = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
-    description = DESCRIPTION.format(major=major, minor=minor, extension=extension, cores=cores)
+    description = DESCRIPTION.format(major=major, minor=minor, extension=extension, num_sms=num_sms)
     count = int(re.findall(r"mhlo.num_partitions = (\d+)", program)[0])
     gpus = topologies.get_topology_desc(platform="cuda", target_config=description, topology=f"1x1x{count}")
     options = backend.get_compile_options(1, count, [[gpu.id for gpu in gpus.devices]])
