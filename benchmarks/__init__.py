@@ -1,1 +1,1 @@
-"""Times our ops beside their peers, in one run on one card: `python -m benchmarks --help`."""
+"""Times our ops beside their peers, in one run on one GPU: `python -m benchmarks --help`."""

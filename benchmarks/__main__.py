@@ -14,11 +14,11 @@ from benchmarks.harness import report, workers
 from benchmarks.harness import run as harness_run
 
 SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__) if module.name != "limits"]
-FIRST = ("quantized", "rows_add", "rowwise")  # The throttling that large products cause would slow these.
+FIRST = ("quantized", "rows_add", "rowwise")  # The throttling that large GEMMs cause would slow these.
 
 
 def setting() -> dict:
-    """The card is named by `nvidia-smi`, so that this process holds none of the device's memory."""
+    """The GPU is named by `nvidia-smi`, so that this process holds none of the device's memory."""
     query = ["nvidia-smi", "--id=0", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         card, driver = subprocess.check_output(query, text=True).strip().split(", ")
@@ -47,7 +47,7 @@ def main() -> None:
     if not copy["correct"]:
         sys.exit("The copy that bandwidths are measured against failed.")
     machine["limits"] = {"copy_tb_s": round(copy["bytes"] / copy["us"]["XLA"] / 1e6, 3)}
-    # One at a time: a process keeps the memory that autotuning took, and several suites' fill the card.
+    # One at a time: a process keeps the memory that autotuning took, and several suites' fill the GPU.
     for suite in sorted(dict.fromkeys(options.suites or SUITES), key=lambda suite: suite not in FIRST):
         runs.append(machine | dict(suite=suite, rows=harness_run.run(suite, options.workers)))
         record(runs[-1])

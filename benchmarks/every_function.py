@@ -28,19 +28,19 @@ ROUNDS = {"cpu": (15, 0.05), "gpu": (7, 0.01)}  # how many, and the seconds that
 HEAD, EXPERTS, TOP_K = 64, 8, 2
 
 
-class Size(NamedTuple):
+class ProblemSize(NamedTuple):
     tokens: int
     width: int
     vocab: int
 
 
 SIZES = {
-    "cpu": {"small": Size(24, 128, 300), "large": Size(1200, 640, 9000)},
-    "gpu": {"small": Size(200, 384, 3000), "large": Size(6000, 2560, 70000)},
+    "cpu": {"small": ProblemSize(24, 128, 300), "large": ProblemSize(1200, 640, 9000)},
+    "gpu": {"small": ProblemSize(200, 384, 3000), "large": ProblemSize(6000, 2560, 70000)},
 }
 
 
-class Call(NamedTuple):
+class CallPair(NamedTuple):
     """Gradients are taken in the first `moving` of `args`."""
 
     ours: Callable
@@ -51,8 +51,8 @@ class Call(NamedTuple):
 
 def _layer_norm(x, weight, bias):
     """In two passes, as ours, so that a large mean does not cancel the variance."""
-    wide = x.astype(jnp.float32)
-    unit = (wide - wide.mean(-1, keepdims=True)) * lax.rsqrt(wide.var(-1, keepdims=True) + 1e-5)
+    upcast = x.astype(jnp.float32)
+    unit = (upcast - upcast.mean(-1, keepdims=True)) * lax.rsqrt(upcast.var(-1, keepdims=True) + 1e-5)
     return (unit * weight + bias).astype(x.dtype)
 
 
@@ -70,8 +70,8 @@ def _decode_attention(q, k, v, keys, values, lengths):
 
 def _moe(x, weights, gate, up, down, ids):
     order, sizes = jnp.argsort(ids.ravel()), jnp.bincount(ids.ravel(), length=len(gate))
-    rows, product = x[order // TOP_K], functools.partial(lax.ragged_dot, group_sizes=sizes)
-    results = product(jax.nn.silu(product(rows, gate)) * product(rows, up), down)
+    rows, gemm = x[order // TOP_K], functools.partial(lax.ragged_dot, group_sizes=sizes)
+    results = gemm(jax.nn.silu(gemm(rows, gate)) * gemm(rows, up), down)
     return (results[jnp.argsort(order)].reshape(*ids.shape, -1) * weights[..., None]).sum(1)
 
 
@@ -80,7 +80,7 @@ def _optax_step(tx, params, grads, state):
     return optax.apply_updates(params, updates), state
 
 
-def calls(size: Size, dtype) -> Iterator[tuple[str, Call]]:
+def calls(size: ProblemSize, dtype) -> Iterator[tuple[str, CallPair]]:
     (tokens, d, vocab), rng = size, np.random.default_rng(0)
 
     def normal(*shape, dtype=dtype):
@@ -100,20 +100,20 @@ def calls(size: Size, dtype) -> Iterator[tuple[str, Call]]:
     q, k, v = (normal(2, tokens // 2, n, HEAD) for n in (heads, 2, 2))
     stacks, codes = [normal(EXPERTS, d, d) for _ in range(3)], xt.quantize(w)
 
-    yield "matmul", Call(xt.matmul, jnp.matmul, (x, w), 2)
-    yield "matmul, int4", Call(xt.matmul, lambda x, w: x @ w.dequantize(dtype), (x, codes), 1)
-    yield "rms_norm", Call(xt.rms_norm, rowwise.rms_norm, (x, weight), 2)
+    yield "matmul", CallPair(xt.matmul, jnp.matmul, (x, w), 2)
+    yield "matmul, int4", CallPair(xt.matmul, lambda x, w: x @ w.dequantize(dtype), (x, codes), 1)
+    yield "rms_norm", CallPair(xt.rms_norm, rowwise.rms_norm, (x, weight), 2)
     yield (
         "add_rms_norm",
-        Call(xt.add_rms_norm, lambda x, y, w: rowwise.add_rms_norm(x, w, y), (x, y, weight), 3),
+        CallPair(xt.add_rms_norm, lambda x, y, w: rowwise.add_rms_norm(x, w, y), (x, y, weight), 3),
     )
-    yield "layer_norm", Call(xt.layer_norm, _layer_norm, (x, weight, normal(d)), 3)
-    yield "rope", Call(xt.rope, layers.plain_rope, (x.reshape(tokens, heads, HEAD), places), 1)
-    yield "silu_mul", Call(xt.silu_mul, rowwise.silu_mul, (x, y), 2)
-    yield "embed", Call(xt.embed, functools.partial(jnp.take, axis=0), (table, labels), 1)
+    yield "layer_norm", CallPair(xt.layer_norm, _layer_norm, (x, weight, normal(d)), 3)
+    yield "rope", CallPair(xt.rope, layers.plain_rope, (x.reshape(tokens, heads, HEAD), places), 1)
+    yield "silu_mul", CallPair(xt.silu_mul, rowwise.silu_mul, (x, y), 2)
+    yield "embed", CallPair(xt.embed, functools.partial(jnp.take, axis=0), (table, labels), 1)
     yield (
         "rows_add",
-        Call(
+        CallPair(
             lambda x, values, rows: xt.rows_add(x, rows, values),
             lambda x, values, rows: x.at[rows].add(values),
             (table, x, labels),
@@ -122,22 +122,22 @@ def calls(size: Size, dtype) -> Iterator[tuple[str, Call]]:
     )
     yield (
         "attention",
-        Call(*(functools.partial(f, is_causal=True) for f in (xt.attention, _attention)), (q, k, v), 3),
+        CallPair(*(functools.partial(f, is_causal=True) for f in (xt.attention, _attention)), (q, k, v), 3),
     )
     cache = (normal(2, 2, tokens, HEAD), normal(2, 2, tokens, HEAD), ids(tokens, 2))
     yield (
         "decode_attention",
-        Call(xt.decode_attention, _decode_attention, (q[:, 0], k[:, 0], v[:, 0], *cache), 0),
+        CallPair(xt.decode_attention, _decode_attention, (q[:, 0], k[:, 0], v[:, 0], *cache), 0),
     )
     plain_loss = functools.partial(loss.plain, transpose_table=False)
-    yield "linear_cross_entropy", Call(xt.linear_cross_entropy, plain_loss, (x, table, labels), 2)
-    yield "linear", Call(xt.linear, lambda x, w, bias: x @ w + bias, (x, w, normal(2 * d)), 3)
-    yield "norm_mlp", Call(xt.norm_mlp, layers.plain_mlp, (x, weight, w, normal(d, d)), 4)
-    yield "norm_qkv", Call(*layers.qkv_contestants(tokens, 2 * heads - 2, 1).values(), (x, weight, w), 3)
+    yield "linear_cross_entropy", CallPair(xt.linear_cross_entropy, plain_loss, (x, table, labels), 2)
+    yield "linear", CallPair(xt.linear, lambda x, w, bias: x @ w + bias, (x, w, normal(2 * d)), 3)
+    yield "norm_mlp", CallPair(xt.norm_mlp, layers.plain_mlp, (x, weight, w, normal(d, d)), 4)
+    yield "norm_qkv", CallPair(*layers.qkv_contestants(tokens, 2 * heads - 2, 1).values(), (x, weight, w), 3)
     total = normal(d, d, dtype=jnp.float32)
     yield (
         "accumulate_gradient",
-        Call(
+        CallPair(
             xt.accumulate_gradient,
             lambda total, x, dy: total + jnp.matmul(x.T, dy, preferred_element_type=total.dtype),
             (total, x, y),
@@ -145,21 +145,21 @@ def calls(size: Size, dtype) -> Iterator[tuple[str, Call]]:
         ),
     )
     sizes = jnp.bincount(ids(EXPERTS, tokens), length=EXPERTS)
-    yield "grouped_matmul", Call(xt.grouped_matmul, lax.ragged_dot, (x, stacks[0], sizes), 2)
+    yield "grouped_matmul", CallPair(xt.grouped_matmul, lax.ragged_dot, (x, stacks[0], sizes), 2)
     routed = (x, normal(tokens, TOP_K), *stacks, ids(EXPERTS, tokens, TOP_K))
-    yield "moe", Call(lambda x, weights, *rest: xt.moe(x, rest[3], weights, *rest[:3]), _moe, routed, 5)
+    yield "moe", CallPair(lambda x, weights, *rest: xt.moe(x, rest[3], weights, *rest[:3]), _moe, routed, 5)
 
     tree, grads = ([normal(*a.shape, dtype=jnp.float32) for a in (table, w, weight)] for _ in range(2))
     clip = optax.clip_by_global_norm(1.0)
     ours, theirs = xt.adamw(1e-3, max_grad_norm=1.0), optax.chain(clip, optax.adamw(1e-3))
-    yield "global_norm", Call(xt.global_norm, optax.tree.norm, (tree,), 1)
+    yield "global_norm", CallPair(xt.global_norm, optax.tree.norm, (tree,), 1)
     yield (
         "clip_by_global_norm",
-        Call(lambda g: xt.clip_by_global_norm(g, 1.0)[0], lambda g: clip.update(g, ())[0], (tree,), 1),
+        CallPair(lambda g: xt.clip_by_global_norm(g, 1.0)[0], lambda g: clip.update(g, ())[0], (tree,), 1),
     )
     yield (
         "adamw",
-        Call(
+        CallPair(
             lambda p, g, state, _: ours.step(p, g, state),
             lambda p, g, _, state: _optax_step(theirs, p, g, state),
             (tree, grads, ours.init(tree), theirs.init(tree)),
@@ -185,19 +185,19 @@ def _in_mode(function: Callable, moving: int, mode: str) -> Callable:
     return jax.jit(chosen) if "jitted" in mode else chosen
 
 
-def prepare(call: Call, mode: str, compilations: list) -> Callable[[], dict]:
+def prepare(call: CallPair, mode: str, compilations: list) -> Callable[[], dict]:
     """Compiles and compares. Timed, the two take turns, and the speed-up is the median of the ratios."""
     both = [_in_mode(function, call.moving, mode) for function in (call.ours, call.plain)]
     got, want = (np.float64(jax.tree.leaves(function(*call.args))[0]) for function in both)
     agrees = bool(np.linalg.norm(got - want) < 2e-2 * np.linalg.norm(want))
 
     def measure() -> dict:
-        turns, seconds = ROUNDS[jax.default_backend()]
+        count, seconds = ROUNDS[jax.default_backend()]
         compilations.clear()
         once = _seconds(both[0], call.args, 1)
         recompiles = bool(compilations)
         counts = [max(1, round(seconds / each)) for each in (once, _seconds(both[1], call.args, 1))]
-        rounds = [[*map(_seconds, both, [call.args] * 2, counts)] for _ in range(turns)]
+        rounds = [[*map(_seconds, both, [call.args] * 2, counts)] for _ in range(count)]
         return dict(
             us=round(statistics.median(ours for ours, _ in rounds) * 1e6),
             speedup=round(statistics.median(plain / ours for ours, plain in rounds), 2),
@@ -213,7 +213,7 @@ def jobs(chosen: Sequence[str]) -> Iterator[workers.Job]:
         lambda event, seconds, **_: compilations.append(event) if "backend_compile" in event else None
     )
 
-    def job(name: str, call: Call) -> Callable[[], dict]:
+    def job(name: str, call: CallPair) -> Callable[[], dict]:
         modes = [prepare(call, m, compilations) for m in MODES if call.moving or "gradients" not in m]
 
         def measure() -> dict:

@@ -41,7 +41,7 @@ FILE_BYTES = 40_000  # at most, so that a few generated files are not most of th
 PIECE = re.compile(rb" ?[A-Z]?[a-z]+| ?[A-Z]+|\s+|.", re.DOTALL)
 
 
-class Run(NamedTuple):
+class CurveRun(NamedTuple):
     colour: str
     fp8_layers: bool = False
     fp8_head: bool = False
@@ -49,10 +49,10 @@ class Run(NamedTuple):
 
 
 RUNS = {
-    "bfloat16": Run("#1f6fb2"),
-    "fp8": Run("#d9480f", fp8_layers=True, fp8_head=True),
-    "fp8 but for the head": Run("#2b8a3e", fp8_layers=True),
-    "bfloat16, nudged": Run("#777", nudge=1e-3),
+    "bfloat16": CurveRun("#1f6fb2"),
+    "fp8": CurveRun("#d9480f", fp8_layers=True, fp8_head=True),
+    "fp8 but for the head": CurveRun("#2b8a3e", fp8_layers=True),
+    "bfloat16, nudged": CurveRun("#777", nudge=1e-3),
 }
 RECORD = report.RESULTS.with_name("fp8_curves.json")
 PLOT = report.DOCS.with_name("fp8_curves.svg")
@@ -95,7 +95,7 @@ def loss_with_plain_head(params, batch: Batch) -> tuple[jax.Array, int]:
     return linear_cross_entropy(x, params.embedding, batch.labels, reduction="sum"), batch.labels.size
 
 
-def prepare(run: Run) -> Callable[..., dict]:
+def prepare(run: CurveRun) -> Callable[..., dict]:
     """Compiles, and returns what trains. The held-out loss is in the run's own arithmetic."""
     settings = dataclasses.replace(SETTINGS, fp8=run.fp8_layers)
     task = language_model.bare_task(training.Model(CONFIG, byte_tokenizer()), settings)

@@ -22,7 +22,7 @@ from xtrain_jax.training.task import explain_step
 
 BOUND = 0.01
 NUDGE = 1e-5
-# The text is read as bytes, but the table is a real one's size, so that the loss takes it in several parts.
+# The text is read as bytes, but the table is a real one's size, so that the loss takes it in several chunks.
 CONFIG = ModelConfig(
     vocab_size=49152, width=512, layers=4, heads=8, kv_heads=4, head_dim=64, mlp_width=1536, qk_norm=True
 )

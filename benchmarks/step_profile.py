@@ -10,10 +10,10 @@ from benchmarks.steps import on_jax, ours, ours_fp8
 from benchmarks.steps.turns import microseconds
 from benchmarks.suites.train_step import SHAPES
 
-PROFILED = 6  # steps in a row, of which the last is shown, since by then the card has throttled
+PROFILED = 6  # steps in a row, of which the last is shown, since by then the GPU has throttled
 
 
-def launches(steps: on_jax.Steps) -> list[tuple[str, float]]:
+def launches(steps: on_jax.StepRunner) -> list[tuple[str, float]]:
     """Each kernel of a step, and its milliseconds."""
     _, timings = profiler.Cupti(finalize=False).measure(steps, aggregate=False)(PROFILED)
     return timings[-(len(timings) // PROFILED) :]
@@ -35,7 +35,7 @@ def main() -> None:
     options = parser.parse_args()
     setting = on_jax.setting(SHAPES[options.shape])
     trainer = (ours_fp8 if options.fp8 else ours).trainer(*setting)
-    steps = on_jax.Steps(trainer.compile(), *on_jax.random_start(*setting, trainer.start)())
+    steps = on_jax.StepRunner(trainer.compile(), *on_jax.random_start(*setting, trainer.start)())
     print(f"{microseconds(steps) / 1e3:8.2f} ms a step, in {on_jax.gibibytes(steps.step):.1f} GiB")
     show(launches(steps))
 

@@ -46,8 +46,8 @@ class Case:
     group: str = ""
 
 
-class Target(NamedTuple):
-    """`figure(rows, limits)` should be at least `goal`, given a suite's result rows and the card's limits."""
+class Goal(NamedTuple):
+    """`figure(rows, limits)` should be at least `goal`, given a suite's result rows and the GPU's limits."""
 
     claim: str
     goal: float

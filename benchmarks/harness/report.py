@@ -34,7 +34,7 @@ def _row(row: dict, limits: dict) -> list[str]:
         return [row["name"], "WRONG" if "us" in row else "FAILED", "", "", ""]
     ours = row["us"].get("ours")
     peers = ", ".join(f"{name} {_time(us)}" for name, us in row["us"].items() if name != "ours")
-    if ours is None:  # a yardstick
+    if ours is None:  # a baseline with no op of ours
         return [row["name"], "", f"{row['flops'] / min(row['us'].values()) / 1e6:.0f} TFLOP/s", peers, ""]
     peers += "".join(f" ({name} is off by {row['error'][name]:.0%})" for name in row.get("inexact", ()))
     rates = [f"{row['flops'] / ours / 1e6:.0f} TFLOP/s"] * bool(row["flops"])

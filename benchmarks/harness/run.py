@@ -18,15 +18,15 @@ from jax.experimental.mosaic.gpu import profiler
 from benchmarks.harness import workers
 from benchmarks.harness.case import Case
 
-# The card throttles on power, which favours whoever goes first. So contestants take turns, in an order that
-# reverses each round, and the first round only brings the card to its working state.
+# The GPU throttles on power, which favours whoever goes first. So contestants take turns, in an order that
+# reverses each round, and the first round only brings the GPU to its working state.
 ROUNDS = 5
 CALLS = 5
 CHAIN_SECONDS = 0.4
 
 
 @dataclasses.dataclass
-class Programs:
+class CompiledCase:
     """All that a case runs, compiled, and the seconds that tracing and compiling took for each contestant."""
 
     inputs: Callable
@@ -46,9 +46,9 @@ def _arguments(case: Case, name: str):
 
 
 def _relative_error(got, want):
-    wide = jnp.promote_types(want.dtype, jnp.float32)
-    got, want = got.astype(wide).ravel(), want.astype(wide).ravel()
-    return jnp.linalg.norm(got - want) / jnp.maximum(jnp.linalg.norm(want), jnp.finfo(wide).tiny)
+    dtype = jnp.promote_types(want.dtype, jnp.float32)
+    got, want = got.astype(dtype).ravel(), want.astype(dtype).ravel()
+    return jnp.linalg.norm(got - want) / jnp.maximum(jnp.linalg.norm(want), jnp.finfo(dtype).tiny)
 
 
 @functools.cache
@@ -62,15 +62,15 @@ def _error_programs(got, want):
 
 
 def _ahead(function, *specs):
-    """Compiles a step of the set-up now, while other processes do too. Wide trees are quicker eagerly."""
+    """Compiles a step of the set-up now, while other processes do too. Big trees are quicker eagerly."""
     if len(jax.tree.leaves((specs, jax.eval_shape(function, *specs)))) > 32:
         return function
     return jax.jit(function).lower(*specs).compile()
 
 
-def _compile(case: Case) -> Programs:
+def _compile(case: Case) -> CompiledCase:
     shared = jax.eval_shape(case.inputs)
-    programs = Programs(_ahead(case.inputs), case.reference and _ahead(case.reference, *shared))
+    programs = CompiledCase(_ahead(case.inputs), case.reference and _ahead(case.reference, *shared))
     want = case.reference and jax.eval_shape(case.reference, *shared)
     for name in sorted(case.contestants, key=lambda name: name == "ours"):
         specs, start = jax.eval_shape(_arguments(case, name)), time.perf_counter()
@@ -123,7 +123,7 @@ def _queued_time(executable, args) -> float:
     return (time.perf_counter() - start) / CALLS * 1e6
 
 
-def _check(case: Case, programs: Programs) -> tuple[dict, dict]:
+def _check(case: Case, programs: CompiledCase) -> tuple[dict, dict]:
     """Each contestant's largest error, and the arguments to time it on."""
     shared = programs.inputs()
     want = programs.reference and programs.reference(*shared)
@@ -140,11 +140,11 @@ def _check(case: Case, programs: Programs) -> tuple[dict, dict]:
     return errors, arguments
 
 
-def _measure(case: Case, programs: Programs) -> dict:
+def _measure(case: Case, programs: CompiledCase) -> dict:
     errors, arguments = _check(case, programs)
     samples, kernels = {name: [] for name in errors}, {}
-    for turn in range(ROUNDS):
-        for name, executable in list(programs.contestants.items())[:: (-1) ** turn]:
+    for number in range(ROUNDS):
+        for name, executable in list(programs.contestants.items())[:: (-1) ** number]:
             if case.chained:
                 samples[name].append(_wall_time(executable, arguments[name]))
             else:

@@ -25,12 +25,11 @@ def loss(config, params, batch):
     def norm(x, weight):
         if weight is None:
             return x
-        wide = x.astype(jnp.float32)
-        return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + config.norm_eps) * weight).astype(
-            x.dtype
-        )
+        upcast = x.astype(jnp.float32)
+        rstd = jax.lax.rsqrt(jnp.mean(upcast**2, -1, keepdims=True) + config.norm_eps)
+        return (upcast * rstd * weight).astype(x.dtype)
 
-    def turn(x):
+    def rotate(x):
         low, high = jnp.split(x.astype(jnp.float32), 2, -1)
         return jnp.concatenate([low * cos - high * sin, low * sin + high * cos], -1).astype(x.dtype)
 
@@ -39,7 +38,7 @@ def loss(config, params, batch):
     for layer in params.layers:
         parts = jnp.split(dense(norm(x, layer.attention_norm), layer.qkv, layer.qkv_bias), ends, -1)
         q, k, v = (part.reshape(*x.shape[:2], -1, config.head_dim) for part in parts)
-        q, k = turn(norm(q, layer.q_norm)), turn(norm(k, layer.k_norm))
+        q, k = rotate(norm(q, layer.q_norm)), rotate(norm(k, layer.k_norm))
         mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=implementation)
         x += dense(mixed.reshape(*x.shape[:2], -1), layer.out)
         gate, up = jnp.split(dense(norm(x, layer.mlp_norm), layer.gate_up), 2, -1)

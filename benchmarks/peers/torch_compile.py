@@ -23,16 +23,16 @@ def ones(size, present=True):
 def norm(x, weight):
     if weight is None:
         return x
-    wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-5) * weight).to(x.dtype)
+    upcast = x.float()
+    return (upcast * torch.rsqrt(upcast.square().mean(-1, keepdim=True) + 1e-5) * weight).to(x.dtype)
 
 
-def turn(x, cos, sin):
+def rotate(x, cos, sin):
     low, high = x.float().chunk(2, -1)
     return torch.cat([low * cos - high * sin, low * sin + high * cos], -1).bfloat16()
 
 
-class Layer(nn.Module):
+class TorchLayer(nn.Module):
     def __init__(self, c, linear):
         super().__init__()
         self.linear = linear
@@ -49,7 +49,7 @@ class Layer(nn.Module):
     def forward(self, x, cos, sin):
         qkv = self.linear(norm(x, self.attention_norm), self.qkv, self.qkv_bias)
         q, k, v = qkv.unflatten(-1, (-1, self.head_dim)).split(self.heads, 2)
-        q, k = turn(norm(q, self.q_norm), cos, sin), turn(norm(k, self.k_norm), cos, sin)
+        q, k = rotate(norm(q, self.q_norm), cos, sin), rotate(norm(k, self.k_norm), cos, sin)
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + self.linear(mixed.transpose(1, 2).flatten(2), self.out)
@@ -63,14 +63,14 @@ def head_loss(linear, x, weight, table, labels):
     return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
-class Model(nn.Module):
+class TorchModel(nn.Module):
     """With `depth` layers, and a batch of random tokens."""
 
     def __init__(self, shape, linear, depth):
         super().__init__()
         c, self.linear = types.SimpleNamespace(**shape.model), linear
         self.table, self.final_norm = matrix(c.vocab_size, c.width), ones(c.width)
-        self.layers = nn.ModuleList(Layer(c, linear) for _ in range(depth))
+        self.layers = nn.ModuleList(TorchLayer(c, linear) for _ in range(depth))
         for layer in self.layers:
             layer.compile(dynamic=False)
         half = c.head_dim // 2
@@ -100,13 +100,13 @@ def compile_both_passes(forward):
 
 def stages(shape, linear=functional.linear):
     torch.set_default_device("cuda")
-    compile_both_passes(lambda: Model(shape, linear, depth=0).loss())
+    compile_both_passes(lambda: TorchModel(shape, linear, depth=0).loss())
     yield {}
 
-    compile_both_passes(lambda: Model(shape, linear, depth=1).hidden())  # Layers share their code.
+    compile_both_passes(lambda: TorchModel(shape, linear, depth=1).hidden())  # Layers share their code.
     yield {}
 
-    model = Model(shape, linear, shape.model["layers"])
+    model = TorchModel(shape, linear, shape.model["layers"])
     optimizer = torch.optim.AdamW(params := list(model.parameters()), 1e-4, fused=True)
 
     def steps(count):

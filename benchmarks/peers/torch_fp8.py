@@ -1,4 +1,4 @@
-"""The PyTorch step with its products in fp8 by torchao's default recipe, which is its fastest.
+"""The PyTorch step with its GEMMs in fp8 by torchao's default recipe, which is its fastest.
 
 That has one scale for each tensor, from its current values; e5m2 for gradients; and fast accumulation
 forwards.
@@ -13,12 +13,12 @@ from benchmarks.peers import torch_compile
 from benchmarks.steps import turns
 
 RECIPE = Float8LinearConfig()
-PRODUCTS = Float8Linear(16, 16, config=RECIPE).linear_mm_config
+GEMM_CONFIG = Float8Linear(16, 16, config=RECIPE).linear_mm_config
 
 
 def linear(x, w, bias=None):
     """What `Float8Linear` does under autocast, for a matrix that is no module's own."""
-    y = matmul_with_hp_or_float8_args.apply(x.bfloat16(), w.t(), PRODUCTS, RECIPE)
+    y = matmul_with_hp_or_float8_args.apply(x.bfloat16(), w.t(), GEMM_CONFIG, RECIPE)
     return y if bias is None else y + bias.bfloat16()
 
 

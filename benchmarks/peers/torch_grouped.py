@@ -1,4 +1,4 @@
-"""Times PyTorch's grouped product, in a process of its own so that its CUDA libraries do not meet JAX's.
+"""Times PyTorch's grouped GEMM, in a process of its own so that its CUDA libraries do not meet JAX's.
 
 The figure is the device's time for a call, in short bursts as the harness times ours, and for whichever
 layout of the weights PyTorch is faster with.
@@ -15,7 +15,7 @@ BURSTS, CALLS = 5, 5
 
 
 def start(k: int, n: int, sizes: Sequence[int]) -> Callable[[], float]:
-    """Loads PyTorch now. What it returns gives the µs for one product."""
+    """Loads PyTorch now. What it returns gives the µs for one GEMM."""
     command = [sys.executable, __file__, *map(str, (k, n, *sizes))]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     assert process.stdout is not None
@@ -44,7 +44,7 @@ def main(k: int, n: int, *sizes: int) -> None:
     for layout in layouts:
         burst(layout)
     print("ready", flush=True)
-    input()  # until the card is free
+    input()  # until the GPU is free
     print(min(statistics.median(burst(layout) for _ in range(BURSTS)) for layout in layouts))
 
 

@@ -1,4 +1,4 @@
-"""Times PyTorch's int4 product, in a process of its own so that its CUDA libraries do not meet JAX's.
+"""Times PyTorch's int4 GEMM, in a process of its own so that its CUDA libraries do not meet JAX's.
 
 It takes groups of 128 and bfloat16 scales. The figure is the wall time of a replayed CUDA graph.
 """
@@ -13,7 +13,7 @@ REPLAYS = 50
 
 
 def start(rows: int, k: int, n: int, copies: int) -> Callable[[], float]:
-    """Loads PyTorch now. What it returns gives the µs for one product with each of `copies` weights."""
+    """Loads PyTorch now. What it returns gives the µs for one GEMM with each of `copies` weights."""
     command = [sys.executable, __file__, *map(str, (rows, k, n, copies))]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     assert process.stdout is not None
@@ -31,12 +31,12 @@ def main(rows: int, k: int, n: int, copies: int) -> None:
     x, scales = (torch.randn(shape).bfloat16().cuda() for shape in ((rows, k), (k // GROUP, n, 2)))
     every = [weights() for _ in range(copies)]
 
-    def products():
+    def gemms():
         return [torch._weight_int4pack_mm(x, w, GROUP, scales) for w in every]
 
-    products()
+    gemms()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        products()
+        gemms()
 
     def microseconds() -> float:
         begun = time.perf_counter()
@@ -46,7 +46,7 @@ def main(rows: int, k: int, n: int, copies: int) -> None:
         return (time.perf_counter() - begun) / REPLAYS * 1e6
 
     print("ready", flush=True)
-    input()  # until the card is free
+    input()  # until the GPU is free
     print(min(microseconds() for _ in range(5)))
 
 

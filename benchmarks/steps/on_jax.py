@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.harness.case import normal
-from benchmarks.steps.turns import Shape, microseconds
+from benchmarks.steps.turns import StepShape, microseconds
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.params import INIT_SCALE, abstract_params
 from xtrain_jax.training import Settings, memory
@@ -31,7 +31,7 @@ class Trainer(NamedTuple):
     moments: Callable
 
 
-def setting(shape: Shape) -> tuple[ModelConfig, Settings]:
+def setting(shape: StepShape) -> tuple[ModelConfig, Settings]:
     settings = Settings(steps=1000, batch_size=shape.batch_size, seq_len=shape.seq_len, learning_rate=1e-4)
     return ModelConfig(**shape.model), settings
 
@@ -64,7 +64,7 @@ def gibibytes(step: Any) -> float:
     return (step.memory_analysis().argument_size_in_bytes + memory.working(step)) / 2**30
 
 
-class Steps(jax.stages.Wrapped):
+class StepRunner(jax.stages.Wrapped):
     """Runs so many steps, keeps the state, and gives the last one's other result."""
 
     def __init__(self, step: Any, state: Any, batch: Batch) -> None:
@@ -77,7 +77,7 @@ class Steps(jax.stages.Wrapped):
         return jax.block_until_ready(result)
 
 
-def stages(make_trainer: Callable[[ModelConfig, Settings], Trainer], shape: Shape) -> Iterator[dict]:
+def stages(make_trainer: Callable[[ModelConfig, Settings], Trainer], shape: StepShape) -> Iterator[dict]:
     trainer = make_trainer(*setting(shape))
     make = random_start(*setting(shape), trainer.start)
     yield {}
@@ -87,7 +87,7 @@ def stages(make_trainer: Callable[[ModelConfig, Settings], Trainer], shape: Shap
     compiling = time.perf_counter() - begun
     yield {}
 
-    steps, begun = Steps(step, *make()), time.perf_counter()
+    steps, begun = StepRunner(step, *make()), time.perf_counter()
     loss = float(trainer.loss(steps(1)))
     yield dict(first_s=compiling + time.perf_counter() - begun)
 

@@ -1,6 +1,6 @@
-"""How a contestant's process compiles alongside the others, and then waits to have the card to itself.
+"""How a contestant's process compiles alongside the others, and then waits to have the GPU to itself.
 
-It gets ready in two stages, because PyTorch's heads and XLA's autotuning do not all fit on the card at once.
+It gets ready in two stages, because PyTorch's heads and XLA's autotuning do not all fit on the GPU at once.
 Its turn has two more: the first step, and the timed ones.
 """
 
@@ -20,7 +20,7 @@ COMPILING_SECONDS, MEASURING_SECONDS = 240, 30  # after which a contestant has h
 _MARK = "contestant: "  # Libraries print too.
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     """A model with a tied head, in the names of `xt.ModelConfig`, and the batch of one step."""
 
     model: dict
@@ -36,9 +36,9 @@ def microseconds(steps: Callable[[int], object]) -> float:
     return (time.perf_counter() - start) / STEPS * 1e6
 
 
-def serve(stages: Callable[[Shape], Iterator[dict]]) -> None:
+def serve(stages: Callable[[StepShape], Iterator[dict]]) -> None:
     """A contestant's side. It yields what it has measured after each stage."""
-    for message in stages(Shape(*json.loads(sys.argv[1]))):
+    for message in stages(StepShape(*json.loads(sys.argv[1]))):
         print(_MARK + json.dumps(message), flush=True)
         input()
 
@@ -46,7 +46,7 @@ def serve(stages: Callable[[Shape], Iterator[dict]]) -> None:
 class Contestant:
     """The other side. The process begins its first stage at once. `result` is its latest message."""
 
-    def __init__(self, module: str, shape: Shape, environment: dict[str, str]) -> None:
+    def __init__(self, module: str, shape: StepShape, environment: dict[str, str]) -> None:
         self.result: dict = {}
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -81,7 +81,7 @@ class Contestant:
 
 
 def compete(
-    entries: Mapping[tuple, tuple[str, Shape]], *, first_step_only: bool = False
+    entries: Mapping[tuple, tuple[str, StepShape]], *, first_step_only: bool = False
 ) -> dict[tuple, dict]:
     """Each entry's results. Put plain JAX first, since it holds on to the memory that its autotuning took."""
     with contextlib.ExitStack() as stack:

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 import xtrain_jax as xt
-from benchmarks.harness.case import Case, Target, share_of_copy, speedup
+from benchmarks.harness.case import Case, Goal, share_of_copy, speedup
 from xtrain_jax.models.params import abstract_params
 from xtrain_jax.training.settings import PRESETS
 
@@ -20,14 +20,14 @@ def row(rows, name):
 
 
 TARGETS = [
-    Target(
+    Goal(
         f"Clip + AdamW on {QWEN}, as a share of copy bandwidth",
         0.92,
         lambda rows, limits: share_of_copy(row(rows, QWEN), limits),
     ),
-    Target(f"Clip + AdamW on {SMOL}, over optax", 2.0, lambda rows, _: speedup(row(rows, SMOL))),
-    Target(f"Clip + AdamW on {MANY}, over optax", 2.0, lambda rows, _: speedup(row(rows, MANY))),
-    Target(
+    Goal(f"Clip + AdamW on {SMOL}, over optax", 2.0, lambda rows, _: speedup(row(rows, SMOL))),
+    Goal(f"Clip + AdamW on {MANY}, over optax", 2.0, lambda rows, _: speedup(row(rows, MANY))),
+    Goal(
         f"10 s over the time to compile clip + AdamW on {MANY}",
         1.0,
         lambda rows, _: 10 / row(rows, MANY)["compile_s"]["ours"],

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import xtrain_jax as xt
-from benchmarks.harness.case import Case, Target, normal, speedup
+from benchmarks.harness.case import Case, Goal, normal, speedup
 from benchmarks.peers import tokamax_peer
 
 # Batch, length, heads, key heads, head size.
@@ -41,7 +41,7 @@ def arrays(batch, length, heads, kv_heads, dim):
 
 
 def case(group, shape, inputs, peers, scores, **options):
-    """Seven products of two operations for each of a head's `scores`."""
+    """Seven GEMMs, each of `2 · dim` operations for each of a head's `scores`."""
     batch, length, heads, kv_heads, dim = shape
     return Case(
         f"{batch}×{length}, {heads}/{kv_heads} heads of {dim}",
@@ -87,12 +87,12 @@ def least_speedup(group):
 
 
 TARGETS = [
-    Target(
+    Goal(
         "Attention with backward, over the faster peer on the worst of three shapes",
         1.1,
         least_speedup(CAUSAL),
     ),
-    Target(
+    Goal(
         "Attention on documents of about 512 tokens packed into 8192, over cuDNN",
         2.0,
         least_speedup(DOCUMENTS),

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 import xtrain_jax as xt
-from benchmarks.harness.case import Case, Target, normal, share_of_copy, speedup
+from benchmarks.harness.case import Case, Goal, normal, share_of_copy, speedup
 from xtrain_jax.models.params import MATRICES, abstract_params
 from xtrain_jax.models.quantization import GROUP_SIZES
 from xtrain_jax.training.settings import PRESETS
@@ -81,10 +81,10 @@ def _ours(config, bits=16, batch=1, context=CONTEXT, first=False, **options) -> 
 
 def _plain_step(config, params, place, state):
     def norm(x, weight):
-        wide = x.astype(jnp.float32)
-        return (wide * lax.rsqrt(jnp.mean(wide**2) + config.norm_eps) * weight).astype(x.dtype)
+        upcast = x.astype(jnp.float32)
+        return (upcast * lax.rsqrt(jnp.mean(upcast**2) + config.norm_eps) * weight).astype(x.dtype)
 
-    def turn(x):
+    def rotate(x):
         pairs = config.head_dim // 2
         angle = place * config.rope_theta ** (-jnp.arange(pairs) / pairs)
         (a, b), cos, sin = jnp.split(x.astype(jnp.float32), 2, -1), jnp.cos(angle), jnp.sin(angle)
@@ -95,9 +95,12 @@ def _plain_step(config, params, place, state):
         qkv = (norm(x, layer.attention_norm) @ layer.qkv).reshape(1, 1, -1, config.head_dim)
         q, k, v = jnp.split(qkv, [config.heads, config.heads + config.kv_heads], 2)
         kept.append(
-            [lax.dynamic_update_slice_in_dim(*pair, place, 1) for pair in zip(old, (turn(k), v), strict=True)]
+            [
+                lax.dynamic_update_slice_in_dim(*pair, place, 1)
+                for pair in zip(old, (rotate(k), v), strict=True)
+            ]
         )
-        mixed = jax.nn.dot_product_attention(turn(q), *kept[-1], mask=jnp.arange(SLOTS) <= place)
+        mixed = jax.nn.dot_product_attention(rotate(q), *kept[-1], mask=jnp.arange(SLOTS) <= place)
         x += mixed.reshape(1, -1) @ layer.out
         gate, up = jnp.split(norm(x, layer.mlp_norm) @ layer.gate_up, 2, -1)
         x += (jax.nn.silu(gate) * up) @ layer.down
@@ -144,14 +147,14 @@ def cases():
 
 
 TARGETS = [
-    Target("Decoding llama-1b in bfloat16: speed over plain JAX", 1.5, lambda rows, _: speedup(rows[0])),
-    Target(
+    Goal("Decoding llama-1b in bfloat16: speed over plain JAX", 1.5, lambda rows, _: speedup(rows[0])),
+    Goal(
         "Decoding llama-1b in int4: speed over plain JAX in bfloat16",
         3.0,
         lambda rows, _: rows[0]["us"]["plain JAX"] / rows[1]["us"]["ours"],
     ),
-    Target("Decoding smol-135m in bfloat16: speed over plain JAX", 2.5, lambda rows, _: speedup(rows[2])),
-    Target(
+    Goal("Decoding smol-135m in bfloat16: speed over plain JAX", 2.5, lambda rows, _: speedup(rows[2])),
+    Goal(
         "Decoding llama-1b, 32 rows after 4096 tokens: share of copy bandwidth",
         0.8,
         lambda rows, limits: share_of_copy(rows[3], limits),

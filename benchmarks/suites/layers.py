@@ -20,8 +20,8 @@ SHAPES = {
 
 
 def plain_norm(x, weight):
-    wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + 1e-5) * weight).astype(x.dtype)
+    upcast = x.astype(jnp.float32)
+    return (upcast * jax.lax.rsqrt((upcast * upcast).mean(-1, keepdims=True) + 1e-5) * weight).astype(x.dtype)
 
 
 def plain_rope(x, positions):
@@ -77,9 +77,9 @@ def qkv_contestants(tokens, heads, kv_heads):
 
     def plain(x, weight, w, *norms):
         qkv = (plain_norm(x, weight) @ w).reshape(tokens, heads + 2 * kv_heads, -1)
-        *turned, v = jnp.split(qkv, [heads, heads + kv_heads], 1)
-        turned = map(plain_norm, turned, norms) if norms else turned
-        return (*map(functools.partial(plain_rope, positions=positions()), turned), v), x
+        *rotated, v = jnp.split(qkv, [heads, heads + kv_heads], 1)
+        rotated = map(plain_norm, rotated, norms) if norms else rotated
+        return (*map(functools.partial(plain_rope, positions=positions()), rotated), v), x
 
     return {"ours": ours, "XLA and cuBLAS": plain}
 

@@ -1,4 +1,4 @@
-"""The card's own limits, which other suites are measured against."""
+"""The GPU's own limits, which other suites are measured against."""
 
 import jax.numpy as jnp
 

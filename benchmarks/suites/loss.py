@@ -1,4 +1,4 @@
-"""`xt.linear_cross_entropy` against XLA's product and optax's loss, on the heads of three models."""
+"""`xt.linear_cross_entropy` against XLA's GEMM and optax's loss, on the heads of three models."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 import xtrain_jax as xt
-from benchmarks.harness.case import Case, Target, normal, speedup
+from benchmarks.harness.case import Case, Goal, normal, speedup
 
 # Tokens a step, width and vocabulary.
 HEADS = {
@@ -71,8 +71,8 @@ def worse_layout(figure):
 
 
 TARGETS = [
-    Target("The loss at 16384×1024×151936 over XLA, in the worse layout", 1.3, worse_layout(speedup)),
-    Target(
+    Goal("The loss at 16384×1024×151936 over XLA, in the worse layout", 1.3, worse_layout(speedup)),
+    Goal(
         "XLA's temporary memory for that loss over ours",
         8,
         worse_layout(lambda row: row["temp_bytes"]["XLA"] / row["temp_bytes"]["ours"]),

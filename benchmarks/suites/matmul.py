@@ -1,4 +1,4 @@
-"""`xt.matmul` in bfloat16 against cuBLAS, on every product in the training steps of three models."""
+"""`xt.matmul` in bfloat16 against cuBLAS, on every GEMM in the training steps of three models."""
 
 import functools
 import statistics
@@ -6,7 +6,7 @@ import statistics
 import jax.numpy as jnp
 
 import xtrain_jax as xt
-from benchmarks.harness.case import Case, Target, normal, speedup, with_flags
+from benchmarks.harness.case import Case, Goal, normal, speedup, with_flags
 
 # Without this XLA may pick a Triton kernel of its own, and the peer would not be cuBLAS.
 CUBLAS = with_flags(xla_gpu_enable_triton_gemm=False)
@@ -33,8 +33,8 @@ def plain(transposed=(False, False), **options):
     return lambda a, b: jnp.matmul(a.T if transposed[0] else a, b.T if transposed[1] else b, **options)
 
 
-def products():
-    """The name, `(m, k, n)` and transposes of each forward product and its two gradients."""
+def gemms():
+    """The name, `(m, k, n)` and transposes of each forward GEMM and its two gradients."""
     for model, (tokens, weights) in MODELS.items():
         for weight, (k, n) in zip(WEIGHTS, weights, strict=True):
             head = weight == "head"
@@ -44,7 +44,7 @@ def products():
 
 
 def cases():
-    for name, (m, k, n), transposed in products():
+    for name, (m, k, n), transposed in gemms():
         yield Case(
             f"{name} {m}×{k}×{n}",
             functools.partial(operands, m, k, n, transposed),
@@ -52,15 +52,15 @@ def cases():
             compilers={"cuBLAS": CUBLAS},
             tolerance=4e-3,  # one rounding to bfloat16 on each side
             flops=2 * m * k * n,
-            group="bfloat16 products of three models",
+            group="bfloat16 GEMMs of three models",
         )
 
 
 TARGETS = [
-    Target(
-        "bfloat16 model products over cuBLAS, geometric mean",
+    Goal(
+        "bfloat16 model GEMMs over cuBLAS, geometric mean",
         1.0,
         lambda rows, _: statistics.geometric_mean(map(speedup, rows)),
     ),
-    Target("bfloat16 model products over cuBLAS, worst shape", 0.9, lambda rows, _: min(map(speedup, rows))),
+    Goal("bfloat16 model GEMMs over cuBLAS, worst shape", 0.9, lambda rows, _: min(map(speedup, rows))),
 ]

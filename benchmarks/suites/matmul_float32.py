@@ -4,7 +4,7 @@ import functools
 
 import jax.numpy as jnp
 
-from benchmarks.harness.case import Case, Target, speedup
+from benchmarks.harness.case import Case, Goal, speedup
 from benchmarks.suites.matmul import CUBLAS, operands, ours, plain
 from xtrain_jax import implementation
 
@@ -25,7 +25,7 @@ def _case(size, data="normal", precision=None, dtype=jnp.float32, contestant=Non
         tolerance=1e-13 if dtype == jnp.float64 else 1e-3 if precision == "tensorfloat32" else 1e-5,
         flops=2 * size**3,
         x64=dtype == jnp.float64,
-        group="float32 and float64 products",
+        group="float32 and float64 GEMMs",
     )
 
 
@@ -50,10 +50,10 @@ def _worst(*endings):
 
 
 TARGETS = [
-    Target("float32 4096³ over cuBLAS, normal data", 4, _worst("4096³, normal data")),
-    Target("float32 8192³ over cuBLAS, normal data", 4, _worst("8192³, normal data")),
-    Target("float32 4096³ and 8192³ over cuBLAS, wide-range data", 2.3, _worst("wide-range data")),
-    Target('float32 4096³ and 8192³ over cuBLAS, "highest"', 2.3, _worst('"highest"')),
-    Target("float32 1024³ over cuBLAS", 2, _worst("1024³, normal data")),
-    Target("float32 over cuBLAS, worst of 64³ to 8192³", 1, _worst("normal data")),
+    Goal("float32 4096³ over cuBLAS, normal data", 4, _worst("4096³, normal data")),
+    Goal("float32 8192³ over cuBLAS, normal data", 4, _worst("8192³, normal data")),
+    Goal("float32 4096³ and 8192³ over cuBLAS, wide-range data", 2.3, _worst("wide-range data")),
+    Goal('float32 4096³ and 8192³ over cuBLAS, "highest"', 2.3, _worst('"highest"')),
+    Goal("float32 1024³ over cuBLAS", 2, _worst("1024³, normal data")),
+    Goal("float32 over cuBLAS, worst of 64³ to 8192³", 1, _worst("normal data")),
 ]

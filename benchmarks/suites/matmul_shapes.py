@@ -7,23 +7,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.harness.case import Case, Target, normal, speedup
+from benchmarks.harness.case import Case, Goal, normal, speedup
 from benchmarks.suites.matmul import CUBLAS, operands, ours, plain
 
-ODD, SKINNY, RANDOM = "Rows that TMA refuses", "Skinny products", "Random shapes, forward and backward"
+ODD, SKINNY, RANDOM = "Rows that TMA refuses", "Skinny GEMMs", "Random shapes, forward and backward"
 SEED = 2027
 
 
 def random_shapes(seed):
-    """40 shapes, half with sides uniform in 1 to 16384 and half log-uniform, in the two dtypes by turns."""
+    """40 shapes, half with sides uniform in 1 to 16384 and half log-uniform, in alternating dtypes."""
     random = np.random.default_rng(seed)
     sides = [*random.integers(1, 16385, (20, 3)), *np.rint(2 ** random.uniform(0, 14, (20, 3)))]
     return [(*map(int, shape), (jnp.bfloat16, jnp.float32)[i % 2]) for i, shape in enumerate(sides)]
 
 
-def with_backward(product):
+def with_backward(matmul):
     def run(a, b, cotangent):
-        out, pull = jax.vjp(product, a, b)
+        out, pull = jax.vjp(matmul, a, b)
         return out, pull(cotangent)
 
     return run
@@ -33,9 +33,9 @@ def _case(group, m, k, n, dtype, backward=False):
     def inputs():
         return *operands(m, k, n, dtype=dtype), *[normal(2, (m, n), dtype)] * backward
 
-    wrap = with_backward if backward else lambda product: product
+    wrap = with_backward if backward else lambda matmul: matmul
     single = dtype == jnp.float32
-    # At true float32 and this size cuBLAS is near the card's limit, so XLA's search is not waited for.
+    # At true float32 and this size cuBLAS is near the GPU's limit, so XLA's search is not waited for.
     peer = "cuBLAS" if single and m * k * n > 1e10 else "XLA"
     return Case(
         f"{dtype.__name__} {m}×{k}×{n}",
@@ -68,12 +68,12 @@ def _random(rows, longer_than=0):
 
 
 TARGETS = [
-    Target("bfloat16 4097×4095×4099 over XLA", 3, functools.partial(_named, "4097×4095×4099")),
-    Target("bfloat16 8192×768×50257 over XLA", 2, functools.partial(_named, "8192×768×50257")),
-    Target(
+    Goal("bfloat16 4097×4095×4099 over XLA", 3, functools.partial(_named, "4097×4095×4099")),
+    Goal("bfloat16 8192×768×50257 over XLA", 2, functools.partial(_named, "8192×768×50257")),
+    Goal(
         "40 random shapes over XLA, geometric mean",
         1.2,
         lambda rows, _: statistics.geometric_mean(_random(rows)),
     ),
-    Target("40 random shapes over XLA, worst above 10 µs", 0.85, lambda rows, _: min(_random(rows, 10))),
+    Goal("40 random shapes over XLA, worst above 10 µs", 0.85, lambda rows, _: min(_random(rows, 10))),
 ]

@@ -1,4 +1,4 @@
-"""Grouped products against PyTorch and tokamax, and `xt.moe` against the card's dense rate and bandwidth."""
+"""Grouped GEMMs against PyTorch and tokamax, and `xt.moe` against the GPU's dense rate and bandwidth."""
 
 import functools
 import importlib.util
@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import xtrain_jax as xt
-from benchmarks.harness.case import Case, Target, normal, share_of_copy, speedup, with_flags
+from benchmarks.harness.case import Case, Goal, normal, share_of_copy, speedup, with_flags
 from benchmarks.peers import tokamax_peer, torch_grouped
 
-FORWARD, BOTH = "Grouped products", "Grouped products with their gradients"
+FORWARD, BOTH = "Grouped GEMMs", "Grouped GEMMs with their gradients"
 SUSTAINED, FEW = "Experts with their gradients, sustained", "int4 experts, few tokens"
 ROWS, K, N, GROUPS = 65536, 2048, 1536, 64
 TOKENS, DENSE = 32768, 8192
@@ -96,7 +96,7 @@ def _layer_inputs(ids, d, f, experts):
 
 
 def layer_case(d, f, experts, top_k):
-    """Timed by the wall clock over a chain of calls, long enough for the card to reach its power limit."""
+    """Timed by the wall clock over a chain of calls, long enough for the GPU to reach its power limit."""
     ids = routing(TOKENS, experts, top_k)
 
     def reference(x, _, weights, gate, up, down):
@@ -123,7 +123,7 @@ def layer_case(d, f, experts, top_k):
 
 def dense_case():
     return Case(
-        f"for comparison, a dense {DENSE}³ product",
+        f"for comparison, a dense {DENSE}³ GEMM",
         lambda: tuple(normal(seed, (DENSE, DENSE)) for seed in range(3)),
         {"cuBLAS": lambda last_result, a, b: a @ b},
         compilers={"cuBLAS": with_flags(xla_gpu_enable_triton_gemm=False)},
@@ -192,16 +192,16 @@ def _bandwidth(rows, limits):
 
 
 TARGETS = [
-    Target(
+    Goal(
         "grouped_matmul over PyTorch, worse of two routings",
         0.97,
         functools.partial(_over, FORWARD, "PyTorch"),
     ),
-    Target(
+    Goal(
         "grouped_matmul with gradients over tokamax, worse of two",
         2,
         functools.partial(_over, BOTH, "tokamax"),
     ),
-    Target("moe with gradients, 4096→2048, share of the sustained dense rate", 0.9, _share_of_dense),
-    Target("moe with int4 experts, 1 to 8 tokens, share of copy, worst", 0.8, _bandwidth),
+    Goal("moe with gradients, 4096→2048, share of the sustained dense rate", 0.9, _share_of_dense),
+    Goal("moe with int4 experts, 1 to 8 tokens, share of copy, worst", 0.8, _bandwidth),
 ]

@@ -1,4 +1,4 @@
-"""`xt.matmul` with quantised weights: few rows against XLA and PyTorch, many against our bfloat16 product."""
+"""`xt.matmul` with quantised weights: few rows against XLA and PyTorch, many against our bfloat16 GEMM."""
 
 import functools
 import importlib.util
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import xtrain_jax as xt
-from benchmarks.harness.case import Case, Target, normal, share_of_copy, speedup
+from benchmarks.harness.case import Case, Goal, normal, share_of_copy, speedup
 from benchmarks.peers import torch_int4
 
 FEW, MANY = "Quantised weights, few rows, not in cache", "Quantised weights, many rows"
@@ -27,7 +27,7 @@ def _weights(k, n, group):
 
 
 def _xla(x, integers, scales):
-    """`integers` are int4 `[n, k]`. XLA fuses their conversion into its own product."""
+    """`integers` are int4 `[n, k]`. XLA fuses their conversion into its own GEMM."""
     return (x @ integers.astype(x.dtype).T * scales).astype(x.dtype)
 
 
@@ -53,7 +53,7 @@ def _few_rows(rows, k, n, group):
         reference=lambda x, w, _: (x[:, :, None] * w.dequantize()[None]).sum(1),
         bytes=k * n // 2 + 4 * n * (k // (group or k)),
         prepare={"ours": lambda x, w, _: rotated(x, w), "XLA": lambda x, w, q: rotated(x, q, w.scales)},
-        compare=dict.fromkeys(contestants, lambda products: products[-1]),
+        compare=dict.fromkeys(contestants, lambda outputs: outputs[-1]),
         foreign={"PyTorch": functools.partial(torch_int4.start, rows, k, n, copies)} if with_torch else {},
         repeats=copies,
         group=FEW,
@@ -109,9 +109,9 @@ def _groups(rows, limits):
 
 
 TARGETS = [
-    Target("int4 8192→28672, 1 and 16 rows, share of copy", 0.88, _bandwidth),
-    Target("int4 6144→2048, 16 rows, over XLA and PyTorch", 2, functools.partial(_over_both_peers, 16)),
-    Target("int4 6144→2048, 1 row, over XLA and PyTorch", 1.5, functools.partial(_over_both_peers, 1)),
-    Target("int4 from 512 rows, over our bfloat16 product, worst", 0.85, _over_dense),
-    Target("int4 bytes a second, groups of 64 over none, worst", 1, _groups),
+    Goal("int4 8192→28672, 1 and 16 rows, share of copy", 0.88, _bandwidth),
+    Goal("int4 6144→2048, 16 rows, over XLA and PyTorch", 2, functools.partial(_over_both_peers, 16)),
+    Goal("int4 6144→2048, 1 row, over XLA and PyTorch", 1.5, functools.partial(_over_both_peers, 1)),
+    Goal("int4 from 512 rows, over our bfloat16 GEMM, worst", 0.85, _over_dense),
+    Goal("int4 bytes a second, groups of 64 over none, worst", 1, _groups),
 ]

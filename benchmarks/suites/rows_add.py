@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import xtrain_jax as xt
-from benchmarks.harness.case import Case, Target, normal, share_of_copy, with_flags
+from benchmarks.harness.case import Case, Goal, normal, share_of_copy, with_flags
 
 SIZE, COUNT, WIDTH = 49152, 16384, 1024
 BATCHES = 15  # of rows and values to a call, which keeps them out of the cache and hides the dispatch
@@ -132,7 +132,7 @@ def against_copy(dtype):
 
 
 TARGETS = [
-    Target(f"`rows_add`, {dtype}, {claim}", goal, figure)
+    Goal(f"`rows_add`, {dtype}, {claim}", goal, figure)
     for dtype in ("float32", "bfloat16")
     for claim, goal, figure in [
         ("Zipf rows, against XLA's float32 scatter", 1.3, against_float32_scatter("Zipf", dtype)),
@@ -140,7 +140,7 @@ TARGETS = [
         ("distinct rows, share of copy bandwidth", 0.75, against_copy(dtype)),
     ]
 ] + [
-    Target(
+    Goal(
         "`rows_add`, 1024 equal rows against distinct",
         1.0,
         against_own("equal", "distinct", "bfloat16", 1024),

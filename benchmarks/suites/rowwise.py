@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import xtrain_jax as xt
-from benchmarks.harness.case import Case, Target, normal, share_of_copy, speedup
+from benchmarks.harness.case import Case, Goal, normal, share_of_copy, speedup
 
 ELEMENTS = 2**27
 FORWARD, BOTH, FEW = "Row ops, forward", "Row ops, forward and backward", "Row ops, 7 rows"
@@ -34,8 +34,8 @@ def rope(x, positions, offset):
     angle = positions[:, None, None] * 10000.0 ** (-jnp.arange(pairs)[None, None] / pairs)
     cos, sin = jnp.cos(angle), jnp.sin(angle)
     a, b = part[..., ::2], part[..., 1::2]
-    turned = (a * cos - b * sin).astype(x.dtype), (b * cos + a * sin).astype(x.dtype)
-    return jnp.concatenate([x[..., :offset], *turned], -1)
+    rotated = (a * cos - b * sin).astype(x.dtype), (b * cos + a * sin).astype(x.dtype)
+    return jnp.concatenate([x[..., :offset], *rotated], -1)
 
 
 def silu_mul(gate, up=None):
@@ -161,7 +161,7 @@ FAMILIES = {
     "SiLU·mul": "silu",
 }
 TARGETS = [
-    Target(f"{family}, {claim}", goal, least(group, prefixes, figure))
+    Goal(f"{family}, {claim}", goal, least(group, prefixes, figure))
     for family, prefixes in FAMILIES.items()
     for claim, goal, group, figure in (
         ("forward: least share of copy bandwidth", 0.92, FORWARD, share_of_copy),

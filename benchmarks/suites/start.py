@@ -6,7 +6,7 @@ The six steps, ours and plain JAX's for three models, compile at once with no ca
 import functools
 
 from benchmarks import first_token
-from benchmarks.harness.case import Case, Target, speedup
+from benchmarks.harness.case import Case, Goal, speedup
 from benchmarks.steps.turns import compete
 from benchmarks.suites import decode, train_step
 from xtrain_jax.training.settings import PRESETS
@@ -53,7 +53,7 @@ def rows() -> list[dict]:
 
 
 TARGETS = [
-    Target(
+    Goal(
         "First step, with compiling: plain JAX's time over ours, the worst of three",
         1.0,
         lambda rows, _: min(speedup(row) for row in rows if row["group"] == STEP),

@@ -2,7 +2,7 @@
 
 All keep float32 weights and moments and compute in bfloat16. Three shapes are also run in fp8, by our step
 and by `torch.compile`. Each contestant of each shape is a process of its own (benchmarks/steps). They all
-compile at once, and then take the card in turn.
+compile at once, and then take the GPU in turn.
 """
 
 import dataclasses
@@ -12,9 +12,9 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from benchmarks.harness import report
-from benchmarks.harness.case import Target, speedup
+from benchmarks.harness.case import Goal, speedup
 from benchmarks.steps import on_jax
-from benchmarks.steps.turns import Shape, compete
+from benchmarks.steps.turns import StepShape, compete
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.training.language_model import token_flops
 from xtrain_jax.training.settings import PRESETS
@@ -29,8 +29,8 @@ GRADIENT_TOLERANCE = 5e-2  # two bfloat16 backward passes that round in differen
 LOSS_TOLERANCE = 1e-2  # PyTorch has other random weights and tokens
 
 
-def _shape(config: ModelConfig, batch_size: int, seq_len: int) -> Shape:
-    return Shape(dataclasses.asdict(config), batch_size, seq_len)
+def _shape(config: ModelConfig, batch_size: int, seq_len: int) -> StepShape:
+    return StepShape(dataclasses.asdict(config), batch_size, seq_len)
 
 
 SHAPES = {
@@ -143,20 +143,20 @@ _PEERS = ("plain JAX in bfloat16", "torch.compile in bfloat16")
 
 TARGETS = [
     *(
-        Target(f"Training step, {name}: speed over the faster peer", goal, _speed(number))
+        Goal(f"Training step, {name}: speed over the faster peer", goal, _speed(number))
         for number, (name, goal) in enumerate(zip(SHAPES, (1.4, 1.3, 1.15, 1.15, 1.15), strict=True))
     ),
-    Target("Training step: the leaner peer's memory over ours, the worst of three models", 1 / 0.8, _memory),
+    Goal("Training step: the leaner peer's memory over ours, the worst of three models", 1 / 0.8, _memory),
     *(
-        Target(f"fp8 step, {name}: speed over the faster bfloat16 peer", 1.7, _fp8_speed([name], *_PEERS))
+        Goal(f"fp8 step, {name}: speed over the faster bfloat16 peer", 1.7, _fp8_speed([name], *_PEERS))
         for name in FP8_SHAPES[1:]
     ),
-    Target(
+    Goal(
         "fp8 step: speed over ours in bfloat16, the worst of three",
         1.0,
         _fp8_speed(FP8_SHAPES, "ours in bfloat16"),
     ),
-    Target(
+    Goal(
         "fp8 step: speed over torch.compile in fp8, the worst of three",
         1.25,
         _fp8_speed(FP8_SHAPES, "torch.compile in fp8"),

@@ -59,7 +59,7 @@ def _is_watched(node, module):
 
 
 def sites(module):
-    """Each launch, inline block and `asm` call. A block's own function counts, since only lowering runs it."""
+    """Each launch, inline block and `asm` call, and each block's function, which only lowering runs."""
     for node in _nodes(module):
         if _is_watched(node, module):
             yield Site(module.__file__, node.end_lineno, node.end_col_offset)

@@ -10,18 +10,18 @@ import numpy as np
 from xtrain_jax.testing.subject import Subject, Weights, slot_weights
 
 
-class Defaults(NamedTuple):
+class DtypeDefaults(NamedTuple):
     step: float  # the first and longest, for inputs of magnitude 1 or less
     rtol: float
 
 
 DEFAULTS = {
-    "bfloat16": Defaults(2**-2, 1e-1),
-    "float16": Defaults(2**-3, 4e-2),
-    "float32": Defaults(2**-6, 5e-3),
-    "float64": Defaults(2**-14, 1e-6),
+    "bfloat16": DtypeDefaults(2**-2, 1e-1),
+    "float16": DtypeDefaults(2**-3, 4e-2),
+    "float32": DtypeDefaults(2**-6, 5e-3),
+    "float64": DtypeDefaults(2**-14, 1e-6),
 }
-MOST_STEPS = 6  # each a quarter of the last
+MAX_STEPS = 6  # each a quarter of the last
 BATCH_ELEMENTS = 2**23  # of inputs and outputs, in one call of the device
 
 
@@ -56,11 +56,11 @@ def _rows(batches: Sequence[Any]) -> np.ndarray:
     return np.concatenate([np.asarray(x, np.float64).reshape(len(x), -1) for x in batches], axis=1)
 
 
-def _pooled(doubts: np.ndarray, probes: Sequence[Probe]) -> np.ndarray:
-    """An input's random directions all get their largest doubt, since one's may be small by luck."""
+def _pooled(errors: np.ndarray, probes: Sequence[Probe]) -> np.ndarray:
+    """An input's random directions all get their largest error estimate, since one's may be small by luck."""
     groups = np.array([i if probe.is_entry else len(probes) + probe.input for i, probe in enumerate(probes)])
     largest = np.zeros(groups.max() + 1)
-    np.maximum.at(largest, groups, doubts)
+    np.maximum.at(largest, groups, errors)
     return largest[groups]
 
 
@@ -86,7 +86,7 @@ class Differences:
             raise TypeError(f"Differences need one of {', '.join(DEFAULTS)}; got {dtype}. Cast it.")
         return dtype
 
-    def defaults(self, probe: Probe) -> Defaults:
+    def defaults(self, probe: Probe) -> DtypeDefaults:
         return DEFAULTS[self.dtypes[probe.input].name]
 
     def _batch(self, probes: Sequence[Probe], steps: np.ndarray) -> Slopes:
@@ -130,10 +130,10 @@ class Differences:
         rtols = np.array([self.defaults(probe).rtol for probe in probes])
         coarse = self._at(probes, steps)
         best = Slopes(coarse.values, np.full(len(probes), np.inf))
-        for level in range(1, MOST_STEPS):
+        for level in range(1, MAX_STEPS):
             fine = self._at(probes, steps / 4**level)
-            doubt = _pooled(coarse.uncertainty + np.abs(coarse.values - fine.values), probes)
-            best = Slopes(*np.where(doubt < best.uncertainty, (coarse.values, doubt), best))
+            error = _pooled(coarse.uncertainty + np.abs(coarse.values - fine.values), probes)
+            best = Slopes(*np.where(error < best.uncertainty, (coarse.values, error), best))
             if np.all(best.uncertainty <= np.maximum(2 * fine.uncertainty, rtols / 10 * np.abs(best.values))):
                 break
             coarse = fine

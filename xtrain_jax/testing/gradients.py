@@ -12,13 +12,13 @@ from xtrain_jax.testing.differences import Differences, Probe, Slopes, every_ent
 from xtrain_jax.testing.report import Comparison, GradReport
 from xtrain_jax.testing.subject import Subject, Weights, coefficients, slot_weights
 
-MOST_ENTRIES = 2048  # to check one by one
+MAX_ENTRIES = 2048  # to check one by one
 DIRECTIONS = 4
 MARGIN = 4  # on the estimated error of a difference, which is itself a single noisy sample
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class GradOptions:
     """The keyword arguments of `check_grad`."""
 
     eps: float | None = None
@@ -35,7 +35,7 @@ class Options:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Judge:
+class _GradComparer:
     subject: Subject
     differences: Differences
     gradients: Sequence[np.ndarray]
@@ -46,7 +46,7 @@ class _Judge:
         return np.array([probe.of(self.gradients) @ probe.direction for probe in probes])
 
     def _atol(self, slopes: Slopes, rtol: float) -> np.ndarray | float:
-        """Enough for small entries beside large ones, and for noise, but never enough to excuse anything."""
+        """Enough for small entries beside large ones, and for noise, but capped so that errors still show."""
         if self.atol is not None:
             return self.atol
         largest = np.abs(slopes.values).max(where=np.isfinite(slopes.values), initial=0)
@@ -76,7 +76,7 @@ class _Judge:
             noisy=bool(not passed[i] and gap[i] <= MARGIN * slopes.uncertainty[i]),
         )
 
-    def culprit(self, probe: Probe) -> Comparison:
+    def bisect(self, probe: Probe) -> Comparison:
         """The entry reached by halving a failed direction again and again, into the worse half."""
         while (half := len(probe.direction) // 2) > 0:
             halves = [
@@ -97,14 +97,14 @@ class _Judge:
 
         report = GradReport(tuple(found))
         if not report.passed and report.worst.index is None:
-            entry = self.culprit(found[report.worst])
+            entry = self.bisect(found[report.worst])
             if not entry.passed:
                 return GradReport(tuple(entry if array is report.worst else array for array in found))
         return report
 
 
 def _probes(subject: Subject, directions: int | None, rng: np.random.Generator) -> list[Probe]:
-    if directions is None and sum(x.size for x in subject.inputs) <= MOST_ENTRIES:
+    if directions is None and sum(x.size for x in subject.inputs) <= MAX_ENTRIES:
         return every_entry(subject)
     return [
         Probe(i, 0, coefficients(rng, x.size))
@@ -113,7 +113,7 @@ def _probes(subject: Subject, directions: int | None, rng: np.random.Generator) 
     ]
 
 
-def compare(subject: Subject, options: Options) -> GradReport:
+def compare(subject: Subject, options: GradOptions) -> GradReport:
     rng = np.random.default_rng(options.seed)
     with subject.in_its_precision():
         weights = slot_weights(subject.output_types(), options.weights, rng)
@@ -121,8 +121,8 @@ def compare(subject: Subject, options: Options) -> GradReport:
         # Scaled and scaled back, exactly, or a scalar's backward pass could ignore its cotangent unseen.
         scaled = subject.pull_back(subject.inputs, [jnp.asarray(-2 * w, w.dtype) for w in weights])
         gradients = [np.asarray(gradient, np.float64) / -2 for gradient in scaled]
-        judge = _Judge(subject, differences, gradients, options.rtol, options.atol)
-        return judge.report(_probes(subject, options.directions, rng))
+        comparer = _GradComparer(subject, differences, gradients, options.rtol, options.atol)
+        return comparer.report(_probes(subject, options.directions, rng))
 
 
 def check_grad(
@@ -154,7 +154,7 @@ def check_grad(
         if there are at most 2048 in all, and otherwise 4 directions.
       seed: of the random weights and directions.
     """
-    return compare(Subject(function, args), Options(eps, rtol, atol, weights, directions, seed))
+    return compare(Subject(function, args), GradOptions(eps, rtol, atol, weights, directions, seed))
 
 
 def assert_grad(function: Callable[..., Any], *args: Any, **options: Any) -> None:

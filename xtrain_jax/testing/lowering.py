@@ -17,7 +17,7 @@ from pallas_kernels import target
 from xtrain_jax.table import Table
 from xtrain_jax.testing.interpreter import KernelError
 
-# Each with the multiprocessor count of a well-known card: A100, A10, L40S, H100, B200, RTX 5090.
+# Each with the SM count of a well-known GPU: A100, A10, L40S, H100, B200, RTX 5090.
 ARCHITECTURES = {
     str(gpu): gpu
     for gpu in (

@@ -55,9 +55,9 @@ class Subject:
         for name, leaf in zip(names, self._leaves, strict=True):
             _refuse_complex(name, leaf)
 
-        self._moving = [i for i, leaf in enumerate(self._leaves) if _is_float(leaf)]
-        self.names = [names[i] for i in self._moving]
-        floats = (self._leaves[i] for i in self._moving)
+        self._perturbed = [i for i, leaf in enumerate(self._leaves) if _is_float(leaf)]
+        self.names = [names[i] for i in self._perturbed]
+        floats = (self._leaves[i] for i in self._perturbed)
         self.inputs = [np.asarray(jnp.asarray(x) if type(x) is float else x) for x in floats]
         if not any(x.size for x in self.inputs):
             raise ValueError("args hold no floats, so there is no gradient. Pass float arrays, or 1.0 for 1.")
@@ -84,7 +84,7 @@ class Subject:
 
     def arguments(self, inputs: Sequence[Any], others: Sequence[Any] | None = None) -> tuple[Any, ...]:
         """`args`, with `inputs` for its float leaves, and for the rest `others` or None."""
-        moved = dict(zip(self._moving, inputs, strict=True))
+        moved = dict(zip(self._perturbed, inputs, strict=True))
         return self._structure.unflatten(
             moved.get(i, x) for i, x in enumerate(others or [None] * len(self._leaves))
         )

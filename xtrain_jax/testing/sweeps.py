@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from xtrain_jax.dispatch import routing
 from xtrain_jax.table import Table
-from xtrain_jax.testing.gradients import Options, compare
+from xtrain_jax.testing.gradients import GradOptions, compare
 from xtrain_jax.testing.report import COLUMNS, GradReport
 from xtrain_jax.testing.subject import Subject
 
@@ -28,7 +28,7 @@ class SweepCase:
     shapes: tuple[Shape, ...]
     dtype: np.dtype
     inputs: Inputs
-    options: Options
+    options: GradOptions
     setting: routing.Setting
 
     @functools.cached_property
@@ -135,7 +135,7 @@ def sweep(
     dtypes = [jnp.dtype(dtype) for dtype in dtypes]
     setting = routing.current_request().setting
     cases = tuple(
-        SweepCase(function, _one_for_each_argument(entry), dtype, inputs, Options(**options), setting)
+        SweepCase(function, _one_for_each_argument(entry), dtype, inputs, GradOptions(**options), setting)
         for entry in shapes
         for dtype in dtypes
     )
