@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs. PYTHON must be 3.12 or later.
 PYTHON ?= $(firstword $(foreach name,python3 python3.12 python3.13 python3.14,\
 	$(shell $(name) -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $(name))))
-OLDEST_JAX := $(shell sed -n 's/^ *"jax>=\([0-9.]*\)",.*/\1/p' pyproject.toml)
+OLDEST_JAX := $(shell sed -n 's/^ *"jax>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 
 # CUDA 13 needs driver 580 or later. `make demo CUDA=` installs for the CPU alone.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
@@ -16,7 +16,7 @@ comma := ,
 # $(call install,EXTRA) puts the project in .venv with that extra, and with CUDA's if there is a GPU.
 install = .venv/bin/uv pip install --quiet --python .venv --editable '.[$(1)$(and $(1),$(CUDA),$(comma))$(CUDA)]'
 
-.PHONY: demo test test-slow test-transformers memcheck lint clean
+.PHONY: demo test test-slow test-transformers memcheck lint docs clean
 
 demo: .venv/.demo-$(CUDA)
 	.venv/bin/xtrain train
@@ -50,6 +50,11 @@ lint: .venv/.lint-$(CUDA)
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/pyright --pythonpath .venv/bin/python
+
+# Rewrites the pages that are generated: the API reference, and the recorded figures.
+docs: .venv/.demo-$(CUDA)
+	.venv/bin/python -m docs.build_api
+	.venv/bin/python -m benchmarks --docs
 
 clean:
 	rm -rf .venv .venv-*

@@ -8,6 +8,7 @@ from xtrain_jax.models.config import ExpertConfig as ExpertConfig
 from xtrain_jax.models.config import ModelConfig as ModelConfig
 from xtrain_jax.models.hf.pretrained import load_pretrained as load_pretrained
 from xtrain_jax.models.hf.pretrained import save_pretrained as save_pretrained
+from xtrain_jax.models.params import Params as Params
 from xtrain_jax.models.params import init_params as init_params
 from xtrain_jax.models.quantization import dequantize_params as dequantize_params
 from xtrain_jax.models.quantization import quantize_params as quantize_params
@@ -15,6 +16,8 @@ from xtrain_jax.models.router import load_balancing_loss as load_balancing_loss
 from xtrain_jax.models.router import top_k_router as top_k_router
 from xtrain_jax.models.tokenizer import load_tokenizer as load_tokenizer
 from xtrain_jax.models.transformer import forward as forward
+from xtrain_jax.models.transformer import hidden_states as hidden_states
+from xtrain_jax.models.transformer import loss as loss
 from xtrain_jax.ops.attention import attention as attention
 from xtrain_jax.ops.cross_entropy.api import linear_cross_entropy as linear_cross_entropy
 from xtrain_jax.ops.decode_attention import decode_attention as decode_attention

@@ -1,4 +1,4 @@
-"""The examples in the manual run, and its figures are those that were recorded."""
+"""The examples in the manual run, and its generated pages are current."""
 
 import pathlib
 import re
@@ -6,6 +6,7 @@ import re
 import pytest
 
 from benchmarks.harness import report
+from docs import build_api
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(file.relative_to(ROOT).as_posix() for file in ROOT.glob("docs/**/*.md"))]
@@ -35,3 +36,15 @@ def test_links_lead_to_files(page):
 def test_the_performance_page_and_the_chart_show_the_recorded_results():
     for file, text in report.docs().items():
         assert file.read_text(encoding="utf-8") == text
+
+
+def test_the_api_reference_is_current():
+    assert build_api.PAGE.read_text(encoding="utf-8") == build_api.page(), "Run `make docs`."
+
+
+def test_the_api_reference_has_every_public_name_that_the_manual_and_the_notebooks_use():
+    files = [*(ROOT / page for page in PAGES), *ROOT.glob("notebooks/*.ipynb")]
+    text = "\n".join(file.read_text(encoding="utf-8") for file in files)
+    used = set(re.findall(r"(?<![\w/.])(?:xt\.testing|xt|training)\.(?!(?:md|testing)\b)\w+", text))
+    assert "xt.rms_norm" in used
+    assert used - set(build_api.entries()) == set()
