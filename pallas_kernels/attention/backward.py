@@ -257,7 +257,7 @@ def backward(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The gradients of `q`, `k` and `v`, from `forward`'s arguments and results. All must be finite."""
     width = tiles.width_for(q, v)
-    t, band = TILINGS[width], CausalWindow(q.shape[1], k.shape[1], is_causal, window)
+    t, band = TILINGS[width], CausalWindow.of(q, k, kv_lengths, is_causal, window)
     copies = work_order.key_copies(band, t.queries, t.keys, q.shape[0], q.shape[2], k.shape[2])
     summed = jnp.float32 if copies > 1 else k.dtype
     k, v = (jnp.repeat(x, copies, 2) if copies > 1 else x for x in (k, v))

@@ -214,7 +214,7 @@ def forward(
     up to 256. `kv_lengths` is int32 from 0 to the number of keys. Values that no query sees must be finite.
     """
     (batch, queries, heads, _), width = q.shape, tiles.width_for(q, v)
-    t, band = TILINGS[width], CausalWindow(queries, k.shape[1], is_causal, window)
+    t, band = TILINGS[width], CausalWindow.of(q, k, kv_lengths, is_causal, window)
     ids = None if segment_ids is None else masks.padded_ids(segment_ids, t.keys)
     plan = work_order.for_forward(band, t.consumers, t.keys, batch, heads, k.shape[2], kv_lengths, ids)
 

@@ -37,12 +37,28 @@ def namespace(*arrays: Integers) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class CausalWindow:
-    """What positions alone allow. A query's distance to a key is 0 where the last of each line up."""
+    """The mask that positions alone give.
+
+    The last query lines up with the last valid key, or if `top_left` the first query with the first key.
+    """
 
     queries: int
     keys: int
     is_causal: bool
     window: int | None
+    top_left: bool = False
+
+    @classmethod
+    def of(
+        cls, q: jax.Array, k: jax.Array, kv_lengths: jax.Array | None, is_causal: bool, window: int | None
+    ) -> "CausalWindow":
+        """`kv_lengths` with as many queries as keys is a right-padded batch. Otherwise it is a KV cache."""
+        queries, keys = q.shape[1], k.shape[1]
+        return cls(queries, keys, is_causal, window, top_left=kv_lengths is not None and queries == keys)
+
+    def _shift(self, length: Integers) -> Integers:
+        """The key that the first query lines up with."""
+        return 0 if self.top_left else length - self.queries
 
     @property
     def _farthest(self) -> int | None:
@@ -54,16 +70,16 @@ class CausalWindow:
 
     def keys_of(self, query: Integers, length: Integers) -> tuple[Integers | None, Integers]:
         """The first and last key that `query` sees, of `length` valid ones. None stands for no bound."""
-        own, last = query + (length - self.queries), query * 0 + (length - 1)
+        own, last = query + self._shift(length), query * 0 + (length - 1)
         if self._nearest is not None:
-            last = namespace(own).minimum(last, own - self._nearest)
+            last = namespace(last).minimum(last, own - self._nearest)
         return None if self._farthest is None else own - self._farthest, last
 
     def queries_of(self, key: Integers, length: Integers) -> tuple[Integers, Integers | None]:
         """The first and last query that sees `key`."""
-        own = key - (length - self.queries)
+        own = key - self._shift(length)
         first = key * 0 if self._nearest is None else own + self._nearest
-        first = namespace(own).where(key < length, first, np.int32(self.queries))
+        first = namespace(key, length).where(key < length, first, np.int32(self.queries))
         return first, None if self._farthest is None else own + self._farthest
 
 

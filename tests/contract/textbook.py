@@ -66,11 +66,12 @@ def rows_add(x, rows, values):
 
 
 def attention(q, k, v, kv_lengths):
-    """Causal, with the last query at the last valid key, and two heads of q to each of k and v."""
+    """Causal, with two heads of q to each of k and v. Fewer or more queries end at the last valid key."""
     k, v = (jnp.repeat(x, 2, axis=-2) for x in (k, v))
     queries, keys = q.shape[-3], k.shape[-3]
-    last_visible = kv_lengths[..., None, None] - queries + jnp.arange(queries)[:, None]
-    visible = (jnp.arange(keys) <= last_visible)[..., None, :, :]
+    lengths, key = kv_lengths[..., None, None], jnp.arange(keys)
+    own_key = jnp.arange(queries)[:, None] + (0 if queries == keys else lengths - queries)
+    visible = ((key <= own_key) & (key < lengths))[..., None, :, :]
     scores = jnp.einsum("...qhd,...khd->...hqk", q, k) / max(q.shape[-1], 1) ** 0.5
     weights = jnp.exp(scores) * visible
     total = weights.sum(-1, keepdims=True)

@@ -52,6 +52,7 @@ def case(name, sizes, *marks, dtype=jnp.bfloat16, **options):
 
 PACKED = documents([(7, 300), (-2, 1), (3, 520), (9, 130), (0, 49)], [(5, 256), (4, 384), (5, 360)])
 SCATTERED = np.random.default_rng(0).integers(-1, 2, (2, 500), np.int32) * (2**31 - 1)
+LENGTHS = np.array([900, 0, 129, 512])
 CASES = [
     case("causal-three-key-blocks", (1, 257, 257, 1, 1, 128), must, is_causal=True),
     case(
@@ -61,7 +62,7 @@ CASES = [
         dtype=jnp.float16,
         window=np.uint8(100),  # which wraps if it is negated
         segment_ids=documents([(4, 30), (1, 60), (4, 50)]),
-        kv_lengths=np.array([133]),
+        kv_lengths=np.array([103]),
     ),
     case("wide-heads", (1, 10, 70, 1, 1, 192, 136), must, scale=-0.1),
     case("causal-64", (2, 1030, 1030, 9, 3, 64), gpu, must, is_causal=True),
@@ -76,7 +77,9 @@ CASES = [
     case("packed-64", (2, 1000, 1000, 8, 2, 64), gpu, must, is_causal=True, segment_ids=PACKED),
     case("packed-128", (2, 1000, 1000, 4, 2, 128), gpu, segment_ids=PACKED),
     case("scattered-ids", (2, 500, 500, 2, 1, 256), gpu, is_causal=True, segment_ids=SCATTERED),
-    case("cache", (4, 200, 900, 4, 2, 128), gpu, is_causal=True, kv_lengths=np.array([900, 0, 129, 512])),
+    case("right-padded", (4, 900, 900, 4, 2, 128), gpu, must, is_causal=True, kv_lengths=LENGTHS),
+    case("right-padded-window", (4, 900, 900, 4, 2, 64), gpu, window=200, kv_lengths=LENGTHS),
+    case("cache", (4, 200, 900, 4, 2, 128), gpu, is_causal=True, kv_lengths=LENGTHS),
 ]
 
 

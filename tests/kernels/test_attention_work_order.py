@@ -34,6 +34,8 @@ def check(band, lengths=None, ids=None):
     """Gives which blocks the backward kernel visits, and which it has to."""
     options = dict(is_causal=band.is_causal, window=band.window, segment_ids=ids, kv_lengths=lengths)
     (mask,) = seen(1, band.queries, band.keys, **options)
+    q, k = (np.empty((1, size)) for size in (band.queries, band.keys))
+    band = masks.CausalWindow.of(q, k, lengths, band.is_causal, band.window)
     forward, backward = jax.device_get(tables(band, lengths, ids))
     for table, transpose in ((forward, False), (backward, True)):
         needed, clear = (
@@ -71,6 +73,12 @@ def test_any_ids_and_lengths_are_covered_and_masked(band):
         cuts = np.sort(random.choice([*range(0, 900, 64), 100, 333, 334], random.integers(6)))
         ids = random.integers(-1, 2, len(cuts) + 1, np.int32)[np.searchsorted(cuts, np.arange(900), "right")]
         check(band, np.int32([length]), ids[None] * (2**31 - 1))
+
+
+@pytest.mark.parametrize("queries", [900, 300])
+def test_a_causal_window_is_covered_and_masked_at_any_length(queries):
+    for length in (0, 1, 127, 128, 129, 515, 900):
+        check(masks.CausalWindow(queries, 900, True, 200), np.int32([length]))
 
 
 def test_documents_are_skipped_exactly_though_their_ids_do_not_rise():

@@ -17,7 +17,7 @@ def textbook(q, k, v, *, scale=None, is_causal=False, segment_ids=None, kv_lengt
     out = np.zeros(q.shape[:-1] + v.shape[-1:])
     for b, i, h in np.ndindex(q.shape[:-1]):
         length = k.shape[1] if kv_lengths is None else int(kv_lengths[b])
-        place = length - (q.shape[1] - i)
+        place = i if q.shape[1] == k.shape[1] else length - (q.shape[1] - i)
         seen = [
             j
             for j in range(length)
@@ -60,8 +60,9 @@ SEGMENTS = np.array([[0, 0, 1, 1, 1], [7, 3, 7, 3, 3]])
         (5, dict(window=2)),
         (5, dict(is_causal=True, segment_ids=SEGMENTS)),
         (2, dict(is_causal=True, window=2, kv_lengths=np.array([4, 1]))),
+        (5, dict(is_causal=True, window=2, kv_lengths=np.array([4, 1]))),
     ],
-    ids=["full", "more-queries-than-keys", "two-sided-window", "packed", "cache"],
+    ids=["full", "more-queries-than-keys", "two-sided-window", "packed", "cache", "right-padded"],
 )
 def test_output_and_gradients_match_the_textbook(x64, queries, options):
     check_against_the_textbook(options, queries=queries)
@@ -72,7 +73,7 @@ def test_output_and_gradients_match_the_textbook(x64, queries, options):
     [
         (1100, 250, dict(is_causal=True)),  # The first blocks see no key.
         (481, 600, dict(is_causal=True, window=90, kv_lengths=np.array([550]))),
-        (523, 523, dict(is_causal=True, segment_ids=np.arange(523)[None] // 200)),
+        (523, 523, dict(is_causal=True, segment_ids=np.arange(523)[None] // 200, kv_lengths=np.array([333]))),
         (523, 523, dict(window=70)),
     ],
 )
@@ -109,6 +110,23 @@ def test_a_length_off_a_tile_gives_no_nan():
 def test_a_causal_mask_lines_the_last_query_up_with_the_last_key():
     v = np.float32([1, 2, 3]).reshape(1, 3, 1, 1)
     assert xt.attention(np.zeros((1, 1, 1, 1), np.float32), v, v, is_causal=True).item() == pytest.approx(2)
+
+
+@pytest.mark.parametrize(("is_causal", "window"), [(True, None), (False, 3)])
+def test_a_right_padded_batch_matches_jax_nn_with_nan_in_its_padding(is_causal, window):
+    (q, k, v), lengths = inputs(), np.array([5, 3])
+    reach = window and window - 1
+    theirs = functools.partial(
+        jax.nn.dot_product_attention,
+        is_causal=is_causal,
+        key_value_seq_lengths=lengths,
+        local_window_size=reach,
+    )
+    out, pull = jax.vjp(jax.jit(theirs), q, k, v)
+    want = jax.device_get((out, *pull(q)))
+    k[1, 3:] = v[1, 3:] = np.nan
+    ours = functools.partial(output_and_gradients, is_causal=is_causal, window=window, kv_lengths=lengths)
+    np.testing.assert_array_less(list(map(error, jax.jit(ours)(q, k, v), want)), 1e-5)
 
 
 def test_nan_past_kv_lengths_goes_nowhere_and_a_row_with_no_keys_is_zero():

@@ -63,7 +63,7 @@ class Attention(RowOp):
         shape = (1,) * (rank - 3) + (queries, keys)
         query, key = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (rank - 3, rank - 2))
         length = self._lengths(keys, masks)[..., None, None] if self.padded else keys
-        distance = query + (length - queries) - key
+        distance = query - key if queries == keys else query + (length - queries) - key
         visible = key < length
         if self.is_causal:
             visible &= distance >= 0
@@ -335,9 +335,10 @@ def attention(
 ) -> Float[Array, "*batch queries heads v_dim"]:
     """`softmax(scale · q·kᵀ) · v` over the keys that each query sees, with sums in at least float32.
 
-    Query head `h` reads key head `h // (heads // kv_heads)`. The last query lines up with the last valid
-    key, as decoding needs; PyTorch and `jax.nn` line up the first with the first. A query that sees no key
-    gives 0, and NaN in a key or value that no query sees goes nowhere.
+    Query head `h` reads key head `h // (heads // kv_heads)`. With as many queries as keys, query `i` lines
+    up with key `i`, as in `jax.nn`. Otherwise the last query lines up with the last valid key, as a KV cache
+    needs, where PyTorch and `jax.nn` line up the first with the first. A query that sees no key gives 0, and
+    NaN in a key or value that no query sees reaches no output or gradient.
 
     >>> v = jnp.array([1.0, 2.0, 3.0]).reshape(1, 3, 1, 1)
     >>> attention(jnp.zeros((1, 1, 1, 1)), v, v, is_causal=True).item()
@@ -347,7 +348,8 @@ def attention(
       scale: a Python number, by default `1 / sqrt(dim)`.
       is_causal: a query sees no later key.
       segment_ids: a query sees only keys with its own id. It needs as many queries as keys.
-      kv_lengths: how many keys of each row are valid, from the first.
+      kv_lengths: how many keys of each row are valid, from the first. It masks no query: one past the
+        valid keys attends to those of them that the other masks allow.
       window: a query sees only keys fewer than `window` places away, so 1 is its own alone.
     """
     _check(q, k, v)
