@@ -43,7 +43,7 @@ type Place = tuple[jax.Array, jax.Array, jax.Array]  # a batch, a first row and 
 
 def width_for(q: jax.Array, v: jax.Array) -> int:
     """The columns at which heads like theirs are computed."""
-    return min(width for width in WIDTHS if width >= max(q.shape[-1], v.shape[-1]))
+    return pl.next_power_of_2(max(q.shape[-1], v.shape[-1], min(WIDTHS)))
 
 
 def buffers(count: Sequence[int], rows: int, columns: int, dtype: DTypeLike) -> Any:

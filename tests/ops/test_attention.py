@@ -205,6 +205,16 @@ def test_demanding_a_kernel_that_does_not_exist_raises(kernel_route, sizes, reas
         xt.attention(*inputs(**sizes))
 
 
+def test_explain_names_the_limit_on_heads_in_both_passes():
+    with target.assume(target.H100):
+        entries = xt.explain(output_and_gradients, *inputs(64, 64, dim=264, dtype=jnp.bfloat16))
+    assert [(entry.op, entry.route) for entry in entries] == [
+        ("attention", "xla"),
+        ("attention backward", "xla"),
+    ]
+    assert all("heads of up to 256" in entry.reason for entry in entries)
+
+
 @pytest.mark.parametrize(("length", "route"), [(64, "pallas"), (63, "xla")])
 def test_on_hopper_both_passes_take_the_kernels_from_one_tile_up(length, route):
     with target.assume(target.H100):
