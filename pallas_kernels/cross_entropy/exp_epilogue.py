@@ -1,7 +1,7 @@
-"""The product `x · tableᵀ`, whose epilogue exponentiates the logits so that they are never stored.
+"""The GEMM `x · tableᵀ`, whose epilogue exponentiates the logits so that they are never stored.
 
-It is bound by the tensor cores, which wait for each tile's exponentials. A tile leaves its rows' sums and
-largest logits, in which each row's label and the columns past the vocabulary take no part.
+It is bound by the tensor cores, which wait for each tile's exponentials. A tile also stores each row's sum
+and maximum, which leave out the row's label and the columns past the vocabulary.
 """
 
 import dataclasses
@@ -11,10 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels import target
 from pallas_kernels.gemm.dense.gemm import DenseGemm
@@ -24,52 +21,33 @@ from pallas_kernels.gemm.protocols import Epilogue
 from pallas_kernels.gemm.sm90 import heuristics
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.gemm.tile_scheduler import SwizzledScheduler, WorkTile
-from pallas_kernels.primitives import ptx
 from pallas_kernels.primitives.indexing import by_row
 from pallas_kernels.primitives.layouts import Ref
-from pallas_kernels.primitives.ptx import inline
+from pallas_kernels.primitives.vote import any_in_warp
 
-LEAST = float(jnp.finfo(jnp.float32).min)
+LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
-class Tiles(NamedTuple):
-    """What the tiles leave.
+class ExpOutputs(NamedTuple):
+    """What the kernel stores.
 
     Attributes:
-      sums, peaks: float32 `[tiles, rows]`, with the rows padded to whole tiles.
-      powers: bfloat16 `[1, rows, vocab]`, with each row padded with zeros to whole panels.
+      sums, tile_max: of each tile's rows, as float32 `[tiles, rows]`, with the rows padded to whole tiles.
+      exp_logits: bfloat16 `[1, rows, vocab]`, with each row padded with zeros to a multiple of 64.
     """
 
     sums: jax.Array
-    peaks: jax.Array
-    powers: jax.Array | None
-
-
-def _any_in_warp(rows: jax.Array) -> jax.Array:
-    """Whether any of a warp's rows is true. Warps may differ, so no barrier may depend on it."""
-    if target.current().interpreted:
-        return rows.any()
-
-    @inline(
-        arg_types=(plgpu.Layout.WGMMA.reduce(1),),
-        return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(bool), ptx.SCALAR),
-    )
-    def vote(_: Any, values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        bit = ir.IntegerType.get_signless(1)
-        own = arith.ori(*(llvm.bitcast(bit, register) for register in values.registers.flat))
-        found = llvm.inline_asm(bit, [own], "vote.sync.any.pred $0, $1, -1;", "=b,b", has_side_effects=True)
-        return mgpu.FragmentedArray.splat(found, (), is_signed=False)
-
-    return vote(rows)
+    tile_max: jax.Array
+    exp_logits: jax.Array | None
 
 
 @dataclasses.dataclass(frozen=True)
-class _Exponentiate(Epilogue):
-    """`arrays` are the labels, the shifts, and `Tiles` of refs. With no shifts, a tile's are its peaks."""
+class _ExpEpilogue(Epilogue):
+    """`arrays` are the labels, the shifts and the outputs' refs. With no shifts, a tile takes its maxima."""
 
     tiling: TileConfig
     vocab: int
-    arrays: tuple[jax.Array, jax.Array | None, Tiles]
+    arrays: tuple[jax.Array, jax.Array | None, ExpOutputs]
 
     def out_type(self, problem: Problem) -> None:
         return None
@@ -88,40 +66,40 @@ class _Exponentiate(Epilogue):
     def _masked(self, logits: jax.Array, labels: jax.Array, work: WorkTile) -> jax.Array:
         """Masking costs as much as all the rest, and most warps have nothing to mask in most tiles."""
         width = self.tiling.n
-        places, room = labels - work.n * width, self.vocab - work.n * width
+        label_columns, valid_columns = labels - work.n * width, self.vocab - work.n * width
 
         def mask(logits: jax.Array) -> jax.Array:
             columns = plgpu.broadcasted_iota(jnp.int32, logits.shape, 1, layout=plgpu.Layout.WGMMA)
-            counts = (columns != by_row(places, logits)) & (columns < room)
-            return jnp.where(counts, logits, jnp.float32("-inf"))
+            keep = (columns != by_row(label_columns, logits)) & (columns < valid_columns)
+            return jnp.where(keep, logits, jnp.float32("-inf"))
 
-        needed = _any_in_warp((places >= 0) & (places < width)) | (room < width)
-        return lax.cond(needed, mask, lambda logits: logits, logits)
+        has_label = any_in_warp((label_columns >= 0) & (label_columns < width), plgpu.Layout.WGMMA.reduce(1))
+        return lax.cond(has_label | (valid_columns < width), mask, lambda logits: logits, logits)
 
     def pieces(self, begun: Any, acc: jax.Array, work: WorkTile, member: jax.Array) -> list[Any]:
         labels, shifts = begun
         logits = self._masked(acc, labels, work)
-        peaks = jnp.maximum(logits.max(1), LEAST)
-        powers = jnp.exp(logits - by_row(peaks if shifts is None else shifts, logits))
-        statistics = powers.sum(1), peaks
+        tile_max = jnp.maximum(logits.max(1), LOWEST)
+        exp_logits = jnp.exp(logits - by_row(tile_max if shifts is None else shifts, logits))
+        stats = exp_logits.sum(1), tile_max
         if shifts is None:
-            return [(None, statistics)]
-        panels = (powers[:, i : i + SUBTILE].astype(jnp.bfloat16) for i in range(0, self.tiling.n, SUBTILE))
-        return [(panel, () if i else statistics) for i, panel in enumerate(panels)]
+            return [(None, stats)]
+        starts = range(0, self.tiling.n, SUBTILE)
+        return [(exp_logits[:, i : i + SUBTILE].astype(jnp.bfloat16), () if i else stats) for i in starts]
 
     def store(
         self, gmem: Any, out_gmem: None, smem: Ref, work: WorkTile, member: jax.Array, i: int, piece: Any
     ) -> None:
-        (panel, statistics), block, tiles_gmem = piece, self._block(work, member), gmem[2]
-        if panel is not None:
+        (subtile, stats), block, outputs_gmem = piece, self._block(work, member), gmem[2]
+        if subtile is not None:
             at = block, work.n * (self.tiling.n // SUBTILE) + i
-            store_panel(tiles_gmem.powers, smem.at[member], work.batch, at, i, panel)
-        for ref, values in zip(tiles_gmem, statistics, strict=False):
+            store_panel(outputs_gmem.exp_logits, smem.at[member], work.batch, at, i, subtile)
+        for ref, values in zip(outputs_gmem, stats, strict=False):
             ref[work.n, pl.ds(block * SUBTILE, SUBTILE)] = values
 
 
 @dataclasses.dataclass(frozen=True)
-class _AllOrNone(SwizzledScheduler):
+class _ConditionalScheduler(SwizzledScheduler):
     """Every tile if `arrays[0]` is 1, and none if it is 0."""
 
     arrays: Any = None
@@ -131,28 +109,30 @@ class _AllOrNone(SwizzledScheduler):
 
 
 @dataclasses.dataclass(frozen=True)
-class Powers:
-    """The kernel for the logits that are the first `vocab` columns of `product`."""
+class ExpGemm:
+    """The kernel for the logits that are the first `vocab` columns of `gemm`."""
 
-    product: DenseGemm
+    gemm: DenseGemm
     vocab: int
     labels: jax.Array
 
     @property
     def _tiling(self) -> TileConfig:
-        return self.product.plan(heuristics.Costs(piece=SUBTILE))
+        return self.gemm.plan(heuristics.Costs(piece=SUBTILE))
 
-    def blank(self, *, with_powers: bool) -> Tiles:
-        t, problem = self._tiling, self.product.problem
+    def allocate(self, *, with_exp_logits: bool) -> ExpOutputs:
+        t, problem = self._tiling, self.gemm.problem
         *_, down, across = t.grid(problem)
-        sums, peaks = (lax.empty((across, down * t.cluster[0] * t.m), jnp.float32) for _ in range(2))
+        sums, tile_max = (lax.empty((across, down * t.cluster[0] * t.m), jnp.float32) for _ in range(2))
         shape = (1, problem.m, problem.n + -problem.n % SUBTILE)
-        return Tiles(sums, peaks, lax.empty(shape, jnp.bfloat16) if with_powers else None)
+        return ExpOutputs(sums, tile_max, lax.empty(shape, jnp.bfloat16) if with_exp_logits else None)
 
-    def fill(self, tiles: Tiles, shifts: jax.Array | None, needed: jax.Array | bool = True) -> Tiles:
-        """`tiles` overwritten for `exp(logits − shifts)`. Unless `needed`, the kernel ends at once."""
-        t, refs = self._tiling, jax.tree.map(target.ref_to, tiles)
-        epilogue = _Exponentiate(t, self.vocab, (*jax.tree.map(whole_tiles, (self.labels, shifts)), refs))
-        schedule = _AllOrNone(self.product.problem, t, jnp.int32(needed)[None])
-        self.product.run("loss_sums" if shifts is None else "loss_powers", t, epilogue, schedule)
+    def run(
+        self, outputs: ExpOutputs, shifts: jax.Array | None, needed: jax.Array | bool = True
+    ) -> ExpOutputs:
+        """Overwrites `outputs` for `exp(logits − shifts)`. Unless `needed`, the kernel ends at once."""
+        t, refs = self._tiling, jax.tree.map(target.ref_to, outputs)
+        epilogue = _ExpEpilogue(t, self.vocab, (*jax.tree.map(whole_tiles, (self.labels, shifts)), refs))
+        schedule = _ConditionalScheduler(self.gemm.problem, t, jnp.int32(needed)[None])
+        self.gemm.run("loss_sums" if shifts is None else "loss_powers", t, epilogue, schedule)
         return jax.tree.map(target.value_of, refs)

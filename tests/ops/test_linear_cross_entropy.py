@@ -28,9 +28,9 @@ def draw(tokens, d, vocab, dtype=BF16, spread=2.0):
 def textbook(x, table, labels, *, weights, reduction="mean", z_loss=0.0, transpose_table=False, **_):
     logits = x @ (table if transpose_table else table.T)
     logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-    picked = jnp.take_along_axis(jax.nn.log_softmax(logits), jnp.maximum(labels, 0)[:, None], 1)[:, 0]
+    target_log_p = jnp.take_along_axis(jax.nn.log_softmax(logits), jnp.maximum(labels, 0)[:, None], 1)[:, 0]
     weights = weights * (labels >= 0)
-    losses = weights * (z_loss * jax.nn.logsumexp(logits, 1) ** 2 - picked)
+    losses = weights * (z_loss * jax.nn.logsumexp(logits, 1) ** 2 - target_log_p)
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / weights.sum()}[reduction]
 
 
@@ -78,7 +78,7 @@ def test_a_weighted_mean_with_z_loss_is_right_with_nan_in_ignored_rows(route):
 
 @pytest.mark.must
 def test_losses_in_the_hundreds_are_right_beside_ordinary_ones(route):
-    """Their powers overflow under the first shift that is tried. Only the second chunk has any."""
+    """Their exponentials overflow under the first shift that is tried. Only the second chunk has any."""
     x, table, labels, weights = draw(*SMALL)
     x[3::2] *= BF16(64)
     got, want = (f(x, table, labels, weights, **SMALL_OPTIONS) for f in (ours, exact))
@@ -175,7 +175,7 @@ def mapped(x, table, labels):
 
 
 @pytest.mark.parametrize(
-    ("function", "products"),
+    ("function", "gemms"),
     [
         (summed, 1),
         (jax.value_and_grad(summed), 2),
@@ -186,17 +186,17 @@ def mapped(x, table, labels):
     ],
     ids=["loss", "x", "table", "both", "each token", "vmap"],
 )
-def test_xla_makes_only_the_products_that_are_needed_and_never_all_logits(function, products):
+def test_xla_makes_only_the_gemms_that_are_needed_and_never_all_logits(function, gemms):
     tokens, _, vocab = sizes = 65536, 64, 8192  # so many that cuBLAS's workspace is nothing beside them
     with xt.implementation("xla"):
         lowered = jax.jit(function).lower(*specs(*sizes))
-    assert lowered.as_text().count("dot_general") == products
+    assert lowered.as_text().count("dot_general") == gemms
     assert lowered.compile().memory_analysis().temp_size_in_bytes < tokens * vocab  # a byte for each logit
 
 
 @pytest.mark.lowering
 @pytest.mark.parametrize(("wanted", "transposed"), [((0, 1), True), ((0,), False)])
-def test_the_kernels_are_one_for_each_product_and_read_the_table_as_it_lies(wanted, transposed):
+def test_the_kernels_are_one_for_each_gemm_and_read_the_table_as_it_lies(wanted, transposed):
     x, table, labels = specs(16384, 1024, 151936)
     table = table.update(shape=table.shape[:: -1 if transposed else 1])
     step = jax.value_and_grad(functools.partial(xt.linear_cross_entropy, transpose_table=transposed), wanted)

@@ -14,6 +14,7 @@ from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float, Integer
 
 from pallas_kernels.attention import backward, forward, output_low_bits, tiles
+from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import routing
 from xtrain_jax.dispatch.checks import RowOp, float_dtype, not_hopper
@@ -22,19 +23,19 @@ from xtrain_jax.dispatch.precision import true_float32
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.sharding import mesh_of, pieces
 
-# Beyond so many scores a head, the backward pass recomputes them, or a model would hold every layer's.
+# Beyond this many scores a head, XLA's backward pass recomputes them, or a model would hold every layer's.
 KEPT_SCORES = 512 * 512
-QUERY_BLOCKS = 4  # of such scores, so that a causal mask spares XLA three eighths of them
-FEWEST_SCORES = 64 * 64  # a head, for `auto` to take the kernels
-ALIGNMENT = 8  # of a head's size, for TMA
+QUERY_BLOCKS = 4  # XLA computes those in blocks of queries, so that a causal mask saves 3/8 of the work.
+FEWEST_SCORES = 64 * 64  # With fewer scores a head, `auto` takes XLA.
+ALIGNMENT = 8  # TMA needs a head size that is a multiple of this.
 
 
 def wide_product(subscripts: str, x: jax.Array, y: jax.Array, *, rows: int) -> jax.Array:
     """`einsum` into at least float32, where `rows` queries share each key head."""
-    wide = jnp.promote_types(x.dtype, jnp.float32)
-    product = functools.partial(jnp.einsum, subscripts, preferred_element_type=wide)
-    exact = x.dtype == wide and jax.config.jax_default_matmul_precision is None
-    return true_float32(product, x, y, rows=rows) if exact else product(x, y)
+    dtype = accumulation_dtype(x.dtype)
+    matmul = functools.partial(jnp.einsum, subscripts, preferred_element_type=dtype)
+    exact = x.dtype == dtype and jax.config.jax_default_matmul_precision is None
+    return true_float32(matmul, x, y, rows=rows) if exact else matmul(x, y)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +43,8 @@ class Attention(RowOp):
     """Takes `q`, `k` and `v`, then `segment_ids` if `segmented`, then `kv_lengths` if `padded`.
 
     Its second output is for the backward pass alone, and has no derivative: the log-sum-exp of each query's
-    scores as `[*batch, heads, queries]`, or 0 where it has none. If it `keeps`, a third is what rounding took
-    from the first, which only the kernels make and use.
+    scores as `[*batch, heads, queries]`, or 0 where it has none. If it `keeps`, a third holds the low bits
+    of the first, which only the kernels write and read.
     """
 
     name = "attention"
@@ -73,8 +74,8 @@ class Attention(RowOp):
             visible &= masks[0][..., :, None] == masks[0][..., None, :]
         return visible
 
-    def scrubbed(self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Arrays) -> Arrays:
-        """With zeros in the slots that nothing uses, since a weight of 0 would not stop a NaN."""
+    def _zero_unused(self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Arrays) -> Arrays:
+        """Zeroes the queries, keys and values that are masked entirely, since 0 · NaN would be NaN."""
         queries, keys = q.shape[-3], k.shape[-3]
         visible = self._visible(queries, keys, q.ndim, masks)
         if self.padded or queries > keys:
@@ -104,29 +105,28 @@ class Attention(RowOp):
     def _attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Arrays, span: tuple[int, int] | None = None
     ) -> Arrays:
-        """With a `span` of queries that ends early, the mask must be causal."""
+        """Attention of the queries in `span`, or of all. A `span` that ends early needs a causal mask."""
         visible = self._visible(q.shape[-3], k.shape[-3], k.ndim, masks)
-        q, k, v = self.scrubbed(q, k, v, masks)
+        q, k, v = self._zero_unused(q, k, v, masks)
         if span:
             own, seen = slice(*span), slice(max(k.shape[-3] - q.shape[-3] + span[1], 0))
             q, visible = q[..., own, :, :], visible[..., own, seen]
             k, v = k[..., seen, :, :], v[..., seen, :, :]
         *batch, queries, heads, dim = q.shape
         kv_heads = k.shape[-2]
-        wide = jnp.promote_types(q.dtype, jnp.float32)
-        product = functools.partial(wide_product, rows=queries * heads // kv_heads)
+        matmul = functools.partial(wide_product, rows=queries * heads // kv_heads)
 
         q = q.reshape(*batch, queries, kv_heads, heads // kv_heads, dim)
-        scores = product("...qhgd,...khd->...hgqk", q, k) * self.scale
+        scores = matmul("...qhgd,...khd->...hgqk", q, k) * self.scale
         scores = jnp.where(visible[..., None, None, :, :], scores, -jnp.inf)
-        # The finite floor gives a query that sees nothing weights of 0, where softmax would give NaN.
-        peak = lax.stop_gradient(scores).max(-1, keepdims=True, initial=jnp.finfo(wide).min)
-        weights = jnp.exp(scores - peak)
-        total = weights.sum(-1, keepdims=True)
-        lse = jnp.where(total == 0, 0, peak + jnp.log(lax.stop_gradient(total)))
-        weights *= 1 / jnp.where(total == 0, 1, total)
-        mixed = product("...hgqk,...khd->...qhgd", weights.astype(v.dtype), v)
-        out = mixed.reshape(*batch, queries, heads, v.shape[-1]).astype(v.dtype)
+        # The finite floor gives a fully masked query probabilities of 0, where softmax would give NaN.
+        row_max = lax.stop_gradient(scores).max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min)
+        probs = jnp.exp(scores - row_max)
+        row_sum = probs.sum(-1, keepdims=True)
+        lse = jnp.where(row_sum == 0, 0, row_max + jnp.log(lax.stop_gradient(row_sum)))
+        probs *= 1 / jnp.where(row_sum == 0, 1, row_sum)
+        out = matmul("...hgqk,...khd->...qhgd", probs.astype(v.dtype), v)
+        out = out.reshape(*batch, queries, heads, v.shape[-1]).astype(v.dtype)
         return out, lse.reshape(*batch, heads, queries)
 
     def sharding_rule(self, *avals: ShapedArray) -> ShardingRule | None:
@@ -153,18 +153,18 @@ class Attention(RowOp):
         return "a head's scores do not fill one tile" if is_small else None
 
     def launch(self, kernel: Callable[..., Arrays], arrays: Arrays, masks: Arrays, like: Any) -> Arrays:
-        """`kernel` on one batch axis and aligned heads. Its results are cut back to the shapes of `like`."""
+        """`kernel` on one batch axis and aligned heads. Its results are sliced to the shapes of `like`."""
         q, k, v = arrays[:3]
         if 0 in (*q.shape[:-1], k.shape[-3]):
             return tuple(jnp.zeros(x.shape, x.dtype) for x in like)
 
         def merged(x: jax.Array) -> jax.Array:
             x = x.reshape(math.prod(q.shape[:-3]), *x.shape[q.ndim - 3 :])
-            spare = max(-x.shape[-1] % ALIGNMENT, ALIGNMENT - x.shape[-1]) if x.ndim == 4 else 0
-            return jnp.pad(x, [(0, 0)] * 3 + [(0, spare)]) if spare else x
+            padding = max(-x.shape[-1] % ALIGNMENT, ALIGNMENT - x.shape[-1]) if x.ndim == 4 else 0
+            return jnp.pad(x, [(0, 0)] * 3 + [(0, padding)]) if padding else x
 
         results = kernel(
-            *map(merged, (*self.scrubbed(q, k, v, masks), *arrays[3:])),
+            *map(merged, (*self._zero_unused(q, k, v, masks), *arrays[3:])),
             segment_ids=merged(masks[0]) if self.segmented else None,
             kv_lengths=merged(self._lengths(k.shape[-3], masks)) if self.padded else None,
             scale=self.scale,
@@ -248,7 +248,7 @@ class CudnnAttention(Attention):
 
     def kernel(self, *args: jax.Array) -> Arrays:
         q, k = args[:2]
-        mixed, lse = jax.nn.dot_product_attention(
+        out, lse = jax.nn.dot_product_attention(
             *(x.reshape(-1, *x.shape[-3:]) for x in args),
             scale=self.scale,
             is_causal=self.is_causal,
@@ -256,10 +256,10 @@ class CudnnAttention(Attention):
             implementation="cudnn",
             return_residual=True,
         )
-        return mixed.reshape(q.shape), lse.reshape(q.shape[:-1]).mT.astype(jnp.float32)
+        return out.reshape(q.shape), lse.reshape(q.shape[:-1]).mT.astype(jnp.float32)
 
 
-class CutAttention(Attention):
+class ShardedAttention(Attention):
     """The XLA route for inputs split along a sequence or within a head, which XLA partitions by itself."""
 
     def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
@@ -317,8 +317,8 @@ def _choose(options: tuple[Any, ...], args: Arrays) -> Attention:
     request, avals = routing.current_request(), [jax.typeof(x) for x in args]
     is_other_gpu = request.setting == "auto" and request.target is not None and not request.target.is_hopper
     op = (CudnnAttention if is_other_gpu else Attention)(*options)
-    is_cut = any(pieces(aval, axis) > 1 for aval in avals[:3] for axis in (-3, -1))
-    return CutAttention(*options) if is_cut and routing.choose(op, request, avals).name == "xla" else op
+    is_split = any(pieces(aval, axis) > 1 for aval in avals[:3] for axis in (-3, -1))
+    return ShardedAttention(*options) if is_split and routing.choose(op, request, avals).name == "xla" else op
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "is_causal", "window"))

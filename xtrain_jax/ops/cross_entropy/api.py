@@ -35,16 +35,17 @@ def _scores(options: Options, x: jax.Array, table: jax.Array, labels: jax.Array)
     if not (split := _split_vocabulary(options, x, table)):
         return apply(Scores(options), x, table, labels)
 
-    def on_one_device(x: jax.Array, table: jax.Array, labels: jax.Array, held: jax.Array) -> Arrays:
-        return tuple(score[..., None] for score in apply(Scores(options), x, table, labels - held[0]))
+    def on_one_device(x: jax.Array, table: jax.Array, labels: jax.Array, classes: jax.Array) -> Arrays:
+        return tuple(score[..., None] for score in apply(Scores(options), x, table, labels - classes[0]))
 
     tokens, (vocab, _) = tuple(range(labels.ndim)), options.table_axes(*table.shape)
     sharding = jax.typeof(table).sharding.update(spec=jax.P(split))
     classes = lax.broadcasted_iota(labels.dtype, (vocab,), 0, out_sharding=sharding)
     inputs = [(*tokens, None), options.table_axes("vocab", None), tokens, ("vocab",)]
-    signature = ShardingRule(inputs, [(*tokens, "vocab")] * 2)
-    odds, picked = on_shards(on_one_device, lambda: signature, (x, table, labels, classes))
-    return jax.nn.logsumexp(odds + (picked - picked.sum(-1, keepdims=True)), -1), picked.sum(-1)
+    rule = ShardingRule(inputs, [(*tokens, "vocab")] * 2)
+    relative_lse, target_logit = on_shards(on_one_device, lambda: rule, (x, table, labels, classes))
+    shifts = target_logit - target_logit.sum(-1, keepdims=True)  # 0 on the device that has the label
+    return jax.nn.logsumexp(relative_lse + shifts, -1), target_logit.sum(-1)
 
 
 def _counted(labels: jax.Array, shape: tuple[int, ...], ignore_index: int | None) -> jax.Array:
@@ -76,7 +77,7 @@ def _check(options: Options, x: jax.Array, table: jax.Array | QuantizedArray, re
 
 
 def _as_floats(x: jax.Array, table: jax.Array | QuantizedArray) -> Arrays:
-    if isinstance(table, QuantizedArray):  # once, for every chunk and both products
+    if isinstance(table, QuantizedArray):  # once, for every chunk and both GEMMs
         return _as_floats(x, table.dequantize(x.dtype if x.dtype in FLOATS else jnp.float32))
     if jnp.result_type(x, table) not in FLOATS:
         return x.astype(jnp.float32), table.astype(jnp.float32)
@@ -102,7 +103,7 @@ def linear_cross_entropy(
     """The cross-entropy of the logits `x @ table.T` against `labels`, in nats and in at least float32.
 
     A token's loss is `lse − logits[label] + z_loss · lse²`, where `lse` is `logsumexp(logits)`. Logits are
-    made in at least float32, for one chunk of tokens at a time. A label outside the vocabulary gives NaN.
+    computed in at least float32, for one chunk of tokens at a time. A label outside the vocabulary gives NaN.
 
     >>> loss = linear_cross_entropy(jnp.zeros((2, 8)), jnp.ones((4, 8)), jnp.array([3, -100]))
     >>> print(f"{loss:.3f}")  # ln 4
@@ -114,10 +115,10 @@ def linear_cross_entropy(
       weights: multiplies each token's loss. (PyTorch's `weight` is per class.)
       reduction: `"mean"` divides the sum by the weights of the tokens not ignored, and is 0 if there are
         none. `"sum"` does not divide, and `"none"` gives each token's weighted loss. With gradients the
-        first two cost three products, and `"none"` four.
+        first two cost three GEMMs, and `"none"` four.
       transpose_table: the table is `[d, vocab]`, and the logits `x @ table`. Neither layout is copied.
       chunk_tokens: the most tokens in a chunk, on each device. Fewer save memory and cost time.
-      fp8: rounds the operands of all three products to 8 bits.
+      fp8: rounds the operands of all three GEMMs to 8 bits.
     """
     options = Options(transpose_table, chunk_tokens, precisions.resolve(None), fp8)
     given = table

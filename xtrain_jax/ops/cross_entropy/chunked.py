@@ -1,8 +1,9 @@
-"""The ops under `linear_cross_entropy`, which make a head's logits for one chunk of tokens at a time.
+"""The ops under `linear_cross_entropy`, which compute a head's logits for one chunk of tokens at a time.
 
-Two scores say all that a loss needs of a token's logits: `picked`, the label's logit, and `odds`, the log of
-`Σ exp(logit − picked)` over the other classes. The cross-entropy is `softplus(odds)`, with nothing to cancel
-however sure the model is. A label outside the table has `picked` 0, so the tables of several devices combine.
+A loss needs two scores of each token: `target_logit`, the logit of its label, and `relative_lse`, the log of
+`Σ exp(logit − target_logit)` over the other classes. The cross-entropy is `softplus(relative_lse)`, which has
+no cancellation however confident the model is. A label outside the table has a `target_logit` of 0, so that
+the scores of a vocabulary that is split over devices can be combined.
 """
 
 import abc
@@ -18,7 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.hijax import ShapedArray
 
-from pallas_kernels.cross_entropy.head import FusedHead, Head, Slopes
+from pallas_kernels.cross_entropy.head import FusedHead, Head, LossVjp
 from pallas_kernels.cross_entropy.head_fp8 import Fp8Head
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.target import Target
@@ -29,9 +30,9 @@ from xtrain_jax.ops.layers import fp8
 from xtrain_jax.ops.matmul import Matmul
 
 
-def token_losses(odds: jax.Array, picked: jax.Array, z_loss: float) -> jax.Array:
-    losses = jax.nn.softplus(odds)
-    return losses + z_loss * jnp.square(picked + losses) if z_loss else losses
+def token_losses(relative_lse: jax.Array, target_logit: jax.Array, z_loss: float) -> jax.Array:
+    losses = jax.nn.softplus(relative_lse)
+    return losses + z_loss * jnp.square(target_logit + losses) if z_loss else losses
 
 
 def _saved(gradient: jax.Array, like: jax.Array) -> jax.Array:
@@ -50,7 +51,7 @@ class _Chunked(Op):
         """The outputs. `scan(step, carry)` is `lax.scan` over chunks of all the arguments but the table."""
 
     def _chunks(self, head: Head, x: jax.Array) -> tuple[int, int]:
-        """How many there are, and the tokens in each. XLA would copy the logits of a ragged number."""
+        """The number of chunks and the tokens in each. XLA copies the logits unless 16 divides those."""
         tokens = math.prod(x.shape[:-1])
         most = self.options.chunk_tokens or pl.cdiv(head.chunk_tokens(tokens), 16) * 16
         count = max(pl.cdiv(tokens, most), 1)
@@ -99,12 +100,12 @@ class _Chunked(Op):
         if self.options.fp8:
             suits = x.dtype == table.dtype == jnp.bfloat16
             return fp8.unsupported_reason(target, x) if suits else "in fp8 it takes bfloat16"
-        product, rows = self._logits_op(x, table)
-        return product.unsupported_reason(target, rows, table)
+        matmul, rows = self._logits_op(x, table)
+        return matmul.unsupported_reason(target, rows, table)
 
     def slower_reason(self, x: ShapedArray, table: ShapedArray, *_: ShapedArray) -> str | None:
-        product, rows = self._logits_op(x, table)
-        return product.slower_reason(rows, table)
+        matmul, rows = self._logits_op(x, table)
+        return matmul.slower_reason(rows, table)
 
     def sharding_rule(self, x: ShapedArray, table: ShapedArray, *per_token: ShapedArray) -> ShardingRule:
         tokens = tuple(range(x.ndim - 1))
@@ -130,7 +131,7 @@ def _as_more_tokens(args: Arrays, mapped: Sequence[bool]) -> list[jax.Array]:
 
 @dataclasses.dataclass(frozen=True)
 class Scores(_Chunked):
-    """Each token's `odds` and `picked`, for one product. Its backward pass takes three more."""
+    """Each token's `relative_lse` and `target_logit`, from one GEMM. The backward pass takes three more."""
 
     name = "linear_cross_entropy"
     own_backward = True  # JAX's would sum the chunks' table gradients in the table's dtype.
@@ -154,7 +155,7 @@ class Total(_Chunked):
     """`Σ weights · token_losses` over one device's tokens, whose axes stay. `weights` is argument four.
 
     Its cotangent is a single number. So under differentiation the forward pass makes the gradients from each
-    chunk's logits while it has them, for three products in all, and the backward pass only scales them.
+    chunk's logits while it has them, for three GEMMs in all, and the backward pass only scales them.
     """
 
     name = "linear_cross_entropy"
@@ -182,7 +183,7 @@ class Total(_Chunked):
         return scaled(dx, args[0]), scaled(d_table, args[1]), None, scaled(losses, args[3])
 
     def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
-        """Each slice has its own cotangent. A fourth product costs less than a table gradient for each."""
+        """Each slice has its own cotangent. A fourth GEMM costs less than a table gradient for each."""
         if mapped[1]:
             return None
         *scored, weights = _as_more_tokens(args, mapped)
@@ -197,22 +198,22 @@ class _Gradients(_Chunked):
     wanted: tuple[bool, bool]
 
     @abc.abstractmethod
-    def _slopes(self, *given: jax.Array) -> tuple[Slopes, jax.Array | None]:
-        """From a chunk of the further arguments, its `Slopes`, and its odds if they are known already."""
+    def _loss_vjp(self, *given: jax.Array) -> tuple[LossVjp, jax.Array | None]:
+        """From a chunk of the further arguments, its `LossVjp`, and its `relative_lse` if that is known."""
 
     def _run(self, head: Head, scan: Callable[..., Any], *args: jax.Array) -> Arrays:
-        def step(total: Any, x: jax.Array, labels: jax.Array, *given: jax.Array) -> tuple[Any, Any]:
-            slopes, odds = self._slopes(*given)
-            scores, dx, total = head.gradients(x, labels, slopes, total, wants_x=self.wanted[0], odds=odds)
-            return total, (scores, None if dx is None else _saved(dx, x))
+        def step(acc: Any, x: jax.Array, labels: jax.Array, *given: jax.Array) -> tuple[Any, Any]:
+            loss_vjp, relative_lse = self._loss_vjp(*given)
+            scores, dx, acc = head.gradients(
+                x, labels, loss_vjp, acc, wants_x=self.wanted[0], known_lse=relative_lse
+            )
+            return acc, (scores, None if dx is None else _saved(dx, x))
 
         empty = args[0].ravel()[:0]
         if not any(self.wanted):
             return *_scores(head, scan), empty, empty
-        total, (scores, dx) = scan(
-            step, head.start(self._chunks(head, args[0])[0]) if self.wanted[1] else None
-        )
-        d_table = empty if total is None else _saved(head.finish(total), args[1])
+        acc, (scores, dx) = scan(step, head.start(self._chunks(head, args[0])[0]) if self.wanted[1] else None)
+        d_table = empty if acc is None else _saved(head.finish(acc), args[1])
         return *scores, empty if dx is None else dx, d_table
 
     def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
@@ -222,12 +223,12 @@ class _Gradients(_Chunked):
 
 @dataclasses.dataclass(frozen=True)
 class _ScoresBackward(_Gradients):
-    """Its further arguments are the odds, and the cotangents of both scores."""
+    """Its further arguments are `relative_lse` and the cotangents of both scores."""
 
     name = "linear_cross_entropy backward"
 
-    def _slopes(self, odds: jax.Array, *cotangents: jax.Array) -> tuple[Slopes, jax.Array]:
-        return lambda *_: cotangents, odds
+    def _loss_vjp(self, relative_lse: jax.Array, *cotangents: jax.Array) -> tuple[LossVjp, jax.Array]:
+        return lambda *_: cotangents, relative_lse
 
 
 @dataclasses.dataclass(frozen=True)
@@ -237,14 +238,14 @@ class _TotalWithGradients(_Gradients):
     name = "linear_cross_entropy with gradients"
     z_loss: float
 
-    def _slopes(self, weights: jax.Array) -> tuple[Slopes, None]:
-        def slopes(*scores: jax.Array) -> Arrays:
-            losses, pull = jax.vjp(functools.partial(token_losses, z_loss=self.z_loss), *scores)
-            return pull(weights.astype(losses.dtype))
+    def _loss_vjp(self, weights: jax.Array) -> tuple[LossVjp, None]:
+        def loss_vjp(*scores: jax.Array) -> Arrays:
+            losses, pull_back = jax.vjp(functools.partial(token_losses, z_loss=self.z_loss), *scores)
+            return pull_back(weights.astype(losses.dtype))
 
-        return slopes, None
+        return loss_vjp, None
 
     def _run(self, head: Head, scan: Callable[..., Any], *args: jax.Array) -> Arrays:
-        odds, picked, *gradients = super()._run(head, scan, *args)
-        losses = token_losses(odds, picked, self.z_loss)
+        relative_lse, target_logit, *gradients = super()._run(head, scan, *args)
+        losses = token_losses(relative_lse, target_logit, self.z_loss)
         return _weighted_sum(losses, args[3]), losses, *gradients

@@ -1,6 +1,6 @@
-"""A head's scores and gradients for one chunk of tokens, with that chunk's logits written out.
+"""A head's scores and gradients for one chunk of tokens, with that chunk's logits materialised.
 
-This is the loss's XLA route, and with our products for XLA's, its kernel route in every dtype but bfloat16.
+This is the loss's XLA route. With our GEMM in place of XLA's, it is the kernel route for all but bfloat16.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.cross_entropy.head import Head, Slopes
+from pallas_kernels.cross_entropy.head import Head, LossVjp
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch.op import Arrays
@@ -32,14 +32,16 @@ class Options(NamedTuple):
 
 def _without_label(logits: jax.Array, label: jax.Array) -> Arrays:
     """One token's logits with the label's masked, and that logit. Indexing makes no pass over the others."""
-    picked = logits.at[label].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    logits, picked = lax.optimization_barrier((logits, picked))  # Once read, they can change in place.
-    return logits.at[label].set(jnp.finfo(logits.dtype).min, mode="drop", wrap_negative_indices=False), picked
+    target_logit = logits.at[label].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    # The barrier lets XLA update the logits in place, once it has read the target.
+    logits, target_logit = lax.optimization_barrier((logits, target_logit))
+    lowest = jnp.finfo(logits.dtype).min
+    return logits.at[label].set(lowest, mode="drop", wrap_negative_indices=False), target_logit
 
 
 @dataclasses.dataclass(frozen=True)
 class LogitsHead(Head):
-    """Plain JAX works between the three products, in at least float32."""
+    """Three GEMMs, with plain JAX in at least float32 between them."""
 
     table: jax.Array
     options: Options
@@ -50,50 +52,50 @@ class LogitsHead(Head):
         vocab, d = self.options.table_axes(*self.table.shape)
         return max(min(8 * d, -(-tokens // 4), 2**29 // vocab), 512, 2**20 // vocab)
 
-    def _product(self, a: jax.Array, b: jax.Array, transposed: tuple[bool, bool]) -> jax.Array:
+    def _matmul(self, a: jax.Array, b: jax.Array, transposed: tuple[bool, bool]) -> jax.Array:
         return self.multiply(
             Matmul(transposed, self.options.precision, accumulation_dtype(a.dtype, b.dtype)), a, b
         )[0]
 
     def _logits(self, x: jax.Array) -> jax.Array:
-        return self._product(x, self.table, (False, not self.options.transposed))
+        return self._matmul(x, self.table, (False, not self.options.transposed))
 
-    def _spread(self, x: jax.Array, labels: jax.Array) -> tuple[Arrays, Callable[..., jax.Array]]:
+    def _scores_and_vjp(self, x: jax.Array, labels: jax.Array) -> tuple[Arrays, Callable[..., jax.Array]]:
         """The scores, and a function from their cotangents to that of the logits."""
         logits = self._logits(x)
-        others, picked = jax.vmap(_without_label)(logits, labels)
-        peak = lax.stop_gradient(others).max(1)
-        powers = jnp.exp(others - peak[:, None])
-        total = powers.sum(1)
+        others, target_logit = jax.vmap(_without_label)(logits, labels)
+        row_max = lax.stop_gradient(others).max(1)
+        exp_logits = jnp.exp(others - row_max[:, None])
+        sums = exp_logits.sum(1)
 
-        def pull(d_odds: jax.Array, d_picked: jax.Array) -> jax.Array:
+        def pull_back(d_lse: jax.Array, d_target: jax.Array) -> jax.Array:
             is_label = lax.broadcasted_iota(labels.dtype, logits.shape, 1) == labels[:, None]
-            return jnp.where(is_label, (d_picked - d_odds)[:, None], powers * (d_odds / total)[:, None])
+            return jnp.where(is_label, (d_target - d_lse)[:, None], exp_logits * (d_lse / sums)[:, None])
 
-        return (jnp.log(total) + (peak - picked), picked), pull
+        return (jnp.log(sums) + (row_max - target_logit), target_logit), pull_back
 
     def scores(self, x: jax.Array, labels: jax.Array) -> Arrays:
-        return self._spread(x, labels)[0]
+        return self._scores_and_vjp(x, labels)[0]
 
     def start(self, chunks: int) -> jax.Array:
         return jnp.zeros_like(self.table, accumulation_dtype(self.table.dtype))
 
     def gradients(
-        self, x: jax.Array, labels: jax.Array, slopes: Slopes, total: Any, *, wants_x: bool, odds: Any
+        self, x: jax.Array, labels: jax.Array, loss_vjp: LossVjp, acc: Any, *, wants_x: bool, known_lse: Any
     ) -> tuple[Arrays, jax.Array | None, Any]:
-        scores, pull = self._spread(x, labels)
-        d_scores, dtype, lift = slopes(*scores), jnp.promote_types(x.dtype, self.table.dtype), 1
-        if dtype == jnp.float16:  # whose narrow range is centred on the chunk's largest slope
-            lift = 2**14 / lax.stop_gradient(jnp.nanmax(abs(jnp.stack(d_scores)), initial=1e-30))
-        d_logits = pull(*(slope * lift for slope in d_scores)).astype(dtype)
-        dx = self._product(d_logits, self.table, (False, self.options.transposed)) / lift if wants_x else None
-        if total is not None:
-            part = self._product(*self.options.table_axes(d_logits, x), (True, False))
-            total += (part / lift).astype(total.dtype)
-        return scores, dx, total
+        scores, pull_back = self._scores_and_vjp(x, labels)
+        d_scores, dtype, scale = loss_vjp(*scores), jnp.promote_types(x.dtype, self.table.dtype), 1
+        if dtype == jnp.float16:  # Its range is narrow, so scale by the chunk's largest cotangent.
+            scale = 2**14 / lax.stop_gradient(jnp.nanmax(abs(jnp.stack(d_scores)), initial=1e-30))
+        d_logits = pull_back(*(d * scale for d in d_scores)).astype(dtype)
+        dx = self._matmul(d_logits, self.table, (False, self.options.transposed)) / scale if wants_x else None
+        if acc is not None:
+            part = self._matmul(*self.options.table_axes(d_logits, x), (True, False))
+            acc += (part / scale).astype(acc.dtype)
+        return scores, dx, acc
 
-    def finish(self, total: jax.Array) -> jax.Array:
-        return total
+    def finish(self, acc: jax.Array) -> jax.Array:
+        return acc
 
 
 class Fp8LogitsHead(LogitsHead):
@@ -104,10 +106,11 @@ class Fp8LogitsHead(LogitsHead):
         return layers_fp8.product(x, head).astype(accumulation_dtype(x.dtype, head.dtype))
 
     def gradients(
-        self, x: jax.Array, labels: jax.Array, slopes: Slopes, total: Any, *, wants_x: bool, odds: Any
+        self, x: jax.Array, labels: jax.Array, loss_vjp: LossVjp, acc: Any, *, wants_x: bool, known_lse: Any
     ) -> tuple[Arrays, jax.Array | None, Any]:
-        scores, pull = self._spread(x, labels)
-        turn = jnp.transpose if self.options.transposed else jnp.asarray
-        d_odds, d_picked = slopes(*scores)
-        dx, part = layers_fp8.head_gradients(pull(d_odds, d_picked), d_picked - d_odds, x, turn(self.table))
-        return scores, dx if wants_x else None, None if total is None else total + turn(part)
+        scores, pull_back = self._scores_and_vjp(x, labels)
+        orient = jnp.transpose if self.options.transposed else jnp.asarray
+        d_lse, d_target = loss_vjp(*scores)
+        d_logits = pull_back(d_lse, d_target)
+        dx, part = layers_fp8.head_gradients(d_logits, d_target - d_lse, x, orient(self.table))
+        return scores, dx if wants_x else None, None if acc is None else acc + orient(part)
