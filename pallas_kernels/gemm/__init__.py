@@ -1,1 +1,1 @@
-"""One pipelined main loop. Every product on tensor cores is operand loaders and an epilogue on it."""
+"""GEMMs. Each one on tensor cores is loaders, a k loop and an epilogue, plugged into one main loop."""

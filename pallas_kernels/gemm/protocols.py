@@ -77,6 +77,6 @@ class Epilogue(abc.ABC):
 
 
 class Multiply(Protocol):
-    def __call__(self, acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
+    def __call__(self, acc: jax.Array, stages: Sequence[Ref], member: jax.Array, /) -> jax.Array:
         """Starts adding one stage of each loader to `acc`, the rows of consumer number `member`."""
         ...

@@ -1,4 +1,4 @@
-"""How a product is cut into tiles. `planning.py` picks the cut."""
+"""A GEMM's shape, and how it is cut into tiles. Each family's `heuristics.py` picks the cut."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ def tma_takes(array: Any) -> bool:
 
 
 class Problem(NamedTuple):
-    """`batch` products of `[m, n]` outputs, each summed over `steps` k steps of one panel's width."""
+    """`batch` GEMMs with `[m, n]` outputs, each summed over `steps` k steps. A dense k step is 128 bytes."""
 
     batch: int
     m: int
@@ -25,18 +25,18 @@ class Problem(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TileConfig:
-    """One way to cut a product into tiles and to staff a block.
+    """One way to cut a GEMM into tiles, and to share a block's work among its warpgroups.
 
     Attributes:
       m, n: a block's output tile.
       consumers: the warpgroups that share a tile's rows.
       producers: the warpgroups that fill the stages. It divides `stages`.
-      producer_warps: the warps of a lone producer that do, each on its own. It divides `stages`.
-      cluster: the blocks, along m and n, that share their loads.
-      splits: the pieces that the reduction is cut into, to make more tiles.
-      band: how many clusters wide a band of tiles is.
-      out_slots: the panels of shared memory that each consumer's output passes through.
-      deferred: whether a tile is stored during the next one's steps, which takes registers to hold it.
+      producer_warps: the warps of a lone producer that fill stages independently. It divides `stages`.
+      cluster: the blocks, along m and n, that share their loads by multicast.
+      splits: how many ranges k is cut into, to make more tiles.
+      band: the width of the threadblock swizzle, in clusters.
+      out_slots: the subtiles of shared memory that each consumer's output passes through.
+      deferred: whether a tile's epilogue runs during the next one's k steps, which takes more registers.
       joined: whether a tile's splits are the blocks of one cluster, in place of `cluster`.
     """
 
@@ -65,7 +65,7 @@ class TileConfig:
         return pl.cdiv(problem.steps, self.splits)
 
     def grid(self, problem: Problem) -> tuple[int, int, int, int]:
-        """The jobs, one a cluster, by batch, split, row and column."""
+        """The work tiles, one for each cluster, by batch, split, row and column."""
         rows, columns = (
             pl.cdiv(problem.m, self.m * self.cluster[0]),
             pl.cdiv(problem.n, self.n * self.cluster[1]),

@@ -1,4 +1,4 @@
-"""The order in which a product's tiles are handed to the blocks of its kernel."""
+"""Tile schedulers: the order in which a GEMM's tiles are handed to the blocks of its persistent kernel."""
 
 import dataclasses
 import math
@@ -12,11 +12,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.primitives.indexing import divide
 
-CLUSTER_AXIS = "pair"
+CLUSTER_AXIS = "block_in_cluster"
 
 
 class WorkTile(NamedTuple):
-    """One output tile's share of the reduction. `m` and `n` count tiles, the others k steps."""
+    """One output tile and a range of k. `m` and `n` count tiles, and `first` and `steps` count k steps."""
 
     batch: jax.Array
     split: jax.Array
@@ -27,9 +27,9 @@ class WorkTile(NamedTuple):
 
 
 class TileScheduler(Protocol):
-    """Numbers a product's jobs. A cluster takes one at a time.
+    """Numbers a GEMM's work tiles. A cluster takes one at a time.
 
-    A job has at least one step, unless the loop is `synchronous` and its tiling is not `deferred`.
+    Each has at least one k step, unless the k loop is `blocking` and the epilogue is not `deferred`.
     """
 
     @property
@@ -43,13 +43,13 @@ class TileScheduler(Protocol):
 
     def count(self, gmem: Any) -> jax.Array | int: ...
 
-    def work(self, gmem: Any, job: jax.Array) -> Any:
-        """This block's part of a job: a `WorkTile`, or a named tuple of int32 with `first` and `steps`."""
+    def work(self, gmem: Any, index: jax.Array, /) -> Any:
+        """This block's share: a `WorkTile`, or any named tuple of int32 with `first` and `steps`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class SwizzledScheduler:
-    """Tiles are taken in bands, so that those in flight together share their operands in L2."""
+    """A threadblock swizzle: tiles are taken a few columns at a time, to share their operands in L2."""
 
     problem: Problem
     tiling: TileConfig
@@ -62,10 +62,10 @@ class SwizzledScheduler:
     def count(self, gmem: None) -> int:
         return self.most
 
-    def work(self, gmem: None, job: jax.Array) -> WorkTile:
+    def work(self, gmem: None, index: jax.Array) -> WorkTile:
         t = self.tiling
         _, splits, rows, columns = t.grid(self.problem)
-        outer, tile = divide(job, rows * columns)
+        outer, tile = divide(index, rows * columns)
         batch, split = (outer, lax.axis_index(CLUSTER_AXIS)) if t.joined else divide(outer, splits)
         m, n = plgpu.planar_snake(tile, (rows, columns), minor_dim=1, tile_width=t.band)
         m, n = (

@@ -1,9 +1,9 @@
-"""A mixture of SwiGLU experts on the main loop, forward and backward, for 16-bit operands.
+"""A mixture of SwiGLU experts as grouped GEMMs, forward and backward, for 16-bit operands.
 
 A slot is one of a token's choices. Slots are sorted by expert, and each expert's are padded to whole tiles,
-so that what lies between the products is stored and loaded with no masks. The tokens' own rows are never
-copied into that order: the products gather them as they load, and the padding comes as zeros.
-Only the gate and the value that it gates are kept for the backward pass.
+so that the intermediates are stored and loaded with no masks. The tokens' own rows are never copied into
+that order: the GEMMs gather them as they load, and the padding comes as zeros. The only residuals are the
+outputs of the gate and up projections.
 """
 
 import dataclasses
@@ -20,9 +20,9 @@ from pallas_kernels.formulas.activations import swiglu, swiglu_gradients
 from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, ElementwiseEpilogue, Panel, Piece, in_strips
 from pallas_kernels.gemm.epilogues.store import Store
 from pallas_kernels.gemm.grouped import heuristics, matmul, scheduler
-from pallas_kernels.gemm.grouped.gather_loader import Gather
+from pallas_kernels.gemm.grouped.gather_loader import GatherLoader
 from pallas_kernels.gemm.grouped.matmul import ALIGNED, RowsLoader, RowsStore
-from pallas_kernels.gemm.grouped.scheduler import OverRows, OverSums
+from pallas_kernels.gemm.grouped.scheduler import OverRows, RaggedKScheduler
 from pallas_kernels.gemm.sm90.heuristics import Costs
 from pallas_kernels.gemm.sm90.loaders import TmaLoader
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
@@ -42,8 +42,8 @@ class Matrices(NamedTuple):
 
 
 def _padded_rows(slots: int, experts: int) -> int:
-    height = heuristics.height(slots, experts)
-    return scheduler.most_tiles(slots, experts, height) * height
+    height = heuristics.tile_rows(slots, experts)
+    return scheduler.max_tiles(slots, experts, height) * height
 
 
 def kept_shape(slots: int, experts: int, width: int) -> tuple[int, int, int]:
@@ -51,13 +51,13 @@ def kept_shape(slots: int, experts: int, width: int) -> tuple[int, int, int]:
     return _padded_rows(slots, experts), 2, width + -width % SUBTILE
 
 
-class _Order:
+class _SortedSlots:
     """The padded order of the slots of `ids`, in which an id of `experts` has no place."""
 
     def __init__(self, ids: jax.Array, experts: int) -> None:
-        count, height = ids.size, heuristics.height(ids.size, experts)
-        order, edges = scheduler.sort(ids.ravel(), experts)
-        tiles = scheduler.row_tiles(edges, count, height)
+        count, height = ids.size, heuristics.tile_rows(ids.size, experts)
+        order, offsets = scheduler.sort(ids.ravel(), experts)
+        tiles = scheduler.row_tiles(offsets, count, height)
         row = lax.iota(jnp.int32, len(tiles.row)) * height
         within = lax.broadcasted_iota(jnp.int32, (1, height), 1)
         sorted_at, place = tiles.row[:, None] + within, row[:, None] + within
@@ -70,16 +70,18 @@ class _Order:
             jnp.full(count, place.size, jnp.int32).at[self.slots].set(place.ravel(), unique_indices=True)
         )
         self.tiles = tiles._replace(row=row, end=row + height)
-        self.spans = scheduler.tiles_before(edges, height) * height, jnp.diff(edges)
+        self.spans = scheduler.tiles_before(offsets, height) * height, jnp.diff(offsets)
 
-    def over_rows(self, depth: int, width: int, costs: Costs, *, gathers: bool = False) -> OverRows:
+    def ragged_m(self, depth: int, width: int, costs: Costs, *, gathers: bool = False) -> OverRows:
         problem = Problem(1, len(self.slots), width, pl.cdiv(depth, SUBTILE))
-        tiling = heuristics.over_rows(problem, self.experts, costs, self.ids.size, gathers=gathers)
+        tiling = heuristics.ragged_m(problem, self.experts, costs, self.ids.size, gathers=gathers)
         return OverRows(self.tiles, self.experts, problem, tiling)
 
-    def over_sums(self, m: int, n: int, cluster: tuple[int, int]) -> OverSums:
+    def ragged_k(self, m: int, n: int, cluster: tuple[int, int]) -> RaggedKScheduler:
         problem = Problem(self.experts, m, n, pl.cdiv(self.ids.size, self.experts * SUBTILE))
-        return OverSums(self.spans, len(self.slots), problem, heuristics.over_sums(problem, Costs(), cluster))
+        return RaggedKScheduler(
+            self.spans, len(self.slots), problem, heuristics.ragged_k(problem, Costs(), cluster)
+        )
 
     def by_slot(self, rows: jax.Array, k: int | slice = slice(None)) -> jax.Array:
         """What the padded `rows` hold for choice `k` of each token, or zeros."""
@@ -93,20 +95,22 @@ class _Order:
         return sum(terms, jnp.float32(0)).astype(rows.dtype)
 
 
-class _PairedLoader(TmaLoader):
-    """From the gate's and `up`'s matrices, a panel of each in turn, so that they meet in one accumulator."""
+class _GateUpLoader(TmaLoader):
+    """Alternates subtiles of the gate's and `up`'s matrices, so that they meet in one accumulator."""
 
     def fetch(self, gmem: Any, tiling: TileConfig, work: Any, step: jax.Array) -> Callable[[Ref, Ref], None]:
         def fill(stage: Ref, barrier: Ref) -> None:
-            for panel in range(count := self.arrivals(tiling)):
-                window = self.window(gmem[panel % 2], tiling, work, step, work.n * (count // 2) + panel // 2)
-                plgpu.copy_gmem_to_smem(window, stage.at[0, panel], barrier)
+            for subtile in range(count := self.arrivals(tiling)):
+                window = self.window(
+                    gmem[subtile % 2], tiling, work, step, work.n * (count // 2) + subtile // 2
+                )
+                plgpu.copy_gmem_to_smem(window, stage.at[0, subtile], barrier)
 
         return fill
 
 
-class _ChainedLoader(TmaLoader):
-    """The gate's matrices and then `up`'s, as one operand along the sum."""
+class _ConcatenatedLoader(TmaLoader):
+    """The gate's matrices and then `up`'s, as one operand along k."""
 
     def fetch(self, gmem: Any, tiling: TileConfig, work: Any, step: jax.Array) -> Callable[[Ref, Ref], None]:
         half, fetch = gmem[0].shape[2] // SUBTILE, super().fetch
@@ -115,7 +119,7 @@ class _ChainedLoader(TmaLoader):
 
 
 def _finish_backward(piece: Piece) -> None:
-    """The product is the hidden values' gradient before the routing weight, so it gives that weight's too."""
+    """The accumulator is the hidden values' gradient before routing weights, so it gives the weight's."""
     weights = piece.rows("weights")
 
     def gradients(dhidden: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
@@ -129,8 +133,8 @@ def _finish_backward(piece: Piece) -> None:
     piece.write_rows("dweights", dweights)
 
 
-def _project(name: str, order: _Order, rows: jax.Array, matrices: TmaLoader, width: int) -> jax.Array:
-    schedule = order.over_rows(rows.shape[1], width, Costs())
+def _project(name: str, order: _SortedSlots, rows: jax.Array, matrices: TmaLoader, width: int) -> jax.Array:
+    schedule = order.ragged_m(rows.shape[1], width, Costs())
     store = RowsStore(rows.dtype, schedule.tiling, whole=True)
     return matmul.run(name, schedule, RowsLoader("m", True, rows.dtype, 1, [rows]), matrices, store)
 
@@ -140,17 +144,17 @@ def forward(
 ) -> tuple[jax.Array, ...]:
     """The result and, to `keep`, what `backward` needs. No axis is empty, and unused slots weigh 0."""
     dtype, columns, x, w = x.dtype, x.shape[1], padded(x, ALIGNED), matrices.aligned()
-    (experts, d, f), order = w.gate.shape, _Order(ids, len(w.gate))
+    (experts, d, f), order = w.gate.shape, _SortedSlots(ids, len(w.gate))
     outputs = {"hidden": jax.ShapeDtypeStruct((len(order.slots), f), dtype)}
     if keep:
         outputs["gate_up"] = jax.ShapeDtypeStruct(kept_shape(ids.size, experts, f), dtype)
 
-    schedule = order.over_rows(d, 2 * f, Costs(piece=2 * SUBTILE, slots=2), gathers=True)
+    schedule = order.ragged_m(d, 2 * f, Costs(piece=2 * SUBTILE, slots=2), gathers=True)
     out = matmul.run(
         "experts_swiglu",
         schedule,
-        Gather("m", True, dtype, 1, (x, order.tokens)),
-        _PairedLoader("n", False, dtype, 1, w[:2]),
+        GatherLoader("m", True, dtype, 1, (x, order.tokens)),
+        _GateUpLoader("n", False, dtype, 1, w[:2]),
         ElementwiseEpilogue(schedule.tiling, dtype, gated_mlp.finish_forward, {}, outputs, width=2),
     )
     results = _project("experts_down", order, out["hidden"], TmaLoader("n", False, dtype, 1, [w.down]), d)
@@ -163,10 +167,10 @@ def backward(
     """The gradients of `x`, the weights and the three matrices."""
     likes, dtype, w = (x, weights, *matrices), x.dtype, matrices.aligned()
     x, dy = (padded(rows, ALIGNED) for rows in (x, dy))
-    (_, d, f), order, rows = w.gate.shape, _Order(ids, len(w.gate)), len(gate_up)
+    (_, d, f), order, rows = w.gate.shape, _SortedSlots(ids, len(w.gate)), len(gate_up)
 
-    schedule = order.over_rows(d, f, Costs(piece=SUBTILE, slots=2), gathers=True)
-    # Beside the next tile's sums this epilogue would spill, and a narrower tile costs more than the wait.
+    schedule = order.ragged_m(d, f, Costs(piece=SUBTILE, slots=2), gathers=True)
+    # Beside the next accumulator this epilogue would spill, and a narrower tile costs more than the wait.
     schedule = dataclasses.replace(schedule, tiling=dataclasses.replace(schedule.tiling, deferred=False))
     inputs = {"gate_up": gate_up, "weights": weights.ravel().at[order.slots].get(mode="fill", fill_value=0)}
     outputs = {
@@ -177,7 +181,7 @@ def backward(
     out = matmul.run(
         "experts_swiglu_gradient",
         schedule,
-        Gather("m", True, dtype, 1, (dy, order.tokens)),
+        GatherLoader("m", True, dtype, 1, (dy, order.tokens)),
         TmaLoader("n", True, dtype, 1, [w.down]),
         ElementwiseEpilogue(
             schedule.tiling, dtype, _finish_backward, inputs, outputs, reads=gated_mlp.reads_backward
@@ -185,18 +189,18 @@ def backward(
     )
     dgate_up = out["dgate_up"].reshape(rows, 2 * f)
     dx = order.combine(
-        _project("experts_dx", order, dgate_up, _ChainedLoader("n", True, dtype, 1, w[:2]), d), None
+        _project("experts_dx", order, dgate_up, _ConcatenatedLoader("n", True, dtype, 1, w[:2]), d), None
     )
 
-    def summed(name: str, schedule: OverSums, a: Any, b: Any) -> jax.Array:
+    def summed(name: str, schedule: RaggedKScheduler, a: Any, b: Any) -> jax.Array:
         return matmul.run(name, schedule, a, b, Store(dtype, schedule.tiling))
 
-    tokens = Gather("m", False, dtype, 1, (x, order.tokens))
+    tokens = GatherLoader("m", False, dtype, 1, (x, order.tokens))
     halves = (RowsLoader("n", False, dtype, 1, [dgate_up], skip=skip) for skip in (0, f))
-    dgate, dup = (summed("experts_dgate_up", order.over_sums(d, f, (2, 1)), tokens, half) for half in halves)
+    dgate, dup = (summed("experts_dgate_up", order.ragged_k(d, f, (2, 1)), tokens, half) for half in halves)
     hidden = RowsLoader("m", False, dtype, 1, [out["hidden"]])
-    cotangents = Gather("n", False, dtype, 1, (dy, order.tokens))
-    ddown = summed("experts_ddown", order.over_sums(f, d, (1, 2)), hidden, cotangents)
+    cotangents = GatherLoader("n", False, dtype, 1, (dy, order.tokens))
+    ddown = summed("experts_ddown", order.ragged_k(f, d, (1, 2)), hidden, cotangents)
 
     gradients = dx, order.by_slot(out["dweights"].sum(0)), dgate, dup, ddown
     return tuple(g[tuple(map(slice, like.shape))] for g, like in zip(gradients, likes, strict=True))

@@ -1,6 +1,6 @@
-"""Moves a float32 sum's leading 16 bits out of the accumulator, into half as many registers, and back.
+"""Moves a float32 accumulator's leading 16 bits into half as many registers of their own, and back.
 
-The cut is exact. Both steps are PTX because, given casts, the compiler keeps the leading parts as whole
+The split is exact. Both directions are PTX because, given casts, the compiler keeps the leading bits as whole
 floats, for which there is no room beside the largest tile.
 """
 
@@ -12,10 +12,10 @@ from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels import target
-from pallas_kernels.primitives import registers as primitives_registers
+from pallas_kernels.primitives import ptx, registers
 from pallas_kernels.primitives.ptx import inline
 
 WGMMA = plgpu.Layout.WGMMA
@@ -28,16 +28,12 @@ add.f32 $0, $3, a; add.f32 $1, $4, b; }"""
 
 def _run(code: str, constraints: str, kinds: list[ir.Type], words: list[ir.Value], pair: ir.Value) -> Any:
     """The results of `code`, the last two of which are floats and become a pair."""
-    operands = [*words, *(vector.extract(pair, [], [i]) for i in range(2))]
-    out = llvm.inline_asm(
-        llvm.StructType.get_literal(kinds), operands, code, constraints, has_side_effects=True
-    )
-    *rest, a, b = (llvm.extractvalue(kind, out, [i]) for i, kind in enumerate(kinds))
-    return *rest, vector.from_elements(pair.type, [a, b])
+    *rest, a, b = ptx.asm(kinds, code, constraints, *words, *registers.elements(pair))
+    return *rest, registers.from_elements([a, b])
 
 
 def split(total: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`total` cut short to bfloat16, and what that leaves."""
+    """`total` truncated to bfloat16, and what that leaves."""
     if target.current().interpreted:
         leading = lax.bitcast_convert_type(lax.bitcast_convert_type(total, jnp.int32) & -65536, jnp.float32)
         return leading.astype(jnp.bfloat16), total - leading
@@ -50,9 +46,7 @@ def split(total: jax.Array) -> tuple[jax.Array, jax.Array]:
             *(_run(_SPLIT, "=r,=f,=f,f,f", types, [], r) for r in value.registers.flat), strict=True
         )
         pairs = [llvm.bitcast(ir.VectorType.get((2,), ir.BF16Type.get()), word) for word in words]
-        return tuple(
-            primitives_registers.fragments(registers, total.shape, WGMMA) for registers in (pairs, rests)
-        )
+        return tuple(registers.fragments(each, total.shape, WGMMA) for each in (pairs, rests))
 
     return cut(total)
 
@@ -67,6 +61,6 @@ def joined(leading: jax.Array, rest: jax.Array) -> jax.Array:
         words = (llvm.bitcast(ir.IntegerType.get_signless(32), pair) for pair in high.registers.flat)
         both = zip(words, low.registers.flat, strict=True)
         sums = [_run(_JOIN, "=f,=f,r,f,f", [low.mlir_dtype] * 2, [word], pair)[0] for word, pair in both]
-        return primitives_registers.fragments(sums, rest.shape, WGMMA)
+        return registers.fragments(sums, rest.shape, WGMMA)
 
     return add(leading, rest)

@@ -1,7 +1,7 @@
-"""Moves registers in `Layout.WGMMA` to and from a swizzled panel of shared memory.
+"""Moves registers in `Layout.WGMMA` to and from a 128-byte swizzled subtile of shared memory.
 
-Indexing the ref does the same, but plans each transfer anew, and on a store loads the old value too. That was
-over half of the time that lowering a product took.
+Indexing the ref does the same, but plans each transfer anew, and on a store loads the old value too. That
+takes over half of the time to lower a GEMM.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels import target
-from pallas_kernels.primitives import ptx
+from pallas_kernels.primitives import ptx, registers
 from pallas_kernels.primitives.layouts import Ref
 from pallas_kernels.primitives.ptx import inline
 from pallas_kernels.primitives.wgmma import PANEL_BYTES, SWIZZLED
@@ -35,12 +35,12 @@ bfe.u32 at, t, 3, 1; bfe.u32 x, t, 5, 2; mad.lo.u32 at, x, 2, at; xor.b32 at, at
 bfe.u32 x, t, 4, 1; mad.lo.u32 row, x, 8, row; mad.lo.u32 $0, row, 128, at; }"""
 
 
-def _accesses(panel: ir.Value, registers: np.ndarray, itemsize: int) -> Iterator[tuple[ir.Value, int, Any]]:
-    """For each instruction, its address, a further offset, and a view of its share of `registers`."""
+def _accesses(subtile: ir.Value, values: np.ndarray, itemsize: int) -> Iterator[tuple[ir.Value, int, Any]]:
+    """For each instruction, its address, a further offset, and a view of its share of the registers."""
     i32 = ir.IntegerType.get_signless(32)
-    own = llvm.inline_asm(i32, [], _ADDRESS.format(_FIRST[itemsize]), "=r")
-    base = ptx.shared_address(panel)
-    groups = registers.reshape(len(registers), 4, 8 // itemsize)  # 64 rows, 32 bytes, registers
+    (own,) = ptx.asm([i32], _ADDRESS.format(_FIRST[itemsize]), "=r", pure=True)
+    base = ptx.shared_address(subtile)
+    groups = values.reshape(len(values), 4, 8 // itemsize)  # 64 rows, 32 bytes, registers
     for across in range(4):
         address = arith.addi(base, arith.xori(own, mgpu.c(32 * across, i32)))
         for down, group in enumerate(groups[:, across]):
@@ -50,17 +50,17 @@ def _accesses(panel: ir.Value, registers: np.ndarray, itemsize: int) -> Iterator
                 yield from ((address, (64 * down + 8 * i) * PANEL_BYTES, group[i : i + 1]) for i in (0, 1))
 
 
-def write(panel_smem: Ref, value: jax.Array) -> None:
-    """`panel_smem[...] = value`, for whole panels of 64 rows or a multiple, in 16 or 32 bits."""
+def write(subtile_smem: Ref, value: jax.Array) -> None:
+    """`subtile_smem[...] = value`, for whole subtiles of 64 rows or a multiple, in 16 or 32 bits."""
     if target.current().interpreted:
-        panel_smem[...] = value
+        subtile_smem[...] = value
         return
 
     @inline(arg_types=(plgpu.RefType(SWIZZLED), plgpu.Layout.WGMMA))
-    def store(_: Any, panel: ir.Value, array: mgpu.FragmentedArray) -> None:
+    def store(_: Any, subtile: ir.Value, array: mgpu.FragmentedArray) -> None:
         itemsize = value.dtype.itemsize
         word = ir.IntegerType.get_signless(16 * itemsize)
-        for address, offset, group in _accesses(panel, array.registers, itemsize):
+        for address, offset, group in _accesses(subtile, array.registers, itemsize):
             words = [llvm.bitcast(word, register) for register in group]
             if itemsize == 2:
                 instruction = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0+{offset}], {{$1, $2, $3, $4}};"
@@ -68,44 +68,44 @@ def write(panel_smem: Ref, value: jax.Array) -> None:
             else:
                 ptx.statement(f"st.shared.b64 [$0+{offset}], $1;", "r,l", address, *words)
 
-    store(panel_smem, value)
+    store(subtile_smem, value)
 
 
-def write_transposed(panel_smem: Ref, value: jax.Array) -> None:
-    """`panel_smem[...] = value.T`, for one panel of 64 by 64 in 16 bits."""
+def write_transposed(subtile_smem: Ref, value: jax.Array) -> None:
+    """`subtile_smem[...] = value.T`, for one subtile of 64 by 64 in 16 bits."""
     if target.current().interpreted:
-        panel_smem[...] = value.T
+        subtile_smem[...] = value.T
         return
 
     @inline(arg_types=(plgpu.RefType(SWIZZLED), plgpu.Layout.WGMMA))
-    def store(_: Any, panel: ir.Value, array: mgpu.FragmentedArray) -> None:
+    def store(_: Any, subtile: ir.Value, array: mgpu.FragmentedArray) -> None:
         i32 = ir.IntegerType.get_signless(32)
-        own = llvm.inline_asm(i32, [], _TRANSPOSED_ADDRESS, "=r")
-        address = arith.addi(ptx.shared_address(panel), own)
+        (own,) = ptx.asm([i32], _TRANSPOSED_ADDRESS, "=r", pure=True)
+        address = arith.addi(ptx.shared_address(subtile), own)
         for i, group in enumerate(array.registers.reshape(4, 4)):
             instruction = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0+{16 * i * PANEL_BYTES}], "
             words = [llvm.bitcast(i32, register) for register in group]
             ptx.statement(instruction + "{$1, $2, $3, $4};", "r,r,r,r,r", address, *words)
 
-    store(panel_smem, value)
+    store(subtile_smem, value)
 
 
-def read(panel_smem: Ref) -> jax.Array:
-    """`panel_smem[...]` in `Layout.WGMMA`, for the same panels in 16 bits."""
+def read(subtile_smem: Ref) -> jax.Array:
+    """`subtile_smem[...]` in `Layout.WGMMA`, for the same subtiles in 16 bits."""
     if target.current().interpreted:
-        return panel_smem[...]
-    shape, dtype = panel_smem.shape, panel_smem.dtype
+        return subtile_smem[...]
+    shape, dtype = subtile_smem.shape, subtile_smem.dtype
 
     @inline(
         arg_types=(ptx.read_only(SWIZZLED),),
         return_type=plgpu.ShapeDtypeStruct(shape, dtype, plgpu.Layout.WGMMA),
     )
-    def load(_: Any, panel: ir.Value) -> mgpu.FragmentedArray:
-        registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape(shape), object)
-        pair = ir.VectorType.get((2,), ir.MemRefType(panel.type).element_type)
-        for address, offset, group in _accesses(panel, registers, itemsize=2):
+    def load(_: Any, subtile: ir.Value) -> mgpu.FragmentedArray:
+        values = np.empty(mgpu.WGMMA_LAYOUT.registers_shape(shape), object)
+        pair = ir.VectorType.get((2,), ir.MemRefType(subtile.type).element_type)
+        for address, offset, group in _accesses(subtile, values, itemsize=2):
             for i, bits in enumerate(ptx.load_matrices(address, offset)):
                 group[i] = llvm.bitcast(pair, bits)
-        return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+        return registers.fragments(list(values.flat), shape, plgpu.Layout.WGMMA)
 
-    return load(panel_smem)
+    return load(subtile_smem)

@@ -1,9 +1,9 @@
-"""Operand tiles in shared memory, and the asynchronous tensor-core product of two of them.
+"""Hopper's asynchronous warpgroup MMA, on operand tiles in shared memory.
 
-A tile is a stack of swizzled panels, each 128 bytes wide. TMA fills a panel from a plain 2-D box, which
-it clips to any array. `plgpu.wgmma` accepts only tiles cut into 8×64 pieces, and TMA can fill those only
-from arrays that divide likewise, so the instruction is issued from inline Mosaic instead. In the
-interpreter it is a plain product of the same panels, whose reads the race detector sees.
+A tile is a stack of subtiles, each 128 bytes wide and swizzled. TMA fills a subtile from a plain 2-D box,
+which it clips to any array. `plgpu.wgmma` accepts only tiles cut into 8×64 blocks, and TMA can fill those
+only from arrays that divide likewise, so the instruction is issued from inline Mosaic instead. In the
+interpreter it is a plain matmul of the same subtiles, whose reads the race detector sees.
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from pallas_kernels.primitives.ptx import inline
 PANEL_BYTES = 128
 SWIZZLED = (plgpu.SwizzleTransform(PANEL_BYTES),)  # pyright: ignore[reportAbstractUsage]
 
-# The accumulator's layout while products are in flight: `Layout.WGMMA`, one float to a register.
+# The accumulator's layout while wgmmas are in flight: `Layout.WGMMA`, one float to a register.
 IN_FLIGHT = plgpu.Layout.TILED(plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), (-8,), (-4, -3), -1)
 
 
@@ -32,20 +32,20 @@ def panel_width(dtype: DTypeLike) -> int:
 
 
 class Tile(NamedTuple):
-    """Panels `[count, rows, width]`. If `k_minor` there is one, and its rows run along k."""
+    """Subtiles `[count, rows, width]`. If `k_minor` there is one, and its rows run along k."""
 
     panels: Ref
     k_minor: bool
 
     def read(self) -> jax.Array:
         """The tile as `[extent, k]`, for the interpreter."""
-        panels = self.panels[...].astype(jnp.float32)
-        return jnp.concatenate(panels if self.k_minor else panels.mT)
+        subtiles = self.panels[...].astype(jnp.float32)
+        return jnp.concatenate(subtiles if self.k_minor else subtiles.mT)
 
 
-def _atoms(panels: ir.Value, k_minor: bool) -> ir.Value:
-    """Panels as the `[extent, k]` grid of 8-row atoms that Mosaic's `wgmma` describes to the hardware."""
-    atoms = mgpu.memref_unfold(panels, 1, (None, 8))
+def _atoms(subtiles: ir.Value, k_minor: bool) -> ir.Value:
+    """Subtiles as the `[extent, k]` grid of 8-row atoms that Mosaic's `wgmma` describes to the hardware."""
+    atoms = mgpu.memref_unfold(subtiles, 1, (None, 8))
     return mgpu.memref_transpose(atoms, (1, 0, 2, 3) if k_minor else (0, 1, 3, 2))
 
 
@@ -65,28 +65,28 @@ def zeros(shape: tuple[int, int]) -> jax.Array:
     return allocate()
 
 
-def multiply(acc: jax.Array, *terms: tuple[Tile | jax.Array, Tile]) -> jax.Array:
-    """Starts `acc + Σ a·bᵀ` over the terms, as one group of products. Only `settle` may read the result.
+def multiply(acc: jax.Array, *pairs: tuple[Tile | jax.Array, Tile]) -> jax.Array:
+    """Starts `acc + Σ a·bᵀ` over the pairs, as one group of wgmmas. Only `settle` may read the result.
 
-    An `a` may also be one panel's width of registers, in `Layout.WGMMA` or for 8 bits `Layout.WGMMA_8BIT`.
+    An `a` may also be one subtile's width of registers, in `Layout.WGMMA` or for 8 bits `Layout.WGMMA_8BIT`.
     """
     if target.current().interpreted:
-        for a, b in terms:
+        for a, b in pairs:
             left = a.read() if isinstance(a, Tile) else a.astype(jnp.float32)
             acc += jnp.matmul(left, b.read().T, precision="highest")
         plgpu.commit_smem()  # These were plain loads, which TMA must not overtake when it refills the tiles.
         return acc
 
-    panels = ptx.read_only(SWIZZLED)
-    refs = [(a.panels if isinstance(a, Tile) else a, b.panels) for a, b in terms]
-    held = plgpu.Layout.WGMMA_8BIT if terms[0][1].panels.dtype.itemsize == 1 else plgpu.Layout.WGMMA
-    ref_types = [(panels if isinstance(a, Tile) else held, panels) for a, _ in terms]
+    subtiles = ptx.read_only(SWIZZLED)
+    refs = [(a.panels if isinstance(a, Tile) else a, b.panels) for a, b in pairs]
+    held = plgpu.Layout.WGMMA_8BIT if pairs[0][1].panels.dtype.itemsize == 1 else plgpu.Layout.WGMMA
+    ref_types = [(subtiles if isinstance(a, Tile) else held, subtiles) for a, _ in pairs]
 
     @inline(arg_types=(IN_FLIGHT, ref_types), return_type=_registers(acc, IN_FLIGHT))
     def issue(_: Any, registers: mgpu.FragmentedArray, memrefs: Any) -> mgpu.FragmentedArray:
         total = mgpu.WGMMAAccumulator.from_registers(registers, sync=False)
         ptx.statement("wgmma.fence.sync.aligned;")
-        for (a, b), (a_memref, b_memref) in zip(terms, memrefs, strict=True):
+        for (a, b), (a_memref, b_memref) in zip(pairs, memrefs, strict=True):
             b_atoms = mgpu.memref_transpose(_atoms(b_memref, b.k_minor), (1, 0, 3, 2))
             left = _atoms(a_memref, a.k_minor) if isinstance(a, Tile) else a_memref
             total = mgpu.wgmma(total, left, b_atoms, swizzle=PANEL_BYTES)
@@ -97,13 +97,13 @@ def multiply(acc: jax.Array, *terms: tuple[Tile | jax.Array, Tile]) -> jax.Array
 
 
 def wait(pending: int) -> None:
-    """Waits until at most `pending` groups of products still read their tiles."""
+    """Waits until at most `pending` groups of wgmmas still read their tiles."""
     if not target.current().interpreted:
         plgpu.wgmma_wait(pending)
 
 
 def settle(acc: jax.Array, pending: int = 0) -> jax.Array:
-    """Waits for all but the last `pending` groups of products, and gives `acc` in `Layout.WGMMA`."""
+    """Waits for all but the last `pending` groups of wgmmas, and gives `acc` in `Layout.WGMMA`."""
     if target.current().interpreted:
         return acc
 
@@ -117,7 +117,7 @@ def settle(acc: jax.Array, pending: int = 0) -> jax.Array:
 
 
 def rescaled(acc: jax.Array, factor: float) -> jax.Array:
-    """Waits for all products, and gives the accumulator times `factor`, ready for more."""
+    """Waits for all wgmmas, and gives the accumulator times `factor`, ready for more."""
     return resumed(settle(acc) * factor)
 
 

@@ -33,15 +33,15 @@ def test_small_integers_multiply_exactly(monkeypatch, tiling, k_minor, n):
         a = a[:1]
     monkeypatch.setattr(heuristics, "choose", lambda *_: tiling)
 
-    def product(a, b):
+    def gemm(a, b):
         return matmul.matmul(*(matmul.Operand(x if k_minor else x.mT, k_minor) for x in (a, b)), jnp.float16)
 
     with target.assume(None if ON_HOPPER else target.INTERPRETER):
-        got = jax.jit(product)(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
+        got = jax.jit(gemm)(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
     np.testing.assert_array_equal(got, a.astype(np.float32) @ b.astype(np.float32).mT)
 
 
-def test_few_tiles_and_a_long_sum_are_split_to_fill_the_card():
+def test_few_tiles_and_a_long_sum_are_split_to_fill_the_gpu():
     problem = Problem(1, 576, 576, 512)
     with target.assume(target.H100):
         tiling = heuristics.choose(problem, heuristics.Costs())
@@ -62,7 +62,7 @@ def test_few_tiles_and_a_long_sum_are_split_to_fill_the_card():
         ("float64", (65, 97, 33), None),
     ],
 )
-def test_products_and_gradients_lower_for_hopper(x64, dtype, shape, precision):
+def test_matmuls_and_gradients_lower_for_hopper(x64, dtype, shape, precision):
     m, k, n = shape
     loss = jax.value_and_grad(lambda a, b: xt.matmul(a, b, precision=precision).sum(), (0, 1))
     with xt.implementation("pallas"):

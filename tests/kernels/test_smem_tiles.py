@@ -1,4 +1,4 @@
-"""`panels` against the swizzle that TMA expects."""
+"""`smem_tiles` against the swizzle that TMA expects."""
 
 import functools
 
@@ -12,7 +12,7 @@ import xtrain_jax as xt
 from pallas_kernels import target
 from pallas_kernels.primitives import smem_tiles, wgmma
 
-PANELS = pytest.mark.parametrize("rows, dtype", [(64, "bfloat16"), (128, "float16"), (128, "float32")])
+SUBTILES = pytest.mark.parametrize("rows, dtype", [(64, "bfloat16"), (128, "float16"), (128, "float32")])
 
 
 def written_and_read(x):
@@ -31,18 +31,18 @@ def written_and_read(x):
     copies = [jax.ShapeDtypeStruct(x.shape, dtype) for dtype in (x.dtype, jnp.float32)]
     smem = plgpu.SMEM(x.shape, x.dtype, transforms=wgmma.SWIZZLED)
     launch = functools.partial(target.launch, num_threads=len(x), thread_name="warpgroup")
-    return launch(body, name="panels", out_type=copies, scratch_types=[smem])(x)[: 1 + reads]
+    return launch(body, name="subtiles", out_type=copies, scratch_types=[smem])(x)[: 1 + reads]
 
 
-@PANELS
+@SUBTILES
 @pytest.mark.gpu
-def test_panels_keep_every_element_in_its_place(rows, dtype):
+def test_subtiles_keep_every_element_in_its_place(rows, dtype):
     x = jax.random.normal(jax.random.key(0), (2, rows, wgmma.panel_width(dtype)), dtype)
     for copy in jax.jit(written_and_read)(x):
         np.testing.assert_array_equal(copy.astype(x.dtype), x)
 
 
-@PANELS
+@SUBTILES
 @pytest.mark.lowering
-def test_panels_lower_for_hopper(rows, dtype):
+def test_subtiles_lower_for_hopper(rows, dtype):
     xt.testing.lower_for_hopper(written_and_read, jnp.zeros((2, rows, wgmma.panel_width(dtype)), dtype))

@@ -51,7 +51,9 @@ def assert_close(results, wanted, factor=1):
         pytest.param((1, 3, 1), [0, 1], "float16", marks=gpu),
         pytest.param((777, 131, 259), [1, 128, 0, 129, 255, 200], "float16", marks=gpu),
         pytest.param((9000, 1032, 2568), [0, 4097, 63, 1, 1280, 0, 3000], "bfloat16", marks=gpu),
-        pytest.param((9000, 1088, 2624), [4097, 63, 0, 4000], "bfloat16", marks=gpu),  # whole panels spare
+        pytest.param(
+            (9000, 1088, 2624), [4097, 63, 0, 4000], "bfloat16", marks=gpu
+        ),  # whole subtiles to spare
         pytest.param((4000, 512, 768), [i % 41 for i in range(192)], "bfloat16", marks=gpu),
     ],
     ids=lambda x: str(x)[:30],
@@ -83,10 +85,10 @@ def test_an_empty_expert_gets_a_gradient_of_exactly_zero(route):
 
 def test_it_means_what_ragged_dot_means_and_cuts_sizes_that_do_not_fit():
     x, w, _ = draw(9, 4, 3, 3, "float32")
-    product = jax.jit(lambda sizes: xt.grouped_matmul(x, w.mT, sizes, transpose_w=True))
+    matmul = jax.jit(lambda sizes: xt.grouped_matmul(x, w.mT, sizes, transpose_w=True))
     for sizes, meant in [([2, 0, 5],) * 2, ([-3, 4, 2**31 - 1], [0, 4, 5]), ([2**31 - 1] * 3, [9, 0, 0])]:
         want = lax.ragged_dot(x, w, np.int32(meant), precision="highest")
-        assert_close([product(np.int32(sizes))], [np.float64(want)])
+        assert_close([matmul(np.int32(sizes))], [np.float64(want)])
 
 
 @gpu
@@ -104,7 +106,7 @@ def test_a_float32_result_is_not_rounded_to_16_bits(kernel_route, transposed):
 @pytest.mark.parametrize(
     ("setting", "dtype"), [("xla", "float32"), pytest.param("pallas", "bfloat16", marks=gpu)]
 )
-def test_quantised_matrices_give_their_product_and_gradients(setting, dtype):
+def test_quantised_matrices_give_their_result_and_gradients(setting, dtype):
     sizes, (x, _, dy) = [5, 0, 30], draw(40, 128, 64, 3, dtype)
     integers = np.random.default_rng(1).integers(-8, 8, (3, 128, 64), np.int8)
     scales = np.float32([[[0.5], [2.0]]]) * np.ones((3, 2, 64), np.float32)

@@ -13,7 +13,7 @@ from tests.support.hardware import ON_HOPPER
 
 # On a GPU, large enough that the default tries the float16 split. The interpreter is made to try it.
 M, K, N = (2048, 2304, 2560) if ON_HOPPER else (40, 72, 24)
-TINY = 1e-37 if ON_HOPPER else 1e-29  # A CPU flushes the subnormal numbers on the way to the parts.
+TINY = 1e-37 if ON_HOPPER else 1e-29  # A CPU flushes the subnormal numbers on the way to the terms.
 BOUNDS = {
     None: 2**-20,
     "highest": 2**-20,
@@ -26,10 +26,10 @@ pytestmark = pytest.mark.must
 
 
 @pytest.fixture(autouse=True)
-def large_product_paths(monkeypatch):
+def large_gemm_paths(monkeypatch):
     if not ON_HOPPER:
-        monkeypatch.setattr(heuristics, "is_thin", lambda problem: False)
-        monkeypatch.setattr(heuristics, "repays_survey", lambda problem: True)
+        monkeypatch.setattr(heuristics, "loads_through_registers", lambda problem: False)
+        monkeypatch.setattr(heuristics, "repays_range_check", lambda problem: True)
 
 
 def decades(random, shape):
@@ -42,7 +42,7 @@ def needle(a, b):
     return np.where(first, 1.0, 1e-9 * a), b * ~first[:, None]
 
 
-# What each kind of data does to normal A, B and cotangent. All three products stay within float32's range.
+# What each kind of data does to normal A, B and cotangent. All three GEMMs stay within float32's range.
 DATA = {
     "normal": lambda r, a, b, c: (a, b, c),
     "half zeros": lambda r, a, b, c: (np.maximum(a, 0), b, c),
@@ -62,9 +62,9 @@ def arrays(data):
     return [x.astype(np.float32) for x in DATA[data](random, *normal)]
 
 
-@jax.jit(static_argnames=("product", "precision"))
-def three_products(a, b, cotangent, product=xt.matmul, precision=None):
-    out, pull = jax.vjp(lambda a, b: product(a, b, precision=precision), a, b)
+@jax.jit(static_argnames=("matmul", "precision"))
+def three_gemms(a, b, cotangent, matmul=xt.matmul, precision=None):
+    out, pull = jax.vjp(lambda a, b: matmul(a, b, precision=precision), a, b)
     return out, *pull(cotangent)
 
 
@@ -81,7 +81,7 @@ def error(got, x, y):
 @pytest.mark.parametrize("data", DATA)
 def test_error_is_that_of_true_float32(kernel_route, data, precision):
     args = arrays(data)
-    ours, xla = three_products(*args, precision=precision), three_products(*args, jnp.matmul, "highest")
+    ours, xla = three_gemms(*args, precision=precision), three_gemms(*args, jnp.matmul, "highest")
     for got, theirs, (x, y) in zip(ours, xla, factors(*args), strict=True):
         assert error(got[:256], x[:256], y) <= max(2**-20, error(theirs[:256], x[:256], y))
 
@@ -131,7 +131,7 @@ def test_a_low_bit_survives(route, x64, dtype):
 def test_non_finite_values_reach_exactly_the_outputs_that_they_do_in_numpy(kernel_route, precision):
     a, b, cotangent = args = arrays("normal")
     a[3, 5], a[M - 1, K - 1], b[7, 2], cotangent[9, 11] = np.inf, np.nan, -np.inf, np.nan
-    for got, (x, y) in zip(three_products(*args, precision=precision), factors(*args), strict=True):
+    for got, (x, y) in zip(three_gemms(*args, precision=precision), factors(*args), strict=True):
         with np.errstate(invalid="ignore"):
             np.testing.assert_array_equal(np.isfinite(got), np.isfinite(x @ y))
 
@@ -141,7 +141,7 @@ def test_values_near_the_largest_stay_finite(kernel_route, precision):
     a = np.full((M, K), np.finfo(np.float32).max)
     b, cotangent = np.eye(K, N, dtype=np.float32), np.eye(M, N, dtype=np.float32)
     for got, (x, y) in zip(
-        three_products(a, b, cotangent, precision=precision), factors(a, b, cotangent), strict=True
+        three_gemms(a, b, cotangent, precision=precision), factors(a, b, cotangent), strict=True
     ):
         np.testing.assert_array_equal(got, x @ y)
 
@@ -150,13 +150,15 @@ def test_values_near_the_largest_stay_finite(kernel_route, precision):
     ("data", "safe"),
     [("normal", True), ("all by 1e-9", True), ("2^±30 within rows", False), ("needle", False)],
 )
-def test_the_quick_split_is_taken_where_it_is_safe(data, safe):
+def test_the_float16_split_is_taken_where_it_is_safe(data, safe):
     a, b, _ = arrays(data)
     a[0] = 0  # a padding token
     with target.assume(None if ON_HOPPER else target.INTERPRETER):
         assert (
-            jax.jit(lambda a, b: range_check.float16_is_safe(range_check.rows(a, 2), range_check.rows(b, 1)))(
-                a[None], b[None]
-            )
+            jax.jit(
+                lambda a, b: range_check.float16_is_safe(
+                    range_check.row_ranges(a, 2), range_check.row_ranges(b, 1)
+                )
+            )(a[None], b[None])
             == safe
         )

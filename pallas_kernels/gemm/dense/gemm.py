@@ -1,4 +1,4 @@
-"""A 16-bit product of two matrices on the main loop, planned for the epilogue that finishes it."""
+"""A GEMM of two matrices under any epilogue, which is what the fused layers and the head are built on."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,15 +14,16 @@ from pallas_kernels.gemm.epilogues.store import Store
 from pallas_kernels.gemm.protocols import Epilogue
 from pallas_kernels.gemm.sm90 import heuristics
 from pallas_kernels.gemm.sm90.heuristics import Costs
-from pallas_kernels.gemm.sm90.loaders import TmaLoader, one_term
+from pallas_kernels.gemm.sm90.loaders import TmaLoader, single_mma
 from pallas_kernels.gemm.sm90.mainloop import MainLoop
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.gemm.tile_scheduler import TileScheduler, WorkTile
+from pallas_kernels.primitives import wgmma
 from pallas_kernels.primitives.layouts import Ref
 
 
-class PairedLoader(TmaLoader):
-    """From weights `[k, 2, n]`, takes a panel of each half in turn, so that they meet in one accumulator."""
+class InterleavedLoader(TmaLoader):
+    """From weights `[k, 2, n]`, alternates subtiles of each half, so that they meet in one accumulator."""
 
     def window(self, gmem: Ref, tiling: TileConfig, work: WorkTile, i: jax.Array, j: jax.Array) -> Ref:
         return gmem.at[pl.ds(i * SUBTILE, SUBTILE), j & 1, pl.ds((j >> 1) * SUBTILE, SUBTILE)]
@@ -48,21 +49,20 @@ class DenseGemm:
     def problem(self) -> Problem:
         m, k = self.a.shape[:: -1 if self.transposed[0] else 1]
         n = self.b.shape[0 if self.transposed[1] else -1]
-        return Problem(
-            1, m, n if self.b.ndim == 2 else 2 * SUBTILE * pl.cdiv(n, SUBTILE), pl.cdiv(k, SUBTILE)
-        )
+        n = n if self.b.ndim == 2 else 2 * SUBTILE * pl.cdiv(n, SUBTILE)
+        return Problem(1, m, n, pl.cdiv(k, wgmma.panel_width(self.a.dtype)))
+
+    def main_loop(self, name: str, tiling: TileConfig, epilogue: Epilogue) -> MainLoop:
+        a = TmaLoader("m", not self.transposed[0], self.a.dtype, 1, [self.a[None]])
+        kind, weights = (TmaLoader, self.b[None]) if self.b.ndim == 2 else (InterleavedLoader, self.b)
+        b = kind("n", self.transposed[1], self.b.dtype, 1, [weights])
+        name, multiply = f"{name}_{tiling.m}x{tiling.n}", single_mma(a, b, tiling)
+        return MainLoop(name, self.problem, tiling, [a, b], multiply, epilogue, approx_math=True)
 
     def run(
         self, name: str, tiling: TileConfig, epilogue: Epilogue, schedule: TileScheduler | None = None
     ) -> Any:
-        a = TmaLoader("m", not self.transposed[0], self.a.dtype, 1, [self.a[None]])
-        kind, weights = (TmaLoader, self.b[None]) if self.b.ndim == 2 else (PairedLoader, self.b)
-        b = kind("n", self.transposed[1], self.b.dtype, 1, [weights])
-        name, multiply = f"{name}_{tiling.m}x{tiling.n}", one_term(a, b, tiling)
-        loop = MainLoop(
-            name, self.problem, tiling, [a, b], multiply, epilogue, schedule=schedule, approx_math=True
-        )
-        return loop.run()
+        return dataclasses.replace(self.main_loop(name, tiling, epilogue), schedule=schedule).run()
 
     def fused(
         self,
@@ -74,7 +74,7 @@ class DenseGemm:
         spare: int = 0,
         **options: Any,
     ) -> dict[str, jax.Array]:
-        """The `outputs` of a `Fused` epilogue, whose `finish` takes `spare` registers."""
+        """The `outputs` of an `ElementwiseEpilogue`, whose `finish` takes `spare` registers."""
         given = {key: x for key, x in arrays.items() if x is not None}
         epilogue = ElementwiseEpilogue(
             TileConfig(SUBTILE, SUBTILE), self.dtype, finish, given, outputs, **options

@@ -1,4 +1,4 @@
-"""Dense products on the main loop: 16-bit operands as they are, and float32 as sums of 16-bit parts."""
+"""Dense GEMMs on the main loop: 16-bit operands as they are, and float32 as sums of 16-bit terms."""
 
 import dataclasses
 import enum
@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.formulas import split_float
 from pallas_kernels.gemm.dense import range_check
 from pallas_kernels.gemm.epilogues.store import Store, whole_tiles
-from pallas_kernels.gemm.sm90 import heuristics
+from pallas_kernels.gemm.sm90 import heuristics, k_loops
 from pallas_kernels.gemm.sm90.heuristics import Costs
 from pallas_kernels.gemm.sm90.loaders import RegisterLoader, Side, TmaLoader
 from pallas_kernels.gemm.sm90.mainloop import MainLoop
@@ -29,11 +29,11 @@ from pallas_kernels.primitives.layouts import Ref
 class Accuracy(enum.Enum):
     """How float32 operands are multiplied."""
 
-    FLOAT32 = "three float16 products where a test on the device shows that to be safe, else as EXACT"
-    EXACT = "six bfloat16 products, which keep all 24 bits of each operand"
-    TF32 = "one product of operands rounded to 11 bits"
-    BF16_X3 = "three bfloat16 products, which keep 15 bits"
-    BF16 = "one product of operands rounded to bfloat16"
+    FLOAT32 = "three float16 MMAs where a range check on the device shows that to be safe, else as EXACT"
+    EXACT = "six bfloat16 MMAs, which keep all 24 bits of each operand"
+    TF32 = "one MMA on operands rounded to 11 bits"
+    BF16_X3 = "three bfloat16 MMAs, which keep 15 bits"
+    BF16 = "one MMA on operands rounded to bfloat16"
 
 
 class Operand(NamedTuple):
@@ -59,10 +59,10 @@ type Convert = Callable[[jax.Array], Sequence[jax.Array]]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Product:
-    """`a·bᵀ`, each operand as the `counts` parts of dtype `element` that its `converts` gives.
+class _SplitFloatGemm:
+    """`a·bᵀ`, each operand as the `counts` terms of dtype `element` that its `converts` gives.
 
-    Each part stands `lift` times further above its worth than the one before.
+    Term `i` comes multiplied by `lift**i`. `scales` multiply the result's rows and columns.
     """
 
     operands: tuple[Operand, Operand]
@@ -74,7 +74,7 @@ class _Product:
     lift: float = 1
 
     @property
-    def terms(self) -> list[tuple[int, int]]:
+    def pairs(self) -> list[tuple[int, int]]:
         return split_float.terms(*self.counts)
 
     @property
@@ -85,12 +85,12 @@ class _Product:
 
     @property
     def promote(self) -> bool:
-        return self.lift != 1 or (len(self.terms) > 1 and self.out_dtype == jnp.float32)
+        return self.lift != 1 or (len(self.pairs) > 1 and self.out_dtype == jnp.float32)
 
     def plan(self, *, through_registers: bool = False) -> TileConfig:
         out_bytes = jnp.dtype(self.out_dtype).itemsize
         costs = Costs(
-            self.counts, len(self.terms), out_bytes, self.promote, through_registers, self.operands[1].k_minor
+            self.counts, len(self.pairs), out_bytes, self.promote, through_registers, self.operands[1].k_minor
         )
         return heuristics.choose(self.problem, costs)
 
@@ -99,15 +99,16 @@ class _Product:
         kind = (side, k_minor, self.element, self.counts[i])
         if tiling.producers > 1:
             return RegisterLoader(*kind, array, convert)
-        return TmaLoader(*kind, [_aligned(part) for part in convert(array)])
+        return TmaLoader(*kind, [_aligned(term) for term in convert(array)])
 
     def run(self, tiling: TileConfig) -> jax.Array:
         a, b = self._loader(0, "m", tiling), self._loader(1, "n", tiling)
 
-        def multiply(acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
-            for scale, terms in itertools.groupby(self.terms, lambda term: self.lift ** sum(term)):
+        def multiply(acc: jax.Array, stages: Sequence[Ref], consumer_index: jax.Array) -> jax.Array:
+            for scale, pairs in itertools.groupby(self.pairs, lambda pair: self.lift ** sum(pair)):
                 tiles = (
-                    (a.tile(stages[0], i, member, tiling.consumers), b.tile(stages[1], j)) for i, j in terms
+                    (a.tile(stages[0], i, consumer_index, tiling.consumers), b.tile(stages[1], j))
+                    for i, j in pairs
                 )
                 acc = wgmma.multiply(acc, *tiles)
                 if scale != 1:
@@ -115,36 +116,37 @@ class _Product:
             return acc
 
         store = Store(self.out_dtype, tiling, tuple(map(whole_tiles, self.scales)))
-        name = f"gemm_{jnp.dtype(self.element).name}_x{len(self.terms)}_{tiling.m}x{tiling.n}"
-        return store.total(MainLoop(name, self.problem, tiling, [a, b], multiply, store, self.promote).run())
+        name = f"gemm_{jnp.dtype(self.element).name}_x{len(self.pairs)}_{tiling.m}x{tiling.n}"
+        k_loop = k_loops.promoted if self.promote else k_loops.asynchronous
+        return store.total(MainLoop(name, self.problem, tiling, [a, b], multiply, store, k_loop=k_loop).run())
 
 
 def _aligned(x: jax.Array) -> jax.Array:
     return x if tma_takes(x) else padded(x, wgmma.panel_width(x.dtype))
 
 
-def _as_they_are(a: Operand, b: Operand, out_dtype: DTypeLike) -> _Product:
-    return _Product((a, b), a.array.dtype, (1, 1), (lambda x: [x],) * 2, out_dtype)
+def _unsplit(a: Operand, b: Operand, out_dtype: DTypeLike) -> _SplitFloatGemm:
+    return _SplitFloatGemm((a, b), a.array.dtype, (1, 1), (lambda x: [x],) * 2, out_dtype)
 
 
-def _in_bfloat16(a: Operand, b: Operand, most: int, out_dtype: DTypeLike) -> _Product:
-    i, j = (min(split_float.EXACT[x.array.dtype.name], most) for x in (a, b))
+def _in_bfloat16(a: Operand, b: Operand, max_terms: int, out_dtype: DTypeLike) -> _SplitFloatGemm:
+    i, j = (min(split_float.EXACT[x.array.dtype.name], max_terms) for x in (a, b))
     lift = split_float.LIFT if max(i, j) == 3 else 1
     converts = [functools.partial(split_float.bfloat16_parts, count=count, lift=lift) for count in (i, j)]
-    return _Product((a, b), jnp.bfloat16, (i, j), converts, out_dtype, lift=lift)
+    return _SplitFloatGemm((a, b), jnp.bfloat16, (i, j), converts, out_dtype, lift=lift)
 
 
-def _in_float16(a: Operand, b: Operand, rows: Sequence[range_check.Rows]) -> _Product:
-    def convert(operand: Operand, rows: range_check.Rows) -> Convert:
+def _in_float16(a: Operand, b: Operand, rows: Sequence[range_check.RowRanges]) -> _SplitFloatGemm:
+    def convert(operand: Operand, rows: range_check.RowRanges) -> Convert:
         return lambda x: split_float.float16_parts(x * jnp.expand_dims(rows.scale(-1), operand.k_axis))
 
     converts, scales = (convert(a, rows[0]), convert(b, rows[1])), (rows[0].scale(), rows[1].scale())
-    return _Product((a, b), jnp.float16, (2, 2), converts, jnp.float32, scales)
+    return _SplitFloatGemm((a, b), jnp.float16, (2, 2), converts, jnp.float32, scales)
 
 
-def _in_tensorfloat32(a: Operand, b: Operand, out_dtype: DTypeLike) -> _Product:
-    """Tensor cores transpose only 16-bit tiles, so the pass that rounds the operands also turns them."""
-    return _Product(
+def _in_tensorfloat32(a: Operand, b: Operand, out_dtype: DTypeLike) -> _SplitFloatGemm:
+    """Tensor cores transpose only 16-bit tiles, so the pass that rounds the operands also transposes them."""
+    return _SplitFloatGemm(
         (a.along_k(), b.along_k()),
         jnp.float32,
         (1, 1),
@@ -162,27 +164,25 @@ def matmul(a: Operand, b: Operand, out_dtype: DTypeLike, accuracy: Accuracy = Ac
 
     dtypes = {a.array.dtype.name, b.array.dtype.name}
     if dtypes in ({"bfloat16"}, {"float16"}):
-        product, ready = _as_they_are(a, b, out_dtype), tma_takes(a.array) and tma_takes(b.array)
+        gemm, ready = _unsplit(a, b, out_dtype), tma_takes(a.array) and tma_takes(b.array)
     else:
         # Unless all bits are asked for, a 16-bit result takes 16 of each operand: more than it keeps itself.
-        most = 3 if out_dtype == jnp.float32 else 2
-        most = {Accuracy.BF16: 1, Accuracy.BF16_X3: 2, Accuracy.EXACT: 3}.get(accuracy, most)
-        product, ready = _in_bfloat16(a, b, most, out_dtype), False
+        max_terms = 3 if out_dtype == jnp.float32 else 2
+        max_terms = {Accuracy.BF16: 1, Accuracy.BF16_X3: 2, Accuracy.EXACT: 3}.get(accuracy, max_terms)
+        gemm, ready = _in_bfloat16(a, b, max_terms, out_dtype), False
 
-    if not ready and heuristics.is_thin(product.problem):
-        return product.run(product.plan(through_registers=True))
+    if not ready and heuristics.loads_through_registers(gemm.problem):
+        return gemm.run(gemm.plan(through_registers=True))
     if dtypes == {"float32"} and accuracy is Accuracy.TF32:
-        product = _in_tensorfloat32(a, b, out_dtype)
+        gemm = _in_tensorfloat32(a, b, out_dtype)
     elif (
-        accuracy is Accuracy.FLOAT32
-        and product.counts == (3, 3)
-        and heuristics.repays_survey(product.problem)
+        accuracy is Accuracy.FLOAT32 and gemm.counts == (3, 3) and heuristics.repays_range_check(gemm.problem)
     ):
-        rows = [range_check.rows(x.array, x.k_axis) for x in (a, b)]
-        quick, exact = _in_float16(a, b, rows), product
+        rows = [range_check.row_ranges(x.array, x.k_axis) for x in (a, b)]
+        fast, exact = _in_float16(a, b, rows), gemm
         return lax.cond(
             range_check.float16_is_safe(*rows),
-            lambda: quick.run(quick.plan()),
+            lambda: fast.run(fast.plan()),
             lambda: exact.run(exact.plan()),
         )
-    return product.run(product.plan())
+    return gemm.run(gemm.plan())

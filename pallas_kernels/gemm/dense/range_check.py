@@ -1,7 +1,7 @@
-"""The test, on the device, of whether two float16 parts of each operand keep float32's accuracy.
+"""The test, on the device, of whether two float16 terms of each operand keep float32's accuracy.
 
 Each row (along k) is scaled so that its largest entry is in [2^14, 2^15). float16 rounds at 2^-25 or finer,
-so what then underflows costs the product of rows a and b at most 2^-38·k·max|a|·max|b|. That is within
+so what then underflows costs the dot product of rows a and b at most 2^-38·k·max|a|·max|b|. That is within
 2^-22·Σ|a||b| if the mean of |a||b| is within 16 bits of max|a|·max|b|. A mean is at least the geometric
 mean, which factors into one figure for each row, so one memory-bound pass over each operand decides.
 """
@@ -25,7 +25,7 @@ SAFE_DEPTH = 16
 SAFE_EXPONENT = 40  # so that undoing two rows' scales neither overflows nor underflows
 
 
-class Rows(NamedTuple):
+class RowRanges(NamedTuple):
     """Of each row: its largest entry's exponent, and how far below that entry the rest lie.
 
     `zeros` is the share of its entries that are zero. `depth` bounds from above the sum of
@@ -42,35 +42,39 @@ class Rows(NamedTuple):
 
 
 def _partial_sums(x: jax.Array, axis: int) -> tuple[jax.Array, ...]:
-    """For pieces of each row, `[batch, pieces, extent]`: the largest magnitude's bits, how many entries are
+    """For chunks of each row, `[batch, chunks, extent]`: the largest magnitude's bits, how many entries are
     not zero, and the sum of their bits. No thread shares a row with another warp.
     """
-    shape, threads, turns = ((8, 512), 128, 8) if axis == 1 else ((4, 1024), 32, 2)
+    shape, threads, iterations = ((8, 512), 128, 8) if axis == 1 else ((4, 1024), 32, 2)
     layout, along, across = layouts.row_layout(threads, 4), axis - 1, 2 - axis
-    grid = (len(x), pl.cdiv(x.shape[axis], shape[along] * turns), pl.cdiv(x.shape[3 - axis], shape[across]))
+    grid = (
+        len(x),
+        pl.cdiv(x.shape[axis], shape[along] * iterations),
+        pl.cdiv(x.shape[3 - axis], shape[across]),
+    )
 
     def body(x_gmem: Ref, *outs_gmem: Ref) -> None:
         rest, tile = divmod(lax.axis_index("block"), grid[2])
-        matrix, piece = divmod(rest, grid[1])
+        matrix, chunk = divmod(rest, grid[1])
 
-        def add(turn: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            at = (piece * turns + turn, tile)[:: 1 if axis == 1 else -1]
+        def add(iteration: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            at = (chunk * iterations + iteration, tile)[:: 1 if axis == 1 else -1]
             bits = lax.bitcast_convert_type(masked.load(x_gmem.at[matrix], at, shape, layout), jnp.int32)
             bits &= 0x7FFFFFFF
-            filled, logs = (y.astype(jnp.float32).sum(along) for y in (jnp.minimum(bits, 1), bits))
-            return jnp.maximum(sums[0], bits.max(along)), sums[1] + filled, sums[2] + logs
+            nonzero, logs = (y.astype(jnp.float32).sum(along) for y in (jnp.minimum(bits, 1), bits))
+            return jnp.maximum(sums[0], bits.max(along)), sums[1] + nonzero, sums[2] + logs
 
         zeros = (
             plgpu.layout_cast(jnp.zeros(shape[across], o.dtype), layout.reduce(along)) for o in outs_gmem
         )
-        sums = lax.fori_loop(jnp.int32(0), jnp.int32(turns), add, tuple(zeros))
+        sums = lax.fori_loop(jnp.int32(0), jnp.int32(iterations), add, tuple(zeros))
         for out_gmem, total in zip(outs_gmem, sums, strict=True):
-            masked.store(out_gmem.at[matrix, piece], (tile,), total, layout.reduce(along))
+            masked.store(out_gmem.at[matrix, chunk], (tile,), total, layout.reduce(along))
 
     out_shape = (*grid[:2], x.shape[3 - axis])
     return target.launch(
         body,
-        name="gemm_survey",
+        name="gemm_range_check",
         auto_barriers=False,
         out_type=[jax.ShapeDtypeStruct(out_shape, dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32)],
         grid=(grid[0] * grid[1] * grid[2],),
@@ -78,16 +82,18 @@ def _partial_sums(x: jax.Array, axis: int) -> tuple[jax.Array, ...]:
     )(x)
 
 
-def rows(x: jax.Array, axis: int) -> Rows:
+def row_ranges(x: jax.Array, axis: int) -> RowRanges:
     """Of float32 `[batch, ·, ·]`, along `axis`. A float's bits are its log2, less at most 0.09."""
-    largest, filled, logs = _partial_sums(x, axis)
-    largest, filled, logs = largest.max(1), filled.sum(1) / x.shape[axis], logs.sum(1) / x.shape[axis]
-    found = Rows((largest >> MANTISSA) - BIAS, 1 - filled, (filled * largest - logs) / 2**MANTISSA + 0.1)
+    largest, nonzero, logs = _partial_sums(x, axis)
+    largest, nonzero, logs = largest.max(1), nonzero.sum(1) / x.shape[axis], logs.sum(1) / x.shape[axis]
+    found = RowRanges(
+        (largest >> MANTISSA) - BIAS, 1 - nonzero, (nonzero * largest - logs) / 2**MANTISSA + 0.1
+    )
     # A row of zeros gives exact zeros, whatever it is scaled by.
-    return Rows(*(jnp.where(largest > 0, figure, 0) for figure in found))
+    return RowRanges(*(jnp.where(largest > 0, figure, 0) for figure in found))
 
 
-def float16_is_safe(a: Rows, b: Rows) -> jax.Array:
+def float16_is_safe(a: RowRanges, b: RowRanges) -> jax.Array:
     """Whether the bound holds for every pair of rows. False if any entry is not finite."""
     overlap = jnp.maximum(1 - a.zeros.max() - b.zeros.max(), 0)  # the least share of terms that are not zero
     depth = (a.depth.max() + b.depth.max()) / overlap - jnp.log2(overlap)

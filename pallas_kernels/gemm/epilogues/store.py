@@ -12,11 +12,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels import target
 from pallas_kernels.gemm.protocols import Epilogue
 from pallas_kernels.gemm.tile_config import OUT_ROWS, Problem, TileConfig, tma_takes
 from pallas_kernels.gemm.tile_scheduler import WorkTile
-from pallas_kernels.primitives import layouts, masked, smem_tiles, wgmma
+from pallas_kernels.primitives import layouts, masked, smem_tiles, tma, wgmma
 from pallas_kernels.primitives.layouts import Ref
 
 
@@ -136,14 +135,9 @@ def store_panel(
     transposed: bool = False,
 ) -> None:
     """Stores a tile's panel number `i` as block `at` of a matrix, or with `add`, adds it to that block."""
-    if add and target.current().interpreted:  # The interpreter's copies cannot add.
-        layout = plgpu.Layout.WGMMA
-        total = masked.load(out_gmem.at[matrix], at, panel.shape, layout) + panel
-        return masked.store(out_gmem.at[matrix], at, total, layout)
-    panel_smem, (rows, width) = stage_panel(slots_smem, i, panel, transposed=transposed), panel.shape
+    panel_smem, width = stage_panel(slots_smem, i, panel, transposed=transposed), panel.shape[1]
     if tma_takes(out_gmem):
-        window = out_gmem.at[matrix, pl.ds(at[0] * rows, rows), pl.ds(at[1] * width, width)]
-        return plgpu.copy_smem_to_gmem(panel_smem, window, reduction_op="add" if add else None)
+        return tma.store(panel_smem, out_gmem, matrix, at, add=add)
     # Rows that TMA refuses go back through registers, a warp to a row, so that the stores coalesce.
     layout = layouts.row_layout(32, 2 if width == 64 and out_gmem.shape[-1] % 2 == 0 else 1)
     return masked.store(

@@ -15,7 +15,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import target
 from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, panel_values
 from pallas_kernels.gemm.protocols import Epilogue
 from pallas_kernels.gemm.sm90.heuristics import SHARED_BYTES
@@ -24,7 +23,7 @@ from pallas_kernels.gemm.tile_scheduler import WorkTile
 from pallas_kernels.primitives import layouts, masked, smem_tiles, wgmma
 from pallas_kernels.primitives.indexing import by_row, divide
 from pallas_kernels.primitives.layouts import Ref
-from pallas_kernels.primitives.ptx import inline
+from pallas_kernels.primitives.vectors import store_vector
 
 ROWS = 16
 AHEAD = 2
@@ -41,19 +40,6 @@ def with_room(tiling: TileConfig) -> TileConfig:
 
 def _parts(refs: Sequence[Ref]) -> list[Ref]:
     return [ref.at[:, part] for ref in refs for part in range(ref.shape[1])]
-
-
-def _store_sums(window_gmem: Ref, sums: jax.Array) -> None:
-    """`window_gmem[...] = sums`, which Pallas refuses from JAX 0.12 on: a warp's share is half a sector."""
-    if target.current().interpreted:
-        window_gmem[...] = sums
-        return
-
-    @inline(arg_types=(plgpu.RefType(), LAYOUT.reduce(1)))
-    def store(_: Any, window: Any, values: Any) -> None:
-        values.store_untiled(window, optimized=False)
-
-    store(window_gmem, sums)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +109,11 @@ class WarpSpecializedEpilogue(Epilogue):
                 for ref, result in zip(_parts(outputs_gmem), results, strict=True):
                     masked.store(ref, (row, work.n), result.astype(ref.dtype), LAYOUT)
                 inside = (row * ROWS < sums_gmem.shape[1]) & (work.n < sums_gmem.shape[0])
-                pl.when(inside)(lambda: _store_sums(sums_gmem.at[work.n, pl.ds(row * ROWS, ROWS)], sums))
+                pl.when(inside)(
+                    lambda: store_vector(
+                        sums_gmem.at[work.n, pl.ds(row * ROWS, ROWS)], sums, LAYOUT.reduce(1)
+                    )
+                )
                 return [*loaded[1:], following]
 
             first = [load(work, jnp.int32(i)) for i in range(AHEAD)]

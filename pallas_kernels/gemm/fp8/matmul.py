@@ -1,8 +1,8 @@
-"""An fp8 product on the main loop, under any of the epilogues of a 16-bit one.
+"""An fp8 GEMM on the main loop, under any of the epilogues of a 16-bit one.
 
-No scale varies along the reduction, so a k step is the tensor cores' alone and a tile can be as large as in
-16 bits. Adding fp8 products, they keep only 14 bits of the sum. So a long sum is promoted: every `PERIOD`
-steps its leading bits move to registers of their own, and only what they leave stays in the accumulator.
+No scale varies along k, so a k step is the tensor cores' alone and a tile can be as large as in 16 bits.
+An fp8 wgmma keeps only 14 bits of its accumulator, so a long sum is promoted: every `PERIOD` steps its
+leading bits move to registers of their own, and only the remainder stays in the accumulator.
 """
 
 import dataclasses
@@ -12,65 +12,61 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels import target
 from pallas_kernels.gemm.dense.gemm import DenseGemm
-from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, whole_panels
-from pallas_kernels.gemm.epilogues.store import Store, store_panel, vector
+from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, panel_values, whole_panels
+from pallas_kernels.gemm.epilogues.store import Store, store_panel
 from pallas_kernels.gemm.protocols import Epilogue
-from pallas_kernels.gemm.sm90 import heuristics
+from pallas_kernels.gemm.sm90 import heuristics, k_loops
 from pallas_kernels.gemm.sm90.heuristics import Costs
-from pallas_kernels.gemm.sm90.loaders import TmaLoader
-from pallas_kernels.gemm.sm90.mainloop import MainLoop, Meanwhile
+from pallas_kernels.gemm.sm90.k_loops import Consumer
+from pallas_kernels.gemm.sm90.mainloop import MainLoop
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
-from pallas_kernels.gemm.tile_scheduler import TileScheduler, WorkTile
+from pallas_kernels.gemm.tile_scheduler import WorkTile
 from pallas_kernels.primitives import accumulator_split, fp8_operand, wgmma
-from pallas_kernels.primitives.indexing import by_row, divide
-from pallas_kernels.primitives.layouts import Ref
-from pallas_kernels.primitives.wgmma import PANEL_BYTES
+from pallas_kernels.primitives.indexing import by_row, divide, repeat
+from pallas_kernels.primitives.layouts import WGMMA_M, Ref
 
 PERIOD = 16  # A sum of like signs then comes out 3.3% short, which is less than the operands' noise.
 STAGGER = 2  # steps between the consumers' promotions, so that one multiplies meanwhile
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Loop(MainLoop):
-    """Promotes a tile's sum, and multiplies its rows by their factors."""
+@dataclasses.dataclass(frozen=True)
+class _ScaledKLoop:
+    """A k loop that promotes its sum if the tile `is_long`, and multiplies the rows by their factors."""
 
     factors_gmem: Sequence[Ref]
+    is_long: bool
     from_registers: bool
 
-    def _accumulate(
-        self, ring: Any, work: WorkTile, slot: jax.Array, member: jax.Array, meanwhile: Meanwhile
-    ) -> tuple[jax.Array, jax.Array]:  # pyright: ignore[reportIncompatibleMethodOverride]
-        t = self.tiling
-        first = (work.m * t.consumers + member) * SUBTILE
+    def __call__(self, consumer: Consumer, work: WorkTile, slot: jax.Array) -> k_loops.Accumulated:
+        first = (work.m * consumer.tiling.consumers + consumer.index) * WGMMA_M
         factors: Any = math.prod(
-            ref[0] if ref.size == 1 else vector(ref, jnp.minimum(first, ref.size - SUBTILE), SUBTILE, 0)
-            for ref in self.factors_gmem
+            ref[0] if ref.size == 1 else panel_values(ref, first, 0) for ref in self.factors_gmem
         )
-        # Registers may not be reloaded while a product reads them, so such steps wait for their products.
-        steps = dataclasses.replace(self, synchronous=self.from_registers)
+        # Registers may not be reloaded while a wgmma reads them, so such steps wait for their wgmmas.
+        k_loop = k_loops.synchronous if self.from_registers else k_loops.asynchronous
         periods = divide(work.steps + PERIOD - 1, PERIOD)[0]
 
         def start_of(i: jax.Array | int) -> jax.Array:
-            return jnp.where(i == periods, work.steps, i * PERIOD - member * STAGGER)
+            return jnp.where(i == periods, work.steps, i * PERIOD - consumer.index * STAGGER)
 
         def period(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             (leading, rest), slot = accumulator_split.split(accumulator_split.joined(*carry[:2])), carry[2]
-            share, onto = work._replace(steps=start_of(i + 1) - start_of(i)), wgmma.resumed(rest)
-            return leading, *MainLoop._accumulate(steps, ring, share, slot, member, lambda *_: None, onto)
+            share, alone = (
+                work._replace(steps=start_of(i + 1) - start_of(i)),
+                dataclasses.replace(consumer, overlap=k_loops.idle),
+            )
+            return leading, *k_loop(alone, share, slot, wgmma.resumed(rest))
 
-        # The last tile leaves its registers during the first period, and the leading bits take them after.
-        acc, slot = MainLoop._accumulate(
-            steps, ring, work._replace(steps=start_of(1)), slot, member, meanwhile
-        )
-        if t.steps_per_split(self.problem) > PERIOD:
-            start = self._zeros().astype(jnp.bfloat16), acc, slot
-            leading, rest, slot = lax.fori_loop(jnp.int32(1), periods, period, start)
+        # The last tile's epilogue frees its registers in the first period, and the leading bits take them.
+        acc, slot = k_loop(consumer, work._replace(steps=start_of(1)), slot)
+        if self.is_long:
+            leading, rest, slot = repeat(
+                1, periods, period, (consumer.zeros().astype(jnp.bfloat16), acc, slot)
+            )
             acc = accumulator_split.joined(leading, rest)
         acc = fp8_operand.in_order(acc) if self.from_registers else acc
         return acc * (by_row(factors, acc) if factors.ndim else factors), slot
@@ -101,7 +97,7 @@ class _TransposedStore(_Store):
 class Fp8Gemm(DenseGemm):
     """`a @ bᵀ` times all the `factors`, vectors of one number or of one for each row. `a` may be transposed.
 
-    `b` may be longer along the reduction than `a`.
+    `b` may be longer along k than `a`.
     """
 
     transposed: tuple[bool, bool] = (False, True)
@@ -112,47 +108,29 @@ class Fp8Gemm(DenseGemm):
     def dtype(self) -> Any:
         return jnp.dtype(self.result_dtype)
 
-    @property
-    def problem(self) -> Problem:
-        m, k = self.a.shape[:: -1 if self.transposed[0] else 1]
-        return Problem(1, m, len(self.b), pl.cdiv(k, PANEL_BYTES))
-
     def plan(self, costs: Costs) -> TileConfig:
-        """The cheapest with 64 rows to a consumer. A transposed `a` is one panel, for two consumers."""
+        """The cheapest with 64 rows to a consumer. A transposed `a` is one subtile, for two consumers."""
         tilings = heuristics.ranked(self.problem, costs, target.current().num_sms)
         return next(
-            t for t in tilings if t.m == SUBTILE * t.consumers and (t.m == 128 or not self.transposed[0])
+            t for t in tilings if t.m == WGMMA_M * t.consumers and (t.m == 128 or not self.transposed[0])
         )
 
-    def run(
-        self, name: str, tiling: TileConfig, epilogue: Epilogue, schedule: TileScheduler | None = None
-    ) -> Any:
-        a = TmaLoader("m", not self.transposed[0], self.a.dtype, 1, [self.a[None]])
-        b = TmaLoader("n", True, self.b.dtype, 1, [self.b[None]])
+    def main_loop(self, name: str, tiling: TileConfig, epilogue: Epilogue) -> MainLoop:
+        loop = super().main_loop(f"fp8_{name}", tiling, epilogue)
 
-        def multiply(acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
-            right = b.tile(stages[1], 0)
-            if a.k_minor:
-                return wgmma.multiply(acc, (a.tile(stages[0], 0, member, tiling.consumers), right))
-            acc = wgmma.multiply(acc, (fp8_operand.read(stages[0].at[0, 0], member), right))
+        def from_registers(acc: jax.Array, stages: Sequence[Ref], consumer_index: jax.Array) -> jax.Array:
+            b = wgmma.Tile(stages[1].at[0], k_minor=True)
+            acc = wgmma.multiply(acc, (fp8_operand.read(stages[0].at[0, 0], consumer_index), b))
             wgmma.wait(0)
             return acc
 
-        return _Loop(
-            f"fp8_{name}_{tiling.m}x{tiling.n}",
-            self.problem,
-            tiling,
-            [a, b],
-            multiply,
-            epilogue,
-            schedule=schedule,
-            approx_math=True,
-            factors_gmem=[target.ref_to(whole_panels(x) if x.size > 1 else x) for x in self.factors],
-            from_registers=not a.k_minor,
-        ).run()
+        factors_gmem = [target.ref_to(whole_panels(x) if x.size > 1 else x) for x in self.factors]
+        k_loop = _ScaledKLoop(factors_gmem, tiling.steps_per_split(self.problem) > PERIOD, self.transposed[0])
+        multiply = from_registers if self.transposed[0] else loop.multiply
+        return dataclasses.replace(loop, multiply=multiply, k_loop=k_loop)
 
     def stored(self, name: str, *, transposed: bool = False) -> jax.Array:
-        """The product itself, or its transpose."""
+        """The result itself, or its transpose."""
         tiling = self.plan(Costs(out_bytes=self.dtype.itemsize, partial_bytes=self.dtype.itemsize))
         partials = self.run(name, tiling, (_TransposedStore if transposed else _Store)(self.dtype, tiling))
         return jnp.asarray(sum(partials[1:].astype(jnp.float32), partials[0]), self.dtype)

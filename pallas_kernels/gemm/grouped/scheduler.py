@@ -1,6 +1,6 @@
-"""Schedules for products of groups of rows, whose ends are traced.
+"""Tile schedulers for grouped GEMMs, whose groups of rows have traced `offsets`.
 
-Either the groups cut the product's rows, and tiles start at each group's first row, or they cut its sum.
+Either the groups cut M, and tiles start at each group's first row, or they cut K.
 """
 
 import dataclasses
@@ -14,8 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.gemm.tile_scheduler import SwizzledScheduler
 from pallas_kernels.primitives.indexing import divide
-
-STEP = 64  # of a 16-bit product's sum
+from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS
 
 
 class RowTiles(NamedTuple):
@@ -28,32 +27,37 @@ class RowTiles(NamedTuple):
 
 
 def sort(ids: jax.Array, groups: int) -> tuple[jax.Array, jax.Array]:
-    """The positions of `ids` in rising order of id, and the edges there of the ids below `groups`."""
+    """The positions of `ids` in rising order of id, and the offsets there of the ids below `groups`."""
     order = lax.sort_key_val(ids, lax.iota(jnp.int32, len(ids)))[1]
     return order, (ids[None] < lax.broadcasted_iota(jnp.int32, (groups + 1, 1), 0)).sum(1, jnp.int32)
 
 
-def most_tiles(rows: int, groups: int, height: int) -> int:
-    """However the rows are shared out. Each group that has any wastes less than one tile."""
+def max_tiles(rows: int, groups: int, height: int) -> int:
+    """A bound on the tiles, whatever the sizes. Each group that has rows wastes less than one tile."""
     return (rows + min(rows, groups) * (height - 1)) // height
 
 
-def tiles_before(edges: jax.Array, height: int) -> jax.Array:
-    """For each edge, how many tiles the groups before it have."""
-    counts = lax.div(edges[1:] - edges[:-1] + (height - 1), jnp.int32(height))
+def tiles_before(offsets: jax.Array, height: int) -> jax.Array:
+    """For each offset, how many tiles the groups before it have."""
+    counts = lax.div(offsets[1:] - offsets[:-1] + (height - 1), jnp.int32(height))
     return jnp.cumsum(jnp.pad(counts, (1, 0)), dtype=jnp.int32)
 
 
-def row_tiles(edges: jax.Array, rows: int, height: int) -> RowTiles:
-    """The tiles of the groups `edges[i]:edges[i + 1]`, which lie in order within `rows` rows."""
-    before, tile = tiles_before(edges, height), lax.iota(jnp.int32, most_tiles(rows, len(edges) - 1, height))
+def row_tiles(offsets: jax.Array, rows: int, height: int) -> RowTiles:
+    """The tiles of the groups `offsets[i]:offsets[i + 1]`, which lie in order within `rows` rows."""
+    before, tile = (
+        tiles_before(offsets, height),
+        lax.iota(jnp.int32, max_tiles(rows, len(offsets) - 1, height)),
+    )
     group = (tile[:, None] >= before[None, 1:-1]).sum(1, jnp.int32)
-    end = edges[group + 1]
-    return RowTiles(group, jnp.minimum(edges[group] + (tile - before[group]) * height, end), end, before[-1:])
+    end = offsets[group + 1]
+    return RowTiles(
+        group, jnp.minimum(offsets[group] + (tile - before[group]) * height, end), end, before[-1:]
+    )
 
 
 class Job(NamedTuple):
-    """A `Work` whose `batch` is a group. Its rows start at `row`, and those from `end` on are not its own."""
+    """A `WorkTile` whose `batch` is a group. Its rows start at `row`, and the group's stop at `end`."""
 
     batch: jax.Array
     split: jax.Array
@@ -67,9 +71,9 @@ class Job(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class OverRows:
-    """Each tile of rows by each tile of columns, in bands of columns. The tiling has no clusters.
+    """Each tile of rows by each tile of columns, in swizzled order. The tiling has no clusters.
 
-    A tile of a group that does not exist takes one step past the end of the sum, where TMA reads zeros.
+    A tile of a group that does not exist takes one step past the end of K, where TMA reads zeros.
     """
 
     arrays: RowTiles
@@ -88,13 +92,13 @@ class OverRows:
     def count(self, gmem: Any) -> jax.Array:
         return gmem.count[0] * self._columns
 
-    def work(self, gmem: Any, job: jax.Array) -> Job:
+    def work(self, gmem: Any, index: jax.Array) -> Job:
         t, steps, zero = self.tiling, jnp.int32(self.problem.steps), jnp.int32(0)
         if t.band < self._columns:
             shape = (jnp.maximum(gmem.count[0], 1), self._columns)
-            tile, column = plgpu.planar_snake(job, shape, minor_dim=1, tile_width=t.band)  # pyright: ignore
+            tile, column = plgpu.planar_snake(index, shape, minor_dim=1, tile_width=t.band)  # pyright: ignore
         else:
-            tile, column = divide(job, self._columns)
+            tile, column = divide(index, self._columns)
         group = gmem.group[tile]
         exists = (group >= 0) & (group < self.groups)
         return Job(
@@ -110,8 +114,8 @@ class OverRows:
 
 
 @dataclasses.dataclass(frozen=True)
-class OverSums:
-    """A whole product for each group, summed over its rows. `arrays` are the groups' starts and sizes.
+class RaggedKScheduler:
+    """A whole GEMM for each group, summed over its rows. `arrays` are the groups' starts and sizes.
 
     An empty group takes one step past the last of all the `rows`, where there are only zeros.
     """
@@ -128,10 +132,10 @@ class OverSums:
     def count(self, gmem: Any) -> int:
         return self.most
 
-    def work(self, gmem: Any, job: jax.Array) -> Job:
-        work = SwizzledScheduler(self.problem, self.tiling).work(None, job)
+    def work(self, gmem: Any, index: jax.Array) -> Job:
+        work = SwizzledScheduler(self.problem, self.tiling).work(None, index)
         start, size = (ref[work.batch] for ref in gmem)
-        steps, end = jnp.maximum(divide(size + (STEP - 1), STEP)[0], 1), start + size
+        steps, end = jnp.maximum(divide(size + (SWIZZLE_COLUMNS - 1), SWIZZLE_COLUMNS)[0], 1), start + size
         return Job(
             *work._replace(steps=steps), row=jnp.where(start < end, start, jnp.int32(self.rows)), end=end
         )

@@ -1,7 +1,7 @@
-"""The rule that picks a product's tiling from its shape: the cheapest under a small model of the card.
+"""The heuristic that picks a GEMM's `TileConfig` from its shape: the cheapest under a small cost model.
 
-The model counts cycles of one multiprocessor. Its constants are round figures from timing single steps,
-epilogues and passes, and it needs only to rank the tilings of one product.
+The model counts cycles of one SM. Its constants are round figures from timing single k steps, epilogues and
+passes, and it needs only to rank the tilings of one GEMM.
 """
 
 import dataclasses
@@ -13,56 +13,56 @@ from typing import NamedTuple
 from jax.experimental import pallas as pl
 
 from pallas_kernels import target
-from pallas_kernels.gemm.tile_config import OUT_ROWS, Problem, TileConfig
-from pallas_kernels.primitives.layouts import WARPGROUP_SIZE
+from pallas_kernels.gemm.tile_config import Problem, TileConfig
+from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, WGMMA_M
 from pallas_kernels.primitives.wgmma import PANEL_BYTES
 
-SHARED_BYTES = 226 * 1024  # leaves room for the barriers
-BAND_BYTES = 8 * 2**20  # of b, to stay in L2 while a streams past
+SHARED_BYTES = target.H100.smem_bytes - 1024  # leaves room for the barriers
+RASTER_BYTES = 8 * 2**20  # of b, to stay in L2 while a streams past
 MOST_STAGES = 12
-MOST_SPLITS = 64
+MAX_SPLIT_K = 64
 
-OUTPUTS_PER_CYCLE = 32  # of one term's k step, on the tensor cores
+OUTPUTS_PER_CYCLE = 32  # of one pair of terms' k step, on the tensor cores
 L2_BYTES_PER_CYCLE = 56
 EPILOGUE_BYTES_PER_CYCLE = 40
-CARD_BYTES_PER_CYCLE = 2200
-LEAST_STEP_CYCLES = 400
-PAIRING_CYCLES = 8  # a step, for waiting on the slower block of a cluster
+HBM_BYTES_PER_CYCLE = 2200
+MIN_STEP_CYCLES = 400
+CLUSTER_CYCLES = 8  # a step, for waiting on the slower block of a cluster
 TILE_CYCLES = 400
 LAUNCH_CYCLES = 3000
 
 
 class Costs(NamedTuple):
-    """What a product's k step and epilogue involve, beyond its shape."""
+    """What a GEMM's k step and epilogue involve, beyond its shape."""
 
-    parts: tuple[int, int] = (1, 1)
-    terms: int = 1
+    terms: tuple[int, int] = (1, 1)  # the split-float terms of each operand
+    mmas: int = 1  # the pairs of terms that a k step multiplies
     out_bytes: int = 2
-    promote: bool = False
-    through_registers: bool = False
-    may_narrow: bool = False  # whether b's tile can be narrower than a panel
+    promote: bool = False  # whether the k loop is `promoted`
+    through_registers: bool = False  # whether the loaders are `RegisterLoader`s
+    may_narrow: bool = False  # whether b's tile can be narrower than a subtile
     piece: int = 0  # the columns that a fused epilogue finishes at once, or 0 for a plain store
-    slots: int = 1  # the panels of shared memory that such a piece needs
+    slots: int = 1  # the subtiles of shared memory that such a fragment needs
     spare: int = 0  # the registers that it needs, beyond a plain store's
-    handover: bool = False  # whether a warpgroup of its own finishes the tiles
-    partial_bytes: int = 4  # of a split's partial sums
+    handover: bool = False  # whether the epilogue has a warpgroup of its own
+    partial_bytes: int = 4  # of a split-K partial sum
 
     def written_bytes(self, tiling: TileConfig) -> int:
         return self.partial_bytes if tiling.splits > 1 else self.out_bytes
 
 
-def is_thin(problem: Problem) -> bool:
+def loads_through_registers(problem: Problem) -> bool:
     """Whether reading the operands through registers beats a pass that prepares them for TMA."""
     return min(problem.m, problem.n) <= 128 or math.prod(problem) <= 2**22
 
 
 def is_narrow(extent: int, other_size: int) -> bool:
-    """Whether an operand is so thin, and the other so large, as to be worth a tile narrower than a panel."""
+    """Whether an operand is so narrow, and the other so large, as to repay a tile narrower than a subtile."""
     return extent <= 32 and other_size >= 2**22
 
 
-def repays_survey(problem: Problem) -> bool:
-    """Whether three products fewer save more than a look at both operands costs."""
+def repays_range_check(problem: Problem) -> bool:
+    """Whether three MMAs in place of six save more than a pass over both operands costs."""
     return problem.m * problem.n > 400 * (problem.m + problem.n) and math.prod(problem) > 2**26
 
 
@@ -74,7 +74,7 @@ def _shapes(problem: Problem, costs: Costs) -> Iterator[TileConfig]:
         yield from (lone(64, n), lone(128, n))
     elif costs.through_registers:
         yield lone(64, 64)
-        yield from (lone(m, n, producers=2 if sum(costs.parts) > 2 else 3) for m, n in ((64, 128), (128, 64)))
+        yield from (lone(m, n, producers=2 if sum(costs.terms) > 2 else 3) for m, n in ((64, 128), (128, 64)))
     elif costs.promote:  # The total and the step's sum each take a tile of registers.
         yield from (lone(64, 64), lone(64, 128), TileConfig(128, 64), TileConfig(128, 128))
     elif costs.handover:  # With four warpgroups, no instruction may take more than 128 registers.
@@ -96,64 +96,62 @@ def _shapes(problem: Problem, costs: Costs) -> Iterator[TileConfig]:
         yield TileConfig(192, 192, consumers=3, cluster=(1, 2))
 
 
-def complete(problem: Problem, costs: Costs, tiling: TileConfig, cores: int) -> TileConfig:
-    """Fills in what follows from a tile and its splits: deferral, stages, output slots and the band."""
+def complete(problem: Problem, costs: Costs, tiling: TileConfig, num_sms: int) -> TileConfig:
+    """Fills in what follows from a tile and its splits: deferral, stages, output slots and raster width."""
     t = tiling
     *_, columns = grid = t.grid(problem)
     floats = math.prod(t.accumulator) // WARPGROUP_SIZE
     registers = floats * (1 + costs.promote) + floats * costs.written_bytes(t) // 4 + costs.spare
     available = 64 if t.producers > 1 else 192 if t.consumers < 3 else 128
-    deferred = math.prod(grid) > cores // t.cluster_size and registers <= available
+    deferred = math.prod(grid) > num_sms // t.cluster_size and registers <= available
 
-    stage = (t.m * costs.parts[0] + t.n * costs.parts[1]) * PANEL_BYTES
-    slot = t.consumers * OUT_ROWS * PANEL_BYTES
-    least_slots = max(costs.slots, 1 if deferred or t.consumers > 2 else 2)
-    stages = min((SHARED_BYTES - slot * least_slots) // stage, MOST_STAGES)
+    stage = (t.m * costs.terms[0] + t.n * costs.terms[1]) * PANEL_BYTES
+    slot = t.consumers * WGMMA_M * PANEL_BYTES
+    min_slots = max(costs.slots, 1 if deferred or t.consumers > 2 else 2)
+    stages = min((SHARED_BYTES - slot * min_slots) // stage, MOST_STAGES)
     stages -= stages % (t.producers * t.producer_warps)
     out_slots = min((SHARED_BYTES - stages * stage) // slot, 4)
 
-    column = t.n * t.cluster[1] * t.steps_per_split(problem) * costs.parts[1] * PANEL_BYTES
-    bands = max(round(columns / max(2048 // (t.n * t.cluster[1]), BAND_BYTES // column)), 1)
+    column = t.n * t.cluster[1] * t.steps_per_split(problem) * costs.terms[1] * PANEL_BYTES
+    rasters = max(round(columns / max(2048 // (t.n * t.cluster[1]), RASTER_BYTES // column)), 1)
     return dataclasses.replace(
-        t, stages=stages, out_slots=out_slots, deferred=deferred, band=pl.cdiv(columns, bands)
+        t, stages=stages, out_slots=out_slots, deferred=deferred, band=pl.cdiv(columns, rasters)
     )
 
 
-def cycles(problem: Problem, costs: Costs, tiling: TileConfig, cores: int) -> float:
-    t, (a_parts, b_parts) = tiling, costs.parts
+def cycles(problem: Problem, costs: Costs, tiling: TileConfig, num_sms: int) -> float:
+    t, (a_terms, b_terms) = tiling, costs.terms
     if costs.through_registers:
-        step = 250 + 2.6 * (t.m * (1 + a_parts) + t.n * (1 + b_parts))
+        step = 250 + 2.6 * (t.m * (1 + a_terms) + t.n * (1 + b_terms))
     else:
-        loaded = (t.m * a_parts / t.cluster[1] + t.n * b_parts / t.cluster[0]) * PANEL_BYTES
-        step = max(
-            t.m * t.n * costs.terms / OUTPUTS_PER_CYCLE, loaded / L2_BYTES_PER_CYCLE, LEAST_STEP_CYCLES
-        )
-        step += loaded / 1000  # Loads hide behind products, but the power that they draw slows the clock.
-        if t.n == 64:  # So narrow a product reads shared memory as fast as it can be read.
+        loaded = (t.m * a_terms / t.cluster[1] + t.n * b_terms / t.cluster[0]) * PANEL_BYTES
+        step = max(t.m * t.n * costs.mmas / OUTPUTS_PER_CYCLE, loaded / L2_BYTES_PER_CYCLE, MIN_STEP_CYCLES)
+        step += loaded / 1000  # Loads hide behind MMAs, but the power that they draw slows the clock.
+        if t.n == 64:  # So narrow a tile reads shared memory as fast as it can be read.
             step *= 1.12
-        if costs.promote and t.consumers == 1:  # Nobody multiplies while it adds to its total.
+        if costs.promote and t.consumers == 1:  # No other consumer multiplies while it adds to its total.
             step *= 1.5
-        step += PAIRING_CYCLES * (t.cluster_size > 1)
+        step += CLUSTER_CYCLES * (t.cluster_size > 1)
 
-    waves = pl.cdiv(math.prod(t.grid(problem)), cores // t.cluster_size)
-    products = t.steps_per_split(problem) * step + TILE_CYCLES
+    waves = pl.cdiv(math.prod(t.grid(problem)), num_sms // t.cluster_size)
+    k_loop = t.steps_per_split(problem) * step + TILE_CYCLES
     store = t.m * t.n * costs.written_bytes(t) * costs.slots / EPILOGUE_BYTES_PER_CYCLE
-    busy = waves * max(products, store) + store if t.deferred else waves * (products + store)
+    busy = waves * max(k_loop, store) + store if t.deferred else waves * (k_loop + store)
 
     operands = problem.batch * (problem.m + problem.n) * problem.steps * PANEL_BYTES
     partials = problem.batch * problem.m * problem.n * costs.partial_bytes * t.splits
-    summing = (t.splits > 1) * (LAUNCH_CYCLES + partials / CARD_BYTES_PER_CYCLE)
-    return (busy**4 + (operands / CARD_BYTES_PER_CYCLE) ** 4) ** 0.25 + summing  # a soft maximum
+    reduction = (t.splits > 1) * (LAUNCH_CYCLES + partials / HBM_BYTES_PER_CYCLE)
+    return (busy**4 + (operands / HBM_BYTES_PER_CYCLE) ** 4) ** 0.25 + reduction  # a soft maximum
 
 
 @functools.lru_cache(maxsize=256)
-def ranked(problem: Problem, costs: Costs, cores: int) -> list[TileConfig]:
+def ranked(problem: Problem, costs: Costs, num_sms: int) -> list[TileConfig]:
     """Every tiling that fits, the cheapest first. No split is empty."""
-    most = 1 if costs.piece else MOST_SPLITS
+    most = 1 if costs.piece else MAX_SPLIT_K
     splits = sorted({pl.cdiv(problem.steps, pl.cdiv(problem.steps, s)) for s in range(1, most + 1)})
     cuts = (dataclasses.replace(shape, splits=s) for shape in _shapes(problem, costs) for s in splits)
-    tilings = (complete(problem, costs, cut, cores) for cut in cuts)
-    return sorted((t for t in tilings if t.stages >= 2), key=lambda t: cycles(problem, costs, t, cores))
+    tilings = (complete(problem, costs, cut, num_sms) for cut in cuts)
+    return sorted((t for t in tilings if t.stages >= 2), key=lambda t: cycles(problem, costs, t, num_sms))
 
 
 def choose(problem: Problem, costs: Costs) -> TileConfig:
