@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """What a kernel needs to know of the GPU: its architecture and how many multiprocessors to fill."""
+    """What a kernel needs to know of the GPU: its architecture and how many SMs to fill."""
 
     capability: tuple[int, int]
     num_sms: int
@@ -34,7 +34,7 @@ class Target:
 
 
 H100 = Target((9, 0), num_sms=132)
-# Few cores, so that small inputs already take several turns of a persistent loop.
+# Few SMs, so that small inputs already take several iterations of a persistent loop.
 INTERPRETER = Target((9, 0), num_sms=2, interpreted=True)
 
 _assumed = jax.make_user_context(None)
@@ -89,7 +89,7 @@ def ref_to(x: jax.Array) -> Any:
 
 
 def value_of(ref: Any) -> jax.Array:
-    """`jax.freeze`, once the kernel has."""
+    """`jax.freeze`, for a `ref_to` after the kernel has updated it."""
     return _in_own_buffer(jax.freeze(ref))
 
 

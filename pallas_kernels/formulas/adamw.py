@@ -1,4 +1,4 @@
-"""The AdamW update, as a formula for `leaves.map_leaves`: each array is read once and written once."""
+"""The AdamW update, as a rule for multi-tensor apply: each array is read once and written once."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -59,12 +59,12 @@ class AdamWRule(ElementwiseRule):
     def __call__(self, place: Place, tables: Sequence[Any], *arrays: jax.Array) -> Result:
         old_mu, old_nu, param, grad = arrays
         table, step, numbers, decays = Tables(*tables)
-        wide, dtype = old_mu.dtype, param.dtype
+        acc_dtype, dtype = old_mu.dtype, param.dtype
         given = Coefficients._make(table[i] for i in range(len(Coefficients._fields)))
-        c = Coefficients._make(x.astype(wide) for x in given)
+        c = Coefficients._make(x.astype(acc_dtype) for x in given)
 
-        scaled_grad = scaled(grad.astype(wide) if wide == jnp.float64 else grad, given.grad_scale)
-        g, p = scaled_grad.astype(wide), param.astype(wide)
+        scaled_grad = scaled(grad.astype(acc_dtype) if acc_dtype == jnp.float64 else grad, given.grad_scale)
+        g, p = scaled_grad.astype(acc_dtype), param.astype(acc_dtype)
         skip = jnp.broadcast_to(c.skip, p.shape) != 0
         # The update reads the moments as they are stored, or XLA would keep copies of the old ones for it.
         mu = jnp.where(skip, old_mu, c.b1 * old_mu + c.one_minus_b1 * g)
@@ -73,14 +73,14 @@ class AdamWRule(ElementwiseRule):
         decay = jnp.where(jnp.broadcast_to(decays[place.leaf], p.shape) != 0, c.weight_decay * p, 0)
         update = jnp.where(skip, 0, -c.learning_rate * (direction + decay))
 
-        moved = p + update
+        new_p = p + update
         if dtype.itemsize == 2:
-            moved = round_stochastically(moved, dtype, noise(step[0], numbers[place.leaf], place.indices))
-            update = jnp.where(moved == p, 0, moved - p)  # `p` may be infinite
+            new_p = round_stochastically(new_p, dtype, noise(step[0], numbers[place.leaf], place.indices))
+            update = jnp.where(new_p == p, 0, new_p - p)  # `p` may be infinite
         if self.gives_update:
             update = update.astype(dtype)
-            moved = p + update.astype(wide)  # as `optax.apply_updates` will find it
+            new_p = p + update.astype(acc_dtype)  # as `optax.apply_updates` will find it
 
-        results = (mu, nu, update if self.gives_update else moved.astype(dtype))
-        copies = () if self.copy_dtype is None else (moved.astype(dtype).astype(self.copy_dtype),)
+        results = (mu, nu, update if self.gives_update else new_p.astype(dtype))
+        copies = () if self.copy_dtype is None else (new_p.astype(dtype).astype(self.copy_dtype),)
         return Result(results + copies, scaled_grad * scaled_grad if self.sums_squares else None)

@@ -1,4 +1,4 @@
-"""The formulas of a pytree's norm, of scaling it, and of their gradients, for `leaves.map_leaves`.
+"""The multi-tensor rules for a pytree's norm, for scaling it, and for their gradients.
 
 Each takes one table, whose only element is a factor, and works in float32 or float64.
 """

@@ -1,4 +1,4 @@
-"""Rounding to 16 bits that is right on average, with noise that is a pure function of its counters."""
+"""Unbiased stochastic rounding to 16 bits, with counter-based random bits."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Applies an elementwise formula to many leaves of a pytree in one launch.
+"""Applies an elementwise rule to many leaves of a pytree in one launch.
 
 Memory bounds it. A launch for each leaf would leave the GPU idle between the small ones, so the grid runs
 over the blocks of all leaves, end to end. A sum is taken block by block and the partial sums are added by
@@ -17,8 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import target
 from pallas_kernels.formulas.elementwise import ElementwiseRule, Leaf, Place
 from pallas_kernels.multi_tensor import locate
-from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
-from pallas_kernels.rowwise.tiler import vector_length
+from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref, vector_length
 
 # A kernel's parameters must fit in 4 KiB, and a leaf has up to six arrays, whose addresses are 8 bytes each.
 MAX_LEAVES = 80
@@ -52,24 +51,24 @@ def _tiling(lengths: Sequence[int], loaded: Leaf, stored: Leaf) -> locate.Tiling
 
 def launch(
     program: Callable[..., jax.Array | None],
-    formula: ElementwiseRule,
+    rule: ElementwiseRule,
     tables: Sequence[jax.Array],
     packs: Packs,
     leaves: Sequence[Leaf],
     *,
     count: int,
-    further: tuple[Any, Any] = ((), ()),
+    extra: tuple[Any, Any] = ((), ()),
     **options: Any,
 ) -> tuple[Outputs, Any]:
-    """The outputs of `count` programs that apply `formula`, and any `further` ones.
+    """The outputs of `count` programs that apply `rule`, and any `extra` ones.
 
     Args:
       program: is given the tables; for each leaf, the flat refs of its results and then of the arrays that
-        are only read; the refs of `further`; and any scratch. It returns the sum of its terms.
-      further: a pytree of more inputs, and one of the types of more outputs.
+        are only read; the refs of `extra`; and any scratch. It returns the sum of its terms.
+      extra: a pytree of more inputs, and one of the types of more outputs.
     """
-    sizes, kept = [leaf[0].size for leaf in leaves], formula.overwrites - len(packs.buffers)
-    types = formula.result_types(tables, (*packs.buffers, *leaves[0]))
+    sizes, kept = [leaf[0].size for leaf in leaves], rule.overwrites - len(packs.buffers)
+    types = rule.result_types(tables, (*packs.buffers, *leaves[0]))
 
     def body(inputs: Any, new_gmem: Any, sums_gmem: Any, more_gmem: Any, *scratch: Ref) -> None:
         tables_gmem, packs_gmem, old_gmem, given_gmem = inputs
@@ -87,17 +86,17 @@ def launch(
     flat = [[x.ravel() for x in leaf] for leaf in leaves]
     buffers = [target.ref_to(buffer) for buffer in packs.buffers]
     old: list[Any] = [(*map(target.ref_to, leaf[:kept]), *leaf[kept:]) for leaf in flat]
-    fresh = types.arrays[formula.overwrites :]
+    fresh = types.arrays[rule.overwrites :]
     new_types = [[jax.ShapeDtypeStruct((size,), x.dtype) for x in fresh] for size in sizes]
     sum_types = [] if types.terms is None else [jax.ShapeDtypeStruct((count,), types.terms.dtype)]
     new, sums, more = target.launch(
         body,
-        out_type=(new_types, sum_types, further[1]),
+        out_type=(new_types, sum_types, extra[1]),
         grid=(count,),
         grid_names=("block",),
         auto_barriers=False,  # Each thread touches only its own elements of a leaf.
         **options,
-    )((tables, buffers, old, further[0]))
+    )((tables, buffers, old, extra[0]))
 
     results = [
         tuple(x.reshape(leaf[0].shape) for x in (*map(target.value_of, refs[:kept]), *made))
@@ -107,25 +106,25 @@ def launch(
 
 
 def map_leaves(
-    formula: ElementwiseRule, tables: Sequence[jax.Array], packs: Packs, leaves: Sequence[Leaf]
+    rule: ElementwiseRule, tables: Sequence[jax.Array], packs: Packs, leaves: Sequence[Leaf]
 ) -> Outputs:
-    """`formula` of each of up to `MAX_LEAVES` leaves.
+    """`rule` of each of up to `MAX_LEAVES` leaves.
 
     A leaf's arrays have one shape, which is not empty. All leaves have the same dtypes.
     """
     arrays, sizes = (*packs.buffers, *leaves[0]), [leaf[0].size for leaf in leaves]
-    stored = formula.result_types(tables, arrays).arrays
+    stored = rule.result_types(tables, arrays).arrays
     tiling = _tiling([*sizes, *packs.offsets], arrays, stored)
 
     def program(tables: Sequence[Any], leaves_gmem: Sequence[Sequence[Ref]], _: Any) -> jax.Array | None:
         block = locate.find(leaves_gmem, lax.axis_index("block"), tiling, written=len(stored))
         within = plgpu.broadcasted_iota(jnp.uint32, (tiling.size,), 0, layout=tiling.layout)
         place = Place(block.leaf, within + block.number.astype(jnp.uint32) * tiling.size)
-        loaded = *range(formula.overwrites), *range(len(stored), len(leaves_gmem[0]))
-        results, terms = formula(place, tables, *map(block.load, loaded))
+        loaded = *range(rule.overwrites), *range(len(stored), len(leaves_gmem[0]))
+        results, terms = rule(place, tables, *map(block.load, loaded))
         for i, values in enumerate(results):
             block.store(i, values)
         return None if terms is None else jnp.sum(terms)
 
     count = tiling.starts(sizes)[-1]
-    return launch(program, formula, tables, packs, leaves, count=count, name=formula.name)[0]
+    return launch(program, rule, tables, packs, leaves, count=count, name=rule.name)[0]

@@ -1,10 +1,10 @@
-"""`map_leaves` over matrices of one shape, which also writes the fp8 codes of the formula's last result.
+"""`map_leaves` over matrices of one shape, which also writes the fp8 codes of the rule's last result.
 
-Memory bounds it. A program runs the formula over a block strip by strip, and gathers that result in shared
-memory. Then it writes the block's codes in both layouts, as `turning` does.
+Memory bounds it. A program runs the rule over a block strip by strip, and gathers that result in shared
+memory. Then it writes the block's codes in both layouts, as `cast_transpose` does.
 
-No program knows its matrix's largest magnitude, so it rounds under a guess at the scale and reports its own
-peak. A second launch rounds again any matrix whose guess was wrong. So the codes never depend on the guess.
+No program knows its matrix's amax, so it casts under a guess at the scale, and reports its block's amax.
+A second launch casts again any matrix whose guess was wrong, so the codes never depend on the guess.
 Scales are powers of two, and in training the last step's is nearly always right.
 """
 
@@ -18,24 +18,24 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.formulas import dtypes as formulas_dtypes
+from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.formulas.elementwise import ElementwiseRule, Leaf, Place
 from pallas_kernels.formulas.fp8_scaling import E4M3, Fp8Matrix, scale_for
 from pallas_kernels.gemm.fp8 import cast_transpose
-from pallas_kernels.gemm.fp8.cast_transpose import BLOCK, STRAIGHT
+from pallas_kernels.gemm.fp8.cast_transpose import BLOCK, ROW_MAJOR
 from pallas_kernels.multi_tensor import apply, locate
 from pallas_kernels.multi_tensor.apply import Outputs, Packs
 from pallas_kernels.primitives import barriers, layouts, masked
 from pallas_kernels.primitives.indexing import divide, repeat
 from pallas_kernels.primitives.layouts import Ref
 
-MAX_LEAVES = 56  # as `leaves.MAX_LEAVES`, with eight arrays to a leaf
-STRIP, ACROSS = (8, BLOCK[1]), layouts.row_layout(32, 4)
-PROGRAMS = 6  # for each multiprocessor, in the second launch, most of which end at once
+MAX_LEAVES = 56  # as `apply.MAX_LEAVES`, with eight arrays to a leaf
+STRIP, STRIP_LAYOUT = (8, BLOCK[1]), layouts.row_layout(32, 4)
+PROGRAMS_PER_SM = 6  # in the second launch, most of which end at once
 
 
 def _update_block(
-    formula: ElementwiseRule,
+    rule: ElementwiseRule,
     tables: Sequence[Any],
     leaf: jax.Array,
     at: tuple[jax.Array, jax.Array],
@@ -43,44 +43,44 @@ def _update_block(
     written: int,
     block_smem: Ref,
 ) -> tuple[jax.Array, jax.Array]:
-    """Runs the formula, and leaves its last result in `block_smem`. Gives its peak, and the terms' sum."""
-    (rows, width), loaded = refs[0].shape, [*refs[: formula.overwrites], *refs[written:]]
+    """Runs the rule, and leaves its last result in `block_smem`. Gives its amax and the sum."""
+    (rows, width), loaded = refs[0].shape, [*refs[: rule.overwrites], *refs[written:]]
     strips = BLOCK[0] // STRIP[0]
 
     def load(i: jax.Array | int) -> list[jax.Array]:
         """After the last strip comes one beyond the edge, which costs no traffic."""
         number = jnp.where(i < strips, at[0] * strips + i, pl.cdiv(rows, STRIP[0]))
-        return [masked.load(ref, (number, at[1]), STRIP, ACROSS) for ref in loaded]
+        return [masked.load(ref, (number, at[1]), STRIP, STRIP_LAYOUT) for ref in loaded]
 
     def strip(i: jax.Array, carry: Any) -> Any:
-        # Too few programs fit on a multiprocessor for one's loads to hide behind another's arithmetic.
-        (arrays, peaks, total), following, place = carry, load(i + 1), (at[0] * strips + i, at[1])
+        # Too few programs fit on an SM for one's loads to hide behind another's arithmetic.
+        (arrays, amaxes, total), prefetched, place = carry, load(i + 1), (at[0] * strips + i, at[1])
         row, column = (
-            plgpu.broadcasted_iota(jnp.int32, STRIP, axis, layout=ACROSS) + place[axis] * STRIP[axis]
+            plgpu.broadcasted_iota(jnp.int32, STRIP, axis, layout=STRIP_LAYOUT) + place[axis] * STRIP[axis]
             for axis in range(2)
         )
         indices = row.astype(jnp.uint32) * width + column.astype(jnp.uint32)
-        results, terms = formula(Place(leaf, indices), tables, *arrays)
+        results, terms = rule(Place(leaf, indices), tables, *arrays)
         for ref, values in zip(refs, results, strict=False):
-            masked.store(ref, place, values, ACROSS)
-        # Beyond the edge, the formula may make anything of zeros.
+            masked.store(ref, place, values, STRIP_LAYOUT)
+        # Beyond the edge, the rule may make anything of zeros.
         last = jnp.where((row < rows) & (column < width), results[-1], 0)
         block_smem[pl.ds(i * STRIP[0], STRIP[0])] = last
-        peaks = jnp.maximum(peaks, abs(last.astype(jnp.float32)))
-        return following, peaks, total if terms is None else total + terms
+        amaxes = jnp.maximum(amaxes, abs(last.astype(jnp.float32)))
+        return prefetched, amaxes, total if terms is None else total + terms
 
-    dtypes = jnp.float32, formulas_dtypes.accumulation_dtype(*(x.dtype for x in (*refs, *tables)))
-    zeros = (plgpu.layout_cast(jnp.zeros(STRIP, dtype), ACROSS) for dtype in dtypes)
-    _, peaks, total = repeat(0, strips, strip, (load(0), *zeros))
-    return peaks.max(1).max(), total.sum(1).sum()
+    dtypes = jnp.float32, accumulation_dtype(*(x.dtype for x in (*refs, *tables)))
+    zeros = (plgpu.layout_cast(jnp.zeros(STRIP, dtype), STRIP_LAYOUT) for dtype in dtypes)
+    _, amaxes, total = repeat(0, strips, strip, (load(0), *zeros))
+    return amaxes.max(1).max(), total.sum(1).sum()
 
 
-def _corrected(
+def _recast(
     matrices: Sequence[jax.Array], codes: Sequence[Leaf], guesses: jax.Array, scales: jax.Array
 ) -> list[Fp8Matrix]:
     """Each matrix's `codes`, written again in place if its scale is not its guess."""
-    down, across = cast_transpose.grid(matrices[0].shape)
-    each = min(down * across, pl.cdiv(PROGRAMS * target.current().num_sms, len(matrices)))
+    blocks_m, blocks_n = cast_transpose.grid(matrices[0].shape)
+    per_leaf = min(blocks_m * blocks_n, pl.cdiv(PROGRAMS_PER_SM * target.current().num_sms, len(matrices)))
     shapes = [(1, 1), *(x.shape for x in (*codes[0], matrices[0]))]
 
     def body(guesses_gmem: Ref, scales_gmem: Ref, given_gmem: Any, *scale_gmem: Ref) -> None:
@@ -89,27 +89,29 @@ def _corrected(
 
             @pl.when(number == 0)
             def _() -> None:
-                masked.store(own_gmem, (0, 0), plgpu.layout_cast(jnp.full(STRIP, scale), ACROSS), ACROSS)
+                masked.store(
+                    own_gmem, (0, 0), plgpu.layout_cast(jnp.full(STRIP, scale), STRIP_LAYOUT), STRIP_LAYOUT
+                )
 
-            def round_again(turn: jax.Array, _: None) -> None:
-                at = divide(number + turn * each, across)
-                block = masked.load(matrix_gmem, at, BLOCK, STRAIGHT)
+            def recast(iteration: jax.Array, _: None) -> None:
+                at = divide(number + iteration * per_leaf, blocks_n)
+                block = masked.load(matrix_gmem, at, BLOCK, ROW_MAJOR)
                 cast_transpose.store(block.astype(jnp.float32) * (1 / scale), at, *codes_gmem)
 
-            turns = divide(down * across - number + each - 1, each)[0]
-            repeat(0, jnp.where(scale == guesses_gmem[leaf], 0, turns), round_again, None)
+            iterations = divide(blocks_m * blocks_n - number + per_leaf - 1, per_leaf)[0]
+            repeat(0, jnp.where(scale == guesses_gmem[leaf], 0, iterations), recast, None)
 
         refs = [(own, *given) for own, given in zip(scale_gmem, given_gmem, strict=True)]
-        locate.on_leaf(on_matrix, refs, shapes, lax.axis_index("program"), each, written=3)
+        locate.on_leaf(on_matrix, refs, shapes, lax.axis_index("program"), per_leaf, written=3)
 
     given = [(*map(target.ref_to, pair), matrix) for pair, matrix in zip(codes, matrices, strict=True)]
     own_scales = target.launch(
         body,
-        name="fp8_correct",
+        name="fp8_recast",
         auto_barriers=False,  # No thread reads what another writes.
         approx_math=True,
         out_type=[jax.ShapeDtypeStruct((1,), jnp.float32)] * len(matrices),
-        grid=(len(matrices) * each,),
+        grid=(len(matrices) * per_leaf,),
         grid_names=("program",),
     )(guesses, scales, given)
     return [
@@ -119,47 +121,47 @@ def _corrected(
 
 
 def map_matrices(
-    formula: ElementwiseRule,
+    rule: ElementwiseRule,
     tables: Sequence[jax.Array],
     packs: Packs,
     matrices: Sequence[Leaf],
     guesses: jax.Array,
 ) -> Outputs:
-    """As `map_leaves`, but a leaf's results end in the `Weights` of the formula's last, of 16 bits."""
-    shape, types = matrices[0][0].shape, formula.result_types(tables, (*packs.buffers, *matrices[0])).arrays
-    down, across = cast_transpose.grid(shape)
-    each, shapes = down * across, [(shape[1], down * BLOCK[0]), shape]
+    """As `map_leaves`, but a leaf's results end in the `Fp8Matrix` of the rule's last, of 16 bits."""
+    shape, types = matrices[0][0].shape, rule.result_types(tables, (*packs.buffers, *matrices[0])).arrays
+    blocks_m, blocks_n = cast_transpose.grid(shape)
+    per_leaf, shapes = blocks_m * blocks_n, [(shape[1], blocks_m * BLOCK[0]), shape]
 
-    def program(tables_gmem: Any, leaves_gmem: Any, further: Any, block_smem: Ref) -> jax.Array:
-        guesses_gmem, (codes_gmem, peaks_gmem) = further
+    def program(tables_gmem: Any, leaves_gmem: Any, extra: Any, block_smem: Ref) -> jax.Array:
+        guesses_gmem, (codes_gmem, amaxes_gmem) = extra
         position = lax.axis_index("block")
 
         def on_matrix(leaf: jax.Array, number: jax.Array, refs: Sequence[Ref]) -> jax.Array:
-            at, inverse = divide(number, across), 1 / guesses_gmem[leaf]
-            peak, total = _update_block(formula, tables_gmem, leaf, at, refs[2:], len(types), block_smem)
+            at, inverse = divide(number, blocks_n), 1 / guesses_gmem[leaf]
+            amax, total = _update_block(rule, tables_gmem, leaf, at, refs[2:], len(types), block_smem)
             barriers.sync_threads()  # A thread now reads what others wrote.
-            block = plgpu.load(block_smem, layout=STRAIGHT, optimized=False)
-            peaks_gmem[position] = peak
+            block = plgpu.load(block_smem, layout=ROW_MAJOR, optimized=False)
+            amaxes_gmem[position] = amax
             cast_transpose.store(block.astype(jnp.float32) * inverse, at, *refs[:2])
             return total
 
         refs = [(*codes, *own) for codes, own in zip(codes_gmem, leaves_gmem, strict=True)]
         all_shapes, written = shapes + [shape] * len(leaves_gmem[0]), 2 + len(types)
-        return locate.on_leaf(on_matrix, refs, all_shapes, position, each, written=written)
+        return locate.on_leaf(on_matrix, refs, all_shapes, position, per_leaf, written=written)
 
-    count = each * len(matrices)
+    count = per_leaf * len(matrices)
     code_types = [[jax.ShapeDtypeStruct(size, E4M3) for size in shapes]] * len(matrices)
-    outputs, (codes, peaks) = apply.launch(
+    outputs, (codes, amaxes) = apply.launch(
         program,
-        formula,
+        rule,
         tables,
         packs,
         matrices,
         count=count,
-        name=f"{formula.name}_fp8",
-        further=(guesses, (code_types, jax.ShapeDtypeStruct((count,), jnp.float32))),
+        name=f"{rule.name}_fp8",
+        extra=(guesses, (code_types, jax.ShapeDtypeStruct((count,), jnp.float32))),
         scratch_types=[plgpu.SMEM(BLOCK, types[-1].dtype)],
     )
-    scales = scale_for(peaks.reshape(len(matrices), each).max(1))
-    rounded = _corrected([results[-1] for results in outputs.leaves], codes, guesses, scales)
+    scales = scale_for(amaxes.reshape(len(matrices), per_leaf).max(1))
+    rounded = _recast([results[-1] for results in outputs.leaves], codes, guesses, scales)
     return outputs._replace(leaves=[(*own, *w) for own, w in zip(outputs.leaves, rounded, strict=True)])

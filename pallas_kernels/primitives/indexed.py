@@ -1,4 +1,4 @@
-"""Loads and stores at indices that are held in registers. An index out of range touches no memory.
+"""Gathers and scatters at indices that are held in registers. An index out of range touches no memory.
 
 The interpreter cannot run inline Mosaic, so there rows move one at a time, and it sees any race on them.
 """
@@ -22,9 +22,8 @@ from pallas_kernels.primitives import layouts, masked, ptx, registers
 from pallas_kernels.primitives.indexing import divide, spread
 from pallas_kernels.primitives.layouts import Layout, Ref
 from pallas_kernels.primitives.ptx import inline
-from pallas_kernels.rowwise import tiler
 
-NOWHERE = -1
+NOWHERE = -1  # an index that is always out of range
 
 
 def resolve(rows: jax.Array, size: int) -> jax.Array:
@@ -86,11 +85,11 @@ class Strips:
     vector: int
 
     @classmethod
-    def fit(cls, width: int, dtype: Any, most_threads: int = layouts.WARPGROUP_SIZE) -> Self:
+    def fit(cls, width: int, dtype: Any, max_threads: int = layouts.WARPGROUP_SIZE) -> Self:
         """The widest aligned vectors of `dtype`, and the widest strips that leave the fewest threads idle."""
-        length = math.gcd(width, 16 // jnp.dtype(dtype).itemsize)
+        length = layouts.vector_length([jax.ShapeDtypeStruct((), dtype)], width)
         vectors = width // length
-        fitting = (threads for threads in (128, 64, 32) if threads <= most_threads)
+        fitting = (threads for threads in (128, 64, 32) if threads <= max_threads)
         threads = min(fitting, key=lambda threads: -vectors % threads)
         return cls(width, min(threads, pl.next_power_of_2(vectors)), length)
 
@@ -116,11 +115,11 @@ class Strips:
         return self.layout.reduce(1)
 
     def launch(self, body: Callable[..., None], blocks_of_rows: int, **options: Any) -> Any:
-        """A kernel for each strip of each block. The grid is flat, since only one of its axes may be long."""
+        """A program for each strip of each block. The grid is flat, as only its first axis may be long."""
         return target.launch(body, grid=(blocks_of_rows * self.count,), grid_names=("tile",), **options)
 
     def locate(self) -> tuple[jax.Array, jax.Array]:
-        """The block and the strip that this instance of the kernel has."""
+        """The block and the strip of this program."""
         return divide(lax.axis_index("tile"), self.count)
 
     def iota(self, rows: int) -> jax.Array:
@@ -130,21 +129,21 @@ class Strips:
         """A block that has each row's number in every column."""
         return spread(per_row, (len(per_row), self.columns), 0, self.layout)
 
-    def load(self, ref: Ref, rows: jax.Array, strip: jax.Array, hint: str = "") -> jax.Array:
+    def load(self, ref: Ref, rows: jax.Array, strip: jax.Array, *, evict_first: bool = False) -> jax.Array:
         """Strip number `strip` of `ref[rows]`, with zeros outside `ref`."""
         if target.current().interpreted:
             one = (1, self.columns)
             return _each_row(
                 ref, rows, None, lambda row, _: masked.load(ref, (row, strip), one, self.layout)[0]
             )
-        shape = (len(rows), self.columns)
+        shape, hint = (len(rows), self.columns), ptx.EVICT_FIRST * evict_first
 
         @inline(
             arg_types=(ptx.read_only(), self.per_row, ptx.SCALAR),
             return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, self.layout),
         )
         def read(_: Any, memref: ir.Value, *index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-            kind = ir.VectorType.get((self._piece(ref),), ir.MemRefType(memref.type).element_type)
+            kind = ir.VectorType.get((self._access_length(ref),), ir.MemRefType(memref.type).element_type)
             loaded = [
                 mgpu.utils.vector_concat([ptx.load(kind, *place, hint) for place in places])
                 for places in self._addresses(ref, memref, *index)
@@ -153,7 +152,9 @@ class Strips:
 
         return read(ref, rows, strip)
 
-    def store(self, ref: Ref, rows: jax.Array, strip: jax.Array, block: jax.Array, hint: str = "") -> None:
+    def store(
+        self, ref: Ref, rows: jax.Array, strip: jax.Array, block: jax.Array, *, evict_first: bool = False
+    ) -> None:
         """Writes `block` as strip number `strip` of `ref[rows]`."""
         if target.current().interpreted:
             _each_row(ref, rows, block, lambda row, x: masked.store(ref, (row, strip), x[None], self.layout))
@@ -163,16 +164,16 @@ class Strips:
         def write(
             _: Any, memref: ir.Value, block: mgpu.FragmentedArray, *index: mgpu.FragmentedArray
         ) -> None:
-            piece = self._piece(ref)
+            n, hint = self._access_length(ref), ptx.EVICT_FIRST * evict_first
             for value, places in zip(block.registers.flat, self._addresses(ref, memref, *index), strict=True):
                 for i, place in enumerate(places):
-                    ptx.store(mgpu.utils.vector_slice(value, slice(i * piece, (i + 1) * piece)), *place, hint)
+                    ptx.store(mgpu.utils.vector_slice(value, slice(i * n, (i + 1) * n)), *place, hint)
 
         write(ref, block, rows, strip)
 
-    def _piece(self, ref: Ref) -> int:
+    def _access_length(self, ref: Ref) -> int:
         """How many elements of a vector one instruction moves."""
-        return tiler.vector_length([ref], self.vector)
+        return layouts.vector_length([ref], self.vector)
 
     def _addresses(
         self, ref: Ref, memref: ir.Value, rows: mgpu.FragmentedArray, strip: mgpu.FragmentedArray
@@ -185,7 +186,7 @@ class Strips:
         within_width = arith.cmpi(arith.CmpIPredicate.ult, column, mgpu.c(self.width, i64))
         for address, exists in _row_addresses(memref, rows, column):
             inside = arith.andi(exists, within_width)
-            offsets = range(0, self.vector, self._piece(ref))
+            offsets = range(0, self.vector, self._access_length(ref))
             yield [(mgpu.utils.getelementptr(address, [offset], element), inside) for offset in offsets]
 
 

@@ -11,11 +11,12 @@ from pallas_kernels.primitives.layouts import Layout
 
 
 def divide(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    """`divmod` of a scalar that is not negative, which spares the sign corrections of `//` and `%`."""
+    """`divmod` of a scalar that is not negative, which saves the sign corrections of `//` and `%`."""
     return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
 
 
 def repeat[T](start: int, stop: jax.Array | int, body: Callable[[jax.Array, T], T], carry: T) -> T:
+    """`lax.fori_loop` with an int32 counter."""
     return lax.fori_loop(jnp.int32(start), stop, body, carry)
 
 

@@ -1,8 +1,4 @@
-"""Asks for the next kernel's weights to be brought into the L2 cache while this one runs.
-
-Dependent launch would let that kernel ask for itself, but XLA's command buffers do not honour it. A prefetch
-changes no value, so it is safe whatever is still to be written there.
-"""
+"""Prefetches into the L2 cache. They change no value, so they are safe whatever is still to be written."""
 
 from typing import Any
 
@@ -13,26 +9,29 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from pallas_kernels import target
-from pallas_kernels.primitives import ptx
-from pallas_kernels.primitives.layouts import Ref
+from pallas_kernels.primitives import masked, ptx
+from pallas_kernels.primitives.layouts import Layout, Ref
 from pallas_kernels.primitives.ptx import inline
 
-MOST_BYTES = 6 << 20  # what memory can deliver while one kernel ends and the next starts
+MAX_BYTES = 6 << 20  # what memory can deliver while one kernel ends and the next starts
 
 
 def start(arrays_gmem: Any, block: jax.Array, count: int) -> None:
-    """Requests the share of block number `block`, out of `count`, in the first rows of a pytree of arrays."""
+    """Prefetches part `block` of `count` of the first rows of the next kernel's weights, a pytree of arrays.
+
+    Dependent launch would let that kernel prefetch for itself, but XLA's command buffers do not honour it.
+    """
     sizes = [(ref, ref.size * ref.dtype.itemsize) for ref in jax.tree.leaves(arrays_gmem)]
-    total = max(sum(size for _, size in sizes), MOST_BYTES)
+    total = max(sum(size for _, size in sizes), MAX_BYTES)
     for ref, size in sizes:
-        if length := size * MOST_BYTES // total // count // 16 * 16:
+        if length := size * MAX_BYTES // total // count // 16 * 16:
             prefetch(ref, block, length)
 
 
 def prefetch(ref: Ref, index: jax.Array, size: int) -> None:
-    """Starts span number `index` of a whole array, cut into spans of `size` bytes, towards the L2 cache.
+    """Prefetches span number `index` of a whole array that is cut into spans of `size` bytes.
 
-    It is only a hint, and does nothing before Hopper. One thread of the program asks.
+    One thread of the program issues it as a bulk prefetch, so it does nothing before Hopper.
     """
     if target.current().interpreted or target.current().capability < (9, 0):
         return
@@ -43,12 +42,25 @@ def prefetch(ref: Ref, index: jax.Array, size: int) -> None:
         first = arith.muli(arith.extsi(i64, index.registers.item()), mgpu.c(size, i64))
         last = arith.minsi(arith.addi(first, mgpu.c(size, i64)), mgpu.c(ref.size * ref.dtype.itemsize, i64))
         first, last = (arith.andi(end, mgpu.c(-16, i64)) for end in (first, last))
-        asks = arith.andi(
+        predicate = arith.andi(
             arith.cmpi(arith.CmpIPredicate.slt, first, last),
             arith.cmpi(arith.CmpIPredicate.eq, mgpu.thread_idx(), mgpu.c(0, i32)),
         )
         address = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [first], i8)
         length = arith.trunci(i32, arith.subi(last, first))
-        ptx.statement("@$2 cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r,b", address, length, asks)
+        ptx.statement("@$2 cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r,b", address, length, predicate)
 
     start(ref, jnp.int32(index))
+
+
+def prefetch_block(ref: Ref, index: masked.Index, shape: tuple[int, ...], layout: Layout) -> None:
+    """Prefetches what `masked.load` would read. Each thread issues its own vectors."""
+    if target.current().interpreted:
+        return
+
+    @inline(arg_types=(ptx.read_only(), [ptx.SCALAR] * len(index)))
+    def start(_: Any, memref: ir.Value, index: Any) -> None:
+        for address, inside in masked.vectors(ref, memref, index, shape, layout):
+            ptx.statement("@$1 prefetch.global.L2 [$0];", "l,b", address, inside)
+
+    start(ref, list(index))

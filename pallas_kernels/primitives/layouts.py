@@ -1,21 +1,25 @@
 """How a block's elements are spread over the registers of a warpgroup."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 type Ref = Any
-
-
 type Layout = Any
-
 
 WARP_SIZE = 32
 WARPS = 4  # in a warpgroup
 WARPGROUP_SIZE = WARPS * WARP_SIZE
 WGMMA_M = 64  # the rows that one warpgroup multiplies
 SWIZZLE_COLUMNS = 64  # the 16-bit elements in a row of a 128-byte swizzled SMEM tile
+
+
+def vector_length(arrays: Sequence[Any], *multiples: int) -> int:
+    """The most elements that divide all `multiples` and fit a 16-byte access to any of `arrays`."""
+    return math.gcd(*(16 // x.dtype.itemsize for x in arrays), *multiples)
 
 
 def tiled_layout(tiles: Any, warps: tuple[Any, ...], lanes: tuple[int, ...]) -> Layout:
@@ -29,10 +33,10 @@ def row_layout(threads_per_row: int, vector: int) -> Layout:
 
     The block's shape must be a multiple of `(128 // threads_per_row, threads_per_row * vector)`.
     """
-    lanes = min(threads_per_row, 32)
+    lanes = min(threads_per_row, WARP_SIZE)
     tiles = (
         (WARPGROUP_SIZE // threads_per_row, threads_per_row * vector),
-        (32 // lanes, lanes * vector),
+        (WARP_SIZE // lanes, lanes * vector),
         (vector,),
     )
     return tiled_layout(tiles, (-5, -4), (-3, -2))

@@ -8,7 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-EVICT_FIRST = ".cs"  # the hint for data that is used once
+EVICT_FIRST = ".cs"  # the cache hint for data that is used once
 SCALAR = plgpu.Layout.WG_SPLAT(())  # the layout in which inline code takes and returns one number
 
 
@@ -21,6 +21,24 @@ def shared_address(memref: ir.Value) -> ir.Value:
     return llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(memref))
 
 
+def asm(
+    results: Sequence[ir.Type], text: str, constraints: str, *operands: ir.Value, pure: bool = False
+) -> list[ir.Value]:
+    """Inline PTX whose `results` are `$0` onwards. It is volatile unless it is `pure`."""
+    if len(results) > 1:
+        both = llvm.inline_asm(
+            llvm.StructType.get_literal(list(results)), operands, text, constraints, has_side_effects=not pure
+        )
+        return [llvm.extractvalue(kind, both, [i]) for i, kind in enumerate(results)]
+    kind = results[0] if results else ir.Type.parse("!llvm.void")
+    return [llvm.inline_asm(kind, operands, text, constraints, has_side_effects=not pure)][: len(results)]
+
+
+def statement(instruction: str, constraints: str = "", *operands: ir.Value) -> None:
+    """Volatile inline PTX with no results."""
+    asm((), instruction, constraints, *operands)
+
+
 def _words(kind: ir.Type) -> tuple[ir.VectorType, str, str]:
     """The registers that hold a vector of 1 to 16 bytes, its type in PTX, and their constraint letter."""
     bits = mgpu.bitwidth(kind)
@@ -30,19 +48,17 @@ def _words(kind: ir.Type) -> tuple[ir.VectorType, str, str]:
 
 
 def load(kind: ir.VectorType, address: ir.Value, predicate: ir.Value, hint: str = "") -> ir.Value:
-    """The vector at `address` where `predicate` holds, and zeros elsewhere. `hint` is for the caches."""
+    """The vector at `address` where `predicate` holds, and zeros elsewhere. `hint` is a cache operator."""
     words, suffix, letter = _words(kind)
     (count,) = words.shape
     register = ir.IntegerType.get_signless(32 if letter == "r" else 16)
     targets = ", ".join(f"${i}" for i in range(count))
-    loaded = llvm.inline_asm(
-        llvm.StructType.get_literal([register] * count) if count > 1 else register,
-        [address, predicate, *[mgpu.c(0, register)] * count],
+    values = asm(
+        [register] * count,
         f"@${count + 1} ld.global{hint}{suffix} {{{targets}}}, [${count}];",
         ",".join([f"={letter}"] * count + ["l", "b", *map(str, range(count))]),
-        has_side_effects=True,
+        *(address, predicate, *[mgpu.c(0, register)] * count),
     )
-    values = [llvm.extractvalue(register, loaded, [i]) for i in range(count)] if count > 1 else [loaded]
     if register != words.element_type:
         values = [arith.trunci(words.element_type, value) for value in values]
     return vector.bitcast(kind, vector.from_elements(words, values))
@@ -57,13 +73,8 @@ def store(value: ir.Value, address: ir.Value, predicate: ir.Value, hint: str = "
     if mgpu.bitwidth(words) == 8:
         values = [arith.extui(ir.IntegerType.get_signless(16), values[0])]
     sources = ", ".join(f"${i + 2}" for i in range(count))
-    llvm.inline_asm(
-        ir.Type.parse("!llvm.void"),
-        [address, predicate, *values],
-        f"@$1 st.global{hint}{suffix} [$0], {{{sources}}};",
-        ",".join(["l", "b"] + [letter] * count),
-        has_side_effects=True,
-    )
+    constraints = ",".join(["l", "b"] + [letter] * count)
+    statement(f"@$1 st.global{hint}{suffix} [$0], {{{sources}}};", constraints, address, predicate, *values)
 
 
 def load_matrices(
@@ -71,38 +82,14 @@ def load_matrices(
 ) -> list[ir.Value]:
     """A thread's word of each of four 8×8 matrices in shared memory. Each lane's `address` names one row."""
     i32, place = ir.IntegerType.get_signless(32), "$4" if offset is None else f"$4+{offset}"
-    loaded = llvm.inline_asm(
-        llvm.StructType.get_literal([i32] * 4),
-        [address],
-        f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$0, $1, $2, $3}}, [{place}];",
-        "=r,=r,=r,=r,r",
-        has_side_effects=True,
-    )
-    return [llvm.extractvalue(i32, loaded, [i]) for i in range(4)]
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$0, $1, $2, $3}}, [{place}];"
+    return asm([i32] * 4, text, "=r,=r,=r,=r,r", address)
 
 
 def read_only(transforms: tuple[Any, ...] = ()) -> plgpu.RefType:
     """The type of a ref that inline code only reads, which JAX 0.12 must be told and 0.11 cannot be."""
     options = {"write": False} if hasattr(plgpu.RefType, "write") else {}
     return plgpu.RefType(transforms, **options)
-
-
-def asm(
-    results: Sequence[ir.Type], text: str, constraints: str, *operands: ir.Value, pure: bool = False
-) -> list[ir.Value]:
-    """Instructions whose `results` are `$0` onwards. Unless they are `pure`, they stay where they are put."""
-    if len(results) > 1:
-        both = llvm.inline_asm(
-            llvm.StructType.get_literal(list(results)), operands, text, constraints, has_side_effects=not pure
-        )
-        return [llvm.extractvalue(kind, both, [i]) for i, kind in enumerate(results)]
-    kind = results[0] if results else ir.Type.parse("!llvm.void")
-    return [llvm.inline_asm(kind, operands, text, constraints, has_side_effects=not pure)][: len(results)]
-
-
-def statement(instruction: str, constraints: str = "", *operands: ir.Value) -> None:
-    """An instruction with no results, which stays where it is put."""
-    asm((), instruction, constraints, *operands)
 
 
 # Its annotations say that the decorated function is called as it is written, which it is not.

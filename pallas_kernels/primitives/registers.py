@@ -31,7 +31,7 @@ def from_elements(each: Sequence[ir.Value]) -> ir.Value:
 
 
 def alternate(even: ir.Value, odd: ir.Value) -> ir.Value:
-    """One vector of the elements of two, taken in turn."""
+    """The elements of two vectors, interleaved."""
     (length,) = ir.VectorType(even.type).shape
     return vector.shuffle(even, odd, [i + side for i in range(length) for side in (0, length)])
 
@@ -55,12 +55,13 @@ def assemble(
 
 
 def words(register: ir.Value) -> list[ir.Value]:
+    """The bits of a vector register, 32 at a time."""
     count = mgpu.bitwidth(register.type) // 32
     packed = vector.bitcast(ir.VectorType.get((count,), ir.IntegerType.get_signless(32)), register)
-    return [vector.extract(packed, [], [i]) for i in range(count)]
+    return elements(packed)
 
 
 def from_words(each: list[ir.Value], dtype: Any) -> ir.Value:
-    packed = vector.from_elements(ir.VectorType.get((len(each),), each[0].type), each)
+    packed = from_elements(each)
     count = 4 * len(each) // jnp.dtype(dtype).itemsize
     return vector.bitcast(ir.VectorType.get((count,), mgpu.utils.dtype_to_ir_type(dtype)), packed)

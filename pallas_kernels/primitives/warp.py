@@ -1,16 +1,17 @@
-"""Moves values across the elements of a block that is in a `blocks.row_layout`.
+"""Register shuffles within a thread, and row sums across lanes, warps and warpgroups.
 
-Pallas has no strided slice of registers, and its own sums share one scratch buffer among all warpgroups,
-so neither serves. As in `blocks`, the interpreter gets an equivalent in `jax.numpy`.
+Pallas has no strided slice of registers, and its own reductions share one scratch buffer among all
+warpgroups. Blocks are in `row_layout(threads, length)` unless a layout is given.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -19,7 +20,8 @@ from jaxlib.mlir.dialects import arith, memref
 
 from pallas_kernels import target
 from pallas_kernels.primitives import ptx
-from pallas_kernels.primitives.layouts import WARP_SIZE, WARPGROUP_SIZE, Ref, row_layout
+from pallas_kernels.primitives.indexing import divide
+from pallas_kernels.primitives.layouts import WARP_SIZE, WARPGROUP_SIZE, WARPS, Layout, Ref, row_layout
 from pallas_kernels.primitives.ptx import inline
 from pallas_kernels.primitives.registers import alternate, elements, fragments, from_elements
 
@@ -57,69 +59,103 @@ def interleave(even: jax.Array, odd: jax.Array, threads: int, length: int) -> ja
     return merge(even, odd)
 
 
-def sum_scratch(tiles: int, dtype: jnp.dtype, warpgroups: int) -> Any:
-    """What `row_sums` needs, for three blocks that give each thread a share of `tiles` rows."""
-    return plgpu.SMEM((3 * tiles, warpgroups * WARPGROUP_SIZE // WARP_SIZE), dtype)
+def transpose(block: jax.Array, source: Layout, destination: Layout) -> jax.Array:
+    """`block.T`, between layouts in which a thread's vectors are the rows of one submatrix and its columns.
+
+    No value leaves its thread, so in float32 it only renames registers.
+    """
+    if target.current().interpreted:
+        return block.T
+    kind = plgpu.ShapeDtypeStruct(block.shape[::-1], block.dtype, destination)
+
+    @inline(arg_types=(source,), return_type=kind)
+    def rename(_: Any, value: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        columns = zip(*map(elements, value.registers.flat), strict=True)
+        return fragments([from_elements(list(column)) for column in columns], kind.shape, destination)
+
+    return rename(block)
+
+
+class SumScratch(NamedTuple):
+    """A slot for each warp's sum of each row. In the interpreter, mbarriers replace named barriers."""
+
+    slots: Ref
+    barriers: Ref | None
+
+
+def sum_scratch(
+    rows_per_thread: int, dtype: jnp.dtype, warpgroups: int, warpgroups_per_row: int
+) -> SumScratch:
+    """The types of what `row_sums` needs for three blocks, in a program of so many `warpgroups`."""
+    barriers = None
+    if target.current().interpreted and warpgroups_per_row > 1:
+        barriers = plgpu.Barrier(
+            num_arrivals=warpgroups_per_row, num_barriers=warpgroups // warpgroups_per_row
+        )
+    return SumScratch(plgpu.SMEM((3 * rows_per_thread, warpgroups * WARPS), dtype), barriers)
 
 
 def row_sums(
-    blocks: Sequence[jax.Array], threads: int, length: int, team: int, scratch: Ref
+    blocks: Sequence[jax.Array], threads: int, length: int, warpgroups_per_row: int, scratch: SumScratch
 ) -> Sequence[jax.Array]:
     """Of each block, each row's sum in every one of its columns. The order of addition is fixed.
 
-    A `team` of adjacent warpgroups holds blocks that lie side by side, and each gets the sum over them all.
+    Warpgroups that share a row are adjacent on the axis "warpgroup", and each gets the sum over them all.
     """
     shape, layout = blocks[0].shape, row_layout(threads, length)
     if target.current().interpreted:
-        return [jnp.broadcast_to(block.sum(1, keepdims=True), shape) for block in blocks]
-    kind, tiles = plgpu.ShapeDtypeStruct(shape, blocks[0].dtype, layout), shape[0] * threads // WARPGROUP_SIZE
+        sums = jnp.concatenate(blocks)
+        if warpgroups_per_row > 1:
+            by_warp = sums.reshape(len(sums), -1, WARPS, WARP_SIZE * length).sum((1, 3))
+            sums = _across_interpreted_warps(by_warp, warpgroups_per_row, scratch)
+        return jnp.split(jnp.broadcast_to(sums.sum(1, keepdims=True), (len(sums), shape[1])), len(blocks))
+    kind = plgpu.ShapeDtypeStruct(shape, blocks[0].dtype, layout)
+    rows_per_thread = shape[0] * threads // WARPGROUP_SIZE
 
     @inline(arg_types=([layout] * len(blocks), plgpu.RefType()), return_type=[kind] * len(blocks))
     def add_up(
         _: Any, values: list[mgpu.FragmentedArray], slots_smem: ir.Value
     ) -> list[mgpu.FragmentedArray]:
-        rows = np.concatenate([value.registers.reshape(tiles, -1) for value in values])
-        # A chain within each vector, so that products fuse into it.
+        rows = np.concatenate([value.registers.reshape(rows_per_thread, -1) for value in values])
+        # A chain within each vector, so that multiplications fuse into it as FMAs.
         fused = functools.partial(arith.addf, fastmath=arith.FastMathFlags.contract)
-        sums = [_add([functools.reduce(fused, elements(register)) for register in row]) for row in rows]
+        sums = [_tree_sum([functools.reduce(fused, elements(register)) for register in row]) for row in rows]
         sums = _across_lanes(sums, min(threads, WARP_SIZE))
         if threads > WARP_SIZE:
-            sums = _exchange(sums, threads * team // WARP_SIZE, slots_smem)
-        spread = [from_elements([total] * length) for total in sums for _ in range(rows.shape[1])]
-        size = len(spread) // len(values)
-        return [fragments(spread[i : i + size], shape, layout) for i in range(0, len(spread), size)]
+            sums = _across_warps(sums, threads * warpgroups_per_row // WARP_SIZE, slots_smem)
+        splats = [from_elements([total] * length) for total in sums for _ in range(rows.shape[1])]
+        size = len(splats) // len(values)
+        return [fragments(splats[i : i + size], shape, layout) for i in range(0, len(splats), size)]
 
-    return add_up(list(blocks), scratch)
+    return add_up(list(blocks), scratch.slots)
 
 
-def _add(values: Sequence[ir.Value]) -> ir.Value:
+def _tree_sum(values: Sequence[ir.Value]) -> ir.Value:
     half = len(values) // 2
-    return arith.addf(_add(values[:half]), _add(values[half:])) if half else values[0]
+    return arith.addf(_tree_sum(values[:half]), _tree_sum(values[half:])) if half else values[0]
 
 
-def _swap(value: ir.Value, distance: int) -> ir.Value:
+def _butterfly(value: ir.Value, distance: int) -> ir.Value:
     """The `value` of the lane `distance` away. Mosaic shuffles 64 bits only as a vector."""
     return elements(mgpu.utils.shfl_bfly(from_elements([value]), distance))[0]
 
 
 def _across_lanes(sums: Sequence[ir.Value], count: int) -> Sequence[ir.Value]:
-    """Adds each of `sums` over a run of `count` adjacent lanes, a power of two."""
+    """Adds each of `sums` over `count` adjacent lanes, a power of two."""
     for step in range(count.bit_length() - 1):
-        sums = [arith.addf(own, _swap(own, 1 << step)) for own in sums]
+        sums = [arith.addf(own, _butterfly(own, 1 << step)) for own in sums]
     return sums
 
 
-def _exchange(sums: Sequence[ir.Value], warps: int, slots_smem: ir.Value) -> Sequence[ir.Value]:
-    """Adds each of `sums` over a run of `warps` adjacent warps, which wait for no others."""
-    i32, index = ir.IntegerType.get_signless(32), ir.IndexType.get()
-    warp = mgpu.warp_idx(sync=False)
-    run = arith.divui(warp, mgpu.c(warps, i32))
-    first = arith.muli(run, mgpu.c(warps, i32))
-    waiting = max(warps, WARPGROUP_SIZE // WARP_SIZE)  # Whole warpgroups, or there would be too few barriers.
+def _across_warps(sums: Sequence[ir.Value], warps: int, slots_smem: ir.Value) -> Sequence[ir.Value]:
+    """Adds each of `sums` over `warps` adjacent warps, which wait for no others."""
+    warp, index = mgpu.warp_idx(sync=False), ir.IndexType.get()
+    first = arith.muli(arith.divui(warp, ptx.int32(warps)), ptx.int32(warps))
+    waiting = max(warps, WARPS)  # Whole warpgroups, or there would be too few barriers.
     if waiting < ir.MemRefType(slots_smem.type).shape[1]:
-        barrier = arith.addi(mgpu.c(_FIRST_FREE_BARRIER, i32), arith.divui(warp, mgpu.c(waiting, i32)))
+        barrier = arith.addi(ptx.int32(_FIRST_FREE_BARRIER), arith.divui(warp, ptx.int32(waiting)))
     else:  # A program is charged for every barrier up to the last it might name, which limits occupancy.
-        barrier = mgpu.c(0, i32)
+        barrier = ptx.int32(0)
 
     def wait() -> None:
         ptx.statement(f"bar.sync $0, {waiting * WARP_SIZE};", "r,~{memory}", barrier)
@@ -127,16 +163,35 @@ def _exchange(sums: Sequence[ir.Value], warps: int, slots_smem: ir.Value) -> Seq
     def slot(row: int, warp: ir.Value) -> list[ir.Value]:
         return [mgpu.c(row, index), arith.index_castui(index, warp)]
 
-    wait()  # until the last exchange has been read
+    wait()  # until the previous reduction's slots have been read
     for row, own in enumerate(sums):
         memref.store(own, slots_smem, slot(row, warp))
-    wait()  # until this one has been written
+    wait()  # until this one's have been written
 
-    # A lane reads only one warpgroup's slots, since all of a large team's would take too many registers.
-    each, groups = min(warps, WARPGROUP_SIZE // WARP_SIZE), pl.cdiv(warps, WARPGROUP_SIZE // WARP_SIZE)
-    group = arith.remui(mgpu.thread_idx(), mgpu.c(pl.next_power_of_2(groups), i32))
-    start = arith.addi(first, arith.muli(arith.minui(group, mgpu.c(groups - 1, i32)), mgpu.c(each, i32)))
-    exists, zero = arith.cmpi(arith.CmpIPredicate.ult, group, mgpu.c(groups, i32)), mgpu.c(0, sums[0].type)
-    peers = [arith.addi(start, mgpu.c(i, i32)) for i in range(each)]
-    parts = (_add([memref.load(slots_smem, slot(row, peer)) for peer in peers]) for row in range(len(sums)))
+    # A lane reads only one warpgroup's slots, since reading all of them would take too many registers.
+    each, groups = min(warps, WARPS), pl.cdiv(warps, WARPS)
+    group = arith.remui(mgpu.thread_idx(), ptx.int32(pl.next_power_of_2(groups)))
+    start = arith.addi(first, arith.muli(arith.minui(group, ptx.int32(groups - 1)), ptx.int32(each)))
+    exists, zero = arith.cmpi(arith.CmpIPredicate.ult, group, ptx.int32(groups)), mgpu.c(0, sums[0].type)
+    peers = [arith.addi(start, ptx.int32(i)) for i in range(each)]
+    parts = (
+        _tree_sum([memref.load(slots_smem, slot(row, peer)) for peer in peers]) for row in range(len(sums))
+    )
     return _across_lanes([arith.select(exists, part, zero) for part in parts], pl.next_power_of_2(groups))
+
+
+def _across_interpreted_warps(sums: jax.Array, warpgroups: int, scratch: SumScratch) -> jax.Array:
+    """`_across_warps` by the same slots and waits: from this warpgroup's `[rows, WARPS]`, all in the row."""
+    assert scratch.barriers is not None
+    warpgroup = lax.axis_index("warpgroup")
+    group, _ = divide(warpgroup, warpgroups)
+    barrier = scratch.barriers.at[group]
+
+    def wait() -> None:
+        plgpu.barrier_arrive(barrier)
+        plgpu.barrier_wait(barrier)
+
+    wait()
+    scratch.slots[: len(sums), pl.ds(warpgroup * WARPS, WARPS)] = sums
+    wait()
+    return scratch.slots[: len(sums), pl.ds(group * warpgroups * WARPS, warpgroups * WARPS)]

@@ -1,4 +1,4 @@
-"""`silu(gate) · up (+ residual)` and its gradient, on 2-D arrays. Each element is read and written once.
+"""`silu(gate) · up (+ residual)` and its gradient, on 2-D arrays, in one memory-bound pass each.
 
 16-bit results use the hardware's approximate `exp`, whose error is far below their rounding.
 `gate_up` is either two arrays, or one that holds the gate in the first half of its columns.
@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from pallas_kernels import target
 from pallas_kernels.formulas.activations import swiglu, swiglu_gradients
 from pallas_kernels.formulas.dtypes import accumulation_dtype
-from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
-from pallas_kernels.rowwise.tiler import RowTile, RowTiler, plan, vector_length
+from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref, vector_length
+from pallas_kernels.rowwise.tiler import RowTile, RowTiler, choose_tiler
 
 
 def _halves(refs: Sequence[Ref]) -> Sequence[Ref]:
@@ -23,13 +23,11 @@ def _halves(refs: Sequence[Ref]) -> Sequence[Ref]:
     return refs[0].at[:, :width], refs[0].at[:, width:]
 
 
-def _plan(gate_up: Sequence[jax.Array], result: jax.Array | jax.ShapeDtypeStruct) -> RowTiler:
+def _tiler(gate_up: Sequence[jax.Array], result: jax.Array | jax.ShapeDtypeStruct) -> RowTiler:
     arrays = (*gate_up, result)
     dtype = accumulation_dtype(*(x.dtype for x in arrays))
-    small = (
-        result.size < 8 * WARPGROUP_SIZE * target.current().num_sms
-    )  # Shorter vectors then use more of the GPU.
-    return plan(result.shape, vector_length(arrays, result.shape[1], 4 if small else 8), dtype, registers=24)
+    longest = 4 if result.size < 8 * WARPGROUP_SIZE * target.current().num_sms else 8  # to use more SMs
+    return choose_tiler(result.shape, vector_length(arrays, result.shape[1], longest), dtype, registers=24)
 
 
 def forward(
@@ -38,30 +36,24 @@ def forward(
     rows, columns = gate_up[0].shape
     result = jax.ShapeDtypeStruct((rows, columns * len(gate_up) // 2), dtype)
 
-    def body(block: RowTile, inputs: tuple[Sequence[Ref], Ref], y_gmem: Ref) -> None:
+    def body(tile: RowTile, inputs: tuple[Sequence[Ref], Ref], y_gmem: Ref) -> None:
         gate_up_gmem, residual_gmem = inputs
-        gate, up = map(block.load, _halves(gate_up_gmem))
-        extra = [] if residual is None else [block.load(residual_gmem)]
-        block.store(y_gmem, sum(extra, swiglu(gate, up)))
+        gate, up = map(tile.load, _halves(gate_up_gmem))
+        extra = [] if residual is None else [tile.load(residual_gmem)]
+        tile.store(y_gmem, sum(extra, swiglu(gate, up)))
 
-    return _plan(gate_up, result).run(
-        body, (gate_up, residual), result, name="silu_mul", approx_math=dtype.itemsize == 2
-    )
+    tiler, approximate = _tiler(gate_up, result), dtype.itemsize == 2
+    return tiler.run(body, (gate_up, residual), result, name="silu_mul", approx_math=approximate)
 
 
 def backward(gate_up: Sequence[jax.Array], cotangent: jax.Array) -> Sequence[jax.Array]:
     """The gradients of `gate_up`, in its form."""
 
-    def body(block: RowTile, inputs: tuple[Sequence[Ref], Ref], gradients_gmem: Sequence[Ref]) -> None:
+    def body(tile: RowTile, inputs: tuple[Sequence[Ref], Ref], gradients_gmem: Sequence[Ref]) -> None:
         gate_up_gmem, cotangent_gmem = inputs
-        gradients = swiglu_gradients(*map(block.load, (*_halves(gate_up_gmem), cotangent_gmem)))
+        gradients = swiglu_gradients(*map(tile.load, (*_halves(gate_up_gmem), cotangent_gmem)))
         for ref, gradient in zip(_halves(gradients_gmem), gradients, strict=True):
-            block.store(ref, gradient)
+            tile.store(ref, gradient)
 
-    return _plan(gate_up, cotangent).run(
-        body,
-        (gate_up, cotangent),
-        gate_up,
-        name="silu_mul_backward",
-        approx_math=cotangent.dtype.itemsize == 2,
-    )
+    tiler, approximate = _tiler(gate_up, cotangent), cotangent.dtype.itemsize == 2
+    return tiler.run(body, (gate_up, cotangent), gate_up, name="silu_mul_backward", approx_math=approximate)

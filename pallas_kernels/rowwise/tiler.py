@@ -1,12 +1,11 @@
-"""The walk over a `[rows, width]` array in blocks, which the row-wise kernels share.
+"""The row tiler, which cuts a `[rows, width]` array into tiles for the row-wise kernels.
 
-These kernels are bound by memory. A warpgroup takes a block at a time, asking for all of it at once to keep
-enough bytes in flight. `plan` shapes the block. `Walk.run` launches a program for each block, and `stream`
-one for each multiprocessor.
+These kernels are bound by memory. A warpgroup takes one tile at a time, and issues all of its loads at once
+to keep enough bytes in flight. `choose_tiler` shapes the tile. `RowTiler.run` launches a program for each
+tile, and `persistent.run` one for each SM.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,71 +20,72 @@ from pallas_kernels.primitives import layouts, masked, warp
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Layout, Ref
 
-WARPGROUPS = 4  # to a multiprocessor: the most that leaves each thread 128 registers
+WARPGROUPS_PER_SM = 4  # the most that leaves each thread 128 registers
 
 
-def vector_length(arrays: Sequence[Any], *multiples: int) -> int:
-    """The most elements that divide all `multiples` and fit a 16-byte access to any of `arrays`."""
-    return math.gcd(*(16 // x.dtype.itemsize for x in arrays), *multiples)
+def resident_threads() -> int:
+    return target.current().num_sms * WARPGROUPS_PER_SM * WARPGROUP_SIZE
 
 
 @dataclasses.dataclass(frozen=True)
 class RowTiler:
-    """How an array is cut into blocks, and a block into threads.
+    """How an array is cut into tiles, and a tile among a warpgroup's threads.
 
     Attributes:
-      threads: how many of a warpgroup's threads share a row.
+      threads_per_row: how many of a warpgroup's threads share a row.
       vector: how many adjacent elements a thread holds.
-      tiles: how many rows a thread has a share of, and how many vectors in each.
-      team: how many warpgroups sit side by side. Together they cover one segment of a row.
+      rows_per_thread, vectors_per_thread: how many rows a thread holds part of, and its vectors in each.
+      warpgroups_per_row: how many tiles side by side make one segment of a row, which is reduced on chip.
       dtype: what loads convert to.
     """
 
     rows: int
     width: int
-    threads: int
+    threads_per_row: int
     vector: int
-    tiles: tuple[int, int]
-    team: int
+    rows_per_thread: int
+    vectors_per_thread: int
+    warpgroups_per_row: int
     dtype: jnp.dtype
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.tiles[0] * WARPGROUP_SIZE // self.threads, self.tiles[1] * self.threads * self.vector
+        rows = self.rows_per_thread * WARPGROUP_SIZE // self.threads_per_row
+        return rows, self.vectors_per_thread * self.threads_per_row * self.vector
 
     @property
     def layout(self) -> Layout:
-        return layouts.row_layout(self.threads, self.vector)
+        return layouts.row_layout(self.threads_per_row, self.vector)
 
     @property
-    def row_blocks(self) -> int:
+    def row_tiles(self) -> int:
         return pl.cdiv(self.rows, self.shape[0])
 
     @property
-    def segments(self) -> int:
-        return pl.cdiv(self.width, self.team * self.shape[1])
+    def segment_width(self) -> int:
+        return self.warpgroups_per_row * self.shape[1]
 
     @property
-    def pieces(self) -> int:
-        """Into how many a block is cut, of a vector to a thread. The interpreter pays dearly for each."""
-        return math.gcd(self.tiles[1], 2) if target.current().interpreted else self.tiles[1]
+    def segments(self) -> int:
+        return pl.cdiv(self.width, self.segment_width)
 
     def run(
-        self, body: Callable[..., Any], inputs: Any, outputs: Any, *, parts: int = 1, **options: Any
+        self, body: Callable[..., Any], inputs: Any, outputs: Any, *, splits: int = 1, **options: Any
     ) -> Any:
-        """Calls `body(block, input_refs, output_refs)` on each block, once for each of `parts`.
+        """Calls `body(tile, input_refs, output_refs)` on each tile, in each of `splits` programs.
 
         `inputs` is a pytree of arrays and `outputs` one of their types. `options` go to `target.launch`.
         """
+        warpgroups = self.warpgroups_per_row
 
-        def program(inputs: Any, outputs: Any, sum_scratch: Ref, _: Any) -> None:
+        def program(inputs: Any, outputs: Any, sum_scratch: warp.SumScratch, _: Any) -> None:
             rest, segment = divide(lax.axis_index("program"), self.segments)
-            row, part = divide(rest, parts)
-            column = segment * self.team + (lax.axis_index("warpgroup") if self.team > 1 else 0)
-            body(RowTile(self, row, column, part, sum_scratch), inputs, outputs)
+            row, split = divide(rest, splits)
+            column = segment * warpgroups + (lax.axis_index("warpgroup") if warpgroups > 1 else 0)
+            body(RowTile(self, row, column, split, sum_scratch), inputs, outputs)
 
-        programs = self.row_blocks * parts
-        return self.launch(program, inputs, outputs, (), programs=programs, warpgroups=self.team, **options)
+        programs = self.row_tiles * splits
+        return self.launch(program, inputs, outputs, (), programs=programs, warpgroups=warpgroups, **options)
 
     def launch(
         self,
@@ -101,12 +101,12 @@ class RowTiler:
         """Runs `programs` of `program(inputs, outputs, sum_scratch, scratch)` for each segment, on refs."""
         if not programs * self.segments:
             return jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), outputs)
-        groups = inputs, outputs, warp.sum_scratch(self.tiles[0], self.dtype, warpgroups), scratch
-        tree = jax.tree.structure(groups)
+        sum_scratch = warp.sum_scratch(self.rows_per_thread, self.dtype, warpgroups, self.warpgroups_per_row)
+        tree = jax.tree.structure((inputs, outputs, sum_scratch, scratch))
         results = target.launch(
             lambda *refs: program(*tree.unflatten(refs)),
             out_type=[jax.ShapeDtypeStruct(y.shape, y.dtype) for y in jax.tree.leaves(outputs)],
-            scratch_types=jax.tree.leaves(groups[2:]),
+            scratch_types=jax.tree.leaves((sum_scratch, scratch)),
             grid=(programs * self.segments,),  # one axis, as CUDA's other two stop at 65535
             grid_names=("program",),
             num_threads=warpgroups,
@@ -118,85 +118,87 @@ class RowTiler:
 
 @dataclasses.dataclass(frozen=True)
 class RowTile:
-    """One warpgroup's place in a `RowTiler`. Refs are `[rows, width]`, and beyond their edges are zeros."""
+    """One warpgroup's tile. Refs are `[rows, width]`, and read as zeros beyond their edges."""
 
-    walk: RowTiler
+    tiler: RowTiler
     row: jax.Array
     column: jax.Array
-    part: jax.Array | int
-    sum_scratch: Ref
+    split: jax.Array | int
+    sum_scratch: warp.SumScratch
 
     def load(self, ref: Ref) -> jax.Array:
-        block = masked.load(ref, (self.row, self.column), self.walk.shape, self.walk.layout)
-        return block.astype(self.walk.dtype)
+        values = masked.load(ref, (self.row, self.column), self.tiler.shape, self.tiler.layout)
+        return values.astype(self.tiler.dtype)
 
     def broadcast(self, ref: Ref) -> jax.Array:
         """A `[1, width]` ref in every row, or a `[rows, 1]` one in every column, in the ref's dtype."""
-        return masked.load(ref, (self.row, self.column), self.walk.shape, self.walk.layout, broadcast=True)
+        return masked.load(ref, (self.row, self.column), self.tiler.shape, self.tiler.layout, broadcast=True)
+
+    def load_weights(self, weights_gmem: Sequence[Ref]) -> list[jax.Array]:
+        return [self.broadcast(ref).astype(self.tiler.dtype) for ref in weights_gmem]
 
     def store(self, ref: Ref, value: jax.Array) -> None:
-        masked.store(ref, (self.row, self.column), value.astype(ref.dtype), self.walk.layout)
+        masked.store(ref, (self.row, self.column), value.astype(ref.dtype), self.tiler.layout)
 
     def row_sums(self, values: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        """Of up to three blocks, each row's sum over the team's segment, in every column."""
-        return warp.row_sums(values, self.walk.threads, self.walk.vector, self.walk.team, self.sum_scratch)
+        """Of up to three tiles, each row's sum over its segment, in every column."""
+        t = self.tiler
+        return warp.row_sums(values, t.threads_per_row, t.vector, t.warpgroups_per_row, self.sum_scratch)
 
-    def piece(self, number: jax.Array | int) -> "RowTile":
-        """One of the `walk.pieces` that lie side by side in this block."""
-        (down, across), pieces = self.walk.tiles, self.walk.pieces
-        narrow = dataclasses.replace(self.walk, tiles=(down, across // pieces))
-        return dataclasses.replace(self, walk=narrow, column=self.column * pieces + number)
+    def subtile(self, number: jax.Array | int) -> "RowTile":
+        """The columns of this tile that hold each thread's vector `number`."""
+        column = self.column * self.tiler.vectors_per_thread + number
+        return dataclasses.replace(
+            self, tiler=dataclasses.replace(self.tiler, vectors_per_thread=1), column=column
+        )
 
-    def inside(self, axis: int) -> jax.Array | int:
-        """How many of the block's rows (axis 0) or columns (axis 1) lie inside the array."""
-        extent, index = self.walk.shape[axis], (self.row, self.column)[axis]
-        whole, rest = divmod((self.walk.rows, self.walk.width)[axis], extent)
+    def in_bounds(self, axis: int) -> jax.Array | int:
+        """How many of the tile's rows (axis 0) or columns (axis 1) lie inside the array."""
+        extent, index = self.tiler.shape[axis], (self.row, self.column)[axis]
+        whole, rest = divmod((self.tiler.rows, self.tiler.width)[axis], extent)
         return jnp.where(index < whole, extent, jnp.where(index == whole, rest, 0)).astype(jnp.int32)
 
     def mask(self, axis: int, value: jax.Array) -> jax.Array:
         """`value`, with zeros in the rows (axis 0) or columns (axis 1) beyond the edge."""
-        if axis == 1 and self.walk.width % (self.walk.team * self.walk.shape[1]) == 0:
+        if axis == 1 and self.tiler.width % self.tiler.segment_width == 0:
             return value
-        position = plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, value.shape, axis), self.walk.layout)
+        position = plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, value.shape, axis), self.tiler.layout)
         if axis == 1:  # No vector straddles the edge, so one predicate serves all its elements.
-            position &= -self.walk.vector
-        return jnp.where(position < self.inside(axis), value, 0)
+            position &= -self.tiler.vector
+        return jnp.where(position < self.in_bounds(axis), value, 0)
 
 
-def plan(
+def choose_tiler(
     shape: Sequence[int],
     vector: int,
     dtype: jnp.dtype,
     *,
     registers: int,
     row_registers: int = 0,
-    thin: bool = True,
+    fill_gpu: bool = True,
 ) -> RowTiler:
-    """The walk that gives each thread about `registers` 32-bit registers' worth of `dtype` to a block.
+    """The tiler that gives each thread about `registers` 32-bit registers' worth of `dtype` in a tile.
 
-    With `row_registers`, a team holds whole rows if it can do so within that many to a thread.
-    With `thin`, a small array is spread thin, since all that counts there is how soon one thread finishes.
+    With `row_registers`, a segment is a whole row if that takes at most so many registers of each thread.
+    With `fill_gpu`, a small array gets smaller tiles, since its time is the latency of one thread.
     """
     rows, width = shape
     words = vector * dtype.itemsize // 4
     vectors = max(1, width // vector)
-    share = rows * vectors // (target.current().num_sms * WARPGROUPS * WARPGROUP_SIZE)
-    budget = max(1, min(registers // words, share if thin else registers))
+    budget = max(1, min(registers // words, rows * vectors // resident_threads() if fill_gpu else registers))
 
-    team = 1
+    warpgroups = 1
     if vectors <= WARPGROUP_SIZE * budget:
         # At least 64 adjacent bytes of float32 to a row; then the least padding; then the fewest rows.
         fewest = max(pl.cdiv(vectors, budget), min(vectors, pl.cdiv(16, words)))
         options = [2**i for i in range(WARPGROUP_SIZE.bit_length()) if 2**i >= fewest]
         threads = min(reversed(options), key=lambda threads: -vectors % threads)
-        across = pl.cdiv(vectors, threads)
+        vectors_per_thread = pl.cdiv(vectors, threads)
     else:
-        threads, tiles = WARPGROUP_SIZE, pl.cdiv(vectors, WARPGROUP_SIZE)
-        if tiles * words <= WARPGROUPS * row_registers:
-            budget = max(budget, pl.cdiv(tiles, WARPGROUPS))
-            team = pl.cdiv(tiles, budget)
-        across = pl.cdiv(tiles, pl.cdiv(tiles, budget))
-    down = max(1, min(budget // across, pl.cdiv(rows * threads, WARPGROUP_SIZE)))
-    if target.current().interpreted:  # A team's threads, waiting on one another, can use up XLA's CPU pool.
-        across, team = across * team, 1
-    return RowTiler(rows, width, threads, vector, (down, across), team, dtype)
+        threads, subtiles = WARPGROUP_SIZE, pl.cdiv(vectors, WARPGROUP_SIZE)
+        if subtiles * words <= WARPGROUPS_PER_SM * row_registers:
+            budget = max(budget, pl.cdiv(subtiles, WARPGROUPS_PER_SM))
+            warpgroups = pl.cdiv(subtiles, budget)
+        vectors_per_thread = pl.cdiv(subtiles, pl.cdiv(subtiles, budget))
+    rows_per_thread = max(1, min(budget // vectors_per_thread, pl.cdiv(rows * threads, WARPGROUP_SIZE)))
+    return RowTiler(rows, width, threads, vector, rows_per_thread, vectors_per_thread, warpgroups, dtype)

@@ -1,4 +1,4 @@
-"""`table[ids]`: a copy, in which each block moves one strip of a few rows."""
+"""`table[ids]`: a memory-bound gather, in which each block moves one strip of a few rows."""
 
 import jax
 import jax.numpy as jnp

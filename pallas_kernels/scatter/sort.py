@@ -1,8 +1,8 @@
 """A stable sort of row numbers, in two short kernels whose time does not depend on the data.
 
 A few thousand keys are too few to keep a GPU busy, so a sort costs what its chain of launches and
-barriers costs. This one spends comparisons instead: each key's place is the count of the keys before it,
-first within its tile and then over all the tiles. That is O(n^1.5), so long inputs go to `lax.sort`.
+barriers costs. This is a rank sort, which spends comparisons instead: a key's rank is the count of the keys
+before it, first in its tile and then in all the tiles. That is O(n^1.5), so long inputs go to `lax.sort`.
 """
 
 import math
@@ -17,42 +17,41 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import target
 from pallas_kernels.primitives import indexed, l2_prefetch, layouts
 from pallas_kernels.primitives.indexing import spread
-from pallas_kernels.primitives.layouts import WARP_SIZE, Layout, Ref
+from pallas_kernels.primitives.layouts import WARP_SIZE, WARPS, Layout, Ref
 
-MOST_KEYS = 2**16
-WARPS = layouts.WARPGROUP_SIZE // WARP_SIZE
+MAX_KEYS = 2**16
 ONE_TILE = 1024  # keys, whose comparisons cost less than a second launch
-RADIX = 4  # A search waits for memory once a round.
+RADIX = 4  # of the merge's search, which waits for memory once a round
 PREFETCH_BYTES = 2**23  # by each kernel. More would be evicted before its use.
 
 
 def sort_rows(rows: jax.Array, size: int, values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The `indexed.resolve` of `rows` in rising order, and the position in `rows` that each came from.
+    """The `indexed.resolve` of `rows` in ascending order, and the position in `rows` that each came from.
 
-    Memory would be idle meanwhile, so the start of `values` is brought into the L2 cache.
+    Memory would be idle meanwhile, so the start of `values` is prefetched into the L2 cache.
     """
     count = len(rows)
-    one_tile = count <= (layouts.WARPGROUP_SIZE if target.current().interpreted else ONE_TILE)
+    one_tile = count <= ONE_TILE
     balanced = 5 * math.isqrt(count)  # the tile at which the two kernels take equally long
     tile = max(layouts.WARPGROUP_SIZE, pl.next_power_of_2(count if one_tile else balanced))
-    if count > MOST_KEYS or (size + 1) * tile > 2**31:
+    if count > MAX_KEYS or (size + 1) * tile > 2**31:
         return lax.sort_key_val(indexed.resolve(rows, size), lax.iota(jnp.int32, count))
     if one_tile:
         return _sort_tiles(rows, size, tile, values, count)
-    # Whole tiles for every warp spare the merge its checks. The padding sorts last.
+    # Whole tiles for every warp save the merge its bounds checks. The padding sorts last.
     padded = pl.cdiv(count, WARPS * tile) * WARPS * tile
     return _merge_tiles(*_sort_tiles(rows, size, tile, values, padded), tile, values, count)
 
 
 def _launch(
-    body: Callable[..., None], name: str, count: int, values: jax.Array, share: int, *arrays: jax.Array
+    body: Callable[..., None], name: str, count: int, values: jax.Array, part: int, *arrays: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Runs `body` for every `WARP` of `count` new keys, and prefetches that `share` of `values`."""
+    """Runs `body` for every `WARP_SIZE` of `count` output keys, and prefetches that `part` of `values`."""
     programs = pl.cdiv(count, WARP_SIZE)
 
     def program(values_gmem: Ref, *refs: Ref) -> None:
         number = lax.axis_index("block")
-        l2_prefetch.prefetch(values_gmem, share * programs + number, min(PREFETCH_BYTES // programs, 2**14))
+        l2_prefetch.prefetch(values_gmem, part * programs + number, min(PREFETCH_BYTES // programs, 2**14))
         body(number * WARP_SIZE, *refs)
 
     out_type = [jax.ShapeDtypeStruct((count,), jnp.int32)] * 2
@@ -65,7 +64,7 @@ def _sort_tiles(
 ) -> tuple[jax.Array, jax.Array]:
     """Sorts each tile, by comparing every key with every other."""
     layout = layouts.row_layout(WARP_SIZE, 1)
-    down, across = layout.reduce(1), layout.reduce(0)
+    per_row, per_column = layout.reduce(1), layout.reduce(0)
 
     def body(first: jax.Array, rows_gmem: Ref, keys_gmem: Ref, order_gmem: Ref) -> None:
         start = first & -tile
@@ -76,14 +75,14 @@ def _sort_tiles(
             # Knowing their range, the compiler would turn the sum of signs below into a slower count.
             return key, lax.optimization_barrier(key * tile + (position - start))
 
-        position = first + plgpu.broadcasted_iota(jnp.int32, (WARP_SIZE,), 0, layout=down)
-        key, own = load(position, down)
-        _, others = load(start + plgpu.broadcasted_iota(jnp.int32, (tile,), 0, layout=across), across)
+        position = first + plgpu.broadcasted_iota(jnp.int32, (WARP_SIZE,), 0, layout=per_row)
+        key, own = load(position, per_row)
+        _, others = load(start + plgpu.broadcasted_iota(jnp.int32, (tile,), 0, layout=per_column), per_column)
 
         difference = spread(others, (WARP_SIZE, tile), 1, layout) - spread(own, (WARP_SIZE, tile), 0, layout)
-        place = start - (difference >> 31).sum(1, jnp.int32)  # the sign is quicker to add than a comparison
-        indexed.put(keys_gmem, place, key, down)
-        indexed.put(order_gmem, place, position, down)
+        rank = start - (difference >> 31).sum(1, jnp.int32)  # the sign is quicker to add than a comparison
+        indexed.put(keys_gmem, rank, key, per_row)
+        indexed.put(order_gmem, rank, position, per_row)
 
     return _launch(body, "sort_tiles", count, values, 0, rows)
 
@@ -96,15 +95,15 @@ def _merge_tiles(
     A warp searches one tile at a time for adjacent keys, so its probes share cache lines.
     """
     layout = layouts.row_layout(WARP_SIZE, 1)
-    across, shape = layout.reduce(0), (len(keys) // tile, WARP_SIZE)
+    per_column, shape = layout.reduce(0), (len(keys) // tile, WARP_SIZE)
 
     def body(
         first: jax.Array, keys_gmem: Ref, order_gmem: Ref, merged_keys_gmem: Ref, merged_order_gmem: Ref
     ) -> None:
         own_start = first & -tile
-        position = first + plgpu.broadcasted_iota(jnp.int32, (WARP_SIZE,), 0, layout=across)
-        key = indexed.take(keys_gmem, position, across, fill=None)
-        source = indexed.take(order_gmem, position, across, fill=None)
+        position = first + plgpu.broadcasted_iota(jnp.int32, (WARP_SIZE,), 0, layout=per_column)
+        key = indexed.take(keys_gmem, position, per_column, fill=None)
+        source = indexed.take(order_gmem, position, per_column, fill=None)
 
         start = tile * plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout)
         bound = spread(key, shape, 1, layout) + jnp.where(start < own_start, 1, 0)  # earlier tiles win ties
@@ -117,8 +116,8 @@ def _merge_tiles(
             found += sum(jnp.where(probe < bound, step, 0) for probe in probes)
             span = step if span > 1 else 0
         before = jnp.where(start == own_start, spread(position, shape, 1, layout), found) - start
-        place = before.sum(0, jnp.int32)
-        indexed.put(merged_keys_gmem, place, key, across)
-        indexed.put(merged_order_gmem, place, source, across)
+        rank = before.sum(0, jnp.int32)
+        indexed.put(merged_keys_gmem, rank, key, per_column)
+        indexed.put(merged_order_gmem, rank, source, per_column)
 
     return _launch(body, "merge_tiles", count, values, 1, keys, order)

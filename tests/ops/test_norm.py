@@ -12,24 +12,28 @@ from pallas_kernels import target
 from tests.support.rowwise_checks import assert_close, on_gpu, precision, random, value_and_vjp
 
 
-def oracle(x, weight, bias=None, *, cotangent, centred, eps=1e-5):
+def oracle(x, weight, bias=None, *, cotangent, subtract_mean, eps=1e-5):
     """The norm, and the gradients of x, the weight and the bias."""
     x, weight, cotangent = (np.asarray(a, np.float64) for a in (x, weight, cotangent))
-    x = x - x.mean(-1, keepdims=True) * centred
+    x = x - x.mean(-1, keepdims=True) * subtract_mean
     root = np.sqrt((x**2).mean(-1, keepdims=True) + eps)
     unit, inner = x / root, cotangent * weight
     dx = (inner - unit * (inner * unit).mean(-1, keepdims=True)) / root
     rows = tuple(range(x.ndim - 1))
     y = unit * weight + (0 if bias is None else np.asarray(bias, np.float64))
-    return y, (dx - dx.mean(-1, keepdims=True) * centred, (cotangent * unit).sum(rows), cotangent.sum(rows))
+    return y, (
+        dx - dx.mean(-1, keepdims=True) * subtract_mean,
+        (cotangent * unit).sum(rows),
+        cotangent.sum(rows),
+    )
 
 
 def check(norm, shape, dtype=jnp.float32):
-    x, cotangent = random(0, shape, dtype, centre=0.5), random(1, shape, dtype)
-    centred = norm is xt.layer_norm
-    weights = [random(2 + i, shape[-1:], dtype) for i in range(1 + centred)]
+    x, cotangent = random(0, shape, dtype, mean=0.5), random(1, shape, dtype)
+    subtract_mean = norm is xt.layer_norm
+    weights = [random(2 + i, shape[-1:], dtype) for i in range(1 + subtract_mean)]
     y, gradients = value_and_vjp(norm, (x, *weights), cotangent)
-    want, want_gradients = oracle(x, *weights, cotangent=cotangent, centred=centred)
+    want, want_gradients = oracle(x, *weights, cotangent=cotangent, subtract_mean=subtract_mean)
     assert_close((y, *gradients), (want, *want_gradients[: len(gradients)]), dtype)
 
 
@@ -38,7 +42,7 @@ def check_add(shape, dtype=jnp.float32):
     weight = random(4, shape[-1:], dtype)
     (y, total), gradients = value_and_vjp(xt.add_rms_norm, (x, residual, weight), (dy, dsum))
     np.testing.assert_array_equal(total, x + residual)
-    want, (dx, dweight, _) = oracle(x + residual, weight, cotangent=dy, centred=False)
+    want, (dx, dweight, _) = oracle(x + residual, weight, cotangent=dy, subtract_mean=False)
     dx = dx + dsum.astype(np.float64)
     assert_close((y, *gradients), (want, dx, dx, dweight), dtype)
 
@@ -47,7 +51,7 @@ def check_add(shape, dtype=jnp.float32):
 def test_rms_norm_of_seven_rows_of_6144_is_within_its_bound(route):
     rng = np.random.default_rng(0)
     x, weight = np.float32(rng.uniform(-3, 3, (7, 6144))), np.float32(rng.uniform(0.9, 1.1, 6144))
-    want, _ = oracle(x, weight, cotangent=x, centred=False)
+    want, _ = oracle(x, weight, cotangent=x, subtract_mean=False)
     assert np.max(np.abs(xt.rms_norm(x, weight) - want) / np.maximum(1, np.abs(want))) < 2e-5
 
 
@@ -66,10 +70,10 @@ def test_every_dtype_keeps_its_precision(route, dtype):
         on_gpu(xt.rms_norm, (4,), id="a vector"),
         pytest.param(xt.layer_norm, (3, 1), id="width 1"),
         pytest.param(xt.layer_norm, (21, 97), id="prime width"),
-        pytest.param(xt.layer_norm, (1, 1020), id="a row spread over programs"),
-        on_gpu(xt.rms_norm, (37, 576), id="the last block ragged"),
-        pytest.param(xt.rms_norm, (11, 4096), id="more turns than the ring has slots"),
-        pytest.param(xt.layer_norm, (3, 9000), id="a team to a row, and a ring of one"),
+        pytest.param(xt.layer_norm, (1, 1020), id="a row split over programs"),
+        on_gpu(xt.rms_norm, (37, 576), id="the last tile ragged"),
+        pytest.param(xt.rms_norm, (11, 4096), id="more iterations than stages"),
+        pytest.param(xt.layer_norm, (3, 9000), id="three warpgroups to a row, and one stage"),
         pytest.param(xt.layer_norm, (2, 16388), id="too wide for the backward pass"),
         on_gpu(xt.layer_norm, (2, 33001), id="too wide to hold"),
     ],
@@ -90,22 +94,22 @@ def gpu_case(checker, shape, dtype, name, must=False):
 check_layer = functools.partial(check, xt.layer_norm)
 
 
-# Only a GPU has teams and copies that are truly asynchronous. On 132 cores each ring goes round.
+# Only a GPU has shuffles, named barriers and asynchronous copies. On 132 SMs each stage is used again.
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("checker", "shape", "dtype"),
     [
         gpu_case(check_layer, (10601, 576), jnp.bfloat16, "a warp to a row", must=True),
-        gpu_case(check_add, (531, 12288), jnp.bfloat16, "a team of three", must=True),
-        gpu_case(check_layer, (1101, 4096), jnp.float32, "two teams to a program", must=True),
+        gpu_case(check_add, (531, 12288), jnp.bfloat16, "three warpgroups to a row", must=True),
+        gpu_case(check_layer, (1101, 4096), jnp.float32, "two rows to a program", must=True),
         gpu_case(check_layer, (531, 2048), jnp.float64, "float64", must=True),
         gpu_case(check_add, (17001, 512), jnp.float16, "two warps to a row", must=True),
         gpu_case(check_add, (7, 6148), jnp.bfloat16, "a few rows", must=True),
-        gpu_case(check_layer, (4, 16384), jnp.bfloat16, "a few rows, in teams of four"),
+        gpu_case(check_layer, (4, 16384), jnp.bfloat16, "a few rows, with four warpgroups each"),
         gpu_case(check_layer, (150, 576), jnp.bfloat16, "a few rows, four to a program"),
         gpu_case(check_layer, (100, 5000), jnp.float32, "weights read first"),
-        gpu_case(check_add, (301, 16384), jnp.float32, "a ring of one"),
-        gpu_case(check_layer, (601, 8191), jnp.float16, "no ring"),
+        gpu_case(check_add, (301, 16384), jnp.float32, "one stage"),
+        gpu_case(check_layer, (601, 8191), jnp.float16, "no stages"),
         gpu_case(check_layer, (50, 50257), jnp.float32, "too wide to hold"),
     ],
 )
@@ -150,7 +154,7 @@ def test_a_large_mean_does_not_cancel_the_variance(route, width):
 def test_rows_of_padding_add_no_nan_when_eps_is_zero(kernel_route):
     x, weight = random(0, (3, 8)), random(1, (8,))
     _, gradients = value_and_vjp(lambda *args: xt.rms_norm(*args, eps=0.0), (x, weight), x)
-    assert_close(gradients, oracle(x, weight, cotangent=x, centred=False, eps=0)[1][:2], jnp.float32)
+    assert_close(gradients, oracle(x, weight, cotangent=x, subtract_mean=False, eps=0)[1][:2], jnp.float32)
 
 
 def test_float32_weights_keep_float32_gradients_beside_bfloat16_rows(route):
@@ -160,7 +164,7 @@ def test_float32_weights_keep_float32_gradients_beside_bfloat16_rows(route):
         random(2, (300, 8), jnp.bfloat16),
     )
     y, (dx, dweight) = value_and_vjp(lambda *args: xt.rms_norm(*args, dtype=x.dtype), (x, weight), cotangent)
-    want, (want_dx, want_dweight, _) = oracle(x, weight, cotangent=cotangent, centred=False)
+    want, (want_dx, want_dweight, _) = oracle(x, weight, cotangent=cotangent, subtract_mean=False)
     assert_close((y, dx), (want, want_dx), jnp.bfloat16)
     assert_close([dweight], [want_dweight], jnp.float32)
     assert jax.eval_shape(xt.rms_norm, x, weight).dtype == jnp.float32
@@ -171,7 +175,7 @@ def test_a_float32_residual_stream_takes_a_bfloat16_addend(route):
     (y, total), (dx, dresidual, _) = value_and_vjp(
         lambda *args: xt.add_rms_norm(*args, dtype=x.dtype), (x, residual, weight), (x, residual)
     )
-    want, (dsum, _, _) = oracle(np.float32(x) + residual, weight, cotangent=x, centred=False)
+    want, (dsum, _, _) = oracle(np.float32(x) + residual, weight, cotangent=x, subtract_mean=False)
     assert_close((y, dx), (want, dsum + residual), jnp.bfloat16)
     assert_close((total, dresidual), (np.float32(x) + residual, dsum + residual), jnp.float32)
 
@@ -180,7 +184,7 @@ def test_a_float32_residual_stream_takes_a_bfloat16_addend(route):
 def test_one_gradient_can_be_asked_for_alone(kernel_route, argument):
     args = random(0, (3, 8)), random(1, (8,)), random(2, (8,))
     got = jax.jit(jax.grad(lambda *a: (xt.layer_norm(*a) * args[0]).sum(), argument))(*args)
-    assert_close([got], [oracle(*args, cotangent=args[0], centred=True)[1][argument]], jnp.float32)
+    assert_close([got], [oracle(*args, cotangent=args[0], subtract_mean=True)[1][argument]], jnp.float32)
 
 
 @pytest.mark.parametrize(
@@ -216,7 +220,7 @@ def test_a_row_that_is_split_over_devices_is_not_gathered():
     y, total = program(*args)
     assert "all-gather" not in program.as_text()
     assert y.sharding.spec == total.sharding.spec == jax.P(None, "d")
-    assert_close([y], [oracle(2 * x, weight, cotangent=x, centred=False)[0]], jnp.float32)
+    assert_close([y], [oracle(2 * x, weight, cotangent=x, subtract_mean=False)[0]], jnp.float32)
 
 
 def test_the_devices_shares_of_a_weight_gradient_are_added_before_rounding():

@@ -25,8 +25,8 @@ def oracle(
     )
     if transposed:
         source, destination, phase = destination, source, phase.conj()
-    turned = (x[..., source[0]] + 1j * x[..., source[1]]) * phase
-    x[..., destination[0]], x[..., destination[1]] = turned.real, turned.imag
+    rotated = (x[..., source[0]] + 1j * x[..., source[1]]) * phase
+    x[..., destination[0]], x[..., destination[1]] = rotated.real, rotated.imag
     return x
 
 
@@ -52,7 +52,7 @@ def check_qkv(tokens, heads, kv_heads, dim, dtype=jnp.float32, **options):
 
 @pytest.mark.must
 @pytest.mark.parametrize("heads", [4, on_gpu(1)])
-def test_the_last_64_of_192_turn_and_the_rest_keep_their_bits(route, heads):
+def test_the_last_64_of_192_rotate_and_the_rest_keep_their_bits(route, heads):
     x, positions = random(0, (7, heads, 192)), 17 * np.arange(7) + 3
     x[0, 0, :3] = np.array([0x7FC12345, 0x80000000, 1], np.uint32).view(np.float32)  # a NaN, −0, a subnormal
     options = dict(pairing="interleaved_to_half", offset=128, rotary_dim=64)
@@ -84,7 +84,7 @@ def test_every_dtype_keeps_its_precision(route, dtype, pairing):
         on_gpu((70, 6, 48), dict(pairing="interleaved_to_half"), id="several heads together"),
     ],
 )
-def test_any_slice_of_any_head_turns(route, shape, options):
+def test_any_slice_of_any_head_rotates(route, shape, options):
     check(shape, np.arange(shape[0]) + 1, **options)
 
 
@@ -97,7 +97,7 @@ def test_fractional_positions_are_not_rounded(route):
 
 
 @pytest.mark.must
-def test_bfloat16_turns_by_the_right_angle_at_position_257(route):
+def test_bfloat16_rotates_by_the_right_angle_at_position_257(route):
     y = xt.rope(jnp.array([[[1, 0]]], jnp.bfloat16), jnp.array([257]))
     np.testing.assert_allclose(np.float32(y).ravel(), [0.819, -0.573], atol=4e-3)
 
@@ -147,7 +147,7 @@ def test_a_slice_of_an_input_that_fills_the_gpu_is_right(kernel_route):
 @pytest.mark.parametrize(
     ("shape", "rotary_dim"), [((0, 2, 4), 4), ((2, 0, 4), 4), ((2, 2, 0), 0), ((2, 2, 3), 0)]
 )
-def test_nothing_to_turn_leaves_the_input_as_it_is(route, shape, rotary_dim):
+def test_nothing_to_rotate_leaves_the_input_as_it_is(route, shape, rotary_dim):
     x = random(0, shape)
     np.testing.assert_array_equal(xt.rope(x, np.arange(shape[0]), rotary_dim=rotary_dim), x, strict=True)
 

@@ -9,8 +9,7 @@ import pytest
 
 import xtrain_jax as xt
 from pallas_kernels import target
-from pallas_kernels.scatter import add
-from pallas_kernels.scatter.sort import sort_rows
+from pallas_kernels.scatter import add, sort
 from tests.support.rowwise_checks import on_gpu
 from xtrain_jax.ops.embedding import reference
 
@@ -89,9 +88,9 @@ def test_skewed_negative_and_dropped_rows(route, dtype, width):
         assert_same(xt.embed(x, rows), looked_up(x, rows))
 
 
-def test_a_run_longer_than_one_turn_of_the_join(kernel_route, monkeypatch):
-    monkeypatch.setattr(add, "JOIN_DEPTH", 1)  # four chunks a turn, of the seven here
-    monkeypatch.setattr(add, "BLOCKS_PER_CORE", 1)  # so that an interpreted block looks at three
+def test_a_segment_longer_than_one_iteration_of_the_fix_up(kernel_route, monkeypatch):
+    monkeypatch.setattr(add, "FIXUP_DEPTH", 1)  # four chunks an iteration, of the seven here
+    monkeypatch.setattr(add, "BLOCKS_PER_SM", 1)  # so that an interpreted block examines three
     x, rows, values = problem(5, 100, 128)
     rows[10:], values[10:] = 3, np.nan_to_num(values[10:])
     with target.assume(target.INTERPRETER if kernel_route == "interpret" else None):
@@ -191,23 +190,37 @@ def test_a_donated_array_is_not_copied(dtype):
     assert memory.temp_size_in_bytes < x.size
 
 
-def test_the_plain_form_for_gpus():
+def test_the_reference_for_gpus():
     x, rows, values = problem(9, 45, 3)
     x = x.astype(jnp.bfloat16)
     assert_close(jax.jit(reference.add_sorted)(x, rows, values), added(x, rows, values))
 
 
-# One short tile; a tile and one key; a table too long to share 32 bits with the positions; a GPU's tiles.
-@pytest.mark.parametrize(
-    ("size", "count"), [(5, 7), (40, 129), (2**30, 50), on_gpu(40, 1025), on_gpu(151936, 2**16)]
-)
-def test_the_sort_is_stable(kernel_route, size, count):
+def check_sort(kernel_route, size, count):
     rows = np.random.default_rng(0).integers(-size - 3, size + 3, count, np.int32)
     with target.assume(target.INTERPRETER if kernel_route == "interpret" else None):
-        keys, order = jax.jit(sort_rows, static_argnums=1)(rows, size, rows)
+        keys, order = jax.jit(lambda rows: sort.sort_rows(rows, size, rows))(rows)
     want = np.where((rows >= -size) & (rows < size), rows % size, size)
     np.testing.assert_array_equal(order, np.argsort(want, kind="stable"))
     np.testing.assert_array_equal(keys, np.sort(want))
+
+
+@pytest.mark.parametrize(
+    ("size", "count"),
+    [
+        pytest.param(5, 7, id="one short tile"),
+        pytest.param(2**30, 50, id="a table too long to share 32 bits with the positions"),
+        pytest.param(40, 1025, id="the fewest keys that are merged", marks=pytest.mark.slow_interpreted),
+        on_gpu(151936, 2**16, id="the most keys"),
+    ],
+)
+def test_the_sort_is_stable(kernel_route, size, count):
+    check_sort(kernel_route, size, count)
+
+
+def test_the_merge_of_two_tiles_is_stable(kernel_route, monkeypatch):
+    monkeypatch.setattr(sort, "ONE_TILE", 128)
+    check_sort(kernel_route, 40, 129)
 
 
 def cpu_mesh(kind):
@@ -282,7 +295,7 @@ def test_a_sharded_batch_of_tables_is_not_gathered():
     assert_close(got, np.stack(list(map(added, *args))))
 
 
-def test_the_plain_form_for_gpus_gathers_nothing_over_auto_axes():
+def test_the_reference_for_gpus_gathers_nothing_over_auto_axes():
     args, specs = problem(9, 24, 3), (P(), P("data"), P("data"))
     got, gathered = run_sharded(reference.add_by_device, cpu_mesh("Auto"), args, specs)
     assert not gathered

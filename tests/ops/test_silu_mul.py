@@ -10,13 +10,13 @@ from tests.support.rowwise_checks import assert_close, on_gpu, precision, random
 
 
 def oracle(gate, up, cotangent):
-    """The product, and the gradients of the gate and of `up`."""
+    """The output, and the gradients of the gate and of `up`."""
     gate, up, cotangent = (np.asarray(a, np.float64) for a in (gate, up, cotangent))
     rising, falling = np.exp(-np.logaddexp(0, -gate)), np.exp(-np.logaddexp(0, gate))
     return gate * rising * up, cotangent * up * rising * (1 + gate * falling), cotangent * gate * rising
 
 
-def check_joined(shape, dtype):
+def check_fused(shape, dtype):
     gate, up, cotangent = (random(i, shape, dtype) for i in range(3))
     y, (gradient,) = value_and_vjp(xt.silu_mul, (np.concatenate([gate, up], -1),), cotangent)
     want, *gradients = oracle(gate, up, cotangent)
@@ -52,7 +52,7 @@ def test_every_dtype_keeps_its_precision(route, dtype, shape):
     ("shape", "dtype"), [on_gpu((1,), jnp.float32), ((2, 9, 7), jnp.bfloat16), ((3, 2052), jnp.float16)]
 )
 def test_one_array_holds_the_gate_and_then_up(route, shape, dtype):
-    check_joined(shape, dtype)
+    check_fused(shape, dtype)
 
 
 @pytest.mark.gpu
@@ -61,7 +61,7 @@ def test_one_array_holds_the_gate_and_then_up(route, shape, dtype):
     [pytest.param((4099, 576), jnp.bfloat16, marks=pytest.mark.must), ((301, 5633), jnp.float32)],
 )
 def test_inputs_that_fill_the_gpu_are_right(kernel_route, shape, dtype):
-    check_joined(shape, dtype)
+    check_fused(shape, dtype)
 
 
 def test_one_array_takes_a_residual_of_another_dtype(route):
@@ -108,7 +108,7 @@ def test_bad_shapes_are_named(shapes, message):
     ("width", "dtype", "arch"),
     [(1536, jnp.bfloat16, "sm_80"), (7, jnp.float16, "sm_120"), (64, jnp.float64, "sm_90")],
 )
-def test_one_array_is_neither_sliced_nor_joined_outside_the_kernels(width, dtype, arch):
+def test_one_array_is_neither_sliced_nor_concatenated_outside_the_kernels(width, dtype, arch):
     with precision(dtype), xt.implementation("pallas"):
         args = (jax.ShapeDtypeStruct((8192, n), dtype) for n in (2 * width, width))
         lowered = xt.testing.lower_for_hopper(

@@ -20,8 +20,8 @@ def precision(dtype):
     return jax.enable_x64(dtype == jnp.float64)
 
 
-def random(seed, shape, dtype=jnp.float32, centre=0.0):
-    return np.random.default_rng(seed).normal(centre, 1, shape).astype(dtype)
+def random(seed, shape, dtype=jnp.float32, mean=0.0):
+    return np.random.default_rng(seed).normal(mean, 1, shape).astype(dtype)
 
 
 def value_and_vjp(function, args, cotangent):

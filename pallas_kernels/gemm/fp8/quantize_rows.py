@@ -1,7 +1,7 @@
-"""Passes that end in fp8 rows. They are bound by memory.
+"""Kernels that quantise rows to fp8, with a scale for each row. Memory bounds them.
 
-A warpgroup holds whole rows in registers, rounded to 16 bits, until it knows their largest magnitudes. So
-whatever makes the rows, such as a norm, SwiGLU or its gradient, writes only their codes.
+A warpgroup holds whole rows in registers, rounded to 16 bits, until it knows their amax. So a producer that
+is fused in, such as a norm, SwiGLU or its gradient, writes only the codes.
 """
 
 import functools
@@ -19,19 +19,19 @@ from pallas_kernels.formulas.norm import normalise
 from pallas_kernels.primitives import l2_prefetch, layouts, masked
 from pallas_kernels.primitives.indexing import spread
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Layout, Ref
-from pallas_kernels.rowwise.tiler import RowTile, plan
+from pallas_kernels.rowwise.tiler import RowTile, choose_tiler
 
-type Piece = Sequence[Callable[[], jax.Array]]  # for some columns, what reads them from each operand
-type Make = Callable[[Sequence[Piece], Layout], Iterable[Sequence[jax.Array]]]
+type SubtileReaders = Sequence[Callable[[], jax.Array]]  # for each operand, what loads some of its columns
+type RowProducer = Callable[[Sequence[SubtileReaders], Layout], Iterable[Sequence[jax.Array]]]
 
 VECTOR = 8
-LOADS = 9  # of a thread: enough bytes in flight, and registers for several warpgroups on a multiprocessor
-AHEAD_BYTES = 10 * 2**20  # how far ahead rows are prefetched: about what the running warpgroups hold
-WIDEST = 32768  # the most values of a row that one warpgroup's registers hold
+LOADS = 9  # of a thread: enough bytes in flight, and registers for several warpgroups on an SM
+PREFETCH_BYTES = 10 * 2**20  # the prefetch distance: about what the running warpgroups hold
+MAX_WIDTH = 32768  # the most values of a row that one warpgroup's registers hold
 
 
-def _threads(width: int, operands: int) -> int:
-    """How many share a row: of those that keep to `LOADS`, with the least padding, and then the fewest."""
+def _threads_per_row(width: int, operands: int) -> int:
+    """Of the counts that keep to `LOADS`, the one with the least padding, and then the smallest."""
     vectors = width // VECTOR
 
     def cost(threads: int) -> tuple[int, int]:
@@ -40,112 +40,112 @@ def _threads(width: int, operands: int) -> int:
     return min((8, 16, 32, 64, 128), key=cost)
 
 
-def _side_by_side(matrix: jax.Array | Ref, width: int) -> list[Ref]:
+def _split_columns(matrix: jax.Array | Ref, width: int) -> list[Ref]:
     starts = range(0, matrix.shape[1], width)
     return [(matrix if isinstance(matrix, jax.Array) else matrix.at)[:, i : i + width] for i in starts]
 
 
-def _produce(name: str, make: Make, matrices: Sequence[jax.Array], *, width: int, made: int = 1) -> Fp8Rows:
-    """The `made` float32 results of `make`, side by side, which it gives piece by piece.
+def _quantize(
+    name: str, producer: RowProducer, matrices: Sequence[jax.Array], *, width: int, outputs: int = 1
+) -> Fp8Rows:
+    """Quantises the `outputs` float32 results of `producer`, concatenated, which it gives by subtiles.
 
     Its operands are each `width` columns of the `matrices`. A matrix of one row stands for every row.
     """
     rows, dtype = len(matrices[0]), matrices[0].dtype
-    if made * width > WIDEST:
-        parts = [functools.partial(jnp.asarray, x) for each in matrices for x in _side_by_side(each, width)]
-        (results,) = make([parts], None)
+    if outputs * width > MAX_WIDTH:
+        parts = [functools.partial(jnp.asarray, x) for each in matrices for x in _split_columns(each, width)]
+        (results,) = producer([parts], None)
         return Fp8Rows.of(jnp.concatenate(results, 1).astype(dtype))
 
     operands = sum(matrix.shape[1] // width for matrix in matrices if len(matrix) == rows)
-    threads = _threads(width, operands)
-    layout, piece = layouts.row_layout(threads, VECTOR), (WARPGROUP_SIZE // threads, threads * VECTOR)
-    ahead = pl.cdiv(AHEAD_BYTES, piece[0] * operands * width * dtype.itemsize)
-    load = functools.partial(masked.load, shape=piece, layout=layout, broadcast=True)
+    threads = _threads_per_row(width, operands)
+    layout, subtile = layouts.row_layout(threads, VECTOR), (WARPGROUP_SIZE // threads, threads * VECTOR)
+    distance = pl.cdiv(PREFETCH_BYTES, subtile[0] * operands * width * dtype.itemsize)
+    load = functools.partial(masked.load, shape=subtile, layout=layout, broadcast=True)
 
     def body(matrices_gmem: Sequence[Ref], codes_gmem: Ref, scales_gmem: Ref) -> None:
         row = lax.axis_index("rows")
         # A long row takes so many registers that too few rows are in flight to keep the memory busy.
         for ref in matrices_gmem if operands > 1 else ():
-            l2_prefetch.prefetch(ref, row + ahead, piece[0] * ref.shape[1] * dtype.itemsize)
-        parts_gmem = [part for ref in matrices_gmem for part in _side_by_side(ref, width)]
-        places = [(row, jnp.int32(i)) for i in range(pl.cdiv(width, piece[1]))]
-        held, peaks = [], []
-        for results in make(
-            [[functools.partial(load, ref, at) for ref in parts_gmem] for at in places], layout
-        ):
+            l2_prefetch.prefetch(ref, row + distance, subtile[0] * ref.shape[1] * dtype.itemsize)
+        parts_gmem = [part for ref in matrices_gmem for part in _split_columns(ref, width)]
+        indices = [(row, jnp.int32(i)) for i in range(pl.cdiv(width, subtile[1]))]
+        held, amax = [], []
+        subtiles = [[functools.partial(load, ref, at) for ref in parts_gmem] for at in indices]
+        for results in producer(subtiles, layout):
             # Without the barrier, their float32 values would be what is held. (Mosaic's barrier would
-            # scramble an array with several vectors to a thread, which a piece never has.)
+            # scramble an array with several vectors to a thread, which a subtile never has.)
             held.append(lax.optimization_barrier([y.astype(dtype) for y in results]))
-            peaks = [functools.reduce(jnp.maximum, [*peaks, *map(abs, results)])]
+            amax = [functools.reduce(jnp.maximum, [*amax, *map(abs, results)])]
 
         # What is held may have overflowed float16, and the cast to fp8 would clip that infinity unseen.
-        scales = scale_for(peaks[0].max(1).astype(dtype if dtype == jnp.float16 else jnp.float32))
-        inverses = spread(1 / scales, piece, 0, layout)
-        for at, results in zip(places, held, strict=True):
-            for ref, y in zip(_side_by_side(codes_gmem, width), results, strict=True):
-                masked.store(ref, at, (_wide(y) * inverses).astype(E4M3), layout)
-        masked.store(scales_gmem, (row, 0), spread(scales, piece, 0, layout), layout)
+        scales = scale_for(amax[0].max(1).astype(dtype if dtype == jnp.float16 else jnp.float32))
+        inverses = spread(1 / scales, subtile, 0, layout)
+        for at, results in zip(indices, held, strict=True):
+            for ref, y in zip(_split_columns(codes_gmem, width), results, strict=True):
+                masked.store(ref, at, (_float32(y) * inverses).astype(E4M3), layout)
+        masked.store(scales_gmem, (row, 0), spread(scales, subtile, 0, layout), layout)
 
+    codes_type = jax.ShapeDtypeStruct((rows, outputs * width), E4M3)
     codes, scales = target.launch(
         body,
         name=name,
         approx_math=True,
-        out_type=[
-            jax.ShapeDtypeStruct((rows, made * width), E4M3),
-            jax.ShapeDtypeStruct((rows, 1), jnp.float32),
-        ],
-        grid=(pl.cdiv(rows, piece[0]),),
+        out_type=[codes_type, jax.ShapeDtypeStruct((rows, 1), jnp.float32)],
+        grid=(pl.cdiv(rows, subtile[0]),),
         grid_names=("rows",),
     )(matrices)
     return Fp8Rows(codes, scales[:, 0])
 
 
-def _wide(x: jax.Array) -> jax.Array:
+def _float32(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32)
 
 
-def _elementwise(function: Callable[..., Sequence[jax.Array]]) -> Make:
-    return lambda pieces, _: (function(*(_wide(read()) for read in piece)) for piece in pieces)
+def _elementwise(function: Callable[..., Sequence[jax.Array]]) -> RowProducer:
+    return lambda subtiles, _: (function(*(_float32(read()) for read in subtile)) for subtile in subtiles)
 
 
 @jax.jit
 def quantized(x: jax.Array | Fp8Rows) -> Fp8Rows:
-    """`Rows.of(x)`, for 16-bit rows."""
+    """`Fp8Rows.of(x)`, for 16-bit rows."""
     if isinstance(x, Fp8Rows):
         return x
-    return _produce("fp8_rows", _elementwise(lambda x: [x]), [x], width=x.shape[1])
+    return _quantize("fp8_rows", _elementwise(lambda x: [x]), [x], width=x.shape[1])
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def rms_normed(x: jax.Array, weight: jax.Array, eps: float) -> Fp8Rows:
-    def make(pieces: Sequence[Piece], layout: Layout) -> Iterable[Sequence[jax.Array]]:
-        held = [read() for read, _ in pieces]
-        squares = functools.reduce(jnp.add, (_wide(part) * _wide(part) for part in held))
+    def producer(subtiles: Sequence[SubtileReaders], layout: Layout) -> Iterable[Sequence[jax.Array]]:
+        held = [read() for read, _ in subtiles]
+        squares = functools.reduce(jnp.add, (_float32(part) * _float32(part) for part in held))
         variance = squares.sum(1) * (1 / x.shape[1])
         moments = {"variance": spread(variance, squares.shape, 0, layout) if layout else variance[:, None]}
-        for part, (_, read_weight) in zip(held, pieces, strict=True):
+        for part, (_, read_weight) in zip(held, subtiles, strict=True):
             # Without the barrier, the float32 values that were squared would be what is held.
-            yield [normalise(_wide(lax.optimization_barrier(part)), moments, eps, [_wide(read_weight())])]
+            values = _float32(lax.optimization_barrier(part))
+            yield [normalise(values, moments, eps, [_float32(read_weight())])]
 
-    return _produce("fp8_norm", make, [x, weight[None]], width=x.shape[1])
+    return _quantize("fp8_norm", producer, [x, weight[None]], width=x.shape[1])
 
 
 @jax.jit
 def swiglu(gate_up: jax.Array) -> Fp8Rows:
-    make = _elementwise(lambda gate, up: [activations.swiglu(gate, up)])
-    return _produce("fp8_swiglu", make, [gate_up], width=gate_up.shape[1] // 2)
+    producer = _elementwise(lambda gate, up: [activations.swiglu(gate, up)])
+    return _quantize("fp8_swiglu", producer, [gate_up], width=gate_up.shape[1] // 2)
 
 
 def swiglu_gradient(gate_up: jax.Array, dhidden: jax.Array) -> Fp8Rows:
-    make = _elementwise(activations.swiglu_gradients)
-    return _produce("fp8_dswiglu", make, [gate_up, dhidden], width=dhidden.shape[1], made=2)
+    producer = _elementwise(activations.swiglu_gradients)
+    return _quantize("fp8_dswiglu", producer, [gate_up, dhidden], width=dhidden.shape[1], outputs=2)
 
 
 def wide_ranging(x: jax.Array, scales: jax.Array) -> jax.Array:
     """The e5m2 codes of rows of any length, under `scales` that are known already."""
 
-    def body(block: RowTile, inputs: Sequence[Ref], codes_gmem: Ref) -> None:
-        block.store(codes_gmem, block.load(inputs[0]) * block.broadcast(inputs[1]))
+    def body(tile: RowTile, inputs: Sequence[Ref], codes_gmem: Ref) -> None:
+        tile.store(codes_gmem, tile.load(inputs[0]) * tile.broadcast(inputs[1]))
 
-    walk = plan(x.shape, VECTOR, jnp.dtype("float32"), registers=32)
-    return walk.run(body, (x, 1 / scales[:, None]), jax.ShapeDtypeStruct(x.shape, E5M2), name="fp8_e5m2")
+    tiler = choose_tiler(x.shape, VECTOR, jnp.dtype("float32"), registers=32)
+    return tiler.run(body, (x, 1 / scales[:, None]), jax.ShapeDtypeStruct(x.shape, E5M2), name="fp8_e5m2")
