@@ -2,9 +2,14 @@
 
 import gc
 import os
+import shutil
 
+if not shutil.which(
+    "nvidia-smi"
+):  # The CUDA plugin may be installed to compile, and would log that it fails.
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
-# On a GPU, XLA's products then go straight to cuBLAS. Timing Triton candidates would take most of the run.
+# On a GPU, XLA's GEMMs then go straight to cuBLAS. Timing Triton candidates would take most of the run.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
 
 import hypothesis

@@ -120,22 +120,16 @@ def test_kernels_lower_under_shard_map(op):
         )
 
 
-@pytest.mark.lowering
-@pytest.mark.parametrize(
-    "arch", ["sm_80", *(pytest.param(a, marks=pytest.mark.slow) for a in ("sm_89", "sm_100")), "sm_120"]
-)
+@pytest.mark.ptxas
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
 def test_memory_bound_kernels_compile_for_other_gpus(arch):
-    """All in one program, since each compilation is a new process. Without the plugin it is only lowered."""
+    """All in one program, since each compilation is a new process."""
     ops = [op for op in OPS if not op.tensor_cores]
 
     def everything(*inputs):
         return [values_and_gradients(op.function)(*each) for op, each in zip(ops, inputs, strict=True)]
 
     inputs = [types(op, "bfloat16", REAL | {"s": 2}) for op in ops]
-    if xt.testing.can_compile():
-        report = xt.testing.compile_for_hopper(everything, *inputs, arch=arch)
-        assert len(report.kernels) >= len(ops)
-        assert all(f"for '{arch}" in kernel.log for kernel in report)
-    else:
-        lowered = xt.testing.lower_for_hopper(everything, *inputs, arch=arch)
-        assert lowered.as_text().count("custom_call @mosaic_gpu") >= len(ops)
+    report = xt.testing.compile_for_hopper(everything, *inputs, arch=arch)
+    assert len(report.kernels) >= len(ops)
+    assert all(f"for '{arch}" in kernel.log for kernel in report)

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import subprocess
 import sys
 import tarfile
@@ -78,6 +79,7 @@ def test_installed_elsewhere_it_trains_and_generates(tmp_path, source):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cuda", ["cuda12", "cuda13"])
-def test_the_cuda_extras_resolve(tmp_path, cuda):
+def test_the_cuda_extras_resolve_to_a_tested_series_of_jax(tmp_path, cuda):
     options = ["--extra", cuda, "--python-platform", "x86_64-manylinux_2_34", "--python", sys.executable]
-    assert f"jax-{cuda}-plugin" in run(*UV, "pip", "compile", ROOT / "pyproject.toml", *options, cwd=tmp_path)
+    resolved = run(*UV, "pip", "compile", ROOT / "pyproject.toml", *options, cwd=tmp_path)
+    assert re.search(rf"^jax-{cuda}-plugin==0\.1[12]\.", resolved, re.MULTILINE)

@@ -1,4 +1,7 @@
-"""Programs on the public API that between them launch every kernel and reach every block of inline PTX."""
+"""Programs on the public API that between them launch every kernel and reach every block of inline PTX.
+
+tests/kernels/test_assembly.py compiles them, and names any block that none reaches.
+"""
 
 import dataclasses
 import functools
@@ -16,7 +19,6 @@ from xtrain_jax.training.settings import PRESETS
 class Program(NamedTuple):
     function: Callable
     args: tuple
-    arch: str = "sm_90"
     x64: bool = False
 
 
@@ -154,6 +156,7 @@ PROGRAMS = {
     "rowwise_layer_norm_wide": lambda: both_passes(
         xt.layer_norm, bf16(512, 131072), bf16(131072), bf16(131072)
     ),
+    "rowwise_rms_norm_l2_prefetch": lambda: both_passes(xt.rms_norm, f32(2048, 16384), f32(16384)),
     "rowwise_float64": lambda: in_float64(both_passes, xt.layer_norm, f64(1000, 771), f64(771), f64(771)),
     "rowwise_rope": lambda: both_passes(xt.rope, bf16(4, 512, 8, 192), i32(4, 512), pairing="interleaved"),
     "rowwise_rope_qkv": lambda: both_passes(xt.rope_qkv, bf16(4, 512, 12, 64), i32(4, 512), kv_heads=2),

@@ -5,6 +5,7 @@ Calls are recognised by the function that they resolve to, whatever it is import
 
 import ast
 import contextlib
+import dis
 import functools
 import importlib
 import re
@@ -29,6 +30,9 @@ class Site(NamedTuple):
     file: str
     line: int
     column: int | None = None
+
+    def __str__(self):
+        return f"{self.file}:{self.line}"
 
 
 def modules_of(package):
@@ -82,32 +86,41 @@ def opcodes(module):
             yield from OPCODE.findall(text)
 
 
+def _calls(code):
+    calls = (each for each in dis.get_instructions(code) if each.opname.startswith("CALL"))
+    return {
+        c.offset: Site(code.co_filename, c.positions.end_lineno, c.positions.end_col_offset) for c in calls
+    }
+
+
 @contextlib.contextmanager
 def recording(modules):
     """Gives the set to which each `Site` in `modules` is added when it is first executed."""
     monitor, events, reached = sys.monitoring, sys.monitoring.events, set()
-    files = {module.__file__ for module in modules}
+    files, calls = {module.__file__ for module in modules}, {}
 
     def started(code, offset):
         if code.co_filename in files:
             reached.add(Site(code.co_filename, code.co_firstlineno))
-            monitor.set_local_events(tool, code, events.CALL)
+            calls[id(code)] = code, _calls(code)  # Holding `code` keeps its id its own.
+            monitor.set_local_events(tool, code, events.INSTRUCTION)
         return monitor.DISABLE
 
-    def called(code, offset, function, argument):
-        _, line, _, column = list(code.co_positions())[offset // 2]
-        reached.add(Site(code.co_filename, line, column))
+    def executed(code, offset):  # Python 3.12 has no CALL event for a call with `*args`.
+        if site := calls[id(code)][1].get(offset):
+            reached.add(site)
         return monitor.DISABLE
 
     tool = 4  # one that Python has not reserved for debuggers, profilers or coverage
     monitor.use_tool_id(tool, __name__)
     monitor.register_callback(tool, events.PY_START, started)
-    monitor.register_callback(tool, events.CALL, called)
+    monitor.register_callback(tool, events.INSTRUCTION, executed)
     monitor.set_events(tool, events.PY_START)
     monitor.restart_events()
     try:
         yield reached
     finally:
         monitor.set_events(tool, events.NO_EVENTS)
-        monitor.register_callback(tool, events.CALL, None)
+        for code, _ in calls.values():
+            monitor.set_local_events(tool, code, events.NO_EVENTS)
         monitor.free_tool_id(tool)

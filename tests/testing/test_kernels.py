@@ -18,7 +18,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import xtrain_jax as xt
 
 pytestmark = pytest.mark.lowering  # the two JAX versions differ most in what is tested here
-needs_plugin = pytest.mark.skipif(not xt.testing.can_compile(), reason="needs JAX's CUDA plugin")
 
 LANE = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
 X = np.arange(512, dtype=np.float32)
@@ -36,10 +35,10 @@ def double(x):
     return kernel(double, x)(x)
 
 
-def hand_over(x, *, synchronised):
+def through_smem(x, *, synchronised):
     """One warpgroup passes `x` to another through shared memory."""
 
-    def hand_over(x_gmem, out_gmem, x_smem, barrier):
+    def through_smem(x_gmem, out_gmem, x_smem, barrier):
         @pl.when(lax.axis_index("warpgroup") == 0)
         def _():
             x_smem[...] = x_gmem[...]
@@ -53,7 +52,7 @@ def hand_over(x, *, synchronised):
             out_gmem[...] = x_smem[...]
 
     scratch = (plgpu.SMEM(x.shape, x.dtype), plgpu.Barrier())
-    return kernel(hand_over, x, scratch_types=scratch, num_threads=2, thread_name="warpgroup")(x)
+    return kernel(through_smem, x, scratch_types=scratch, num_threads=2, thread_name="warpgroup")(x)
 
 
 def staged(x, *, fenced=True):
@@ -69,7 +68,7 @@ def staged(x, *, fenced=True):
     return kernel(staged, x, scratch_types=[plgpu.SMEM(x.shape, x.dtype)])(x)
 
 
-@pytest.mark.parametrize(("copy", "guard"), [(hand_over, "synchronised"), (staged, "fenced")])
+@pytest.mark.parametrize(("copy", "guard"), [(through_smem, "synchronised"), (staged, "fenced")])
 def test_a_race_raises_and_the_cured_kernel_then_runs(copy, guard):
     with pytest.raises(xt.testing.KernelError, match=r"^RACE DETECTED(.|\n)*test_kernels.py"):
         xt.testing.interpret(lambda x: copy(x, **{guard: False}), X)
@@ -78,7 +77,7 @@ def test_a_race_raises_and_the_cured_kernel_then_runs(copy, guard):
 
 def test_each_device_is_checked_for_races_by_itself():
     def on_each_device(x, synchronised):
-        copy = functools.partial(hand_over, synchronised=synchronised)
+        copy = functools.partial(through_smem, synchronised=synchronised)
         return jax.shard_map(copy, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"), check_vma=False)(x)
 
     mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:4])
@@ -122,16 +121,16 @@ def test_mma_and_dependent_launch_are_interpreted():
 
 def test_float64_is_interpreted_in_float64_by_every_warpgroup(x64):
     x = X.astype(np.float64) + 2.0**-40
-    np.testing.assert_array_equal(xt.testing.interpret(lambda x: hand_over(x, synchronised=True), x), x)
+    np.testing.assert_array_equal(xt.testing.interpret(lambda x: through_smem(x, synchronised=True), x), x)
 
 
 def test_lowering_finds_too_much_shared_memory():
-    def greedy(x_gmem, out_gmem, x_smem):
+    def oversized(x_gmem, out_gmem, x_smem):
         x_smem[0] = x_gmem[...]
         out_gmem[...] = x_smem[0]
 
     with pytest.raises(ValueError, match="exceeds available shared memory"):
-        xt.testing.lower_for_hopper(kernel(greedy, X, scratch_types=[plgpu.SMEM((128, 512), X.dtype)]), X)
+        xt.testing.lower_for_hopper(kernel(oversized, X, scratch_types=[plgpu.SMEM((128, 512), X.dtype)]), X)
 
 
 def test_lowering_finds_a_vector_with_no_layout():
@@ -144,11 +143,11 @@ def test_lowering_finds_a_vector_with_no_layout():
 def test_lowering_is_for_the_architecture_asked_for(arch):
     seen = []
 
-    def noting(x_gmem, out_gmem):
+    def record_arch(x_gmem, out_gmem):
         plgpu.inline_mgpu()(lambda _: seen.append(mgpu.utils.get_arch()))()
         out_gmem[...] = x_gmem[...]
 
-    xt.testing.lower_for_hopper(kernel(noting, X), X, arch=arch)
+    xt.testing.lower_for_hopper(kernel(record_arch, X), X, arch=arch)
     assert {f"sm_{gpu.major}{gpu.minor}" for gpu in seen} == {arch}
 
 
@@ -165,22 +164,22 @@ def test_compiling_without_the_plugin_says_how_to_get_it(monkeypatch):
         xt.testing.compile_for_hopper(double, X)
 
 
-@needs_plugin
+@pytest.mark.ptxas
 def test_the_report_tells_a_kernel_that_spills_from_one_that_does_not():
-    def hoard(x_gmem, out_gmem):  # keeps 320 values a thread alive through a loop; there are 255 registers
+    def spills(x_gmem, out_gmem):  # keeps 320 values a thread alive through a loop; there are 255 registers
         out_gmem[...] = lax.fori_loop(0, x_gmem[0].astype(jnp.int32), lambda _, x: x * x, x_gmem[...])
 
     wide = jax.ShapeDtypeStruct((128 * 320,), jnp.float32)
-    report = xt.testing.compile_for_hopper(lambda x, y: (double(x), kernel(hoard, y)(y)), X, wide)
+    report = xt.testing.compile_for_hopper(lambda x, y: (double(x), kernel(spills, y)(y)), X, wide)
     lean, spilling = report
     assert (lean.name, lean.spill_store_bytes, lean.spill_load_bytes) == ("double", 0, 0)
     assert 0 < lean.registers < 64
-    assert spilling.name == "hoard" and spilling.spill_store_bytes > 0 and report.spills
+    assert spilling.name == "spills" and spilling.spill_store_bytes > 0 and report.spills
     assert ".target sm_90a" in lean.ptx
     assert repr(report).splitlines()[1].split()[:3] == ["double", "sm_90", str(lean.registers)]
 
 
-@needs_plugin
+@pytest.mark.ptxas
 def test_compiling_is_for_the_architecture_asked_for():
     (compiled,) = xt.testing.compile_for_hopper(staged, X, arch="sm_120")
     assert "for 'sm_120a'" in compiled.log

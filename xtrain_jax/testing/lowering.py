@@ -112,20 +112,13 @@ def can_compile() -> bool:
     return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
 
 
-def compile_for_hopper(function: Callable[..., Any], *args: Any, arch: str = "sm_90") -> CompileReport:
-    """Compiles `function(*args)` to machine code, and reports each kernel's registers and spills.
-
-    It takes what `lower_for_hopper` takes. It needs JAX's CUDA plugin, but no GPU.
-
-    Raises:
-        KernelError: if the compiler refuses a kernel, as for an instruction that `arch` lacks.
-    """
+def compile_text(program: str, arch: str) -> CompileReport:
+    """Compiles StableHLO in a process of its own. Unlike lowering, this may be called from many threads."""
     if not can_compile():
         raise ModuleNotFoundError(
             "compile_for_hopper needs JAX's CUDA plugin, though no GPU: pip install 'xtrain-jax[cuda13]'. "
             "lower_for_hopper works without it."
         )
-    program = lower_for_hopper(function, *args, arch=arch).as_text(debug_info=True)
     gpu = ARCHITECTURES[arch]
     script = Path(__file__).with_name("compiler_process.py")
     with tempfile.TemporaryDirectory() as folder:
@@ -139,3 +132,14 @@ def compile_for_hopper(function: Callable[..., Any], *args: Any, arch: str = "sm
         if compiler.returncode:
             raise KernelError(f"The program does not compile for {arch}:\n{compiler.stderr}")
         return CompileReport(arch, tuple(map(_read_kernel, sorted(Path(folder).glob("*.ptxas")))))
+
+
+def compile_for_hopper(function: Callable[..., Any], *args: Any, arch: str = "sm_90") -> CompileReport:
+    """Compiles `function(*args)` to machine code, and reports each kernel's registers and spills.
+
+    It takes what `lower_for_hopper` takes. It needs JAX's CUDA plugin, but no GPU.
+
+    Raises:
+        KernelError: if the compiler refuses a kernel, as for an instruction that `arch` lacks.
+    """
+    return compile_text(lower_for_hopper(function, *args, arch=arch).as_text(debug_info=True), arch)
