@@ -7,6 +7,10 @@ OLDEST_JAX := $(shell sed -n 's/^ *"jax>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
 	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
 CUDA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+PLUGIN := $(or $(CUDA),cuda13)
+
+# uv installs no bytecode, so with this set, each process that a test starts would compile JAX anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # On a GPU, each worker keeps the most memory that any of its tests took.
 MOST_WORKERS := $(if $(DRIVER),4,16)
@@ -16,19 +20,27 @@ comma := ,
 # $(call install,EXTRA) puts the project in .venv with that extra, and with CUDA's if there is a GPU.
 install = .venv/bin/uv pip install --quiet --python .venv --editable '.[$(1)$(and $(1),$(CUDA),$(comma))$(CUDA)]'
 
-.PHONY: demo test test-slow test-transformers memcheck lint docs clean
+.PHONY: demo test test-compile test-oldest test-slow test-transformers memcheck lint docs clean
 
 demo: .venv/.demo-$(CUDA)
 	.venv/bin/xtrain train
 
-# Kernels run on the newest JAX, and are lowered for Hopper on the oldest too, whose known faults are tested.
-test: .venv/.test-$(CUDA) .venv-oldest/.installed
-	.venv/bin/pytest --numprocesses $(WORKERS) --dist worksteal
-	JAX_PLATFORMS=cpu .venv-oldest/bin/pytest --numprocesses $(WORKERS) -m "lowering or oldest"
+# Every test is in exactly one of test, test-compile, test-slow and test-transformers.
+test: .venv/.test-$(CUDA)
+	.venv/bin/pytest --numprocesses $(WORKERS) --dist worksteal -m "not (lowering or ptxas or slow or transformers)"
 
-# Whole runs (killed, on a full disk, in two processes, fine-tuning), the notebooks, and the built package.
+# Lowers every kernel and assembles it with ptxas. That takes JAX's CUDA plugin, and so Linux, but no GPU.
+test-compile: .venv/.plugin-$(PLUGIN)
+	.venv/bin/pytest --numprocesses $(WORKERS) --dist loadgroup -m "lowering or ptxas"
+
+# The same on the oldest JAX, with the tests of its own faults and of what imports only there.
+test-oldest: .venv-oldest/.test-$(PLUGIN)
+	JAX_PLATFORMS=cpu .venv-oldest/bin/pytest --numprocesses $(WORKERS) --dist loadgroup -m "lowering or ptxas or oldest"
+
+# Whole runs (killed, on a full disk, in two processes, fine-tuning), the longest tests in the interpreter,
+# the notebooks, and the built package.
 test-slow: .venv/.test-$(CUDA) .venv/.notebooks-$(CUDA)
-	.venv/bin/pytest --numprocesses 2 --dist worksteal -m "slow and not transformers"
+	.venv/bin/pytest --numprocesses 2 --dist worksteal -m "slow and not (lowering or ptxas or transformers)"
 
 # Loading, computing and exporting, against both major versions of transformers.
 test-transformers: .venv/.test-$(CUDA) .venv-transformers/.installed .venv-transformers-4/.installed
@@ -72,9 +84,13 @@ clean:
 	$(call install,$*)
 	@touch $@
 
-.venv-oldest/.installed: pyproject.toml | .venv/bin/uv
+.venv/.plugin-$(PLUGIN): .venv/.test-$(CUDA)
+	.venv/bin/uv pip install --quiet --python .venv --editable '.[$(PLUGIN)]'
+	@touch $@
+
+.venv-oldest/.test-$(PLUGIN): pyproject.toml | .venv/bin/uv
 	.venv/bin/uv venv --quiet --allow-existing --python .venv/bin/python .venv-oldest
-	.venv/bin/uv pip install --quiet --python .venv-oldest --editable '.[test]' jax==$(OLDEST_JAX)
+	.venv/bin/uv pip install --quiet --python .venv-oldest --editable '.[test,$(PLUGIN)]' jax==$(OLDEST_JAX)
 	@touch $@
 
 # torch only serves the comparisons with transformers, on the CPU and in a process of its own. pip installs

@@ -28,19 +28,26 @@ hypothesis.settings.load_profile("quick")
 jax.config.update("jax_disable_most_optimizations", GPU is None)
 collect_ignore = ["support/transformers_oracle.py"]  # a script, for whichever interpreter has transformers
 
+# `make test` holds the interpreted kernels to their values and gradients, and `make test-slow` to these.
+SLOW_INTERPRETED = tuple(
+    f"tests/contract/test_{x}.py" for x in ("transformations", "sharding", "gradient_sweep")
+)
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a Hopper GPU")
     config.addinivalue_line("markers", "must: the quickest proof of a kernel on a GPU; run these first")
     config.addinivalue_line("markers", "lowering: lowers kernels for sm_90; also run on the oldest JAX")
-    config.addinivalue_line("markers", "oldest: meets a fault of the oldest JAX, so is also run there")
+    config.addinivalue_line("markers", "oldest: also run on the oldest JAX, which has flax.nnx")
     config.addinivalue_line("markers", "slow_interpreted: `slow` on the interpret route alone")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("slow_interpreted") and "interpret" in item.callspec.params.values():
+        is_interpreted = hasattr(item, "callspec") and "interpret" in item.callspec.params.values()
+        is_long = item.get_closest_marker("slow_interpreted") or item.nodeid.startswith(SLOW_INTERPRETED)
+        if is_interpreted and is_long:
             item.add_marker("slow")
 
 
