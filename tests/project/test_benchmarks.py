@@ -1,0 +1,47 @@
+"""The benchmarks need a GPU to time anything, but a CPU shows whether they still fit the library."""
+
+import dataclasses
+import importlib
+import math
+import pkgutil
+
+import jax
+import pytest
+
+import benchmarks
+from benchmarks.__main__ import SUITES
+from benchmarks.harness.run import load_suite
+from benchmarks.steps import on_jax, turns
+from xtrain_jax.training.settings import PRESETS
+
+NEED_TORCH = ("benchmarks.peers.torch_compile", "benchmarks.peers.torch_fp8")
+
+
+def test_every_module_imports():
+    names = {module.name for module in pkgutil.walk_packages(benchmarks.__path__, "benchmarks.")}
+    assert names > set(NEED_TORCH)
+    for name in sorted(names.difference(NEED_TORCH)):
+        importlib.import_module(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suite", sorted(set(SUITES) - {"start", "train_step"}))  # Those start processes.
+def test_our_side_of_every_case_traces(suite):
+    cases = [case for case in load_suite(suite).cases() if "ours" in case.contestants]
+    assert cases
+    for case in cases:
+        with jax.enable_x64(case.x64), jax.numpy_rank_promotion("allow"):
+            prepare = case.prepare.get("ours", lambda *args: args)
+            args = jax.eval_shape(prepare, *jax.eval_shape(case.inputs))
+            assert jax.tree.leaves(jax.eval_shape(case.contestants["ours"], *args))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("module", ["steps.ours", "steps.ours_fp8", "peers.plain_jax"])
+def test_a_training_step_is_measured(module):
+    config = PRESETS["tiny"].model
+    trainer = importlib.import_module(f"benchmarks.{module}").trainer
+    with jax.numpy_rank_promotion("allow"):
+        *_, result = on_jax.stages(trainer, turns.StepShape(dataclasses.asdict(config), 2, 16))
+    assert result["loss"] == pytest.approx(math.log(config.vocab_size), rel=0.05)
+    assert result["us"] > 0 and all(any(gradient) for gradient in result["gradients"])
