@@ -12,9 +12,11 @@ import benchmarks
 from benchmarks.__main__ import SUITES
 from benchmarks.harness.run import load_suite
 from benchmarks.steps import on_jax, turns
+from pallas_kernels import target
 from xtrain_jax.training.settings import PRESETS
 
 NEED_TORCH = ("benchmarks.peers.torch_compile", "benchmarks.peers.torch_fp8")
+WHOLE_MODELS = {"decode", "start", "train_step"}  # These suites have no function to trace.
 
 
 def test_every_module_imports():
@@ -25,12 +27,12 @@ def test_every_module_imports():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suite", sorted(set(SUITES) - {"start", "train_step"}))  # Those start processes.
+@pytest.mark.parametrize("suite", sorted(set(SUITES) - WHOLE_MODELS))
 def test_our_side_of_every_case_traces(suite):
     cases = [case for case in load_suite(suite).cases() if "ours" in case.contestants]
     assert cases
     for case in cases:
-        with jax.enable_x64(case.x64), jax.numpy_rank_promotion("allow"):
+        with target.assume(target.H100), jax.enable_x64(case.x64), jax.numpy_rank_promotion("allow"):
             prepare = case.prepare.get("ours", lambda *args: args)
             args = jax.eval_shape(prepare, *jax.eval_shape(case.inputs))
             assert jax.tree.leaves(jax.eval_shape(case.contestants["ours"], *args))
