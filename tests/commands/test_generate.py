@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import re
+import shutil
 from unittest import mock
 
 import jax
@@ -50,6 +51,14 @@ def test_a_run_continues_its_prompt_as_plain_whole_characters_and_reports_the_ra
 
 def test_chat_applies_the_template_and_prints_only_the_reply(run):
     assert xtrain(run, "hi", "--chat", "--system", "be").stdout == f"{SHOWN}\n"
+
+
+def test_chat_stops_at_the_template_s_end_of_turn(run, tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{{ '\x1b' if m.role == 'assistant' }}{% endfor %}>"
+    dataclasses.replace(byte_tokenizer(), chat_template=template).save(
+        shutil.copytree(run, tmp_path / "a") / "model"
+    )
+    assert xtrain(tmp_path / "a", "hi", "--chat").stdout == "[red]é日🙂\n"
 
 
 def test_a_terminal_that_lacks_a_character_gets_a_question_mark(run):

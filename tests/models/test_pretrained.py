@@ -6,8 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
-from unittest import mock
 
 import huggingface_hub
 import jax
@@ -220,17 +218,11 @@ def test_a_save_that_fails_leaves_the_earlier_model(tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     before = sorted(write(tmp_path).iterdir())
-    monkeypatch.setattr(shards, "write_json", full_disk)
+    monkeypatch.setattr(shards, "write_files", full_disk)
     with pytest.raises(OSError, match="No space"):
         xt.save_pretrained(tmp_path, LLAMA, random_params(LLAMA), shard_bytes=3000)
     assert sorted(tmp_path.iterdir()) == before
     assert_same(load(tmp_path)[1], PARAMS)
-
-
-def test_an_interrupt_after_the_earlier_model_has_gone_leaves_the_new_one(tmp_path):
-    with mock.patch.object(Path, "replace", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
-        xt.save_pretrained(write(tmp_path), CONFIG, PARAMS)
-    assert_same(load(tmp_path / ".saving")[1], PARAMS)
 
 
 @pytest.mark.parametrize("with_model", [False, True])
@@ -380,6 +372,19 @@ def test_a_hub_name_may_have_a_revision_and_is_pinned_offline(tmp_path, monkeypa
     assert_refused("owner/model@", "OWNER/NAME@REVISION")
     (folder := tmp_path / "model@v1").mkdir()
     assert pinned(folder) == str(folder)
+
+
+def test_a_tokenizer_loads_offline_from_a_cache_that_lacks_the_files_that_are_only_passed_on(
+    tmp_path, monkeypatch
+):
+    def download(name, *, allow_patterns, **_):
+        if "merges.txt" in allow_patterns:
+            raise huggingface_hub.errors.IncompleteSnapshotError("1 file is missing", snapshot_path=tmp_path)
+        return str(tmp_path)
+
+    byte_tokenizer().save(tmp_path)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert xt.load_tokenizer("owner/model").encode("a") == [97]
 
 
 def test_importing_the_package_loads_no_library_that_only_some_users_need():

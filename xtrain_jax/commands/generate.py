@@ -20,11 +20,11 @@ from xtrain_jax.models.tokenizer import TextStream, Tokenizer, load_tokenizer
 from xtrain_jax.training import memory
 
 DTYPES = ("bfloat16", "float16", "float32")
-# A prompt of up to so many tokens is read sooner one by one than a program to read it at once is compiled.
-FED_TOKENS = {"gpu": 2048, "cpu": 32}
+# Up to this length, decoding a prompt token by token takes less time than compiling the prefill.
+MAX_TOKENS_WITHOUT_PREFILL = {"gpu": 2048, "cpu": 32}
 
 
-class _Printer:
+class _TokenPrinter:
     """Prints tokens as they come, and times them."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop_tokens: set[int]) -> None:
@@ -116,11 +116,11 @@ def generate(
         config, params = load_pretrained(source, dtype=jnp.dtype(dtype or compute_dtype()))
         if bits is not None:
             params = quantize_params(config, params, bits=bits)
-        stops = {*config.stop_tokens, tokenizer.eos_id}
+        stops = {*config.stop_tokens, tokenizer.eos_id, *(tokenizer.end_of_turn_ids() if chat else ())}
         stops = {token for token in range(config.vocab_size) if token in stops}
         seed = secrets.randbelow(2**31) if seed is None else seed
 
-        printer = _Printer(tokenizer, ids, stops)
+        printer = _TokenPrinter(tokenizer, ids, stops)
         printer.show("" if chat else prompt)
         try:
             (tokens,) = loop.generate(
@@ -137,7 +137,7 @@ def generate(
                 # A run's model learned from windows of a longer text, so it can go on past its context.
                 window=config.context if is_run(model) else None,
                 on_tokens=printer,
-                prefill=len(ids) > FED_TOKENS.get(jax.default_backend(), 0),
+                prefill=len(ids) > MAX_TOKENS_WITHOUT_PREFILL.get(jax.default_backend(), 0),
             )
         finally:
             printer.show(printer.text.flush() + "\n")

@@ -11,7 +11,7 @@ from jinja2 import ext, nodes, parser, sandbox
 from xtrain_jax.models.hf.files import first_line
 
 
-class _Generation(ext.Extension):
+class _GenerationTag(ext.Extension):
     """Some templates mark the replies with `{% generation %}`, which changes no text."""
 
     tags: ClassVar[set[str]] = {"generation"}  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -29,7 +29,7 @@ def _raise_exception(message: str) -> NoReturn:
 def _compiled(template: str) -> jinja2.Template:
     """With the settings and names that templates written for transformers count on."""
     environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _Generation]
+        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # not escaped for HTML
     return environment.from_string(

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -39,10 +40,10 @@ def checked_ids(name: str, ids: Any, vocab_size: int) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RopeScaling:
-    """Llama 3's way to lengthen the context, by how many turns a pair makes in `original_context` places.
+    """Llama 3's RoPE scaling, which depends on a pair's full rotations in `original_context` positions.
 
-    A pair that makes fewer than `low_turns` is slowed by `factor`, one that makes more than `high_turns`
-    is left alone, and those between are blended.
+    The frequency of a pair that makes fewer than `low_turns` (`low_freq_factor` in transformers) is divided
+    by `factor`. That of one that makes more than `high_turns` is unchanged. Those between are interpolated.
     """
 
     factor: float
@@ -59,10 +60,10 @@ class RopeScaling:
             )
 
     def frequencies(self, theta: float, head_dim: int) -> np.ndarray:
-        """Radians a place for each pair, in float64."""
+        """Radians per position for each pair, in float64."""
         plain = theta ** (-np.arange(0, head_dim, 2) / head_dim)
-        turns = plain * self.original_context / (2 * np.pi)
-        return plain * np.interp(turns, [self.low_turns, self.high_turns], [1 / self.factor, 1])
+        rotations = plain * self.original_context / (2 * np.pi)
+        return plain * np.interp(rotations, [self.low_turns, self.high_turns], [1 / self.factor, 1])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -103,11 +104,14 @@ class ModelConfig:
       qk_norm: an RMSNorm on each head of the queries and keys, before RoPE, as in Qwen3.
       qkv_bias: a bias on the queries, keys and values, as in Qwen2.
       out_bias: a bias on attention's output.
-      mlp_bias: a bias on each of the MLP's products.
+      mlp_bias: a bias on each of the MLP's projections.
       tied_head: the logits come from the embedding table, not from a table of their own.
       context: the most tokens that the model was made to read at once, or None if that is not known.
       stop_tokens: the ids with which the model ends a text.
       experts: makes the layers mixtures of experts, which have no biases.
+      source_files: the config.json and generation_config.json that this was loaded from, whose other settings
+        `save_pretrained` passes on. `dataclasses.replace` keeps them, but they are no field: equality, the
+        hash and `dataclasses.asdict` ignore them.
     """
 
     vocab_size: int
@@ -128,8 +132,10 @@ class ModelConfig:
     context: int | None = None
     stop_tokens: tuple[int, ...] = ()
     experts: ExpertConfig | None = None
+    source_files: dataclasses.InitVar[Mapping[str, Any] | None] = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, source_files: Mapping[str, Any] | None) -> None:
+        object.__setattr__(self, "source_files", source_files)
         require_counts(self, "vocab_size", "width", "layers", "heads", "kv_heads", "head_dim", "mlp_width")
         require_positive(self, "rope_theta", "norm_eps")
         if self.context is not None:
@@ -138,7 +144,7 @@ class ModelConfig:
         if self.heads % self.kv_heads:
             raise ValueError(f"heads must be a multiple of kv_heads; got {self.heads} and {self.kv_heads}.")
         if self.head_dim % 2:
-            raise ValueError(f"head_dim must be even, because RoPE turns pairs; got {self.head_dim}.")
+            raise ValueError(f"head_dim must be even, because RoPE rotates pairs; got {self.head_dim}.")
         if self.experts and not set(self.experts.dense_layers) <= set(range(self.layers)):
             raise ValueError(
                 f"experts.dense_layers must be from 0 to {self.layers - 1}; got {self.experts.dense_layers}."

@@ -6,14 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from xtrain_jax.models.hf.files import Source, first_line, locate, read_json, write_json
+from xtrain_jax.models.hf import atomic, tokenizer_files
+from xtrain_jax.models.hf.files import Contents, Source, first_line, write_files
 
 if TYPE_CHECKING:
     import tokenizers
-
-TOKENIZER, SETTINGS = "tokenizer.json", "tokenizer_config.json"
-SPECIAL_TOKENS, TEMPLATE = "special_tokens_map.json", "chat_template.jinja"
-FILES = (TOKENIZER, SETTINGS, SPECIAL_TOKENS, TEMPLATE)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,12 +21,14 @@ class Tokenizer:
       backend: the tokenizers library's own object.
       origin: where it came from, for messages.
       special_tokens: their text by role, such as `"eos_token"`.
+      source_files: the files that it was loaded from. `save` keeps what the other fields leave unchanged.
     """
 
     backend: "tokenizers.Tokenizer"
     origin: str
     special_tokens: Mapping[str, str] = dataclasses.field(default_factory=dict)
     chat_template: str | None = None
+    source_files: Contents = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def vocab_size(self) -> int:
@@ -87,18 +86,41 @@ class Tokenizer:
         """The ids of `render_chat`. The template writes the special tokens, so none is added twice."""
         return self.encode(self.render_chat(messages, **options), add_special_tokens=False)
 
+    def end_of_turn_ids(self) -> tuple[int, ...]:
+        """The tokens with which the chat template ends a reply, within a chat and at its end.
+
+        Each is the first added token or control character after the reply. No other token can be a stop
+        token, because a reply may contain it.
+        """
+        added = {token.content for token in self.backend.get_added_tokens_decoder().values()}
+        # Digits survive any escaping or change of case.
+        texts = [f"90817263{i}" for i in range(5)]
+        roles = ("system", "user", "assistant", "user", "assistant")
+        messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+        for chat in (messages[1:], messages, messages[1:3]):  # A template may refuse some of them.
+            with contextlib.suppress(ValueError):
+                rendered, ends = self.render_chat(chat, add_generation_prompt=False), []
+                for reply in (texts[2], texts[4]):
+                    after = rendered.partition(reply)[2].partition(texts[3])[0]
+                    for token in self.encode(after, add_special_tokens=False):
+                        text = self.decode([token], skip_special_tokens=False)
+                        is_marker = self.backend.id_to_token(token) in added or not text.strip().isprintable()
+                        if is_marker and text.strip() and text.strip() in after:  # The unknown token is not.
+                            ends.append(token)
+                            break
+                return tuple(dict.fromkeys(ends))
+        return ()
+
+    def files(self) -> Contents:
+        """What `save` writes, by file name."""
+        return tokenizer_files.contents(
+            self.source_files, self.backend, self.special_tokens, self.chat_template
+        )
+
     def save(self, folder: Source) -> None:
-        """Writes the files that `load_tokenizer` and transformers read."""
-        folder = Path(folder).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / TOKENIZER).write_text(self.backend.to_str(), encoding="utf-8")
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-        write_json(folder / SETTINGS, {**settings, **self.special_tokens})
-        (folder / SPECIAL_TOKENS).unlink(missing_ok=True)  # An earlier tokenizer's would still be read.
-        if self.chat_template is None:
-            (folder / TEMPLATE).unlink(missing_ok=True)
-        else:
-            (folder / TEMPLATE).write_text(self.chat_template, encoding="utf-8")
+        """Writes the files that `load_tokenizer` and transformers read, replacing an earlier tokenizer's."""
+        with atomic.replacing(Path(folder).expanduser(), tokenizer_files.existing) as staging:
+            write_files(staging, self.files())
 
 
 class TextStream:
@@ -133,47 +155,11 @@ class TextStream:
         return text
 
 
-def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """Each is spelled as its text, or as an object with that `content`."""
-    texts = {
-        role: given.get("content") if isinstance(given, dict) else given for role, given in settings.items()
-    }
-    return {role: text for role, text in texts.items() if role.endswith("_token") and isinstance(text, str)}
-
-
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (path := folder / TEMPLATE).is_file():
-        try:
-            return path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError:
-            raise ValueError(f"{path} is not UTF-8 text. Download it again.") from None
-    given = settings.get("chat_template")
-    for choice in given if isinstance(given, list) else [{"name": "default", "template": given}]:
-        match choice:
-            case {"name": "default", "template": str(template)}:
-                return template
-    return None
-
-
 def load_tokenizer(name_or_folder: Source) -> Tokenizer:
     """The tokenizer of a model, named as for `load_pretrained`, or the one in a tokenizer.json file."""
-    import tokenizers
-
-    if not (path := Path(name_or_folder).expanduser()).is_file():
-        path = locate(name_or_folder, FILES) / TOKENIZER
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is missing. Save the model's tokenizer there, as a {TOKENIZER}.")
-    definition = path.read_bytes()
-    try:
-        backend = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
-    except Exception as error:  # The library raises nothing narrower.
-        raise ValueError(f"{path} is not a tokenizer ({first_line(error)}). Download it again.") from None
-    # A file may ask for either, which would silently change a prompt.
-    backend.no_truncation()
-    backend.no_padding()
-    older, settings = (read_json(path.parent / name, optional=True) for name in (SPECIAL_TOKENS, SETTINGS))
-    special_tokens = _special_tokens(older) | _special_tokens(settings)
-    return Tokenizer(backend, str(name_or_folder), special_tokens, _chat_template(path.parent, settings))
+    backend, files = tokenizer_files.read(name_or_folder)
+    template = tokenizer_files.chat_templates(files).get("default")
+    return Tokenizer(backend, str(name_or_folder), tokenizer_files.special_tokens(files), template, files)
 
 
 def byte_tokenizer() -> Tokenizer:

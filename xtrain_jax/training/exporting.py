@@ -1,5 +1,7 @@
 """Writes a trained model for others to load."""
 
+import dataclasses
+
 import jax
 
 from xtrain_jax.models.hf.files import Source
@@ -19,5 +21,9 @@ def export(
     """Writes the trained model in the Hugging Face format, adapters merged. Every process must call it."""
     params = whole_model(settings, to_host(state.params), *task.frozen)
     if jax.process_index() == 0:
-        tokenizer = with_chat_template(model.tokenizer) if corpus.has_chats else model.tokenizer
-        save_pretrained(folder, model.config, params, tokenizer)
+        config, tokenizer = model.config, model.tokenizer
+        if corpus.has_chats:  # A base model's stop tokens seldom include the end of a turn.
+            tokenizer = with_chat_template(tokenizer)
+            stop_tokens = dict.fromkeys((*config.stop_tokens, *tokenizer.end_of_turn_ids()))
+            config = dataclasses.replace(config, stop_tokens=tuple(stop_tokens))
+        save_pretrained(folder, config, params, tokenizer)

@@ -1,8 +1,5 @@
 """Loading and saving models in the Hugging Face format."""
 
-import os
-import shutil
-from collections.abc import Collection
 from pathlib import Path
 
 import jax
@@ -10,17 +7,15 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from xtrain_jax.models.config import ModelConfig
-from xtrain_jax.models.hf import config_file, shards, tensors
-from xtrain_jax.models.hf.files import Source, locate, pinned, write_json
+from xtrain_jax.models.hf import atomic, config_file, shards, tensors, tokenizer_files
+from xtrain_jax.models.hf.files import Source, locate, pinned, write_files
 from xtrain_jax.models.params import Params, check_params
-from xtrain_jax.models.tokenizer import FILES as TOKENIZER_FILES
 from xtrain_jax.models.tokenizer import Tokenizer
 from xtrain_jax.models.weights import Adapted, dense, is_weight
 from xtrain_jax.weights.fp8 import without_codes
 from xtrain_jax.weights.quantized import QuantizedArray
 
 SHARD_BYTES = 2 << 30
-_STAGING = ".saving"
 
 
 def load_config(name_or_folder: Source) -> ModelConfig:
@@ -45,23 +40,6 @@ def load_pretrained(name_or_folder: Source, *, dtype: DTypeLike = jnp.bfloat16) 
     return config, tensors.from_tensors(config, shards.read_headers(source), str(name_or_folder), dtype)
 
 
-def _sync(folder: Path) -> None:
-    for path in folder.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-
-
-def _publish(staging: Path, folder: Path, outdated: Collection[str]) -> None:
-    """config.json goes first and comes back last, so a mixture of two models can never be loaded."""
-    (folder / config_file.CONFIG).unlink(missing_ok=True)
-    for old in list(folder.iterdir()):
-        if shards.OWN_NAMES.fullmatch(old.name) or old.name in outdated:
-            old.unlink()
-    for new in sorted(staging.iterdir(), key=lambda path: path.name == config_file.CONFIG):
-        new.replace(folder / new.name)
-    staging.rmdir()
-
-
 def save_pretrained(
     folder: Source,
     config: ModelConfig,
@@ -72,8 +50,8 @@ def save_pretrained(
 ) -> None:
     """Writes a folder that transformers loads, or for quantised weights one that `load_pretrained` does.
 
-    LoRA factors are merged into plain matrices. A model already in the folder is replaced once the new one
-    is wholly written; other files are left alone.
+    LoRA factors are merged into plain matrices. Settings that `config` and `tokenizer` were loaded with are
+    kept. A model already in the folder is replaced atomically, and other files are left alone.
 
     Args:
       shard_bytes: the size of a weight file, and about the host memory that is needed.
@@ -84,23 +62,12 @@ def save_pretrained(
         lambda w: dense(w, dtype) if isinstance(w, Adapted) else w, params, is_leaf=is_weight
     )
     quantized = any(isinstance(w, QuantizedArray) for w in jax.tree.leaves(params, is_weight))
-    settings = config_file.config_files(config, dtype.name, quantized=quantized)
-    stamp = {
-        f"xtrain_jax_{key}": str(value) for key, value in settings[config_file.CONFIG]["xtrain_jax"].items()
-    }
+    files = config_file.config_files(config, dtype.name, quantized=quantized)
+    metadata = {f"xtrain_jax_{key}": str(x) for key, x in files[config_file.CONFIG]["xtrain_jax"].items()}
 
-    staging = Path(folder, _STAGING).expanduser()
-    shutil.rmtree(staging, ignore_errors=True)  # from a save that was killed
-    staging.mkdir(parents=True)
-    try:
-        shards.write_shards(staging, tensors.to_tensors(config, params), stamp, shard_bytes)
-        for name, contents in settings.items():
-            write_json(staging / name, contents)
-        if tokenizer is not None:
-            tokenizer.save(staging)
-        _sync(staging)  # The new model must be on the disk before the old one leaves it.
-    except BaseException:
-        shutil.rmtree(staging)
-        raise
-    # If this is interrupted, `staging` stays: by then it may hold the only copy.
-    _publish(staging, staging.parent, () if tokenizer is None else TOKENIZER_FILES)
+    def outdated(path: Path) -> list[str]:
+        return shards.existing(path) + (tokenizer_files.existing(path) if tokenizer else [])
+
+    with atomic.replacing(Path(folder).expanduser(), outdated) as staging:
+        shards.write_shards(staging, tensors.to_tensors(config, params), metadata, shard_bytes)
+        write_files(staging, {**files, **(tokenizer.files() if tokenizer else {})})

@@ -9,24 +9,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xtrain_jax.models.hf.files import Source, first_line, locate, read_json, write_json
+from xtrain_jax.models.hf.files import Source, first_line, locate, read_json, write_files
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-OWN_NAMES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_OWN_NAME = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _SHARD_NAME = re.compile(r"[^/\\:\0]+\.safetensors")
 
 
-class Entry(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor as its file's header describes it, or the `part` of one at an index.
 
-    `note` is the header's metadata under the same name.
+    `metadata` is what the header's metadata holds under the tensor's name.
     """
 
     path: Path
     name: str
     shape: tuple[int, ...]
     dtype: str
-    note: str | None
+    metadata: str | None
     part: tuple[int | slice, ...] = ()
 
     def read(self) -> np.ndarray:
@@ -35,12 +35,12 @@ class Entry(NamedTuple):
             return file.get_slice(self.name)[self.part] if self.part else file.get_tensor(self.name)
 
 
-class Tensor(NamedTuple):
+class NamedTensor(NamedTuple):
     """A tensor to be written."""
 
     name: str
     values: np.ndarray
-    note: str | None = None
+    metadata: str | None = None
 
 
 @contextlib.contextmanager
@@ -72,7 +72,7 @@ def _shard_names(index: Path) -> list[str]:
     return sorted(set(names.values()))
 
 
-def read_headers(source: Source) -> dict[str, Entry]:
+def read_headers(source: Source) -> dict[str, StoredTensor]:
     """Every tensor of a model, by name. Only the files' headers are read."""
     folder, names = locate(source, [SINGLE, INDEX]), [SINGLE]
     if not (folder / SINGLE).is_file():
@@ -84,24 +84,26 @@ def read_headers(source: Source) -> dict[str, Entry]:
         names = _shard_names(folder / INDEX)
         folder = locate(source, names)
 
-    entries: dict[str, Entry] = {}
+    entries: dict[str, StoredTensor] = {}
     for path in (folder / name for name in names):
         if not path.is_file():
             raise FileNotFoundError(f"{path} is missing, though {INDEX} names it. Download it again.")
         with _opened(path) as file:
-            notes = file.metadata() or {}
+            metadata = file.metadata() or {}
             for name in file.keys():  # noqa: SIM118, it is no mapping
                 if name in entries:
                     raise ValueError(
                         f"{name} is in both {entries[name].path} and {path}. Download them again."
                     )
                 view = file.get_slice(name)
-                entries[name] = Entry(path, name, tuple(view.get_shape()), view.get_dtype(), notes.get(name))
+                entries[name] = StoredTensor(
+                    path, name, tuple(view.get_shape()), view.get_dtype(), metadata.get(name)
+                )
     return entries
 
 
-def _groups(tensors: Iterable[Tensor], limit: int) -> Iterator[list[Tensor]]:
-    group: list[Tensor] = []
+def _groups(tensors: Iterable[NamedTensor], limit: int) -> Iterator[list[NamedTensor]]:
+    group: list[NamedTensor] = []
     for tensor in tensors:
         if group and sum(held.values.nbytes for held in (*group, tensor)) > limit:
             yield group
@@ -120,22 +122,24 @@ def _sort_header(path: Path) -> None:
         file.write(json.dumps(header, separators=(",", ":")).encode().ljust(size))
 
 
-def write_shards(folder: Path, tensors: Iterable[Tensor], stamp: dict[str, str], shard_bytes: int) -> None:
+def write_shards(
+    folder: Path, tensors: Iterable[NamedTensor], file_metadata: dict[str, str], shard_bytes: int
+) -> None:
     """Writes files of up to `shard_bytes`, or of one larger tensor, holding one file's tensors at a time."""
     import safetensors.numpy
 
     contents, total = [], 0
     for number, group in enumerate(_groups(tensors, shard_bytes)):
-        notes = {tensor.name: tensor.note for tensor in group if tensor.note}
+        metadata = {tensor.name: tensor.metadata for tensor in group if tensor.metadata}
         try:
             safetensors.numpy.save_file(
                 # The writer ignores strides, so it would scramble a transposed view.
                 {tensor.name: np.ascontiguousarray(tensor.values) for tensor in group},
                 folder / str(number),
-                {"format": "pt", **stamp, **notes},
+                {"format": "pt", **file_metadata, **metadata},
             )
         except safetensors.SafetensorError as error:
-            raise OSError(f"Cannot write weights under {folder.parent}: {first_line(error)}.") from None
+            raise OSError(f"Cannot write weights to {folder}: {first_line(error)}.") from None
         _sort_header(folder / str(number))
         contents.append([tensor.name for tensor in group])
         total += sum(tensor.values.nbytes for tensor in group)
@@ -148,4 +152,10 @@ def write_shards(folder: Path, tensors: Iterable[Tensor], stamp: dict[str, str],
         (folder / str(number)).rename(folder / shard)
         weight_map |= dict.fromkeys(names, shard)
     if count > 1:
-        write_json(folder / INDEX, {"metadata": {"total_size": total, **stamp}, "weight_map": weight_map})
+        index = {"metadata": {"total_size": total, **file_metadata}, "weight_map": weight_map}
+        write_files(folder, {INDEX: index})
+
+
+def existing(folder: Path) -> list[str]:
+    """The weight files in a folder that an earlier `write_shards` could have written."""
+    return [path.name for path in folder.iterdir() if _OWN_NAME.fullmatch(path.name)]

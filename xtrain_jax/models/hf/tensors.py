@@ -1,6 +1,6 @@
 """Our weights as the named tensors of a Hugging Face checkpoint, and back.
 
-There a matrix is `[out, in]`, and the products that we fuse and the experts that we stack are apart.
+There a matrix is `[out, in]`, and the projections that we fuse and the experts that we stack are separate.
 A quantised matrix is stored in the same orientation as `.codes` and `.scales`, in a form that does not depend
 on any kernel's layout.
 """
@@ -18,7 +18,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from xtrain_jax.models.config import ModelConfig
-from xtrain_jax.models.hf.shards import Entry, Tensor
+from xtrain_jax.models.hf.shards import NamedTensor, StoredTensor
 from xtrain_jax.models.params import MATRICES, Params, abstract_params
 from xtrain_jax.models.weights import Weight
 from xtrain_jax.weights.quantized import QuantizedArray
@@ -39,40 +39,40 @@ _MODULES = {
 _OUTSIDE_LAYERS = {"embedding": EMBEDDING, "final_norm": "model.norm.weight", "head": HEAD}
 
 
-class Slot(NamedTuple):
-    """The tensors whose rows one weight of ours joins, or that it stacks, and whether it turns them."""
+class WeightMapping(NamedTuple):
+    """The tensors that one of our weights concatenates by rows or stacks, and whether it transposes them."""
 
     shapes: dict[str, tuple[int, ...]]
     transposed: bool
     stacked: bool = False
 
 
-def _is_slot(node: Any) -> bool:
-    return isinstance(node, Slot)
+def _is_mapping(node: Any) -> bool:
+    return isinstance(node, WeightMapping)
 
 
-def _slots(config: ModelConfig) -> Params:
-    """A `Slot` in the place of each weight."""
+def _mappings(config: ModelConfig) -> Params:
+    """A `WeightMapping` in the place of each weight."""
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
     splits = {"qkv": [queries, keys, keys], "gate_up": [config.mlp_width] * 2}
 
-    def slot(path: Any, weight: jax.ShapeDtypeStruct) -> Slot:
+    def mapping(path: Any, weight: jax.ShapeDtypeStruct) -> WeightMapping:
         field = path[-1].name
         if field in _OUTSIDE_LAYERS:
-            return Slot({_OUTSIDE_LAYERS[field]: weight.shape}, False)
+            return WeightMapping({_OUTSIDE_LAYERS[field]: weight.shape}, False)
         if field == "router":
-            return Slot({f"model.layers.{path[1].idx}.mlp.gate.weight": weight.shape[::-1]}, True)
+            return WeightMapping({f"model.layers.{path[1].idx}.mlp.gate.weight": weight.shape[::-1]}, True)
         if weight.ndim == 3:
             count, k, n = weight.shape
             names = (f"model.layers.{path[1].idx}.mlp.experts.{i}.{field}_proj.weight" for i in range(count))
-            return Slot(dict.fromkeys(names, (n, k)), True, stacked=True)
+            return WeightMapping(dict.fromkeys(names, (n, k)), True, stacked=True)
         stem, (rows, *columns) = field.removesuffix("_bias"), weight.shape[::-1]
         kind = "weight" if stem == field else "bias"
         names = (f"model.layers.{path[1].idx}.{module}.{kind}" for module in _MODULES[stem])
         shapes = ((size, *columns) for size in splits.get(stem, [rows]))
-        return Slot(dict(zip(names, shapes, strict=True)), field in MATRICES)
+        return WeightMapping(dict(zip(names, shapes, strict=True)), field in MATRICES)
 
-    return jax.tree.map_with_path(slot, abstract_params(config))
+    return jax.tree.map_with_path(mapping, abstract_params(config))
 
 
 def _with_head(config: ModelConfig, present: bool) -> ModelConfig:
@@ -98,56 +98,56 @@ def _integers(codes: np.ndarray, bits: int, columns: int) -> np.ndarray:
     return np.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1)[:, :columns].astype(np.int8) - 8
 
 
-def _split(slot: Slot, weight: Weight) -> Iterator[Tensor]:
-    if slot.stacked:
+def _split(mapping: WeightMapping, weight: Weight) -> Iterator[NamedTensor]:
+    if mapping.stacked:
         stack = jax.device_get(weight)
-        for i, (name, shape) in enumerate(slot.shapes.items()):
-            yield from _split(Slot({name: shape}, True), jax.tree.map(operator.itemgetter(i), stack))
+        for i, (name, shape) in enumerate(mapping.shapes.items()):
+            yield from _split(WeightMapping({name: shape}, True), jax.tree.map(operator.itemgetter(i), stack))
         return
-    edges = np.cumsum([shape[0] for shape in slot.shapes.values()])[:-1]
+    boundaries = np.cumsum([shape[0] for shape in mapping.shapes.values()])[:-1]
     if not isinstance(weight, QuantizedArray):
-        rows = np.asarray(weight).T if slot.transposed else np.asarray(weight)
-        yield from map(Tensor, slot.shapes, np.split(rows, edges))
+        rows = np.asarray(weight).T if mapping.transposed else np.asarray(weight)
+        yield from map(NamedTensor, mapping.shapes, np.split(rows, boundaries))
         return
-    note = json.dumps({"bits": weight.bits, "group_size": weight.group_size})
-    codes = np.split(_codes(np.asarray(weight.integers()).T, weight.bits), edges)
-    scales = np.split(np.asarray(weight.scales).T[: weight.shape[1]], edges)
-    for name, *parts in zip(slot.shapes, codes, scales, strict=True):
-        yield from map(Tensor, _quantized_names(name), parts, (note, None))
+    metadata = json.dumps({"bits": weight.bits, "group_size": weight.group_size})
+    codes = np.split(_codes(np.asarray(weight.integers()).T, weight.bits), boundaries)
+    scales = np.split(np.asarray(weight.scales).T[: weight.shape[1]], boundaries)
+    for name, *parts in zip(mapping.shapes, codes, scales, strict=True):
+        yield from map(NamedTensor, _quantized_names(name), parts, (metadata, None))
 
 
-def to_tensors(config: ModelConfig, params: Params) -> Iterator[Tensor]:
-    """The tensors of weights that are plain or quantised, each brought to the host when reached."""
-    slots, tree = jax.tree.flatten(_slots(_with_head(config, params.head is not None)), _is_slot)
-    for slot, weight in zip(slots, tree.flatten_up_to(params), strict=True):
-        yield from _split(slot, weight)
+def to_tensors(config: ModelConfig, params: Params) -> Iterator[NamedTensor]:
+    """The tensors of weights that are plain or quantised, copied to the host one at a time."""
+    mappings, tree = jax.tree.flatten(_mappings(_with_head(config, params.head is not None)), _is_mapping)
+    for mapping, weight in zip(mappings, tree.flatten_up_to(params), strict=True):
+        yield from _split(mapping, weight)
 
 
-def _quantization(codes: Entry) -> tuple[int, int | None]:
+def _quantization(codes: StoredTensor) -> tuple[int, int | None]:
     try:
-        note = json.loads(codes.note or "")
+        metadata = json.loads(codes.metadata or "")
     except ValueError:
-        note = None
-    match note:
+        metadata = None
+    match metadata:
         case {"bits": 4 | 8 as bits, "group_size": int() | None as size} if size is None or size > 0:
             return int(bits), size
     raise ValueError(f"{codes.path} does not say how {codes.name} is quantised. Save the model again.")
 
 
-class _Reader:
-    """Takes each slot's tensors out of a checkpoint's, checking them, so that what is left was not wanted."""
+class _WeightReader:
+    """Checks each weight's tensors and removes them from `unused`, which should end up empty."""
 
-    def __init__(self, source: str, entries: dict[str, Entry]) -> None:
-        self.source, self.left = source, dict(entries)
+    def __init__(self, source: str, entries: dict[str, StoredTensor]) -> None:
+        self.source, self.unused = source, dict(entries)
 
-    def _way_out(self, missing: str) -> str:
-        for wrapped in (name for name in self.left if name.endswith(f".{missing}")):
+    def _hint(self, missing: str) -> str:
+        for wrapped in (name for name in self.unused if name.endswith(f".{missing}")):
             return f"It has {wrapped}: save the model without what wraps it"
         return "If the head is tied, set tie_word_embeddings" if missing == HEAD else "Download it again"
 
-    def take(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> Entry:
-        if (entry := self.left.pop(name, None)) is None:
-            hint = self._way_out(name)
+    def take(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> StoredTensor:
+        if (entry := self.unused.pop(name, None)) is None:
+            hint = self._hint(name)
             raise ValueError(f"{self.source} has no tensor {name}, which its config.json calls for. {hint}.")
         if entry.shape != shape:
             raise ValueError(
@@ -165,29 +165,31 @@ class _Reader:
         """A state dict of transformers 5 has a layer's experts in two tensors, with gate above up."""
         for layer in range(config.layers):
             stem, experts = f"model.layers.{layer}.mlp.experts", config.experts_of(layer)
-            if experts is None or f"{stem}.gate_up_proj" not in self.left:
+            if experts is None or f"{stem}.gate_up_proj" not in self.unused:
                 continue
             count, f, d = experts.count, experts.mlp_width, config.width
             gate_up = self.take(f"{stem}.gate_up_proj", (count, 2 * f, d), FLOATS)._replace(shape=(f, d))
             down = self.take(f"{stem}.down_proj", (count, d, f), FLOATS)._replace(shape=(d, f))
             for i in range(count):
-                self.left[f"{stem}.{i}.gate_proj.weight"] = gate_up._replace(part=(i, slice(f)))
-                self.left[f"{stem}.{i}.up_proj.weight"] = gate_up._replace(part=(i, slice(f, 2 * f)))
-                self.left[f"{stem}.{i}.down_proj.weight"] = down._replace(part=(i,))
+                self.unused[f"{stem}.{i}.gate_proj.weight"] = gate_up._replace(part=(i, slice(f)))
+                self.unused[f"{stem}.{i}.up_proj.weight"] = gate_up._replace(part=(i, slice(f, 2 * f)))
+                self.unused[f"{stem}.{i}.down_proj.weight"] = down._replace(part=(i,))
 
-    def plan(self, slot: Slot, dtype: DTypeLike) -> functools.partial[Weight]:
-        """A function that reads the slot's weight."""
-        if slot.stacked:
-            reads = [self.plan(Slot({name: shape}, True), dtype) for name, shape in slot.shapes.items()]
+    def plan(self, mapping: WeightMapping, dtype: DTypeLike) -> functools.partial[Weight]:
+        """A function that reads the mapping's weight."""
+        if mapping.stacked:
+            reads = [
+                self.plan(WeightMapping({name: shape}, True), dtype) for name, shape in mapping.shapes.items()
+            ]
             return functools.partial(_read_stack, reads, self.source)
-        first = next(iter(slot.shapes))
-        codes = self.left.get(_quantized_names(first)[0]) if slot.transposed or first == HEAD else None
+        first = next(iter(mapping.shapes))
+        codes = self.unused.get(_quantized_names(first)[0]) if mapping.transposed or first == HEAD else None
         if codes is None:
-            parts = [self.take(name, shape, FLOATS) for name, shape in slot.shapes.items()]
-            return functools.partial(_read_plain, parts, slot.transposed, dtype)
+            parts = [self.take(name, shape, FLOATS) for name, shape in mapping.shapes.items()]
+            return functools.partial(_read_plain, parts, mapping.transposed, dtype)
 
-        (bits, group_size), k, pairs = _quantization(codes), slot.shapes[first][1], []
-        for name, (n, _) in slot.shapes.items():
+        (bits, group_size), k, pairs = _quantization(codes), mapping.shapes[first][1], []
+        for name, (n, _) in mapping.shapes.items():
             shapes = (n, -(-k * bits // 8)), (n, -(-k // (group_size or k)))
             dtypes = ["U8" if bits == 4 else "I8"], ["F32"]
             pairs.append(list(map(self.take, _quantized_names(name), shapes, dtypes)))
@@ -195,16 +197,18 @@ class _Reader:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _joined(parts: Sequence[jax.Array], transposed: bool, dtype: DTypeLike) -> jax.Array:
+def _concatenated(parts: Sequence[jax.Array], transposed: bool, dtype: DTypeLike) -> jax.Array:
     rows = jnp.concatenate([part.astype(dtype) for part in parts])
     return rows.T if transposed else rows
 
 
-def _read_plain(parts: Sequence[Entry], transposed: bool, dtype: DTypeLike) -> jax.Array:
-    return _joined([part.read() for part in parts], transposed, dtype)
+def _read_plain(parts: Sequence[StoredTensor], transposed: bool, dtype: DTypeLike) -> jax.Array:
+    return _concatenated([part.read() for part in parts], transposed, dtype)
 
 
-def _read_quantized(pairs: Sequence[Sequence[Entry]], bits: int, group_size: int | None, k: int) -> Weight:
+def _read_quantized(
+    pairs: Sequence[Sequence[StoredTensor]], bits: int, group_size: int | None, k: int
+) -> Weight:
     codes, scales = (np.concatenate([part.read() for part in parts]) for parts in zip(*pairs, strict=True))
     integers = _integers(codes, bits, k)
     return QuantizedArray.from_integers(integers.T, scales.T, bits=bits, group_size=group_size)
@@ -217,13 +221,13 @@ def _read_stack(reads: Sequence[Callable[[], Weight]], source: str) -> Weight:
     return jax.tree.map(lambda *parts: jnp.stack(parts), *matrices)
 
 
-def _with_prefix(entries: dict[str, Entry]) -> dict[str, Entry]:
+def _with_prefix(entries: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """A model that was saved without its head has no `model.` before its names."""
     is_bare = EMBEDDING.removeprefix("model.") in entries
     return {f"model.{name}" if is_bare and name != HEAD else name: entry for name, entry in entries.items()}
 
 
-def _without_spares(config: ModelConfig, entries: dict[str, Entry]) -> dict[str, Entry]:
+def _without_redundant(config: ModelConfig, entries: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Old checkpoints hold RoPE's frequencies, and a tied table may be under either name or both."""
     entries = {name: entry for name, entry in entries.items() if not name.endswith("rotary_emb.inv_freq")}
     if config.tied_head and (head := entries.pop(HEAD, None)):
@@ -236,13 +240,15 @@ def _without_spares(config: ModelConfig, entries: dict[str, Entry]) -> dict[str,
     return entries
 
 
-def from_tensors(config: ModelConfig, entries: dict[str, Entry], source: str, dtype: DTypeLike) -> Params:
+def from_tensors(
+    config: ModelConfig, entries: dict[str, StoredTensor], source: str, dtype: DTypeLike
+) -> Params:
     """Checks every tensor's header, and then reads the weights one at a time."""
-    reader = _Reader(source, _without_spares(config, _with_prefix(entries)))
+    reader = _WeightReader(source, _without_redundant(config, _with_prefix(entries)))
     reader.unstack_experts(config)
-    slots = _slots(_with_head(config, _quantized_names(HEAD)[0] in entries))
-    reads = jax.tree.map(lambda slot: reader.plan(slot, dtype), slots, is_leaf=_is_slot)
-    for entry in reader.left.values():
+    mappings = _mappings(_with_head(config, _quantized_names(HEAD)[0] in entries))
+    reads = jax.tree.map(lambda mapping: reader.plan(mapping, dtype), mappings, is_leaf=_is_mapping)
+    for entry in reader.unused.values():
         raise ValueError(
             f"{entry.path} holds {entry.name}, which has no place in the model that config.json describes. "
             "Use the config.json that came with these weights."
