@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import pty
 import shutil
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import xtrain_jax as xt
 from xtrain_jax import cli
 from xtrain_jax.commands.output import printable
 from xtrain_jax.models.tokenizer import byte_tokenizer
+from xtrain_jax.training.display import Display
 from xtrain_jax.training.task import Programs
 
 QUICK = "--steps 6 --eval-every 4 --batch-size 2 --seq-len 64 --devices 1 --sample-tokens 0"
@@ -139,6 +142,32 @@ def test_lora_over_int4_learns_replies_and_exports_the_merged_model(run):
     assert lines[-1]["held_out_loss"] == pytest.approx(want, rel=2e-2)  # bfloat16
 
 
+def test_a_checkpoint_without_checksums_never_replaces_its_own_export(run, no_compiling):
+    (run / "checkpoints/6/checksums.0.json").unlink()
+    metadata = json.loads((path := run / "checkpoints/6/_CHECKPOINT_METADATA").read_text())
+    path.write_text(json.dumps(metadata | {"custom_metadata": {"format": 1}}))
+    (run / "model/model.safetensors").write_text("the good model")
+    assert "Kept the model" in xtrain(f"train sums.txt {QUICK}").stdout
+    assert (run / "model/model.safetensors").read_text() == "the good model"
+
+    os.utime(run / "model/config.json", (0, 0))  # an export of an earlier step
+    assert "Saved the model" in xtrain(f"train sums.txt {QUICK}").stdout
+    assert xt.load_pretrained(run)[0].width == 128
+
+
+@pytest.mark.parametrize("make", [os.pipe, pty.openpty], ids=["pipe", "terminal"])
+def test_the_display_outlives_its_reader(make):
+    reader, writer = make()
+    with open(writer, "w") as stream, contextlib.redirect_stdout(stream):
+        display = Display()
+        with display.training("Run", 2) as (started, _):
+            started(0)
+            assert b"Run" in os.read(reader, 1000)
+            os.close(reader)
+            display.print("lost")
+        assert os.path.samestat(os.fstat(writer), os.stat(os.devnull))
+
+
 def test_escape_codes_in_a_sample_are_not_obeyed():
     assert printable("é\n\t\x1b[2J") == "é\n\t\ufffd[2J"
 
@@ -177,6 +206,12 @@ def test_escape_codes_in_a_sample_are_not_obeyed():
         ("--processes 2", b"", "give --coordinator HOST:PORT"),
         ("--implementation fast", b"", "implementation must be one of"),
         ("--cache a.txt", b"mine", "cannot keep the tokens in a.txt"),
+        (
+            "missing.txt --out gs://bucket/run",
+            b"",
+            "--out must be a folder on a file system; got a gs:// URL",
+        ),
+        ("--cache s3://bucket", b"", "--cache must be a folder on a file system; got a s3:// URL"),
         ("--out a.txt", b"mine", "cannot write to a.txt: it is a file"),
         ("--out .", b"mine", ". holds a.txt and is no run's folder"),
         ("--out a.txt/run", b"mine", "cannot write to a.txt/run: Not a directory"),
@@ -201,9 +236,9 @@ def test_demanding_kernels_without_a_gpu_gets_one_line():
 
 def test_explain_lists_the_step_without_training(no_compiling):
     result = xtrain("train --explain --implementation xla")
-    products = [line for line in result.stdout.splitlines() if line.startswith("matmul")]
-    assert products
-    assert all('implementation("xla") is set' in line for line in products)
+    matmuls = [line for line in result.stdout.splitlines() if line.startswith("matmul")]
+    assert matmuls
+    assert all('implementation("xla") is set' in line for line in matmuls)
     assert not any(Path().iterdir())
 
 

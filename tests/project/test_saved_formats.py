@@ -16,6 +16,8 @@ import pytest
 import xtrain_jax as xt
 from xtrain_jax import training
 from xtrain_jax.models.tokenizer import byte_tokenizer
+from xtrain_jax.training import checkpoints
+from xtrain_jax.training.folder import resume_step
 
 SAVED = Path(__file__).parents[1] / "saved/format_1"
 CONFIG = xt.ModelConfig(vocab_size=256, width=4, layers=1, heads=1, kv_heads=1, head_dim=4, mlp_width=6)
@@ -55,6 +57,21 @@ def test_a_run_resumes_from_its_checkpoint_and_goes_on_as_it_would_have(tmp_path
     assert losses[:2] == wanted[:2]
     in_16_bits = state.compute_params.embedding.dtype.itemsize == 2
     np.testing.assert_allclose(losses, wanted, rtol=1e-2 if in_16_bits else 1e-5)
+
+
+def test_a_truncated_checkpoint_without_checksums_is_set_aside(tmp_path):
+    run = Path(shutil.copytree(SAVED / "run", tmp_path / "run"))
+    assert not checkpoints.is_damaged(run / "checkpoints/2")
+    largest = max(run.glob("checkpoints/2/ocdbt.process_0/d/*"), key=lambda path: path.stat().st_size)
+    names = ("_METADATA", "_CHECKPOINT_METADATA", "_sharding", "manifest.ocdbt", "array_metadatas/process_0")
+    for path in (*(run / "checkpoints/2" / name for name in names), *run.glob("checkpoints/2/d/*"), largest):
+        contents = path.read_bytes()
+        path.write_bytes(contents[: len(contents) // 2])
+        assert checkpoints.is_damaged(run / "checkpoints/2"), path
+        path.write_bytes(contents)
+    largest.unlink()
+    assert resume_step(run, 4) == 0
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["2.damaged"]
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """The loop, its folder and its checkpoints, on a user's own small loss."""
 
 import dataclasses
+import errno
+import fcntl
 import json
 import os
+import shutil
 import signal
 from unittest import mock
 
@@ -13,56 +16,15 @@ import numpy as np
 import optax
 import pytest
 
-import xtrain_jax as xt
-from xtrain_jax.training import Interrupted, Options, Task, checkpoints, folder, loop, memory, metrics, train
+from tests.support.small_task import ONE, PLAIN, TASK, TRUTH, batch, contents, lines, saved
+from xtrain_jax.training import Interrupted, Options, checkpoints, folder, loop, memory, metrics, train
 from xtrain_jax.training.language_model import bare_task, open_model
 from xtrain_jax.training.placement import Placement
 from xtrain_jax.training.task import Programs
 
-TRUTH = np.linspace(-1, 1, 16, dtype=np.float32).reshape(8, 2)
-
-
-def batch(step):
-    x = np.random.default_rng(step).standard_normal((24, 8), np.float32)
-    return x, x @ TRUTH
-
-
-def squared_error(params, batch):
-    x, y = batch
-    return ((jnp.matmul(x, params["w"].astype(x.dtype), precision="highest") - y) ** 2).sum(), len(x)
-
 
 def spoiling(steps):
     return lambda step: tuple(x * np.float32(np.nan if step in steps else 1) for x in batch(step))
-
-
-SCHEDULE = optax.linear_schedule(0.2, 0.1, 10)
-TASK = Task(
-    loss=squared_error,
-    optimizer=xt.adamw(SCHEDULE, max_grad_norm=1.0, compute_dtype=jnp.bfloat16, pack_moments=True),
-    params=lambda: {"w": np.zeros((8, 2), np.float32)},
-    batch=batch,
-    steps=10,
-    held_out=[batch(1000), batch(1001)],
-    schedule=SCHEDULE,
-    identity={"data": "lines"},
-)
-PLAIN = dataclasses.replace(TASK, optimizer=optax.adam(SCHEDULE))
-ONE = Options(devices=1, eval_every=4)
-
-
-def lines(path):
-    """A run's metrics, timings aside."""
-    rows = map(json.loads, (path / "metrics.jsonl").read_text().splitlines())
-    return [{k: x for k, x in row.items() if k not in ("tokens_per_second", "share_of_peak")} for row in rows]
-
-
-def saved(path):
-    return sorted(int(child.name) for child in (path / "checkpoints").iterdir())
-
-
-def contents(path):
-    return {child: child.read_bytes() for child in path.rglob("*") if child.is_file()}
 
 
 def signalling(number, step):
@@ -101,9 +63,10 @@ def test_results_are_read_only_after_later_steps_are_under_way(tmp_path, monkeyp
 
 
 @pytest.mark.must
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
-def test_a_signal_saves_first_and_the_run_resumes_to_the_same_bits(tmp_path, whole, number):
-    handler = signal.getsignal(number)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda x: x.name)
+def test_a_signal_saves_first_and_the_run_resumes_to_the_same_bits(tmp_path, whole, number, request):
+    previous = signal.signal(number, handler := mock.Mock())
+    request.addfinalizer(lambda: signal.signal(number, previous))
     with pytest.raises(Interrupted, match=f"{number.name}. Step 5 is saved"):
         train(TASK, tmp_path, ONE, report=signalling(number, 3))
     assert (saved(tmp_path), signal.getsignal(number)) == ([5], handler)
@@ -111,12 +74,50 @@ def test_a_signal_saves_first_and_the_run_resumes_to_the_same_bits(tmp_path, who
     # What a kill can leave behind: later lines, half of one, and half of a checkpoint.
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 6}\n{"step": 7, "lo')
-    (tmp_path / "checkpoints/10.orbax-checkpoint-tmp").mkdir()
+    for name in ("9.orbax-checkpoint-tmp", "10.tmp.orbax-checkpoint-tmp", "10.tmp"):
+        (tmp_path / "checkpoints" / name).mkdir()
     started = mock.Mock()
     state = train(TASK, tmp_path, ONE, started=started)
     started.assert_called_once_with(5)
     chex.assert_trees_all_equal(jax.device_get(state), whole[1])
     assert (lines(tmp_path), saved(tmp_path)) == (lines(whole[0]), [5, 10])
+
+
+def test_under_nohup_a_hang_up_does_not_stop_the_run(tmp_path, request):
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, previous))
+    train(dataclasses.replace(TASK, held_out=()), tmp_path, ONE, report=signalling(signal.SIGHUP, 3))
+    assert saved(tmp_path) == [10]
+
+
+@pytest.mark.parametrize(("closes_at", "stops_at"), [(3, 5), (10, 10)])
+def test_a_report_to_a_closed_pipe_saves_before_it_raises(tmp_path, closes_at, stops_at):
+    report = mock.Mock(side_effect=[None] * (closes_at - 1) + [BrokenPipeError()])
+    with pytest.raises(BrokenPipeError):
+        train(dataclasses.replace(TASK, held_out=()), tmp_path, ONE, report=report)
+    assert (saved(tmp_path), len(lines(tmp_path))) == ([stops_at], stops_at)
+
+
+@pytest.mark.parametrize(
+    ("garble", "lost"),
+    [
+        pytest.param(lambda line: line[:20] + b"\n", [3], id="cut short"),
+        pytest.param(lambda line: line[:20], [3], id="run into the next"),
+        pytest.param(lambda line: bytes(len(line)), [3], id="zeroed"),
+        pytest.param(lambda line: line.replace(b"loss", b"l\xffss"), [3], id="not UTF-8"),
+        pytest.param(lambda line: line.replace(b"step", b"stup"), [3], id="no step"),
+        pytest.param(lambda line: line.replace(b": 3,", b": 33,"), [3], id="a later step"),
+        pytest.param(lambda line: b"[3]\n", [3], id="no object"),
+        pytest.param(lambda line: line.replace(b"\n", b"*"), [], id="a flipped newline"),
+        pytest.param(lambda line: b"\xef\xbb\xbf" + line.replace(b"\n", b"\r\n\r\n"), [], id="saved anew"),
+    ],
+)
+def test_a_garbled_line_of_the_metrics_costs_no_other(tmp_path, whole, garble, lost):
+    shutil.copytree(whole[0], tmp_path, dirs_exist_ok=True)
+    rows = (tmp_path / "metrics.jsonl").read_bytes().splitlines(keepends=True)
+    (tmp_path / "metrics.jsonl").write_bytes(b"".join([*rows[:2], garble(rows[2]), *rows[3:]]))
+    train(TASK, tmp_path, ONE)
+    assert lines(tmp_path) == [row for row in lines(whole[0]) if row["step"] not in lost]
 
 
 def test_a_finished_run_gives_its_state_and_is_left_as_it_is(whole, monkeypatch):
@@ -164,6 +165,7 @@ def test_a_bad_step_is_skipped_and_a_run_of_them_stops_with_the_last_good_checkp
     ("changes", "message"),
     [
         (dict(identity={"data": "curves"}), 'another run: data was "lines" and is now "curves"'),
+        (dict(identity={"data": "lines", "noise": 1}), "another run: noise was unset and is now 1"),
         (dict(steps=9), "is at step 10, so steps must be at least that; got 9"),
         (dict(optimizer=PLAIN.optimizer), r"optimizer.0.count is absent there and int32\[\] here"),
         (dict(params=lambda: {"w": np.zeros((8, 1), np.float32)}), r"params.w is float32\[8, 2\] there"),
@@ -184,7 +186,13 @@ def test_a_folder_of_foreign_files_is_left_alone(tmp_path, name):
     assert contents(tmp_path) == {tmp_path / name: b'{"mine": 1}'}
 
 
-def test_a_run_in_progress_keeps_its_folder_and_one_that_never_stepped_gives_it_up(tmp_path):
+@pytest.mark.filterwarnings("ignore:flock not supported")
+@pytest.mark.parametrize("has_flock", [True, False], ids=["flock", "lustre"])
+def test_a_run_in_progress_keeps_its_folder_and_one_that_never_stepped_gives_it_up(
+    tmp_path, monkeypatch, has_flock
+):
+    if not has_flock:
+        monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "no flock")))
     with folder.claim(path := tmp_path / "run", TASK.identity):
         with pytest.raises(ValueError, match="another process is training in"):
             train(TASK, path, ONE)
@@ -192,7 +200,15 @@ def test_a_run_in_progress_keeps_its_folder_and_one_that_never_stepped_gives_it_
     assert not path.exists()
 
 
-def test_a_later_format_and_a_damaged_checkpoint_are_named(tmp_path, monkeypatch):
+def test_no_file_that_is_read_is_locked_as_smb_requires(tmp_path, whole, monkeypatch):
+    shutil.copytree(whole[0], tmp_path, dirs_exist_ok=True)
+    locked = set()
+    monkeypatch.setattr(fcntl, "flock", lambda file, _: locked.add(os.fstat(file).st_ino))
+    train(TASK, tmp_path, ONE)
+    assert [path.name for path in tmp_path.rglob("*") if path.stat().st_ino in locked] == ["run.lock"]
+
+
+def test_a_later_format_is_named_and_left_alone(tmp_path, monkeypatch):
     task = dataclasses.replace(TASK, steps=1, held_out=())
     with monkeypatch.context() as later:
         later.setattr(checkpoints, "FORMAT", 2)
@@ -202,17 +218,7 @@ def test_a_later_format_and_a_damaged_checkpoint_are_named(tmp_path, monkeypatch
             train(task, tmp_path, ONE)
         manifest = tmp_path / "run.json"
         manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 1}))
-    (tmp_path / "checkpoints/1/_METADATA").write_text("{")
-    with pytest.raises(ValueError, match=r"cannot read the checkpoint .*checkpoints/1: .* remove it"):
-        train(task, tmp_path, ONE)
-
-
-def test_a_checkpoint_that_lacks_its_arrays_says_so(tmp_path):
-    task = dataclasses.replace(TASK, steps=1, held_out=())
-    train(task, tmp_path, ONE)
-    (tmp_path / "checkpoints/1/_METADATA").unlink()
-    with pytest.raises(ValueError, match="its list of arrays is missing"):
-        train(task, tmp_path, ONE)
+    assert saved(tmp_path) == [1]
 
 
 def test_random_keys_and_empty_arrays_resume_from_a_path_through_a_link(tmp_path):
@@ -234,6 +240,16 @@ def test_random_keys_and_empty_arrays_resume_from_a_path_through_a_link(tmp_path
 def test_a_path_from_which_checkpoints_could_not_be_read_is_refused(tmp_path, name):
     with pytest.raises(ValueError, match="has square brackets or a backslash"):
         train(TASK, tmp_path / name / "run", ONE)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/run", "s3://bucket", "hdfs:///run"])
+def test_a_url_is_refused_as_a_folder(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(
+        ValueError, match=f"must be a folder on a file system; got a {url.split(':')[0]}:// URL"
+    ):
+        train(TASK, url, ONE)
     assert not list(tmp_path.iterdir())
 
 

@@ -21,6 +21,7 @@ import safetensors.numpy
 
 import xtrain_jax as xt
 from benchmarks import corpus_costs
+from tests.support import command_process
 from tests.support.command_process import run, started
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -130,7 +131,7 @@ def test_a_run_survives_a_second_process_sigterm_and_a_save_that_finds_no_room(h
 
     output = run(f"{command} --save-every 5", home, status=1, file_size_limit=100_000)
     assert re.search(
-        rf"Error: cannot save step \d+ .*File too large. The checkpoint of step {step} is whole", output
+        rf"Error: cannot save step \d+ .*File too large. The checkpoint of step {step} is intact", output
     )
     assert "Traceback" not in output
     assert [path.name for path in (folder / "checkpoints").iterdir()] == [str(step)]
@@ -157,12 +158,12 @@ def test_lora_over_int4_on_eight_devices_resumes_on_one_to_the_same_curve(home, 
     assert_same_curve(home / "lora8", home / "lora")
 
 
-def run_two(home, command, *, meanwhile=lambda processes: None):
+def run_two(home, command, *, meanwhile=lambda processes: None, prepare=None):
     """The statuses and outputs of two processes on loopback, with two devices each."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     command += f" --coordinator {address} --processes 2"
-    options = dict(devices=2, environment={"JAX_COORDINATOR_BIND_ADDRESS": address})
+    options = dict(devices=2, prepare=prepare, environment={"JAX_COORDINATOR_BIND_ADDRESS": address})
     with (
         started(f"{command} --process-id 0", home, log="log0", **options) as first,
         started(f"{command} --process-id 1", home, log="log1", **options) as second,
@@ -189,14 +190,59 @@ def test_two_processes_stop_together_resume_and_match_one_device(home, one_devic
     assert "Resuming after" in outputs[0]
     assert_same_curve(folder, one_device)
 
+    # Only the second process wrote this file, and only one of the two checks it.
+    before = weights(folder)
+    path = max(folder.glob("checkpoints/30/ocdbt.process_1/d/*"), key=lambda path: path.stat().st_size)
+    path.write_bytes(path.read_bytes()[::-1])
+    statuses, outputs = run_two(home, command)
+    assert statuses == [0, 0], outputs
+    assert ["Set aside a damaged checkpoint" in output for output in outputs] == [True, False]
+    assert weights(folder) == before
+
     statuses, outputs = run_two(home, f"{command} --seed 1")
     assert statuses == [1, 1], outputs
     assert "seed was 0 and is now 1" in outputs[0]
     assert "process 0 could not go on" in outputs[1]
     # One process reads what two wrote.
-    before = weights(folder)
     assert "already finished" in run(command, home)
     assert weights(folder) == before
+
+
+@pytest.mark.parametrize(
+    "stall",
+    [command_process.stall_in_tokenising, command_process.stall_in_compiling_after_a_plain_initialize],
+)
+def test_sigterm_ends_two_processes_before_the_first_step(home, tmp_path, stall):
+    def stop(processes):
+        wait_for(lambda: len(list(tmp_path.glob("stalled*"))) == 2, processes[0])
+        for process in reversed(processes):
+            process.terminate()
+            process.join(60)
+            process.kill()
+
+    statuses, outputs = run_two(
+        tmp_path, SHORT.replace("topics", f"{home}/topics"), meanwhile=stop, prepare=stall
+    )
+    assert statuses == [-signal.SIGTERM] * 2, outputs
+
+
+def test_two_processes_outlast_a_slow_export_and_a_slow_sample(home):
+    command = f"{SHORT} --fully-sharded --out slow --sample-tokens 2"
+    statuses, outputs = run_two(home, command, prepare=command_process.export_and_sample_slowly)
+    assert statuses == [0, 0], outputs
+    assert "Sample:" in outputs[0]
+
+
+def test_a_run_whose_stdout_is_closed_saves_on_sighup_and_finishes(home, whole):
+    command, folder = f"{TRAIN} --steps 400 --out closed", home / "closed"
+    with started(command, home, prepare=command_process.close_stdout) as process:
+        wait_for(lambda: steps_logged(folder) >= 10, process)
+        os.kill(process.pid, signal.SIGHUP)
+        process.join()
+    assert process.exitcode == 128 + signal.SIGHUP
+    assert [path.name for path in (folder / "checkpoints").iterdir()] == [str(steps_logged(folder))]
+    assert run(command, home, prepare=command_process.close_stdout) == ""
+    assert (metrics(folder), weights(folder)) == (metrics(whole), weights(whole))
 
 
 def test_memory_stays_flat_from_100_megabytes_to_a_gigabyte(tmp_path):
@@ -212,7 +258,7 @@ def test_compiled_for_eight_h100s_a_step_has_our_kernels_and_gathers_no_activati
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(script.parents[1])}
     found = json.loads(subprocess.check_output([sys.executable, script, str(fully_sharded)], env=environment))
     print(found)
-    assert found["kernels"] >= 15  # the products alone
+    assert found["kernels"] >= 15  # the matmuls alone
     assert found["gathered_elements"] == (found["matrix_elements"] if fully_sharded else 0)
     assert found["other_collectives"] == 0
     assert found["state_on_each"] / found["state"] == pytest.approx(1 / 8 if fully_sharded else 1, rel=0.03)

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 
 import typer
 
+from xtrain_jax.training.display import print_to_stderr
+
 
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
     try:
         yield
     except (ValueError, FloatingPointError, OSError, MemoryError) as error:
-        typer.echo(f"Error: {str(error) or type(error).__name__}", err=True)
+        print_to_stderr(f"Error: {str(error) or type(error).__name__}")
         raise typer.Exit(1) from None
 
 

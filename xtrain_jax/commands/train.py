@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import hashlib
-import json
 import logging
-import re
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,9 +18,9 @@ from xtrain_jax.dispatch import routing
 from xtrain_jax.generation.loop import generate
 from xtrain_jax.models.hf.pretrained import load_pretrained
 from xtrain_jax.models.params import compute_dtype, count_params
-from xtrain_jax.training import Model, Options, Settings, Task, folder, language_model
+from xtrain_jax.training import Model, Options, Settings, Task, folder, identity, language_model
 from xtrain_jax.training.data.corpus import Corpus
-from xtrain_jax.training.display import Display
+from xtrain_jax.training.display import Display, print_to_stderr
 from xtrain_jax.training.processes import together
 from xtrain_jax.training.settings import PRESETS
 from xtrain_jax.training.task import explain_step
@@ -50,7 +48,7 @@ def _stopping_cleanly() -> Iterator[None]:
         with one_line_errors():
             yield
     except training.Interrupted as stop:
-        typer.echo(stop, err=True)
+        print_to_stderr(str(stop))
         raise typer.Exit(128 + stop.signal_number) from None
 
 
@@ -62,20 +60,36 @@ def _join(distributed: bool, coordinator: str | None, processes: int | None, pro
             "give --coordinator HOST:PORT, --processes N and a --process-id from 0 to N - 1, "
             f"or --distributed; got {coordinator}, {processes} and {process_id}."
         )
-    jax.distributed.initialize(coordinator, processes, process_id)
+    # Before the first step nothing needs saving. A KeyboardInterrupt would wait for the others at exit.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    training.join_processes(coordinator, processes, process_id)
 
 
-def _corpus(files: list[Path], model: Model, settings: Settings, display: Display, **reading: Any) -> Corpus:
-    with display.tokenising() as progress:
-        return training.load_corpus(
-            files, model.tokenizer, seq_len=settings.seq_len, progress=progress, **reading
-        )
+def _find_run(
+    name: str, out: Path | None, open_model: Callable[..., tuple[Model, Settings]], load: Callable[..., Any]
+) -> tuple[Path, Model, Settings, Corpus, Task]:
+    """The run's folder and what it trains. `load` gives the corpus and task of a model and its settings.
 
-
-def _default_folder(name: str, task: Task) -> Path:
-    """The same command finds the same folder again, and any other run gets its own."""
-    digest = hashlib.sha256(json.dumps([task.identity, task.steps]).encode()).hexdigest()[:8]
-    return Path("runs", f"{re.sub(r'[^\w.-]', '-', Path(name).resolve().name)}-{digest}")
+    The default folder's name depends on the weights and the tokenizer, whose branch on the hub may have moved
+    since the run began. So the commits of earlier runs with these settings are tried before the latest.
+    """
+    model, settings = open_model(run=out)
+    tried = [model.revisions]
+    for earlier in folder.default_folders(name) if model.revisions and not out else ():
+        recorded = folder.recorded_identity(earlier)
+        revisions = {
+            x: recorded.get(identity.REVISIONS, {}).get(x, now) for x, now in model.revisions.items()
+        }
+        if revisions in tried:
+            continue
+        if earlier == folder.default_folder(name, recorded | identity.of_settings(settings), settings.steps):
+            tried.append(revisions)
+            corpus, task = load(*(opened := open_model(run=earlier)))
+            if (found := folder.default_folder(name, task.identity, task.steps)).exists():
+                return found, *opened, corpus, task
+            del corpus, task  # It holds the weights.
+    corpus, task = load(model, settings)
+    return out or folder.default_folder(name, task.identity, task.steps), model, settings, corpus, task
 
 
 def _introduction(name: str, model: Model, corpus: Corpus, options: Options, out: Path) -> str:
@@ -113,7 +127,7 @@ def train(
     ] = None,
     out: Annotated[Path | None, _option("The run's folder.", "runs/MODEL-DIGEST")] = None,
     model: Annotated[
-        str, _option(f"A preset ({', '.join(PRESETS)}), or to fine-tune, a folder or a name on the hub.")
+        str, _option(f"A preset ({', '.join(PRESETS)}), or to fine-tune, a folder or OWNER/NAME[@REVISION].")
     ] = "tiny",
     tokenizer: Annotated[
         str | None, _option("A tokenizer.json, folder or name.", "bytes, or the model's")
@@ -166,6 +180,10 @@ def train(
     with _stopping_cleanly(), routing.implementation(implementation):  # pyright: ignore[reportArgumentType]
         if sample_tokens < 0:
             raise ValueError(f"sample_tokens must be at least 0; got {sample_tokens}.")
+        if out:
+            folder.check_path(out)
+        if cache:
+            folder.require_local(cache, "--cache")
         options = Options(
             micro_batches=micro_batches,
             devices=devices,
@@ -181,22 +199,31 @@ def train(
 
         _join(distributed, coordinator, processes, process_id)
         display = Display(quiet=jax.process_index() > 0)
-        with together():
-            opened, settings = training.open_model(model, tokenizer, **given)
+
+        def load(opened: Model, settings: Settings) -> tuple[Corpus, Task]:
             language_model.check(opened, settings)
-            corpus = _corpus(
-                files or [], opened, settings, display, encoding=encoding, field=field, cache=cache
-            )
-            task = training.make_task(opened, settings, corpus, options, eval_batches=eval_batches)
+            reading: Any = dict(seq_len=settings.seq_len, encoding=encoding, field=field, cache=cache)
+            with display.tokenising() as progress:
+                corpus = training.load_corpus(files or [], opened.tokenizer, progress=progress, **reading)
+            return corpus, training.make_task(opened, settings, corpus, options, eval_batches=eval_batches)
+
+        with together():
+            open_model = functools.partial(training.open_model, model, tokenizer, **given)
+            out, opened, settings, corpus, task = _find_run(model, out, open_model, load)
         if explain:
             display.print(str(explain_step(task, options)))
             return
 
-        out = out or _default_folder(model, task)
         exported, introduction = out / folder.MODEL, _introduction(model, opened, corpus, options, out)
-        export = functools.partial(training.export, exported, opened, settings, corpus, task)
+        keeps_export = folder.must_keep_export(out, task.steps)
+
+        def export(state: training.State) -> None:
+            if not keeps_export:
+                training.export(exported, opened, settings, corpus, task, state)
+
         with display.training(introduction, task.steps) as (started, report):
             training.train(task, out, options, started=started, report=report, finished=export)
-        display.print(f"Saved the model in {exported}")
-        if sample_tokens and jax.process_index() == 0:
-            display.print(f"\nSample:\n{printable(_sample(opened, settings, exported, sample_tokens))}")
+        display.print(f"{'Kept' if keeps_export else 'Saved'} the model in {exported}")
+        with together():  # A process that exits waits only 300 seconds for the others.
+            if sample_tokens and jax.process_index() == 0:
+                display.print(f"\nSample:\n{printable(_sample(opened, settings, exported, sample_tokens))}")

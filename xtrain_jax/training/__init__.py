@@ -9,6 +9,7 @@ from xtrain_jax.training.language_model import open_model as open_model
 from xtrain_jax.training.loop import Interrupted as Interrupted
 from xtrain_jax.training.loop import train as train
 from xtrain_jax.training.metrics import Record as Record
+from xtrain_jax.training.processes import join_processes as join_processes
 from xtrain_jax.training.settings import Settings as Settings
 from xtrain_jax.training.step import State as State
 from xtrain_jax.training.step import init_state as init_state

@@ -1,14 +1,16 @@
-"""Checkpoints, which Orbax writes in the background and renames into place when they are whole.
+"""Checkpoints, which are written in the background and renamed into place once they have their checksums.
 
-One holds a flat dictionary of whole arrays, named by their paths in the `State`. So it depends neither on
-the devices that wrote it nor on the classes that hold the state.
+One holds a flat dictionary of unsharded arrays, named by their paths in the `State`. So it depends neither
+on the devices that wrote it nor on the classes that hold the state.
 """
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ import jax.numpy as jnp
 from pallas_kernels.formulas.fp8_scaling import RoundedMatrix
 from xtrain_jax.models.hf.files import first_line
 from xtrain_jax.optim.adamw import AdamWState
+from xtrain_jax.training import checksums, processes
 from xtrain_jax.training.step import State, map_adamw_states
 from xtrain_jax.weights.fp8 import is_rounded
 
@@ -32,17 +35,8 @@ def check_format(found: Any, where: Path) -> None:
         )
 
 
-def check_path(folder: Path) -> None:
-    """Orbax reads a path as a pattern. With these characters it reports a save that it cannot read back."""
-    if re.search(r"\[.*\]|\\", str(folder.resolve())):
-        raise ValueError(
-            f"checkpoints cannot be kept in {folder.resolve()}, which has square brackets or a backslash. "
-            "Give --out a path without them."
-        )
-
-
 def saved_steps(folder: Path) -> list[int]:
-    """The steps of the whole checkpoints in `folder`, oldest first."""
+    """The steps of the complete checkpoints in `folder`, oldest first."""
     return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
 
 
@@ -91,10 +85,35 @@ def _from_arrays(saved: dict[str, jax.Array], like: State) -> State:
 
 def _cause(error: BaseException) -> str:
     """The operating system's words, out of the pages that TensorStore wraps them in."""
-    if isinstance(error, OSError) and error.strerror:
-        return error.strerror
-    found = re.search(r"os_error_code='(\d+)'", str(error))
-    return os.strerror(int(found[1])) if found else first_line(error)[:200]
+    number = checksums.os_error_number(error)
+    return os.strerror(number) if number else first_line(error)[:200]
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError:
+        raise
+    except Exception as error:  # Orbax raises many kinds, a bare Exception among them.
+        raise ValueError(
+            f"cannot read the checkpoint {path}: {_cause(error)}. Run the same command again, "
+            "or remove it to resume from the one before."
+        ) from error
+
+
+def is_damaged(path: Path) -> bool:
+    """Every process must call it, and all get the same answer."""
+    damaged = False
+    with processes.together(), _reading(path):
+        damaged = checksums.is_damaged(path)
+    return any(processes.all_gather(damaged))
+
+
+def set_aside(path: Path) -> Path:
+    """Gives a damaged checkpoint a name under which it is neither restored nor removed."""
+    names = (path.with_suffix(f".damaged{n if n > 1 else ''}") for n in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
 
 
 class Checkpoints(contextlib.AbstractContextManager):
@@ -107,6 +126,9 @@ class Checkpoints(contextlib.AbstractContextManager):
         # Made in the background, a folder that cannot be made would show only as a timeout.
         options = ocp.AsyncOptions(timeout_secs=SAVE_LIMIT_SECONDS, create_directories_asynchronously=False)
         self._orbax = ocp.StandardCheckpointer(async_options=options)
+        self._barrier = ocp.multihost.get_barrier_sync_fn()  # It uses no device, so any thread may wait.
+        self._background = ThreadPoolExecutor(1)
+        self._commit_due: Future[None] | None = None
 
     def _path(self, step: int) -> Path:
         """Resolved, since Orbax would take `link/..` for one folder and the system for another."""
@@ -117,7 +139,7 @@ class Checkpoints(contextlib.AbstractContextManager):
         for path in list(self._folder.glob("*")) if jax.process_index() == 0 else []:
             if path.name.isdecimal() and int(path.name) not in keep:
                 shutil.rmtree(path.rename(path.with_suffix(".removed")))
-            elif re.fullmatch(r"\d+\.(removed|orbax-checkpoint-tmp.*)", path.name):
+            elif re.fullmatch(r"\d+\.(removed|tmp.*|orbax-checkpoint-tmp.*)", path.name):
                 shutil.rmtree(path, ignore_errors=True)
 
     @contextlib.contextmanager
@@ -127,33 +149,45 @@ class Checkpoints(contextlib.AbstractContextManager):
         except (OSError, ValueError) as error:
             steps = saved_steps(self._folder)
             self._remove(keep=steps)
-            intact = f"The checkpoint of step {steps[-1]} is whole. " if steps else ""
+            intact = f"The checkpoint of step {steps[-1]} is intact. " if steps else ""
             raise OSError(
                 f"cannot save step {self._saving} in {self._folder}: {_cause(error)}. "
-                f"{intact}Mend that, and run the same command again."
+                f"{intact}Fix that, and run the same command again."
             ) from error
+
+    def _commit(self, unfinished: Path) -> None:
+        self._orbax.wait_until_finished()
+        checksums.write(unfinished)
+        self._barrier(key=f"checksums of {unfinished.stem}", timeout_ms=1000 * SAVE_LIMIT_SECONDS)
+        if jax.process_index() == 0:
+            unfinished.rename(unfinished.with_suffix(""))
+        self._barrier(key=f"commit of {unfinished.stem}", timeout_ms=1000 * SAVE_LIMIT_SECONDS)
 
     def save(self, step: int, state: State) -> None:
         """Returns once the arrays are off the devices, so they may then be donated."""
         self.wait()
-        self._saving = step
+        self._saving, unfinished = step, self._path(step).with_suffix(".tmp")
+        metadata = {"format": FORMAT, "checksums": jax.process_count()}
         with self._reporting():
             self._remove(keep=saved_steps(self._folder)[-1:])
-            self._orbax.save(self._path(step), arrays(state), custom_metadata={"format": FORMAT})
+            self._orbax.save(unfinished, arrays(state), force=True, custom_metadata=metadata)
+        self._commit_due = self._background.submit(self._commit, unfinished)
 
     def check(self) -> None:
         """Raises if the save in the background has failed."""
-        with self._reporting():
-            self._orbax.check_for_errors()
+        if self._commit_due and self._commit_due.done():
+            self.wait()
 
     def wait(self) -> None:
-        with self._reporting():
-            self._orbax.wait_until_finished()
+        due, self._commit_due = self._commit_due, None
+        if due:
+            with self._reporting():
+                due.result()
 
     def restore(self, step: int, like: State) -> State:
         """The state of `step`, with the shapes and shardings of `like`, whatever devices saved it."""
         path = self._folder / str(step)
-        with self._reading(path):
+        with _reading(path):
             metadata: Any = self._orbax.metadata(self._path(step))
             if metadata.item_metadata is None:  # Orbax only logs the cause.
                 raise ValueError("its list of arrays is missing or unreadable")
@@ -170,23 +204,12 @@ class Checkpoints(contextlib.AbstractContextManager):
                     f"{path} is of another model or optimizer: {name} is {there} there and {here} here. "
                     "Use a new folder."
                 )
-        with self._reading(path):
+        with _reading(path):
             return _from_arrays(self._orbax.restore(self._path(step), arrays(like)), like)
-
-    @contextlib.contextmanager
-    def _reading(self, path: Path) -> Iterator[None]:
-        try:
-            yield
-        except jax.errors.JaxRuntimeError:
-            raise
-        except Exception as error:  # Orbax raises many kinds, a bare Exception among them.
-            raise ValueError(
-                f"cannot read the checkpoint {path}: {_cause(error)}. "
-                "If it is damaged, remove it, and the run resumes from the one before."
-            ) from error
 
     def __exit__(self, *_: object) -> None:
         try:
             self.wait()
         finally:
+            self._background.shutdown()
             self._orbax.close()

@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import os
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any, TextIO, cast
 
 from rich import progress
 from rich.console import Console
@@ -12,13 +14,44 @@ from xtrain_jax.training.data.corpus import Progress
 from xtrain_jax.training.metrics import Record
 
 
+class _LenientStream:
+    """A stream that discards its output once a write fails, as when its pipe or terminal has closed."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            with open(os.devnull, "wb") as null:  # Python flushes the stream once more when it exits.
+                os.dup2(null.fileno(), self._stream.fileno())
+        return len(text)
+
+
+def _lenient(stream: TextIO | None) -> TextIO | None:
+    """A standard stream is None if it was closed before Python started."""
+    return stream and cast(TextIO, _LenientStream(stream))
+
+
+def print_to_stderr(text: str) -> None:
+    if stream := _lenient(sys.stderr):
+        stream.write(f"{text}\n")
+
+
 class Display:
-    """Lines and progress bars. A bar appears only once there is work for it."""
+    """Lines and progress bars. A bar appears only once there is work for it. A closed stdout is no error."""
 
     def __init__(self, *, quiet: bool = False) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):  # A sample may hold what the locale cannot show.
             sys.stdout.reconfigure(errors="replace")
-        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, quiet=quiet)
+        self._console = Console(
+            file=_lenient(sys.stdout), highlight=False, markup=False, emoji=False, soft_wrap=True, quiet=quiet
+        )
 
     def print(self, text: str) -> None:
         self._console.print(text)

@@ -1,118 +1,211 @@
-"""A run's folder, which no other run may write to."""
+"""A run's folder: where it is, whose it is, and the step from which its run resumes."""
 
 import contextlib
-import fcntl
+import itertools
 import json
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
+
+import jax
 
 from xtrain_jax.models.hf.files import RUN_EXPORT, RUN_MANIFEST
-from xtrain_jax.training import checkpoints
+from xtrain_jax.training import checkpoints, checksums, processes
+from xtrain_jax.training.display import print_to_stderr
+from xtrain_jax.training.identity import REVISIONS, Identity, differences, digest
+from xtrain_jax.training.locks import file_lock
 
 MANIFEST, METRICS, CHECKPOINTS, MODEL = RUN_MANIFEST, "metrics.jsonl", "checkpoints", RUN_EXPORT
-_NEW_MANIFEST = "run.json.partial"
+LOCK = "run.lock"
 _ELSEWHERE = "give --out a new or empty folder"
+
+
+def _stem(model: str) -> str:
+    """The last part of a model's name, without any revision."""
+    name = model if os.path.exists(model) else model.partition("@")[0]
+    return re.sub(r"[^\w.-]", "-", Path(name).resolve().name)
+
+
+def default_folder(model: str, identity: Identity, steps: int) -> Path:
+    """The same command finds the same folder again, and any other run gets its own."""
+    return Path("runs", f"{_stem(model)}-{digest(identity, steps)}")
+
+
+def default_folders(model: str) -> list[Path]:
+    """The default folders of the runs that have been started from `model`."""
+    return sorted(Path("runs").glob(f"{_stem(model)}-*"))
+
+
+def require_local(path: Path, option: str) -> None:
+    """`Path` reads `gs://bucket` as `gs:/bucket`, a local folder that would be lost with the machine."""
+    if found := re.match(r"([a-zA-Z][a-zA-Z\d+.-]+):(/|$)", str(path)):
+        raise ValueError(
+            f"{option} must be a folder on a file system; got a {found[1]}:// URL. "
+            "Mount the storage, or use a local folder and copy it there."
+        )
+
+
+def check_path(folder: Path) -> None:
+    require_local(folder, "--out")
+    # Orbax reads a path as a pattern. With these characters it reports a save that it cannot read back.
+    if re.search(r"\[.*\]|\\", str(folder.resolve())):
+        raise ValueError(
+            f"checkpoints cannot be kept in {folder.resolve()}, which has square brackets or a backslash. "
+            "Give --out a path without them."
+        )
+
+
+def replace_file(path: Path, contents: bytes) -> None:
+    """After a crash, the file has its old contents or the new."""
+    with (partial := path.with_name(f"{path.name}.partial")).open("wb") as file:
+        file.write(contents)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    """Empty if the folder has no run's manifest."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["written_by"] == "xtrain-jax":
+            return manifest
+    return {}
+
+
+def _update_manifest(folder: Path, **entries: Any) -> None:
+    if (new := (old := _read_manifest(folder)) | entries) != old:
+        replace_file(folder / MANIFEST, json.dumps(new, indent=2).encode() + b"\n")
+
+
+def recorded_identity(folder: Path) -> dict[str, Any]:
+    """Empty if no run has begun here."""
+    return _read_manifest(folder).get("identity", {}) if _has_begun(folder) else {}
+
+
+def _has_begun(folder: Path) -> bool:
+    has_metrics = (folder / METRICS).exists() and (folder / METRICS).stat().st_size > 0
+    return has_metrics or (folder / CHECKPOINTS).exists() or (folder / MODEL).exists()
+
+
+def _refuse_foreign_files(folder: Path) -> None:
+    for path in [] if _read_manifest(folder) else sorted(folder.iterdir()):
+        if path.name not in (LOCK, f"{MANIFEST}.partial") and (path.name != METRICS or path.stat().st_size):
+            raise ValueError(
+                f"{folder} holds {path.name} and is no run's folder. Nothing is overwritten: {_ELSEWHERE}."
+            )
+
+
+def _adopt(folder: Path, identity: Identity) -> None:
+    """Refuses another run's folder. A run that recorded no hub revisions gets the present ones."""
+    manifest = _read_manifest(folder)
+    checkpoints.check_format(manifest["format"], folder / MANIFEST)
+    recorded = manifest["identity"]
+    began_with, revisions = recorded.get(REVISIONS, {}), identity.get(REVISIONS, {})
+    if found := differences(recorded, identity):
+        shown = "; ".join([*found[:3], *[f"and {len(found) - 3} more"] * (len(found) > 3)])
+        moved = " and ".join(was for name, was in began_with.items() if revisions.get(name, was) != was)
+        hint = f" It began with {moved}, which `open_model(..., run=FOLDER)` keeps." if moved else ""
+        raise ValueError(
+            f"{folder} holds another run: {shown}.{hint} Repeat its command to resume it, or {_ELSEWHERE}."
+        )
+    if revisions:
+        _update_manifest(folder, identity=recorded | {REVISIONS: revisions | began_with})
+
+
+def _remove_if_unused(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # The folder may have been moved.
+        for name in () if _has_begun(folder) else (f"{MANIFEST}.partial", MANIFEST, METRICS, LOCK):
+            (folder / name).unlink(missing_ok=True)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+@contextlib.contextmanager
+def claim(folder: Path, identity: Identity) -> Iterator[None]:
+    """Locks `folder`, which must be new, empty or this very run's.
+
+    A run that ends before its first step leaves nothing behind, so that a changed command can be tried.
+    """
+    check_path(folder)
+    with contextlib.ExitStack() as stack:
+        try:
+            if not folder.exists():
+                stack.callback(_remove_if_empty, folder)
+            folder.mkdir(parents=True, exist_ok=True)
+            _refuse_foreign_files(folder)
+            stack.enter_context(file_lock(folder / LOCK, wait=False))
+            if _has_begun(folder):
+                _adopt(folder, identity)
+            else:
+                stack.callback(_remove_if_unused, folder)
+                (folder / MANIFEST).unlink(missing_ok=True)
+                _update_manifest(
+                    folder, written_by="xtrain-jax", format=checkpoints.FORMAT, identity=dict(identity)
+                )
+        except TimeoutError:
+            raise ValueError(
+                f"another process is training in {folder}. Stop it, or {_ELSEWHERE}. "
+                f"If it ran on another machine and was killed, delete {folder / LOCK}."
+            ) from None
+        except OSError as error:
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise ValueError(f"cannot write to {folder}: {cause}. Give --out another folder.") from None
+        yield
 
 
 def last_saved_step(folder: Path) -> int:
     return max(checkpoints.saved_steps(folder / CHECKPOINTS), default=0)
 
 
-def _read_manifest(folder: Path) -> dict[str, Any] | None:
-    """None if no run has begun here. Anything that a run did not write is refused."""
-    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["written_by"] == "xtrain-jax":
-            return manifest
-    for path in sorted(folder.iterdir()):
-        if path.name != _NEW_MANIFEST and (path.name != METRICS or path.stat().st_size):
-            raise ValueError(
-                f"{folder} holds {path.name} and is no run's folder. Nothing is overwritten: {_ELSEWHERE}."
-            )
-    return None
+def record_finish(folder: Path, step: int) -> None:
+    """The export's step must be known even if its checkpoint is lost."""
+    _update_manifest(folder, finished=step)
 
 
-def _check_same_run(folder: Path, manifest: dict[str, Any], identity: Mapping[str, Any]) -> None:
-    """What the manifest lacks is not compared, so that a later version may record more."""
-    checkpoints.check_format(manifest["format"], folder / MANIFEST)
-    differences = [
-        f"{name} was {json.dumps(was)} and is now {json.dumps(identity.get(name))}"
-        for name, was in manifest["identity"].items()
-        if was != identity.get(name)
-    ]
-    if differences:
-        shown = [*differences[:3], *[f"and {len(differences) - 3} more"] * (len(differences) > 3)]
-        raise ValueError(
-            f"{folder} holds another run: {'; '.join(shown)}. "
-            f"Repeat its command to resume it, or {_ELSEWHERE}."
-        )
+def _exported_step(folder: Path) -> int:
+    """0 if there is no export. Where no finish was recorded, the latest step that it can be of."""
+    if not (folder / MODEL).exists():
+        return 0
+    names = (re.fullmatch(r"(\d+)(\.damaged\d*)?", path.name) for path in (folder / CHECKPOINTS).glob("*"))
+    return _read_manifest(folder).get("finished") or max((int(n[1]) for n in names if n), default=0)
 
 
-def _write_manifest(folder: Path, identity: Mapping[str, Any]) -> None:
-    manifest = {"written_by": "xtrain-jax", "format": checkpoints.FORMAT, "identity": identity}
-    with (folder / _NEW_MANIFEST).open("w", encoding="utf-8") as file:
-        print(json.dumps(manifest, indent=2), file=file, flush=True)
-        os.fsync(file.fileno())
-    (folder / _NEW_MANIFEST).replace(folder / MANIFEST)
-
-
-def _lock(folder: Path) -> BinaryIO:
-    """The metrics file, locked. The lock goes when the process does, however it ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / METRICS).exists():
-        _read_manifest(folder)
-    file = (folder / METRICS).open("a+b", buffering=0)
+def must_keep_export(folder: Path, step: int) -> bool:
+    """Whether `step` is exported already, from a checkpoint without checksums that may since have changed."""
+    checkpoint = folder / CHECKPOINTS / str(step)
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise ValueError(f"another process is training in {folder}. Stop it, or {_ELSEWHERE}.") from None
-    return file
+        saved_at = json.loads((checkpoint / checksums.METADATA).read_bytes())["commit_timestamp_nsecs"]
+        return (
+            not checksums.exist(checkpoint) and (folder / MODEL / "config.json").stat().st_mtime_ns > saved_at
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
-def _has_begun(folder: Path) -> bool:
-    return bool((folder / METRICS).stat().st_size or last_saved_step(folder))
-
-
-def rewind(metrics: BinaryIO, step: int) -> None:
-    """Drops the lines after `step`'s, which are about to be written again."""
-    end = 0
-    with open(metrics.name, "rb") as lines, contextlib.suppress(ValueError):  # The last may be cut short.
-        for line in lines:
-            if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                break
-            end += len(line)
-    metrics.truncate(end)
-
-
-@contextlib.contextmanager
-def claim(folder: Path, identity: Mapping[str, Any]) -> Iterator[BinaryIO]:
-    """Holds `folder`, which is new, empty or this very run's, and gives its metrics file to append to.
-
-    A run that ends before its first step gives up the claim, so that a changed command can be tried.
-    """
-    checkpoints.check_path(folder)
-    identity, is_new = json.loads(json.dumps(dict(identity))), not folder.exists()
-    with contextlib.ExitStack() as stack:
-        try:
-            metrics = stack.enter_context(_lock(folder))
-            if (manifest := _read_manifest(folder)) and _has_begun(folder):
-                _check_same_run(folder, manifest, identity)
-            else:
-                stack.callback(_give_up_if_unused, folder, is_new)
-                _write_manifest(folder, identity)
-        except OSError as error:
-            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-            raise ValueError(f"cannot write to {folder}: {cause}. Give --out another folder.") from None
-        yield metrics
-
-
-def _give_up_if_unused(folder: Path, is_new: bool) -> None:
-    with contextlib.suppress(OSError):  # The folder may have been moved, or added to.
-        if not _has_begun(folder):
-            for name in (_NEW_MANIFEST, MANIFEST, METRICS):
-                (folder / name).unlink(missing_ok=True)
-            if is_new:
-                folder.rmdir()
+def resume_step(folder: Path, steps: int) -> int:
+    """The step of the latest undamaged checkpoint, or 0. Later ones are set aside. Every process calls it."""
+    processes.require_same(
+        "the checkpoints that they see", saved := checkpoints.saved_steps(folder / CHECKPOINTS)
+    )
+    paths = (folder / CHECKPOINTS / str(step) for step in reversed(saved))
+    damaged = list(itertools.takewhile(checkpoints.is_damaged, paths))
+    start = max(saved[: len(saved) - len(damaged)], default=0)
+    if start > steps:
+        raise ValueError(f"{folder} is at step {start}, so steps must be at least that; got {steps}.")
+    with processes.together():
+        if (exported := _exported_step(folder)) > steps:
+            raise ValueError(
+                f"{folder / MODEL} is the model of step {exported}, so steps must be at least that; "
+                f"got {steps}. To replace it with an earlier one, move it away first."
+            )
+        if damaged and jax.process_index() == 0:
+            names = " and ".join(str(checkpoints.set_aside(path)) for path in damaged)
+            what = "a damaged checkpoint" if len(damaged) == 1 else "damaged checkpoints"
+            print_to_stderr(f"Set aside {what} as {names}. The run goes on from step {start}.")
+    return start

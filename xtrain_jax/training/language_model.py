@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-import hashlib
-import json
 import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 
 from xtrain_jax.models import transformer
 from xtrain_jax.models.config import ModelConfig
-from xtrain_jax.models.hf import shards
+from xtrain_jax.models.hf.files import Source, pinned
 from xtrain_jax.models.hf.pretrained import load_config, load_pretrained
 from xtrain_jax.models.params import (
     Params,
@@ -29,7 +29,7 @@ from xtrain_jax.models.quantization import dequantize_params
 from xtrain_jax.models.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
 from xtrain_jax.ops.cross_entropy.api import IGNORE_INDEX
 from xtrain_jax.optim.adamw import AdamW, adamw
-from xtrain_jax.training import lora, memory
+from xtrain_jax.training import folder, identity, lora, memory
 from xtrain_jax.training.data.batches import Batch, Batches
 from xtrain_jax.training.data.corpus import Corpus
 from xtrain_jax.training.placement import abstract
@@ -44,35 +44,59 @@ TABLE_ROWS = 64  # A fresh model's vocabulary is a multiple, which suits the ker
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """`pretrained` is the name or folder of the first weights, or None for fresh ones."""
+    """A model to train.
+
+    Attributes:
+      pretrained: the name or folder of the first weights, or None for fresh ones.
+      revisions: `OWNER/NAME@COMMIT` for each name on the hub that the model or tokenizer was opened by.
+    """
 
     config: ModelConfig
     tokenizer: Tokenizer
     pretrained: str | None = None
+    revisions: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
-def open_model(name: str, tokenizer: str | None = None, **given: Any) -> tuple[Model, Settings]:
-    """A preset, a model's folder or a name on the hub, and its default settings with the `given` ones."""
+def open_model(
+    name: str, tokenizer: str | None = None, *, run: Source | None = None, **given: Any
+) -> tuple[Model, Settings]:
+    """A preset, a model's folder or a name on the hub, and its default settings with the `given` ones.
+
+    Args:
+      run: the run's folder. If a run has begun there, names on the hub mean the commits that it began with.
+    """
+    recorded = {} if run is None else folder.recorded_identity(Path(run)).get(identity.REVISIONS, {})
+    revisions: dict[str, str] = {}
+
+    def pin(source: str) -> str:
+        commit = revisions.get(source) or recorded.get(source) or pinned(source)
+        if not Path(commit).expanduser().exists():
+            revisions[source] = commit
+        return commit
+
     if name in PRESETS:
         config, settings = PRESETS[name]
         settings = dataclasses.replace(settings, **given)
-        words = byte_tokenizer() if tokenizer is None else load_tokenizer(tokenizer)
+        words = byte_tokenizer() if tokenizer is None else load_tokenizer(pin(tokenizer))
         config = dataclasses.replace(
             config,
             vocab_size=max(config.vocab_size, words.vocab_size + -words.vocab_size % TABLE_ROWS),
             context=settings.seq_len,
             stop_tokens=() if words.eos_id is None else (words.eos_id,),
         )
-        return Model(config, words), settings
+        return Model(config, words, None, revisions), settings
     if "/" not in name and not os.path.exists(name):
         raise ValueError(
             f"model must be one of {', '.join(PRESETS)}, a folder, or OWNER/NAME on the hub; got {name!r}."
         )
     rate = LORA_LEARNING_RATE if given.get("lora_rank") else FINE_TUNING.learning_rate
-    settings, config = dataclasses.replace(FINE_TUNING, **{"learning_rate": rate} | given), load_config(name)
+    settings = dataclasses.replace(FINE_TUNING, **{"learning_rate": rate} | given)
+    config = load_config(weights := pin(name))
     if "seq_len" not in given:
         settings = dataclasses.replace(settings, seq_len=min(settings.seq_len, config.context or 2**31))
-    return Model(config, load_tokenizer(tokenizer or name), name), settings
+    return Model(
+        config, load_tokenizer(pin(tokenizer) if tokenizer else weights), weights, revisions
+    ), settings
 
 
 def check(model: Model, settings: Settings) -> None:
@@ -117,7 +141,7 @@ def optimizer(settings: Settings) -> AdamW:
 
 
 def token_flops(config: ModelConfig, settings: Settings) -> int:
-    """Three products for each of the forward pass, or two for a frozen matrix. Attention is half a square."""
+    """Three matmuls for each in the forward pass, or two if frozen. Causal attention counts half."""
     columns = config.layers * 2 * (config.heads + config.kv_heads) * config.head_dim + mlp_columns(config)
     weights = config.width * (columns + config.vocab_size)
     attention = config.layers * config.heads * config.head_dim * settings.seq_len
@@ -157,19 +181,6 @@ def _pretrained_weights(name: str, settings: Settings) -> Params:
     elif isinstance(params.head, QuantizedArray):  # The merged export has plain matrices, so a plain head.
         params = dataclasses.replace(params, head=dequantize_params(config, params).head)
     return jax.device_get(params)
-
-
-def _weights_digest(name: str) -> str:
-    digest = hashlib.sha256()
-    for path in sorted({entry.path for entry in shards.read_headers(name).values()}):
-        with open(path, "rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:16]
-
-
-def _vocabulary_digest(tokenizer: Tokenizer) -> str:
-    """Not of the whole file, which each version of the library spells anew. The data shows other changes."""
-    return hashlib.sha256(json.dumps(sorted(tokenizer.backend.get_vocab().items())).encode()).hexdigest()[:16]
 
 
 def bare_task(model: Model, settings: Settings) -> Task:
@@ -225,21 +236,8 @@ def make_task(
     parts = len(placement.devices) * options.micro_batches
     batches = Batches(corpus, settings.batch_size, settings.seed, parts, settings.mask_documents)
     task = bare_task(model, settings)
-    # The likeliest cause of a difference comes first: another tokenizer, say, changes the data too.
-    identity = {
-        "pretrained weights": model.pretrained and f"digest {_weights_digest(model.pretrained)}",
-        "tokenizer": f"{model.tokenizer.vocab_size:,} tokens, digest {_vocabulary_digest(model.tokenizer)}",
-        **{
-            name: x
-            for name, x in dataclasses.asdict(settings).items()
-            if name not in ("steps", "recompute", "fp8")
-        },
-        **{
-            f"model.{name}": x
-            for name, x in dataclasses.asdict(model.config).items()
-            if x or name != "experts"
-        },
-        "data": f"{corpus.tokens:,} tokens, digest {corpus.digest}",
-    }
+    entries = identity.describe(model.config, model.tokenizer, model.pretrained, settings, corpus)
+    if model.revisions:
+        entries[identity.REVISIONS] = dict(model.revisions)
     held_out = batches.held_out(eval_batches)
-    return dataclasses.replace(task, batch=batches.training, held_out=held_out, identity=identity)
+    return dataclasses.replace(task, batch=batches.training, held_out=held_out, identity=entries)

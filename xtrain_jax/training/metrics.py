@@ -39,7 +39,7 @@ class Record(NamedTuple):
         return json.dumps({k: x if x is not None and math.isfinite(x) else None for k, x in fields.items()})
 
 
-class Pending(NamedTuple):
+class PendingRecord(NamedTuple):
     """A step's results, which may still be on the device."""
 
     step: int
@@ -60,7 +60,7 @@ def _mean(sums: Sums) -> float | None:
 
 
 class Recorder:
-    """Turns `Pending` results into `Record`s, oldest first.
+    """Turns `PendingRecord`s into `Record`s, oldest first.
 
     The speed counts `step_tokens` a step, or if that is None, those in the loss. `token_share` is a token's
     share of one second at the devices' peak.
@@ -68,10 +68,10 @@ class Recorder:
 
     def __init__(self, step_tokens: int | None, token_share: float | None) -> None:
         self._step_tokens, self._token_share = step_tokens, token_share
-        self._pending: collections.deque[Pending] = collections.deque()
+        self._pending: collections.deque[PendingRecord] = collections.deque()
         self._marks = collections.deque([(time.perf_counter(), 0.0)], maxlen=STEPS_TIMED + 1)
 
-    def add(self, pending: Pending) -> None:
+    def add(self, pending: PendingRecord) -> None:
         self._pending.append(jax.copy_to_host_async(pending))
 
     def drain(self, *, keep: int) -> Iterator[Record]:

@@ -1,4 +1,4 @@
-"""Which device holds what: the batch split by rows, and the state whole on each or fully sharded."""
+"""Which device holds what: the batch sharded by rows, and the state replicated or fully sharded."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -46,7 +46,7 @@ class Placement:
         return self._sharding(AXIS)
 
     def weights(self, x: Any) -> jax.sharding.Sharding:
-        """If fully sharded, the first axis that the devices divide is split. Vectors are too small to pay."""
+        """If fully sharded, the first axis that the devices divide is split. Vectors are replicated."""
         axes = [axis for axis, size in enumerate(x.shape) if size % len(self.devices) == 0]
         if self.fully_sharded and len(x.shape) > 1 and axes:
             return self._sharding(*[None] * axes[0], AXIS)
@@ -60,7 +60,7 @@ def abstract(tree: PyTree, rule: Rule) -> PyTree:
 
 
 def put(tree: PyTree, shardings: PyTree) -> PyTree:
-    """A copy on the devices of a tree that every process has whole."""
+    """A copy on the devices of a tree that every process has in full."""
 
     def one(x: Any, sharding: jax.sharding.Sharding) -> jax.Array:
         if sharding.is_fully_addressable:
@@ -76,7 +76,7 @@ def shardings_of(tree: PyTree) -> PyTree:
 
 
 def to_host(tree: PyTree) -> PyTree:
-    """`tree` as whole NumPy arrays. Every process must call it."""
+    """`tree` as unsharded NumPy arrays. Every process must call it."""
 
     def one(x: jax.Array) -> np.ndarray:
         is_here = x.is_fully_addressable or x.is_fully_replicated

@@ -1,9 +1,11 @@
-"""What the processes of one run must agree on: whether it starts, and when it saves or stops."""
+"""The processes of one run: how they connect, and how they agree on when it starts, saves or stops."""
 
 import collections
 import contextlib
 import hashlib
 import json
+import os
+import re
 import signal
 import threading
 from collections.abc import Iterator
@@ -15,10 +17,44 @@ from jax.experimental import multihost_utils
 
 from xtrain_jax.training.placement import Placement
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+def _local_gpus() -> list[int] | None:
+    """This task's GPUs under Slurm or Open MPI. Empty means all that it sees, and None leaves it to JAX.
+
+    JAX gives each task one GPU, which leaves the others idle on a node with fewer tasks than GPUs.
+    """
+    get = os.environ.get
+    tasks, rank = get("OMPI_COMM_WORLD_LOCAL_SIZE"), get("OMPI_COMM_WORLD_LOCAL_RANK")
+    # Slurm writes `2(x3)` for three nodes of two tasks. With uneven nodes, the tasks' shares would differ.
+    if not tasks and (even := re.fullmatch(r"(\d+)(\(x\d+\))?", get("SLURM_STEP_TASKS_PER_NODE", ""))):
+        tasks, rank = even[1], get("SLURM_LOCALID")
+    if not (tasks and rank) or get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    if tasks == "1":
+        return []
+    if not (visible := len(re.findall(r"[^,]+", get("CUDA_VISIBLE_DEVICES", "")))):
+        return None
+    is_bound = get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2] == str(visible)  # It sees only its own.
+    share = 0 if is_bound else visible // int(tasks)
+    return list(range(int(rank) * share, (int(rank) + 1) * share))
 
 
-def _from_all(value: int) -> list[int]:
+def join_processes(
+    coordinator: str | None = None, count: int | None = None, index: int | None = None
+) -> None:
+    """`jax.distributed.initialize`, except that a node's tasks share all its GPUs and SIGTERM is not ignored.
+
+    Args:
+      coordinator: `HOST:PORT` of process 0. Under Slurm or MPI, leave out all three arguments.
+      count: how many processes there are.
+      index: which of them this is, from 0.
+    """
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(coordinator, count, index, _local_gpus())
+
+
+def all_gather(value: int) -> list[int]:
+    """Every process's `value`, in order."""
     if jax.process_count() == 1:
         return [value]
     return np.asarray(multihost_utils.process_allgather(np.int32(value))).tolist()
@@ -26,18 +62,18 @@ def _from_all(value: int) -> list[int]:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """If the block fails in one process, it fails in all, which would otherwise wait for that one."""
+    """No process leaves the block before all are done, and if it fails in one, it fails in all."""
     try:
         yield
     except Exception:
-        _from_all(True)
+        all_gather(True)
         raise
-    if any(failed := _from_all(False)):
+    if any(failed := all_gather(False)):
         raise ValueError(f"process {failed.index(True)} could not go on, and its output says why.")
 
 
 def require_same(what: str, value: Any) -> None:
-    digests = _from_all(int.from_bytes(hashlib.sha256(json.dumps(value).encode()).digest()[:3]))
+    digests = all_gather(int.from_bytes(hashlib.sha256(json.dumps(value).encode()).digest()[:3]))
     if others := [i for i, digest in enumerate(digests) if digest != digests[0]]:
         raise ValueError(
             f"processes 0 and {others[0]} differ in {what}. Give all the same command, files and --out, "
@@ -45,32 +81,44 @@ def require_same(what: str, value: Any) -> None:
         )
 
 
+def _handles_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def restore_sigterm() -> None:
+    """Reinstalls Python's handler over that of `jax.distributed.initialize`, which only notes the signal."""
+    if jax.distributed.is_initialized() and _handles_signals():
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+
+
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Gives a list to which Ctrl-C and SIGTERM are added, instead of ending the process."""
+    """Gives a list to which Ctrl-C, SIGTERM and SIGHUP are added, instead of ending the process."""
     received: list[int] = []
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (not under_nohup)
     with contextlib.ExitStack() as stack:
-        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        for number in numbers if _handles_signals() else ():
             previous = signal.signal(number, lambda number, _: received.append(number))
             # None stands for a handler that was not set from Python.
             stack.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
         yield received
 
 
-class Ballot:
-    """Gives every process the largest number that any has cast.
+class AsyncAllReduce:
+    """The maximum of a number over all processes.
 
-    Between processes the result comes `lag` casts late, so that waiting for it never idles a device.
+    With several, each result comes `lag` calls late, so that waiting for it never idles a device.
     """
 
     def __init__(self, placement: Placement, lag: int) -> None:
         self._placement, self._lag = placement, lag
         self._pending: collections.deque[jax.Array] = collections.deque()
 
-    def cast(self, vote: int) -> int:
+    def max(self, value: int) -> int:
         if jax.process_count() == 1:
-            return vote
-        votes = np.full(len(self._placement.devices), vote, np.int32)
-        sharded = jax.make_array_from_callback(votes.shape, self._placement.rows(votes), votes.__getitem__)
+            return value
+        values = np.full(len(self._placement.devices), value, np.int32)
+        sharded = jax.make_array_from_callback(values.shape, self._placement.rows(values), values.__getitem__)
         self._pending.append(sharded.max())
         return int(self._pending.popleft()) if len(self._pending) > self._lag else 0

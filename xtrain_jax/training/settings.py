@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from xtrain_jax.models.config import ExpertConfig, ModelConfig, require_counts, require_positive
 
-MAX_STEP_TOKENS = 1 << 26  # A batch is made whole on the host.
+MAX_STEP_TOKENS = 1 << 26  # A batch is built in one piece on the host.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     """Everything but the model and the text that decides a run's result, and two options that may change.
+
+    A new field's default must mean what runs did without it; see `identity.py`.
 
     Attributes:
       batch_size: sequences a step, over all devices and micro-batches.
@@ -24,7 +26,7 @@ class Settings:
       lora_alpha: the adapters count `lora_alpha / lora_rank` times.
       bits: quantises the frozen matrices under the adapters to 4 or 8 bits.
       recompute: the backward pass runs each layer again, which takes longer and saves its activations.
-      fp8: the products' operands are rounded to 8 bits. Like `recompute`, it leaves no trace in a checkpoint.
+      fp8: the matmuls' operands are rounded to 8 bits. Like `recompute`, it leaves no trace in a checkpoint.
     """
 
     steps: int
