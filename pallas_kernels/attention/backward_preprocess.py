@@ -1,4 +1,4 @@
-"""The one pass in front of the backward kernel. It is bound by reading the output and its cotangent."""
+"""Computes `delta = Σ out·dout` for the backward kernel. It is bound by reading those two arrays."""
 
 import functools
 import math
@@ -10,8 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.attention import output_low_bits, tiles
-from pallas_kernels.primitives import layouts, masked
+from pallas_kernels.attention import output_low_bits
+from pallas_kernels.primitives import layouts, masked, wgmma_unrolled
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import Ref
 
@@ -21,56 +21,62 @@ LEAST_SCALE = 2.0**-64
 
 
 def invertible(scale: float) -> float:
-    """`scale`, or if that is about 0, one that leaves the weights as even and can be divided by."""
+    """`scale`, or if that is about 0, one that gives the same uniform softmax and can be divided by."""
     return scale if abs(scale) > LEAST_SCALE else LEAST_SCALE
 
 
-def prepare(
-    out: jax.Array, lse: jax.Array, words: jax.Array, dout: jax.Array, scale: float, size: int
+def preprocess(
+    out: jax.Array, lse: jax.Array, low_bits: jax.Array, dout: jax.Array, scale: float, size: int
 ) -> tuple[jax.Array, jax.Array]:
-    """What a step needs to know of its `size` queries, and zeros for `relay`'s flags and the ticket counter.
+    """The statistics of each block of `size` queries, and zeros for dQ's semaphores and the tile counter.
 
-    The first is `[batch · heads · query blocks, ...]` of packed offsets, `−lse / scale` for the scores
-    and `−Σ out·dout` for the weights' gradient.
+    The first is `[batch · heads · query blocks, ...]` of packed biases: `−lse / scale` for the scores,
+    and `−delta` for dP.
     """
     batch, queries, heads, _ = out.shape
     count = pl.cdiv(queries, size)
-    total, shape = batch * heads * count, (size, words.shape[-1])
+    total, shape = batch * heads * count, (size, low_bits.shape[-1])
     layout = layouts.row_layout(4, min(8, shape[1] // 4))
 
     def body(
-        out_gmem: Ref, dout_gmem: Ref, lse_gmem: Ref, words_gmem: Ref, stats_gmem: Ref, flags_gmem: Ref
+        out_gmem: Ref,
+        dout_gmem: Ref,
+        lse_gmem: Ref,
+        low_bits_gmem: Ref,
+        stats_gmem: Ref,
+        semaphores_gmem: Ref,
     ) -> None:
         # Backwards, so that what the next kernel reads first is still in L2.
         outer, head = divide(total - 1 - lax.axis_index("tile"), heads)
         row, block = divide(outer, count)
         tile, window = (row * heads + head) * count + block, pl.ds(block * size, size)
-        words = masked.load(words_gmem.at[row, head], (block, 0), shape, layout)
+        low_bits = masked.load(low_bits_gmem.at[row, head], (block, 0), shape, layout)
         quarters = [
             [masked.load(x.at[row, :, head], (block, i), shape, layout) for x in (out_gmem, dout_gmem)]
             for i in range(output_low_bits.DIGITS)
         ]
         lse = plgpu.load(lse_gmem.at[row, head, window], layout=layout.reduce(1), optimized=False)
         terms = (
-            output_low_bits.restore(a, words, i) * b.astype(jnp.float32) for i, (a, b) in enumerate(quarters)
+            output_low_bits.restore(a, low_bits, i) * b.astype(jnp.float32)
+            for i, (a, b) in enumerate(quarters)
         )
         delta = functools.reduce(jnp.add, terms).sum(1)
-        stats_gmem[tile] = tiles.pack_offsets(lse * (-1 / invertible(scale)), -delta)
-        flags_gmem[tile] = jnp.int32(0)
+        stats_gmem[tile] = wgmma_unrolled.pack_biases(lse * (-1 / invertible(scale)), -delta)
+        semaphores_gmem[tile] = jnp.int32(0)
 
         @pl.when(tile == 0)
         def _() -> None:
-            flags_gmem[total] = jnp.int32(0)  # the ticket counter
+            semaphores_gmem[total] = jnp.int32(0)  # the tile counter
 
-    stats, flags = target.launch(
+    stats, semaphores = target.launch(
         body,
-        name="attention_stats",
+        name="attention_backward_preprocess",
         auto_barriers=False,
         out_type=(
-            jax.ShapeDtypeStruct((total, size, 2 * tiles.PARTS), jnp.bfloat16),
+            jax.ShapeDtypeStruct((total, size, 2 * wgmma_unrolled.BIAS_TERMS), jnp.bfloat16),
             jax.ShapeDtypeStruct((total + 1,), jnp.int32),
         ),
         grid=(total,),
         grid_names=("tile",),
-    )(out, dout, jnp.pad(lse, ((0, 0), (0, 0), (0, -queries % size))), words)
-    return stats.reshape(total, -1, 256), flags  # TMA is slow over short rows.
+    )(out, dout, jnp.pad(lse, ((0, 0), (0, 0), (0, -queries % size))), low_bits)
+    return stats.reshape(total, -1, 256), semaphores  # TMA is slow over short rows.

@@ -1,11 +1,11 @@
 """Attention's forward pass, with an online softmax: the scores never leave the registers.
 
 It is bound by the tensor cores, and for narrow heads by the exponentials, so the two must overlap. Each step
-starts this block's scores together with the last block's `p·v`, from one job into the next too. The consumer
-warpgroups take turns at that, and do their arithmetic during the others' products.
+issues this block's `Q·Kᵀ` together with the previous block's `P·V`, across work tiles too. The consumer
+warpgroups ping-pong: each computes its softmax during the others' GEMMs.
 
-A consumer holds a unit: 64 queries of one head. A job is adjacent units of the heads that share a key head,
-heads first, so that its consumers need nearly the same keys. It walks those from the last to the first.
+A consumer holds 64 queries of one head. A work tile packs adjacent such row tiles of the heads that share a
+key head, heads first, so that its consumers need nearly the same keys. It visits those from the last back.
 """
 
 import dataclasses
@@ -17,105 +17,107 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.attention import masks, output_low_bits, softmax, tiles, work_order
+from pallas_kernels.attention import masks, output_low_bits, softmax, tiles, warp_roles, work_order
 from pallas_kernels.attention.backward_preprocess import LEAST_SCALE, LOG2_E
 from pallas_kernels.attention.masks import CausalWindow
-from pallas_kernels.attention.tile_scheduler import Job, Queue
-from pallas_kernels.attention.tiles import SIDE
+from pallas_kernels.attention.tile_scheduler import DynamicScheduler, WorkInfo
 from pallas_kernels.primitives import barriers, masked
 from pallas_kernels.primitives.barriers import NamedBarrier
 from pallas_kernels.primitives.indexing import divide, repeat
-from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
+from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WARPGROUP_SIZE, WGMMA_M, Ref
 from pallas_kernels.primitives.pipeline import Pipeline
 from pallas_kernels.primitives.wgmma import Tile
+from pallas_kernels.primitives.wgmma_unrolled import multiply, wgmma_wait
 
 
-class Tiling(NamedTuple):
+class ForwardConfig(NamedTuple):
     consumers: int
     keys: int  # of one step
     stages: int
     query_stages: int
-    holds_queries: bool = False  # in registers
+    q_in_registers: bool = False
 
 
 # By head size.
-TILINGS = {64: Tiling(3, 128, 4, 2), 128: Tiling(2, 128, 2, 2, holds_queries=True), 256: Tiling(2, 64, 2, 1)}
+CONFIGS = {
+    64: ForwardConfig(3, 128, 4, 2),
+    128: ForwardConfig(2, 128, 2, 2, q_in_registers=True),
+    256: ForwardConfig(2, 64, 2, 1),
+}
 
 
-class _Arrays(NamedTuple):
+class _ForwardInputs(NamedTuple):
     q: Ref
     k: Ref
     v: Ref
     ids: Ref | None
 
 
-class _Results(NamedTuple):
+class _ForwardOutputs(NamedTuple):
     out: Ref
     lse: Ref
-    remainders: Ref | None
+    low_bits: Ref | None
 
 
-class _Unfinished(NamedTuple):
-    """A job that still lacks the product of its last `weights`. Times `factors`, it goes to `place`."""
+class _PendingTile(NamedTuple):
+    """A work tile that still lacks its last `P·V`. If `is_due`, it is stored at `coords`, times `factors`."""
 
     acc: jax.Array
-    weights: jax.Array
+    p: jax.Array
     factors: jax.Array
-    place: tiles.Place
+    coords: tiles.Coords
     is_due: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block:
-    """What the roles of one block share."""
+class _ForwardKernel:
+    """What the warps of one thread block share."""
 
-    band: CausalWindow
-    tiling: Tiling
+    mask: CausalWindow
+    config: ForwardConfig
     scale: float
     masks_later_steps: bool
-    gmem: _Arrays
-    results: _Results
-    smem: _Arrays
+    gmem: _ForwardInputs
+    outputs: _ForwardOutputs
+    smem: _ForwardInputs
     staging: Ref
-    q_ring: Pipeline
-    k_ring: Pipeline
-    v_ring: Pipeline
-    queue: Queue
+    q_pipe: Pipeline
+    k_pipe: Pipeline
+    v_pipe: Pipeline
+    scheduler: DynamicScheduler
+    pingpong: NamedBarrier  # Consumer `i` waits at barrier `i` before it issues its GEMMs.
 
-    def _place(self, job: Job, member: jax.Array | int) -> tuple[tiles.Place, jax.Array]:
-        """Where a consumer's queries lie, and whether they are its to store: past the end it repeats some."""
+    def _coords(self, work: WorkInfo, consumer: jax.Array | int) -> tuple[tiles.Coords, jax.Array]:
+        """Where a consumer's queries lie, and whether to store them: past the end, it repeats the last."""
         group = self.gmem.q.shape[2] // self.gmem.k.shape[2]
-        unit, units = job.block * self.tiling.consumers + member, pl.cdiv(self.band.queries, SIDE) * group
-        tile, head = divide(jnp.minimum(unit, units - 1), group)
-        return (job.batch, tile * SIDE, job.head * group + head), job.is_real & (unit < units)
+        row_tile = work.block * self.config.consumers + consumer
+        row_tiles = pl.cdiv(self.mask.queries, WGMMA_M) * group
+        tile, head = divide(jnp.minimum(row_tile, row_tiles - 1), group)
+        return (work.batch, tile * WGMMA_M, work.head * group + head), work.is_valid & (row_tile < row_tiles)
 
     def load(self) -> None:
-        """Values come a step behind their keys. The very first are arbitrary, and their product unused."""
-        t, gmem, smem = self.tiling, self.gmem, self.smem
+        """The producer warp. V trails K by a step, so the very first V is arbitrary, and its GEMM unused."""
+        t, gmem, smem = self.config, self.gmem, self.smem
 
-        def load_step(job: Job, i: jax.Array, carry: Any) -> Any:
+        def load_step(work: WorkInfo, i: jax.Array, carry: Any) -> Any:
             q_slot, slot, previous = carry
 
             @pl.when(i == 0)
             def _() -> None:
-                barrier = self.q_ring.claim(q_slot)
-                for member in range(t.consumers):
-                    tiles.load(gmem.q, self._place(job, member)[0], smem.q.at[q_slot, member], barrier)
+                barrier = self.q_pipe.claim(q_slot)
+                for consumer in range(t.consumers):
+                    tiles.load(gmem.q, self._coords(work, consumer)[0], smem.q.at[q_slot, consumer], barrier)
 
-            place, barrier = (job.batch, (job.stop - 1 - i) * t.keys, job.head), self.k_ring.claim(slot)
-            tiles.load(gmem.k, place, smem.k.at[slot], barrier)
-            masks.load_ids(gmem.ids, place, smem.ids, slot, barrier)
-            tiles.load(gmem.v, previous, smem.v.at[slot], self.v_ring.claim(slot))
-            return jnp.where(i == 0, self.q_ring.after(q_slot), q_slot), self.k_ring.after(slot), place
+            coords, barrier = (work.batch, (work.stop - 1 - i) * t.keys, work.head), self.k_pipe.claim(slot)
+            tiles.load(gmem.k, coords, smem.k.at[slot], barrier)
+            masks.load_ids(gmem.ids, coords, smem.ids, slot, barrier)
+            tiles.load(gmem.v, previous, smem.v.at[slot], self.v_pipe.claim(slot))
+            return jnp.where(i == 0, self.q_pipe.after(q_slot), q_slot), self.k_pipe.after(slot), coords
 
         zero = jnp.int32(0)
-        self.queue.each_step(lambda job: job.stop - job.start, load_step, (zero, zero, (zero, zero, zero)))
-        for ring in (self.q_ring, self.k_ring, self.v_ring):
-            ring.close()
-
-    @property
-    def _turns(self) -> NamedBarrier:
-        return NamedBarrier(barriers.TURNS, 2 * WARPGROUP_SIZE)
+        self.scheduler.each_step(lambda work: work.stop - work.start, load_step, (zero, zero, (zero,) * 3))
+        for pipe in (self.q_pipe, self.k_pipe, self.v_pipe):
+            pipe.close()
 
     @property
     def _scales_late(self) -> bool:
@@ -123,75 +125,74 @@ class _Block:
         return self.scale > LEAST_SCALE
 
     def _zeros(self) -> jax.Array:
-        return tiles.zeros(SIDE, self.smem.v.shape[1] * SIDE)
+        return tiles.zeros(WGMMA_M, self.smem.v.shape[1] * SWIZZLE_COLUMNS)
 
-    def consume(self, member: jax.Array) -> None:
-        """The job after the last, which is not real, serves to finish that one."""
-        for ring in (self.q_ring, self.k_ring, self.v_ring):
-            ring.open()
-        pl.when(member == self.tiling.consumers - 1)(self._turns.arrive)
-        zero, weights = jnp.int32(0), tiles.zeros(SIDE, self.tiling.keys).astype(self.smem.v.dtype)
-        nothing = _Unfinished(self._zeros(), weights, tiles.zeros(SIDE), (zero, zero, zero), jnp.bool(False))
-        self.queue.each(functools.partial(self._run, member), (zero, zero, nothing))
-        pl.when(member == 0)(self._turns.wait)
+    def consume(self, consumer: jax.Array) -> None:
+        """A consumer warpgroup. The invalid work tile that follows the last serves to finish that one."""
+        for pipe in (self.q_pipe, self.k_pipe, self.v_pipe):
+            pipe.open()
+        pl.when(consumer == self.config.consumers - 1)(self.pingpong.arrive)
+        zero, p = jnp.int32(0), tiles.zeros(WGMMA_M, self.config.keys).astype(self.smem.v.dtype)
+        no_tile = _PendingTile(self._zeros(), p, tiles.zeros(WGMMA_M), (zero, zero, zero), jnp.bool(False))
+        self.scheduler.each_tile(functools.partial(self._run, consumer), (zero, zero, no_tile))
+        pl.when(consumer == 0)(self.pingpong.wait)  # for the last consumer's final arrival
 
-    def _multiply(
-        self, member: jax.Array, q: Any, slot: jax.Array, weights: jax.Array, acc: jax.Array
-    ) -> Any:
-        """A stage's scores, and `acc` with the product of the `weights` before."""
-        self.k_ring.wait(slot)
-        self._turns.wait(member)
-        scores = tiles.product(q, Tile(self.smem.k.at[slot], True))
-        self.v_ring.wait(slot)
-        acc = tiles.product(weights, Tile(self.smem.v.at[slot], False), acc)
-        self._turns.arrive(divide(member + 1, self.tiling.consumers)[1])
-        scores, acc = tiles.settle(scores, acc)
-        self.v_ring.release(slot)
+    def _multiply(self, consumer: jax.Array, q: Any, slot: jax.Array, p: jax.Array, acc: jax.Array) -> Any:
+        """A stage's scores, and `acc` plus the previous step's `P·V`."""
+        self.k_pipe.wait(slot)
+        self.pingpong.wait(consumer)
+        scores = multiply(q, Tile(self.smem.k.at[slot], True))
+        self.v_pipe.wait(slot)
+        acc = multiply(p, Tile(self.smem.v.at[slot], False), acc)
+        self.pingpong.arrive(divide(consumer + 1, self.config.consumers)[1])
+        scores, acc = wgmma_wait(scores, acc)
+        self.v_pipe.release(slot)
         return scores if self._scales_late else scores * self.scale, acc
 
-    def _store(self, member: jax.Array, out: jax.Array, place: tiles.Place) -> None:
-        if self.results.remainders is not None:
-            (batch, row, head), words = place, output_low_bits.pack(out, self.results.out.dtype)
-            masked.store(
-                self.results.remainders.at[batch, head], (divide(row, SIDE)[0], 0), words, tiles.LAYOUT
-            )
-        tiles.store(out, self.staging.at[member], self.results.out, place)
+    def _store(self, consumer: jax.Array, acc: jax.Array, tile: _PendingTile) -> None:
+        out, coords = softmax.scale_rows(acc, tile.factors), tile.coords
+        if self.outputs.low_bits is not None:
+            (batch, row, head), words = coords, output_low_bits.pack(out, self.outputs.out.dtype)
+            words_gmem = self.outputs.low_bits.at[batch, head]
+            masked.store(words_gmem, (divide(row, WGMMA_M)[0], 0), words, tiles.LAYOUT)
+        tiles.store(out, self.staging.at[consumer], self.outputs.out, coords)
 
-    def _run(self, member: jax.Array, job: Job, carry: tuple[jax.Array, jax.Array, _Unfinished]) -> Any:
-        t, (q_slot, slot, last), (place, is_own) = self.tiling, carry, self._place(job, member)
+    def _run(self, consumer: jax.Array, work: WorkInfo, carry: Any) -> Any:
+        """One work tile. Its first step also finishes the `last`, a `_PendingTile`."""
+        t, (q_slot, slot, last), (coords, is_own) = self.config, carry, self._coords(work, consumer)
         factor, dtype = LOG2_E * (self.scale if self._scales_late else 1), self.smem.v.dtype
-        mask = masks.Rows.at(self.band.keys_of, job.length, self.gmem.ids, place)
-        self.q_ring.wait(q_slot)
-        q = Tile(self.smem.q.at[q_slot, member], True)
-        q = tiles.in_registers(q) if t.holds_queries else q
+        mask = masks.RowMask.at(self.mask.keys_of, work.length, self.gmem.ids, coords)
+        self.q_pipe.wait(q_slot)
+        q_smem = self.smem.q.at[q_slot, consumer]
+        q = tiles.in_registers(q_smem) if t.q_in_registers else Tile(q_smem, True)
 
-        def hide(block: jax.Array, slot: jax.Array) -> Any:
-            return functools.partial(mask.hide, block * t.keys, self.smem.ids, slot, -jnp.inf)
+        def apply_mask(block: jax.Array, slot: jax.Array) -> Any:
+            return functools.partial(mask.apply, block * t.keys, self.smem.ids, slot, -jnp.inf)
 
         def later_step(i: jax.Array, carry: Any) -> Any:
-            (slot, weights, acc, sums), block = carry, job.stop - 1 - i
-            scores, acc = self._multiply(member, q, slot, weights, acc)
+            (slot, p, acc, state), block = carry, work.stop - 1 - i
+            scores, acc = self._multiply(consumer, q, slot, p, acc)
             if self.masks_later_steps:
-                scores = lax.cond(job.needs_mask(block), hide(block, slot), lambda x: x, scores)
-            self.k_ring.release(slot)
-            return self.k_ring.after(slot), *softmax.advance(scores, factor, dtype, acc, sums)
+                scores = lax.cond(work.needs_mask(block), apply_mask(block, slot), lambda x: x, scores)
+            self.k_pipe.release(slot)  # only now, because the stage has the keys' segment ids too
+            return self.k_pipe.after(slot), *softmax.update(scores, factor, dtype, acc, state)
 
-        scores, acc = self._multiply(member, q, slot, last.weights, last.acc)
-        scores = hide(job.stop - 1, slot)(scores)
-        self.k_ring.release(slot)
-        pl.when(last.is_due)(lambda: self._store(member, softmax.times(acc, last.factors), last.place))
+        scores, acc = self._multiply(consumer, q, slot, last.p, last.acc)
+        scores = apply_mask(work.stop - 1, slot)(scores)
+        self.k_pipe.release(slot)
+        pl.when(last.is_due)(lambda: self._store(consumer, acc, last))
 
-        weights, sums = softmax.start(scores, factor, dtype)
-        start = (self.k_ring.after(slot), weights, self._zeros(), sums)
-        slot, weights, acc, sums = repeat(1, job.stop - job.start, later_step, start)
-        self.q_ring.release(q_slot)
-        factors, lse = softmax.conclude(sums)
+        p, state = softmax.start(scores, factor, dtype)
+        start = (self.k_pipe.after(slot), p, self._zeros(), state)
+        slot, p, acc, state = repeat(1, work.stop - work.start, later_step, start)
+        self.q_pipe.release(q_slot)
+        factors, lse = softmax.finalize(state)
 
         @pl.when(is_own)
         def _() -> None:
-            self.results.lse[place[0], place[2], pl.ds(place[1], SIDE)] = lse
+            self.outputs.lse[coords[0], coords[2], pl.ds(coords[1], WGMMA_M)] = lse
 
-        return self.q_ring.after(q_slot), slot, _Unfinished(acc, weights, factors, place, is_own)
+        return self.q_pipe.after(q_slot), slot, _PendingTile(acc, p, factors, coords, is_own)
 
 
 def forward(
@@ -208,54 +209,53 @@ def forward(
 ) -> tuple[jax.Array, ...]:
     """The output, and the log-sum-exp of the scores as `[batch, heads, queries]`: 0 where there are none.
 
-    With `keeps`, the output's `remainders` follow, as `[batch, heads, queries, words]`.
+    With `keeps`, the `output_low_bits` follow, as `[batch, heads, queries, words]`.
 
     The arrays are `[batch, seq, heads, dim]`, not empty, of one 16-bit dtype. Head sizes are multiples of 8
     up to 256. `kv_lengths` is int32 from 0 to the number of keys. Values that no query sees must be finite.
     """
     (batch, queries, heads, _), width = q.shape, tiles.width_for(q, v)
-    t, band = TILINGS[width], CausalWindow.of(q, k, kv_lengths, is_causal, window)
+    t, mask = CONFIGS[width], CausalWindow.of(q, k, kv_lengths, is_causal, window)
     ids = None if segment_ids is None else masks.padded_ids(segment_ids, t.keys)
-    plan = work_order.for_forward(band, t.consumers, t.keys, batch, heads, k.shape[2], kv_lengths, ids)
+    work_list = work_order.for_forward(mask, t.consumers, t.keys, batch, heads, k.shape[2], kv_lengths, ids)
 
-    def body(gmem: _Arrays, plan_gmem: Any, counter: Ref, results: _Results, *scratch: Any) -> None:
-        smem, staging, rings, queue = scratch
-        queue, rings = Queue(*queue), (Pipeline(*ring) for ring in rings)
-        smem = smem._replace(ids=None if ids is None else queue.spare)
-        block = _Block(
-            band, t, scale, plan.masks_later_steps, gmem, results, smem, staging, *rings, queue=queue
-        )
-        serve = functools.partial(queue.serve, counter, *plan_gmem, k.shape[2], mirrored=True)
-        barriers.specialise(t.consumers, block.consume, block.load, serve)
+    def body(gmem: _ForwardInputs, table: Any, counter: Ref, outputs: _ForwardOutputs, *scratch: Any) -> None:
+        smem, staging, pipes, scheduler, mbarriers = scratch
+        scheduler, pipes = DynamicScheduler(*scheduler), (Pipeline(*pipe) for pipe in pipes)
+        smem = smem._replace(ids=None if ids is None else scheduler.spare)
+        pingpong = NamedBarrier(warp_roles.PINGPONG, 2 * WARPGROUP_SIZE, mbarriers)
+        refs = gmem, outputs, smem, staging, *pipes, scheduler, pingpong
+        block = _ForwardKernel(mask, t, scale, work_list.masks_later_steps, *refs)
+        schedule = functools.partial(scheduler.schedule, counter, *table, k.shape[2], reverse=True)
+        warp_roles.run(t.consumers, block.consume, block.load, schedule)
 
-    keys_smem, copies = tiles.buffers((t.stages,), t.keys, width, q.dtype), width // SIDE
-    words = jax.ShapeDtypeStruct(
-        (batch, heads, queries, width // output_low_bits.DIGITS), output_low_bits.DTYPE
-    )
-    kernel = barriers.launch(
+    q_smem = tiles.buffers((t.query_stages, t.consumers), WGMMA_M, width, q.dtype)
+    keys_smem, copies = tiles.buffers((t.stages,), t.keys, width, q.dtype), width // SWIZZLE_COLUMNS
+    words = (batch, heads, queries, width // output_low_bits.DIGITS)
+    kernel = warp_roles.launch(
         body,
         t.consumers,
-        len(plan.order),
+        len(work_list.order),
         name="attention",
         out_type=[
-            _Results(
+            _ForwardOutputs(
                 jax.ShapeDtypeStruct((batch, queries, heads, v.shape[-1]), v.dtype),
-                jax.ShapeDtypeStruct((batch, heads, queries + -queries % SIDE), jnp.float32),
-                words if keeps else None,
+                jax.ShapeDtypeStruct((batch, heads, queries + -queries % WGMMA_M), jnp.float32),
+                jax.ShapeDtypeStruct(words, output_low_bits.DTYPE) if keeps else None,
             )
         ],
         scratch_types=(
-            _Arrays(
-                tiles.buffers((t.query_stages, t.consumers), SIDE, width, q.dtype), keys_smem, keys_smem, None
-            ),
-            tiles.buffers((t.consumers,), SIDE, min(width, 2 * SIDE), q.dtype),
+            _ForwardInputs(q_smem, keys_smem, keys_smem, None),
+            tiles.buffers((t.consumers,), WGMMA_M, min(width, 2 * SWIZZLE_COLUMNS), q.dtype),
             [
                 Pipeline.scratch_type(t.query_stages, t.consumers * copies, t.consumers),
                 Pipeline.scratch_type(t.stages, copies + (ids is not None), t.consumers),
                 Pipeline.scratch_type(t.stages, copies, t.consumers),
             ],
-            Queue.scratch_type(t.consumers, spare=(t.stages, t.keys)),
+            DynamicScheduler.scratch_type(t.consumers, spare=(t.stages, t.keys)),
+            barriers.emulation_scratch(t.consumers),
         ),
     )
-    [(out, lse, kept)] = kernel(_Arrays(q, k, v, ids), plan.arrays(), jax.new_ref(jnp.zeros(1, jnp.int32)))
-    return (out, lse[..., :queries], kept)[: 2 + keeps]
+    table, counter = work_list.arrays(), jax.new_ref(jnp.zeros(1, jnp.int32))
+    [(out, lse, low_bits)] = kernel(_ForwardInputs(q, k, v, ids), table, counter)
+    return (out, lse[..., :queries], low_bits)[: 2 + keeps]

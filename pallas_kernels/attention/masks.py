@@ -1,7 +1,7 @@
 """Which keys each query sees: block by block before a kernel starts, and score by score inside it.
 
-A kernel holds a block of rows and walks over blocks of columns. The rows are queries in the forward pass and
-keys in the backward pass. It visits a span of column blocks, and masks only those outside a clear span.
+A kernel holds a block of rows and loops over a range of column blocks. The rows are queries in the forward
+pass and keys in the backward pass. Blocks in which every score counts are full, and skip the mask.
 """
 
 import dataclasses
@@ -16,19 +16,19 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.tiles import COLUMNS, LAYOUT, ROWS, SIDE, Place
-from pallas_kernels.primitives.layouts import Ref
+from pallas_kernels.attention.tiles import COLUMNS, LAYOUT, ROWS, Coords
+from pallas_kernels.primitives.layouts import WGMMA_M, Ref
 
 type Integers = Any  # NumPy's while they depend on shapes alone, so that they cost nothing at run time
 
 
-class Spans(NamedTuple):
-    """Column blocks, as `[batch or 1, row blocks]`. The stops are exclusive."""
+class BlockRanges(NamedTuple):
+    """The column blocks to visit and the full ones, as `[batch or 1, row blocks]`. Stops are exclusive."""
 
     start: Integers
     stop: Integers
-    clear_start: Integers
-    clear_stop: Integers
+    full_start: Integers
+    full_stop: Integers
 
 
 def namespace(*arrays: Integers) -> Any:
@@ -83,14 +83,14 @@ class CausalWindow:
         return first, None if self._farthest is None else own + self._farthest
 
 
-def spans(top: tuple[Any, Any], bottom: tuple[Any, Any], size: int, columns: int) -> Spans:
-    """Of blocks of `size` columns, given the first and last that each row block's top and bottom row see."""
+def block_ranges(top: tuple[Any, Any], bottom: tuple[Any, Any], size: int, columns: int) -> BlockRanges:
+    """For blocks of `size` columns, from the first and last column of each row block's top and bottom row."""
     xp = namespace(*top, *bottom)
     count = -(-columns // size)
-    low, clear_low = (0 if first is None else first for first, _ in (top, bottom))
-    clear_high, high = (count * size - 1 if last is None else last for _, last in (top, bottom))
-    bounds = (low // size, high // size + 1, -(-clear_low // size), (clear_high + 1) // size)
-    return Spans(*xp.broadcast_arrays(*(xp.clip(bound, 0, count) for bound in bounds)))
+    low, full_low = (0 if first is None else first for first, _ in (top, bottom))
+    full_high, high = (count * size - 1 if last is None else last for _, last in (top, bottom))
+    bounds = (low // size, high // size + 1, -(-full_low // size), (full_high + 1) // size)
+    return BlockRanges(*xp.broadcast_arrays(*(xp.clip(bound, 0, count) for bound in bounds)))
 
 
 def padded_ids(segment_ids: jax.Array, multiple: int) -> jax.Array:
@@ -102,59 +102,61 @@ def padded_ids(segment_ids: jax.Array, multiple: int) -> jax.Array:
 
 
 def _summary(ids: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
-    """Three ranges that cover the ids along the last axis. They are exact for up to two runs of ids."""
+    """Three intervals that cover the ids along the last axis. They are exact for up to two runs of ids."""
     first, last = ids[..., :1], ids[..., -1:]
     rest, limits = (ids != first) & (ids != last), jnp.iinfo(jnp.int32)
     others = ids.min(-1, where=rest, initial=limits.max), ids.max(-1, where=rest, initial=limits.min)
     return [(first[..., 0], first[..., 0]), (last[..., 0], last[..., 0]), others]
 
 
-def within_segments(spans: Spans, row_ids: jax.Array, column_ids: jax.Array) -> Spans:
-    """Narrows `spans` by the ids of each block, `[batch, blocks, size]`, which may come in any order."""
+def within_segments(ranges: BlockRanges, row_ids: jax.Array, column_ids: jax.Array) -> BlockRanges:
+    """Narrows `ranges` by the ids of each block, `[batch, blocks, size]`, which may come in any order."""
     rows, columns = _summary(row_ids[:, :, None]), _summary(column_ids[:, None])
-    meet = functools.reduce(jnp.logical_or, ((a <= d) & (c <= b) for a, b in rows for c, d in columns))
-    alike = rows[0][0] == columns[0][0]
+    overlap = functools.reduce(jnp.logical_or, ((a <= d) & (c <= b) for a, b in rows for c, d in columns))
+    uniform = rows[0][0] == columns[0][0]
     for (first, _), (last, _), (low, high) in (rows, columns):
-        alike &= (first == last) & (low > high)
+        uniform &= (first == last) & (low > high)
     count = column_ids.shape[1]
-    block = lax.broadcasted_iota(jnp.int32, meet.shape, 2)
+    block = lax.broadcasted_iota(jnp.int32, overlap.shape, 2)
 
     def hull(chosen: jax.Array, start: Integers, stop: Integers) -> tuple[jax.Array, jax.Array, jax.Array]:
         chosen &= (block >= start[..., None]) & (block < stop[..., None])
         first, end = block.min(2, where=chosen, initial=count), (block + 1).max(2, where=chosen, initial=0)
         return first, end, chosen.sum(2, dtype=jnp.int32)
 
-    start, stop, _ = hull(meet, spans.start, spans.stop)
-    clear_start, clear_stop, clear = hull(alike, spans.clear_start, spans.clear_stop)
-    return Spans(start, stop, clear_start, jnp.where(clear == clear_stop - clear_start, clear_stop, 0))
+    start, stop, _ = hull(overlap, ranges.start, ranges.stop)
+    full_start, full_stop, full = hull(uniform, ranges.full_start, ranges.full_stop)
+    return BlockRanges(start, stop, full_start, jnp.where(full == full_stop - full_start, full_stop, 0))
 
 
-def load_ids(ids_gmem: Ref | None, place: Place, ids_smem: Ref, slot: jax.Array, barrier: Ref) -> None:
+def load_ids(ids_gmem: Ref | None, coords: Coords, ids_smem: Ref, slot: jax.Array, barrier: Ref) -> None:
     """In a kernel: starts copying the ids of a step's columns, if there are any."""
     if ids_gmem is not None:
-        window = ids_gmem.at[place[0], pl.ds(place[1], ids_smem.shape[1])]
+        window = ids_gmem.at[coords[0], pl.ds(coords[1], ids_smem.shape[1])]
         plgpu.copy_gmem_to_smem(window, ids_smem.at[slot], barrier)
 
 
-class Rows(NamedTuple):
-    """In a kernel: a warpgroup's rows, from `first`. `bounds` gives a row's first and last column."""
+class RowMask(NamedTuple):
+    """In a kernel: the mask of 64 rows from `first`. `bounds` gives a row's first and last column."""
 
     first: jax.Array
     bounds: Callable[[jax.Array], tuple[Any, Any]]
     ids: jax.Array | None
 
     @staticmethod
-    def at(columns_of: Callable[..., Any], length: jax.Array, ids_gmem: Ref | None, place: Place) -> "Rows":
-        (batch, first, _), ids = place, None
+    def at(
+        columns_of: Callable[..., Any], length: jax.Array, ids_gmem: Ref | None, coords: Coords
+    ) -> "RowMask":
+        (batch, first, _), ids = coords, None
         if ids_gmem is not None:
-            ids = plgpu.load(ids_gmem.at[batch, pl.ds(first, SIDE)], layout=ROWS, optimized=False)
-        return Rows(first, lambda row: columns_of(row, length), ids)
+            ids = plgpu.load(ids_gmem.at[batch, pl.ds(first, WGMMA_M)], layout=ROWS, optimized=False)
+        return RowMask(first, lambda row: columns_of(row, length), ids)
 
-    def hide(
+    def apply(
         self, start: jax.Array, ids_smem: Ref, slot: jax.Array, fill: float, scores: jax.Array
     ) -> jax.Array:
         """`scores` of the columns from `start`, with `fill` for those that a row does not see."""
-        row = self.first + plgpu.broadcasted_iota(jnp.int32, (SIDE,), 0, layout=ROWS)
+        row = self.first + plgpu.broadcasted_iota(jnp.int32, (WGMMA_M,), 0, layout=ROWS)
         column = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=LAYOUT)
         # Two bits of a column's number come from the thread. The rest is constant, and needs no register.
         fixed, own = column & ~6, column & 6

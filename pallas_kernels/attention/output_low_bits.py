@@ -1,9 +1,9 @@
-"""What rounding takes from attention's output, kept in four bits an element for the backward pass.
+"""The low bits of attention's output: its rounding error, in four bits an element for the backward pass.
 
-The scores' gradient is `p · (dp − Σ out·dout)`. Where one key has nearly all the weight, that is a small
+The scores' gradient is `p · (dp − Σ out·dout)`. Where one key has nearly all the probability, that is a small
 difference of large terms, and the rounded output alone would make most of its error.
 
-A remainder counts eighths of the output's last place, from −4 to 4. A word holds one from each quarter of a
+The error counts eighths of the output's ULP, from −4 to 4. A word holds one from each quarter of a
 head, as a signed hexadecimal digit, so that a thread packs only its own and a word of 0 changes nothing.
 """
 
@@ -20,14 +20,14 @@ def _bits(x: jax.Array) -> jax.Array:
 
 
 def _shift(dtype: DTypeLike) -> int:
-    """The bit of a float32 that is an eighth of `dtype`'s last place."""
+    """The bit of a float32 that is an eighth of `dtype`'s ULP."""
     return jnp.finfo(jnp.float32).nmant - jnp.finfo(dtype).nmant - 3
 
 
 def pack(out: jax.Array, dtype: DTypeLike) -> jax.Array:
     """The words for float32 rows that are about to be rounded to `dtype`."""
     digits = (_bits(out) - _bits(out.astype(dtype)) + (1 << _shift(dtype) - 1)) >> _shift(dtype)
-    if dtype == jnp.float16:  # Its subnormals have fewer places.
+    if dtype == jnp.float16:  # Its subnormals have fewer bits.
         digits = jnp.clip(digits, -4, 4)
     part = out.shape[1] // DIGITS
     return sum(

@@ -1,97 +1,74 @@
-"""A softmax that takes its scores a block at a time, in a warpgroup's registers.
+"""Online softmax with conditional rescaling, a block of scores at a time, in a warpgroup's registers.
 
-Weights are `2^(factor · score − peak)`. The peak need not be the largest score, only near enough that nothing
-overflows. So it is found for the first block, and again only when a warp's weights come out too large, which
-is seldom. Other blocks need no maximum, and the sums before them no rescaling.
+The unnormalised probabilities are `2^(factor · score − row_max)`. `row_max` need not be the maximum, only
+near enough that nothing overflows. So it is computed for the first block, and again only when a warp's
+probabilities come out too large, which is seldom. Other blocks need no maximum, and rescale nothing.
 """
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.mosaic import gpu as mgpu
-from jax.extend.mlir import ir
 from jax.typing import DTypeLike
-from jaxlib.mlir.dialects import llvm
 
-from pallas_kernels import target
-from pallas_kernels.attention import tiles
-from pallas_kernels.primitives import barriers
 from pallas_kernels.primitives.indexing import by_row
-from pallas_kernels.primitives.ptx import inline
+from pallas_kernels.primitives.vote import any_exceeds
 
-# More would fit. But a weight that dwarfs the rest should be 1, which rounding leaves exact.
-LARGEST_WEIGHT = 2.0**5
-
-
-class Sums(NamedTuple):
-    """Of the blocks so far. `total` is still spread over eight columns, so that no thread needs another."""
-
-    peak: jax.Array
-    total: jax.Array
+# More would fit. But a probability that dwarfs the rest should be 1, which rounding leaves exact.
+RESCALE_THRESHOLD = 2.0**5
 
 
-def times(x: jax.Array, rows: jax.Array) -> jax.Array:
+class SoftmaxState(NamedTuple):
+    """Of the blocks so far. `row_sum` is still spread over eight columns, which saves shuffles."""
+
+    row_max: jax.Array
+    row_sum: jax.Array
+
+
+def scale_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
     """`x` with each row multiplied by its entry of `rows`."""
     return x * by_row(rows, x)
 
 
-def _weigh(
-    scores: jax.Array, factor: float, dtype: DTypeLike, peak: jax.Array
+def _exponentiate(
+    scores: jax.Array, factor: float, dtype: DTypeLike, row_max: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    weights = jnp.exp2(scores * factor - by_row(peak, scores))
-    total = functools.reduce(jnp.add, (weights[:, i : i + 8] for i in range(0, weights.shape[1], 8)))
+    p = jnp.exp2(scores * factor - by_row(row_max, scores))
+    row_sum = functools.reduce(jnp.add, (p[:, i : i + 8] for i in range(0, p.shape[1], 8)))
     # Rounded here and now, or the compiler would hold them in float32 beside the scores.
-    return lax.optimization_barrier(weights.astype(dtype)), total
+    return lax.optimization_barrier(p.astype(dtype)), row_sum
 
 
-def _exceeds(total: jax.Array, limit: float) -> jax.Array:
-    """Whether any entry in this warp's rows does."""
-    if target.current().interpreted:
-        return (total > limit).any()
-
-    @inline(arg_types=(tiles.LAYOUT,), return_type=barriers.INTEGER)
-    def vote(_: Any, total: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        text = (
-            "{ .reg .f32 a, b; .reg .pred over; max.f32 a, $1, $2; max.f32 b, $3, $4; max.f32 a, a, b;"
-            f"setp.gt.f32 over, a, {limit}; vote.sync.any.pred over, over, -1; selp.b32 $0, 1, 0, over; }}"
-        )
-        i32 = ir.IntegerType.get_signless(32)
-        result = llvm.inline_asm(i32, tiles.words(total), text, "=r,f,f,f,f", has_side_effects=True)
-        return mgpu.FragmentedArray.splat(result, (), is_signed=True)
-
-    return vote(total) > 0
+def start(scores: jax.Array, factor: float, dtype: DTypeLike) -> tuple[jax.Array, SoftmaxState]:
+    """The probabilities of the first block, where `factor` is positive and masked scores are −∞."""
+    # The finite floor gives a fully masked row probabilities of 0, not NaN.
+    row_max = jnp.maximum(scores.max(1) * factor, float(jnp.finfo(jnp.float32).min))
+    p, row_sum = _exponentiate(scores, factor, dtype, row_max)
+    return p, SoftmaxState(row_max, row_sum)
 
 
-def start(scores: jax.Array, factor: float, dtype: DTypeLike) -> tuple[jax.Array, Sums]:
-    """The weights of the first block, where `factor` is positive and hidden scores are −∞."""
-    # The finite floor gives a row that has seen nothing weights of 0, not NaN.
-    peak = jnp.maximum(scores.max(1) * factor, float(jnp.finfo(jnp.float32).min))
-    weights, total = _weigh(scores, factor, dtype, peak)
-    return weights, Sums(peak, total)
+def update(
+    scores: jax.Array, factor: float, dtype: DTypeLike, acc: jax.Array, state: SoftmaxState
+) -> tuple[jax.Array, jax.Array, SoftmaxState]:
+    """The probabilities of a further block, and `acc`, rescaled if `row_max` has risen."""
+
+    def rescale() -> tuple[jax.Array, jax.Array, SoftmaxState]:
+        row_max = jnp.maximum(scores.max(1) * factor, state.row_max)
+        p, row_sum = _exponentiate(scores, factor, dtype, row_max)
+        shrink = jnp.exp2(state.row_max - row_max)
+        return p, scale_rows(acc, shrink), SoftmaxState(row_max, scale_rows(state.row_sum, shrink) + row_sum)
+
+    p, row_sum = _exponentiate(scores, factor, dtype, state.row_max)
+    too_large = any_exceeds(row_sum, RESCALE_THRESHOLD)
+    return lax.cond(too_large, rescale, lambda: (p, acc, state._replace(row_sum=state.row_sum + row_sum)))
 
 
-def advance(
-    scores: jax.Array, factor: float, dtype: DTypeLike, acc: jax.Array, sums: Sums
-) -> tuple[jax.Array, jax.Array, Sums]:
-    """The weights of a further block, and `acc`, a sum under the earlier weights, on the same footing."""
-
-    def raise_peak() -> tuple[jax.Array, jax.Array, Sums]:
-        peak = jnp.maximum(scores.max(1) * factor, sums.peak)
-        (weights, total), shrink = _weigh(scores, factor, dtype, peak), jnp.exp2(sums.peak - peak)
-        return weights, times(acc, shrink), Sums(peak, times(sums.total, shrink) + total)
-
-    weights, total = _weigh(scores, factor, dtype, sums.peak)
-    is_too_large = _exceeds(total, LARGEST_WEIGHT)
-    return lax.cond(is_too_large, raise_peak, lambda: (weights, acc, Sums(sums.peak, sums.total + total)))
-
-
-def conclude(sums: Sums) -> tuple[jax.Array, jax.Array]:
-    """What makes each row's weights sum to 1, and its log-sum-exp: 0 for a row that saw nothing."""
-    total = sums.total.sum(1)
-    is_blind = total == 0
-    total = jnp.where(is_blind, 1, total)
-    return 1 / total, jnp.where(is_blind, 0, sums.peak * math.log(2) + jnp.log(total))
+def finalize(state: SoftmaxState) -> tuple[jax.Array, jax.Array]:
+    """Each row's normalising factor, and its log-sum-exp, which is 0 for a fully masked row."""
+    row_sum = state.row_sum.sum(1)
+    fully_masked = row_sum == 0
+    row_sum = jnp.where(fully_masked, 1, row_sum)
+    return 1 / row_sum, jnp.where(fully_masked, 0, state.row_max * math.log(2) + jnp.log(row_sum))

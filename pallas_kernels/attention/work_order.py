@@ -1,4 +1,4 @@
-"""What each kernel's jobs are, and in which order they start. Without masks in arrays it is all constant."""
+"""Each kernel's work tiles and their order. Without `segment_ids` or `kv_lengths` they are constants."""
 
 from typing import NamedTuple
 
@@ -10,23 +10,23 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import target
 from pallas_kernels.attention import masks
-from pallas_kernels.attention.masks import CausalWindow, Integers, Spans, namespace
-from pallas_kernels.attention.tiles import SIDE
+from pallas_kernels.attention.masks import BlockRanges, CausalWindow, Integers, namespace
+from pallas_kernels.primitives.layouts import WGMMA_M
 
-LENGTH_CLASSES = 16
-SHORT = 0.26  # of the longest job
-MARGIN = 1.5  # a job starts at least so many of its lengths before the end
+LENGTH_CLASSES = 16  # the buckets into which tiles are sorted by cost
+SHORT = 0.26  # A tile is short up to this fraction of the longest.
+MARGIN = 1.5  # A tile starts at least this many times its cost before the end.
 LAG = 2  # the steps by which a key block should trail the one before, whose term of dQ comes first
 COPY_STEPS = 4  # what a copy of the keys and values costs, with the sum of its gradients
 DOCUMENT = 512  # a guess at the length of a segment
 
 
-class Plan(NamedTuple):
-    """`table` is `[batch or 1, blocks, fields]`, with the fields of a `Job` from `length` on."""
+class WorkList(NamedTuple):
+    """`table` is `[batch or 1, blocks, fields]`, with the fields of a `WorkInfo` from `length` on."""
 
     order: np.ndarray
     table: Integers
-    masks_later_steps: bool = True  # or else only a job's first step ever needs a mask
+    masks_later_steps: bool = True  # or else only a tile's first step ever needs a mask
 
     def arrays(self) -> tuple[jax.Array, jax.Array]:
         return jnp.asarray(self.order), jnp.asarray(self.table)
@@ -37,39 +37,39 @@ def _table(*fields: Integers) -> Integers:
     return xp.stack(xp.broadcast_arrays(*fields), axis=-1).astype(np.int32)
 
 
-def _in_order(costs: np.ndarray, heads: int, abreast: int) -> np.ndarray:
-    """The jobs as `head · blocks + block`, given what each block costs. A head's blocks stay in order.
+def _in_order(costs: np.ndarray, heads: int, raster_width: int) -> np.ndarray:
+    """The tiles as `head · blocks + block`, given what each block costs. A head's blocks stay in order.
 
-    Heads go `abreast` at a time, so that the running jobs share their columns in L2. But so that the whole
-    GPU ends together, long jobs are brought forward to start in good time, and the shortest kept for last.
+    Heads go `raster_width` at a time, so that the running tiles share their columns in L2. But so that all
+    SMs finish together, long tiles are brought forward, and the shortest are kept for last.
     """
     head, block = np.divmod(np.arange(heads * len(costs)), len(costs))
-    jobs = np.lexsort((head, block, head // abreast))
-    block, cores, grain = block[jobs], target.current().num_sms, costs.max() / LENGTH_CLASSES
+    tiles = np.lexsort((head, block, head // raster_width))
+    block, num_sms, bucket = block[tiles], target.current().num_sms, costs.max() / LENGTH_CLASSES
     # Neighbours of much the same length move together, and no block counts as shorter than a later one.
-    length = np.ceil(np.maximum.accumulate(costs[::-1])[::-1] / grain)[block] * grain
-    is_short, end = length <= SHORT * costs.max(), costs.sum() * heads / cores
-    start = np.minimum(np.cumsum(costs[block] * ~is_short) / cores, end - MARGIN * length)
-    return jobs[np.argsort(np.where(is_short, 2 * end - length, start), kind="stable")].astype(np.int32)
+    length = np.ceil(np.maximum.accumulate(costs[::-1])[::-1] / bucket)[block] * bucket
+    is_short, end = length <= SHORT * costs.max(), costs.sum() * heads / num_sms
+    start = np.minimum(np.cumsum(costs[block] * ~is_short) / num_sms, end - MARGIN * length)
+    return tiles[np.argsort(np.where(is_short, 2 * end - length, start), kind="stable")].astype(np.int32)
 
 
-def _key_spans(
-    band: CausalWindow, query_tiles: np.ndarray, size: int, length: Integers, ids: jax.Array | None
-) -> Spans:
-    """The key blocks of each job, whose consumers hold `query_tiles`. Every job has at least one."""
-    top = query_tiles[None, :, 0] * SIDE
-    bottom = np.minimum(query_tiles[None, :, -1] * SIDE + SIDE, band.queries) - 1
-    spans = masks.spans(band.keys_of(top, length), band.keys_of(bottom, length), size, band.keys)
+def _key_ranges(
+    mask: CausalWindow, query_tiles: np.ndarray, size: int, length: Integers, ids: jax.Array | None
+) -> BlockRanges:
+    """The key blocks of each tile, whose consumers hold `query_tiles`. Each has at least one."""
+    top = query_tiles[None, :, 0] * WGMMA_M
+    bottom = np.minimum(query_tiles[None, :, -1] * WGMMA_M + WGMMA_M, mask.queries) - 1
+    ranges = masks.block_ranges(mask.keys_of(top, length), mask.keys_of(bottom, length), size, mask.keys)
     if ids is not None:
-        rows = ids.reshape(len(ids), -1, SIDE)[:, query_tiles].reshape(len(ids), len(query_tiles), -1)
-        spans = masks.within_segments(spans, rows, ids.reshape(len(ids), -1, size))
-    xp = namespace(*spans)
-    stop = xp.maximum(spans.stop, 1)
-    return spans._replace(start=xp.minimum(spans.start, stop - 1), stop=stop)
+        rows = ids.reshape(len(ids), -1, WGMMA_M)[:, query_tiles].reshape(len(ids), len(query_tiles), -1)
+        ranges = masks.within_segments(ranges, rows, ids.reshape(len(ids), -1, size))
+    xp = namespace(*ranges)
+    stop = xp.maximum(ranges.stop, 1)
+    return ranges._replace(start=xp.minimum(ranges.start, stop - 1), stop=stop)
 
 
 def for_forward(
-    band: CausalWindow,
+    mask: CausalWindow,
     consumers: int,
     keys: int,
     batch: int,
@@ -77,53 +77,51 @@ def for_forward(
     kv_heads: int,
     kv_lengths: jax.Array | None,
     ids: jax.Array | None,
-) -> Plan:
-    """For steps of so many `keys`. The order counts blocks from the last, a causal mask's longest."""
-    units = pl.cdiv(band.queries, SIDE) * heads // kv_heads
-    held = np.minimum(np.arange(units + -units % consumers), units - 1).reshape(-1, consumers)
-    length = band.keys if kv_lengths is None else kv_lengths[:, None]
-    spans, widest = (
-        _key_spans(band, held // (heads // kv_heads), keys, *given)
-        for given in ((length, ids), (band.keys, None))
+) -> WorkList:
+    """For steps of `keys` keys. The order counts blocks from the last, which a causal mask makes longest."""
+    row_tiles = pl.cdiv(mask.queries, WGMMA_M) * heads // kv_heads
+    held = np.minimum(np.arange(row_tiles + -row_tiles % consumers), row_tiles - 1).reshape(-1, consumers)
+    length = mask.keys if kv_lengths is None else kv_lengths[:, None]
+    ranges, widest = (
+        _key_ranges(mask, held // (heads // kv_heads), keys, *given)
+        for given in ((length, ids), (mask.keys, None))
     )
-    order = _in_order((widest.stop - widest.start)[0, ::-1] + 0.5, batch * kv_heads, abreast=1)
-    is_clear = (widest.clear_start <= widest.start) & (widest.clear_stop >= widest.stop - 1)
-    return Plan(
-        order, _table(length, *spans), ids is not None or kv_lengths is not None or not is_clear.all()
-    )
+    order = _in_order((widest.stop - widest.start)[0, ::-1] + 0.5, batch * kv_heads, raster_width=1)
+    is_full = (widest.full_start <= widest.start) & (widest.full_stop >= widest.stop - 1)
+    masks_later_steps = ids is not None or kv_lengths is not None or not is_full.all()
+    return WorkList(order, _table(length, *ranges), masks_later_steps)
 
 
 def _running_max(x: Integers) -> Integers:
     return lax.cummax(x, axis=1) if isinstance(x, jax.Array) else np.maximum.accumulate(x, axis=1)
 
 
-def _query_spans(
-    band: CausalWindow, queries: int, keys: int, length: Integers, ids: jax.Array | None
-) -> tuple[Spans, Integers, Integers]:
+def _query_ranges(
+    mask: CausalWindow, queries: int, keys: int, length: Integers, ids: jax.Array | None
+) -> tuple[BlockRanges, Integers, Integers]:
     """The query blocks of each key block, with the previous one's stop and the next one's start.
 
-    The spans are widened until they cover every query block and neither end ever moves back. The key blocks
-    that visit a query block are then adjacent, and the ends of the neighbours tell the first and the last.
+    The ranges are widened until they cover every query block and neither end ever moves back. The key blocks
+    that visit a query block are then adjacent, and the neighbours' ends show which is first and last.
     """
-    top, count = np.arange(0, band.keys, keys)[None], pl.cdiv(band.queries, queries)
-    spans = masks.spans(
-        band.queries_of(top, length), band.queries_of(top + keys - 1, length), queries, band.queries
-    )
-    spans = spans._replace(clear_stop=spans.clear_stop * (top + keys <= length))
+    top, count = np.arange(0, mask.keys, keys)[None], pl.cdiv(mask.queries, queries)
+    bounds = mask.queries_of(top, length), mask.queries_of(top + keys - 1, length)
+    ranges = masks.block_ranges(*bounds, queries, mask.queries)
+    ranges = ranges._replace(full_stop=ranges.full_stop * (top + keys <= length))
     if ids is not None:
         blocks = (ids.reshape(len(ids), -1, size)[:, :n] for size, n in ((keys, top.size), (queries, count)))
-        spans = masks.within_segments(spans, *blocks)
-    xp = namespace(*spans)
-    start = -_running_max(-xp.minimum(spans.start, count - 1)[:, ::-1])[:, ::-1] * (top > 0)
+        ranges = masks.within_segments(ranges, *blocks)
+    xp = namespace(*ranges)
+    start = -_running_max(-xp.minimum(ranges.start, count - 1)[:, ::-1])[:, ::-1] * (top > 0)
     next_start = xp.pad(start[:, 1:], ((0, 0), (0, 1)), constant_values=count)
-    stop = _running_max(xp.maximum(spans.stop, xp.maximum(next_start, start + 1)))
-    return spans._replace(start=start, stop=stop), xp.pad(stop[:, :-1], ((0, 0), (1, 0))), next_start
+    stop = _running_max(xp.maximum(ranges.stop, xp.maximum(next_start, start + 1)))
+    return ranges._replace(start=start, stop=stop), xp.pad(stop[:, :-1], ((0, 0), (1, 0))), next_start
 
 
-def key_copies(band: CausalWindow, queries: int, keys: int, batch: int, heads: int, kv_heads: int) -> int:
-    """Into how many parts to cut the heads that share a key head, so that no job outlasts all the rest."""
-    spans, group = _query_spans(band, queries, keys, band.keys, None)[0], heads // kv_heads
-    blocks = spans.stop - spans.start
+def key_copies(mask: CausalWindow, queries: int, keys: int, batch: int, heads: int, kv_heads: int) -> int:
+    """Into how many parts to split the heads that share a key head, so that no tile outlasts the rest."""
+    ranges, group = _query_ranges(mask, queries, keys, mask.keys, None)[0], heads // kv_heads
+    blocks = ranges.stop - ranges.start
     even = blocks.sum() * batch * heads / target.current().num_sms
 
     def steps(copies: int) -> float:
@@ -134,7 +132,7 @@ def key_copies(band: CausalWindow, queries: int, keys: int, batch: int, heads: i
 
 
 def for_backward(
-    band: CausalWindow,
+    mask: CausalWindow,
     queries: int,
     keys: int,
     batch: int,
@@ -142,14 +140,14 @@ def for_backward(
     kv_heads: int,
     kv_lengths: jax.Array | None,
     ids: jax.Array | None,
-) -> Plan:
-    """For jobs of so many `keys`, and steps of so many `queries`."""
-    length = band.keys if kv_lengths is None else kv_lengths[:, None]
-    (spans, *neighbours), (widest, *_) = (
-        _query_spans(band, queries, keys, *given) for given in ((length, ids), (band.keys, None))
+) -> WorkList:
+    """For work tiles of `keys` keys, and steps of `queries` queries."""
+    length = mask.keys if kv_lengths is None else kv_lengths[:, None]
+    (ranges, *neighbours), (widest, *_) = (
+        _query_ranges(mask, queries, keys, *given) for given in ((length, ids), (mask.keys, None))
     )
     costs = (widest.stop - widest.start)[0] * (heads // kv_heads) + 1.0
     typical = costs.mean() if ids is None else min(costs.mean(), DOCUMENT / queries * heads / kv_heads)
-    # In the time of a typical job one starts on every core, so this many start during `LAG` steps.
-    abreast = max(round(LAG * target.current().num_sms / typical), 1)
-    return Plan(_in_order(costs, batch * kv_heads, abreast), _table(length, *spans, *neighbours))
+    # Every SM starts a tile in the time of a typical one, so this many start during `LAG` steps.
+    raster_width = max(round(LAG * target.current().num_sms / typical), 1)
+    return WorkList(_in_order(costs, batch * kv_heads, raster_width), _table(length, *ranges, *neighbours))

@@ -1,4 +1,4 @@
-"""The barriers by which producers and consumers pass stages of shared memory round."""
+"""The full and empty mbarriers of a multi-stage pipeline in shared memory."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -50,5 +50,5 @@ class Pipeline:
     def release(self, slot: jax.Array | int) -> None:
         """For attention's consumers. The main loop arrives on `drained` itself, with no fence."""
         if target.current().interpreted:
-            plgpu.commit_smem()  # Its products are plain loads, which TMA must not overtake.
+            plgpu.commit_smem()  # Its wgmmas are plain loads, which TMA must not overtake.
         plgpu.barrier_arrive(self.drained.at[slot])

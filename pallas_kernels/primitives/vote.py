@@ -13,6 +13,7 @@ from jaxlib.mlir.dialects import arith, llvm
 from pallas_kernels import target
 from pallas_kernels.primitives import ptx
 from pallas_kernels.primitives.layouts import Layout
+from pallas_kernels.primitives.registers import elements
 
 
 def any_in_warp(flags: jax.Array, layout: Layout) -> jax.Array:
@@ -28,3 +29,30 @@ def any_in_warp(flags: jax.Array, layout: Layout) -> jax.Array:
         return mgpu.FragmentedArray.splat(found, (), is_signed=False)
 
     return vote(flags)
+
+
+def any_exceeds(total: jax.Array, limit: float) -> jax.Array:
+    """Whether any entry in this warp's rows does."""
+    if target.current().interpreted:
+        return (total > limit).any()
+
+    @ptx.inline(
+        arg_types=(plgpu.Layout.WGMMA,),
+        return_type=plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), ptx.SCALAR),
+    )
+    def vote(_: Any, total: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        text = (
+            "{ .reg .f32 a, b; .reg .pred over; max.f32 a, $1, $2; max.f32 b, $3, $4; max.f32 a, a, b;"
+            f"setp.gt.f32 over, a, {limit}; vote.sync.any.pred over, over, -1; selp.b32 $0, 1, 0, over; }}"
+        )
+        i32 = ir.IntegerType.get_signless(32)
+        result = llvm.inline_asm(
+            i32,
+            [x for r in total.registers.flat for x in elements(r)],
+            text,
+            "=r,f,f,f,f",
+            has_side_effects=True,
+        )
+        return mgpu.FragmentedArray.splat(result, (), is_signed=True)
+
+    return vote(total) > 0

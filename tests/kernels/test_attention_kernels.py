@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import xtrain_jax as xt
-from pallas_kernels.attention import work_order
+from pallas_kernels.attention import backward, work_order
 from tests.support.attention_masks import documents, seen
 
 pytestmark = pytest.mark.usefixtures("kernel_route")
@@ -22,8 +22,8 @@ def textbook(mask, scale, q, k, v):
     """As a user would write it: in the inputs' dtype, with the scores and the softmax in at least float32."""
     k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.promote_types(q.dtype, "float32"))
-    weights = jax.nn.softmax(jnp.where(mask[:, None], scores * scale, -1e30)) * mask[:, None]
-    return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
+    p = jax.nn.softmax(jnp.where(mask[:, None], scores * scale, -1e30)) * mask[:, None]
+    return jnp.einsum("bhqk,bkhd->bqhd", p.astype(v.dtype), v)
 
 
 def with_gradients(attend, q, k, v, cotangent):
@@ -130,6 +130,17 @@ def test_copies_of_a_key_head_are_summed_in_float32(monkeypatch):
     np.testing.assert_array_equal(dv, 16000)
 
 
+def test_the_interpreter_catches_a_key_block_that_adds_to_dq_out_of_order(monkeypatch):
+    """Three key blocks share one tile of dQ, which the two writer warps sum through its semaphore."""
+    in_order, order = work_order.for_backward, np.int32([1, 0, 2])
+    monkeypatch.setattr(work_order, "for_backward", lambda *a: in_order(*a)._replace(order=order))
+    q, k, v, _ = inputs(1, 8, 300, 1, 1, 8)
+    lse, low_bits = np.zeros((1, 1, 8), np.float32), np.zeros((1, 1, 8, 16), np.int16)
+    gradients = functools.partial(backward.backward, scale=1.0, is_causal=False)
+    with pytest.raises(xt.testing.KernelError, match="Deadlock: .* semaphore 0 to be 1"):
+        xt.testing.interpret(gradients, q, k, v, q, lse, low_bits, q)
+
+
 @gpu
 def test_a_length_off_a_tile_gives_no_nan():
     q, k, v, _ = inputs(1, 129, 129, 1, 1, 64)
@@ -170,7 +181,7 @@ def test_packed_documents_give_what_each_gives_alone():
 @must
 @pytest.mark.parametrize("sizes", [(4, 2048, 2048, 8, 4, 128), (1, 4000, 4000, 6, 2, 64)], ids=str)
 def test_gradients_repeat_to_the_bit(sizes):
-    """With more jobs than multiprocessors, and then fewer, and up to 32 terms in each sum of dQ."""
+    """With more work tiles than SMs, and then fewer, and up to 32 terms in each sum of dQ."""
     args, run = jax.device_put(inputs(*sizes)), program(is_causal=True)
     first, is_same = run(*args), jax.jit(lambda a, b: jnp.stack(list(map(jnp.array_equal, a, b))).all())
     assert all(is_same(run(*args), first) for _ in range(30))
@@ -178,10 +189,10 @@ def test_gradients_repeat_to_the_bit(sizes):
 
 @gpu
 def test_launches_in_a_loop_inherit_nothing_from_one_another():
-    """Each turn has inputs of its own, and the buffers of the last for the counters, flags and sums."""
-    turns, run = [x[:, None] for x in inputs(3, 640, 640, 4, 2, 64)], program(is_causal=True)
-    looped = jax.jit(lambda *turns: jax.lax.map(lambda args: run(*args), turns))(*turns)
-    for got, *alone in zip(looped, *map(run, *turns), strict=True):
+    """Each iteration has inputs of its own, and the buffers of the last for the counter, semaphores and sums."""
+    iterations, run = [x[:, None] for x in inputs(3, 640, 640, 4, 2, 64)], program(is_causal=True)
+    looped = jax.jit(lambda *iterations: jax.lax.map(lambda args: run(*args), iterations))(*iterations)
+    for got, *alone in zip(looped, *map(run, *iterations), strict=True):
         np.testing.assert_array_equal(np.float32(got), np.float32(alone))
 
 

@@ -13,7 +13,7 @@ from tests.support.attention_masks import documents, seen
 
 
 def by_block(reduce, mask, rows, columns):
-    """`reduce` over each block of a mask. Rows past the end repeat the last; columns past it are hidden."""
+    """`reduce` over each block of a mask. Rows past the end repeat the last; columns past it are masked."""
     mask = np.pad(mask, ((0, -len(mask) % rows), (0, 0)), mode="edge")
     mask = np.pad(mask, ((0, 0), (0, -mask.shape[1] % columns)))
     return reduce(mask.reshape(-1, rows, mask.shape[1] // columns, columns), axis=(1, 3))
@@ -24,27 +24,31 @@ def within(start, stop, count):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def tables(band, lengths, ids):
+def tables(causal_window, lengths, ids):
     ids = None if ids is None else masks.padded_ids(ids, 128)
-    forward = work_order.for_forward(band, 2, 128, 1, 1, 1, lengths, ids)
-    return forward.table[0].T, work_order.for_backward(band, 64, 128, 1, 1, 1, lengths, ids).table[0].T
+    forward = work_order.for_forward(causal_window, 2, 128, 1, 1, 1, lengths, ids)
+    return forward.table[0].T, work_order.for_backward(causal_window, 64, 128, 1, 1, 1, lengths, ids).table[
+        0
+    ].T
 
 
-def check(band, lengths=None, ids=None):
+def check(causal_window, lengths=None, ids=None):
     """Gives which blocks the backward kernel visits, and which it has to."""
-    options = dict(is_causal=band.is_causal, window=band.window, segment_ids=ids, kv_lengths=lengths)
-    (mask,) = seen(1, band.queries, band.keys, **options)
-    q, k = (np.empty((1, size)) for size in (band.queries, band.keys))
-    band = masks.CausalWindow.of(q, k, lengths, band.is_causal, band.window)
-    forward, backward = jax.device_get(tables(band, lengths, ids))
+    options = dict(
+        is_causal=causal_window.is_causal, window=causal_window.window, segment_ids=ids, kv_lengths=lengths
+    )
+    (mask,) = seen(1, causal_window.queries, causal_window.keys, **options)
+    q, k = (np.empty((1, size)) for size in (causal_window.queries, causal_window.keys))
+    causal_window = masks.CausalWindow.of(q, k, lengths, causal_window.is_causal, causal_window.window)
+    forward, backward = jax.device_get(tables(causal_window, lengths, ids))
     for table, transpose in ((forward, False), (backward, True)):
-        needed, clear = (
+        needed, full = (
             by_block(f, mask, 64, 128).T if transpose else by_block(f, mask, 128, 128)
             for f in (np.any, np.all)
         )
         visited = within(*table[1:3], needed.shape[1])
         assert visited.any(1).all() and (visited >= needed).all()
-        assert (visited & within(*table[3:5], needed.shape[1]) <= clear).all()
+        assert (visited & within(*table[3:5], needed.shape[1]) <= full).all()
 
     # Each sum of dQ passes through adjacent key blocks, which know whether they are its first or last.
     block, (previous_stop, next_start) = np.arange(visited.shape[1]), backward[5:, :, None]
@@ -60,19 +64,21 @@ SIZES = st.integers(1, 900)
 
 @settings(max_examples=40)
 @given(SIZES, SIZES, st.booleans(), st.none() | SIZES)
-def test_bands_of_any_shape_are_covered_and_masked(queries, keys, is_causal, window):
+def test_causal_windows_of_any_shape_are_covered_and_masked(queries, keys, is_causal, window):
     check(masks.CausalWindow(queries, keys, is_causal, window))
 
 
 @pytest.mark.parametrize(
-    "band", [masks.CausalWindow(900, 900, True, None), masks.CausalWindow(900, 900, False, 300)], ids=str
+    "causal_window",
+    [masks.CausalWindow(900, 900, True, None), masks.CausalWindow(900, 900, False, 300)],
+    ids=str,
 )
-def test_any_ids_and_lengths_are_covered_and_masked(band):
+def test_any_ids_and_lengths_are_covered_and_masked(causal_window):
     random = np.random.default_rng(0)
     for length in (0, 1, 128, 515, *[900] * 30):
         cuts = np.sort(random.choice([*range(0, 900, 64), 100, 333, 334], random.integers(6)))
         ids = random.integers(-1, 2, len(cuts) + 1, np.int32)[np.searchsorted(cuts, np.arange(900), "right")]
-        check(band, np.int32([length]), ids[None] * (2**31 - 1))
+        check(causal_window, np.int32([length]), ids[None] * (2**31 - 1))
 
 
 @pytest.mark.parametrize("queries", [900, 300])
@@ -93,11 +99,11 @@ def test_ids_that_differ_only_in_their_high_bits_stay_apart(x64):
 
 @given(SIZES, SIZES, st.booleans(), st.none() | SIZES, st.integers(1, 70))
 def test_a_key_block_starts_after_the_one_that_it_waits_for(queries, keys, is_causal, window, batch):
-    plan = work_order.for_backward(
+    work_list = work_order.for_backward(
         masks.CausalWindow(5 * queries, 5 * keys, is_causal, window), 64, 128, batch, 4, 2, None, None
     )
-    tickets = np.argsort(plan.order).reshape(2 * batch, -1)
-    np.testing.assert_array_equal(np.sort(plan.order), np.arange(tickets.size))
+    tickets = np.argsort(work_list.order).reshape(2 * batch, -1)
+    np.testing.assert_array_equal(np.sort(work_list.order), np.arange(tickets.size))
     assert (np.diff(tickets) > 0).all()
 
 
@@ -105,7 +111,7 @@ def test_a_key_block_starts_after_the_one_that_it_waits_for(queries, keys, is_ca
     ("batch", "length", "heads", "kv_heads", "copies"),
     [(2, 3000, 40, 2, 4), (1, 1500, 24, 2, 6), (8, 2048, 32, 8, 1), (2, 8192, 14, 2, 1), (2, 100, 6, 2, 1)],
 )
-def test_key_heads_are_copied_only_where_a_few_jobs_would_leave_the_gpu_idle(
+def test_key_heads_are_copied_only_where_a_few_work_tiles_would_leave_the_gpu_idle(
     batch, length, heads, kv_heads, copies
 ):
     assert (

@@ -141,7 +141,7 @@ def test_nan_before_every_window_goes_nowhere():
     assert xt.attention(np.ones((1, 1, 1, 1), np.float32), v, v, is_causal=True, window=1).item() == 2
 
 
-def test_a_window_beyond_int32_hides_nothing():
+def test_a_window_beyond_int32_masks_nothing():
     args = inputs()
     assert error(xt.attention(*args, window=2**63 - 1), textbook(*args)) < 1e-6
 
