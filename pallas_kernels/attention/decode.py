@@ -1,9 +1,9 @@
-"""Attention of one new token a row over a cache, to which it adds that token's key and value in place.
+"""Attention of one new token a row over a KV cache, to which it adds that token's key and value in place.
 
-It is bound by the cache's bytes, or for a short cache by one trip to memory. A cluster of blocks takes one
-row's key head, and deals its slots out to all their warps, which load them straight into registers and
-keep a running softmax each. The warps' results are merged in shared memory, and the blocks' in the first
-block's, always in the same order.
+It is bound by the cache's bytes, or for a short cache by the latency of one load. A cluster takes one row's
+key head and splits its slots among all its warps, which load them straight into registers and each run an
+online softmax. The warps' results are merged in shared memory, and the blocks' through DSMEM (cluster
+split-K), always in the same order.
 """
 
 import dataclasses
@@ -21,21 +21,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.primitives import decode_mma as warps
-from pallas_kernels.primitives import layouts, masked, mma_sync, ptx
-from pallas_kernels.primitives.decode_mma import HEADS, OUTPUTS, ROWS, SCORES, WARPS
+from pallas_kernels.primitives import block_barrier, decode_mma, layouts, masked, mma_sync
+from pallas_kernels.primitives.decode_mma import HEADS, OUTPUTS, ROWS, SCORES
 from pallas_kernels.primitives.dsmem import DsmemBuffer
 from pallas_kernels.primitives.indexing import spread
-from pallas_kernels.primitives.layouts import Layout, Ref
+from pallas_kernels.primitives.layouts import WARPS, Layout, Ref
 
 LARGEST_HEAD = 256
 MOST_ROWS = 65535  # and key heads: CUDA's limit on a grid's outer axes
 _MERGED = layouts.row_layout(16, 2)  # of `[HEADS, dim]`
-_NOTHING = -1e30  # The peak of no scores. It is finite, so that differences of peaks are too.
+_EMPTY_MAX = -1e30  # The maximum of no scores. It is finite, so that differences of maxima are too.
 _CLUSTER_SIZES = (8, 4, 3, 2, 1)
 
 
-class Plan(NamedTuple):
+class DecodePlan(NamedTuple):
     """`splits` blocks of `warpgroups` share a key head, and each warp takes `slots` at a step."""
 
     splits: int
@@ -44,32 +43,32 @@ class Plan(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The slots that they all cover in a step."""
+        """The slots that a cluster covers in a step."""
         return self.splits * self.warpgroups * WARPS * self.slots
 
 
-class _Part(NamedTuple):
-    """Attention over some slots: its output and the base-2 logarithm of its softmax's sum, or their refs."""
+class _PartialAttention(NamedTuple):
+    """Attention over some slots: its output and its base-2 log-sum-exp, or their refs."""
 
     output: Any
-    log_sum: Any
+    lse: Any
 
 
-def _spread(column: jax.Array, width: int, layout: Layout) -> jax.Array:
+def _broadcast(column: jax.Array, width: int, layout: Layout) -> jax.Array:
     return spread(plgpu.layout_cast(column, layout.reduce(1)), (len(column), width), 0, layout)
 
 
-def _merge(parts: Sequence[_Part]) -> _Part:
-    peak = functools.reduce(jnp.maximum, (part.log_sum for part in parts))
-    weights = [jnp.exp2(part.log_sum - peak) for part in parts]
+def _merge(parts: Sequence[_PartialAttention]) -> _PartialAttention:
+    row_max = functools.reduce(jnp.maximum, (part.lse for part in parts))
+    weights = [jnp.exp2(part.lse - row_max) for part in parts]
     total = functools.reduce(operator.add, weights)
     output = functools.reduce(operator.add, (w * part.output for w, part in zip(weights, parts, strict=True)))
-    return _Part(output / total, peak + jnp.log2(total))
+    return _PartialAttention(output / total, row_max + jnp.log2(total))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Kernel:
-    plan: Plan
+class _DecodeKernel:
+    plan: DecodePlan
     dim: int  # rounded up to a multiple of 64
     scale: float  # in base 2
     window: int | None
@@ -77,87 +76,88 @@ class _Kernel:
     def _split(self) -> Any:
         return lax.axis_index("split") if self.plan.splits > 1 else 0
 
-    def _scan(self, q_gmem: Ref, keys_gmem: Ref, values_gmem: Ref, length: jax.Array) -> _Part:
-        """Each warp's part, as `[ROWS, dim]` and `[ROWS]`."""
+    def _online_softmax(
+        self, q_gmem: Ref, keys_gmem: Ref, values_gmem: Ref, length: jax.Array
+    ) -> _PartialAttention:
+        """Each warp's result, as `[ROWS, dim]` and `[ROWS]`."""
         plan, capacity, dim = self.plan, keys_gmem.shape[0], self.dim
         shape = WARPS * plan.slots, dim
-        member = self._split() * plan.warpgroups + lax.axis_index("warpgroup")
+        warpgroup = self._split() * plan.warpgroups + lax.axis_index("warpgroup")
         first = 0 if self.window is None else jnp.maximum(length + 1 - self.window, 0)
-        queries = masked.load(q_gmem, (lax.axis_index("heads"), 0), (HEADS, dim), warps.QUERIES)
+        queries = masked.load(q_gmem, (lax.axis_index("heads"), 0), (HEADS, dim), decode_mma.QUERIES)
 
         def attend(step: Any, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            block = step * plan.splits * plan.warpgroups + member
-            keys = masked.load(keys_gmem, (block, 0), shape, warps.keys_layout(plan.slots))
-            values = masked.load(values_gmem, (block, 0), shape, warps.values_layout(plan.slots))
+            block = step * plan.splits * plan.warpgroups + warpgroup
+            keys = masked.load(keys_gmem, (block, 0), shape, decode_mma.keys_layout(plan.slots))
+            values = masked.load(values_gmem, (block, 0), shape, decode_mma.values_layout(plan.slots))
             mma_sync.hold_loads()
             row, column = (
                 plgpu.broadcasted_iota(jnp.int32, (ROWS, plan.slots), axis, layout=SCORES) for axis in (0, 1)
             )
             slot = block * shape[0] + (row >> 3) * plan.slots + column
-            seen = slot < length if self.window is None else (slot < length) & (slot >= first)
-            scores = jnp.where(seen, warps.scores(queries, keys) * self.scale, -jnp.inf)
-            peak = jnp.maximum(scores.max(1), carry[0] if carry else _NOTHING)
-            weights = jnp.exp2(scores - _spread(peak, plan.slots, SCORES))
-            total, output = weights.sum(1), warps.mix(weights.astype(values.dtype), values, seen)
+            visible = slot < length if self.window is None else (slot < length) & (slot >= first)
+            scores = jnp.where(visible, decode_mma.scores(queries, keys) * self.scale, -jnp.inf)
+            row_max = jnp.maximum(scores.max(1), carry[0] if carry else _EMPTY_MAX)
+            weights = jnp.exp2(scores - _broadcast(row_max, plan.slots, SCORES))
+            total, output = (
+                weights.sum(1),
+                decode_mma.weighted_values(weights.astype(values.dtype), values, visible),
+            )
             if not carry:
-                return peak, total, output
-            fade = jnp.exp2(carry[0] - peak)
-            return peak, total + fade * carry[1], output + _spread(fade, dim, OUTPUTS) * carry[2]
+                return row_max, total, output
+            rescale = jnp.exp2(carry[0] - row_max)
+            return row_max, total + rescale * carry[1], output + _broadcast(rescale, dim, OUTPUTS) * carry[2]
 
         if capacity <= plan.span:  # The loads then need not wait for `length` to arrive.
-            peak, total, output = attend(0, ())
+            row_max, total, output = attend(0, ())
         else:
             zeros = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), SCORES.reduce(1))
             start = lax.div(jnp.int32(first), jnp.int32(plan.span))
-            left = length - member * shape[0]
+            left = length - warpgroup * shape[0]
             stop = lax.div(left + plan.span - 1, jnp.int32(plan.span))
-            empty = zeros + _NOTHING, zeros, _spread(zeros, dim, OUTPUTS)
-            peak, total, output = lax.fori_loop(start, stop, attend, empty)
-        total = jnp.maximum(total, 1)  # The peak alone gives 1, so this changes only an empty sum.
-        return _Part(output * _spread(1 / total, dim, OUTPUTS), peak + jnp.log2(total))
+            empty = zeros + _EMPTY_MAX, zeros, _broadcast(zeros, dim, OUTPUTS)
+            row_max, total, output = lax.fori_loop(start, stop, attend, empty)
+        total = jnp.maximum(total, 1)  # The largest score alone gives 1, so this changes only an empty sum.
+        return _PartialAttention(output * _broadcast(1 / total, dim, OUTPUTS), row_max + jnp.log2(total))
 
-    def _gather_warps(self, part: _Part, smem: _Part, deposited: Ref) -> None:
-        rows = pl.ds(lax.axis_index("warpgroup") * ROWS, ROWS)
-        smem.output[rows, : self.dim] = part.output
-        smem.log_sum[rows] = part.log_sum
-        if target.current().interpreted:
-            plgpu.barrier_arrive(deposited)
-            return plgpu.barrier_wait(deposited)
-        ptx.inline()(lambda _: ptx.statement("bar.sync 0;"))()
-
-    def _warp_parts(self, smem: _Part) -> list[_Part]:
-        def part(rows: Any) -> _Part:
+    def _warp_parts(self, smem: _PartialAttention) -> list[_PartialAttention]:
+        def part(rows: Any) -> _PartialAttention:
             output = plgpu.load(smem.output.at[rows, : self.dim], layout=_MERGED, optimized=False)
-            log_sum = plgpu.load(smem.log_sum.at[rows], layout=_MERGED.reduce(1), optimized=False)
-            return _Part(output, _spread(log_sum, self.dim, _MERGED))
+            lse = plgpu.load(smem.lse.at[rows], layout=_MERGED.reduce(1), optimized=False)
+            return _PartialAttention(output, _broadcast(lse, self.dim, _MERGED))
 
         return [part(pl.ds(i * HEADS, HEADS)) for i in range(self.plan.warpgroups * WARPS)]
 
     def body(
         self, caches: Sequence[Ref], q_gmem: Ref, new: Sequence[Ref], lengths_gmem: Ref, *refs: Any
     ) -> None:
-        out_gmem, warps_smem, deposited, inbox = refs
+        out_gmem, warps_smem, written, dsmem = refs
         head, heads = (lax.axis_index("row"), lax.axis_index("kv_head")), lax.axis_index("heads")
         caches, shape = [cache.at[head] for cache in caches], (HEADS, self.dim)
-        if inbox:
-            inbox.open()
+        if dsmem:
+            dsmem.init()
         length = jnp.clip(lengths_gmem[head[0]], 0, caches[0].shape[0] - 1)
         q = masked.load(q_gmem.at[head], (heads, 0), shape, _MERGED)
         k, v = (masked.load(ref.at[head], (0, 0), shape, _MERGED, broadcast=True) for ref in new)
-        self._gather_warps(self._scan(q_gmem.at[head], caches[0], caches[1], length), warps_smem, deposited)
-        if inbox:
-            inbox.meet()
+        part = self._online_softmax(q_gmem.at[head], caches[0], caches[1], length)
+        rows = pl.ds(lax.axis_index("warpgroup") * ROWS, ROWS)
+        warps_smem.output[rows, : self.dim] = part.output
+        warps_smem.lse[rows] = part.lse
+        block_barrier.sync(written)  # The first warpgroup reads what every warp wrote.
+        if dsmem:
+            dsmem.wait_for_init()
 
         def send() -> None:
             for i, value in enumerate(_merge(self._warp_parts(warps_smem))):
-                inbox.send(value, _MERGED, slot=2 * (self._split() - 1) + i, block=0)
+                dsmem.send(value, _MERGED, slot=2 * (self._split() - 1) + i, axis="split")
 
         def finish() -> None:
             score = (q.astype(jnp.float32) * k.astype(jnp.float32)).sum(1) * self.scale
-            own = _Part(v.astype(jnp.float32), _spread(score, self.dim, _MERGED))
+            own = _PartialAttention(v.astype(jnp.float32), _broadcast(score, self.dim, _MERGED))
             merged = _merge([own, *self._warp_parts(warps_smem)])
-            if inbox:
-                merged = _merge([merged, *map(_Part._make, itertools.batched(inbox.receive(_MERGED), 2))])
+            if dsmem:
+                others = itertools.batched(dsmem.receive(_MERGED), 2)
+                merged = _merge([merged, *map(_PartialAttention._make, others)])
             masked.store(out_gmem.at[head], (heads, 0), merged.output.astype(q.dtype), _MERGED)
 
             @pl.when(heads == 0)
@@ -167,32 +167,34 @@ class _Kernel:
 
         @pl.when(lax.axis_index("warpgroup") == 0)
         def _() -> None:
-            return lax.cond(self._split() > 0, send, finish) if inbox else finish()
+            return lax.cond(self._split() > 0, send, finish) if dsmem else finish()
 
     def scratch_types(self) -> list[Any]:
         rows, others = self.plan.warpgroups * ROWS, self.plan.splits - 1
         return [
             # Four spare columns spread the warps' stores over the banks.
-            _Part(plgpu.SMEM((rows, self.dim + 4), jnp.float32), plgpu.SMEM((rows,), jnp.float32)),
-            plgpu.Barrier(num_arrivals=self.plan.warpgroups) if target.current().interpreted else None,
-            DsmemBuffer.scratch_type(2 * others, (HEADS, self.dim)) if others else None,
+            _PartialAttention(
+                plgpu.SMEM((rows, self.dim + 4), jnp.float32), plgpu.SMEM((rows,), jnp.float32)
+            ),
+            block_barrier.scratch_type(self.plan.warpgroups),
+            DsmemBuffer.scratch_type(2 * others, (HEADS, self.dim)),
         ]
 
 
-def choose(clusters: int, capacity: int, dim: int) -> Plan:
-    """As many blocks as fill the card, with as few warps as cover the cache in one step."""
-    device = target.current()
-    # With 16 slots two blocks fit a multiprocessor, which matters only if there are so many.
-    slots = 32 if dim == 64 and clusters <= device.num_sms else 16
+def choose(clusters: int, capacity: int, dim: int) -> DecodePlan:
+    """As many blocks as fill the GPU, with as few warps as cover the cache in one step."""
+    num_sms = target.current().num_sms
+    # With 16 slots two blocks fit an SM, which matters only if there are so many.
+    slots = 32 if dim == 64 and clusters <= num_sms else 16
     wanted = pl.cdiv(capacity, WARPS * slots)
 
     def fits(splits: int) -> bool:
-        """Clusters of more than two leave some multiprocessors out. The interpreter has none at all."""
-        room = device.num_sms if splits == 2 else device.num_sms * 3 // 4
-        return splits == 1 or (splits <= wanted and clusters * splits <= room and not device.interpreted)
+        """Clusters of more than two leave some SMs idle."""
+        room = num_sms if splits == 2 else num_sms * 3 // 4
+        return splits == 1 or (splits <= wanted and clusters * splits <= room)
 
     splits = next(filter(fits, _CLUSTER_SIZES))
-    return Plan(splits, min(pl.cdiv(wanted, splits), 2), slots)
+    return DecodePlan(splits, min(pl.cdiv(wanted, splits), 2), slots)
 
 
 def decode_attention(
@@ -215,7 +217,10 @@ def decode_attention(
     batch, kv_heads, group, dim = q.shape
     grid, dim = (batch, kv_heads, pl.cdiv(group, HEADS)), pl.cdiv(dim, 64) * 64
     plan = choose(math.prod(grid), caches[0].shape[2], dim)
-    kernel, refs = _Kernel(plan, dim, scale / math.log(2), window), [target.ref_to(cache) for cache in caches]
+    kernel, refs = (
+        _DecodeKernel(plan, dim, scale / math.log(2), window),
+        [target.ref_to(cache) for cache in caches],
+    )
     output = target.launch(
         functools.partial(kernel.body, refs),
         name="decode_attention",

@@ -1,4 +1,4 @@
-"""Attention's two products for eight query heads, with each warp on cache slots of its own.
+"""Decode attention's two matmuls on `mma.sync`, for eight query heads. Each warp has its own cache slots.
 
 Keys and values go from global memory to `mma` in the order that 16-byte loads leave them in registers.
 That permutes the summed axis, which is harmless if both operands agree, and the output's columns, which
@@ -17,14 +17,13 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels import target
-from pallas_kernels.primitives import layouts, mma_sync, ptx
-from pallas_kernels.primitives import registers as primitives_registers
+from pallas_kernels.primitives import layouts, mma_sync, ptx, registers
 from pallas_kernels.primitives.layouts import WARPS, Layout
 
 HEADS = 8
 ROWS = WARPS * HEADS
 
-type Element = tuple[ir.Value, int]  # a register, and a place in its vector
+type Element = tuple[ir.Value, int]  # a register, and an index into its vector
 type Matrix = list[list[Element]]
 
 
@@ -40,16 +39,16 @@ def keys_layout(slots: int) -> Layout:
 
 
 def values_layout(slots: int) -> Layout:
-    """For `[4 · slots, dim]`. Eight adjacent lanes share a row, since only those can load it as one line."""
+    """For `[4 · slots, dim]`. Eight adjacent lanes share a row, so that they load it as one cache line."""
     return layouts.tiled_layout(((WARPS * slots, 64), (slots, 64), (8, 64), (2, 8), (8,)), (-9,), (-5, -4))
 
 
 def _own(array: mgpu.FragmentedArray) -> Matrix:
-    """This thread's elements, as a matrix in the order of their places in `array`."""
-    registers = primitives_registers.by_offset(array)
+    """This thread's elements, as a matrix in the order of their positions in `array`."""
+    own = registers.by_offset(array)
     return [
-        [(registers[at], i) for at in row for i in range(ir.VectorType(registers[at].type).shape[0])]
-        for _, row in itertools.groupby(sorted(registers), lambda at: at[0])
+        [(own[at], i) for at in row for i in range(ir.VectorType(own[at].type).shape[0])]
+        for _, row in itertools.groupby(sorted(own), lambda at: at[0])
     ]
 
 
@@ -63,25 +62,21 @@ def _pairs(elements: Sequence[Element]) -> list[ir.Value]:
 
 
 def _dot(left: Sequence[ir.Value], right: Sequence[ir.Value], dtype: Any) -> list[ir.Value]:
-    """The two sums that this thread gets of an 8×8 product. The instruction's other 8 rows are zeros."""
+    """The two sums that this thread gets of an 8×8 result. The instruction's other 8 rows are zeros."""
     rows = left, [ptx.int32(0)] * len(left)
-    return mma_sync.mma([mgpu.c(0, ir.F32Type.get())] * 4, rows, right, dtype, range(8 * len(left)))[:2]
+    return mma_sync.mma(None, rows, right, dtype, range(8 * len(left)))[:2]
 
 
 def _returning(width: int, layout: Layout, *arg_types: Layout) -> Any:
-    """Makes inline code of a function that gives this thread's float32 elements of `[ROWS, width]`."""
+    """Turns into inline code a function that yields this thread's float32 elements of `[ROWS, width]`."""
 
     def decorate(function: Callable[..., Iterable[ir.Value]]) -> Any:
         result = plgpu.ShapeDtypeStruct((ROWS, width), jnp.dtype("float32"), layout)
 
         @ptx.inline(arg_types=arg_types, return_type=result)
         def inline(_: Any, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-            length = layout.to_mgpu().vector_length
-            kind = ir.VectorType.get((length,), ir.F32Type.get())
-            vectors = itertools.batched(function(*map(_own, arrays)), length)
-            return primitives_registers.assemble(
-                result.shape, layout, lambda *_: vector.from_elements(kind, next(vectors))
-            )
+            vectors = itertools.batched(function(*map(_own, arrays)), layout.to_mgpu().vector_length)
+            return registers.fragments([*map(registers.from_elements, vectors)], result.shape, layout)
 
         return inline
 
@@ -96,8 +91,8 @@ def scores(queries: jax.Array, keys: jax.Array) -> jax.Array:
     """`[ROWS, slots]` in `SCORES`, from `[HEADS, dim]` and each warp's `slots` of `keys`."""
     slots = len(keys) // WARPS
     if target.current().interpreted:
-        products = jnp.einsum("hd,wsd->whs", queries.astype(jnp.float32), _by_warp(keys), precision="highest")
-        return products.reshape(ROWS, slots)
+        by_warp = jnp.einsum("hd,wsd->whs", queries.astype(jnp.float32), _by_warp(keys), precision="highest")
+        return by_warp.reshape(ROWS, slots)
 
     @_returning(slots, SCORES, QUERIES, keys_layout(slots))
     def multiply(own_queries: Matrix, own_keys: Matrix) -> Iterable[ir.Value]:
@@ -107,23 +102,23 @@ def scores(queries: jax.Array, keys: jax.Array) -> jax.Array:
     return multiply(queries, keys)
 
 
-def mix(weights: jax.Array, values: jax.Array, seen: jax.Array) -> jax.Array:
+def weighted_values(weights: jax.Array, values: jax.Array, visible: jax.Array) -> jax.Array:
     """`[ROWS, dim]` in `OUTPUTS`, from `[ROWS, slots]` and each warp's `slots` of `values`.
 
-    Values that are not `seen` are cleared, since a weight of 0 would not hide a NaN.
+    Values that are not `visible` are cleared, since a weight of 0 would not hide a NaN.
     """
     slots, dim = weights.shape[1], values.shape[1]
     if target.current().interpreted:
-        cleared = jnp.where(seen[::HEADS, :, None], _by_warp(values), 0)
+        cleared = jnp.where(visible[::HEADS, :, None], _by_warp(values), 0)
         return jnp.matmul(_by_warp(weights), cleared, precision="highest").reshape(ROWS, dim)
 
     @_returning(dim, OUTPUTS, SCORES, values_layout(slots), SCORES)
     def multiply(own_weights: Matrix, own_values: Matrix, own_masks: Matrix) -> Iterable[ir.Value]:
         row, masks, sums = _pairs(*own_weights), _pairs(*own_masks), []
         for column in zip(*own_values, strict=True):
-            words = map(arith.andi, map(mma_sync.exchanged, _pairs(column)), masks)
+            words = map(arith.andi, map(mma_sync.transpose_lanes, _pairs(column)), masks)
             sums.append(_dot(row, list(words), values.dtype))
         # A thread's two sums are for the columns of neighbouring lanes, which each loaded eight.
-        return (both[i] for run in itertools.batched(sums, 8) for i in range(2) for both in run)
+        return (both[i] for eight in itertools.batched(sums, 8) for i in range(2) for both in eight)
 
-    return multiply(weights, values, (-seen.astype(jnp.int32)).astype(jnp.int16))
+    return multiply(weights, values, (-visible.astype(jnp.int32)).astype(jnp.int16))

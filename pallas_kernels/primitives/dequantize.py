@@ -1,4 +1,4 @@
-"""Unpacks int4 and int8 codes from shared memory into tensor-core operands."""
+"""Unpacks int4 and int8 codes into tensor-core operands, whose values are multiples of `int_packing.unit`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,85 +10,143 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.typing import DTypeLike
-from jaxlib.mlir.dialects import arith, llvm
+from jaxlib.mlir.dialects import arith
 
 from pallas_kernels import target
-from pallas_kernels.formulas.int_packing import QUANT_BLOCK, planes, unit, unpack
-from pallas_kernels.primitives import ptx
-from pallas_kernels.primitives.layouts import Ref
+from pallas_kernels.formulas.int_packing import QUANT_BLOCK, planes, unit, unpack, unpack_planes
+from pallas_kernels.primitives import layouts, ldmatrix, mma_sync, ptx, registers
+from pallas_kernels.primitives.layouts import WARPS, Ref
+from pallas_kernels.primitives.mma_sync import ADJACENT, K_CHUNK
+
+# For a plane of a K chunk, `[WARPS, 1, 16×16 tiles along n, 256]`, with a block of K to each warp. In
+# `STORED` a lane holds a row of a tile's 8×8 matrix, and in `COALESCED` adjacent lanes hold adjacent bytes.
+STORED = layouts.tiled_layout(((WARPS, 1, 1, 256), (64,), (8,)), (-6,), (-2, -3))
+COALESCED = layouts.tiled_layout(((WARPS, 1, 1, 256), (64,), (8,)), (-6,), (-3, -2))
 
 _MATRIX_BYTES = 128
-
-
 _PLANE_BYTES = 16 * _MATRIX_BYTES
 
 
-def to_floats(words: Sequence[ir.Value], dtype: DTypeLike, *, mixed: bool = False) -> list[ir.Value]:
-    """From one 32-bit word of each plane, a pair of floats for each of the four nibbles, in `unit`s.
+def _to_floats(words: Sequence[ir.Value], dtype: DTypeLike, *, mixed: bool = False) -> list[ir.Value]:
+    """From one 32-bit word of each plane, a pair of floats for each of the four nibbles.
 
     A byte with zeros above it is a float: that many of the smallest subnormal. So one multiply-add scales it
     and takes off the codes' offset, exactly. Integer instructions run at half the rate, and are kept few:
     if int4 is `mixed`, a byte's high nibble comes with a sixteenth of the low one's integer still in it.
     """
-    i32, kind = ir.IntegerType.get_signless(32), "bf16x2" if dtype == jnp.bfloat16 else "f16x2"
+    kind = "bf16x2" if dtype == jnp.bfloat16 else "f16x2"
     pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
 
     def instruction(text: str, *operands: ir.Value) -> ir.Value:
-        return llvm.inline_asm(i32, list(operands), text, "=r" + ",r" * len(operands))
+        return ptx.asm([words[0].type], text, "=r" + ",r" * len(operands), *operands, pure=True)[0]
 
-    def floats(code: ir.Value, zero: int, worth: int = 1) -> ir.Value:
-        constants = np.repeat([2.0 ** (jnp.finfo(dtype).maxexp - 1), -zero * unit(dtype)], 2) / worth
-        factor, offset = (mgpu.c(int(both), i32) for both in constants.astype(dtype).view(np.int32))
+    def floats(code: ir.Value, zero: int, step: int = 1) -> ir.Value:
+        constants = np.repeat([2.0 ** (jnp.finfo(dtype).maxexp - 1), -zero * unit(dtype)], 2) / step
+        factor, offset = (ptx.int32(int(both)) for both in constants.astype(dtype).view(np.int32))
         return mgpu.utils.bitcast(instruction(f"fma.rn.{kind} $0, $1, $2, $3;", code, factor, offset), pair)
 
     def byte(word: ir.Value, i: int) -> ir.Value:
         return instruction(f"prmt.b32 $0, $1, 0, {0x4240 + 0x101 * i};", word)
 
-    def nibble(word: ir.Value, worth: int) -> ir.Value:
-        return floats(arith.andi(word, mgpu.c(0xF000F * worth, i32)), 8 * worth, worth)
+    def nibble(word: ir.Value, step: int) -> ir.Value:
+        return floats(arith.andi(word, ptx.int32(0xF000F * step)), 8 * step, step)
 
     if len(words) == 2:
-        (low, high), four = words, mgpu.c(4, i32)
+        (low, high), four = words, ptx.int32(4)
         nibbles = (low, arith.shli(high, four)), (arith.shrui(low, four), high)
         # The table 0xe4 takes the first operand's bits where the mask is set, and else the second's.
         whole = [instruction("lop3.b32 $0, $1, $2, 0x0f0f0f0f, 0xe4;", *both) for both in nibbles]
         return [floats(byte(word, i), 128) for i in (0, 1) for word in whole]
     if mixed:
-        return [
-            x for b in (byte(words[0], 0), byte(words[0], 1)) for x in (nibble(b, 1), floats(b, 0x88, 16))
-        ]
-    return [nibble(half, worth) for half in (words[0], byte(words[0], 1)) for worth in (1, 16)]
+        both = byte(words[0], 0), byte(words[0], 1)
+        return [x for b in both for x in (nibble(b, 1), floats(b, 0x88, 16))]
+    return [nibble(half, step) for half in (words[0], byte(words[0], 1)) for step in (1, 16)]
 
 
-def operand(block_smem: Ref, dtype: DTypeLike, *, transposed: bool) -> jax.Array:
-    """One block's integers as `[n, k]`, or if `transposed` as `[k, n]`: `unit`s in `Layout.WGMMA`."""
+def _nibble(k: int, n: int) -> int:
+    """Which of `_to_floats`'s results holds an element of a 16×16 tile."""
+    return k // 8 % 2 * 2 + n // 8 % 2
+
+
+def wgmma_operand(block_smem: Ref, dtype: DTypeLike, *, transposed: bool) -> jax.Array:
+    """One 64×64 block as `[n, k]`, or if `transposed` as `[k, n]`, in `Layout.WGMMA`."""
     if target.current().interpreted:
         integers = unpack(block_smem[...][None, None]).astype(dtype) * unit(dtype)
         return integers if transposed else integers.T
-    shape = (QUANT_BLOCK, QUANT_BLOCK)
+    kind = plgpu.ShapeDtypeStruct((QUANT_BLOCK, QUANT_BLOCK), jnp.dtype(dtype), plgpu.Layout.WGMMA)
 
-    @ptx.inline(
-        arg_types=(ptx.read_only(),),
-        return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype(dtype), plgpu.Layout.WGMMA),
-    )
+    @ptx.inline(arg_types=(ptx.read_only(),), return_type=kind)
     def read(_: Any, memref: ir.Value) -> mgpu.FragmentedArray:
-        i32, layout = ir.IntegerType.get_signless(32), mgpu.WGMMA_LAYOUT
+        # Each warp takes a row of the operand's 16×16 tiles, and each lane points to one row of one matrix.
+        by_tile, by_warp = (4, 1) if transposed else (1, 4)
+        own = (0, 3, 16), (3, 2, by_tile * _MATRIX_BYTES), (5, 2, by_warp * _MATRIX_BYTES)
+        address = mma_sync.thread_offset(*own, base=ptx.shared_address(memref))
+        starts = (arith.addi(address, ptx.int32(i * _PLANE_BYTES)) for i in range(planes(block_smem)))
+        loaded = [ptx.load_matrices(start, transposed=transposed) for start in starts]
+        tiles = [_to_floats(words, dtype) for words in zip(*loaded, strict=True)]
 
-        # Each warp takes a row of the operand's squares, and each lane points to one row of one matrix.
-        address, thread = ptx.shared_address(memref), mgpu.utils.thread_idx()
-        by_square, by_warp = (4, 1) if transposed else (1, 4)
-        for low, mask, size in (0, 7, 16), (3, 3, by_square * _MATRIX_BYTES), (5, 3, by_warp * _MATRIX_BYTES):
-            field = arith.andi(arith.shrui(thread, mgpu.c(low, i32)), mgpu.c(mask, i32))
-            address = arith.addi(address, arith.muli(field, mgpu.c(size, i32)))
+        def register(row: int, column: int) -> ir.Value:
+            return tiles[column // 16][_nibble(row, column) if transposed else _nibble(column, row)]
 
-        starts = (mgpu.c(i * _PLANE_BYTES, i32) for i in range(planes(block_smem)))
-        loaded = [ptx.load_matrices(arith.addi(address, start), transposed=transposed) for start in starts]
-        registers = np.empty(layout.registers_shape(shape), object)
-        squares = [to_floats(words, dtype) for words in zip(*loaded, strict=True)]
-        for register in np.ndindex(registers.shape):
-            row, column = layout.tiling.untile_indices(register)
-            k_half, n_half = (i // 8 % 2 for i in ((row, column) if transposed else (column, row)))
-            registers[register] = squares[column // 16][2 * k_half + n_half]
-        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+        return registers.assemble(kind.shape, plgpu.Layout.WGMMA, register)
 
     return read(block_smem)
+
+
+def _unpacked(planes: Sequence[Any], dtype: DTypeLike) -> jax.Array:
+    return unpack_planes([plane[...] for plane in planes]).T.astype(dtype) * unit(dtype)
+
+
+def mma_operand_from_smem(planes_smem: Sequence[Ref], dtype: DTypeLike) -> jax.Array:
+    """`[n, K_CHUNK]` in `mma_sync.IN_ORDER`, from each plane of a K chunk."""
+    if target.current().interpreted:
+        return _unpacked(planes_smem, dtype)
+    tiles = planes_smem[0].shape[2]
+
+    def words(*planes: ir.Value) -> Any:
+        own = mma_sync.thread_offset((0, 5, 16), (5, 2, tiles * 512))
+        loaded = [[ldmatrix.load_x4(plane, own, 512 * i) for plane in planes] for i in range(tiles)]
+        floats = [[_to_floats(w, dtype) for w in zip(*tile, strict=True)] for tile in loaded]
+        return lambda n, k: registers.words(floats[n // 16][k // 16][_nibble(k, n)])[0]
+
+    return ldmatrix.operand(planes_smem, (), 16 * tiles, dtype, words)
+
+
+def mma_operand(planes: Sequence[jax.Array], dtype: Any, *, mixed: bool = False) -> jax.Array:
+    """`[n, K_CHUNK]` in `mma_sync.ADJACENT`, from each plane of a K chunk in `STORED`.
+
+    int4 may be left `mixed`, which takes fewer instructions. `mma_sync.unmix` must then correct the sums.
+    """
+    if target.current().interpreted:
+        halves = _unpacked(planes, dtype).reshape(-1, 2, 8, K_CHUNK)
+        return (halves.at[:, 1].add(halves[:, 0] / 16) if mixed else halves).reshape(-1, K_CHUNK)
+    kind = plgpu.ShapeDtypeStruct((16 * planes[0].shape[2], K_CHUNK), dtype, ADJACENT)
+
+    @ptx.inline(arg_types=([STORED] * len(planes),), return_type=kind)
+    def convert(_: Any, values: list[mgpu.FragmentedArray]) -> mgpu.FragmentedArray:
+        tiles = zip(*(map(registers.words, value.registers.flat) for value in values), strict=True)
+        floats = [[_to_floats(w, dtype, mixed=mixed) for w in zip(*tile, strict=True)] for tile in tiles]
+
+        def row(n: int, _: int) -> ir.Value:
+            pairs = [nibbles[_nibble(k, n)] for k in (0, 8) for nibbles in floats[n // 16]]
+            return registers.from_words([registers.words(pair)[0] for pair in pairs], dtype)
+
+        return registers.assemble(kind.shape, ADJACENT, row)
+
+    return convert(list(planes))
+
+
+def to_stored_layout(plane: jax.Array) -> jax.Array:
+    """Shuffles a plane from `COALESCED` to `STORED`."""
+    if target.current().interpreted:
+        return plane
+
+    @ptx.inline(arg_types=(COALESCED,), return_type=plgpu.ShapeDtypeStruct(plane.shape, plane.dtype, STORED))
+    def shuffle(_: Any, value: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        moved = [
+            registers.from_words([*map(mma_sync.transpose_lanes, registers.words(each))], plane.dtype)
+            for each in value.registers.flat
+        ]
+        return registers.fragments(moved, plane.shape, STORED, plane.dtype)
+
+    return shuffle(plane)

@@ -1,7 +1,8 @@
-"""Sends registers to another block of the cluster, in one trip. The interpreter cannot do this.
+"""A buffer in distributed shared memory (DSMEM), through which the blocks of a cluster reduce their results.
 
-`plgpu.async_store_smem` has the sender arrive on the receiver's barrier, behind a fence that waits for all
-of its earlier stores. Here the receiver counts the bytes that it expects, so the sender need not wait.
+`plgpu.async_store_smem` makes the sender arrive on the receiver's barrier, behind a fence that waits for all
+of its earlier stores. Here the receiver counts the bytes that it expects, so the sender need not wait. The
+interpreter counts no bytes and needs no initialisation, so there each send is an `async_store_smem`.
 """
 
 from typing import Any, NamedTuple
@@ -11,32 +12,55 @@ import jax.numpy as jnp
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import llvm
 
-from pallas_kernels.primitives import masked, ptx
+from pallas_kernels import target
+from pallas_kernels.primitives import masked, ptx, registers
 from pallas_kernels.primitives.layouts import Layout, Ref
+
+_CLUSTER_ARRIVE = "barrier.cluster.arrive.relaxed.aligned;"
+
+
+def _execute(text: str, constraints: str = "") -> None:
+    if not target.current().interpreted:
+        ptx.inline()(lambda _: ptx.statement(text, constraints))()
+
+
+def skip_init() -> None:
+    """Replaces `DsmemBuffer.init` in a warp that never uses the buffer: `wait_for_init` counts all warps."""
+    _execute(_CLUSTER_ARRIVE)
 
 
 class DsmemBuffer(NamedTuple):
-    """Each block's float32 `[slots, rows, columns]`, and the barrier that tells when all of it has come.
+    """Each block's float32 `[slots, rows, columns]`, and the mbarrier that completes when all are filled.
 
-    Every thread of the cluster calls `open` and, later, `meet`. Senders may then `send`, and end.
+    It is used once. Every thread of the cluster calls `init` and, later, `wait_for_init`. A block may then
+    `send` and exit, while the block that it sent to calls `receive`.
     """
 
     smem: Ref
     barrier: Ref
 
     @staticmethod
-    def scratch_type(slots: int, shape: tuple[int, int]) -> "DsmemBuffer":
-        return DsmemBuffer(plgpu.SMEM((slots, *shape), jnp.float32), plgpu.SMEM((2,), jnp.int32))
+    def scratch_type(slots: int, shape: tuple[int, int]) -> "DsmemBuffer | None":
+        """None if there are no slots, as in a kernel without cluster split-K."""
+        if not slots:
+            return None
+        interpreted = target.current().interpreted
+        barrier = plgpu.Barrier(num_arrivals=slots) if interpreted else plgpu.SMEM((2,), jnp.int32)
+        return DsmemBuffer(plgpu.SMEM((slots, *shape), jnp.float32), barrier)
 
-    def open(self) -> None:
+    def init(self) -> None:
+        """Makes this block's mbarrier expect the whole buffer, and arrives on the cluster's barrier."""
+        if target.current().interpreted:
+            return
+
         @ptx.inline(arg_types=(plgpu.RefType(),))
         def expect(_: Any, barrier: ir.Value) -> None:
             ptx.statement(
                 "{ .reg .pred first; setp.eq.u32 first, $1, 0; @first mbarrier.init.shared.b64 [$0], 1; "
                 f"@first mbarrier.arrive.expect_tx.shared.b64 _, [$0], {4 * self.smem.size}; }} "
-                "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;",
+                f"fence.mbarrier_init.release.cluster; {_CLUSTER_ARRIVE}",
                 "r,r,~{memory}",
                 ptx.shared_address(barrier),
                 mgpu.utils.thread_idx(),
@@ -44,23 +68,22 @@ class DsmemBuffer(NamedTuple):
 
         expect(self.barrier)
 
-    def meet(self) -> None:
-        """Waits until every block's inbox is open."""
-        ptx.inline()(lambda _: ptx.statement("barrier.cluster.wait.aligned;", "~{memory}"))()
+    def wait_for_init(self) -> None:
+        """Waits on the cluster's barrier, since a store must not reach an mbarrier that is not yet set up."""
+        _execute("barrier.cluster.wait.aligned;", "~{memory}")
 
-    def send(
-        self, value: jax.Array, layout: Layout, *, slot: jax.Array | int, block: jax.Array | int
-    ) -> None:
-        """Fills a slot in the inbox of the cluster's block number `block`. Vectors hold 1, 2 or 4."""
-        there = self.smem.at[slot]
+    def send(self, value: jax.Array, layout: Layout, *, slot: jax.Array | int, axis: str) -> None:
+        """Fills a slot of block 0 of the one-dimensional cluster `axis`. Vectors hold 1, 2 or 4 elements."""
+        slot_smem, zero = self.smem.at[slot], jnp.int32(0)
+        if target.current().interpreted:
+            return plgpu.async_store_smem(value, slot_smem, self.barrier, cluster_idx=zero, cluster_dim=axis)
 
-        @ptx.inline(arg_types=(plgpu.RefType(), plgpu.RefType(), layout, *[ptx.SCALAR] * 2))
-        def write(_: Any, memref: ir.Value, barrier: ir.Value, *arrays: mgpu.FragmentedArray) -> None:
-            value, rank, zero = arrays
-            places = masked.vectors(there, memref, (zero, zero), value.shape, layout)
+        @ptx.inline(arg_types=(plgpu.RefType(), plgpu.RefType(), layout, ptx.SCALAR))
+        def write(_: Any, memref: ir.Value, barrier: ir.Value, value: Any, zero: Any) -> None:
+            addresses = masked.vectors(slot_smem, memref, (zero, zero), value.shape, layout)
             count = layout.to_mgpu().vector_length
             sources = ", ".join(f"${i + 3}" for i in range(count))
-            for (pointer, _), register in zip(places, value.registers.flat, strict=True):
+            for (pointer, _), register in zip(addresses, value.registers.flat, strict=True):
                 ptx.statement(
                     "{ .reg .b32 to, on; mapa.shared::cluster.u32 to, $0, $2; "
                     "mapa.shared::cluster.u32 on, $1, $2; "
@@ -70,25 +93,25 @@ class DsmemBuffer(NamedTuple):
                     "r,r,r" + ",f" * count,
                     llvm.ptrtoint(ir.IntegerType.get_signless(32), pointer),
                     ptx.shared_address(barrier),
-                    rank.registers.item(),
-                    *(vector.extract(register, [], [i]) for i in range(count)),
+                    zero.registers.item(),
+                    *registers.elements(register),
                 )
 
-        write(there, self.barrier, plgpu.layout_cast(value, layout), jnp.int32(block), jnp.int32(0))
+        return write(slot_smem, self.barrier, plgpu.layout_cast(value, layout), zero)
 
     def receive(self, layout: Layout) -> list[jax.Array]:
-        """Waits for all the slots, and gives them."""
+        """Waits until all the slots are filled, and loads them."""
 
-        @ptx.inline(arg_types=(plgpu.RefType(),))
         def wait(_: Any, barrier: ir.Value) -> None:
-            ptx.statement(
+            text = (
                 "{ .reg .pred done; WAIT: mbarrier.try_wait.parity.shared.b64 done, [$0], 0; "
-                "@!done bra WAIT; }",
-                "r,~{memory}",
-                ptx.shared_address(barrier),
+                "@!done bra WAIT; }"
             )
+            ptx.statement(text, "r,~{memory}", ptx.shared_address(barrier))
 
-        wait(self.barrier)
-        return [
-            plgpu.load(self.smem.at[i], layout=layout, optimized=False) for i in range(self.smem.shape[0])
-        ]
+        if target.current().interpreted:
+            plgpu.barrier_wait(self.barrier)
+        else:
+            ptx.inline(arg_types=(plgpu.RefType(),))(wait)(self.barrier)
+        slots = range(self.smem.shape[0])
+        return [plgpu.load(self.smem.at[i], layout=layout, optimized=False) for i in slots]

@@ -1,7 +1,7 @@
-"""Products of registers, in which each warp of a warpgroup works alone on its own 64 of the inputs.
+"""`mma.sync` on operands in registers. Each warp of a warpgroup sums over its own 64 of a K chunk.
 
-The order of a sum is free, so the operands may be in either of two layouts, as long as it is the same one.
-In the interpreter the product is a plain one.
+The order of a sum is free, so the operands may be in either of two layouts, as long as both are in the same
+one. The interpreter also keeps each warp's sums apart, so that it runs the reduction across warps.
 """
 
 import itertools
@@ -13,24 +13,23 @@ import jax.numpy as jnp
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, math, vector
+from jaxlib.mlir.dialects import arith, math
 
 from pallas_kernels import target
-from pallas_kernels.primitives import layouts, ptx
+from pallas_kernels.primitives import layouts, ptx, registers
 from pallas_kernels.primitives.layouts import WARPS, Layout
-from pallas_kernels.primitives.registers import assemble, by_offset, words
 
-K_CHUNK = 256  # the inputs of one product
+WARP_K = 64
+K_CHUNK = WARPS * WARP_K  # the extent along K of one `multiply`
+
+# For operands `[m or n, K_CHUNK]`. A thread holds two of every eight along K, or else 16 adjacent ones.
+IN_ORDER = layouts.tiled_layout(((8, K_CHUNK), (8, 64), (8, 8), (2,)), (-6,), (-3, -2))
+ADJACENT = layouts.tiled_layout(((8, K_CHUNK), (8, 64), (16,)), (-4,), (-3, -2))
+SUMS = layouts.tiled_layout(((WARPS, 8, 8), (2, 8), (1,)), (-6,), (-2, -5))  # for `[warp, m, n]`
 
 # ptxas moves no load past a barrier, and no arithmetic above a loop, which it cannot know to be idle.
 _HOLD = """{ .reg .pred rarely; .reg .u32 now;
 again: bar.warp.sync -1; mov.u32 now, %clock; setp.eq.u32 rarely, now, 0; @rarely bra again; }"""
-
-
-# Of `[rows or outputs, inputs]`, with two of every eight inputs to a thread, or else 16 in a run.
-IN_ORDER = layouts.tiled_layout(((8, K_CHUNK), (8, 64), (8, 8), (2,)), (-6,), (-3, -2))
-ADJACENT = layouts.tiled_layout(((8, K_CHUNK), (8, 64), (16,)), (-4,), (-3, -2))
-SUMS = layouts.tiled_layout(((WARPS, 8, 8), (2, 8), (1,)), (-6,), (-2, -5))  # of `[warp, rows, outputs]`
 
 
 def zeros(rows: int, outputs: int) -> jax.Array:
@@ -43,76 +42,71 @@ def hold_loads() -> None:
         ptx.inline()(lambda _: ptx.statement(_HOLD, "~{memory}"))()
 
 
-def _by_row(value: mgpu.FragmentedArray) -> dict[int, list[ir.Value]]:
-    rows = {}
-    for (row, _), register in by_offset(value).items():
-        rows.setdefault(row, []).extend(words(register))
-    return rows
+def thread_offset(*fields: tuple[int, int, int], base: ir.Value | None = None) -> ir.Value:
+    """For inline code: `base` plus bit fields of the thread's index, each as (lowest bit, bits, stride)."""
+    thread, total = mgpu.utils.thread_idx(), ptx.int32(0) if base is None else base
+    for low, bits, stride in fields:
+        field = arith.andi(arith.shrui(thread, ptx.int32(low)), ptx.int32(2**bits - 1))
+        total = arith.addi(total, arith.muli(field, ptx.int32(stride)))
+    return total
+
+
+def shuffle(value: ir.Value, lane: ir.Value) -> ir.Value:
+    """For inline code: the 32-bit `value` of another lane."""
+    constraints = "=f,f,r" if value.type == ir.F32Type.get() else "=r,r,r"
+    return ptx.asm([value.type], "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", constraints, value, lane)[0]
+
+
+def transpose_lanes(word: ir.Value) -> ir.Value:
+    """For inline code: lane `4g + t` takes the word of lane `8t + g`.
+
+    Only eight adjacent lanes can load a whole cache line together, but `mma` sums over four adjacent lanes.
+    """
+    return shuffle(word, thread_offset((0, 2, 8), (2, 3, 1)))
 
 
 def mma(
-    sums: list[ir.Value],
-    a: Sequence[Sequence[ir.Value]],
-    b: Sequence[ir.Value],
-    dtype: Any,
-    inputs: range = range(64),
+    sums: list[ir.Value] | None, a: Sequence[Sequence[ir.Value]], b: Sequence[ir.Value], dtype: Any, ks: range
 ) -> list[ir.Value]:
-    """Adds the products of a thread's registers for two `outputs` and one `row`: 16 by 8 in the warp."""
+    """For inline code: a thread's four `sums` (or zeros) of a 16×8 tile, plus `a·bᵀ` over `ks`.
+
+    `a` has the thread's words for two rows, and `b` for one.
+    """
     f32, kind = ir.F32Type.get(), "bf16" if dtype == jnp.bfloat16 else "f16"
     instruction = (
         f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
         "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     )
-    for k in range(inputs.start // 8, inputs.stop // 8, 2):
-        operands = [a[0][k], a[1][k], a[0][k + 1], a[1][k + 1], b[k], b[k + 1], *sums]
-        constraints = ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4)
-        result = llvm.inline_asm(
-            llvm.StructType.get_literal([f32] * 4), operands, instruction, constraints, has_side_effects=True
-        )
-        sums = [llvm.extractvalue(f32, result, [i]) for i in range(4)]
+    sums, constraints = sums or [mgpu.c(0, f32)] * 4, ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4)
+    for k in range(ks.start // 8, ks.stop // 8, 2):
+        operands = a[0][k], a[1][k], a[0][k + 1], a[1][k + 1], b[k], b[k + 1]
+        sums = ptx.asm([f32] * 4, instruction, constraints, *operands, *sums)
     return sums
 
 
-def shuffle(value: ir.Value, lane: ir.Value) -> ir.Value:
-    """The 32-bit `value` of another lane."""
-    constraints = "=f,f,r" if value.type == ir.F32Type.get() else "=r,r,r"
-    instruction = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
-    return llvm.inline_asm(value.type, [value, lane], instruction, constraints, has_side_effects=True)
+def _words_by_row(value: mgpu.FragmentedArray) -> dict[int, list[ir.Value]]:
+    rows = {}
+    for (row, _), register in registers.by_offset(value).items():
+        rows.setdefault(row, []).extend(registers.words(register))
+    return rows
 
 
-def exchanged(word: ir.Value) -> ir.Value:
-    """Lane `4g + t` takes the word of lane `8t + g`.
-
-    Only eight adjacent lanes can load a whole line together, but a product sums over four adjacent lanes.
-    """
-    i32, thread = ir.IntegerType.get_signless(32), mgpu.utils.thread_idx()
-    t, g = arith.andi(thread, mgpu.c(3, i32)), arith.andi(arith.shrui(thread, mgpu.c(2, i32)), mgpu.c(7, i32))
-    return shuffle(word, arith.addi(arith.muli(t, mgpu.c(8, i32)), g))
+def _by_warp(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32).reshape(len(x), WARPS, WARP_K)
 
 
-def _single(value: ir.Value) -> ir.Value:
-    return vector.from_elements(ir.VectorType.get((1,), value.type), [value])
+def _sums_type(shape: tuple[int, ...]) -> plgpu.ShapeDtypeStruct:
+    return plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), SUMS)
 
 
-def _shares(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.float32).reshape(len(x), WARPS, -1)
-
-
-def _unmixed(sums: list[ir.Value]) -> list[ir.Value]:
-    """`mma`'s results, less the sixteenth of the first output's that the second's came with."""
-    share = mgpu.c(-1 / 16, sums[0].type)
-    return [*sums[:2], *(math.fma(sums[i], share, sums[i + 2]) for i in (0, 1))]
-
-
-def _each_square(sums: mgpu.FragmentedArray, update: Callable[..., list[ir.Value]]) -> mgpu.FragmentedArray:
-    """Maps `update(four, row, outputs)` over a thread's shares of 16 outputs by 8 rows, in `mma`'s order."""
-    total = {at[1:]: vector.extract(register, [], [0]) for at, register in by_offset(sums).items()}
+def _map_tiles(sums: mgpu.FragmentedArray, update: Callable[..., list[ir.Value]]) -> mgpu.FragmentedArray:
+    """Maps `update(four, row, outputs)` over a thread's part of each tile of 8 rows by 16 outputs."""
+    total = {at[1:]: registers.elements(register)[0] for at, register in registers.by_offset(sums).items()}
     for row, first in itertools.product(range(0, sums.shape[1], 8), range(0, sums.shape[2], 16)):
-        corners = [(row + i, first + n) for n in (0, 8) for i in (0, 1)]
-        total.update(
-            zip(corners, update([total[at] for at in corners], row, (first, first + 8)), strict=True)
-        )
-    return assemble(sums.shape, SUMS, lambda _, *at: _single(total[at]))
+        corners = [(row + i, first + n) for n in (0, 8) for i in (0, 1)]  # in `mma`'s order
+        four = update([total[at] for at in corners], row, (first, first + 8))
+        total.update(zip(corners, four, strict=True))
+    return registers.assemble(sums.shape, SUMS, lambda _, *at: registers.from_elements([total[at]]))
 
 
 def multiply(
@@ -124,77 +118,76 @@ def multiply(
     *,
     one_row: bool = False,
 ) -> jax.Array:
-    """`sums` plus each warp's share of `x·wᵀ`. The outputs are a multiple of 16, and the rows of 8.
+    """`sums` plus each warp's part of `x·wᵀ`. `w` has a multiple of 16 rows, and `x` of 8.
 
     Args:
-      scales: for each of as many equal runs of a warp's inputs, what its sums are multiplied by.
+      scales: a factor for the sums of each quantisation group. The groups divide a warp's K equally.
       one_row: whether only the first row's sums are wanted.
     """
-    runs = [range(64)[i * 64 // len(scales) : (i + 1) * 64 // len(scales)] for i in range(len(scales))]
-    if target.current().interpreted:
-        each = (
-            jnp.einsum(
-                "rwk,nwk->wrn", *(_shares(a)[..., run.start : run.stop] for a in (x, w)), precision="highest"
-            )
-            for run in runs or [range(64)]
-        )
-        return sum(map(jnp.multiply, each, scales or [1]), sums)
-    xs = [x] * max(len(runs), 1)
-    if order is ADJACENT and len(runs) > 1:  # There every instruction takes some of each 16 inputs.
+    size = WARP_K // max(len(scales), 1)
+    groups = [range(start, start + size) for start in range(0, WARP_K, size)]
+    xs = [x] * len(groups)
+    if order is ADJACENT and size < WARP_K:  # Every instruction then spans all groups, so `x` is masked.
         k = plgpu.broadcasted_iota(jnp.int32, x.shape, 1, layout=order)
-        xs, runs = [jnp.where(k & 64 - len(run) == run.start, x, 0) for run in runs], [range(64)] * len(runs)
+        xs = [jnp.where(k & WARP_K - size == ks.start, x, 0) for ks in groups]
+        groups = [range(WARP_K)] * len(xs)
+    if target.current().interpreted:
+        for each, ks, scale in zip(xs, groups, scales or [1], strict=True):
+            operands = (_by_warp(a)[..., ks.start : ks.stop] for a in (each, w))
+            sums += jnp.einsum("mwk,nwk->wmn", *operands, precision="highest") * scale
+        return sums
 
-    @ptx.inline(
-        arg_types=(SUMS, order, [order] * len(xs), [SUMS] * len(scales)),
-        return_type=plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, SUMS),
-    )
+    arg_types = SUMS, order, [order] * len(xs), [SUMS] * len(scales)
+
+    @ptx.inline(arg_types=arg_types, return_type=_sums_type(sums.shape))
     def issue(_: Any, sums: Any, w: Any, xs: Any, scales: Any) -> mgpu.FragmentedArray:
-        outputs, rows, factors = _by_row(w), list(map(_by_row, xs)), list(map(by_offset, scales))
+        outputs, rows = _words_by_row(w), list(map(_words_by_row, xs))
+        factors = list(map(registers.by_offset, scales))
 
         def add(total: list[ir.Value], row: int, pair: Sequence[int]) -> list[ir.Value]:
             a = [outputs[n] for n in pair]
-            if not runs:
-                return mma(total, a, rows[0][row], x.dtype)
-            for run, b, factor in zip(runs, rows, factors, strict=True):
-                products = mma([mgpu.c(0, total[0].type)] * 4, a, b[row], x.dtype, run)
-                each = [vector.extract(factor[0, row, n], [], [0]) for n in pair for _ in (0, 1)]
-                total = list(map(math.fma, products, each, total))
+            if not scales:
+                return mma(total, a, rows[0][row], x.dtype, groups[0])
+            for ks, b, factor in zip(groups, rows, factors, strict=True):
+                unscaled = mma(None, a, b[row], x.dtype, ks)
+                each = [registers.elements(factor[0, row, n])[0] for n in pair for _ in (0, 1)]
+                total = list(map(math.fma, unscaled, each, total))
             return [total[0], total[0], total[2], total[2]] if one_row else total
 
-        return _each_square(sums, add)
+        return _map_tiles(sums, add)
 
-    return issue(
-        plgpu.layout_cast(sums, SUMS),
-        plgpu.layout_cast(w, order),
-        [plgpu.layout_cast(each, order) for each in xs],
-        list(scales),
-    )
+    sums, w = plgpu.layout_cast(sums, SUMS), plgpu.layout_cast(w, order)
+    return issue(sums, w, [plgpu.layout_cast(each, order) for each in xs], list(scales))
 
 
-def unmixed(sums: jax.Array) -> jax.Array:
-    """The sums for weights that `codes.to_floats` left `mixed`, which it does not in the interpreter."""
+def unmix(sums: jax.Array) -> jax.Array:
+    """Corrects the sums of weights that were unpacked `mixed`: output `n + 8` has a 16th of output `n`."""
     if target.current().interpreted:
-        return sums
-    kind = plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, SUMS)
-    separate = ptx.inline(arg_types=(SUMS,), return_type=kind)
-    return separate(lambda _, value: _each_square(value, lambda four, *_: _unmixed(four)))(sums)
+        halves = sums.reshape(*sums.shape[:2], -1, 2, 8)
+        return halves.at[..., 1, :].subtract(halves[..., 0, :] / 16).reshape(sums.shape)
+
+    def subtract(four: list[ir.Value], *_: Any) -> list[ir.Value]:
+        factor = mgpu.c(-1 / 16, four[0].type)
+        return [*four[:2], *(math.fma(four[i], factor, four[i + 2]) for i in (0, 1))]
+
+    inline = ptx.inline(arg_types=(SUMS,), return_type=_sums_type(sums.shape))
+    return inline(lambda _, value: _map_tiles(value, subtract))(sums)
 
 
-def squares(x: jax.Array, outputs: int, order: Layout) -> jax.Array:
-    """Each warp's share of each row's sum of squares, repeated for every output, in `SUMS`."""
+def sum_of_squares(x: jax.Array, outputs: int, order: Layout) -> jax.Array:
+    """Each warp's part of each row's sum of squares, repeated for every output, in `SUMS`."""
     shape = (WARPS, len(x), outputs)
     if target.current().interpreted:
-        return jnp.broadcast_to(jnp.square(_shares(x)).sum(2).T[..., None], shape)
+        return jnp.broadcast_to(jnp.square(_by_warp(x)).sum(2).T[..., None], shape)
 
-    @ptx.inline(arg_types=(order,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), SUMS))
+    @ptx.inline(arg_types=(order,), return_type=_sums_type(shape))
     def diagonal(_: Any, value: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        """Of `x·xᵀ`. Row `2t + i` meets itself in lane `4 (2t + i) + t`."""
-        i32, f32, total = ir.IntegerType.get_signless(32), ir.F32Type.get(), {}
-        first = arith.muli(arith.andi(mgpu.utils.thread_idx(), mgpu.c(3, i32)), mgpu.c(9, i32))
-        for row, own in _by_row(value).items():
-            products = mma([mgpu.c(0, f32)] * 4, [own] * 2, own, x.dtype)
+        """The diagonal of `x·xᵀ`, whose element `2t + i` is in lane `4 (2t + i) + t`."""
+        first, total = thread_offset((0, 2, 9)), {}
+        for row, own in _words_by_row(value).items():
+            gram = mma(None, [own] * 2, own, x.dtype, range(WARP_K))
             for i in 0, 1:
-                total[row + i] = shuffle(products[i], arith.addi(first, mgpu.c(4 * i, i32)))
-        return assemble(shape, SUMS, lambda *at: _single(total[at[1]]))
+                total[row + i] = shuffle(gram[i], arith.addi(first, ptx.int32(4 * i)))
+        return registers.assemble(shape, SUMS, lambda *at: registers.from_elements([total[at[1]]]))
 
     return diagonal(plgpu.layout_cast(x, order))

@@ -10,6 +10,11 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import xtrain_jax as xt
+from pallas_kernels import target
+from pallas_kernels.formulas.int_packing import PackedInts
+from pallas_kernels.gemm.quantized import heuristics
+from pallas_kernels.gemm.quantized.matmul import QuantizedGemm
+from pallas_kernels.layers.decode import SkinnyLinear, project
 
 pytestmark = pytest.mark.oldest
 X = np.arange(2 * 3 * 128, dtype=np.float32).reshape(2, 3, 128)
@@ -46,3 +51,18 @@ def test_a_store_reaches_the_block_that_it_names(axis):
 def test_reading_before_the_barrier_is_a_race():
     with pytest.raises(xt.testing.KernelError, match=r"(?i)race"):
         xt.testing.interpret(functools.partial(rotate, 0, early_read=True), X)
+
+
+@pytest.mark.parametrize("kernel", ["quantized", "skinny"])
+def test_the_heuristics_choose_cluster_split_k_for_the_interpreter_too(kernel):
+    x = jax.ShapeDtypeStruct((8, 32768), jnp.bfloat16)
+    w = jax.eval_shape(xt.quantize, jax.ShapeDtypeStruct((32768, 16), jnp.float32))
+
+    def launch(x, w):
+        if kernel == "skinny":
+            return project(SkinnyLinear(x, jnp.zeros(w.shape, x.dtype), 16), None)
+        gemm = QuantizedGemm(x, PackedInts(w.codes, w.scales, w.group_size), 16, False, x.dtype)
+        return gemm.run(heuristics.choose(gemm.shape, target.current().num_sms))
+
+    with target.assume(target.INTERPRETER):
+        assert "async_store_smem" in str(jax.make_jaxpr(launch)(x, w))

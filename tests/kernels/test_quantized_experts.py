@@ -31,7 +31,7 @@ def assert_close(got, want, share):
     [
         ([0, 3, 2], 20, 9, 4, None, False, bf16),
         gpu([0, 65, 1, 0, 130, 7], 1001, 1030, 4, 32, False, bf16),
-        gpu([5, 0, 90], 128, 320, 4, 64, False, bf16),  # a tile with whole panels past the edge
+        gpu([5, 0, 90], 128, 320, 4, 64, False, bf16),  # a tile with whole blocks of 64 columns past the edge
         gpu([0, 700, 129, 0, 256], 520, 2001, 8, 128, True, f16),
     ],
     ids=str,

@@ -8,9 +8,9 @@ import pytest
 
 import xtrain_jax as xt
 from pallas_kernels.formulas.int_packing import PackedInts
-from pallas_kernels.gemm.skinny import matmul
+from pallas_kernels.gemm.skinny import pipelined, register
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
-from pallas_kernels.gemm.skinny.problem import Dense, SkinnyGemm
+from pallas_kernels.gemm.skinny.problem import DenseWeights, SkinnyGemm
 from tests.support.quantized_inputs import grouped
 
 bf16, f16 = jnp.bfloat16, jnp.float16
@@ -23,31 +23,42 @@ def matrix_of(kind, k, n, dtype):
         w, matrix = grouped(k, n, *kind)
         return PackedInts(w.codes, w.scales, w.group_size), matrix
     w = np.random.default_rng(1).normal(size=(k, n)).astype(dtype)
-    return Dense(w.T if kind == "nk" else w, k_minor=kind == "nk"), np.float64(w)
+    return DenseWeights(w.T if kind == "nk" else w, k_minor=kind == "nk"), np.float64(w)
 
 
-def product_and_squares(plan, n, x, weight, w):
-    def epilogue(site, _):
-        return lambda outs, *ys: (
-            [site.store(out, site.tile, y) for out, y in zip(outs, ys, strict=True)] and None
-        )
+def matmul_and_squares(plan, n, x, weight, w):
+    def epilogue(tile, _):
+        def store(outs, *ys):
+            for out, y in zip(outs, ys, strict=True):
+                tile.store(out, tile.n, y)
+
+        return store
 
     out_type = (jax.ShapeDtypeStruct((len(x), n), jnp.float32),) * 2
-    return matmul.run("thin", SkinnyGemm(x, [w], n, out_type, epilogue, norm=weight), plan)
+    kernel = register if plan.register_direct else pipelined
+    return kernel.run("skinny", SkinnyGemm(x, [w], n, out_type, epilogue, norm=weight), plan)
 
 
 CASES = [
-    (SkinnyPlan(8, 32, 1, ways=2, direct=True), 3, 600, 20, (4, 32), bf16),
-    (SkinnyPlan(8, 16, 1, ways=2), 1, 300, 33, "kn", f16),
-    gpu(SkinnyPlan(8, 16, 6, ways=4, direct=True), 1, 6144, 2048, (4, None), bf16),
-    gpu(SkinnyPlan(8, 32, 2, ways=3, direct=True), 5, 2000, 999, (8, 48), f16),
-    gpu(SkinnyPlan(16, 32, 2, ways=2, direct=True), 9, 1001, 333, "nk", bf16),
-    gpu(SkinnyPlan(16, 32, 1, ways=4, splits=2), 16, 6100, 2050, (4, 64), f16),
-    gpu(SkinnyPlan(16, 64, 1, teams=2), 13, 3001, 20001, (8, 128), bf16),
-    gpu(SkinnyPlan(8, 48, 2, ways=2, teams=2), 1, 5000, 9999, (4, 48), bf16),
-    gpu(SkinnyPlan(8, 112, 1, ways=2), 2, 1000, 333, (4, None), bf16),
+    (SkinnyPlan(8, 32, 1, k_slices=2, register_direct=True), 3, 600, 20, (4, 32), bf16),
+    (
+        SkinnyPlan(8, 16, 1, k_slices=2),
+        1,
+        300,
+        33,
+        "kn",
+        f16,
+    ),  # The first block reuses its reduction's memory.
+    (SkinnyPlan(8, 16, 1, k_slices=2, k_splits=2), 2, 1000, 9, (8, None), bf16),
+    gpu(SkinnyPlan(8, 16, 6, k_slices=4, register_direct=True), 1, 6144, 2048, (4, None), bf16),
+    gpu(SkinnyPlan(8, 32, 2, k_slices=3, register_direct=True), 5, 2000, 999, (8, 48), f16),
+    gpu(SkinnyPlan(16, 32, 2, k_slices=2, register_direct=True), 9, 1001, 333, "nk", bf16),
+    gpu(SkinnyPlan(16, 32, 1, k_slices=4, k_splits=2), 16, 6100, 2050, (4, 64), f16),
+    gpu(SkinnyPlan(16, 64, 1, warpgroups_n=2), 13, 3001, 20001, (8, 128), bf16),
+    gpu(SkinnyPlan(8, 48, 2, k_slices=2, warpgroups_n=2), 1, 5000, 9999, (4, 48), bf16),
+    gpu(SkinnyPlan(8, 112, 1, k_slices=2), 2, 1000, 333, (4, None), bf16),
     gpu(SkinnyPlan(32, 64, 1), 31, 2000, 1001, "kn", bf16),
-    gpu(SkinnyPlan(8, 32, 2, ways=2), 7, 1001, 333, "nk", bf16),
+    gpu(SkinnyPlan(8, 32, 2, k_slices=2), 7, 1001, 333, "nk", bf16),
 ]
 
 
@@ -59,7 +70,7 @@ def named(value):
 def test_every_kind_of_plan_and_matrix_is_exact(kernel_route, plan, rows, k, n, kind, dtype):
     random, (w, matrix) = np.random.default_rng(0), matrix_of(kind, k, n, dtype)
     x, weight = random.normal(size=(rows, k)).astype(dtype), random.choice([-1, 0.5, 2], k).astype(dtype)
-    run = functools.partial(product_and_squares, plan, n)
+    run = functools.partial(matmul_and_squares, plan, n)
     if kernel_route == "interpret":
         got = xt.testing.interpret(run, x, weight, w)
     else:
@@ -73,8 +84,8 @@ def test_every_kind_of_plan_and_matrix_is_exact(kernel_route, plan, rows, k, n, 
 @pytest.mark.lowering
 @pytest.mark.parametrize(
     ("kind", "plan"),
-    [((8, 32), SkinnyPlan(8, 16, 1, direct=True)), ("kn", SkinnyPlan(8, 16, 1, 2, splits=2))],
+    [((8, 32), SkinnyPlan(8, 16, 1, register_direct=True)), ("kn", SkinnyPlan(8, 16, 1, 2, k_splits=2))],
 )
-def test_both_kernels_lower_for_hopper(kind, plan):
+def test_the_register_direct_and_pipelined_kernels_lower_for_hopper(kind, plan):
     (w, _), x = matrix_of(kind, 2000, 64, bf16), np.zeros((2, 2000), bf16)
-    xt.testing.lower_for_hopper(functools.partial(product_and_squares, plan, 64), x, x[0], w)
+    xt.testing.lower_for_hopper(functools.partial(matmul_and_squares, plan, 64), x, x[0], w)

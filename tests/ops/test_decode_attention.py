@@ -1,11 +1,15 @@
 """`decode_attention` against float64 NumPy, one row and head at a time."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import xtrain_jax as xt
+from pallas_kernels import target
+from pallas_kernels.attention import decode
 
 TOLERANCE = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5}  # the weights' rounding, then the output's
 
@@ -27,17 +31,21 @@ def textbook(*args, window=None):
         seen = slice(max(length + 1 - window, 0) if window else 0, length + 1)
         for head in range(q.shape[1]):
             shared = head * k.shape[1] // q.shape[1]
-            odds = np.exp(keys[row, shared, seen] @ q[row, head] / np.sqrt(q.shape[2]))
-            output[row, head] = odds @ values[row, shared, seen] / odds.sum()
+            weights = np.exp(keys[row, shared, seen] @ q[row, head] / np.sqrt(q.shape[2]))
+            output[row, head] = weights @ values[row, shared, seen] / weights.sum()
     return output, keys, values
 
 
-def check(args, **options):
-    (got, *caches), (want, *wanted) = xt.decode_attention(*args, **options), textbook(*args, **options)
+def assert_matches(outputs, args, **options):
+    (got, *caches), (want, *wanted) = outputs, textbook(*args, **options)
     assert got.dtype == args[0].dtype
     errors = np.linalg.norm(np.float64(got) - want, axis=-1) / np.linalg.norm(want, axis=-1)
     assert errors.max() < TOLERANCE[got.dtype.name]
     np.testing.assert_array_equal(np.float64(caches), wanted)
+
+
+def check(args, **options):
+    assert_matches(xt.decode_attention(*args, **options), args, **options)
 
 
 @pytest.mark.must
@@ -53,13 +61,27 @@ def test_lengths_outside_the_cache_are_clipped_and_many_heads_may_share_one_key(
     check(inputs([-2, 9], heads=9, kv_heads=1, slots=5, dim=3))
 
 
+def test_the_interpreter_merges_the_warps_of_a_block_and_then_the_blocks_of_a_cluster():
+    """Three blocks take 128 slots each, in two warpgroups. The last warpgroup's slots are all empty."""
+    args = inputs([310], heads=2, kv_heads=1, slots=384, dim=72)
+
+    def attend(q, k, v, keys, values, lengths):
+        with target.assume(dataclasses.replace(target.INTERPRETER, num_sms=4)):
+            assert decode.choose(clusters=1, capacity=384, dim=128) == (3, 2, 16)
+            new, caches = (k[:, None], v[:, None]), (keys, values)
+            return decode.decode_attention(q[:, None], new, caches, lengths, scale=72**-0.5, window=None)
+
+    output, *caches = xt.testing.interpret(attend, *args)
+    assert_matches((output[:, 0], *caches), args)
+
+
 def test_float32_keeps_its_precision():
     check(inputs([4, 11], heads=4, kv_heads=2, slots=12, dim=8, dtype="float32"), window=6)
 
 
-@pytest.mark.parametrize("moving", [0, 1, 2, 3, 4])
+@pytest.mark.parametrize("perturbed", [0, 1, 2, 3, 4])
 @pytest.mark.parametrize("heads", [2, 4])
-def test_unseen_slots_reach_no_derivative(moving, heads):
+def test_unseen_slots_reach_no_derivative(perturbed, heads):
     args = inputs([4, 9], heads=heads, kv_heads=2, slots=12, dim=8, dtype="float32")
     for cache in args[3:5]:
         cache[1, :, :4] = np.nan  # before the window
@@ -67,9 +89,9 @@ def test_unseen_slots_reach_no_derivative(moving, heads):
     @jax.jit
     def derivatives(*args):
         def loss(x):
-            return (xt.decode_attention(*args[:moving], x, *args[moving + 1 :], window=6)[0] ** 2).sum()
+            return (xt.decode_attention(*args[:perturbed], x, *args[perturbed + 1 :], window=6)[0] ** 2).sum()
 
-        return jax.jvp(jax.value_and_grad(loss), (args[moving],), (args[moving],))
+        return jax.jvp(jax.value_and_grad(loss), (args[perturbed],), (args[perturbed],))
 
     got, want = derivatives(*args), derivatives(*map(np.nan_to_num, args))
     jax.tree.map(np.testing.assert_array_equal, got, want)

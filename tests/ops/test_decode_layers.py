@@ -38,7 +38,7 @@ def normed(x, weight):
     return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 0.1) * weight
 
 
-def turned(x, positions):
+def rotated(x, positions):
     a, b = np.split(x, 2, -1)
     z = (a + 1j * b) * np.exp(
         1j * positions[..., None, None] * 1e4 ** -(np.arange(a.shape[-1]) / a.shape[-1])
@@ -114,7 +114,7 @@ def test_the_mlp_norms_gates_and_adds(kernel_route, tokens, d, f, bits):
         gpu(32, 2048, 32, 8, 64, 16, False),
     ],
 )
-def test_queries_and_keys_are_normed_and_turned(
+def test_queries_and_keys_are_normed_and_rotated(
     kernel_route, tokens, d, heads, kv_heads, dim, bits, head_norms
 ):
     new, n = Inputs(bits), (heads + 2 * kv_heads) * dim
@@ -130,14 +130,14 @@ def test_queries_and_keys_are_normed_and_turned(
     q, k, v = np.split(qkv, [heads, heads + kv_heads], 2)
     if head_norms:
         q, k = normed(q, e["q_norm"]), normed(k, e["k_norm"])
-    wanted = turned(q, positions), turned(k, positions), v
+    wanted = rotated(q, positions), rotated(k, positions), v
     for got, want in zip(run(xt.norm_qkv, *args, positions, **options)[0], wanted, strict=True):
         assert_close(got, want)
 
 
 @pytest.mark.must
 @pytest.mark.parametrize(("k", "n"), [(24, 20), gpu(1536, 576)])
-def test_a_queued_matrix_may_be_transposed_and_ignores_the_one_that_follows(kernel_route, k, n):
+def test_a_queued_matrix_may_be_transposed_and_ignores_the_one_it_prefetches(kernel_route, k, n):
     new = Inputs(16)
     x, w = (
         new.array("x", 1, k),

@@ -57,7 +57,7 @@ def test_float32_by_packed_int4_at_full_size(route):
         gpu(300, 2050, 1027, 4, 64, f32, f32),
     ],
 )
-def test_product_and_gradient_match_float64(route, rows, k, n, bits, group, dtype, out):
+def test_matmul_and_gradient_match_float64(route, rows, k, n, bits, group, dtype, out):
     (w, matrix), x, cotangent = (
         grouped(k, n, bits, group),
         normal((rows, k), dtype),
@@ -82,16 +82,17 @@ def run_plan(plan, transposed, x, w):
 @pytest.mark.parametrize(
     ("plan", "rows", "inputs", "outputs", "group", "transposed"),
     [
-        (QuantizedPlan(8, 4, panels=4), 7, 520, 300, 128, False),
-        (QuantizedPlan(16, 2, ways=2, panels=1), 17, 260, 130, 64, False),
-        (QuantizedPlan(8, 1, ways=2, splits=2), 1, 770, 64, None, False),
-        (QuantizedPlan(128, 2, panels=1), 130, 130, 136, 16, True),
-        (QuantizedPlan(8, 3, panels=1), 5, 64, 390, 128, True),  # The second tile starts inside a group.
-        gpu(QuantizedPlan(16, 1, ways=4, splits=3), 16, 6144, 2048, 64, False),
-        gpu(QuantizedPlan(32, 1, ways=4, panels=1), 32, 1000, 20001, 256, True),
-        gpu(QuantizedPlan(128, 2, splits=2), 500, 2048, 2040, 64, False),
-        gpu(QuantizedPlan(256, 2, panels=1), 2100, 4096, 4099, 32, False),
-        gpu(QuantizedPlan(192, 3, panels=1), 2100, 4096, 4104, 128, True),
+        (QuantizedPlan(8, 4, k_blocks=4), 7, 520, 300, 128, False),
+        (QuantizedPlan(16, 2, k_slices=2, k_blocks=1), 17, 260, 130, 64, False),
+        (QuantizedPlan(8, 1, k_slices=2, k_splits=2), 1, 770, 64, None, False),
+        (QuantizedPlan(64, 2, k_blocks=1, k_splits=2), 40, 128, 128, 32, True),
+        (QuantizedPlan(128, 2, k_blocks=1), 130, 130, 136, 16, True),
+        (QuantizedPlan(8, 3, k_blocks=1), 5, 64, 390, 128, True),  # The second tile starts inside a group.
+        gpu(QuantizedPlan(16, 1, k_slices=4, k_splits=3), 16, 6144, 2048, 64, False),
+        gpu(QuantizedPlan(32, 1, k_slices=4, k_blocks=1), 32, 1000, 20001, 256, True),
+        gpu(QuantizedPlan(128, 2, k_splits=2), 500, 2048, 2040, 64, False),
+        gpu(QuantizedPlan(256, 2, k_blocks=1), 2100, 4096, 4099, 32, False),
+        gpu(QuantizedPlan(192, 3, k_blocks=1), 2100, 4096, 4104, 128, True),
     ],
     ids=lambda value: (
         "-".join(map(str, dataclasses.astuple(value))) if isinstance(value, QuantizedPlan) else None
@@ -101,12 +102,12 @@ def test_every_kind_of_plan_is_right_and_repeatable(
     kernel_route, plan, rows, inputs, outputs, group, transposed
 ):
     w, matrix = grouped(*(inputs, outputs)[:: -1 if transposed else 1], group=group)
-    x, product = normal((rows, inputs), bf16), functools.partial(run_plan, plan, transposed)
+    x, run = normal((rows, inputs), bf16), functools.partial(run_plan, plan, transposed)
     if kernel_route == "interpret":
-        got = xt.testing.interpret(product, x, w)
+        got = xt.testing.interpret(run, x, w)
     else:
-        product = jax.jit(product)
-        np.testing.assert_array_equal(got := product(x, w), product(x, w))
+        run = jax.jit(run)
+        np.testing.assert_array_equal(got := run(x, w), run(x, w))
     assert_close(got, np.float64(x) @ (matrix.T if transposed else matrix), bf16)
 
 
@@ -199,7 +200,7 @@ def test_kernels_lower_for_hopper(rows, k, n, bits, group, dtype):
 
 
 @pytest.mark.parametrize("out", [bf16, f32])
-def test_the_plain_form_takes_strict_dtype_promotion(out):
+def test_the_reference_takes_strict_dtype_promotion(out):
     (w, matrix), x = grouped(20, 9), normal((2, 20), bf16)
     with jax.numpy_dtype_promotion("strict"), xt.implementation("xla"):
         got = xt.matmul(x, w, preferred_element_type=out)

@@ -1,4 +1,4 @@
-"""Groups of rows, each by quantised weights of its own: the quantised product on the groups' schedule."""
+"""The grouped GEMM with quantised weights: the quantised GEMM on the grouped tile scheduler."""
 
 import dataclasses
 from typing import Any
@@ -14,12 +14,12 @@ from pallas_kernels.gemm.grouped import matmul as grouped_matmul
 from pallas_kernels.gemm.grouped.scheduler import Job, OverRows
 from pallas_kernels.gemm.quantized import heuristics
 from pallas_kernels.gemm.quantized import matmul as quantized_matmul
-from pallas_kernels.gemm.tile_config import OUT_ROWS, Problem
-from pallas_kernels.primitives.layouts import Ref
+from pallas_kernels.gemm.tile_config import Problem
+from pallas_kernels.primitives.layouts import WGMMA_M, Ref
 
 
-class _Schedule(OverRows):
-    """The product is formed transposed. Rows of no group take weights past the last, which are zeros."""
+class _TransposedGroupScheduler(OverRows):
+    """The GEMM is computed transposed. Rows of no group take a matrix past the last, which reads as zeros."""
 
     @property
     def _columns(self) -> int:
@@ -30,17 +30,15 @@ class _Schedule(OverRows):
         return work._replace(m=work.n, batch=jnp.where(work.first > 0, jnp.int32(self.groups), work.batch))
 
 
-class _Store(TransposedStore):
-    """Writes only the rows before a job's `end`."""
+class _TransposedGroupStore(TransposedStore):
+    """Writes only the rows before the `end` of a tile's group."""
 
     def out_type(self, problem: Problem) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
-    def send(
-        self, out_gmem: Ref, slots_smem: Ref, work: Any, column: jax.Array, i: int, panel: jax.Array
-    ) -> None:
-        panel_smem = store.stage_panel(slots_smem, i, panel, transposed=True)
-        grouped_matmul.send_rows(panel_smem, out_gmem, work.row + i * OUT_ROWS, work.end, column)
+    def store_tile(self, out_gmem: Ref, slots_smem: Ref, work: Any, column: Any, i: int, tile: Any) -> None:
+        tile_smem = store.stage_panel(slots_smem, i, tile, transposed=True)
+        grouped_matmul.send_rows(tile_smem, out_gmem, work.row + i * WGMMA_M, work.end, column)
 
 
 def matmul(
@@ -48,10 +46,11 @@ def matmul(
 ) -> jax.Array:
     """`grouped.matmul` of 16-bit `x` and a stack of weights, in the dtype of `x`."""
     count, width = len(weights.codes), pl.cdiv(outputs, grouped_matmul.ALIGNED) * grouped_matmul.ALIGNED
-    product = quantized_matmul.QuantizedGemm(x, weights.regrouped(1), outputs, transposed, x.dtype)
-    plan = heuristics.choose_grouped(product.shape, count)
-    # All of a tile of rows' columns run together, so its group's weights are read once for all its tiles.
-    tiling = dataclasses.replace(plan.tiling(product.shape), band=outputs)
-    problem = plan.problem(product.shape)
-    schedule = _Schedule(grouped_matmul.all_tiles(edges, len(x), plan.rows), count, problem, tiling)
-    return product.on_main_loop(plan, _Store((len(x), width), x.dtype, plan, tiling), schedule)[:, :outputs]
+    gemm = quantized_matmul.QuantizedGemm(x, weights.regrouped(1), outputs, transposed, x.dtype)
+    plan = heuristics.choose_grouped(gemm.shape, count)
+    # The raster spans all columns, so the tiles of a group run together and read its weights once.
+    tiling = dataclasses.replace(plan.tiling(gemm.shape), band=outputs)
+    problem, tiles = plan.problem(gemm.shape), grouped_matmul.all_tiles(edges, len(x), plan.rows)
+    schedule = _TransposedGroupScheduler(tiles, count, problem, tiling)
+    epilogue = _TransposedGroupStore((len(x), width), x.dtype, tiling, plan.k_slices)
+    return gemm.on_main_loop(plan, epilogue, schedule)[:, :outputs]

@@ -1,8 +1,8 @@
-"""Products with int4 or int8 weights on the main loop, in either orientation.
+"""GEMMs with int4 or int8 weights, or their transpose, on the main loop.
 
-Codes, scales and activations all come by TMA. Each consumer unpacks its codes straight into the registers
-that tensor cores take their first operand from, so the product is formed transposed. It is bound by the
-tensor cores, except with a few rows of float32. A few rows of 16 bits take the thin kernels instead.
+Codes, scales and activations all come by TMA. Each consumer unpacks its codes straight into the registers of
+`wgmma`'s A operand, so the result is computed transposed. The kernel is bound by the tensor cores, except
+with a few rows of float32.
 """
 
 import dataclasses
@@ -27,6 +27,7 @@ from pallas_kernels.gemm.sm90.mainloop import MainLoop
 from pallas_kernels.gemm.tile_config import TileConfig
 from pallas_kernels.gemm.tile_scheduler import TileScheduler, WorkTile
 from pallas_kernels.primitives import barriers, dequantize, ldmatrix, tma, wgmma
+from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import Ref
 from pallas_kernels.primitives.wgmma import Tile
 
@@ -37,7 +38,7 @@ SMALLEST_GROUP = 16
 class _BoxLoader:
     """Copies a `box` of an array, whose corner is `corner(tile, step)` along the first two axes.
 
-    If the array is `stacked`, those follow an axis from which the job's `batch` picks.
+    If the array is `stacked`, those follow an axis which the work tile's `batch` indexes.
     """
 
     arrays: jax.Array
@@ -64,8 +65,8 @@ class _BoxLoader:
 
 
 @dataclasses.dataclass(frozen=True)
-class _RowsLoader:
-    """Copies `depth` panels of each part of the activations, which `row_panels` has cut."""
+class _ActivationLoader:
+    """Copies `depth` swizzled tiles of each split-float part of the activations, as `tma.cut` gives them."""
 
     arrays: Sequence[jax.Array]
     depth: int
@@ -84,8 +85,8 @@ class _RowsLoader:
 
         def fill(stage: Ref, barrier: Ref) -> None:
             for part, part_gmem in enumerate(gmem):
-                for window, panels_smem in tma.copies(part_gmem, [rows], first, stage.at[part]):
-                    plgpu.copy_gmem_to_smem(window, panels_smem, barrier)
+                for window, tiles_smem in tma.copies(part_gmem, [rows], first, stage.at[part]):
+                    plgpu.copy_gmem_to_smem(window, tiles_smem, barrier)
 
         return fill
 
@@ -96,35 +97,33 @@ def _two_parts(x: jax.Array) -> Sequence[jax.Array]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Share:
-    """One consumer's view of one stage."""
+class _ConsumerStage:
+    """One consumer's view of one stage. `block` counts its own blocks of 64 inputs."""
 
-    product: "QuantizedGemm"
+    gemm: "QuantizedGemm"
     plan: QuantizedPlan
     stages: Sequence[Ref]
-    member: jax.Array
+    consumer_index: jax.Array
 
-    def _input(self, panel: int) -> jax.Array:
-        return self.plan.place(self.member)[1] * self.plan.panels + panel
+    def _input(self, block: int) -> jax.Array:
+        return divide(self.consumer_index, self.plan.k_slices)[1] * self.plan.k_blocks + block
 
-    def _block(self, panel: int) -> tuple[jax.Array, jax.Array]:
-        return self.product.oriented(self._input(panel), self.plan.place(self.member)[0])
+    def _block(self, block: int) -> tuple[jax.Array, jax.Array]:
+        return self.gemm.oriented(self._input(block), divide(self.consumer_index, self.plan.k_slices)[0])
 
-    def integers(self, panel: int) -> jax.Array:
-        block_smem = self.stages[0].at[self._block(panel)]
-        return dequantize.operand(block_smem, self.product.element, transposed=self.product.transposed)
+    def integers(self, block: int) -> jax.Array:
+        block_smem = self.stages[0].at[self._block(block)]
+        return dequantize.wgmma_operand(block_smem, self.gemm.element, transposed=self.gemm.transposed)
 
-    def scales(self, panel: int, columns: int) -> jax.Array:
-        """Those of `integers(panel)`, as `[outputs, columns]`."""
-        weights, (k, n) = self.product.weights, self._block(panel)
-        shape, n_axis = (QUANT_BLOCK, columns), int(self.product.transposed)
+    def scales(self, block: int, columns: int) -> jax.Array:
+        """The scales of `integers(block)`, as `[outputs, columns]`."""
+        weights, (k, n) = self.gemm.weights, self._block(block)
+        shape, n_axis = (QUANT_BLOCK, columns), int(self.gemm.transposed)
 
         def of_group(i: int) -> jax.Array:
-            line = self.stages[2].at[weights.group_of(k) + i, pl.ds(n * QUANT_BLOCK, QUANT_BLOCK)]
-            values = plgpu.load(line, layout=plgpu.Layout.WGMMA.reduce(1 - n_axis), optimized=False)
-            return lax.broadcast_in_dim(
-                values * (1 / int_packing.unit(self.product.element)), shape, (n_axis,)
-            )
+            row = self.stages[2].at[weights.group_of(k) + i, pl.ds(n * QUANT_BLOCK, QUANT_BLOCK)]
+            values = plgpu.load(row, layout=plgpu.Layout.WGMMA.reduce(1 - n_axis), optimized=False)
+            return lax.broadcast_in_dim(values * (1 / int_packing.unit(self.gemm.element)), shape, (n_axis,))
 
         scales, count = of_group(0), weights.groups_in(1)
         for i in range(1, count):
@@ -132,20 +131,18 @@ class _Share:
             scales = jnp.where(along_k >= i * QUANT_BLOCK // count, of_group(i), scales)
         return scales
 
-    def split_scales(self, panel: int) -> Sequence[jax.Array]:
-        """Those of `integers(panel)`, as a sum of two in bfloat16."""
-        weights, (k, n) = self.product.weights, self._block(panel)
-        if not self.product.transposed or target.current().interpreted:
-            return _two_parts(self.scales(panel, QUANT_BLOCK))
-        # Each thread needs 16 of a line's scales, but has to split only two.
-        lines = self.stages[2].at[
-            pl.ds(weights.group_of(k), weights.groups_in(1)), pl.ds(n * QUANT_BLOCK, QUANT_BLOCK)
-        ]
-        scales = ldmatrix.line_for_each_warp(lines) * (1 / int_packing.unit(jnp.bfloat16))
-        return [ldmatrix.down_the_rows(part) for part in _two_parts(scales)]
+    def split_scales(self, block: int) -> Sequence[jax.Array]:
+        """The scales of `integers(block)`, each as a sum of two bfloat16 values."""
+        weights, (k, n) = self.gemm.weights, self._block(block)
+        if not self.gemm.transposed:
+            return _two_parts(self.scales(block, QUANT_BLOCK))
+        # Each thread needs 16 of a group's scales, but has to split only two.
+        window = pl.ds(weights.group_of(k), weights.groups_in(1)), pl.ds(n * QUANT_BLOCK, QUANT_BLOCK)
+        scales = ldmatrix.row_per_warp(self.stages[2].at[window]) * (1 / int_packing.unit(jnp.bfloat16))
+        return [ldmatrix.broadcast_warp_rows(part) for part in _two_parts(scales)]
 
-    def rows(self, panel: int, part: int) -> Tile:
-        return Tile(self.stages[1].at[part, pl.ds(self._input(panel), 1)], k_minor=True)
+    def rows(self, block: int, part: int) -> Tile:
+        return Tile(self.stages[1].at[part, pl.ds(self._input(block), 1)], k_minor=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,7 +161,7 @@ class QuantizedGemm:
         return (along_outputs, along_inputs) if self.transposed else (along_inputs, along_outputs)
 
     @property
-    def _most_parts(self) -> int:
+    def _max_parts(self) -> int:
         """The bfloat16 parts of a float32 that the result can show."""
         if self.x.dtype == self.out_dtype != jnp.float32:
             return 1
@@ -177,59 +174,58 @@ class QuantizedGemm:
 
     @property
     def _x_parts(self) -> int:
-        return min(split_float.EXACT[self.x.dtype.name], self._most_parts)
+        return min(split_float.EXACT[self.x.dtype.name], self._max_parts)
 
     @property
     def shape(self) -> QuantizedShape:
-        down, across, bits, _ = self.weights.codes.shape[-4:]
-        sides, groups = self.oriented(down, across), self.weights.groups_in(1)
+        k_blocks, n_blocks, bits, _ = self.weights.codes.shape[-4:]
+        sides, groups = self.oriented(k_blocks, n_blocks), self.weights.groups_in(1)
         return QuantizedShape(
-            len(self.x), *sides, bits, groups, self._x_parts, self._most_parts, self.transposed
+            len(self.x), *sides, bits, groups, self._x_parts, self._max_parts, self.transposed
         )
 
-    def _scale_sums(self, acc: jax.Array, share: _Share) -> jax.Array:
+    def _scale_sums(self, acc: jax.Array, stage: _ConsumerStage) -> jax.Array:
         """Multiplies by the integers and scales each group's sum: exact, and cheap for few rows."""
-        panels, shape = share.plan.panels, (QUANT_BLOCK, share.plan.rows)
-        length = panels // self.weights.groups_in(panels)
-        total, group, scales = wgmma.settle(acc), wgmma.zeros(shape), share.scales(0, shape[1])
-        for panel in range(panels):
-            starts_group, last = panel > 0 and panel % length == 0, (group, scales)
+        blocks, shape = stage.plan.k_blocks, (QUANT_BLOCK, stage.plan.rows)
+        length = blocks // self.weights.groups_in(blocks)
+        total, group, scales = wgmma.settle(acc), wgmma.zeros(shape), stage.scales(0, shape[1])
+        for block in range(blocks):
+            starts_group, last = block > 0 and block % length == 0, (group, scales)
             if starts_group:
-                group, scales = wgmma.zeros(shape), share.scales(panel, shape[1])
-            integers = share.integers(panel)
-            group = wgmma.multiply(group, *((integers, share.rows(panel, j)) for _, j in self.shape.terms))
+                group, scales = wgmma.zeros(shape), stage.scales(block, shape[1])
+            integers = stage.integers(block)
+            group = wgmma.multiply(group, *((integers, stage.rows(block, j)) for _, j in self.shape.terms))
             if starts_group:
                 total += wgmma.settle(last[0], pending=1) * last[1]
         return plgpu.layout_cast(total + wgmma.settle(group) * scales, wgmma.IN_FLIGHT)
 
-    def _scale_weights(self, acc: jax.Array, share: _Share) -> jax.Array:
+    def _scale_weights(self, acc: jax.Array, stage: _ConsumerStage) -> jax.Array:
         """Multiplies by the scaled weights, which costs the same however many rows there are."""
-        for panel in range(share.plan.panels):
-            pieces = self._scaled(share, panel)
-            acc = wgmma.multiply(acc, *((pieces[i], share.rows(panel, j)) for i, j in self.shape.terms))
+        for block in range(stage.plan.k_blocks):
+            pieces = self._scaled(stage, block)
+            acc = wgmma.multiply(acc, *((pieces[i], stage.rows(block, j)) for i, j in self.shape.terms))
         # Were register operands left in flight between steps, ptxas 13 would read the last sums too early.
         wgmma.wait(0)
         return acc
 
-    def _scaled(self, share: _Share, panel: int) -> list[jax.Array]:
-        """The weights' parts."""
-        integers = share.integers(panel)
-        if self._most_parts > 1 or self.element == jnp.float16:
-            return self._split(
-                integers.astype(jnp.float32) * share.scales(panel, QUANT_BLOCK), self._most_parts
-            )
+    def _scaled(self, stage: _ConsumerStage, block: int) -> list[jax.Array]:
+        """The scaled weights' split-float parts."""
+        integers = stage.integers(block)
+        if self._max_parts > 1 or self.element == jnp.float16:
+            scaled = integers.astype(jnp.float32) * stage.scales(block, QUANT_BLOCK)
+            return self._split(scaled, self._max_parts)
         # A packed multiply and a fused multiply-add do the same in half the instructions.
-        high, low = share.split_scales(panel)
+        high, low = stage.split_scales(block)
         return [integers * high + integers * low]
 
     def _split(self, x: jax.Array, count: int) -> list[jax.Array]:
         return split_float.bfloat16_parts(x, count) if count > 1 else [x.astype(self.element)]
 
-    def _loaders(self, plan: QuantizedPlan) -> tuple[_BoxLoader, _RowsLoader, _BoxLoader]:
-        weights, (down, across) = self.weights, self.oriented(plan.depth, plan.teams)
+    def _loaders(self, plan: QuantizedPlan) -> tuple[_BoxLoader, _ActivationLoader, _BoxLoader]:
+        weights, (box_k, box_n) = self.weights, self.oriented(plan.depth, plan.warpgroups_n)
 
         def corner(tile: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return self.oriented(step * plan.depth, tile * plan.teams)
+            return self.oriented(step * plan.depth, tile * plan.warpgroups_n)
 
         def scales_corner(tile: jax.Array, step: jax.Array) -> tuple[Any, Any]:
             k, n = corner(tile, step)
@@ -237,39 +233,38 @@ class QuantizedGemm:
 
         stacked = weights.scales.ndim == 3
         return (
-            _BoxLoader(weights.codes, stacked, (down, across), corner),
-            _RowsLoader(self._split(tma.cut(self.x), self._x_parts), plan.depth),
+            _BoxLoader(weights.codes, stacked, (box_k, box_n), corner),
+            _ActivationLoader(self._split(tma.cut(self.x), self._x_parts), plan.depth),
             _BoxLoader(
-                weights.scales, stacked, (weights.groups_in(down), across * QUANT_BLOCK), scales_corner
+                weights.scales, stacked, (weights.groups_in(box_k), box_n * QUANT_BLOCK), scales_corner
             ),
         )
 
     def on_main_loop(
         self, plan: QuantizedPlan, store: TransposedStore, schedule: TileScheduler | None = None
     ) -> jax.Array:
-        """What `store` writes. With stacked weights, the `schedule` gives each job its `batch` and `row`."""
-        weights = self.weights.regrouped(self.oriented(plan.depth, plan.teams)[0])
-        product, shape = dataclasses.replace(self, weights=weights), self.shape
+        """What `store` writes. With stacked weights, `schedule` gives each tile its `batch` and `row`."""
+        weights = self.weights.regrouped(self.oriented(plan.depth, plan.warpgroups_n)[0])
+        gemm, shape = dataclasses.replace(self, weights=weights), self.shape
         by_sums = plan.scales_sums(shape)
-        method = product._scale_sums if by_sums else product._scale_weights
+        method = gemm._scale_sums if by_sums else gemm._scale_weights
 
-        def multiply(acc: jax.Array, stages: Sequence[Ref], member: jax.Array) -> jax.Array:
+        def multiply(acc: jax.Array, stages: Sequence[Ref], consumer_index: jax.Array) -> jax.Array:
             if weights.scales.ndim == 3:
                 stages = [stages[0].at[0], stages[1], stages[2].at[0]]
-            acc = method(acc, _Share(product, plan, stages, member))
+            acc = method(acc, _ConsumerStage(gemm, plan, stages, consumer_index))
             barriers.fence_proxy_async()  # Codes and scales came by plain loads, which TMA must not overtake.
             return acc
 
-        name = f"gemm_int{shape.bits}_x{len(shape.terms)}_{plan.rows}x{plan.teams * QUANT_BLOCK}"
-        plugs = store.tiling, product._loaders(plan), multiply, store
+        name = f"gemm_int{shape.bits}_x{len(shape.terms)}_{plan.rows}x{plan.warpgroups_n * QUANT_BLOCK}"
+        parts = store.tiling, gemm._loaders(plan), multiply, store
         promote = shape.exact and not by_sums
-        return MainLoop(name, plan.problem(shape), *plugs, promote, synchronous=True, schedule=schedule).run()
+        return MainLoop(name, plan.problem(shape), *parts, promote, synchronous=True, schedule=schedule).run()
 
     def run(self, plan: QuantizedPlan) -> jax.Array:
-        # The interpreter cannot write to another block's shared memory, so there XLA adds the splits.
-        tiling = plan.tiling(self.shape, joined=not target.current().interpreted)
-        store = TransposedStore((len(self.x), self.outputs), self.out_dtype, plan, tiling)
-        return store.total(self.on_main_loop(plan, store))
+        shape = len(self.x), self.outputs
+        store = TransposedStore(shape, self.out_dtype, plan.tiling(self.shape), plan.k_slices)
+        return self.on_main_loop(plan, store)[0]
 
 
 def matmul(
@@ -282,5 +277,5 @@ def matmul(
     accuracy: Accuracy,
 ) -> jax.Array:
     """`[rows, outputs]` from 16- or 32-bit `x`. Groups must be multiples of `SMALLEST_GROUP`."""
-    product = QuantizedGemm(x, weights.regrouped(1), outputs, transposed, out_dtype, accuracy)
-    return product.run(heuristics.choose(product.shape, target.current().num_sms))
+    gemm = QuantizedGemm(x, weights.regrouped(1), outputs, transposed, out_dtype, accuracy)
+    return gemm.run(heuristics.choose(gemm.shape, target.current().num_sms))

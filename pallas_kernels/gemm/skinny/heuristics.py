@@ -1,4 +1,4 @@
-"""How a thin product is dealt out, and the rule that picks a deal from its shape."""
+"""How a skinny GEMM is split among warpgroups and blocks, and the cost model that picks the split."""
 
 import dataclasses
 import functools
@@ -9,40 +9,40 @@ from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 
+from pallas_kernels import target
+from pallas_kernels.gemm.sm90.heuristics import MOST_STAGES
 from pallas_kernels.primitives import layouts
 from pallas_kernels.primitives.layouts import WARPS, Layout
 from pallas_kernels.primitives.mma_sync import K_CHUNK
-from pallas_kernels.target import Target
 
 MAX_ROWS = 32
 WIDTHS = (16, 32, 64)
-INT4_WIDTHS = (48, 80, 96, 112, 128)  # More choices, with which the tiles can come out even among the cores.
-MOST_STAGES = 12
-SHARED_BYTES = 218 * 1024  # leaves room for the barriers, and for aligning each array
-PADDING = 4  # after each row of sums, which spreads a warp's over all banks
+INT4_WIDTHS = (48, 80, 96, 112, 128)  # With more choices, the tiles can divide evenly among the SMs.
+SMEM_BUDGET = target.H100.smem_bytes - 9 * 1024  # leaves room for the barriers, and for aligning each array
+PADDING = 4  # after each row of sums, which spreads a warp's stores over all banks
 
-# The most that the direct kernel is the quicker for, in bytes of weights, and in slabs for one warpgroup.
+# The most for which the register-direct kernel is quicker: in bytes of weights, and in a step's K chunks.
 DIRECT_DENSE_BYTES = 18 << 20
 DIRECT_CODES_BYTES = 9 << 20
-DIRECT_SLABS = 6
+DIRECT_CHUNKS = 6
 
-# Fitted to times on an H200, in cycles of one multiprocessor.
-MEMORY_BYTES_PER_CYCLE = 2500  # all of them together
-CORE_BYTES_PER_CYCLE = 60
-LATENCY_CYCLES = 2500  # from freeing a stage to having it full again
+# Fitted to times on an H200, in cycles of one SM.
+MEMORY_BYTES_PER_CYCLE = 2500  # for all SMs together
+SM_BYTES_PER_CYCLE = 60
+LATENCY_CYCLES = 2500  # from releasing a stage to having it full again
 COPY_CYCLES = 120
-UNPACK_CYCLES = 45  # for a slab of 16 outputs
-PRODUCT_CYCLES = 14  # likewise, for each 8 rows
+UNPACK_CYCLES = 45  # for a K chunk of 16 outputs
+MMA_CYCLES = 14  # likewise, for each 8 rows
 STEP_CYCLES = 70
-LEAST_CONSUMERS = 2.25  # With fewer, each still takes this long, as nothing hides its waits.
+MIN_CONSUMERS = 2.25  # With fewer, a step still takes this long, as nothing hides their waits.
 TILE_CYCLES = 800
 SUMS_PER_CYCLE = 13
-JOIN_CYCLES = 350
-UNHIDDEN = 0.16  # the share of each lesser bound that adds to the greatest
+CLUSTER_REDUCE_CYCLES = 350
+EXPOSED = 0.16  # the fraction of each lesser bound that the greatest does not hide
 
 
 class SkinnyShape(NamedTuple):
-    """What the choice depends on. `jobs` is 0 for a single product with no stacks."""
+    """What the choice depends on. `batch` is 0 for a single GEMM, whose matrices are not stacks."""
 
     rows: int
     k: int
@@ -52,143 +52,135 @@ class SkinnyShape(NamedTuple):
     k_minor: bool
     matrices: int = 1
     normed: bool = False
-    jobs: int = 0
+    batch: int = 0
 
     @property
-    def sums(self) -> int:
+    def accumulators(self) -> int:
         return self.matrices + self.normed
 
     @property
     def weight_bytes(self) -> float:
-        """For one input and one output of all the matrices."""
+        """For one element of each matrix, with its part of the scales."""
         return self.matrices * (self.bits / 8 + (4 / math.gcd(self.group, K_CHUNK // 2) if self.group else 0))
 
     @property
     def bytes(self) -> float:
-        return max(self.jobs, 1) * self.k * self.n * self.weight_bytes
+        return max(self.batch, 1) * self.k * self.n * self.weight_bytes
 
 
 @dataclasses.dataclass(frozen=True)
 class SkinnyPlan:
-    """One way to deal out a thin product.
+    """One way to split a skinny GEMM.
 
     Attributes:
       rows: the activations' rows, rounded up to a multiple of 8.
-      width: a tile's outputs, a multiple of 16.
-      depth: the slabs of inputs that a warpgroup takes in a step.
-      ways: the warpgroups of a block that share a tile, each taking other inputs.
-      teams: a block's tiles, which share the activations.
-      splits: the blocks of a cluster, which share one tile and each take other steps.
-      direct: whether weights are loaded straight into registers, which takes one team and no splits.
+      width: a tile's columns, a multiple of 16.
+      depth: the K chunks that a warpgroup takes in a step.
+      k_slices: the warpgroups of a block that share a tile (sliced-K).
+      warpgroups_n: the warpgroups along N, each with its own tile. They share the activations.
+      k_splits: the blocks of a cluster, which share one tile and no more (cluster split-K).
+      register_direct: whether weights bypass shared memory. `warpgroups_n` and `k_splits` are then 1.
     """
 
     rows: int
     width: int
     depth: int
-    ways: int = 1
-    teams: int = 1
-    splits: int = 1
-    direct: bool = False
+    k_slices: int = 1
+    warpgroups_n: int = 1
+    k_splits: int = 1
+    register_direct: bool = False
 
     @property
-    def slabs(self) -> int:
-        """Those of a step."""
-        return self.ways * self.depth
+    def warpgroups(self) -> int:
+        return self.k_slices * self.warpgroups_n
 
     @property
-    def blocks(self) -> int:
-        """Of 64 inputs, in a step."""
-        return WARPS * self.slabs
+    def chunks(self) -> int:
+        """The K chunks of a block's step."""
+        return self.k_slices * self.depth
 
     @property
     def layout(self) -> Layout:
-        """That of a finished tile."""
+        """That of a reduced tile."""
         return layouts.row_layout(16, math.gcd(self.width // 16, 4))
 
     def steps(self, k: int) -> int:
-        """Of one block, for one tile."""
-        return pl.cdiv(k, K_CHUNK * self.slabs * self.splits)
+        """Those of one block, for one tile."""
+        return pl.cdiv(k, K_CHUNK * self.chunks * self.k_splits)
 
-    def tiles(self, shape: SkinnyShape) -> int:
-        """Those of all blocks, counting a block's teams as one."""
-        return max(shape.jobs, 1) * pl.cdiv(shape.n, self.width * self.teams) * self.splits
+    def work_tiles(self, shape: SkinnyShape) -> int:
+        """How many blocks it would take if none were persistent."""
+        return max(shape.batch, 1) * pl.cdiv(shape.n, self.width * self.warpgroups_n) * self.k_splits
 
     def sums_shape(self, count: int) -> tuple[int, ...]:
-        return self.teams, count, self.ways * WARPS, self.rows, self.width + PADDING
+        return self.warpgroups_n, count, self.k_slices * WARPS, self.rows, self.width + PADDING
 
     def sums_bytes(self, shape: SkinnyShape) -> int:
-        """With those that the cluster's other blocks send."""
-        inbox = (self.splits - 1) * shape.sums * self.rows * self.width
-        return 4 * (math.prod(self.sums_shape(shape.sums)) + inbox)
+        """The reduction's shared memory, with its DSMEM buffer."""
+        dsmem = (self.k_splits - 1) * shape.accumulators * self.rows * self.width
+        return 4 * (math.prod(self.sums_shape(shape.accumulators)) + dsmem)
 
     def stage_bytes(self, shape: SkinnyShape) -> int:
         rows = (self.rows if shape.rows > 1 else 1) + shape.normed
-        return int(self.slabs * K_CHUNK * (self.teams * self.width * shape.weight_bytes + 2 * rows))
+        return int(self.chunks * K_CHUNK * (self.warpgroups_n * self.width * shape.weight_bytes + 2 * rows))
 
-    def stages(self, shape: SkinnyShape, cores: int) -> int:
+    def stages(self, shape: SkinnyShape, num_sms: int) -> int:
         """As many as fit and can be used."""
-        room = SHARED_BYTES - self.sums_bytes(shape)
-        used = self.steps(shape.k) * pl.cdiv(self.tiles(shape), cores)
-        return min(room // self.stage_bytes(shape), used, MOST_STAGES)
+        used = self.steps(shape.k) * pl.cdiv(self.work_tiles(shape), num_sms)
+        return min((SMEM_BUDGET - self.sums_bytes(shape)) // self.stage_bytes(shape), used, MOST_STAGES)
 
 
-def _direct(shape: SkinnyShape, rows: int, width: int, cores: int) -> SkinnyPlan | None:
-    """Enough warpgroups to fill the card, each with all its loads in flight at once if registers allow."""
-    dense, slabs = shape.bits == 16, pl.cdiv(shape.k, K_CHUNK)
-    most_bytes = (
+def _register_direct(shape: SkinnyShape, rows: int, width: int, num_sms: int) -> SkinnyPlan | None:
+    """Enough warpgroups to fill the GPU, each with all its loads in flight at once if registers allow."""
+    dense, chunks = shape.bits == 16, pl.cdiv(shape.k, K_CHUNK)
+    max_bytes = (
         DIRECT_DENSE_BYTES * 8 / rows * shape.k_minor if dense else DIRECT_CODES_BYTES / (1 + shape.rows / 8)
     )
-    if shape.jobs or shape.bytes > most_bytes:
+    if shape.batch or shape.bytes > max_bytes:
         return None
-    ways = max(1, min(4, slabs, 4 * cores // pl.cdiv(shape.n, width)))
-    most = max(1, min(DIRECT_SLABS, 96 // (width * shape.matrices * shape.bits // 16 + rows)))
-    plan = SkinnyPlan(rows, width, pl.cdiv(slabs, ways * pl.cdiv(slabs, ways * most)), ways, direct=True)
-    return plan if plan.sums_bytes(shape) <= SHARED_BYTES else None
+    k_slices = max(1, min(4, chunks, 4 * num_sms // pl.cdiv(shape.n, width)))
+    max_depth = max(1, min(DIRECT_CHUNKS, 96 // (width * shape.matrices * shape.bits // 16 + rows)))
+    steps = pl.cdiv(chunks, k_slices * max_depth)
+    plan = SkinnyPlan(rows, width, pl.cdiv(chunks, k_slices * steps), k_slices, register_direct=True)
+    return plan if plan.sums_bytes(shape) <= SMEM_BUDGET else None
 
 
-def _streamed(shape: SkinnyShape, rows: int, widths: tuple[int, ...], target: Target) -> Iterator[SkinnyPlan]:
-    for width, depth, ways, teams, splits in itertools.product(
-        widths, (1, 2, 4), (1, 2, 4), range(1, 5), (1, 2)
-    ):
-        plan = SkinnyPlan(rows, width, depth, ways, teams, splits)
-        registers = shape.sums * rows * width // 32 + rows
-        joinable = (
-            teams == 1 and plan.tiles(shape) <= target.num_sms and not (target.interpreted or shape.jobs)
-        )
+def _pipelined(shape: SkinnyShape, rows: int, widths: tuple[int, ...], num_sms: int) -> Iterator[SkinnyPlan]:
+    for sizes in itertools.product(widths, (1, 2, 4), (1, 2, 4), range(1, 5), (1, 2)):
+        plan = SkinnyPlan(rows, *sizes)
+        registers = shape.accumulators * rows * plan.width // 32 + rows
+        one_tile_each = plan.warpgroups_n == 1 and plan.work_tiles(shape) <= num_sms and not shape.batch
         if (
-            (registers <= 160 or width == min(widths))  # An epilogue may allow nothing narrower.
-            and ways * teams <= (4 if registers <= 64 else 2)
-            and (splits == 1 or joinable)
-            and plan.stages(shape, target.num_sms) > 0
+            (registers <= 160 or plan.width == min(widths))  # An epilogue may allow nothing narrower.
+            and plan.warpgroups <= (4 if registers <= 64 else 2)
+            and (plan.k_splits == 1 or one_tile_each)
+            and plan.stages(shape, num_sms) > 0
         ):
             yield plan
 
 
-def _cycles(shape: SkinnyShape, plan: SkinnyPlan, cores: int) -> float:
-    tiles, stage, consumers = plan.tiles(shape), plan.stage_bytes(shape), plan.teams * plan.ways
-    rounds, busy = pl.cdiv(tiles, cores), min(tiles, cores)
-    steps, stages = rounds * plan.steps(shape.k), plan.stages(shape, cores)
+def _cycles(shape: SkinnyShape, plan: SkinnyPlan, num_sms: int) -> float:
+    tiles, stage = plan.work_tiles(shape), plan.stage_bytes(shape)
+    waves, busy = pl.cdiv(tiles, num_sms), min(tiles, num_sms)
+    steps, stages = waves * plan.steps(shape.k), plan.stages(shape, num_sms)
 
-    square = PRODUCT_CYCLES * plan.rows // 8 + (UNPACK_CYCLES if shape.bits < 16 else 0)
-    alone = plan.depth * (shape.matrices * plan.width // 16 * square + plan.rows * (1 + 4 * shape.normed))
-    step = (alone + STEP_CYCLES) * max(consumers, LEAST_CONSUMERS)
-    finish = TILE_CYCLES + math.prod(plan.sums_shape(shape.sums)) / SUMS_PER_CYCLE
-    compute = stage * busy / MEMORY_BYTES_PER_CYCLE + steps * step + rounds * finish
+    fragment = MMA_CYCLES * plan.rows // 8 + (UNPACK_CYCLES if shape.bits < 16 else 0)
+    alone = plan.depth * (shape.matrices * plan.width // 16 * fragment + plan.rows * (1 + 4 * shape.normed))
+    step = (alone + STEP_CYCLES) * max(plan.warpgroups, MIN_CONSUMERS)
+    epilogue = TILE_CYCLES + math.prod(plan.sums_shape(shape.accumulators)) / SUMS_PER_CYCLE
+    compute = stage * busy / MEMORY_BYTES_PER_CYCLE + steps * step + waves * epilogue
 
     narrow = 1 + 4 / plan.width if shape.bits == 16 and not shape.k_minor else 1
-    loads = steps * (stage / CORE_BYTES_PER_CYCLE + COPY_CYCLES * plan.teams * shape.matrices)
+    loads = steps * (stage / SM_BYTES_PER_CYCLE + COPY_CYCLES * plan.warpgroups_n * shape.matrices)
     waits = (steps - stages) * LATENCY_CYCLES / max(stages - 1, 0.5)
-    memory = max(shape.bytes * narrow / MEMORY_BYTES_PER_CYCLE, loads, waits) + step + finish
-    return (
-        max(compute, memory)
-        + UNHIDDEN * (min(compute, memory) + loads + waits)
-        + (plan.splits > 1) * JOIN_CYCLES
-    )
+    memory = max(shape.bytes * narrow / MEMORY_BYTES_PER_CYCLE, loads, waits) + step + epilogue
+    exposed = EXPOSED * (min(compute, memory) + loads + waits)
+    return max(compute, memory) + exposed + (plan.k_splits > 1) * CLUSTER_REDUCE_CYCLES
 
 
 @functools.lru_cache(maxsize=256)
-def choose(shape: SkinnyShape, target: Target, widths: tuple[int, ...] = WIDTHS) -> SkinnyPlan:
+def choose(shape: SkinnyShape, num_sms: int, widths: tuple[int, ...]) -> SkinnyPlan:
     rows = pl.cdiv(shape.rows, 8) * 8
-    return _direct(shape, rows, min(widths), target.num_sms) or min(
-        _streamed(shape, rows, widths, target), key=lambda plan: _cycles(shape, plan, target.num_sms)
+    return _register_direct(shape, rows, min(widths), num_sms) or min(
+        _pipelined(shape, rows, widths, num_sms), key=lambda plan: _cycles(shape, plan, num_sms)
     )

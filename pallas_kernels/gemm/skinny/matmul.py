@@ -1,4 +1,4 @@
-"""Runs a thin product on the kernel that suits its size."""
+"""Runs a skinny GEMM on the kernel that suits its size: GEMV, register-direct or pipelined."""
 
 from typing import Any
 
@@ -8,31 +8,25 @@ from jax.typing import DTypeLike
 from pallas_kernels import target
 from pallas_kernels.formulas.int_packing import PackedInts
 from pallas_kernels.gemm.skinny import gemv, heuristics, pipelined, register
-from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
-from pallas_kernels.gemm.skinny.problem import Site, SkinnyGemm
+from pallas_kernels.gemm.skinny.problem import SkinnyGemm, SkinnyTile, Store
 
 
-def run(
-    name: str,
-    product: SkinnyGemm,
-    plan: SkinnyPlan | None = None,
-    widths: tuple[int, ...] = heuristics.WIDTHS,
-) -> Any:
-    if not plan and (single := gemv.choose(product.shape, target.current().num_sms, widths)):
-        return gemv.run(name, product, single)
-    if product.tiles is None and all(
-        isinstance(w, PackedInts) and w.codes.shape[-2] == 4 for w in product.matrices
-    ):
+def run(name: str, gemm: SkinnyGemm, widths: tuple[int, ...] = heuristics.WIDTHS) -> Any:
+    """`widths` are the tile widths that the epilogue allows."""
+    if plan := gemv.choose(gemm.shape, target.current().num_sms, widths):
+        return gemv.run(name, gemm, plan)
+    int4 = all(isinstance(w, PackedInts) and w.codes.shape[-2] == 4 for w in gemm.matrices)
+    if int4 and gemm.weight_tiles is None:
         widths += heuristics.INT4_WIDTHS
-    plan = plan or heuristics.choose(product.shape, target.current(), widths)
-    return (register if plan.direct else pipelined).run(name, product, plan)
+    plan = heuristics.choose(gemm.shape, target.current().num_sms, widths)
+    return (register if plan.register_direct else pipelined).run(name, gemm, plan)
 
 
 def matmul(x: jax.Array, w: PackedInts, outputs: int, dtype: DTypeLike) -> jax.Array:
-    """For 16-bit `x` of at most `planning.MOST_ROWS` rows."""
+    """`x @ w[:, :outputs]`, for 16-bit `x` of at most `heuristics.MAX_ROWS` rows."""
 
-    def epilogue(site: Site, _: None) -> Any:
-        return lambda out_gmem, y: site.store(out_gmem, site.tile, y)
+    def epilogue(tile: SkinnyTile, _: None) -> Store:
+        return lambda out_gmem, y: tile.store(out_gmem, tile.n, y)
 
     out_type = jax.ShapeDtypeStruct((len(x), outputs), dtype)
-    return run("thin_matmul", SkinnyGemm(x, [w], outputs, out_type, epilogue))
+    return run("skinny_matmul", SkinnyGemm(x, [w], outputs, out_type, epilogue))

@@ -1,10 +1,11 @@
-"""The kernel for large weights, on the main loop, which is bound by their bytes.
+"""The pipelined skinny GEMM, for large weights. It runs on the main loop, and is bound by the weights' bytes.
 
-A `wgmma` takes as long for 8 rows as for 48, which is slower than int4 weights arrive, so warps multiply by
-themselves.
+A `wgmma` takes as long for 8 rows as for 48, which is slower than int4 weights arrive, so each warp issues
+its own `mma.sync`. With few tiles, the two blocks of a cluster share each one (cluster split-K).
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,126 +17,125 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.gemm.protocols import Epilogue
-from pallas_kernels.gemm.skinny import loaders as skinny_loaders
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
-from pallas_kernels.gemm.skinny.problem import Site, SkinnyGemm
-from pallas_kernels.gemm.skinny.reduce import Totals
+from pallas_kernels.gemm.skinny.loaders import for_rows, for_weights
+from pallas_kernels.gemm.skinny.problem import SkinnyGemm, SkinnyTile
+from pallas_kernels.gemm.skinny.reduce import SkinnyReduction
 from pallas_kernels.gemm.sm90.mainloop import MainLoop
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.gemm.tile_scheduler import CLUSTER_AXIS
-from pallas_kernels.primitives import barriers, l2_prefetch, ptx
+from pallas_kernels.primitives import barriers, dsmem, l2_prefetch
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import Ref
 from pallas_kernels.primitives.mma_sync import IN_ORDER
 
 
-class _Work(NamedTuple):
-    """`block` counts the tiles of all teams together, and `number` those of all jobs."""
+class _SkinnyWork(NamedTuple):
+    """A block's tiles: `n` counts them within one GEMM, and `index` across the batch."""
 
-    number: jax.Array
-    job: jax.Array
+    index: jax.Array
+    batch: jax.Array
     matrix: jax.Array
-    block: jax.Array
+    n: jax.Array
     split: jax.Array
     first: jax.Array
     steps: jax.Array
 
-    def site(self, plan: SkinnyPlan, team: jax.Array | int) -> Site:
-        return Site(plan, self.job, self.block * plan.teams + team)
+    def tile(self, plan: SkinnyPlan, n_index: jax.Array | int) -> SkinnyTile:
+        return SkinnyTile(plan, self.batch, self.n * plan.warpgroups_n + n_index)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Schedule:
-    """`arrays` are the product's `jobs`, which pick from so many `matrices`."""
+class _SkinnyScheduler:
+    """`arrays` are the GEMM's `matrix_ids`, which pick from so many `matrices`."""
 
     arrays: Any
     matrices: int
     plan: SkinnyPlan
-    across: int
+    tiles_n: int
     steps: int
 
     @property
     def most(self) -> int:
-        return self.across * (1 if self.arrays is None else len(self.arrays) - 1)
+        return self.tiles_n * (1 if self.arrays is None else len(self.arrays) - 1)
 
     @property
     def clusters(self) -> int:
-        return min(self.most, target.current().num_sms // self.plan.splits)
+        return min(self.most, target.current().num_sms // self.plan.k_splits)
 
     def count(self, gmem: Any) -> Any:
-        return self.most if gmem is None else gmem[gmem.shape[0] - 1] * self.across
+        return self.most if gmem is None else gmem[gmem.shape[0] - 1] * self.tiles_n
 
-    def work(self, gmem: Any, job: jax.Array) -> _Work:
-        number, zero, steps = job, jnp.int32(0), jnp.int32(self.steps)
-        split = lax.axis_index(CLUSTER_AXIS) if self.plan.splits > 1 else zero
+    def work(self, gmem: Any, job: jax.Array) -> _SkinnyWork:
+        zero, steps = jnp.int32(0), jnp.int32(self.steps)
+        split = lax.axis_index(CLUSTER_AXIS) if self.plan.k_splits > 1 else zero
         if gmem is None:
-            return _Work(number, zero, zero, number, split, split * steps, steps)
-        job, block = divide(number, self.across)
-        matrix = gmem[job]
+            return _SkinnyWork(job, zero, zero, job, split, split * steps, steps)
+        batch, n = divide(job, self.tiles_n)
+        matrix = gmem[batch]
         matrix, taken = (jnp.where(matrix < self.matrices, each, zero) for each in (matrix, steps))
-        return _Work(number, job, matrix, block, split, split * steps, taken)
+        return _SkinnyWork(job, batch, matrix, n, split, split * steps, taken)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Loader:
-    """Copies `count` tiles of an operand. `place(work, i)` gives the matrix and the tile of each."""
+class _SkinnyLoader:
+    """Copies `count` tiles of an operand. `locate(work, i)` gives the matrix and the tile number of each.
+
+    The producer never enters the epilogue, so with cluster split-K one loader `skips_dsmem_init` for it.
+    """
 
     arrays: Any
-    plan: SkinnyPlan
     count: int
-    place: Callable[[_Work, int], tuple[Any, Any]]
+    locate: Callable[[_SkinnyWork, int], tuple[Any, Any]]
+    skips_dsmem_init: bool = False
 
     def stage_type(self, tiling: TileConfig) -> Any:
         return [
-            plgpu.SMEM((tiling.stages, self.count, *part.shape), part.dtype, transforms=part.transforms)
-            for part in self.arrays.parts(self.plan)
+            plgpu.SMEM((tiling.stages, self.count, *each.shape), each.dtype, transforms=each.transforms)
+            for each in self.arrays.buffers()
         ]
 
     def arrivals(self, tiling: TileConfig) -> int:
-        return self.count * sum(part.copies for part in self.arrays.parts(self.plan))
+        return self.count * sum(each.copies for each in self.arrays.buffers())
 
     def fetch(self, gmem: Any, tiling: TileConfig, work: Any, step: jax.Array) -> Callable[[Any, Ref], None]:
+        if self.skips_dsmem_init:
+            pl.when(step == work.first)(dsmem.skip_init)
+
         def fill(stage: Any, barrier: Ref) -> None:
             for i in range(self.count):
-                (matrix, tile), own = self.place(work, i), [part.at[i] for part in stage]
-                for source, destination in gmem.copies(self.plan, own, matrix, tile, step):
+                (matrix, n), own = self.locate(work, i), [smem.at[i] for smem in stage]
+                for source, destination in gmem.copies(own, matrix, n, step):
                     plgpu.copy_gmem_to_smem(source, destination, barrier)
 
         return fill
 
 
-class _JoinedLoader(_Loader):
-    """The cluster's inboxes count as open only when every warp has arrived, producers too."""
-
-    def fetch(self, gmem: Any, tiling: TileConfig, work: Any, step: jax.Array) -> Callable[[Any, Ref], None]:
-        arrive = ptx.inline()(lambda _: ptx.statement("barrier.cluster.arrive.relaxed.aligned;"))
-        pl.when(step == work.first)(arrive)
-        return super().fetch(gmem, tiling, work, step)
-
-
 @dataclasses.dataclass(frozen=True)
-class _Finish(Epilogue):
-    """`arrays` are the matrices' scales, and the product's `extras` and `ahead`."""
+class _SkinnyEpilogue(Epilogue):
+    """`arrays` are the matrices' scales, and the GEMM's `extras` and `prefetch`."""
 
     arrays: Any
-    product: SkinnyGemm
-    schedule: _Schedule
+    gemm: SkinnyGemm
+    scheduler: _SkinnyScheduler
 
     def out_type(self, problem: Problem) -> Any:
-        return self.product.out_type
+        return self.gemm.out_type
 
-    def scratch_type(self) -> Totals:
-        s = self.schedule
-        return Totals.scratch_type(s.plan, self.product.shape.sums, reused=s.most > s.clusters)
+    def scratch_type(self) -> SkinnyReduction:
+        s = self.scheduler
+        return SkinnyReduction.scratch_type(s.plan, self.gemm.shape.accumulators, reused=s.most > s.clusters)
 
-    def enter(self, smem: Totals) -> None:
-        if smem.inbox:
-            smem.inbox.open()
+    def enter(self, smem: SkinnyReduction) -> None:
+        if smem.dsmem:
+            smem.dsmem.init()
 
     def begin(self, gmem: Any, work: Any, member: jax.Array) -> Any:
-        (scales_gmem, extras_gmem, _), plan = gmem, self.schedule.plan
+        (scales_gmem, extras_gmem, _), plan = gmem, self.scheduler.plan
         scales = [None if ref is None else ref.at[work.matrix] for ref in scales_gmem]
-        return self.product.begin(work.site(plan, divide(member, plan.ways)[0]), scales, extras_gmem)
+        return self.gemm.begin_epilogue(
+            work.tile(plan, divide(member, plan.k_slices)[0]), scales, extras_gmem
+        )
 
     def pieces(self, begun: Any, acc: Any, work: Any, member: jax.Array) -> Any:
         return [(begun, acc)]
@@ -143,67 +143,69 @@ class _Finish(Epilogue):
     def store(
         self, gmem: Any, out_gmem: Any, smem: Any, work: Any, member: jax.Array, i: int, piece: Any
     ) -> None:
-        (store, sums), s = piece, self.schedule
-        if jax.tree.leaves(gmem[2]):  # Any sooner than the last tiles' end, it would delay their own weights.
-            last = work.number - (s.most - s.clusters)
-            share = last * s.plan.splits + work.split, s.clusters * s.plan.splits
-            pl.when(last >= 0)(lambda: l2_prefetch.start(gmem[2], *share))
-        smem.add_up(s.plan, member, work.split, sums, lambda *totals: store(out_gmem, *totals))
+        (store, acc), s = piece, self.scheduler
+        if jax.tree.leaves(gmem[2]):  # A prefetch before the last wave ends would delay that wave's weights.
+            in_last_wave = work.index - (s.most - s.clusters)
+            part = in_last_wave * s.plan.k_splits + work.split, s.clusters * s.plan.k_splits
+            pl.when(in_last_wave >= 0)(lambda: l2_prefetch.start(gmem[2], *part))
+        smem.reduce(s.plan, member, work.split, acc, functools.partial(store, out_gmem))
 
 
-def _loaders(product: SkinnyGemm, plan: SkinnyPlan) -> list[_Loader]:
-    """For each matrix, then the activations, and then the norm's weights if there are any."""
-    x, stacks = product.x, product.matrices
-    if product.jobs is None:
+def _loaders(gemm: SkinnyGemm, plan: SkinnyPlan) -> list[_SkinnyLoader]:
+    """One for each matrix, then for the activations, and then for the norm's weights if there are any."""
+    x, stacks = gemm.x, gemm.matrices
+    if gemm.matrix_ids is None:
         x, stacks = jax.tree.map(lambda array: array[None], (x, stacks))
 
-    def of_matrix(i: int) -> _Loader:
-        def place(work: _Work, team: int) -> tuple[Any, Any]:
-            return work.matrix, product.tiles_at(work.site(plan, team))[i]
+    def of_matrix(i: int) -> _SkinnyLoader:
+        def locate(work: _SkinnyWork, n_index: int) -> tuple[Any, Any]:
+            return work.matrix, gemm.tiles_of(work.tile(plan, n_index))[i]
 
-        return _Loader(skinny_loaders.of_weights(stacks[i], plan), plan, plan.teams, place)
+        return _SkinnyLoader(for_weights(stacks[i], plan, x.dtype), plan.warpgroups_n, locate)
 
-    kind = _JoinedLoader if plan.splits > 1 else _Loader
-    rows = [
-        kind(
-            skinny_loaders.of_rows(x, plan), plan, 1, lambda work, _: (work.job * (len(x) > 1), jnp.int32(0))
-        )
-    ]
-    if product.norm is not None:
-        norm = product.norm.astype(x.dtype)  # `ldmatrix` reads only 16-bit elements.
-        rows.append(_Loader(skinny_loaders.Row.of(norm[None, None]), plan, 1, lambda *_: (0, 0)))
+    def locate_x(work: _SkinnyWork, _: int) -> tuple[Any, Any]:
+        return work.batch * (len(x) > 1), jnp.int32(0)
+
+    rows = [_SkinnyLoader(for_rows(x, plan), 1, locate_x, skips_dsmem_init=plan.k_splits > 1)]
+    if gemm.norm is not None:
+        norm = gemm.norm.astype(x.dtype)  # `ldmatrix` reads only 16-bit elements.
+        rows.append(_SkinnyLoader(for_rows(norm[None, None], plan), 1, lambda *_: (0, 0)))
     return [*map(of_matrix, range(len(stacks))), *rows]
 
 
-def run(name: str, product: SkinnyGemm, plan: SkinnyPlan) -> Any:
-    loaders, count, shape = _loaders(product, plan), len(product.matrices), product.shape
+def run(name: str, gemm: SkinnyGemm, plan: SkinnyPlan) -> Any:
+    loaders, count, shape = _loaders(gemm, plan), len(gemm.matrices), gemm.shape
 
     def multiply(acc: Any, stages: Sequence[Any], member: jax.Array) -> Any:
-        team, way = divide(member, plan.ways)
+        n_index, k_slice = divide(member, plan.k_slices)
         own = [
-            (loader.arrays, [part.at[team if loader.count > 1 else 0] for part in stage])
+            (loader.arrays, [smem.at[n_index if loader.count > 1 else 0] for smem in stage])
             for loader, stage in zip(loaders, stages, strict=True)
         ]
-        for slab in (way * plan.depth + i for i in range(plan.depth)):
-            x, *norm = (each.rows(plan, stage, slab) for each, stage in own[count:])
-            operands = [w.operand(x.dtype, plan, stage, slab) for w, stage in own[:count]]
-            acc = product.add(acc, x, norm[0] if norm else None, operands, IN_ORDER)
-        barriers.fence_proxy_async()  # TMA must not overtake these plain loads when it refills.
+        for chunk in (k_slice * plan.depth + i for i in range(plan.depth)):
+            x, *norm = (rows.read(stage, chunk) for rows, stage in own[count:])
+            weights = [w.read(stage, chunk) for w, stage in own[:count]]
+            acc = gemm.accumulate(acc, x, norm[0] if norm else None, weights, IN_ORDER)
+        barriers.fence_proxy_async()  # TMA must not overtake these plain loads when it refills the stage.
         return acc
 
-    columns, stacked = plan.width * plan.teams, len(loaders[0].arrays.array)
-    schedule = _Schedule(product.jobs, stacked, plan, pl.cdiv(product.n, columns), plan.steps(shape.k))
+    columns, stacked = plan.width * plan.warpgroups_n, len(loaders[0].arrays.array)
+    scheduler = _SkinnyScheduler(
+        gemm.matrix_ids, stacked, plan, pl.cdiv(gemm.n, columns), plan.steps(shape.k)
+    )
     scales = [getattr(loader.arrays, "scales", None) for loader in loaders[:count]]
-    slots, consumers = plan.stages(shape, target.current().num_sms), plan.teams * plan.ways
+    stages = plan.stages(shape, target.current().num_sms)
     return MainLoop(
         name,
-        Problem(1, product.n, shape.rows, schedule.steps),
-        TileConfig(columns, plan.rows, slots, consumers, splits=plan.splits, joined=plan.splits > 1),
+        Problem(1, gemm.n, shape.rows, scheduler.steps),
+        TileConfig(
+            columns, plan.rows, stages, plan.warpgroups, splits=plan.k_splits, joined=plan.k_splits > 1
+        ),
         loaders,
         multiply,
-        _Finish((scales, product.extras, product.ahead), product, schedule),
+        _SkinnyEpilogue((scales, gemm.extras, gemm.prefetch), gemm, scheduler),
         synchronous=True,
-        schedule=schedule,
+        schedule=scheduler,
         approx_math=True,
-        zeros=lambda: product.zeros(plan),
+        zeros=lambda: gemm.zeros(plan),
     ).run()

@@ -1,4 +1,4 @@
-"""What a thin product computes, whichever kernel runs it."""
+"""What a skinny GEMM computes, whichever kernel runs it."""
 
 import dataclasses
 import functools
@@ -17,104 +17,102 @@ from pallas_kernels.primitives.layouts import Layout, Ref
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Dense:
+class DenseWeights:
     """16-bit weights `[k, n]`, or `[n, k]` if `k_minor`. In a kernel they are a ref."""
 
     array: Any
     k_minor: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
-type Matrix = Dense | PackedInts
+type Matrix = DenseWeights | PackedInts
+type Store = Callable[..., None]  # takes the output's refs, and then float32 tiles
 
 
-class Operand(NamedTuple):
-    """A slab of a tile's weights in registers, as `warp_core.multiply` takes them."""
+class WeightChunk(NamedTuple):
+    """A K chunk of a tile's weights in registers, as `mma_sync.multiply` takes them."""
 
     values: jax.Array
     scales: Sequence[jax.Array] = ()
 
 
-class Site(NamedTuple):
-    """A tile of `plan.width` outputs, in product number `job`."""
+class SkinnyTile(NamedTuple):
+    """Output tile number `n` of GEMM number `batch`. It has all the rows, and `plan.width` columns."""
 
     plan: SkinnyPlan
-    job: jax.Array
-    tile: jax.Array
+    batch: jax.Array
+    n: jax.Array
 
-    def load(self, ref: Ref, tile: jax.Array | int) -> jax.Array:
-        """A tile of `ref`, whose one row or column may stand for all."""
-        return masked.load(
-            ref, (0, tile), (self.plan.rows, self.plan.width), self.plan.layout, broadcast=True
-        )
+    def load(self, ref: Ref, n: jax.Array | int) -> jax.Array:
+        """Tile number `n` of `ref`. A single row or column is broadcast."""
+        return masked.load(ref, (0, n), (self.plan.rows, self.plan.width), self.plan.layout, broadcast=True)
 
-    def store(self, ref: Ref, tile: jax.Array, y: jax.Array) -> None:
-        masked.store(ref, (0, tile), y.astype(ref.dtype), self.plan.layout)
+    def store(self, ref: Ref, n: jax.Array, y: jax.Array) -> None:
+        masked.store(ref, (0, n), y.astype(ref.dtype), self.plan.layout)
 
 
 @dataclasses.dataclass(frozen=True)
 class SkinnyGemm:
-    """16-bit `x[rows, k]` times `n` outputs of each of `matrices`.
+    """16-bit `x[rows, k]` times `n` columns of each of `matrices`.
 
     Attributes:
-      epilogue: `epilogue(site, extras)` starts whatever loads it needs, before the product. It returns a
-        function of the output's refs and of each matrix's float32 tile, which is in `plan.layout`.
-      tiles: gives each matrix's tile from the site's. By default they are the same.
+      epilogue: `epilogue(tile, extras)` starts whatever loads it needs, before the K loop. The `Store` that
+        it returns is given a tile for each matrix, in `plan.layout`.
+      weight_tiles: maps an output tile to each matrix's tile number. By default they are the same.
       norm: `[k]`, by which `x` is multiplied. The rows' sums of squares before that follow as one more tile,
-        since the rest of an RMS norm commutes with the product.
-      jobs: for several products, the matrix that each takes from stacks of them, and then their number. One
-        past the last matrix gives zeros. `x` has a first axis too, of one for each job or one for all.
-      ahead: arrays to bring into the cache for the next kernel.
+        since the rest of an RMS norm commutes with the GEMM.
+      matrix_ids: for a batch of GEMMs, the matrix that each takes from stacks of them, and then the batch's
+        size. An id past the last gives zeros. `x` then has a batch axis, which may be 1 for a shared `x`.
+      prefetch: arrays to bring into L2 for the next kernel.
     """
 
     x: Any
     matrices: Sequence[Matrix]
     n: int
     out_type: Any
-    epilogue: Callable[[Site, Any], Callable[..., None]]
+    epilogue: Callable[[SkinnyTile, Any], Store]
     extras: Any = None
-    tiles: Callable[[Site], Sequence[jax.Array]] | None = None
+    weight_tiles: Callable[[SkinnyTile], Sequence[jax.Array]] | None = None
     norm: Any = None
-    jobs: Any = None
-    ahead: Any = None
+    matrix_ids: Any = None
+    prefetch: Any = None
 
     @property
     def shape(self) -> SkinnyShape:
         """As if every matrix were like the largest."""
-        (rows, k), jobs = self.x.shape[-2:], 0 if self.jobs is None else len(self.jobs) - 1
+        (rows, k), batch = self.x.shape[-2:], 0 if self.matrix_ids is None else len(self.matrix_ids) - 1
 
         def like(w: Matrix) -> SkinnyShape:
-            form = (16, None, w.k_minor) if isinstance(w, Dense) else (w.codes.shape[-2], w.group, False)
-            return SkinnyShape(rows, k, self.n, *form, len(self.matrices), self.norm is not None, jobs)
+            form = (w.codes.shape[-2], w.group, False) if isinstance(w, PackedInts) else (16, None, w.k_minor)
+            return SkinnyShape(rows, k, self.n, *form, len(self.matrices), self.norm is not None, batch)
 
         return max(map(like, self.matrices), key=lambda shape: shape.weight_bytes)
 
-    def tiles_at(self, site: Site) -> Sequence[jax.Array]:
-        return self.tiles(site) if self.tiles else [site.tile] * len(self.matrices)
+    def tiles_of(self, tile: SkinnyTile) -> Sequence[jax.Array]:
+        return self.weight_tiles(tile) if self.weight_tiles else [tile.n] * len(self.matrices)
 
     def zeros(self, plan: SkinnyPlan) -> list[jax.Array]:
-        return [mma_sync.zeros(plan.rows, plan.width)] * self.shape.sums
+        return [mma_sync.zeros(plan.rows, plan.width)] * self.shape.accumulators
 
-    def add(
-        self, sums: Sequence[jax.Array], x: jax.Array, norm: Any, operands: Sequence[Operand], order: Layout
+    def accumulate(
+        self, acc: Sequence[jax.Array], x: jax.Array, norm: Any, chunks: Sequence[WeightChunk], order: Layout
     ) -> list[jax.Array]:
-        """`sums` plus one slab's products."""
+        """Adds one K chunk to the accumulators."""
         squares, one_row = [], self.x.shape[-2] == 1
         if norm is not None:
-            squares = [sums[-1] + mma_sync.squares(x, sums[-1].shape[2], order)]
+            squares = [acc[-1] + mma_sync.sum_of_squares(x, acc[-1].shape[2], order)]
             x = (x * norm).astype(x.dtype)
-        pairs = zip(sums, operands, strict=False)
-        return [
-            mma_sync.multiply(y, w.values, x, order, w.scales, one_row=one_row) for y, w in pairs
-        ] + squares
+        pairs = zip(acc, chunks, strict=False)
+        sums = [mma_sync.multiply(y, w.values, x, order, w.scales, one_row=one_row) for y, w in pairs]
+        return sums + squares
 
-    def begin(self, site: Site, scales_gmem: Sequence[Ref | None], extras_gmem: Any) -> Callable[..., None]:
-        """The epilogue, behind what a quantised matrix's sums are still to be multiplied by."""
+    def begin_epilogue(self, tile: SkinnyTile, scales_gmem: Sequence[Ref | None], extras_gmem: Any) -> Store:
+        """`epilogue`, preceded by the factors that a quantised matrix's sums still lack."""
         factors = []
-        for w, tile, ref in zip(self.matrices, self.tiles_at(site), scales_gmem, strict=True):
+        for w, n, ref in zip(self.matrices, self.tiles_of(tile), scales_gmem, strict=True):
             quantized = isinstance(w, PackedInts)
-            by_column = [site.load(ref, tile)] if quantized and w.group is None else []
+            by_column = [tile.load(ref, n)] if quantized and w.group is None else []
             factors.append([1 / int_packing.unit(self.x.dtype), *by_column] if quantized else [])
-        store = self.epilogue(site, extras_gmem)
+        store = self.epilogue(tile, extras_gmem)
 
         def scale_and_store(out_gmem: Any, *sums: jax.Array) -> None:
             pairs = zip([*factors, []], sums, strict=False)

@@ -1,4 +1,4 @@
-"""Adds the sums of the warps that share a tile, and then of a cluster's blocks, in a fixed order."""
+"""Reduces a tile across warps and K slices in shared memory, then across a cluster, in a fixed order."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,77 +10,73 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
+from pallas_kernels.gemm.tile_scheduler import CLUSTER_AXIS
 from pallas_kernels.primitives.dsmem import DsmemBuffer
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import WARPS, Ref
 
 
-class Totals(NamedTuple):
-    """Shared memory and barriers, of which those for `read` are needed only by a block with several tiles."""
+class SkinnyReduction(NamedTuple):
+    """Each warp's sums, and barriers for when they are `written` and, if the memory is reused, `read`."""
 
     sums: Any
     written: Any
     read: Any
-    inbox: DsmemBuffer | None
+    dsmem: DsmemBuffer | None
 
     @staticmethod
-    def scratch_type(plan: SkinnyPlan, count: int, *, reused: bool = False) -> "Totals":
-        met = plgpu.Barrier(num_arrivals=plan.ways, num_barriers=plan.teams)
-        inbox = (
-            DsmemBuffer.scratch_type((plan.splits - 1) * count, (plan.rows, plan.width))
-            if plan.splits > 1
-            else None
-        )
-        return Totals(plgpu.SMEM(plan.sums_shape(count), jnp.float32), met, met if reused else None, inbox)
+    def scratch_type(plan: SkinnyPlan, count: int, *, reused: bool = False) -> "SkinnyReduction":
+        """For `count` accumulators. A cluster takes only one tile, so its buffer is never `reused`."""
+        barrier = plgpu.Barrier(num_arrivals=plan.k_slices, num_barriers=plan.warpgroups_n)
+        dsmem = DsmemBuffer.scratch_type((plan.k_splits - 1) * count, (plan.rows, plan.width))
+        sums = plgpu.SMEM(plan.sums_shape(count), jnp.float32)
+        return SkinnyReduction(sums, barrier, barrier if reused else None, dsmem)
 
-    def add_up(
+    def reduce(
         self,
         plan: SkinnyPlan,
-        member: jax.Array,
+        warpgroup: jax.Array,
         split: jax.Array,
-        sums: Sequence[jax.Array],
-        then: Callable[..., None],
+        acc: Sequence[jax.Array],
+        then: Callable,
     ) -> None:
-        """Calls `then(*totals)` in one of the tile's warpgroups."""
-        team, way = divide(member, plan.ways)
+        """Calls `then(*totals)` in the warpgroup that has the tile's first K slice of its first split."""
+        n_index, k_slice = divide(warpgroup, plan.k_slices)
 
-        def slots(matrix: int, warps: Any) -> Ref:
-            return self.sums.at[team, matrix, warps, :, : plan.width]
+        def slots(i: int, warps: Any) -> Ref:
+            return self.sums.at[n_index, i, warps, :, : plan.width]
 
-        def add(matrix: int, first: int, count: int) -> jax.Array:
+        def tree_sum(i: int, first: int, count: int) -> jax.Array:
             if count == 1:
-                return plgpu.load(slots(matrix, first), layout=plan.layout, optimized=False)
-            return add(matrix, first, count // 2) + add(matrix, first + count // 2, count - count // 2)
+                return plgpu.load(slots(i, first), layout=plan.layout, optimized=False)
+            return tree_sum(i, first, count // 2) + tree_sum(i, first + count // 2, count - count // 2)
 
-        for i, each in enumerate(sums):
-            slots(i, pl.ds(way * WARPS, WARPS))[...] = each
-        plgpu.barrier_arrive(self.written.at[team])
-        if self.inbox:
-            self.inbox.meet()
-        if self.read is not None:
-            plgpu.barrier_wait(self.written.at[team])
+        def across_cluster(dsmem: DsmemBuffer, totals: list[jax.Array]) -> None:
+            def send() -> None:
+                for i, total in enumerate(totals):
+                    dsmem.send(total, plan.layout, slot=(split - 1) * len(acc) + i, axis=CLUSTER_AXIS)
 
-        @pl.when(way == 0)
+            def receive() -> None:
+                others = dsmem.receive(plan.layout)
+                then(*(sum(others[i :: len(acc)], total) for i, total in enumerate(totals)))
+
+            lax.cond(split > 0, send, receive)
+
+        for i, each in enumerate(acc):
+            slots(i, pl.ds(k_slice * WARPS, WARPS))[...] = each
+        plgpu.barrier_arrive(self.written.at[n_index])
+        if self.dsmem:
+            self.dsmem.wait_for_init()
+        if self.read is not None:  # A barrier that is reused needs every warpgroup to see every phase.
+            plgpu.barrier_wait(self.written.at[n_index])
+
+        @pl.when(k_slice == 0)
         def _() -> None:
-            if self.read is None:
-                plgpu.barrier_wait(self.written.at[team])
-            totals = [add(i, 0, plan.ways * WARPS) for i in range(len(sums))]
-            return _join(self.inbox, plan, split, totals, then) if self.inbox else then(*totals)
+            if self.read is None:  # The other warpgroups are done, and need not wait.
+                plgpu.barrier_wait(self.written.at[n_index])
+            totals = [tree_sum(i, 0, plan.k_slices * WARPS) for i in range(len(acc))]
+            return across_cluster(self.dsmem, totals) if self.dsmem else then(*totals)
 
-        if self.read is not None:  # The next tile's sums may not overwrite these before they are read.
-            plgpu.barrier_arrive(self.read.at[team])
-            plgpu.barrier_wait(self.read.at[team])
-
-
-def _join(
-    inbox: DsmemBuffer, plan: SkinnyPlan, split: jax.Array, own: list[jax.Array], then: Callable[..., None]
-) -> None:
-    def send() -> None:
-        for i, total in enumerate(own):
-            inbox.send(total, plan.layout, slot=(split - 1) * len(own) + i, block=0)
-
-    def receive() -> None:
-        others = inbox.receive(plan.layout)
-        then(*(sum(others[i :: len(own)], total) for i, total in enumerate(own)))
-
-    lax.cond(split > 0, send, receive)
+        if self.read is not None:  # The next tile's sums must not overwrite these before they are read.
+            plgpu.barrier_arrive(self.read.at[n_index])
+            plgpu.barrier_wait(self.read.at[n_index])

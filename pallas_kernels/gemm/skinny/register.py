@@ -1,7 +1,8 @@
-"""The kernel for small weights, which is bound by one trip to memory.
+"""The register-direct skinny GEMM, for small weights. It is bound by the latency of one load from memory.
 
-Each warp loads its share straight into registers, with no descriptor to fetch first and no ring to set up.
-The order of a sum is free, so a thread takes 16 adjacent inputs: one 16-byte load of stored codes.
+Each warp loads its part straight into registers, with no TMA descriptor to fetch and no pipeline to set up.
+The order of a sum is free, so a thread takes 16 adjacent elements along K: one 16-byte load of stored codes.
+A block computes one tile, and its warpgroups take alternate K chunks (sliced-K).
 """
 
 import functools
@@ -13,201 +14,119 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith
 
 from pallas_kernels import target
 from pallas_kernels.formulas import int_packing
 from pallas_kernels.formulas.int_packing import QUANT_BLOCK, PackedInts
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
-from pallas_kernels.gemm.skinny.problem import Dense, Matrix, Operand, Site, SkinnyGemm
-from pallas_kernels.gemm.skinny.reduce import Totals
-from pallas_kernels.primitives import dequantize, l2_prefetch, layouts, masked, ptx, registers
+from pallas_kernels.gemm.skinny.problem import DenseWeights, Matrix, SkinnyGemm, SkinnyTile, WeightChunk
+from pallas_kernels.gemm.skinny.reduce import SkinnyReduction
+from pallas_kernels.primitives import dequantize, l2_prefetch, masked
+from pallas_kernels.primitives.gather import gather
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import WARPS, Layout, Ref
-from pallas_kernels.primitives.mma_sync import ADJACENT, K_CHUNK, SUMS
-
-# Of `[blocks of k, 1, squares of n, 256]`: a warp to a block, and a lane to a row of a square's matrix.
-STORED = layouts.tiled_layout(((WARPS, 1, 1, 256), (64,), (8,)), (-6,), (-2, -3))
+from pallas_kernels.primitives.mma_sync import ADJACENT, K_CHUNK, SUMS, WARP_K
 
 
-class Inputs(NamedTuple):
-    """The refs of a `Product`'s arrays. `norm` is `[1, k]`."""
+class SkinnyRefs(NamedTuple):
+    """The refs of a `SkinnyGemm`'s arrays. `norm` is `[1, k]`."""
 
     x: Ref
     norm: Ref
     matrices: Sequence[Any]
-    ahead: Any
+    prefetch: Any
 
 
-def load_codes(
-    codes_gmem: Ref, width: int, tile: jax.Array, slab: jax.Array, layout: Layout
-) -> list[jax.Array]:
-    """Each plane of a slab of a tile."""
-    count, shape = QUANT_BLOCK // width, (WARPS, 1, width // 16, 256)
-    block, piece = divide(tile, count)
+def load_codes(codes_gmem: Ref, width: int, n: jax.Array, chunk: jax.Array, layout: Layout) -> list[Any]:
+    """Each plane of a K chunk of tile number `n`."""
+    per_block, shape = QUANT_BLOCK // width, (WARPS, 1, width // 16, 256)
+    block, piece = divide(n, per_block)
     return [
-        masked.load(codes_gmem, (slab, block, plane * count + piece, 0), shape, layout)
+        masked.load(codes_gmem, (chunk, block, plane * per_block + piece, 0), shape, layout)
         for plane in range(int_packing.planes(codes_gmem))
     ]
 
 
-def integers(planes: Sequence[jax.Array], dtype: Any, *, mixed: bool = False) -> jax.Array:
-    """`[outputs, SLAB]`, as `codes.to_floats` gives them."""
-    if target.current().interpreted:
-        return int_packing.unpack_planes(planes).T.astype(dtype) * int_packing.unit(dtype)
-    kind = plgpu.ShapeDtypeStruct((16 * planes[0].shape[2], K_CHUNK), dtype, ADJACENT)
+def _load_weights(plan: SkinnyPlan, w: Matrix, n: jax.Array, chunk: jax.Array, dtype: Any) -> WeightChunk:
+    if isinstance(w, DenseWeights):
+        return WeightChunk(masked.load(w.array, (n, chunk), (plan.width, K_CHUNK), ADJACENT))
 
-    @ptx.inline(arg_types=([STORED] * len(planes),), return_type=kind)
-    def unpack(_: Any, values: list[mgpu.FragmentedArray]) -> mgpu.FragmentedArray:
-        squares = zip(*(map(registers.words, value.registers.flat) for value in values), strict=True)
-        floats = [
-            [dequantize.to_floats(w, dtype, mixed=mixed) for w in zip(*square, strict=True)]
-            for square in squares
-        ]
+    def index_map(warp: Any, _: Any, column: Any, n: Any, k: Any) -> Any:
+        return (k + warp * WARP_K) // w.group, n * plan.width + column
 
-        def row(n: int, _: int) -> ir.Value:
-            pairs = [nibbles[2 * half + n // 8 % 2] for half in (0, 1) for nibbles in floats[n // 16]]
-            return registers.from_words([registers.words(pair)[0] for pair in pairs], dtype)
-
-        return registers.assemble(kind.shape, ADJACENT, row)
-
-    return unpack(list(planes))
-
-
-def gather(
-    ref: Ref,
-    shape: tuple[int, ...],
-    layout: Layout,
-    place: Callable[..., Any],
-    *scalars: Any,
-    repeated: int | None = None,
-) -> Any:
-    """`ref[place(*index, *scalars)]` for each index of `shape`, and zeros beyond its edges.
-
-    The elements of a thread's vector must lie side by side, in whole vectors of a row. If `place` ignores the
-    axis `repeated`, a thread loads only once along it. Offsets are 32 bits wide, as these weights are small.
-    """
-    rows, columns = ref.shape
-    if target.current().interpreted:
-        return ref[...].at[place(*jnp.indices(shape), *scalars)].get(mode="fill", fill_value=0)
-
-    @ptx.inline(
-        arg_types=(ptx.read_only(), *[ptx.SCALAR] * len(scalars)),
-        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
+    planes, shape = (
+        load_codes(w.codes, plan.width, n, chunk, dequantize.STORED),
+        (WARPS, plan.rows, plan.width),
     )
-    def read(_: Any, memref: ir.Value, *scalars: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        i32, element, tiled = (
-            ir.IntegerType.get_signless(32),
-            ir.MemRefType(memref.type).element_type,
-            layout.to_mgpu(),
-        )
-        own = [arith.index_castui(i32, i) for i in next(iter(tiled.thread_idxs(shape)))]
-        piece = ir.VectorType.get((min(tiled.vector_length, 16 // ref.dtype.itemsize),), element)
-
-        def unsigned(value: Any) -> mgpu.FragmentedArray:
-            return mgpu.FragmentedArray.splat(value, (), is_signed=False)
-
-        @functools.cache
-        def fetch(*offsets: int) -> ir.Value:
-            index = (unsigned(i) + offset for i, offset in zip(own, offsets, strict=True))
-            row, column = place(*index, *(unsigned(each.registers.item()) for each in scalars))
-            inside, at = ((row < rows) & (column < columns)).registers.item(), row * columns + column
-            first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [at.registers.item()], element)
-            starts = range(0, tiled.vector_length, piece.shape[0])
-            return mgpu.utils.vector_concat(
-                [ptx.load(piece, mgpu.utils.getelementptr(first, [i], element), inside) for i in starts]
-            )
-
-        return registers.assemble(
-            shape, layout, lambda *at: fetch(*(offset * (axis != repeated) for axis, offset in enumerate(at)))
-        )
-
-    return read(ref, *scalars)
+    scales = [
+        gather(w.scales, shape, SUMS, index_map, n, chunk * K_CHUNK + k, broadcast_axis=1)
+        for k in (range(0, WARP_K, math.gcd(w.group, WARP_K)) if w.group else ())
+    ]
+    return WeightChunk(dequantize.mma_operand(planes, dtype), scales)
 
 
-def _scales(plan: SkinnyPlan, scales_gmem: Ref, group: int, tile: jax.Array, k: jax.Array) -> jax.Array:
-    """For each warp's sums, those at its first input plus `k`."""
-
-    def place(warp: Any, _: Any, column: Any, tile: Any, k: Any) -> Any:
-        return (k + warp * QUANT_BLOCK) // group, tile * plan.width + column
-
-    return gather(scales_gmem, (WARPS, plan.rows, plan.width), SUMS, place, tile, k, repeated=1)
-
-
-def _operand(plan: SkinnyPlan, w_gmem: Matrix, tile: jax.Array, slab: jax.Array, dtype: Any) -> Operand:
-    if isinstance(w_gmem, Dense):
-        return Operand(masked.load(w_gmem.array, (tile, slab), (plan.width, K_CHUNK), ADJACENT))
-    planes, group = load_codes(w_gmem.codes, plan.width, tile, slab, STORED), w_gmem.group
-    runs = range(0, QUANT_BLOCK, math.gcd(group or QUANT_BLOCK, QUANT_BLOCK))
-    scales = [_scales(plan, w_gmem.scales, group, tile, slab * K_CHUNK + k) for k in runs] if group else []
-    return Operand(integers(planes, dtype), scales)
-
-
-def _index(axis: str) -> jax.Array:
+def _axis_index(axis: str) -> jax.Array:
     """Masked, so that the compiler knows its range and can fold each address into a base and a constant."""
     return lax.axis_index(axis) & pl.next_power_of_2(lax.axis_size(axis)) - 1
 
 
-def launch(name: str, product: SkinnyGemm, plan: SkinnyPlan, sums_of: Callable[..., Any]) -> Any:
-    """Gives each tile to a team of warpgroups, adds up their sums, and runs the epilogue.
+def launch(name: str, gemm: SkinnyGemm, plan: SkinnyPlan, start: Callable[..., Any]) -> Any:
+    """Gives each K slice of each tile to a warpgroup, reduces their sums, and runs the epilogue.
 
-    `sums_of(inputs, site, way)` may start its loads, and returns what gives the sums. The epilogue starts its
-    own in between.
+    `start(refs, tile, k_slice)` may issue loads, and returns a function that computes the accumulators. The
+    epilogue issues its own loads between the two.
     """
 
-    def body(inputs: Inputs, extras_gmem: Any, out_gmem: Any, totals: Totals) -> None:
-        member, zero = _index("member"), jnp.int32(0)
-        team, way = divide(member, plan.ways) if plan.teams > 1 else (zero, member)
-        site = Site(plan, zero, _index("block") * plan.teams + team)
-        sums = sums_of(inputs, site, way)
-        scales = [w.scales if isinstance(w, PackedInts) else None for w in inputs.matrices]
-        store = product.begin(site, scales, extras_gmem)
-        totals.add_up(plan, member, zero, sums(), lambda *ys: store(out_gmem[0], *ys))
+    def body(refs: SkinnyRefs, extras_gmem: Any, out_gmem: Any, reduction: SkinnyReduction) -> None:
+        warpgroup, zero = _axis_index("warpgroup"), jnp.int32(0)
+        n_index, k_slice = divide(warpgroup, plan.k_slices) if plan.warpgroups_n > 1 else (zero, warpgroup)
+        tile = SkinnyTile(plan, zero, _axis_index("block") * plan.warpgroups_n + n_index)
+        accumulate = start(refs, tile, k_slice)
+        scales = [w.scales if isinstance(w, PackedInts) else None for w in refs.matrices]
+        store = gemm.begin_epilogue(tile, scales, extras_gmem)
+        reduction.reduce(plan, warpgroup, zero, accumulate(), functools.partial(store, out_gmem[0]))
 
     kernel = target.launch(
         body,
         name=name,
         auto_barriers=False,
         approx_math=True,
-        out_type=[[product.out_type]],
-        scratch_types=[Totals.scratch_type(plan, product.shape.sums)],
-        grid=(pl.cdiv(product.n, plan.width * plan.teams),),
+        out_type=[[gemm.out_type]],
+        scratch_types=[SkinnyReduction.scratch_type(plan, gemm.shape.accumulators)],
+        grid=(pl.cdiv(gemm.n, plan.width * plan.warpgroups_n),),
         grid_names=("block",),
-        num_threads=plan.teams * plan.ways,
-        thread_name="member",
+        num_threads=plan.warpgroups,
+        thread_name="warpgroup",
     )
-    norm = None if product.norm is None else product.norm[None]
-    return kernel(Inputs(product.x, norm, list(product.matrices), product.ahead), product.extras)[0][0]
+    norm = None if gemm.norm is None else gemm.norm[None]
+    return kernel(SkinnyRefs(gemm.x, norm, list(gemm.matrices), gemm.prefetch), gemm.extras)[0][0]
 
 
-def run(name: str, product: SkinnyGemm, plan: SkinnyPlan) -> Any:
-    """A block to a tile. Dense weights must be `k_minor`."""
-    count, turns = pl.cdiv(product.n, plan.width), plan.steps(product.x.shape[1])
+def run(name: str, gemm: SkinnyGemm, plan: SkinnyPlan) -> Any:
+    """Dense weights must be `k_minor`."""
+    blocks, steps = pl.cdiv(gemm.n, plan.width), plan.steps(gemm.x.shape[1])
 
-    def sums_of(gmem: Inputs, site: Site, way: jax.Array) -> list[jax.Array]:
-        places = list(zip(gmem.matrices, product.tiles_at(site), strict=True))
+    def accumulate(refs: SkinnyRefs, tile: SkinnyTile, k_slice: jax.Array) -> list[jax.Array]:
+        weights = list(zip(refs.matrices, gemm.tiles_of(tile), strict=True))
 
-        def load(slab: jax.Array) -> tuple[jax.Array, Any, list[Operand]]:
-            block = (0, slab), (plan.rows, K_CHUNK), ADJACENT
-            x = masked.load(gmem.x, *block)
-            norm = None if gmem.norm is None else masked.load(gmem.norm, *block, broadcast=True)
-            return x, norm, [_operand(plan, w, tile, slab, x.dtype) for w, tile in places]
+        def load(chunk: jax.Array) -> tuple[jax.Array, Any, list[WeightChunk]]:
+            window = (0, chunk), (plan.rows, K_CHUNK), ADJACENT
+            x = masked.load(refs.x, *window)
+            norm = None if refs.norm is None else masked.load(refs.norm, *window, broadcast=True)
+            return x, norm, [_load_weights(plan, w, n, chunk, x.dtype) for w, n in weights]
 
-        def take_turn(turn: Any, sums: list[jax.Array]) -> list[jax.Array]:
-            loaded = [load(way + (turn * plan.depth + i) * plan.ways) for i in range(plan.depth)]
-            if turns == 1:
-                l2_prefetch.start(gmem.ahead, site.tile, count)
+        def step(i: Any, acc: list[jax.Array]) -> list[jax.Array]:
+            loaded = [load(k_slice + (i * plan.depth + j) * plan.k_slices) for j in range(plan.depth)]
+            if steps == 1:  # The prefetch follows this kernel's last loads, so that it does not delay them.
+                l2_prefetch.start(refs.prefetch, tile.n, blocks)
             for each in loaded:
-                sums = product.add(sums, *each, ADJACENT)
-            return sums
+                acc = gemm.accumulate(acc, *each, ADJACENT)
+            return acc
 
-        if turns == 1:
-            return take_turn(0, product.zeros(plan))
-        sums = lax.fori_loop(jnp.int32(0), jnp.int32(turns), take_turn, product.zeros(plan))
-        l2_prefetch.start(gmem.ahead, site.tile, count)
-        return sums
+        if steps == 1:
+            return step(0, gemm.zeros(plan))
+        acc = lax.fori_loop(jnp.int32(0), jnp.int32(steps), step, gemm.zeros(plan))
+        l2_prefetch.start(refs.prefetch, tile.n, blocks)
+        return acc
 
-    return launch(name, product, plan, lambda *args: functools.partial(sums_of, *args))
+    return launch(name, gemm, plan, lambda *args: functools.partial(accumulate, *args))
