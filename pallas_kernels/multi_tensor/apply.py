@@ -1,8 +1,8 @@
-"""Applies an elementwise rule to many leaves of a pytree in one launch.
+"""Multi-tensor apply: an elementwise rule over many leaves of a pytree in one launch.
 
 Memory bounds it. A launch for each leaf would leave the GPU idle between the small ones, so the grid runs
-over the blocks of all leaves, end to end. A sum is taken block by block and the partial sums are added by
-XLA, with no atomics, so its order is fixed.
+over the blocks of all leaves. A sum is taken block by block and the partial sums are added by XLA,
+with no atomics, so its order is fixed.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import target
 from pallas_kernels.formulas.elementwise import ElementwiseRule, Leaf, Place
 from pallas_kernels.multi_tensor import locate
+from pallas_kernels.primitives import masked
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref, vector_length
 
 # A kernel's parameters must fit in 4 KiB, and a leaf has up to six arrays, whose addresses are 8 bytes each.
@@ -42,13 +43,6 @@ class Outputs(NamedTuple):
     total: jax.Array | None
 
 
-def _tiling(lengths: Sequence[int], loaded: Leaf, stored: Leaf) -> locate.Tiling:
-    """The widest vectors that divide all `lengths`, and a power of two of them to a thread."""
-    vector = vector_length((*loaded, *stored), *lengths)
-    per_thread = BYTES_PER_THREAD // sum(x.dtype.itemsize for x in loaded)
-    return locate.Tiling(WARPGROUP_SIZE * max(vector, pl.next_power_of_2(per_thread)), vector)
-
-
 def launch(
     program: Callable[..., jax.Array | None],
     rule: ElementwiseRule,
@@ -67,29 +61,28 @@ def launch(
         are only read; the refs of `extra`; and any scratch. It returns the sum of its terms.
       extra: a pytree of more inputs, and one of the types of more outputs.
     """
-    sizes, kept = [leaf[0].size for leaf in leaves], rule.overwrites - len(packs.buffers)
+    sizes, in_place = [leaf[0].size for leaf in leaves], rule.overwrites - len(packs.buffers)
     types = rule.result_types(tables, (*packs.buffers, *leaves[0]))
 
-    def body(inputs: Any, new_gmem: Any, sums_gmem: Any, more_gmem: Any, *scratch: Ref) -> None:
-        tables_gmem, packs_gmem, old_gmem, given_gmem = inputs
+    def body(inputs: Any, new_gmem: Any, sums_gmem: Any, extra_outputs_gmem: Any, *scratch: Ref) -> None:
+        tables_gmem, packs_gmem, old_gmem, extra_inputs_gmem = inputs
 
         def refs(i: int) -> Sequence[Ref]:
             parts = (r if r.size == sizes[i] else r.at[pl.ds(packs.offsets[i], sizes[i])] for r in packs_gmem)
-            return *parts, *old_gmem[i][:kept], *new_gmem[i], *old_gmem[i][kept:]
+            return *parts, *old_gmem[i][:in_place], *new_gmem[i], *old_gmem[i][in_place:]
 
-        # The GPU has no layout for a short vector, and the interpreter pays dearly for each access.
-        tables = [ref[...] for ref in tables_gmem] if target.current().interpreted else tables_gmem
-        total = program(tables, [*map(refs, range(len(leaves)))], (given_gmem, more_gmem), *scratch)
+        leaves_gmem = [refs(i) for i in range(len(leaves))]
+        total = program(tables_gmem, leaves_gmem, (extra_inputs_gmem, extra_outputs_gmem), *scratch)
         for ref in sums_gmem:
             ref[lax.axis_index("block")] = total
 
     flat = [[x.ravel() for x in leaf] for leaf in leaves]
     buffers = [target.ref_to(buffer) for buffer in packs.buffers]
-    old: list[Any] = [(*map(target.ref_to, leaf[:kept]), *leaf[kept:]) for leaf in flat]
+    old: list[Any] = [(*map(target.ref_to, leaf[:in_place]), *leaf[in_place:]) for leaf in flat]
     fresh = types.arrays[rule.overwrites :]
     new_types = [[jax.ShapeDtypeStruct((size,), x.dtype) for x in fresh] for size in sizes]
     sum_types = [] if types.terms is None else [jax.ShapeDtypeStruct((count,), types.terms.dtype)]
-    new, sums, more = target.launch(
+    new, sums, extra_outputs = target.launch(
         body,
         out_type=(new_types, sum_types, extra[1]),
         grid=(count,),
@@ -99,10 +92,11 @@ def launch(
     )((tables, buffers, old, extra[0]))
 
     results = [
-        tuple(x.reshape(leaf[0].shape) for x in (*map(target.value_of, refs[:kept]), *made))
+        tuple(x.reshape(leaf[0].shape) for x in (*map(target.value_of, refs[:in_place]), *made))
         for leaf, refs, made in zip(leaves, old, new, strict=True)
     ]
-    return Outputs(tuple(map(target.value_of, buffers)), results, jnp.sum(sums[0]) if sums else None), more
+    new_buffers = tuple(map(target.value_of, buffers))
+    return Outputs(new_buffers, results, jnp.sum(sums[0]) if sums else None), extra_outputs
 
 
 def map_leaves(
@@ -114,17 +108,21 @@ def map_leaves(
     """
     arrays, sizes = (*packs.buffers, *leaves[0]), [leaf[0].size for leaf in leaves]
     stored = rule.result_types(tables, arrays).arrays
-    tiling = _tiling([*sizes, *packs.offsets], arrays, stored)
+    # The widest vectors that divide every leaf, and a power of two of them to a thread.
+    vector = vector_length((*arrays, *stored), *sizes, *packs.offsets)
+    per_thread = BYTES_PER_THREAD // sum(x.dtype.itemsize for x in arrays)
+    length = WARPGROUP_SIZE * max(vector, pl.next_power_of_2(per_thread))
+    layout, blocks = plgpu.Layout.WG_STRIDED((length,), vec_size=vector), [pl.cdiv(n, length) for n in sizes]
 
-    def program(tables: Sequence[Any], leaves_gmem: Sequence[Sequence[Ref]], _: Any) -> jax.Array | None:
-        block = locate.find(leaves_gmem, lax.axis_index("block"), tiling, written=len(stored))
-        within = plgpu.broadcasted_iota(jnp.uint32, (tiling.size,), 0, layout=tiling.layout)
-        place = Place(block.leaf, within + block.number.astype(jnp.uint32) * tiling.size)
-        loaded = *range(rule.overwrites), *range(len(stored), len(leaves_gmem[0]))
-        results, terms = rule(place, tables, *map(block.load, loaded))
-        for i, values in enumerate(results):
-            block.store(i, values)
+    def program(tables_gmem: Sequence[Ref], leaves_gmem: Sequence[Sequence[Ref]], _: Any) -> jax.Array | None:
+        leaf, block, refs = locate.find(leaves_gmem, blocks, lax.axis_index("block"), written=len(stored))
+        within = plgpu.broadcasted_iota(jnp.uint32, (length,), 0, layout=layout)
+        place = Place(leaf, within + block.astype(jnp.uint32) * length)
+        inputs_gmem = *refs[: rule.overwrites], *refs[len(stored) :]
+        inputs = [masked.load(ref, (block,), (length,), layout) for ref in inputs_gmem]
+        results, terms = rule(place, tables_gmem, *inputs)
+        for ref, values in zip(refs, results, strict=False):
+            masked.store(ref, (block,), values, layout)
         return None if terms is None else jnp.sum(terms)
 
-    count = tiling.starts(sizes)[-1]
-    return launch(program, rule, tables, packs, leaves, count=count, name=rule.name)[0]
+    return launch(program, rule, tables, packs, leaves, count=sum(blocks), name=rule.name)[0]

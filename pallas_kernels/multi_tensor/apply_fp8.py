@@ -31,7 +31,16 @@ from pallas_kernels.primitives.layouts import Ref
 
 MAX_LEAVES = 56  # as `apply.MAX_LEAVES`, with eight arrays to a leaf
 STRIP, STRIP_LAYOUT = (8, BLOCK[1]), layouts.row_layout(32, 4)
-PROGRAMS_PER_SM = 6  # in the second launch, most of which end at once
+PROGRAMS_PER_SM = 6  # in the second launch. Most of them find the guess right, and exit.
+
+
+def _find(
+    leaves_gmem: Sequence[Sequence[Ref]], shapes: Sequence[tuple[int, ...]], per_leaf: int, *, written: int
+) -> tuple[jax.Array, jax.Array, list[Ref]]:
+    """`locate.find` for this program, with the refs as matrices of these `shapes`."""
+    programs = [per_leaf] * len(leaves_gmem)
+    leaf, number, refs = locate.find(leaves_gmem, programs, lax.axis_index("block"), written=written)
+    return leaf, number, [ref.as_matrix(shape) for ref, shape in zip(refs, shapes, strict=True)]
 
 
 def _update_block(
@@ -43,7 +52,7 @@ def _update_block(
     written: int,
     block_smem: Ref,
 ) -> tuple[jax.Array, jax.Array]:
-    """Runs the rule, and leaves its last result in `block_smem`. Gives its amax and the sum."""
+    """Runs the rule, and leaves its last result in `block_smem`. Gives its amax, and the sum of the terms."""
     (rows, width), loaded = refs[0].shape, [*refs[: rule.overwrites], *refs[written:]]
     strips = BLOCK[0] // STRIP[0]
 
@@ -83,26 +92,23 @@ def _recast(
     per_leaf = min(blocks_m * blocks_n, pl.cdiv(PROGRAMS_PER_SM * target.current().num_sms, len(matrices)))
     shapes = [(1, 1), *(x.shape for x in (*codes[0], matrices[0]))]
 
-    def body(guesses_gmem: Ref, scales_gmem: Ref, given_gmem: Any, *scale_gmem: Ref) -> None:
-        def on_matrix(leaf: jax.Array, number: jax.Array, refs: Sequence[Ref]) -> None:
-            (own_gmem, *codes_gmem, matrix_gmem), scale = refs, scales_gmem[leaf]
+    def body(guesses_gmem: Ref, scales_gmem: Ref, given_gmem: Any, *new_scales_gmem: Ref) -> None:
+        leaves_gmem = [(own, *given) for own, given in zip(new_scales_gmem, given_gmem, strict=True)]
+        leaf, number, refs = _find(leaves_gmem, shapes, per_leaf, written=3)
+        (scale_gmem, *codes_gmem, matrix_gmem), scale = refs, scales_gmem[leaf]
 
-            @pl.when(number == 0)
-            def _() -> None:
-                masked.store(
-                    own_gmem, (0, 0), plgpu.layout_cast(jnp.full(STRIP, scale), STRIP_LAYOUT), STRIP_LAYOUT
-                )
+        @pl.when(number == 0)
+        def _() -> None:
+            splat = plgpu.layout_cast(jnp.full(STRIP, scale), STRIP_LAYOUT)
+            masked.store(scale_gmem, (0, 0), splat, STRIP_LAYOUT)
 
-            def recast(iteration: jax.Array, _: None) -> None:
-                at = divide(number + iteration * per_leaf, blocks_n)
-                block = masked.load(matrix_gmem, at, BLOCK, ROW_MAJOR)
-                cast_transpose.store(block.astype(jnp.float32) * (1 / scale), at, *codes_gmem)
+        def recast(iteration: jax.Array, _: None) -> None:
+            at = divide(number + iteration * per_leaf, blocks_n)
+            block = masked.load(matrix_gmem, at, BLOCK, ROW_MAJOR)
+            cast_transpose.store(block.astype(jnp.float32) * (1 / scale), at, *codes_gmem)
 
-            iterations = divide(blocks_m * blocks_n - number + per_leaf - 1, per_leaf)[0]
-            repeat(0, jnp.where(scale == guesses_gmem[leaf], 0, iterations), recast, None)
-
-        refs = [(own, *given) for own, given in zip(scale_gmem, given_gmem, strict=True)]
-        locate.on_leaf(on_matrix, refs, shapes, lax.axis_index("program"), per_leaf, written=3)
+        iterations = divide(blocks_m * blocks_n - number + per_leaf - 1, per_leaf)[0]
+        repeat(0, jnp.where(scale == guesses_gmem[leaf], 0, iterations), recast, None)
 
     given = [(*map(target.ref_to, pair), matrix) for pair, matrix in zip(codes, matrices, strict=True)]
     own_scales = target.launch(
@@ -112,7 +118,7 @@ def _recast(
         approx_math=True,
         out_type=[jax.ShapeDtypeStruct((1,), jnp.float32)] * len(matrices),
         grid=(len(matrices) * per_leaf,),
-        grid_names=("program",),
+        grid_names=("block",),
     )(guesses, scales, given)
     return [
         Fp8Matrix(scale, *map(target.value_of, refs[:2]))
@@ -134,20 +140,16 @@ def map_matrices(
 
     def program(tables_gmem: Any, leaves_gmem: Any, extra: Any, block_smem: Ref) -> jax.Array:
         guesses_gmem, (codes_gmem, amaxes_gmem) = extra
-        position = lax.axis_index("block")
-
-        def on_matrix(leaf: jax.Array, number: jax.Array, refs: Sequence[Ref]) -> jax.Array:
-            at, inverse = divide(number, blocks_n), 1 / guesses_gmem[leaf]
-            amax, total = _update_block(rule, tables_gmem, leaf, at, refs[2:], len(types), block_smem)
-            barriers.sync_threads()  # A thread now reads what others wrote.
-            block = plgpu.load(block_smem, layout=ROW_MAJOR, optimized=False)
-            amaxes_gmem[position] = amax
-            cast_transpose.store(block.astype(jnp.float32) * inverse, at, *refs[:2])
-            return total
-
-        refs = [(*codes, *own) for codes, own in zip(codes_gmem, leaves_gmem, strict=True)]
-        all_shapes, written = shapes + [shape] * len(leaves_gmem[0]), 2 + len(types)
-        return locate.on_leaf(on_matrix, refs, all_shapes, position, per_leaf, written=written)
+        all_refs = [(*codes, *own) for codes, own in zip(codes_gmem, leaves_gmem, strict=True)]
+        all_shapes = shapes + [shape] * len(leaves_gmem[0])
+        leaf, number, refs = _find(all_refs, all_shapes, per_leaf, written=2 + len(types))
+        at, inverse = divide(number, blocks_n), 1 / guesses_gmem[leaf]
+        amax, total = _update_block(rule, tables_gmem, leaf, at, refs[2:], len(types), block_smem)
+        barriers.sync_threads()  # A thread now reads what others wrote.
+        block = plgpu.load(block_smem, layout=ROW_MAJOR, optimized=False)
+        amaxes_gmem[lax.axis_index("block")] = amax
+        cast_transpose.store(block.astype(jnp.float32) * inverse, at, *refs[:2])
+        return total
 
     count = per_leaf * len(matrices)
     code_types = [[jax.ShapeDtypeStruct(size, E4M3) for size in shapes]] * len(matrices)

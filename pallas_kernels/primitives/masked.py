@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,32 +23,18 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels import target
-from pallas_kernels.primitives import ptx
-from pallas_kernels.primitives.layouts import Layout, Ref
+from pallas_kernels.primitives import ptx, registers
+from pallas_kernels.primitives.dynamic_refs import DynamicRef
+from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Layout, Ref
 from pallas_kernels.primitives.ptx import inline
 
 type Index = Sequence[jax.Array | int]
 type Offsets = tuple[int, ...]
 
 
-class Located(NamedTuple):
-    """Stands for a whole array's ref in `load` and `store`. A kernel can choose its `address` as it runs."""
-
-    address: jax.Array
-    shape: tuple[int, ...]
-    dtype: jnp.dtype
-
-
 def _operand(ref: Ref, kind: plgpu.RefType) -> tuple[Any, Any]:
     """The type under which inline code takes `ref`, and what it is given."""
-    return (ptx.SCALAR, ref.address) if isinstance(ref, Located) else (kind, ref)
-
-
-def _memref(ref: Ref, given: Any) -> ir.Value:
-    if not isinstance(ref, Located):
-        return given
-    kind = ir.MemRefType.get(ref.shape, mgpu.utils.dtype_to_ir_type(ref.dtype))
-    return mgpu.utils.ptr_as_memref(llvm.inttoptr(llvm.PointerType.get(), given.registers.item()), kind)
+    return (_scalars(ref.pointer), list(ref.pointer)) if isinstance(ref, DynamicRef) else (kind, ref)
 
 
 def load(
@@ -61,6 +47,8 @@ def load(
     repeated = [broadcast and size == 1 for size in ref.shape]
     index = [0 if repeats else i for i, repeats in zip(index, repeated, strict=True)]
     if target.current().interpreted:
+        if isinstance(ref, DynamicRef):
+            return ref.switch(lambda chosen: load(chosen, index, shape, layout, broadcast=broadcast))
         distinct = tuple(1 if repeats else extent for extent, repeats in zip(shape, repeated, strict=True))
         block = jnp.zeros(distinct, ref.dtype)
         for applies, window, inside in _windows(ref.shape, index, distinct):
@@ -72,17 +60,14 @@ def load(
 
     @inline(arg_types=(kind, *_scalars(index)), return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout))
     def read(_: Any, given: Any, *index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        memref = _memref(ref, given)
-        tiled, element = layout.to_mgpu(), ir.MemRefType(memref.type).element_type
-        width, locate = _addressing(ref, memref, index, shape, tiled, repeated)
-        fetch = functools.cache(lambda at: ptx.load(ir.VectorType.get((width,), element), *locate(at)))
-        registers = np.empty(tiled.registers_shape(shape), object)
-        for register, pieces in _pieces(shape, tiled, width):
-            sources = (tuple(np.where(repeated, 0, at).tolist()) for at in pieces)
-            registers[register] = mgpu.utils.vector_concat(list(map(fetch, sources)))
-        return mgpu.FragmentedArray(
-            _registers=registers, _layout=tiled, _is_signed=mgpu.utils.is_signed(ref.dtype)
-        )
+        width, locate = _addressing(ref, given, index, shape, layout, repeated)
+        piece = ir.VectorType.get((width,), mgpu.utils.dtype_to_ir_type(ref.dtype))
+        fetch = functools.cache(lambda at: ptx.load(piece, *locate(at)))
+        loaded = [
+            mgpu.utils.vector_concat([fetch(tuple(np.where(repeated, 0, at).tolist())) for at in pieces])
+            for pieces in _pieces(shape, layout, width)
+        ]
+        return registers.fragments(loaded, shape, layout, ref.dtype)
 
     return read(operand, *map(jnp.int32, index))
 
@@ -90,39 +75,34 @@ def load(
 def store(ref: Ref, index: Index, block: jax.Array, layout: Layout) -> None:
     """Writes `block` as block number `index` of `ref`, dropping what falls beyond the edge."""
     if target.current().interpreted:
+        if isinstance(ref, DynamicRef):
+            return ref.switch(lambda chosen: store(chosen, index, block, layout))
         for applies, window, inside in _windows(ref.shape, index, block.shape):
-            pl.when(applies)(_assignment(ref, window, block[tuple(map(slice, inside))]))
-        return
+            pl.when(applies)(lambda w=window, n=inside: ref.__setitem__(w, block[tuple(map(slice, n))]))
+        return None
 
     kind, operand = _operand(ref, plgpu.RefType())
 
     @inline(arg_types=(kind, layout, *_scalars(index)))
     def write(_: Any, given: Any, value: mgpu.FragmentedArray, *index: mgpu.FragmentedArray) -> None:
-        memref = _memref(ref, given)
-        width, locate = _addressing(ref, memref, index, value.shape, layout.to_mgpu(), [False] * len(index))
-        for register, pieces in _pieces(value.shape, layout.to_mgpu(), width):
+        width, locate = _addressing(ref, given, index, value.shape, layout, [False] * len(index))
+        for register, pieces in zip(value.registers.flat, _pieces(value.shape, layout, width), strict=True):
             for i, at in enumerate(pieces):
-                piece = mgpu.utils.vector_slice(value.registers[register], slice(i * width, (i + 1) * width))
-                ptx.store(piece, *locate(at))
+                ptx.store(mgpu.utils.vector_slice(register, slice(i * width, (i + 1) * width)), *locate(at))
 
-    write(operand, plgpu.layout_cast(block, layout), *map(jnp.int32, index))
+    return write(operand, plgpu.layout_cast(block, layout), *map(jnp.int32, index))
 
 
 def vectors(
     ref: Ref, memref: ir.Value, index: Sequence[mgpu.FragmentedArray], shape: Sequence[int], layout: Layout
 ) -> list[tuple[ir.Value, ir.Value]]:
     """For inline code: the address of each of a thread's vectors in a block, and whether it is inside."""
-    tiled = layout.to_mgpu()
-    _, locate = _addressing(ref, memref, index, shape, tiled, [False] * len(index))
-    return [locate(at) for _, (at,) in _pieces(shape, tiled, tiled.vector_length)]
+    _, locate = _addressing(ref, memref, index, shape, layout, [False] * len(index))
+    return [locate(at) for (at,) in _pieces(shape, layout, _vector_length(layout))]
 
 
 def _scalars(index: Index) -> list[Layout]:
     return [ptx.SCALAR] * len(index)
-
-
-def _assignment(ref: Ref, window: Any, value: jax.Array) -> Callable[[], None]:
-    return lambda: ref.__setitem__(window, value)
 
 
 def _windows(
@@ -140,17 +120,24 @@ def _windows(
         yield functools.reduce(jnp.logical_and, conditions), window, inside
 
 
-def _pieces(
-    shape: Sequence[int], layout: mgpu.TiledLayout, width: int
-) -> Iterator[tuple[Offsets, list[Offsets]]]:
-    """Each register, and how far each `width` of its elements lie from the thread's first element."""
-    for register in np.ndindex(layout.registers_shape(tuple(shape))):
-        *rows, column = layout.tiling.untile_indices(register)
-        yield register, [(*rows, column + c) for c in range(0, layout.vector_length, width)]
+def _vector_length(layout: Layout) -> int:
+    known = layout.to_mgpu()
+    return known.vector_length if isinstance(known, mgpu.TiledLayout) else known.vec_size
+
+
+def _pieces(shape: Sequence[int], layout: Layout, width: int) -> Iterator[list[Offsets]]:
+    """For each register, how far each `width` of its elements lie from the thread's first element."""
+    known, length = layout.to_mgpu(), _vector_length(layout)
+    for register in np.ndindex(known.registers_shape(tuple(shape))):
+        if isinstance(known, mgpu.TiledLayout):
+            *rows, column = known.tiling.untile_indices(register)
+        else:  # `WG_STRIDED`, of a flat block
+            rows, column = [], register[0] * WARPGROUP_SIZE * length
+        yield [(*rows, column + c) for c in range(0, length, width)]
 
 
 def _alignment(ref: Ref) -> int:
-    """A number that divides the start and the length of every row. A traced start is the caller's care."""
+    """A number that divides the start and the length of every row. The caller must align a traced start."""
     if not hasattr(ref, "transforms"):
         return ref.shape[-1]
     columns = [transform.indices[-1] for transform in ref.transforms if hasattr(transform, "indices")]
@@ -160,31 +147,37 @@ def _alignment(ref: Ref) -> int:
 
 def _addressing(
     ref: Ref,
-    memref: ir.Value,
+    given: Any,
     index: Sequence[mgpu.FragmentedArray],
     shape: Sequence[int],
-    layout: mgpu.TiledLayout,
+    layout: Layout,
     repeated: Sequence[bool],
 ) -> tuple[int, Callable[[Offsets], tuple[ir.Value, ir.Value]]]:
-    """How many elements can move as one aligned piece, and a function for a piece's address and predicate."""
-    kind = ir.MemRefType(memref.type)
-    strides, _ = kind.get_strides_and_offset()
-    widest = 128 // mgpu.bitwidth(kind.element_type)
-    width = math.gcd(layout.vector_length, widest, _alignment(ref))
-    i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
+    """How many elements can move as one aligned piece, and a function for a piece's address and predicate.
 
-    unit = ir.IntegerType.get_signless(mgpu.bitwidth(kind.element_type))  # LLVM has no 8-bit floats.
+    `given` is what inline code received for the `_operand` of `ref`.
+    """
+    i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
+    if isinstance(ref, DynamicRef):
+        address, *lengths = (x.registers.item() for x in given)
+        first, strides = llvm.inttoptr(llvm.PointerType.get(), address), pl.strides_from_shape(ref.shape)
+    else:
+        first, lengths = mgpu.utils.memref_ptr(given), []
+        strides, _ = ir.MemRefType(given.type).get_strides_and_offset()
+    bits = mgpu.bitwidth(mgpu.utils.dtype_to_ir_type(ref.dtype))
+    width = math.gcd(_vector_length(layout), 128 // bits, _alignment(ref))
+    unit = ir.IntegerType.get_signless(bits)  # LLVM has no 8-bit floats.
 
     # Everything is relative to this thread's first element, so that each piece adds only a constant.
-    first, room = mgpu.utils.memref_ptr(memref), {}
-    for axis, own in enumerate(next(iter(layout.thread_idxs(tuple(shape))))):
+    room = {}
+    for axis, own in enumerate(next(iter(layout.to_mgpu().thread_idxs(tuple(shape))))):
         if repeated[axis]:
             continue
-        size, extent, stride = kind.shape[axis], mgpu.c(shape[axis], i64), mgpu.c(strides[axis], i64)
+        size, extent, stride = ref.shape[axis], mgpu.c(shape[axis], i64), mgpu.c(strides[axis], i64)
         start = arith.muli(arith.extsi(i64, index[axis].registers.item()), extent)
         start = arith.addi(start, arith.index_castui(i64, own))
         first = mgpu.utils.getelementptr(first, [arith.muli(start, stride)], unit)
-        left = arith.subi(mgpu.c(size, i64), start)
+        left = arith.subi(lengths[axis] if lengths else mgpu.c(size, i64), start)
         room[axis] = arith.trunci(i32, left if size < 2**31 else arith.minsi(left, extent))
 
     def locate(offsets: Offsets) -> tuple[ir.Value, ir.Value]:
