@@ -25,13 +25,13 @@ def asm(
     results: Sequence[ir.Type], text: str, constraints: str, *operands: ir.Value, pure: bool = False
 ) -> list[ir.Value]:
     """Inline PTX whose `results` are `$0` onwards. It is volatile unless it is `pure`."""
-    if len(results) > 1:
-        both = llvm.inline_asm(
-            llvm.StructType.get_literal(list(results)), operands, text, constraints, has_side_effects=not pure
-        )
-        return [llvm.extractvalue(kind, both, [i]) for i, kind in enumerate(results)]
     kind = results[0] if results else ir.Type.parse("!llvm.void")
-    return [llvm.inline_asm(kind, operands, text, constraints, has_side_effects=not pure)][: len(results)]
+    if len(results) > 1:
+        kind = llvm.StructType.get_literal(list(results))
+    value: Any = llvm.inline_asm(kind, operands, text, constraints, has_side_effects=not pure)
+    if len(results) > 1:
+        return [llvm.extractvalue(result, value, [i]) for i, result in enumerate(results)]
+    return [value] if results else []
 
 
 def statement(instruction: str, constraints: str = "", *operands: ir.Value) -> None:
