@@ -205,6 +205,33 @@ def test_draws_follow_the_softmax_of_the_tokens_allowed(options, odds):
     assert not shares[odds == 0].any()
 
 
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [
+        (dict(top_k=1), [2]),
+        (dict(top_p=1e-9), [2]),
+        (dict(top_k=2), [2, 300]),
+        (dict(top_k=5), [0, 1, 2, 300, 599]),
+        (dict(top_p=0.34), [2, 300]),
+        (dict(top_p=0.7), [0, 2, 300, 599]),
+        (dict(top_k=4, top_p=0.5), [2, 300]),  # 4 of the 7 that top-k leaves
+    ],
+    ids=str,
+)
+def test_of_tokens_that_tie_the_lowest_ids_are_kept(options, kept):
+    logits = np.full((200, 600), -np.inf, np.float32)
+    logits[:, [0, 1, 256]], logits[:, [2, 300, 599]] = 0, np.log(2)
+    tokens = jax.jit(Sampler.draw)(Sampler(jax.random.key(0), **options), logits, 0)
+    assert np.unique(tokens).tolist() == kept
+
+
+def test_a_choice_of_one_token_is_the_greedy_one_however_many_tie():
+    logits = np.random.default_rng(0).integers(-3, 1, (8, 5000)).astype(np.float32)
+    for options in (dict(top_k=1), dict(top_p=1e-9)):
+        tokens = jax.jit(Sampler.draw)(Sampler(jax.random.key(0), **options), logits, 0)
+        np.testing.assert_array_equal(tokens, logits.argmax(-1))
+
+
 def test_the_padding_of_a_quantised_head_reaches_no_loss_or_draw():
     """Three classes with logits of −5, in a head padded with zeros to 64 columns."""
     config = xt.ModelConfig(vocab_size=3, width=2, layers=1, heads=1, kv_heads=1, head_dim=2, mlp_width=2)

@@ -12,20 +12,26 @@ from jaxtyping import Array, Float, Integer, PRNGKeyArray
 _DIGIT_BITS = 4
 
 
-def _best(scores: jax.Array, weights: ArrayLike, allowed: ArrayLike) -> jax.Array:
-    """`scores`, with −inf for each whose betters weigh more than `allowed`. None may be above 0.
+def _keep_top(scores: jax.Array, weights: jax.Array, allowed: ArrayLike) -> jax.Array:
+    """`scores`, with −inf wherever the tokens that rank higher weigh more than `allowed`.
 
-    Nothing is sorted. The bits of a score's magnitude are in the order of its rank, so those of the last
-    to be kept are found a digit at a time, by weighing what lies above each value that the digit may take.
+    No score may be above 0, and equal scores must have equal weights. Of those, the lower id ranks higher.
+    This is a radix select, with no sort: the bits of a score's magnitude are in the order of its rank, so the
+    threshold is found a digit at a time, by summing the weight above each value that the digit may take.
     """
     bits = jnp.finfo(scores.dtype).bits
-    depth = lax.bitcast_convert_type(jnp.abs(scores), f"uint{bits}")
-    digits, limit = np.arange(1, 1 << _DIGIT_BITS, dtype=depth.dtype), jnp.zeros_like(depth[:, :1])
+    keys = lax.bitcast_convert_type(jnp.abs(scores), f"uint{bits}")
+    digits = np.arange(1, 1 << _DIGIT_BITS, dtype=keys.dtype)
+    threshold, weight_above = jnp.zeros_like(keys[:, :1]), jnp.zeros_like(weights[:, :1])
     for shift in reversed(range(0, bits, _DIGIT_BITS)):
-        trials = limit + (digits << shift)[None]
-        above = jnp.where(depth[:, None] < trials[..., None], weights, 0).sum(-1)
-        limit = jnp.where(above <= allowed, trials, limit).max(-1, keepdims=True)
-    return jnp.where(depth <= limit, scores, -jnp.inf)
+        trials = threshold + (digits << shift)[None]
+        above = jnp.where(keys[:, None] < trials[..., None], weights[:, None], 0).sum(-1)
+        threshold = jnp.where(above <= allowed, trials, threshold).max(-1, keepdims=True)
+        weight_above = jnp.where(above <= allowed, above, weight_above).max(-1, keepdims=True)
+    tied = keys == threshold
+    ties_before = (jnp.cumsum(tied, -1, jnp.int32) - 1).astype(weights.dtype)
+    kept = (keys < threshold) | tied & (weight_above + ties_before * weights <= allowed)
+    return jnp.where(kept, scores, -jnp.inf)
 
 
 @jax.tree_util.register_dataclass
@@ -33,8 +39,8 @@ def _best(scores: jax.Array, weights: ArrayLike, allowed: ArrayLike) -> jax.Arra
 class Sampler:
     """Greedy if `key` is None. A new `temperature` or `top_p` compiles nothing.
 
-    As in transformers, the temperature comes first, then top-k, then top-p among those k. Tokens that tie
-    with the last one kept are kept too.
+    As in transformers, the temperature comes first, then top-k, then top-p among those k. Of tokens that tie,
+    the lower id ranks higher, as in the greedy choice.
     """
 
     key: PRNGKeyArray | None
@@ -46,14 +52,16 @@ class Sampler:
         """A token for each row. Its noise depends on the key, the step and the row's number alone."""
         if self.key is None:
             return lax.argmax(logits, 1, jnp.int32)
-        # With the peak at 0, the smallest temperature cannot overflow upwards.
-        coldest = jnp.finfo(logits.dtype).tiny
-        scores = (logits - logits.max(-1, keepdims=True)) / jnp.maximum(self.temperature, coldest)
+        # With the maximum at 0, the smallest temperature cannot overflow upwards.
+        smallest = jnp.finfo(logits.dtype).tiny
+        scores = (logits - logits.max(-1, keepdims=True)) / jnp.maximum(self.temperature, smallest)
         if self.top_k is not None:
-            scores = _best(scores, 1, min(self.top_k, scores.shape[-1]) - 1)
+            scores = _keep_top(
+                scores, jnp.ones(scores.shape, jnp.int32), min(self.top_k, scores.shape[-1]) - 1
+            )
         if self.top_p is not None:
-            odds = jnp.exp(scores)
-            scores = _best(scores, odds[:, None], self.top_p * odds.sum(-1, keepdims=True))
+            weights = jnp.exp(scores)
+            scores = _keep_top(scores, weights, self.top_p * weights.sum(-1, keepdims=True))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(
             jax.random.fold_in(self.key, step), jnp.arange(len(logits))
         )
