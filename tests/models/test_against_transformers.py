@@ -1,14 +1,15 @@
 """Loading, computing and exporting as transformers does.
 
-These need torch and transformers, here or in the Python that XTRAIN_ORACLE_PYTHON names.
+torch and transformers run in the Python that TRANSFORMERS_PYTHON names. `make test-transformers` runs these
+with transformers 4.57 and with 5.
 """
 
+import contextlib
 import dataclasses
-import importlib.util
+import itertools
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -17,15 +18,14 @@ import numpy as np
 import pytest
 
 import xtrain_jax as xt
+from tests.support import killed_saves, source_model
 from tests.support.hardware import ON_HOPPER
 from tests.support.textbook import LLAMA, random_params
 from xtrain_jax.models import transformer
 from xtrain_jax.models.config import RopeScaling
 from xtrain_jax.models.tokenizer import byte_tokenizer
 
-INSTALLED = all(map(importlib.util.find_spec, ("torch", "transformers")))
-ORACLE = os.environ.get("XTRAIN_ORACLE_PYTHON") or (sys.executable if INSTALLED else None)
-pytestmark = pytest.mark.skipif(ORACLE is None, reason="needs transformers, or XTRAIN_ORACLE_PYTHON")
+pytestmark = pytest.mark.transformers
 
 SIZES = dict(
     vocab_size=128,
@@ -61,29 +61,45 @@ TOKENS = np.random.default_rng(0).integers(128, size=(2, 32), dtype=np.int32)
 MESSAGES = [{"role": "user", "content": "Why is the sky blue? Réponds en deux phrases."}]
 
 
-def ask(folder, jobs):
-    """One process for all the jobs, since importing transformers takes longer than any of them."""
-    jobs = [{"tokens": TOKENS.tolist(), **job, "out": folder / f"{i}.npz"} for i, job in enumerate(jobs)]
-    (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
-    command = [ORACLE, Path(__file__).parents[1] / "support/transformers_oracle.py", folder / "jobs.json"]
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    )
-    assert done.returncode == 0, done.stderr
-    results = []
-    for job in jobs:
-        with np.load(job["out"]) as file:
-            results.append(dict(file))
-    return results
+@pytest.fixture(scope="module")
+def ask(tmp_path_factory):
+    """Calls a function of the oracle. One process serves all, since its imports take longer than any job."""
+    if not (python := os.environ.get("TRANSFORMERS_PYTHON")):
+        pytest.fail("Set TRANSFORMERS_PYTHON to a Python with transformers, or run `make test-transformers`.")
+    folder = tmp_path_factory.mktemp("oracle")
+    command = [python, Path(__file__).parents[1] / "support/transformers_oracle.py"]
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(
+            command, stderr=log, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, **pipes
+        ) as oracle,
+    ):
+
+        def call(function, **arguments):
+            job = dict(function=function, arguments=arguments, out=folder / "out.npz")
+            print(json.dumps(job, default=str), file=oracle.stdin, flush=True)
+            assert oracle.stdout.readline() == "done\n", (folder / "log").read_text()[-4000:]
+            with np.load(job["out"]) as file:
+                return dict(file)
+
+        yield call
 
 
-@pytest.mark.must
+def described(ask, source):
+    """None if transformers refuses the folder."""
+    answer = ask("describe", source=source)
+    return json.loads(answer["json"].item()) if "json" in answer else None
+
+
 @pytest.mark.parametrize("kind", MODELS)
-def test_a_model_that_transformers_made_has_its_logits_loss_and_gradients(tmp_path, kind):
+def test_a_model_that_transformers_made_has_its_logits_loss_and_gradients(ask, tmp_path, kind):
     """On the kernels where there is a Hopper. The tied table's gradient is the sum of its two uses."""
-    job = dict(make=dict(model_type=kind, **SIZES, **MODELS[kind]), source=tmp_path / "model")
-    job |= dict(gradients=tmp_path / "gradients", shard_size="1GB" if kind == "qwen2" else "60KB")
-    (theirs,) = ask(tmp_path, [job])
+    settings = dict(model_type=kind, **SIZES, **MODELS[kind])
+    ask("make", source=tmp_path / "model", settings=settings, shard_size="1GB" if kind == "qwen2" else "60KB")
+    theirs = ask(
+        "forward", source=tmp_path / "model", tokens=TOKENS.tolist(), gradients=tmp_path / "gradients"
+    )
     assert (tmp_path / "model/model.safetensors").exists() == (kind == "qwen2")
     config, params = xt.load_pretrained(tmp_path / "model", dtype=jnp.float32)
     labels = np.pad(TOKENS[:, 1:], [(0, 0), (0, 1)], constant_values=-100)
@@ -100,55 +116,110 @@ def test_a_model_that_transformers_made_has_its_logits_loss_and_gradients(tmp_pa
     for got, want in zip(jax.tree.leaves(grads), jax.tree.leaves(wanted), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-4 * np.abs(want).max())
 
+    xt.save_pretrained(tmp_path / "export", config, params)
+    exported = ask("forward", source=tmp_path / "export", tokens=TOKENS.tolist())
+    np.testing.assert_allclose(exported["logits"], theirs["logits"], atol=1e-5)
 
-def test_transformers_loads_our_exports_and_agrees_but_refuses_a_quantised_one(tmp_path):
-    base = dataclasses.replace(LLAMA, vocab_size=256, context=64)
-    scaling = RopeScaling(factor=4, low_turns=1, high_turns=3, original_context=16)
-    configs = [
-        dataclasses.replace(base, rope_scaling=scaling, rope_theta=30.0),
-        dataclasses.replace(base, qkv_bias=True, tied_head=False),
-        dataclasses.replace(base, qk_norm=True, qkv_bias=True, out_bias=True, norm_eps=1e-2),
-        dataclasses.replace(
-            base, qk_norm=True, experts=xt.ExpertConfig(count=3, top_k=2, mlp_width=8, normalize=False)
-        ),
-    ]
+
+BYTES = dataclasses.replace(LLAMA, vocab_size=256, context=256)
+SCALING = RopeScaling(factor=4, low_turns=1, high_turns=3, original_context=16)
+EXPORTS = {
+    "llama": dict(rope_scaling=SCALING, rope_theta=30.0),
+    "qwen2": dict(qkv_bias=True, tied_head=False),
+    "qwen3": dict(qk_norm=True, qkv_bias=True, out_bias=True, norm_eps=1e-2),
+    "qwen3_moe": dict(qk_norm=True, experts=xt.ExpertConfig(count=3, top_k=2, mlp_width=8, normalize=False)),
+}
+
+
+@pytest.mark.parametrize("kind", EXPORTS)
+def test_an_export_with_the_byte_tokenizer_has_our_logits_and_generates_our_tokens(ask, tmp_path, kind):
+    config = dataclasses.replace(BYTES, **EXPORTS[kind])
+    params = random_params(config, dtype=np.float32)
     template = "{% for m in messages %}\n  {{ m | tojson }}\n  {% endfor %}\n{{ add_generation_prompt }}"
     tokenizer = dataclasses.replace(byte_tokenizer(), chat_template=template)
-    models = [(config, random_params(config, dtype=np.float32)) for config in configs]
-    for i, (config, params) in enumerate(models):
-        xt.save_pretrained(tmp_path / str(i), config, params, tokenizer, shard_bytes=5000 if i else 1 << 20)
-    config, params = models[0]
-    xt.save_pretrained(
-        tmp_path / "4", config, dataclasses.replace(params, head=xt.quantize(params.embedding.T))
-    )
+    xt.save_pretrained(tmp_path, config, params, tokenizer, shard_bytes=1 << 20 if kind == "llama" else 5000)
 
-    *results, quantised = ask(tmp_path, [dict(source=tmp_path / str(i), messages=MESSAGES) for i in range(5)])
-    for (config, params), theirs in zip(models, results, strict=True):
-        np.testing.assert_allclose(xt.forward(config, params, TOKENS), theirs["logits"], atol=1e-3)
-        assert tokenizer.encode_chat(MESSAGES) == theirs["chat"].tolist()
-    assert "xtrain_jax_quantized" in quantised["refusal"].item()
+    theirs = ask("forward", source=tmp_path, tokens=TOKENS.tolist())
+    np.testing.assert_allclose(xt.forward(config, params, TOKENS), theirs["logits"], atol=1e-3)
+    theirs = ask("generate", source=tmp_path, prompt="Né à", max_new_tokens=6)
+    prompt = tokenizer.encode("Né à")
+    assert theirs["prompt"].tolist() == prompt
+    assert [theirs["reply"].tolist()] == xt.generate(config, params, [prompt], max_tokens=6, temperature=0)
+    theirs = ask("generate", source=tmp_path, prompt=MESSAGES, max_new_tokens=1)
+    assert theirs["prompt"].tolist() == tokenizer.encode_chat(MESSAGES)
+
+
+def test_a_quantised_export_is_refused(ask, tmp_path):
+    params = random_params(BYTES, dtype=np.float32)
+    xt.save_pretrained(tmp_path, BYTES, dataclasses.replace(params, head=xt.quantize(params.embedding.T)))
+    assert "xtrain_jax_quantized" in ask("describe", source=tmp_path)["refusal"].item()
+
+
+def resave(source, out):
+    xt.save_pretrained(out, *xt.load_pretrained(source, dtype=jnp.float32), xt.load_tokenizer(source))
+    return out
+
+
+@pytest.mark.parametrize("templates", ["in files", "in a list"])
+def test_an_export_is_read_just_as_its_source_is(ask, tmp_path, templates):
+    source = source_model.write_source(tmp_path / "source")
+    wanted = {"default": source_model.TEMPLATE, "tool_use": "With tools."}
+    if templates == "in a list":
+        for path in source.rglob("*.jinja"):
+            path.unlink()
+        listed = [{"name": name, "template": template} for name, template in wanted.items()]
+        source_model.update(source / "tokenizer_config.json", chat_template=listed)
+    exported = described(ask, resave(source, tmp_path / "out"))
+    assert exported == described(ask, source) and exported["chat_template"] == wanted
+
+
+def test_a_tokenizer_that_version_5_saved_is_exported_for_both_versions(ask, tmp_path):
+    source = source_model.write_source(tmp_path / "source")
+    settings = dict(tokenizer_class="TokenizersBackend", backend="tokenizers", extra_special_tokens=["<end>"])
+    (source / "tokenizer_config.json").write_text(json.dumps(settings))
+    theirs = ask("generate", source=resave(source, tmp_path / "out"), prompt="a<end>", max_new_tokens=1)
+    assert theirs["prompt"].tolist() == [source_model.BOS, ord("a"), source_model.END]
+
+
+def test_a_base_model_tuned_on_chats_stops_after_its_reply(ask, tmp_path):
+    tuned = source_model.tune_on_chats(tmp_path, source_model.write_source(tmp_path / "source"))
+    theirs = ask("generate", source=tuned, prompt=source_model.PING, max_new_tokens=12)
+    assert theirs["reply"].tolist() == [*b"Pong", source_model.END]
+
+
+@pytest.mark.parametrize("links", [True, False], ids=["links", "no links"])
+def test_a_killed_save_is_read_as_the_old_model_or_the_new(ask, tmp_path, links):
+    """Without links, it is refused while the files are moved in."""
+    xt.save_pretrained(folder := tmp_path / "model", *killed_saves.OLD)
+    old = described(ask, folder)
+    with contextlib.nullcontext() if links else killed_saves.without_links():
+        copies = killed_saves.killed(
+            folder, lambda: xt.save_pretrained(folder, *killed_saves.NEW, shard_bytes=killed_saves.TWO_SHARDS)
+        )
+    new, seen = described(ask, folder), (described(ask, copy) for copy in copies)
+    assert old and new
+    assert [state for state, _ in itertools.groupby(seen)] == ([old, new] if links else [old, None, new])
 
 
 @pytest.mark.network
 @pytest.mark.timeout(900)
-def test_smollm2_by_name_has_the_logits_and_greedy_text_of_transformers(tmp_path, pytestconfig):
-    if "network" not in pytestconfig.option.markexpr:
-        pytest.skip("downloads 270 MB, so it runs only with -m network")
+def test_smollm2_by_name_and_its_export_have_the_logits_and_greedy_text_of_transformers(ask, tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     (config, params), tokenizer = xt.load_pretrained(name, dtype=jnp.float32), xt.load_tokenizer(name)
-    prompt = tokenizer.encode_chat(MESSAGES)
-    xt.save_pretrained(tmp_path / "export", config, params, tokenizer)
-    job = dict(tokens=[prompt], messages=MESSAGES)
-    theirs, exported = ask(
-        tmp_path, [dict(job, source=name, max_tokens=32), dict(job, source=tmp_path / "export")]
-    )
-
     assert params.head is None
-    assert prompt == theirs["chat"].tolist() == exported["chat"].tolist()
-    error = np.abs(xt.forward(config, params, [prompt]) - theirs["logits"]).max()
+    prompt = tokenizer.encode_chat(MESSAGES)
+    xt.save_pretrained(tmp_path, config, params, tokenizer)
+    assert described(ask, tmp_path) == described(ask, name) is not None
+
+    theirs, exported = (
+        ask("forward", source=source, tokens=[prompt])["logits"] for source in (name, tmp_path)
+    )
+    error = np.abs(xt.forward(config, params, [prompt]) - theirs).max()
     print(f"largest error in a logit: {error:.1e}")
     assert error < 1e-3
-    np.testing.assert_allclose(exported["logits"], theirs["logits"], atol=1e-5)
-    greedy = xt.generate(config, params, [prompt], max_tokens=32, temperature=0)
-    assert greedy == theirs["greedy"].tolist()
-    assert tokenizer.decode(greedy[0]) == theirs["text"].item()
+    np.testing.assert_allclose(exported, theirs, atol=1e-5)
+    (greedy,) = xt.generate(config, params, [prompt], max_tokens=32, temperature=0)
+    for source in (name, tmp_path):
+        theirs = ask("generate", source=source, prompt=MESSAGES, max_new_tokens=32)
+        assert (theirs["prompt"].tolist(), theirs["reply"].tolist()) == (prompt, greedy)
+        assert tokenizer.decode(greedy) == theirs["text"].item()

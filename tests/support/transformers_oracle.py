@@ -1,11 +1,10 @@
 """What transformers computes, as a script, so that torch may live in another Python than the tests do.
 
-    python transformers_oracle.py JOBS.json
-
-A job names a model's `source`, `tokens` and an `out` file for the results. With `make`, the model is first
-made at random from those settings and saved there. With `gradients`, those are saved there as a model.
+Each line of standard input is a job in JSON: the name of a function here, its arguments, and an `out` file
+for its results. A line on standard output then says "done". Any error ends the process.
 """
 
+import contextlib
 import json
 import sys
 
@@ -14,50 +13,74 @@ import torch
 import transformers
 
 
+def load(source):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
 def make(source, settings, shard_size):
+    """Saves a random model."""
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
     with torch.no_grad():
         for weight in model.parameters():  # No norm at 1 and no bias at 0, where a mistake would not show.
             weight.normal_(0, 0.15 if weight.ndim > 1 else 0.7)
     model.save_pretrained(source, max_shard_size=shard_size)
+    return {}
 
 
-def run(job):
-    if "make" in job:
-        make(job["source"], job["make"], job["shard_size"])
-    try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            job["source"], dtype=torch.float32, output_loading_info=True
-        )
-    except ValueError as error:
-        return {"refusal": str(error)}
-    assert not any(report.values()), report
-
-    results, tokens = {}, torch.tensor(job["tokens"])
-    if "messages" in job:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(job["source"])
-        chat = tokenizer.apply_chat_template(job["messages"], add_generation_prompt=True, tokenize=False)
-        results["chat"] = tokenizer(chat, add_special_tokens=False)["input_ids"]
-    if "max_tokens" in job:
-        drawn = model.generate(
-            tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=job["max_tokens"], do_sample=False
-        )
-        results["greedy"] = drawn[:, tokens.shape[1] :].numpy()
-        if "messages" in job:
-            results["text"] = tokenizer.decode(results["greedy"][0], skip_special_tokens=True)
-    with torch.set_grad_enabled("gradients" in job):
+def forward(source, tokens, gradients=None):
+    """With `gradients`, those are saved there as a model."""
+    model, tokens = load(source), torch.tensor(tokens)
+    with torch.set_grad_enabled(gradients is not None):
         output = model(tokens, labels=tokens)
-    if "gradients" in job:
+    if gradients is not None:
         output.loss.backward()
         for weight in model.parameters():
             weight.data = weight.grad
-        model.save_pretrained(job["gradients"])
-    return results | {"logits": output.logits.detach().numpy(), "loss": output.loss.item()}
+        model.save_pretrained(gradients)
+    return {"logits": output.logits.detach().numpy(), "loss": output.loss.item()}
+
+
+def generate(source, prompt, **options):
+    """As a user writes it, for a text or a chat."""
+    model, tokenizer = load(source), transformers.AutoTokenizer.from_pretrained(source)
+    if isinstance(prompt, str):
+        inputs = tokenizer(prompt, return_tensors="pt")
+    else:
+        chat = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+        inputs = tokenizer(chat, add_special_tokens=False, return_tensors="pt")
+    (ids,) = inputs["input_ids"].numpy()
+    reply = model.generate(**inputs, **options)[0, len(ids) :].numpy()
+    return {"prompt": ids, "reply": reply, "text": tokenizer.decode(reply, skip_special_tokens=True)}
+
+
+def describe(source):
+    """All that is read from a folder, as JSON, or else why it is refused."""
+    try:
+        model, tokenizer = load(source), transformers.AutoTokenizer.from_pretrained(source)
+    except (OSError, ValueError) as error:
+        return {"refusal": str(error)}
+    names = ("special_tokens_map", "chat_template", "padding_side", "truncation_side", "model_max_length")
+    description = {
+        "config": {
+            key: x for key, x in model.config.to_dict().items() if key not in ("_name_or_path", "xtrain_jax")
+        },
+        "generation": model.generation_config.to_dict(),
+        "weights": [weight.sum().item() for weight in model.parameters()],
+        "added tokens": tokenizer.get_added_vocab(),
+        **{name: getattr(tokenizer, name) for name in names},
+    }
+    return {"json": json.dumps(description, sort_keys=True)}
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    with open(sys.argv[1]) as file:
-        for job in json.load(file):
-            np.savez(job["out"], **run(job))
+    for line in sys.stdin:
+        job = json.loads(line)
+        with contextlib.redirect_stdout(sys.stderr):
+            np.savez(job["out"], **globals()[job["function"]](**job["arguments"]))
+        print("done", flush=True)
