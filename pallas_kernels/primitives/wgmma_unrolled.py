@@ -38,7 +38,7 @@ def _words(array: mgpu.FragmentedArray) -> list[ir.Value]:
 
 
 def _read(tile: Tile) -> jax.Array:
-    whole = jnp.concatenate(tile[0][...], axis=1)
+    whole = jnp.concatenate(tile.panels[...], axis=1)
     return whole if tile.k_minor else whole.T
 
 
@@ -97,9 +97,9 @@ def multiply(
             result += bias.read()
         return result if acc is None else acc + result
 
-    (subtiles, rows, width), shared = b[0].shape, ptx.read_only(SWIZZLED)
+    (subtiles, rows, width), shared = b.panels.shape, ptx.read_only(SWIZZLED)
     n, depth = (rows, subtiles * width) if b.k_minor else (subtiles * width, rows)
-    kind = "bf16" if b[0].dtype == jnp.bfloat16 else "f16"
+    kind = "bf16" if b.panels.dtype == jnp.bfloat16 else "f16"
     count, sums, extras = n // 2, [] if acc is None else [acc], [] if bias is None else [bias.packed]
 
     def mma(kind: str, left: str, adds: bool, *k_minor: bool) -> str:
@@ -140,7 +140,7 @@ def multiply(
         constraints = ["r"] * len(operands) + [str(i) for i in range(len(tied))]
         return float_block((WGMMA_M, n), "\n".join(text), constraints, *operands, *tied)
 
-    return issue(a[0] if isinstance(a, Tile) else a, b[0], sums, extras)
+    return issue(a.panels if isinstance(a, Tile) else a, b.panels, sums, extras)
 
 
 def wgmma_wait(*results: jax.Array, pending: int = 0) -> Sequence[jax.Array]:

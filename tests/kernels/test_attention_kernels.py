@@ -137,7 +137,7 @@ def test_the_interpreter_catches_a_key_block_that_adds_to_dq_out_of_order(monkey
     q, k, v, _ = inputs(1, 8, 300, 1, 1, 8)
     lse, low_bits = np.zeros((1, 1, 8), np.float32), np.zeros((1, 1, 8, 16), np.int16)
     gradients = functools.partial(backward.backward, scale=1.0, is_causal=False)
-    with pytest.raises(xt.testing.KernelError, match="Deadlock: .* semaphore 0 to be 1"):
+    with pytest.raises(xt.testing.KernelError, match=r"Deadlock: .* semaphore 0 to be 1"):
         xt.testing.interpret(gradients, q, k, v, q, lse, low_bits, q)
 
 
@@ -189,7 +189,7 @@ def test_gradients_repeat_to_the_bit(sizes):
 
 @gpu
 def test_launches_in_a_loop_inherit_nothing_from_one_another():
-    """Each iteration has inputs of its own, and the buffers of the last for the counter, semaphores and sums."""
+    """Each iteration has inputs of its own, and reuses the buffers of the counter and the semaphores."""
     iterations, run = [x[:, None] for x in inputs(3, 640, 640, 4, 2, 64)], program(is_causal=True)
     looped = jax.jit(lambda *iterations: jax.lax.map(lambda args: run(*args), iterations))(*iterations)
     for got, *alone in zip(looped, *map(run, *iterations), strict=True):
