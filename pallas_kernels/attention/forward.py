@@ -221,10 +221,10 @@ def forward(
 
     def body(gmem: _ForwardInputs, table: Any, counter: Ref, outputs: _ForwardOutputs, *scratch: Any) -> None:
         smem, staging, pipes, scheduler, mbarriers = scratch
-        scheduler, pipes = DynamicScheduler(*scheduler), (Pipeline(*pipe) for pipe in pipes)
+        scheduler, (q_pipe, k_pipe, v_pipe) = DynamicScheduler(*scheduler), (Pipeline(*x) for x in pipes)
         smem = smem._replace(ids=None if ids is None else scheduler.spare)
         pingpong = NamedBarrier(warp_roles.PINGPONG, 2 * WARPGROUP_SIZE, mbarriers)
-        refs = gmem, outputs, smem, staging, *pipes, scheduler, pingpong
+        refs = gmem, outputs, smem, staging, q_pipe, k_pipe, v_pipe, scheduler, pingpong
         block = _ForwardKernel(mask, t, scale, work_list.masks_later_steps, *refs)
         schedule = functools.partial(scheduler.schedule, counter, *table, k.shape[2], reverse=True)
         warp_roles.run(t.consumers, block.consume, block.load, schedule)
