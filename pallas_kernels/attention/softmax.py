@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.attention import tiles
 from pallas_kernels.primitives.indexing import by_row
-from pallas_kernels.primitives.vote import any_exceeds
+from pallas_kernels.primitives.vote import any_in_warp
 
 # More would fit. But a probability that dwarfs the rest should be 1, which rounding leaves exact.
 RESCALE_THRESHOLD = 2.0**5
@@ -62,7 +63,7 @@ def update(
         return p, scale_rows(acc, shrink), SoftmaxState(row_max, scale_rows(state.row_sum, shrink) + row_sum)
 
     p, row_sum = _exponentiate(scores, factor, dtype, state.row_max)
-    too_large = any_exceeds(row_sum, RESCALE_THRESHOLD)
+    too_large = any_in_warp(row_sum > RESCALE_THRESHOLD, tiles.LAYOUT)
     return lax.cond(too_large, rescale, lambda: (p, acc, state._replace(row_sum=state.row_sum + row_sum)))
 
 
