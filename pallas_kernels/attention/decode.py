@@ -90,7 +90,7 @@ class _DecodeKernel:
             block = step * plan.splits * plan.warpgroups + warpgroup
             keys = masked.load(keys_gmem, (block, 0), shape, decode_mma.keys_layout(plan.slots))
             values = masked.load(values_gmem, (block, 0), shape, decode_mma.values_layout(plan.slots))
-            mma_sync.hold_loads()
+            mma_sync.hold_loads()  # The values are then in flight while the scores are computed.
             row, column = (
                 plgpu.broadcasted_iota(jnp.int32, (ROWS, plan.slots), axis, layout=SCORES) for axis in (0, 1)
             )
@@ -99,10 +99,8 @@ class _DecodeKernel:
             scores = jnp.where(visible, decode_mma.scores(queries, keys) * self.scale, -jnp.inf)
             row_max = jnp.maximum(scores.max(1), carry[0] if carry else _EMPTY_MAX)
             weights = jnp.exp2(scores - _broadcast(row_max, plan.slots, SCORES))
-            total, output = (
-                weights.sum(1),
-                decode_mma.weighted_values(weights.astype(values.dtype), values, visible),
-            )
+            total = weights.sum(1)
+            output = decode_mma.weighted_values(weights.astype(values.dtype), values, visible)
             if not carry:
                 return row_max, total, output
             rescale = jnp.exp2(carry[0] - row_max)

@@ -25,8 +25,8 @@ class _TransposedGroupScheduler(OverRows):
     def _columns(self) -> int:
         return self.tiling.grid(self.problem)[-2]
 
-    def work(self, gmem: Any, job: jax.Array) -> Job:
-        work = super().work(gmem, job)
+    def work(self, gmem: Any, index: jax.Array) -> Job:
+        work = super().work(gmem, index)
         return work._replace(m=work.n, batch=jnp.where(work.first > 0, jnp.int32(self.groups), work.batch))
 
 

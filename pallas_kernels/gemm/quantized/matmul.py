@@ -23,6 +23,7 @@ from pallas_kernels.gemm.dense.matmul import Accuracy
 from pallas_kernels.gemm.epilogues.transposed import TransposedStore
 from pallas_kernels.gemm.quantized import heuristics
 from pallas_kernels.gemm.quantized.heuristics import QuantizedPlan, QuantizedShape
+from pallas_kernels.gemm.sm90 import k_loops
 from pallas_kernels.gemm.sm90.mainloop import MainLoop
 from pallas_kernels.gemm.tile_config import TileConfig
 from pallas_kernels.gemm.tile_scheduler import TileScheduler, WorkTile
@@ -47,10 +48,8 @@ class _BoxLoader:
     corner: Callable[[jax.Array, jax.Array], tuple[Any, Any]]
 
     def stage_type(self, tiling: TileConfig) -> Any:
-        return plgpu.SMEM(
-            (tiling.stages, *[1] * self.stacked, *self.box, *self.arrays.shape[2 + self.stacked :]),
-            self.arrays.dtype,
-        )
+        box = *[1] * self.stacked, *self.box, *self.arrays.shape[2 + self.stacked :]
+        return plgpu.SMEM((tiling.stages, *box), self.arrays.dtype)
 
     def arrivals(self, tiling: TileConfig) -> int:
         return 1
@@ -58,9 +57,8 @@ class _BoxLoader:
     def fetch(
         self, gmem: Ref, tiling: TileConfig, work: WorkTile, step: jax.Array
     ) -> Callable[[Ref, Ref], None]:
-        window = gmem.at[
-            *[pl.ds(work.batch, 1)] * self.stacked, *map(pl.ds, self.corner(work.m, step), self.box)
-        ]
+        matrix = [pl.ds(work.batch, 1)] * self.stacked
+        window = gmem.at[*matrix, *map(pl.ds, self.corner(work.m, step), self.box)]
         return lambda stage, barrier: plgpu.copy_gmem_to_smem(window, stage, barrier)
 
 
@@ -102,7 +100,7 @@ class _ConsumerStage:
 
     gemm: "QuantizedGemm"
     plan: QuantizedPlan
-    stages: Sequence[Ref]
+    stages: Sequence[Ref]  # the codes, the activations and the scales
     consumer_index: jax.Array
 
     def _input(self, block: int) -> jax.Array:
@@ -170,6 +168,7 @@ class QuantizedGemm:
 
     @property
     def element(self) -> DTypeLike:
+        """The dtype of the `wgmma` operands."""
         return jnp.float16 if self.x.dtype == self.out_dtype == jnp.float16 else jnp.bfloat16
 
     @property
@@ -180,9 +179,8 @@ class QuantizedGemm:
     def shape(self) -> QuantizedShape:
         k_blocks, n_blocks, bits, _ = self.weights.codes.shape[-4:]
         sides, groups = self.oriented(k_blocks, n_blocks), self.weights.groups_in(1)
-        return QuantizedShape(
-            len(self.x), *sides, bits, groups, self._x_parts, self._max_parts, self.transposed
-        )
+        parts = self._x_parts, self._max_parts
+        return QuantizedShape(len(self.x), *sides, bits, groups, *parts, self.transposed)
 
     def _scale_sums(self, acc: jax.Array, stage: _ConsumerStage) -> jax.Array:
         """Multiplies by the integers and scales each group's sum: exact, and cheap for few rows."""
@@ -195,7 +193,7 @@ class QuantizedGemm:
                 group, scales = wgmma.zeros(shape), stage.scales(block, shape[1])
             integers = stage.integers(block)
             group = wgmma.multiply(group, *((integers, stage.rows(block, j)) for _, j in self.shape.terms))
-            if starts_group:
+            if starts_group:  # The last group is scaled while this one's `wgmma` runs.
                 total += wgmma.settle(last[0], pending=1) * last[1]
         return plgpu.layout_cast(total + wgmma.settle(group) * scales, wgmma.IN_FLIGHT)
 
@@ -231,13 +229,11 @@ class QuantizedGemm:
             k, n = corner(tile, step)
             return weights.group_of(k), n * QUANT_BLOCK
 
-        stacked = weights.scales.ndim == 3
+        stacked, scales_box = weights.scales.ndim == 3, (weights.groups_in(box_k), box_n * QUANT_BLOCK)
         return (
             _BoxLoader(weights.codes, stacked, (box_k, box_n), corner),
             _ActivationLoader(self._split(tma.cut(self.x), self._x_parts), plan.depth),
-            _BoxLoader(
-                weights.scales, stacked, (weights.groups_in(box_k), box_n * QUANT_BLOCK), scales_corner
-            ),
+            _BoxLoader(weights.scales, stacked, scales_box, scales_corner),
         )
 
     def on_main_loop(
@@ -257,9 +253,9 @@ class QuantizedGemm:
             return acc
 
         name = f"gemm_int{shape.bits}_x{len(shape.terms)}_{plan.rows}x{plan.warpgroups_n * QUANT_BLOCK}"
-        parts = store.tiling, gemm._loaders(plan), multiply, store
-        promote = shape.exact and not by_sums
-        return MainLoop(name, plan.problem(shape), *parts, promote, synchronous=True, schedule=schedule).run()
+        parts = plan.problem(shape), store.tiling, gemm._loaders(plan), multiply, store
+        k_loop = k_loops.promoted if shape.exact and not by_sums else k_loops.synchronous
+        return MainLoop(name, *parts, schedule=schedule, k_loop=k_loop, multicast=False).run()
 
     def run(self, plan: QuantizedPlan) -> jax.Array:
         shape = len(self.x), self.outputs

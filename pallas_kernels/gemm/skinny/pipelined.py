@@ -21,6 +21,7 @@ from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
 from pallas_kernels.gemm.skinny.loaders import for_rows, for_weights
 from pallas_kernels.gemm.skinny.problem import SkinnyGemm, SkinnyTile
 from pallas_kernels.gemm.skinny.reduce import SkinnyReduction
+from pallas_kernels.gemm.sm90 import k_loops
 from pallas_kernels.gemm.sm90.mainloop import MainLoop
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.gemm.tile_scheduler import CLUSTER_AXIS
@@ -66,15 +67,15 @@ class _SkinnyScheduler:
     def count(self, gmem: Any) -> Any:
         return self.most if gmem is None else gmem[gmem.shape[0] - 1] * self.tiles_n
 
-    def work(self, gmem: Any, job: jax.Array) -> _SkinnyWork:
+    def work(self, gmem: Any, index: jax.Array) -> _SkinnyWork:
         zero, steps = jnp.int32(0), jnp.int32(self.steps)
         split = lax.axis_index(CLUSTER_AXIS) if self.plan.k_splits > 1 else zero
         if gmem is None:
-            return _SkinnyWork(job, zero, zero, job, split, split * steps, steps)
-        batch, n = divide(job, self.tiles_n)
+            return _SkinnyWork(index, zero, zero, index, split, split * steps, steps)
+        batch, n = divide(index, self.tiles_n)
         matrix = gmem[batch]
         matrix, taken = (jnp.where(matrix < self.matrices, each, zero) for each in (matrix, steps))
-        return _SkinnyWork(job, batch, matrix, n, split, split * steps, taken)
+        return _SkinnyWork(index, batch, matrix, n, split, split * steps, taken)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,9 +134,8 @@ class _SkinnyEpilogue(Epilogue):
     def begin(self, gmem: Any, work: Any, member: jax.Array) -> Any:
         (scales_gmem, extras_gmem, _), plan = gmem, self.scheduler.plan
         scales = [None if ref is None else ref.at[work.matrix] for ref in scales_gmem]
-        return self.gemm.begin_epilogue(
-            work.tile(plan, divide(member, plan.k_slices)[0]), scales, extras_gmem
-        )
+        tile = work.tile(plan, divide(member, plan.k_slices)[0])
+        return self.gemm.begin_epilogue(tile, scales, extras_gmem)
 
     def pieces(self, begun: Any, acc: Any, work: Any, member: jax.Array) -> Any:
         return [(begun, acc)]
@@ -176,8 +176,8 @@ def _loaders(gemm: SkinnyGemm, plan: SkinnyPlan) -> list[_SkinnyLoader]:
 def run(name: str, gemm: SkinnyGemm, plan: SkinnyPlan) -> Any:
     loaders, count, shape = _loaders(gemm, plan), len(gemm.matrices), gemm.shape
 
-    def multiply(acc: Any, stages: Sequence[Any], member: jax.Array) -> Any:
-        n_index, k_slice = divide(member, plan.k_slices)
+    def multiply(acc: Any, stages: Sequence[Any], consumer_index: jax.Array) -> Any:
+        n_index, k_slice = divide(consumer_index, plan.k_slices)
         own = [
             (loader.arrays, [smem.at[n_index if loader.count > 1 else 0] for smem in stage])
             for loader, stage in zip(loaders, stages, strict=True)
@@ -204,8 +204,8 @@ def run(name: str, gemm: SkinnyGemm, plan: SkinnyPlan) -> Any:
         loaders,
         multiply,
         _SkinnyEpilogue((scales, gemm.extras, gemm.prefetch), gemm, scheduler),
-        synchronous=True,
         schedule=scheduler,
         approx_math=True,
-        zeros=lambda: gemm.zeros(plan),
+        k_loop=lambda *args: k_loops.blocking(*args, acc=gemm.zeros(plan)),
+        multicast=False,
     ).run()
