@@ -20,7 +20,7 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, scf
 
 from pallas_kernels import target
-from pallas_kernels.primitives import ptx
+from pallas_kernels.primitives import ptx, registers
 from pallas_kernels.primitives.indexing import repeat
 from pallas_kernels.primitives.layouts import Ref
 
@@ -133,6 +133,6 @@ def _branch(
                     scf.yield_(descend(child))
             return list(if_op.results)
 
-        return [mgpu.FragmentedArray.splat(value, (), is_signed=True) for value in descend(tree)]
+        return [registers.scalar(value) for value in descend(tree)]
 
     return branch(key, [list(own) for own in refs])

@@ -40,11 +40,9 @@ def take(ref: Ref, index: jax.Array, layout: Layout, fill: int | None) -> jax.Ar
     """
     if target.current().interpreted:
         return ref[...].at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+    result = plgpu.ShapeDtypeStruct(index.shape, ref.dtype, layout)
 
-    @inline(
-        arg_types=(ptx.read_only(), layout),
-        return_type=plgpu.ShapeDtypeStruct(index.shape, ref.dtype, layout),
-    )
+    @inline(arg_types=(ptx.read_only(), layout), return_type=result)
     def read(_: Any, memref: ir.Value, index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         kind = ir.VectorType.get((1,), ir.MemRefType(memref.type).element_type)
         loaded = [
@@ -132,16 +130,12 @@ class Strips:
     def load(self, ref: Ref, rows: jax.Array, strip: jax.Array, *, evict_first: bool = False) -> jax.Array:
         """Strip number `strip` of `ref[rows]`, with zeros outside `ref`."""
         if target.current().interpreted:
-            one = (1, self.columns)
-            return _each_row(
-                ref, rows, None, lambda row, _: masked.load(ref, (row, strip), one, self.layout)[0]
-            )
+            one, layout = (1, self.columns), self.layout
+            return _each_row(ref, rows, None, lambda row, _: masked.load(ref, (row, strip), one, layout)[0])
         shape, hint = (len(rows), self.columns), ptx.EVICT_FIRST * evict_first
+        result = plgpu.ShapeDtypeStruct(shape, ref.dtype, self.layout)
 
-        @inline(
-            arg_types=(ptx.read_only(), self.per_row, ptx.SCALAR),
-            return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, self.layout),
-        )
+        @inline(arg_types=(ptx.read_only(), self.per_row, ptx.SCALAR), return_type=result)
         def read(_: Any, memref: ir.Value, *index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
             kind = ir.VectorType.get((self._access_length(ref),), ir.MemRefType(memref.type).element_type)
             loaded = [
@@ -161,9 +155,7 @@ class Strips:
             return
 
         @inline(arg_types=(plgpu.RefType(), self.layout, self.per_row, ptx.SCALAR))
-        def write(
-            _: Any, memref: ir.Value, block: mgpu.FragmentedArray, *index: mgpu.FragmentedArray
-        ) -> None:
+        def write(_: Any, memref: ir.Value, block: mgpu.FragmentedArray, *index: Any) -> None:
             n, hint = self._access_length(ref), ptx.EVICT_FIRST * evict_first
             for value, places in zip(block.registers.flat, self._addresses(ref, memref, *index), strict=True):
                 for i, place in enumerate(places):

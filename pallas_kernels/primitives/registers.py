@@ -21,6 +21,11 @@ def fragments(
     return mgpu.FragmentedArray(_registers=array, _layout=tiled, _is_signed=mgpu.utils.is_signed(dtype))
 
 
+def scalar(value: ir.Value, dtype: Any = jnp.int32) -> mgpu.FragmentedArray:
+    """What inline code returns in the layout `ptx.SCALAR`."""
+    return mgpu.FragmentedArray.splat(value, (), is_signed=mgpu.utils.is_signed(dtype))
+
+
 def elements(register: ir.Value) -> list[ir.Value]:
     """The scalars of a vector register."""
     return [vector.extract(register, [], [i]) for i in range(ir.VectorType(register.type).shape[0])]

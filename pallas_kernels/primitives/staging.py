@@ -81,9 +81,8 @@ def read_block(stage_smem: Ref, layout: Layout, dtype: jnp.dtype) -> jax.Array:
     if target.current().interpreted:
         return stage_smem[...].astype(dtype)
     upcast = stage_smem.dtype == jnp.bfloat16
-    kind = plgpu.ShapeDtypeStruct(
-        stage_smem.shape, jnp.dtype("float32") if upcast else stage_smem.dtype, layout
-    )
+    loaded_dtype = jnp.dtype("float32") if upcast else stage_smem.dtype
+    kind = plgpu.ShapeDtypeStruct(stage_smem.shape, loaded_dtype, layout)
 
     @inline(arg_types=(ptx.read_only(),), return_type=kind)
     def read(_: Any, stage: ir.Value) -> mgpu.FragmentedArray:

@@ -32,9 +32,8 @@ def unzip(block: jax.Array, threads: int, length: int) -> tuple[jax.Array, jax.A
     """The even and the odd columns, from vectors of `2 * length` to vectors of `length`."""
     if target.current().interpreted:
         return block[:, ::2], block[:, 1::2]
-    half = plgpu.ShapeDtypeStruct(
-        (block.shape[0], block.shape[1] // 2), block.dtype, row_layout(threads, length)
-    )
+    rows, columns = block.shape
+    half = plgpu.ShapeDtypeStruct((rows, columns // 2), block.dtype, row_layout(threads, length))
 
     @inline(arg_types=(row_layout(threads, 2 * length),), return_type=(half, half))
     def separate(_: Any, value: mgpu.FragmentedArray) -> tuple[mgpu.FragmentedArray, ...]:
@@ -89,9 +88,8 @@ def sum_scratch(
     """The types of what `row_sums` needs for three blocks, in a program of so many `warpgroups`."""
     barriers = None
     if target.current().interpreted and warpgroups_per_row > 1:
-        barriers = plgpu.Barrier(
-            num_arrivals=warpgroups_per_row, num_barriers=warpgroups // warpgroups_per_row
-        )
+        groups = warpgroups // warpgroups_per_row
+        barriers = plgpu.Barrier(num_arrivals=warpgroups_per_row, num_barriers=groups)
     return SumScratch(plgpu.SMEM((3 * rows_per_thread, warpgroups * WARPS), dtype), barriers)
 
 
@@ -113,16 +111,14 @@ def row_sums(
     rows_per_thread = shape[0] * threads // WARPGROUP_SIZE
 
     @inline(arg_types=([layout] * len(blocks), plgpu.RefType()), return_type=[kind] * len(blocks))
-    def add_up(
-        _: Any, values: list[mgpu.FragmentedArray], slots_smem: ir.Value
-    ) -> list[mgpu.FragmentedArray]:
+    def add_up(_: Any, values: list[mgpu.FragmentedArray], slots: ir.Value) -> list[mgpu.FragmentedArray]:
         rows = np.concatenate([value.registers.reshape(rows_per_thread, -1) for value in values])
         # A chain within each vector, so that multiplications fuse into it as FMAs.
         fused = functools.partial(arith.addf, fastmath=arith.FastMathFlags.contract)
         sums = [_tree_sum([functools.reduce(fused, elements(register)) for register in row]) for row in rows]
         sums = _across_lanes(sums, min(threads, WARP_SIZE))
         if threads > WARP_SIZE:
-            sums = _across_warps(sums, threads * warpgroups_per_row // WARP_SIZE, slots_smem)
+            sums = _across_warps(sums, threads * warpgroups_per_row // WARP_SIZE, slots)
         splats = [from_elements([total] * length) for total in sums for _ in range(rows.shape[1])]
         size = len(splats) // len(values)
         return [fragments(splats[i : i + size], shape, layout) for i in range(0, len(splats), size)]
@@ -147,12 +143,12 @@ def _across_lanes(sums: Sequence[ir.Value], count: int) -> Sequence[ir.Value]:
     return sums
 
 
-def _across_warps(sums: Sequence[ir.Value], warps: int, slots_smem: ir.Value) -> Sequence[ir.Value]:
+def _across_warps(sums: Sequence[ir.Value], warps: int, slots: ir.Value) -> Sequence[ir.Value]:
     """Adds each of `sums` over `warps` adjacent warps, which wait for no others."""
     warp, index = mgpu.warp_idx(sync=False), ir.IndexType.get()
     first = arith.muli(arith.divui(warp, ptx.int32(warps)), ptx.int32(warps))
     waiting = max(warps, WARPS)  # Whole warpgroups, or there would be too few barriers.
-    if waiting < ir.MemRefType(slots_smem.type).shape[1]:
+    if waiting < ir.MemRefType(slots.type).shape[1]:
         barrier = arith.addi(ptx.int32(_FIRST_FREE_BARRIER), arith.divui(warp, ptx.int32(waiting)))
     else:  # A program is charged for every barrier up to the last it might name, which limits occupancy.
         barrier = ptx.int32(0)
@@ -165,7 +161,7 @@ def _across_warps(sums: Sequence[ir.Value], warps: int, slots_smem: ir.Value) ->
 
     wait()  # until the previous reduction's slots have been read
     for row, own in enumerate(sums):
-        memref.store(own, slots_smem, slot(row, warp))
+        memref.store(own, slots, slot(row, warp))
     wait()  # until this one's have been written
 
     # A lane reads only one warpgroup's slots, since reading all of them would take too many registers.
@@ -174,9 +170,7 @@ def _across_warps(sums: Sequence[ir.Value], warps: int, slots_smem: ir.Value) ->
     start = arith.addi(first, arith.muli(arith.minui(group, ptx.int32(groups - 1)), ptx.int32(each)))
     exists, zero = arith.cmpi(arith.CmpIPredicate.ult, group, ptx.int32(groups)), mgpu.c(0, sums[0].type)
     peers = [arith.addi(start, ptx.int32(i)) for i in range(each)]
-    parts = (
-        _tree_sum([memref.load(slots_smem, slot(row, peer)) for peer in peers]) for row in range(len(sums))
-    )
+    parts = (_tree_sum([memref.load(slots, slot(row, peer)) for peer in peers]) for row in range(len(sums)))
     return _across_lanes([arith.select(exists, part, zero) for part in parts], pl.next_power_of_2(groups))
 
 

@@ -92,9 +92,8 @@ class _NormInputs:
                 masked.store(moments_gmem[name].at[tile.column], (tile.row, 0), moment, tiler.layout)
 
         out_types = dict.fromkeys(names, jax.ShapeDtypeStruct((tiler.segments, tiler.rows, 1), tiler.dtype))
-        moments = tiler.run(
-            body, (_without_residual_grad(self.rows), weights), out_types, name="norm_moments"
-        )
+        inputs = _without_residual_grad(self.rows), weights
+        moments = tiler.run(body, inputs, out_types, name="norm_moments")
 
         edges = np.minimum(np.arange(tiler.segments + 1) * tiler.shape[1], tiler.width)
         fractions = jnp.asarray(np.diff(edges)[:, None, None] / tiler.width, tiler.dtype)
@@ -144,9 +143,8 @@ def _run_split_rows(
         readers, weights = _load(subtile, rows_gmem), subtile.load_weights(weights_gmem)
         moments = norm.load_moments(tile, rows_gmem, weights_gmem)
         moments = {name: moment[:, : subtile.tiler.shape[1]] for name, moment in moments.items()}
-        for ref, term in zip(
-            terms_gmem, epilogue(subtile, readers, weights, moments, outputs_gmem), strict=True
-        ):
+        terms = epilogue(subtile, readers, weights, moments, outputs_gmem)
+        for ref, term in zip(terms_gmem, terms, strict=True):
             subtile.store(ref, term)
 
     inputs = norm.rows, [weight[None] for weight in norm.weights]
@@ -205,11 +203,9 @@ def forward(
         outputs.append(jax.ShapeDtypeStruct(x.shape, jnp.result_type(x, residual)))
     norm = _NormInputs(rows, weights, subtract_mean)
 
-    def epilogue(
-        tile: RowTile, readers: Readers, weights: Any, moments: Moments, outputs_gmem: Any
-    ) -> tuple[()]:
+    def epilogue(tile: RowTile, readers: Readers, weights: Any, moments: Moments, out_gmem: Any) -> tuple[()]:
         x = norm.read_x(readers)
-        for ref, value in zip(outputs_gmem, (normalise(x, moments, eps, weights), x), strict=False):
+        for ref, value in zip(out_gmem, (normalise(x, moments, eps, weights), x), strict=False):
             tile.store(ref, value)
         return ()
 
@@ -234,9 +230,7 @@ def backward(
         rows["residual_grad"] = residual_grad
     norm, name = _NormInputs(rows, [weight], centred), "norm_backward"
 
-    def epilogue(
-        tile: RowTile, readers: Readers, weights: Any, known: Moments, dx_gmem: Ref
-    ) -> Sequence[jax.Array]:
+    def epilogue(tile: RowTile, readers: Readers, weights: Any, known: Moments, dx_gmem: Ref) -> Any:
         moments = known or norm.moments(tile, readers, weights)
         rstd = tile.mask(0, lax.rsqrt(moments["variance"] + eps))  # With no eps, padding has 1 / 0.
         x_hat, dy = deviation(readers["x"](), moments) * rstd, readers["cotangent"]()

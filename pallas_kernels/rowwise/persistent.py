@@ -88,9 +88,8 @@ def run(
 
         def start_copies(iteration: Any) -> None:
             for key, x_gmem in rows_gmem.items():
-                staging.copy_block(
-                    x_gmem, (tile_at(iteration).row, column), stage(key, iteration), tiler.layout
-                )
+                index = tile_at(iteration).row, column
+                staging.copy_block(x_gmem, index, stage(key, iteration), tiler.layout)
             staging.commit_group()
 
         def read(iteration: jax.Array, key: str) -> jax.Array:
@@ -100,7 +99,7 @@ def run(
 
         for iteration in range(stages - 1):
             start_copies(iteration)
-        weight_tiles = tile_at(0).load_weights(weights_gmem)
+        held_weights = tile_at(0).load_weights(weights_gmem)
 
         def step(iteration: jax.Array, accs: list[jax.Array]) -> list[jax.Array]:
             tile, readers = tile_at(iteration), {key: functools.partial(read, iteration, key) for key in rows}
@@ -110,9 +109,8 @@ def run(
                 for x_gmem in rows_gmem.values():
                     l2_prefetch.prefetch_block(x_gmem, (tile.row + stride, column), tiler.shape, tiler.layout)
             staging.wait_group(max(stages - 1, 0))  # for this iteration's tile
-            terms = body(
-                tile, readers, weight_tiles, jax.tree.map(tile.broadcast, per_row_gmem), outputs_gmem
-            )
+            row_values = jax.tree.map(tile.broadcast, per_row_gmem)
+            terms = body(tile, readers, held_weights, row_values, outputs_gmem)
             for row in range(0, tiler.shape[0], acc_rows):
                 accs = [acc + term[row : row + acc_rows] for acc, term in zip(accs, terms, strict=True)]
             return accs

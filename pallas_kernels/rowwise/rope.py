@@ -77,11 +77,6 @@ def _rotate_heads(
         _store(tile, ref, value)
 
 
-def _copy_heads(tile: RowTile, heads: Sequence[tuple[Ref, Ref]]) -> None:
-    for destination, value in [(destination, _load(tile, source)) for source, destination in heads]:
-        _store(tile, destination, value)
-
-
 def _tiler(x: jax.Array, counts: Sequence[int], table: jax.Array, rotation: Rotation) -> tuple[RowTiler, int]:
     """The tiler of one head, and how many heads a warpgroup takes at once."""
     (tokens, _, dim), pairs = x.shape, table.shape[1]
@@ -128,7 +123,8 @@ def rope(
         def process(group: int) -> None:
             heads = [(head(sources_gmem, group, i), head(outputs_gmem, group, i)) for i in range(tile_heads)]
             if group == 2:
-                _copy_heads(tile, heads)
+                for to, value in [(to, _load(tile, source)) for source, to in heads]:
+                    _store(tile, to, value)
             else:
                 _rotate_heads(tile, heads, positions_gmem, table_gmem, rotation)
 

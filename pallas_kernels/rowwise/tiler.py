@@ -148,9 +148,8 @@ class RowTile:
     def subtile(self, number: jax.Array | int) -> "RowTile":
         """The columns of this tile that hold each thread's vector `number`."""
         column = self.column * self.tiler.vectors_per_thread + number
-        return dataclasses.replace(
-            self, tiler=dataclasses.replace(self.tiler, vectors_per_thread=1), column=column
-        )
+        narrow = dataclasses.replace(self.tiler, vectors_per_thread=1)
+        return dataclasses.replace(self, tiler=narrow, column=column)
 
     def in_bounds(self, axis: int) -> jax.Array | int:
         """How many of the tile's rows (axis 0) or columns (axis 1) lie inside the array."""

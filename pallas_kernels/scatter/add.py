@@ -91,9 +91,8 @@ def _sum_chunks(
             starts, ends = key != previous, key != following
 
             # Each row is used once, and should not evict the prefetched values.
-            terms = strips.load(
-                values_gmem, jnp.where(key == dropped, NOWHERE, source), strip, evict_first=True
-            )
+            source = jnp.where(key == dropped, NOWHERE, source)
+            terms = strips.load(values_gmem, source, strip, evict_first=True)
             old = strips.load(x_gmem, jnp.where(starts, key, NOWHERE), strip, evict_first=True)
             for at in (slice(row * groups, (row + 1) * groups) for row in range(DEPTH)):
                 total = jnp.where(strips.spread(starts[at]), old[at].astype(acc_dtype), total)
@@ -123,8 +122,8 @@ def _fix_up(x_gmem: Ref, keys: jax.Array, heads: jax.Array, tails: jax.Array, le
     dropped, strips = x_gmem.shape[0], Strips.fit(x_gmem.shape[1], heads.dtype, max_threads=WARP_SIZE)
     window, edges = FIXUP_DEPTH * strips.groups, len(heads) - 1
     resident = target.current().num_sms * BLOCKS_PER_SM
-    per_block = min(pl.cdiv(edges * strips.count, resident), MAX_FIXUPS, edges)
-    stride = pl.cdiv(edges, per_block)  # Far apart, since short segments cluster.
+    checks = min(pl.cdiv(edges * strips.count, resident), MAX_FIXUPS, edges)
+    stride = pl.cdiv(edges, checks)  # Far apart, since short segments cluster.
 
     def body(keys_gmem: Ref, heads_gmem: Ref, tails_gmem: Ref) -> None:
         block, strip = strips.locate()
@@ -155,11 +154,9 @@ def _fix_up(x_gmem: Ref, keys: jax.Array, heads: jax.Array, tails: jax.Array, le
             total = spread(totals.sum(0), totals.shape, 1, strips.layout)
             strips.store(x_gmem, jnp.where(first_group, key, NOWHERE), strip, total.astype(x_gmem.dtype))
 
-        found = sum(
-            jnp.where(has_head(1 + block + i * stride), jnp.int32(1 << i), 0) for i in range(per_block)
-        )
+        found = sum(jnp.where(has_head(1 + block + i * stride), jnp.int32(1 << i), 0) for i in range(checks))
 
-        @pl.loop(0, jnp.where(found == 0, 0, jnp.int32(per_block)))
+        @pl.loop(0, jnp.where(found == 0, 0, jnp.int32(checks)))
         def _(i: jax.Array) -> None:
             pl.when((found >> i) & 1 == 1)(lambda: fix_up(1 + block + i * stride))
 

@@ -13,19 +13,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import target
-from pallas_kernels.formulas.fp8_scaling import (
-    E4M3,
-    TRANSPOSED_MULTIPLE,
-    Fp8Matrix,
-    Fp8Rows,
-    scale_for,
-    weighted_scale,
-)
+from pallas_kernels.formulas import fp8_scaling
+from pallas_kernels.formulas.fp8_scaling import E4M3, Fp8Matrix, Fp8Rows, scale_for, weighted_scale
 from pallas_kernels.primitives import layouts, masked, warp
 from pallas_kernels.primitives.indexing import divide, padded
 from pallas_kernels.primitives.layouts import WARPS, Ref
 
-BLOCK = (TRANSPOSED_MULTIPLE, 128)
+BLOCK = (fp8_scaling.TRANSPOSED_MULTIPLE, 128)
 _ROWS, _COLUMNS = 16, 8  # of the block, that one thread holds
 PARTIAL_AMAXES = 1024
 
