@@ -254,7 +254,7 @@ def test_kernels_lower(shape, dtype, arch):
     with precision(dtype), xt.implementation("pallas"):
         x, weight = jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct(shape[1:], dtype)
         program = xt.testing.lower_for_hopper(all_norms, x, weight, arch=arch).as_text()
-    # Four kernels, each reading its rows once; and a pass for the moments before each when the rows are too wide.
+    # Four kernels, each reading its rows once; and for rows that are too wide, four that take the moments.
     assert program.count("custom_call @mosaic_gpu") == (8 if shape[1] > 32768 else 4)
 
 

@@ -140,11 +140,16 @@ def test_values_broadcast_and_rows_have_any_rank():
 
 
 @pytest.mark.parametrize(
-    "ids",
-    [np.int64([2**32 + 1, -(2**32), -1]), np.uint32([2**32 - 1, 1]), np.int8([-128, 127]), np.uint8([255])],
+    ("dtype", "ids"),
+    [
+        ("int64", [2**32 + 1, -(2**32), -1]),
+        ("uint32", [2**32 - 1, 1]),
+        ("int8", [-128, 127]),
+        ("uint8", [255]),
+    ],
 )
-def test_no_id_wraps_around_in_a_cast(x64, ids):
-    table = np.arange(200.0)
+def test_no_id_wraps_around_in_a_cast(x64, dtype, ids):
+    table, ids = np.arange(200.0), np.array(ids, dtype)
     assert_same(xt.embed(table, ids), looked_up(table, ids))
     assert_same(xt.rows_add(table, ids, 1), added(table, ids, 1))
 
