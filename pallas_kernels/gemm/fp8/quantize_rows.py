@@ -27,7 +27,7 @@ type RowProducer = Callable[[Sequence[SubtileReaders], Layout], Iterable[Sequenc
 VECTOR = 8
 LOADS = 9  # of a thread: enough bytes in flight, and registers for several warpgroups on an SM
 PREFETCH_BYTES = 10 * 2**20  # the prefetch distance: about what the running warpgroups hold
-MAX_WIDTH = 32768  # the most values of a row that one warpgroup's registers hold
+WIDEST = 32768  # the most values of a row that one warpgroup's registers hold
 
 
 def _threads_per_row(width: int, operands: int) -> int:
@@ -53,7 +53,7 @@ def _quantize(
     Its operands are each `width` columns of the `matrices`. A matrix of one row stands for every row.
     """
     rows, dtype = len(matrices[0]), matrices[0].dtype
-    if outputs * width > MAX_WIDTH:
+    if outputs * width > WIDEST:
         parts = [functools.partial(jnp.asarray, x) for each in matrices for x in _split_columns(each, width)]
         (results,) = producer([parts], None)
         return Fp8Rows.of(jnp.concatenate(results, 1).astype(dtype))
