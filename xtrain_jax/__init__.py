@@ -24,10 +24,10 @@ from xtrain_jax.ops.decode_attention import decode_attention as decode_attention
 from xtrain_jax.ops.embedding.api import embed as embed
 from xtrain_jax.ops.embedding.api import rows_add as rows_add
 from xtrain_jax.ops.layers.accumulate import accumulate_gradient as accumulate_gradient
-from xtrain_jax.ops.layers.layer import Stream as Stream
 from xtrain_jax.ops.layers.linear import linear as linear
 from xtrain_jax.ops.layers.mlp import norm_mlp as norm_mlp
 from xtrain_jax.ops.layers.qkv import norm_qkv as norm_qkv
+from xtrain_jax.ops.layers.stream import Stream as Stream
 from xtrain_jax.ops.matmul import matmul as matmul
 from xtrain_jax.ops.moe.api import moe as moe
 from xtrain_jax.ops.moe.grouped_matmul import grouped_matmul as grouped_matmul

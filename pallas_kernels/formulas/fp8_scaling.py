@@ -4,7 +4,6 @@ A scale comes from the largest magnitude under it, so nothing saturates, and is 
 It is a power of two, so that applying or exchanging one rounds nothing that stays in the format's range.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -40,8 +39,8 @@ class Fp8Matrix(NamedTuple):
     """A matrix's one scale, and its codes as `[outputs, inputs]` and as `[inputs, outputs]`."""
 
     scale: jax.Array
-    turned: jax.Array
-    straight: jax.Array
+    transposed: jax.Array
+    row_major: jax.Array
 
     @classmethod
     def of(cls, w: jax.Array) -> "Fp8Matrix":
@@ -51,60 +50,29 @@ class Fp8Matrix(NamedTuple):
         return cls(scale[None], padded(codes.T, TRANSPOSED_MULTIPLE), codes)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class RoundedMatrix:
-    """A 16-bit matrix, with the fp8 codes that a product under `fp8=True` would otherwise make of it.
-
-    `adamw(..., fp8=...)` keeps these in `state.compute_params`. Gradients flow through `values` alone.
-    Its leaves are no weights to compute with: `without_codes` gives those, and `of` rounds new ones.
-    """
-
-    values: jax.Array
-    codes: Fp8Matrix
-
-    @staticmethod
-    @jax.jit
-    def of(values: jax.Array) -> "RoundedMatrix":
-        # Without the barrier, XLA may hand over the values as they were before they were rounded to 16 bits.
-        return RoundedMatrix(values, Fp8Matrix.of(lax.optimization_barrier(values)))
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
-
-    @property
-    def dtype(self) -> jnp.dtype:
-        return self.values.dtype
-
-    def astype(self, dtype: DTypeLike) -> "jax.Array | RoundedMatrix":
-        """In another dtype it is a plain array."""
-        return self if dtype == self.dtype else self.values.astype(dtype)
-
-
 def amax(x: jax.Array, axis: int | None = None) -> jax.Array:
     """The largest magnitude, or 0. A NaN counts as infinite, since on a CPU JAX 0.11's `max` can drop it."""
     return jnp.where(jnp.isnan(x), jnp.inf, abs(x)).max(axis, initial=0)
 
 
-def scale_for(peak: jax.Array, dtype: DTypeLike = E4M3) -> jax.Array:
-    """The least power of two that brings `peak` within the range of `dtype`."""
-    peak = peak.astype(jnp.float32)
-    bits = lax.bitcast_convert_type(jnp.maximum(peak, jnp.float32(MIN_AMAX)), jnp.int32)
+def scale_for(largest: jax.Array, dtype: DTypeLike = E4M3) -> jax.Array:
+    """The least power of two that brings `largest` within the range of `dtype`."""
+    largest = largest.astype(jnp.float32)
+    bits = lax.bitcast_convert_type(jnp.maximum(largest, jnp.float32(MIN_AMAX)), jnp.int32)
     power = lax.bitcast_convert_type((bits + _ABOVE_LARGEST) & _EXPONENT, jnp.float32)
-    return power * (1.75 / float(jnp.finfo(dtype).max)) + peak * 0
+    return power * (1.75 / float(jnp.finfo(dtype).max)) + largest * 0
 
 
-def anchored_scales(peaks: jax.Array, anchors: jax.Array) -> jax.Array:
+def anchored_scales(amaxes: jax.Array, anchors: jax.Array) -> jax.Array:
     """Scales for rows in e5m2, under which each row's anchor, unless it is 0, is a power of two and exact."""
     units = jnp.where(anchors == 0, 1, abs(anchors))
-    return units * scale_for(jnp.maximum(peaks, MIN_AMAX) / units, E5M2)
+    return units * scale_for(jnp.maximum(amaxes, MIN_AMAX) / units, E5M2)
 
 
 def weighted_scale(largest_weight: jax.Array) -> jax.Array:
     """The one scale of an operand of `aᵀ·b`, each of whose rows weighs `a.scales · b.scales`.
 
-    A product cannot scale the terms of its sum, so one operand's codes are multiplied by the weights, and
+    A GEMM cannot scale the terms of its sum, so one operand's codes are multiplied by the weights, and
     rounded again.
     """
     return scale_for(largest_weight * float(jnp.finfo(E4M3).max))

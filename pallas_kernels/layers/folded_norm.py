@@ -1,4 +1,4 @@
-"""RMSNorm in front of a product, with no pass of its own in either direction.
+"""RMSNorm in front of a GEMM, with no pass of its own in either direction.
 
 `z = (x · scale · weight) @ w` is `scale · (x @ (weight · w))`, where `scale` is a number for each row. So
 the weight goes into the matrix, and the scale into the epilogue. Backwards, the norm's gradient needs the
@@ -9,9 +9,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.gemm.dense.gemm import DenseGemm
 from pallas_kernels.gemm.epilogues.elementwise import Panel, Piece, in_strips, whole_panels
 from pallas_kernels.gemm.epilogues.store import Store
@@ -21,9 +19,7 @@ from pallas_kernels.primitives.indexing import by_row
 
 def fold(w: jax.Array, weight: jax.Array) -> jax.Array:
     """The matrix that a norm's input itself is multiplied by."""
-    return (
-        w.astype(accumulation_dtype(w.dtype)) * weight.astype(accumulation_dtype(w.dtype))[:, None]
-    ).astype(w.dtype)
+    return (w.astype(jnp.float32) * weight.astype(jnp.float32)[:, None]).astype(w.dtype)
 
 
 def unfolded(dfolded: jax.Array, weight: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -60,69 +56,75 @@ class FoldedNorm:
         return fold(self.w, self.weight)
 
     @property
-    def product(self) -> DenseGemm:
+    def gemm(self) -> DenseGemm:
         """`z`, but for the `scale`."""
         return DenseGemm(self.x, self.folded)
 
-    def input_gradient(self, scaled: jax.Array, stretch: jax.Array, passed: jax.Array) -> jax.Array:
-        """`passed` plus the gradient of `x`, from `scale · dz` and its padded row sums against `z`."""
+    def input_gradient(self, scaled: jax.Array, sum_dz_z: jax.Array, residual_grad: jax.Array) -> jax.Array:
+        """`residual_grad` plus the gradient of `x`, from `scale · dz` and its padded row sums against `z`."""
 
         def finish(piece: Piece) -> None:
-            def joined(dx: jax.Array, x: jax.Array, passed: jax.Array, weight: jax.Array) -> list[jax.Array]:
-                return [dx * weight + passed - x * by_row(shrink, x)]
+            def combine(
+                dx: jax.Array, x: jax.Array, residual_grad: jax.Array, weight: jax.Array
+            ) -> list[jax.Array]:
+                return [dx * weight + residual_grad - x * by_row(shrink, x)]
 
-            shrink = piece.rows("stretch") * piece.rows("scale") * (1 / self.x.shape[1])
-            (dx,) = in_strips(joined, piece.sums, *piece.inputs, piece.columns("weight", piece.column))
+            shrink = piece.rows("sum_dz_z") * piece.rows("scale") * (1 / self.x.shape[1])
+            (dx,) = in_strips(combine, piece.sums, *piece.inputs, piece.columns("weight", piece.column))
             piece.write(dx, Panel("dx", piece.column))
 
-        product, weight = DenseGemm(scaled, self.w, (False, True)), whole_panels(self.weight)
-        return product.fused(
+        gemm, weight = DenseGemm(scaled, self.w, (False, True)), whole_panels(self.weight)
+        return gemm.fused(
             "norm_gradient",
             finish,
-            {"x": self.x, "passed": passed, "weight": weight, "stretch": stretch, "scale": self.scale},
+            {
+                "x": self.x,
+                "residual_grad": residual_grad,
+                "weight": weight,
+                "sum_dz_z": sum_dz_z,
+                "scale": self.scale,
+            },
             {"dx": jax.ShapeDtypeStruct(self.x.shape, self.x.dtype)},
-            reads=lambda column: [Panel("x", column), Panel("passed", column)],
+            reads=lambda column: [Panel("x", column), Panel("residual_grad", column)],
         )["dx"]
 
     def weight_gradients(self, scaled: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The gradients of `weight` and `w`, which both follow from that of `folded`."""
-        product, weight = DenseGemm(self.x, scaled, (True, False)), self.weight
+        gemm, weight = DenseGemm(self.x, scaled, (True, False)), self.weight
 
         def finish(piece: Piece) -> None:
             dweight, dw = unfolded(piece.sums, piece.rows("weight"), *piece.inputs)
             piece.write(dw, Panel("dw", piece.column))
             piece.write_rows("dweight", dweight)
 
-        tiling = heuristics.choose(product.problem, heuristics.Costs())
-        if tiling.splits > 1:  # XLA adds the splits, and does the rest in the same pass.
+        tiling = heuristics.choose(gemm.problem, heuristics.Costs())
+        if tiling.splits > 1:  # XLA adds the split-K partial sums, and does the rest in the same pass.
             store = Store(jnp.float32, tiling)
-            dweight, dw = unfolded(store.total(product.run("gemm_split", tiling, store))[0], weight, self.w)
+            dweight, dw = unfolded(store.total(gemm.run("gemm_split", tiling, store))[0], weight, self.w)
         else:
-            out = product.fused(
+            out = gemm.fused(
                 "norm_weight_gradients",
                 finish,
                 {"w": self.w, "weight": whole_panels(weight)},
-                {"dw": jax.ShapeDtypeStruct(self.w.shape, self.w.dtype), "dweight": product.row_sums_type()},
+                {"dw": jax.ShapeDtypeStruct(self.w.shape, self.w.dtype), "dweight": gemm.row_sums_type()},
                 reads=lambda column: [Panel("w", column)],
             )
             dweight, dw = out["dweight"].sum(0)[: len(weight)], out["dw"]
         return dweight.astype(self.weight.dtype), dw.astype(self.w.dtype)
 
     def gradients(
-        self, scaled: jax.Array, stretch: jax.Array, passed: jax.Array, bias: jax.Array | None
+        self, scaled: jax.Array, sum_dz_z: jax.Array, residual_grad: jax.Array, bias: jax.Array | None
     ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
-        """Of `x`, `weight`, `w` and a `bias` that was added to `z`, and so counted in `stretch`."""
+        """Of `x`, `weight`, `w` and a `bias` that was added to `z`, and so counted in `sum_dz_z`."""
         dbias = None
         if bias is not None:
             dz = scaled.astype(jnp.float32)
-            stretch -= whole_panels((dz * bias.astype(jnp.float32)[None]).sum(1))
+            sum_dz_z -= whole_panels((dz * bias.astype(jnp.float32)[None]).sum(1))
             dbias = (dz / self.scale[: len(dz), None]).sum(0).astype(bias.dtype)
         if self.applied is None:
-            dx = self.input_gradient(scaled, stretch, passed)
+            dx = self.input_gradient(scaled, sum_dz_z, residual_grad)
         else:
-            dx = passed + self.applied * self.input_gradient(scaled, stretch, jnp.zeros_like(passed))
-        return dx.astype(passed.dtype), *self.weight_gradients(scaled), dbias
-
-
-def normed(x: jax.Array, mean_square: jax.Array, weight: jax.Array, w: jax.Array, eps: float) -> FoldedNorm:
-    return FoldedNorm(x, whole_panels(lax.rsqrt(mean_square + eps)), weight, w)
+            dx = residual_grad + self.applied * self.input_gradient(
+                scaled, sum_dz_z, jnp.zeros_like(residual_grad)
+            )
+        return dx.astype(residual_grad.dtype), *self.weight_gradients(scaled), dbias

@@ -1,77 +1,90 @@
-"""The three fp8 products of `y = x @ w`, alone and behind a norm.
+"""The fused layers in fp8, with the functions of `sixteen_bit`.
 
-Each array is rounded once, and its codes serve both of its products. A backward pass asks again for the codes
-that the forward pass made, by the very same call, and so XLA keeps those unless the layer is recomputed.
+The norm is a pass of its own, which writes only codes. It is folded into no matrix, so that the codes of a
+matrix are its own, and AdamW can write them.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
-from jax.typing import DTypeLike
+import jax.numpy as jnp
 
-from pallas_kernels.formulas import fp8_scaling
-from pallas_kernels.formulas.fp8_scaling import Fp8Matrix, Fp8Rows, RoundedMatrix
-from pallas_kernels.gemm.fp8 import cast_transpose
+from pallas_kernels.formulas.fp8_scaling import Fp8Rows
+from pallas_kernels.gemm.epilogues.elementwise import whole_panels
+from pallas_kernels.gemm.fp8 import quantize_rows
+from pallas_kernels.gemm.fp8.linear import MatrixOrCodes, RowsOrCodes, gemm, gradients
 from pallas_kernels.gemm.fp8.matmul import Fp8Gemm
-from pallas_kernels.gemm.fp8.quantize_rows import quantized, rms_normed
-from pallas_kernels.rowwise import norm
-
-type Matrix = jax.Array | RoundedMatrix
-
-
-def weights(w: Matrix) -> Fp8Matrix:
-    return w.codes if isinstance(w, RoundedMatrix) else cast_transpose.matrix(w)
+from pallas_kernels.layers import qkv as qkv_forward
+from pallas_kernels.layers import qkv_backward as qkv_pass
+from pallas_kernels.layers import qkv_backward_fp8, residual
+from pallas_kernels.layers.qkv import Heads
+from pallas_kernels.rowwise import norm as rms_norm
 
 
-def forwards(x: Fp8Rows, w: Fp8Matrix, dtype: DTypeLike) -> Fp8Gemm:
-    """`x @ w`."""
-    return Fp8Gemm(x.codes, w.turned, factors=(x.scales, w.scale), result_dtype=dtype)
-
-
-def backwards(dy: Fp8Rows, w: Fp8Matrix, dtype: DTypeLike) -> Fp8Gemm:
-    """`dy @ w.T`."""
-    return Fp8Gemm(dy.codes, w.straight, factors=(dy.scales, w.scale), result_dtype=dtype)
-
-
-def over_tokens(a: Fp8Rows, b: Fp8Rows, dtype: DTypeLike) -> Fp8Gemm:
-    """`a.T @ b`, for which only `b` is copied."""
-    scale, codes = cast_transpose.weighted(b, a.scales)
-    return Fp8Gemm(a.codes, codes, transposed=(True, True), factors=(scale,), result_dtype=dtype)
-
-
-def weight_gradient(x: Fp8Rows, dy: Fp8Rows, dtype: DTypeLike) -> jax.Array:
-    swapped = fp8_scaling.takes_weights(x, dy)
-    a, b = (dy, x) if swapped else (x, dy)
-    return over_tokens(a, b, dtype).stored("dw", transposed=swapped)
-
-
-def product(x: jax.Array | Fp8Rows, w: Matrix) -> Fp8Gemm:
-    return forwards(quantized(x), weights(w), w.dtype)
-
-
-def gradients(x: jax.Array | Fp8Rows, w: Matrix, dy: jax.Array | Fp8Rows) -> tuple[jax.Array, jax.Array]:
-    """Of `x` and `w`."""
-    rows = quantized(dy)
-    return backwards(rows, weights(w), w.dtype).stored("dx"), weight_gradient(quantized(x), rows, w.dtype)
-
-
-class Fp8Normed(NamedTuple):
-    """`z = rms_norm(x, weight) @ w`. The norm goes in no matrix, so that the codes of `w` are its own."""
+class Fp8Norm(NamedTuple):
+    """`z = rms_norm(x, weight) @ w`."""
 
     x: jax.Array
     weight: jax.Array
-    w: Matrix
+    w: MatrixOrCodes
     eps: float
 
     @property
     def _rows(self) -> Fp8Rows:
-        return rms_normed(self.x, self.weight, self.eps)
+        return quantize_rows.rms_normed(self.x, self.weight, self.eps)
 
     @property
-    def product(self) -> Fp8Gemm:
-        return product(self._rows, self.w)
+    def gemm(self) -> Fp8Gemm:
+        return gemm(self._rows, self.w, self.x.dtype)
 
-    def gradients(self, dz: jax.Array | Fp8Rows, passed: jax.Array) -> tuple[jax.Array, ...]:
-        """`passed` plus that of `x`; and those of `weight` and `w`."""
-        dnormed, dw = gradients(self._rows, self.w, dz)
-        return *norm.backward(self.x, self.weight, dnormed, passed, eps=self.eps, centred=False, sums=1), dw
+    def gradients(self, dz: RowsOrCodes, residual_grad: jax.Array) -> tuple[jax.Array, ...]:
+        """`residual_grad` plus that of `x`; and those of `weight` and `w`."""
+        dnormed, dw = gradients(self._rows, self.w, dz, self.x.dtype)
+        return *rms_norm.backward(
+            self.x, self.weight, dnormed, residual_grad, eps=self.eps, centred=False, sums=1
+        ), dw
+
+
+def norm(x: jax.Array, mean_square: jax.Array, weight: jax.Array, w: MatrixOrCodes, eps: float) -> Fp8Norm:
+    return Fp8Norm(x, weight, w, eps)
+
+
+def linear(x: jax.Array, w: MatrixOrCodes, bias: Any, added: Any) -> Sequence[jax.Array]:
+    return residual.linear(gemm(x, w, x.dtype), bias, added, measures=False)
+
+
+def linear_backward(x: jax.Array, w: MatrixOrCodes, dy: jax.Array) -> Sequence[jax.Array]:
+    return gradients(x, w, dy, x.dtype)
+
+
+def mlp(norm: Fp8Norm, down: MatrixOrCodes, bias: None, down_bias: Any, *, keep: bool) -> Sequence[jax.Array]:
+    gate_up = norm.gemm.stored("gate_up")
+    second = gemm(quantize_rows.swiglu(gate_up), down, gate_up.dtype)
+    return *residual.linear(second, down_bias, norm.x, measures=False), *[gate_up] * keep
+
+
+def mlp_backward(
+    norm: Fp8Norm, down: MatrixOrCodes, bias: None, gate_up: jax.Array, dy: jax.Array
+) -> Sequence[Any]:
+    dhidden, ddown = gradients(quantize_rows.swiglu(gate_up), down, dy, dy.dtype)
+    return *norm.gradients(quantize_rows.swiglu_gradient(gate_up, dhidden), dy), None, ddown
+
+
+def qkv(norm: Fp8Norm, bias: Any, heads: Heads, *, keep: bool) -> Sequence[jax.Array]:
+    return qkv_forward.forward(norm.gemm, None, bias, heads, keep=keep)
+
+
+def qkv_backward(
+    norm: Fp8Norm,
+    bias: Any,
+    heads: Heads,
+    saved: Sequence[jax.Array],
+    dqkv: Sequence[jax.Array],
+    dx: jax.Array,
+) -> Sequence[Any]:
+    if bias is None and qkv_backward_fp8.suits(heads):
+        codes, dnorms = qkv_backward_fp8.backward(dqkv, saved[3:], heads)
+        return *norm.gradients(codes, dx), None, *dnorms
+    dz, _, dnorms = qkv_pass.backward(dqkv, saved, whole_panels(jnp.ones(len(dx), jnp.float32)), heads)
+    return *norm.gradients(dz, dx), dz.sum(0, dtype=jnp.float32), *dnorms

@@ -1,4 +1,4 @@
-"""SwiGLU as the epilogue of the product before it, and its gradient as that of the product after it.
+"""SwiGLU as the epilogue of the GEMM before it, and its gradient as that of the GEMM after it.
 
 The gate and the value that it gates are kept side by side, as `[tokens, 2, width]`. Their product is not
 kept: the backward pass has both at hand, and makes it again.
@@ -38,7 +38,7 @@ def _gradients(dhidden: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.A
 
 
 def forward(norm: FoldedNorm, bias: jax.Array | None, *, keep: bool) -> list[jax.Array]:
-    """The hidden values and, to `keep` for the backward pass, the product itself."""
+    """The hidden values and, to `keep` for the backward pass, the GEMM's result."""
     (tokens, depth), width, dtype = norm.x.shape, norm.w.shape[1] // 2, norm.x.dtype
     outputs = {"hidden": jax.ShapeDtypeStruct((tokens, width), dtype)}
     if keep:
@@ -58,12 +58,12 @@ def forward(norm: FoldedNorm, bias: jax.Array | None, *, keep: bool) -> list[jax
 def backward(
     dy: jax.Array, down: jax.Array, gate_up: jax.Array, scale: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The hidden values; and what `Normed.gradients` takes, the gradient of `gate_up` and its row sums."""
-    product, tokens, width = DenseGemm(dy, down, (False, True)), len(dy), len(down)
+    """The hidden values, and for `FoldedNorm.gradients`, the gradient of `gate_up` and its row sums."""
+    gemm, tokens, width = DenseGemm(dy, down, (False, True)), len(dy), len(down)
     outputs = [jax.ShapeDtypeStruct((tokens, parts, width), dy.dtype) for parts in (2, 1)]
-    tiling = with_room(product.plan(Costs(piece=SUBTILE, handover=True)))
+    tiling = with_room(gemm.plan(Costs(piece=SUBTILE, handover=True)))
     epilogue = WarpSpecializedEpilogue(
         tiling, _gradients, (scale, [gate_up.reshape(tokens, 2, width)]), outputs
     )
-    (dgate_up, hidden), stretch = product.run("swiglu_gradient", tiling, epilogue)
-    return hidden.reshape(tokens, -1), dgate_up.reshape(tokens, -1), stretch.sum(0)
+    (dgate_up, hidden), sum_dz_z = gemm.run("swiglu_gradient", tiling, epilogue)
+    return hidden.reshape(tokens, -1), dgate_up.reshape(tokens, -1), sum_dz_z.sum(0)

@@ -1,4 +1,4 @@
-"""The QKV product, whose epilogue norms and turns each head and sends it to `q`, `k` or `v`."""
+"""The QKV GEMM, whose epilogue norms and rotates each head and sends it to `q`, `k` or `v`."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ HEAD_SIZES = (64, 128)
 
 
 class Heads(NamedTuple):
-    """How the product's columns are finished.
+    """How the GEMM's columns are finished.
 
     Attributes:
       counts: the heads of `q`, `k` and `v`.
@@ -51,13 +51,13 @@ def unit_factor(low: jax.Array, high: jax.Array, eps: float, layout: Any) -> jax
 
 
 def forward(
-    product: DenseGemm, scale: jax.Array | None, bias: jax.Array | None, heads: Heads, *, keep: bool
+    gemm: DenseGemm, scale: jax.Array | None, bias: jax.Array | None, heads: Heads, *, keep: bool
 ) -> list[jax.Array]:
-    """`q`, `k` and `v` as matrices, of a `product` whose rows may have a `scale` yet to be applied.
+    """`q`, `k` and `v` as matrices, of a `gemm` whose rows may have a `scale` yet to be applied.
 
     With `keep` and norms, also the "raw" `q` and `k` from before those.
     """
-    tokens, dtype, width = product.problem.m, product.dtype, heads.dim // SUBTILE
+    tokens, dtype, width = gemm.problem.m, gemm.dtype, heads.dim // SUBTILE
     starts = (0, heads.counts[0], heads.counts[0] + heads.counts[1])
 
     def halves(panels: Sequence[jax.Array]) -> Sequence[jax.Array]:
@@ -74,7 +74,7 @@ def forward(
             for i, panel in enumerate(panels):
                 piece.write(panel, Panel("v", (head - starts[2]) * width + i))
 
-        def turned() -> None:
+        def rotated() -> None:
             for i, panel in enumerate(panels if "raw" in outputs else ()):
                 piece.write(panel, Panel("raw", head * width + i))
             is_k = head >= starts[1]
@@ -90,7 +90,7 @@ def forward(
                 in_k = Panel("k", (head - starts[1]) * width + i, when=is_k)
                 piece.write(panel, Panel("q", head * width + i, when=~is_k), in_k)
 
-        piece.either(head < starts[2], turned, plain)
+        piece.either(head < starts[2], rotated, plain)
 
     counts: dict[str, int] = dict(zip("qkv", heads.counts, strict=True))
     if keep and heads.norms:
@@ -99,7 +99,7 @@ def forward(
         name: jax.ShapeDtypeStruct((tokens, count * heads.dim), dtype) for name, count in counts.items()
     }
     norms = jnp.concatenate(heads.norms) if heads.norms else None
-    out = product.fused(
+    out = gemm.fused(
         "qkv",
         finish,
         {"scale": scale, "bias": bias, "table": heads.table(dtype), "norms": norms},

@@ -1,4 +1,4 @@
-"""`layers.qkv_gradient`, ending in fp8 rows.
+"""The pass of `qkv_backward`, ending in fp8 rows.
 
 A row's scale needs all of its heads, so here a warpgroup takes one token at a time, and a block's rows are
 that token's heads. It has many tokens, to sum the norms' gradients, and prefetches the next into L2.
@@ -22,8 +22,8 @@ from pallas_kernels.primitives import l2_prefetch, layouts, masked
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
 
-PROGRAMS, NORMED_PROGRAMS = 6, 4  # as many as a multiprocessor's registers hold at once
-MOST_BLOCKS = 6  # of a token, which must stay in registers
+PROGRAMS, NORMED_PROGRAMS = 6, 4  # as many as an SM's registers hold at once
+MAX_BLOCKS = 6  # of a token, which must stay in registers
 
 
 def _heads_at_once(heads: Heads) -> int:
@@ -34,7 +34,7 @@ def suits(heads: Heads) -> bool:
     """Whether a token's heads fit, and keep most of the threads busy."""
     rows = _heads_at_once(heads)
     count = sum(pl.cdiv(heads_in_part, rows) for heads_in_part in heads.counts)
-    return count <= MOST_BLOCKS and sum(heads.counts) > count * rows / 2
+    return count <= MAX_BLOCKS and sum(heads.counts) > count * rows / 2
 
 
 def _body(heads: Heads, programs: int, inputs: dict[str, Any], out: dict[str, Ref]) -> None:
@@ -44,8 +44,8 @@ def _body(heads: Heads, programs: int, inputs: dict[str, Any], out: dict[str, Re
     def halves(ref: Ref, block: int = 0, **options: bool) -> list[jax.Array]:
         return [masked.load(ref, (jnp.int32(block), i), shape, layout, **options) for i in range(2)]
 
-    def one_token(turn: jax.Array, dweights: list[Any]) -> list[Any]:
-        token, dweights = program + turn * programs, list(dweights)
+    def one_token(iteration: jax.Array, dweights: list[Any]) -> list[Any]:
+        token, dweights = program + iteration * programs, list(dweights)
         for ref in (*inputs["dy"], *inputs["z"]):
             l2_prefetch.prefetch(ref, token + programs, ref.shape[1] * heads.dim * ref.dtype.itemsize)
         rotation = [*map(from_table, halves(inputs["table"].at[token], broadcast=True))]
@@ -67,23 +67,23 @@ def _body(heads: Heads, programs: int, inputs: dict[str, Any], out: dict[str, Re
         out["scales"][token] = scale
         return dweights
 
-    turns = divide(out["scales"].shape[0] - program + programs - 1, programs)[0]
+    iterations = divide(out["scales"].shape[0] - program + programs - 1, programs)[0]
     zeros = [plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)] * 4 * bool(heads.norms)
-    for i, total in enumerate(lax.fori_loop(jnp.int32(0), turns, one_token, zeros)):
+    for i, total in enumerate(lax.fori_loop(jnp.int32(0), iterations, one_token, zeros)):
         out["norms"][program, i] = total.sum(0)
 
 
 def backward(
-    cotangents: Sequence[jax.Array], kept: Sequence[jax.Array], heads: Heads
+    cotangents: Sequence[jax.Array], residuals: Sequence[jax.Array], heads: Heads
 ) -> tuple[Fp8Rows, Sequence[jax.Array]]:
-    """The product's gradient, and the norms'. With norms, `kept` has the heads from before them."""
+    """The GEMM's gradient, and the norms'. With norms, `residuals` has the heads from before them."""
     tokens, dtype = len(cotangents[0]), cotangents[0].dtype
     programs = min(tokens, (NORMED_PROGRAMS if heads.norms else PROGRAMS) * target.current().num_sms)
     codes = jax.ShapeDtypeStruct((tokens, sum(heads.counts), heads.dim), E4M3)
     out_type = {"codes": codes, "scales": jax.ShapeDtypeStruct((tokens,), jnp.float32)}
     if heads.norms:
         out_type["norms"] = jax.ShapeDtypeStruct((programs, 4, heads.dim // 2), jnp.float32)
-    arrays = {"dy": list(cotangents), "z": list(kept), "table": heads.table(dtype)}
+    arrays = {"dy": list(cotangents), "z": list(residuals), "table": heads.table(dtype)}
     inputs = jax.tree.map(lambda x: x.reshape(tokens, -1, heads.dim), arrays)
     out = target.launch(
         functools.partial(_body, heads, programs),

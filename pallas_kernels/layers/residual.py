@@ -8,10 +8,10 @@ from pallas_kernels.gemm.epilogues.elementwise import Panel, Piece, in_strips, w
 
 
 def linear(
-    product: DenseGemm, bias: jax.Array | None, residual: jax.Array | None, *, measures: bool
+    gemm: DenseGemm, bias: jax.Array | None, residual: jax.Array | None, *, measures: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Unless the kernel `measures` the rows, XLA does, and only if something reads the result."""
-    _, rows, width, _ = product.problem
+    _, rows, width, _ = gemm.problem
 
     def added(*terms: jax.Array) -> list[jax.Array]:
         y = sum(terms[1:], terms[0])
@@ -24,12 +24,12 @@ def linear(
         if measures:
             piece.write_rows("squares", *squares)
 
-    outputs = {"y": jax.ShapeDtypeStruct((rows, width), product.dtype)}
-    out = product.fused(
+    outputs = {"y": jax.ShapeDtypeStruct((rows, width), gemm.dtype)}
+    out = gemm.fused(
         "linear",
         finish,
         {"bias": None if bias is None else whole_panels(bias), "residual": residual},
-        outputs | {"squares": product.row_sums_type()} if measures else outputs,
+        outputs | {"squares": gemm.row_sums_type()} if measures else outputs,
         reads=lambda column: [] if residual is None else [Panel("residual", column)],
     )
     squares = out["squares"].sum(0)[:rows] if measures else jnp.square(out["y"].astype(jnp.float32)).sum(1)

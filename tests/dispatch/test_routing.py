@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 import subprocess
 import sys
 import threading
@@ -45,7 +44,7 @@ class Telltale(Op):
             raise NotImplementedError("unlucky")
         return (KERNEL * x,)
 
-    def backward(self, apply, args, outputs, cotangents, wanted):
+    def bwd(self, args, residuals, cotangents, wanted):
         return apply(self, *cotangents)
 
 
@@ -199,14 +198,48 @@ def test_importing_touches_no_device_changes_no_setting_and_loads_nothing_heavy(
     assert {*HEAVY.split(), "xtrain_jax.testing.jax_patches"}.isdisjoint(found["modules"])
 
 
-def sources(package):
-    return {path.relative_to(ROOT).as_posix(): path.read_text() for path in (ROOT / package).rglob("*.py")}
+def test_explain_shows_the_routes_of_a_named_gpu_on_any_machine():
+    q = jax.ShapeDtypeStruct((1, 512, 2, 64), jnp.bfloat16)
+    gradient = jax.grad(lambda q: xt.attention(q, q, q).sum())
+    assert [entry.route for entry in xt.explain(gradient, q, arch="sm_90")] == ["pallas"] * 2
+    assert "sm_80" in xt.explain(gradient, q, arch="sm_80").entries[-1].reason
+    with pytest.raises(ValueError, match=r"arch must be one of .*'sm_90'.*got 'hopper'"):
+        xt.explain(gradient, q, arch="hopper")
 
 
-def test_one_file_uses_private_jax_names_and_kernels_never_import_the_toolkit():
-    kernels, toolkit = sources("pallas_kernels"), sources("xtrain_jax")
-    assert sorted(name for name, text in (kernels | toolkit).items() if "jax._src" in text) == [
-        "xtrain_jax/dispatch/jax_0_11.py",
-        "xtrain_jax/testing/jax_patches.py",
-    ]
-    assert [name for name, text in kernels.items() if re.search("(from|import) xtrain_jax", text)] == []
+@dataclasses.dataclass(frozen=True)
+class WithVariants(Telltale):
+    """Its argument is a pytree. It prefers a kernel that takes only vectors."""
+
+    def reference(self, tree):
+        return ({"y": PLAIN * tree["x"]},)
+
+    def variants(self, target):
+        return ForVectors(), self
+
+    def unsupported_reason(self, target, tree):
+        return None
+
+    def slower_reason(self, tree):
+        return None
+
+    def kernel(self, tree):
+        return ({"y": KERNEL * tree["x"]},)
+
+
+class ForVectors(WithVariants):
+    name = "telltale for vectors"
+
+    def unsupported_reason(self, target, tree):
+        return None if tree["x"].ndim == 1 else "it takes vectors"
+
+    def kernel(self, tree):
+        return ({"y": 5 * tree["x"]},)
+
+
+def test_an_op_of_pytrees_runs_its_first_variant_that_suits(kernel_route):
+    def function(x):
+        return apply(WithVariants(), {"x": x, "absent": None})[0]["y"]
+
+    assert function(jnp.ones(1)) == 5 and function(jnp.ones((1, 1))) == KERNEL
+    assert [entry.op for entry in xt.explain(function, jnp.ones(1))] == ["telltale for vectors"]

@@ -13,9 +13,9 @@ from tests.support.textbook import LLAMA, ORNATE, random_params, textbook_logits
 from xtrain_jax.generation import cache
 from xtrain_jax.models import transformer
 from xtrain_jax.models.params import count_params
-from xtrain_jax.models.weights import Adapted, dense
+from xtrain_jax.models.weights import Adapted
 from xtrain_jax.training.settings import PRESETS
-from xtrain_jax.weights.protocol import project
+from xtrain_jax.weights.protocol import dense, project
 
 TOKENS, LABELS = np.random.default_rng(0).integers(13, size=(2, 2, 7))
 

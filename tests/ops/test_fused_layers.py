@@ -188,8 +188,6 @@ def test_a_row_of_zeros_does_not_overflow_the_weights_gradients_in_float16(kerne
 
 def test_bad_arguments_are_named():
     x, weight, w = np.ones((2, 4)), np.ones(4), np.ones((4, 6))
-    with pytest.raises(ValueError, match=r"mean_square of shape \(2,\); got \(3,\).*Stream.of"):
-        xt.norm_mlp(xt.Stream(x, np.ones(3)), weight, w, np.ones((3, 4)))
     with pytest.raises(ValueError, match=r"down must have shape \(3, 4\).*got \(4, 6\)"):
         xt.norm_mlp(x, weight, w, w)
     with pytest.raises(ValueError, match=r"x must be \[..., seq, d\]; got \(4,\)"):

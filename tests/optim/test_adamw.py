@@ -348,17 +348,16 @@ def test_packed_moments_take_the_same_steps_as_trees(route):
         assert_trees_close((new, state.unpacked()), run(pack=False))
 
 
-def test_moments_are_packed_by_default_only_for_many_leaves_on_a_lone_gpu(monkeypatch):
-    def buffers(params, devices=1):
-        monkeypatch.setattr(jax, "device_count", lambda: devices)
-        return len(jax.tree.leaves(jax.eval_shape(xt.adamw(0.1).init, params).mu))
-
-    small, large = (jax.ShapeDtypeStruct((size,), jnp.float32) for size in (8, 2**24))
+def test_the_default_state_has_one_structure_on_every_machine(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    params = [jax.ShapeDtypeStruct((8,), jnp.float32)] * 100
     with target.assume(target.H100):
-        assert [buffers(tree) for tree in ([small] * 32, [small] * 33, [small, large] * 20)] == [32, 1, 21]
-        assert buffers([small] * 33, devices=2) == 33
-    with jax.default_device(jax.devices("cpu")[0]):
-        assert buffers([small] * 33) == 33
+        assert jax.eval_shape(xt.adamw(0.1).init, params).mu == params
+
+
+def test_only_large_leaves_get_packed_buffers_of_their_own():
+    params = [jax.ShapeDtypeStruct((size,), jnp.float32) for size in (8, 2**24)] * 20
+    assert len(jax.tree.leaves(jax.eval_shape(xt.adamw(0.1, pack_moments=True).init, params).mu)) == 21
 
 
 def test_an_infinite_parameter_that_does_not_decay_stays_infinite(stepper):

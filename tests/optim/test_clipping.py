@@ -89,7 +89,7 @@ def test_an_empty_tree_has_norm_zero(route):
 
 
 def test_leaves_return_to_their_places_from_several_launches(route, monkeypatch):
-    monkeypatch.setattr(multi_tensor.Leafwise, "most", 2)
+    monkeypatch.setattr(multi_tensor.MultiTensorOp, "max_leaves", 2)
     tree = tree_of([(8,), (24,), (3,), (8,), (24,)])
     assert [e.calls for e in xt.explain(xt.global_norm, tree)] == [1, 1, 1]
     assert_close(our_clip(tree, 1.0, 1.0), textbook_clip(tree, 1.0, 1.0))

@@ -1,7 +1,7 @@
-"""The codes that AdamW writes for its matrices, and the products that take them."""
+"""The codes that AdamW writes for its matrices, and the GEMMs that take them."""
 
-import dataclasses
 import functools
+import weakref
 
 import chex
 import jax
@@ -15,6 +15,7 @@ import xtrain_jax as xt
 from pallas_kernels import target
 from pallas_kernels.multi_tensor.apply_fp8 import MAX_LEAVES
 from xtrain_jax.models.params import in_fp8_products
+from xtrain_jax.weights.fp8 import Fp8Weight, codes_as_leaves, codes_hidden
 
 gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
 
@@ -77,7 +78,7 @@ def test_the_codes_of_the_last_step_do_not_matter(kernel_route, guess):
     tx, params, grads = optimizer(), normal(0, (3, 16)), normal(1, (3, 16))
     state = tx.init(params)
     codes = jax.tree.map(jnp.zeros_like, state.compute_params.codes)._replace(scale=jnp.float32([guess]))
-    stale = state._replace(compute_params=dataclasses.replace(state.compute_params, codes=codes))
+    stale = state._replace(compute_params=Fp8Weight(state.compute_params.values, codes))
     chex.assert_trees_all_equal(stepped(tx, params, grads, stale), stepped(tx, params, grads, state))
 
 
@@ -87,7 +88,9 @@ def test_a_gradient_that_is_not_finite_is_skipped_or_makes_the_scale_nan(route, 
     tx, params = optimizer(max_grad_norm=max_grad_norm), normal(0, (3, 16))
     _, state = stepped(tx, params, params.at[2, 7].set(np.nan))
     if max_grad_norm:
-        chex.assert_trees_all_equal(state.compute_params, tx.init(params).compute_params)
+        chex.assert_trees_all_equal(
+            *map(codes_as_leaves, (state.compute_params, tx.init(params).compute_params))
+        )
     else:
         assert np.isnan(state.compute_params.codes.scale)
 
@@ -101,7 +104,7 @@ def test_update_takes_the_gradient_of_the_copies_and_leaves_a_frozen_matrix(rout
     assert_holds_its_codes(new.compute_params["a"])
     moved = optax.tree.cast(optax.apply_updates(params, updates), jnp.bfloat16)
     chex.assert_trees_all_equal(xt.without_codes(new.compute_params), moved)
-    chex.assert_trees_all_equal(new.compute_params["b"], state.compute_params["b"])
+    chex.assert_trees_all_equal(*(codes_as_leaves(s.compute_params["b"]) for s in (new, state)))
 
 
 def test_only_whole_16_bit_matrices_get_codes():
@@ -129,8 +132,13 @@ def calls(tokens, d):
 
 
 def with_gradients(function, x, matrices, fp8=True):
-    outputs, pull_back = jax.vjp(lambda x, matrices: function(x, *matrices, fp8=fp8), x, matrices)
-    return outputs, xt.without_codes(pull_back(outputs))
+    """`matrices` may have their codes as leaves, to come through `jit`."""
+    outputs, pull_back = jax.vjp(lambda x, w: function(x, *w, fp8=fp8), x, codes_hidden(matrices))
+    return outputs, pull_back(outputs)
+
+
+def with_codes(matrices):
+    return codes_as_leaves(jax.tree.map(xt.RoundedMatrix.of, matrices))
 
 
 def arguments(name, tokens, d):
@@ -143,7 +151,7 @@ def arguments(name, tokens, d):
 @pytest.mark.parametrize("name", calls(1, 1))
 def test_a_rounded_matrix_gives_the_bits_of_its_values(route, name):
     function, x, matrices = arguments(name, 24, 16)
-    run, rounded = jax.jit(function, static_argnums=2), [*map(xt.RoundedMatrix.of, matrices)]
+    run, rounded = jax.jit(function, static_argnums=2), with_codes(matrices)
     for fp8 in (True, False)[: 1 + (route == "xla")]:
         chex.assert_trees_all_equal(run(x, rounded, fp8), run(x, matrices, fp8))
 
@@ -155,9 +163,73 @@ def test_no_kernel_rounds_a_rounded_matrix_again(name):
     def rounds(matrices):
         return "fp8_weights" in xt.testing.lower_for_hopper(function, x, matrices).as_text()
 
-    assert not rounds([*map(xt.RoundedMatrix.of, matrices)])
+    assert not rounds(with_codes(matrices))
     if name == "linear":  # A cast of the tree spoils the codes.
-        assert rounds(matrices) and rounds(optax.tree.cast([*map(xt.RoundedMatrix.of, matrices)], x.dtype))
+        assert rounds(matrices) and rounds(optax.tree.cast(with_codes(matrices), x.dtype))
+
+
+def test_the_codes_go_from_the_state_through_grad_to_the_kernels():
+    tx, x = optimizer(), jax.ShapeDtypeStruct((512, 64), jnp.bfloat16)
+
+    def step(params, state, x):
+        return tx.step(
+            params, jax.grad(lambda w: xt.linear(x, w, fp8=True).sum())(state.compute_params), state
+        )
+
+    params = jax.ShapeDtypeStruct((64, 32), jnp.float32)
+    text = xt.testing.lower_for_hopper(step, params, jax.eval_shape(tx.init, params), x).as_text()
+    assert "adamw_fp8" in text and "fp8_weights" not in text
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tree: jax.tree.map(lambda leaf: leaf * 0.5, tree),
+        lambda tree: jax.tree.map(lambda leaf: leaf * 0.5 if leaf.dtype == jnp.bfloat16 else leaf, tree),
+        lambda tree: jax.tree.map(lambda a, b: (a + b) / 4, tree, tree),
+        lambda tree: jax.jit(lambda tree: jax.tree.map(lambda leaf: leaf * 0.5, tree))(tree),
+        lambda tree: jax.jvp(lambda tree: jax.tree.map(lambda leaf: leaf * 0.5, tree), (tree,), (tree,))[0],
+    ],
+    ids=["all", "by dtype", "of two", "jit", "jvp"],
+)
+def test_arithmetic_leaves_no_stale_codes(change):
+    copies = optimizer().init({"w": normal(0, (16, 16))}).compute_params
+    changed = change(copies)["w"]
+    assert isinstance(changed, jax.Array)
+    np.testing.assert_array_equal(changed, copies["w"].values * 0.5)
+
+
+def test_jits_cache_serves_every_rounded_matrix_and_keeps_none_alive():
+    function = jax.jit(lambda w: w.sum())
+    matrix, other = (xt.RoundedMatrix.of(normal(i, (16, 16), "bfloat16")) for i in range(2))
+    function(matrix)
+    with jax.no_tracing():
+        function(other)
+    alive = [weakref.ref(x) for x in (matrix.values, *matrix.codes)]
+    del matrix
+    assert not any(ref() is not None for ref in alive)
+
+
+@pytest.mark.slow_interpreted
+def test_multisteps_takes_the_gradient_of_the_copies(route):
+    x, params = normal(0, (8, 16), "bfloat16"), {"w": normal(1, (16, 16))}
+
+    def trained(fp8):
+        tx = optax.MultiSteps(optimizer(0.1, fp8=fp8), 2)
+
+        @jax.jit
+        def step(params, state):
+            copies = state.inner_opt_state.compute_params
+            grads = jax.grad(lambda p: jnp.square(xt.linear(x, p["w"], fp8=True)).sum())(copies)
+            updates, state = tx.update(grads, state, params)
+            return optax.apply_updates(params, updates), state
+
+        return functools.reduce(lambda carry, _: step(*carry), range(4), (params, tx.init(params)))
+
+    (got, state), (want, _) = trained(fp8=True), trained(fp8=False)
+    assert_holds_its_codes(state.inner_opt_state.compute_params["w"])
+    assert abs(got["w"] - params["w"]).mean() > 0.1
+    chex.assert_trees_all_close(got, want, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["linear", "loss"])
@@ -169,13 +241,14 @@ def test_a_rounded_matrix_composes_with_jax(name):
         return jax.checkpoint(functools.partial(function, fp8=True))(x, w).sum()
 
     def transformed(w, x):
+        w = codes_hidden(w)
         summed = jax.grad(lambda w: jax.vmap(total, (0, None))(x, w).sum())(w)
         second = jax.grad(lambda x: (jax.grad(total)(x, w) ** 2).sum())(x[0])
-        return xt.without_codes(summed), second, jax.jvp(lambda x: total(x, w), (x[0],), (x[1],))
+        return summed, second, jax.jvp(lambda x: total(x, w), (x[0],), (x[1],))
 
     with jax.set_mesh(jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])), xt.implementation("xla"):
         w, x = jax.device_put((w, x), (jax.P(), jax.P(None, "x")))
-        chex.assert_trees_all_equal(*(jax.jit(transformed)(each, x) for each in (xt.RoundedMatrix.of(w), w)))
+        chex.assert_trees_all_equal(*(jax.jit(transformed)(each, x) for each in (with_codes(w), w)))
 
 
 @pytest.mark.slow

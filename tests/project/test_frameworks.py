@@ -6,9 +6,12 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
+import pytest
+from flax import serialization
 from flax.training.train_state import TrainState
 
 import xtrain_jax as xt
+from pallas_kernels import target
 
 VOCAB, WIDTH, STEPS = 8, 16, 8
 IDS = np.array([0, 1, 2, 3, 4, 5, 6, 7, 3, 3], np.int32)
@@ -119,3 +122,34 @@ def test_a_rematerialised_linen_module_trains_in_a_train_state(route):
     assert_trains_alike(
         step, start(module.apply, OURS), step, start(with_linen_layers, THEIRS), lambda state: state.params
     )
+
+
+def test_flax_serialises_the_state_of_many_leaves_as_made_on_a_gpu():
+    params = {f"w{i}": np.full(2, i, np.float32) for i in range(40)}
+    with target.assume(target.H100):
+        like = jax.eval_shape(OURS.init, params)
+    state = OURS.init(params)._replace(mu=params)
+    restored = serialization.from_bytes(like, serialization.to_bytes(state))
+    assert isinstance(restored, xt.AdamWState)
+    chex.assert_trees_all_equal(restored, state)
+
+
+@pytest.mark.oldest
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="flax.nnx does not import on this JAX")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:flax")
+def test_an_nnx_optimizer_takes_the_steps_of_optax(monkeypatch):
+    from flax import nnx
+
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+
+    def trained(tx):
+        model = nnx.Sequential(*(nnx.Linear(2, 2, rngs=nnx.Rngs(i)) for i in range(17)))  # 34 leaves
+        with target.assume(target.H100):
+            optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        update = nnx.jit(lambda m, o: o.update(m, nnx.grad(lambda m: m(np.ones(2, np.float32)).var())(m)))
+        for _ in range(2):
+            update(model, optimizer)
+        return jax.tree.leaves(nnx.state(model))
+
+    with jax.default_matmul_precision("highest"):
+        chex.assert_trees_all_close(trained(OURS), trained(THEIRS), atol=1e-3)

@@ -129,3 +129,23 @@ def test_shards_that_cut_a_block_or_group_are_refused_with_the_way_out(shape, sp
         w = jax.device_put(np.ones(shape, np.float32), spec)
         with pytest.raises(ValueError, match=f"{message}.*2 devices.*jax.reshard"):
             xt.quantize(w, group_size=128)
+
+
+@pytest.mark.parametrize("only_floats", [False, True])
+def test_a_cast_of_its_leaves_is_refused_by_name(route, only_floats):
+    def cast(leaf):
+        return leaf if only_floats and leaf.dtype == jnp.uint16 else leaf.astype(jnp.bfloat16)
+
+    x, w = jnp.ones((2, 64), jnp.bfloat16), jax.tree.map(cast, xt.quantize(normal(64, 64)))
+    stack = jax.tree.map(lambda leaf: leaf[None], w)
+    for use in (
+        w.dequantize,
+        lambda: xt.matmul(x, w),
+        lambda: xt.linear(x, w, residual=x),
+        lambda: xt.grouped_matmul(x, stack, jnp.array([2])),
+        lambda: xt.moe(x, jnp.zeros((2, 1), int), jnp.ones((2, 1)), stack, stack, stack),
+    ):
+        with pytest.raises(
+            TypeError, match=r"QuantizedArray must have uint16 codes and float32 scales.*bfloat16"
+        ):
+            use()

@@ -1,17 +1,14 @@
-"""What the ops that treat each row alike have in common: their dtypes, their GPUs and their `vmap` rule."""
+"""What ops ask of their arguments' dtypes, and of the GPU."""
 
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.core import Tracer
-from jax.experimental.hijax import ShapedArray
 from jax.typing import DTypeLike
 
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.op import Apply, Arrays, Op
+from xtrain_jax.dispatch.op import Arrays
 
 FLOATS = tuple(map(jnp.dtype, ("bfloat16", "float16", "float32", "float64")))
 
@@ -55,25 +52,3 @@ def too_old(target: Target) -> str | None:
 def not_hopper(target: Target) -> str | None:
     """Why `target` cannot run a kernel that uses the tensor cores, or None if it can."""
     return None if target.is_hopper else f"it needs Hopper (sm_90), and this GPU is {target}"
-
-
-class RowOp(Op):
-    """An op with any number of leading axes, over which it does the same to every row."""
-
-    def shared(self, count: int) -> Sequence[bool]:
-        """Which of `count` arguments serve every row, as weights do, and so lack the leading axes."""
-        return [False] * count
-
-    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
-        return too_old(target)
-
-    def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
-        """A mapped axis is just more rows, unless each slice has weights of its own."""
-        shared = self.shared(len(args))
-        if any(m and s for m, s in zip(mapped, shared, strict=True)):
-            return None
-        size = args[list(mapped).index(True)].shape[0]
-        complete = (m or s for m, s in zip(mapped, shared, strict=True))
-        return apply(
-            self, *(x if c else lax.broadcast(x, (size,)) for x, c in zip(args, complete, strict=True))
-        )

@@ -1,6 +1,7 @@
 """`explain`: which route each op in a function takes, and why."""
 
 import collections
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -9,12 +10,13 @@ import jax
 from jax.experimental import hijax
 from jax.extend import core
 
-from xtrain_jax.dispatch import primitive
+from pallas_kernels import target
+from xtrain_jax.dispatch import primitive, routing
 from xtrain_jax.table import Table
 
 
 class Entry(NamedTuple):
-    """One op at one set of shapes. `calls` counts the places that call it, not the turns of a loop."""
+    """One op at one set of shapes. `calls` counts the places that call it, not the iterations of a loop."""
 
     op: str
     inputs: str
@@ -51,11 +53,14 @@ def _calls(jaxpr: Any) -> Iterator[primitive.Call]:
             yield from _calls(inner)
 
 
-def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+def explain(function: Callable[..., Any], *args: Any, arch: str | None = None, **kwargs: Any) -> Explanation:
     """Lists every op that `function(*args, **kwargs)` calls: its shapes, the route it takes, and why.
 
     The function is traced, not run, so `jax.ShapeDtypeStruct`s may stand in for arrays. Arguments that
     are not arrays are passed as they are. To see a backward pass, explain `jax.grad(function)`.
+
+    Args:
+      arch: such as `"sm_90"`, to see the routes on that GPU from any machine.
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
     arrays = {i: x for i, x in enumerate(leaves) if hasattr(x, "dtype") and not isinstance(x, type)}
@@ -64,7 +69,11 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanat
         args, kwargs = tree.unflatten([traced.get(i, leaf) for i, leaf in enumerate(leaves)])
         function(*args, **kwargs)
 
-    with primitive.explaining(True):
+    gpu = contextlib.nullcontext() if arch is None else target.assume(routing.target_named(arch))
+    with primitive.explaining(True), gpu:
         calls = list(_calls(jax.make_jaxpr(call)(arrays)))
-    counts = collections.Counter((c.op.name, c.op.describe(*c.in_avals), *c.route) for c in calls)
+    counts = collections.Counter(
+        (c.route.variant.name, c.op.describe(*c.tree.unflatten(c.in_avals)), c.route.name, c.route.reason)
+        for c in calls
+    )
     return Explanation(tuple(Entry(*key, calls=count) for key, count in counts.items()))

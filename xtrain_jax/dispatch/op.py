@@ -1,20 +1,20 @@
-"""What an op must say about itself for `rules.apply` to route, differentiate, batch and shard it."""
+"""What an op must say about itself for `primitive.apply` to route, differentiate, batch and shard it."""
 
 import abc
 from collections.abc import Hashable, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
-from jax.experimental.hijax import ShapedArray
 
 from pallas_kernels.target import Target
 
 type Arrays = tuple[jax.Array, ...]
+type Args = tuple[Any, ...]  # Each is an array, None, or a pytree such as a quantised matrix.
 type Axes = tuple[Hashable | None, ...]
 
 
 class ShardingRule(NamedTuple):
-    """Names for the axes of each input and output, as in `einsum`.
+    """Names for the axes of each leaf of the arguments and of the outputs, as in `einsum`.
 
     Axes of one name are split over devices alike, and a name that an output lacks is summed over.
     An axis named `None` must be whole on each device.
@@ -24,62 +24,68 @@ class ShardingRule(NamedTuple):
     outputs: Sequence[Axes]
 
 
-class Apply(Protocol):
-    """`rules.apply`, held to the `implementation` setting of the call that is being transformed."""
+def unsplit(tree: Any) -> list[Axes]:
+    """For a `ShardingRule`: every leaf of `tree` must be whole on each device."""
+    return [(None,) * leaf.ndim for leaf in jax.tree.leaves(tree)]
 
-    def __call__(self, op: "Op", /, *args: jax.Array) -> Arrays: ...
+
+def describe(x: Any) -> str:
+    """An array's type, as `explain` and error messages show it."""
+    return f"{x.dtype.name}{list(x.shape)}"
 
 
 class Op(abc.ABC):
-    """One function of arrays, in plain JAX and as a kernel.
+    """One function of pytrees of arrays, in plain JAX and as a kernel.
 
-    Subclasses are frozen dataclasses whose fields are the static options. Every method takes arrays
-    positionally and returns a tuple. `kernel`, `backward` and `batch` see one device's shards.
+    Subclasses are frozen dataclasses whose fields are the static options. Methods take the arguments, or
+    their abstract values, positionally, and outputs are a tuple. `kernel`, `fwd`, `bwd` and `batch` see one
+    device's shards. The last three run under the `implementation` setting of the original call.
     """
 
     name: ClassVar[str]
     provider: ClassVar[Literal["pallas", "cudnn"]] = "pallas"  # whose code `kernel` launches
-    # Whether the XLA route too takes `backward`, because JAX's derivative of `reference` breaks the contract.
+    # Whether the XLA route too takes `fwd` and `bwd`, because JAX's derivative would break the contract.
     own_backward: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def reference(self, *args: jax.Array) -> Arrays:
+    def reference(self, *args: Any) -> Args:
         """The plain-JAX form: the XLA route, and the source of output types and forward-mode derivatives."""
 
-    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
+    def variants(self, target: Target) -> Sequence["Op"]:
+        """The ops whose kernels compute this function, in order of preference. The first that suits runs."""
+        return (self,)
+
+    def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
         """Why the kernel cannot take these inputs on `target`, or None if it can."""
         return "it has no kernel"
 
-    def slower_reason(self, *avals: ShapedArray) -> str | None:
+    def slower_reason(self, *avals: Any) -> str | None:
         """Why XLA is the faster for these inputs, though the kernel could take them. Only `auto` asks."""
         return None
 
-    def kernel(self, *args: jax.Array) -> Arrays:
+    def kernel(self, *args: Any) -> Args:
         """The same function as `reference`, on Pallas."""
         raise NotImplementedError(self.name)
 
-    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule | None:
-        """Which axes may be given in pieces. Only an op with no kernel may leave that to JAX, with None."""
+    def sharding_rule(self, *avals: Any) -> ShardingRule | None:
+        """Which axes may be split over devices. None leaves that to JAX, and is only for the XLA route."""
         return None
 
-    def keeping(self, perturbed: Sequence[bool]) -> "Op | None":
-        """The op to run instead when the `perturbed` arguments are differentiated, if there is another.
+    def fwd(self, args: Args, perturbed: Sequence[bool]) -> tuple[Args, Args] | None:
+        """As in `jax.custom_vjp`, the outputs and the residuals. None runs the op and keeps its outputs."""
+        return None
 
-        Its outputs are this one's, and then further ones that only this one's `backward` is given.
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+        """The gradient of each `wanted` argument. Build it with `apply`, so that it has rules in turn.
+
+        For an argument that is a pytree, a bare array is the gradient of its first leaf.
         """
-        return None
-
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
-        """The cotangent of each `wanted` argument. Build it with `apply`, so that it has rules in turn."""
-        del apply, outputs, wanted
         return jax.vjp(self.reference, *args)[1](cotangents)
 
-    def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+    def batch(self, args: Args, mapped: Sequence[bool]) -> Args | None:
         """The op over a new first axis of the `mapped` arguments, in one call. None asks for a loop."""
         return None
 
     def describe(self, *avals: Any) -> str:
         """The inputs, as `explain` and error messages show them."""
-        return ", ".join(f"{aval.dtype.name}{list(aval.shape)}" for aval in avals)
+        return ", ".join(map(describe, jax.tree.leaves(avals)))

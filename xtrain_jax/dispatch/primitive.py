@@ -1,12 +1,14 @@
 """The one mechanism that gives every kernel its derivative, batching and sharding rules.
 
 `apply(op, *args)` routes an `Op`. On a kernel route it binds a `Call`, a primitive that stays whole under
-JAX's transformations and expands into the kernel last. On the XLA route it runs the plain-JAX form, inside
+JAX's transformations and expands into the kernel last. On the XLA route it runs the reference form, inside
 a `Call` if the op has its `own_backward`.
 """
 
+import abc
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +18,7 @@ from jax.experimental import hijax
 
 from pallas_kernels import target as targets
 from xtrain_jax.dispatch import routing
-from xtrain_jax.dispatch.op import Arrays, Op, ShardingRule
+from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule
 from xtrain_jax.dispatch.routing import Request, Route
 from xtrain_jax.dispatch.sharding import as_if_alone, on_replicas, on_shards
 
@@ -24,120 +26,160 @@ from xtrain_jax.dispatch.sharding import as_if_alone, on_replicas, on_shards
 explaining = jax.make_user_context(False)
 
 
-def apply(op: Op, /, *args: jax.Array) -> Arrays:
+class CompositeOp(Op):
+    """An op that is written from other ops. Where no kernel of its own suits, each of those is routed."""
+
+    @abc.abstractmethod
+    def composed(self, *args: Any) -> Args: ...
+
+    def reference(self, *args: Any) -> Args:
+        with routing.implementation("xla"):
+            return self.composed(*args)
+
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+        return jax.vjp(self.composed, *args)[1](cotangents)
+
+
+def apply(op: Op, /, *args: Any) -> Args:
     """`op` of `args`, by the route that the current `implementation` setting gives."""
-    return apply_for(routing.current_request(), op, *args)
+    request, route = (
+        routing.current_request(),
+        routing.choose(op, args, strict=not isinstance(op, CompositeOp)),
+    )
+    if route.name == "xla" and isinstance(op, CompositeOp):
+        return op.composed(*args)
 
-
-def apply_for(request: Request, op: Op, /, *args: jax.Array) -> Arrays:
-    """`apply`, under a setting that was in force earlier."""
-    avals = tuple(map(jax.typeof, args))
-    route = routing.choose(op, request, avals)
-
-    def bind(*args: jax.Array) -> Arrays:
+    def bind(*args: Any) -> Args:
         if jax.__version_info__ < (0, 12):
             from xtrain_jax.dispatch import jax_0_11
 
             jax_0_11.patch_dispatch()
-        return Call(op, request, route, tuple(map(jax.typeof, args)))(*args)
+        leaves, tree = jax.tree.flatten(args)
+        call = Call(op, request, route, tree, tuple(map(jax.typeof, leaves)))
+        return call.outputs_tree.unflatten(call(*leaves))
 
-    plain = route.name == "xla" and not (op.own_backward or explaining.value)
-    return on_shards(op.reference if plain else bind, lambda: op.sharding_rule(*avals), args)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _reference(op: Op, *args: jax.Array) -> Arrays:
-    return op.reference(*args)
+    bare = route.name == "xla" and not (op.own_backward or explaining.value)
+    return on_shards(
+        op.reference if bare else bind, lambda: op.sharding_rule(*jax.tree.map(jax.typeof, args)), args
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _kernel(op: Op, target: targets.Target, *args: jax.Array) -> Arrays:
+def _reference(op: Op, tree: Any, *leaves: jax.Array) -> Args:
+    return op.reference(*tree.unflatten(leaves))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _kernel(op: Op, target: targets.Target, tree: Any, *leaves: jax.Array) -> Arrays:
     """The kernel, traced once per shape however many layers call it."""
     with targets.assume(target), jax.numpy_dtype_promotion("standard"):
-        return as_if_alone(op.kernel, *args)
+        return as_if_alone(lambda *leaves: _leaves(op.kernel(*tree.unflatten(leaves))), *leaves)
+
+
+def _leaves(tree: Any) -> Arrays:
+    return tuple(jax.tree.leaves(tree))
 
 
 class Call(hijax.HiPrim):
-    """One op on one device's shards, by a route that is already chosen."""
+    """One op on one device's shards, by a route that is already chosen. It takes and gives flat leaves."""
 
     op: Op
     request: Request
     route: Route
+    tree: Any
 
-    def __init__(self, op: Op, request: Request, route: Route, avals: tuple[hijax.ShapedArray, ...]) -> None:
-        self.in_avals = avals
-        self.out_aval = tuple(_reference.trace(op, *avals).jaxpr.out_avals)
-        self.params = dict(op=op, request=request, route=route, avals=avals)
+    def __init__(self, op: Op, request: Request, route: Route, tree: Any, avals: tuple[Any, ...]) -> None:
+        traced = _reference.trace(op, tree, *avals)
+        self.in_avals, self.out_aval = avals, tuple(traced.jaxpr.out_avals)
+        self.params = dict(op=op, request=request, route=route, tree=tree, avals=avals)
         super().__init__()
+        self.outputs_tree = jax.tree.structure(traced.out_info)
 
-    def expand(self, *args: jax.Array) -> Arrays:
-        plain = functools.partial(_reference, self.op)
-        kernel = functools.partial(on_replicas, functools.partial(_kernel, self.op, self.request.target))
+    def reference(self, *leaves: jax.Array) -> Arrays:
+        return _leaves(_reference(self.op, self.tree, *leaves))
+
+    def expand(self, *leaves: jax.Array) -> Arrays:
         if self.route.name == "xla":
-            return plain(*args)
+            return self.reference(*leaves)
+        on_one_device = functools.partial(_kernel, self.route.variant, self.request.target, self.tree)
+        kernel = functools.partial(on_replicas, on_one_device)
         if self.request.setting == "auto":
             # Arrays put on the CPU of a GPU machine look like any others until the program is lowered.
-            return lax.platform_dependent(*args, cuda=kernel, default=plain)
-        return kernel(*args)
+            return lax.platform_dependent(*leaves, cuda=kernel, default=self.reference)
+        return kernel(*leaves)
 
-    def _with_kept(self, primals: Arrays, perturbed: Sequence[bool]) -> Arrays:
-        """The outputs, and after them whatever else the op's backward pass is to be given."""
-        keeping = self.op.keeping(perturbed)
-        return apply_for(self.request, keeping, *primals) if keeping else self(*primals)
+    def _by_argument[T](self, per_leaf: Iterable[T]) -> list[list[T]]:
+        each = iter(per_leaf)
+        return [[*itertools.islice(each, argument.num_leaves)] for argument in self.tree.children()]
+
+    def _fwd(self, primals: Arrays, perturbed: Iterable[bool]) -> tuple[Arrays, Args]:
+        with self.request.replayed():
+            found = self.route.variant.fwd(
+                self.tree.unflatten(primals), [*map(any, self._by_argument(perturbed))]
+            )
+        outputs = _leaves(found[0]) if found else self(*primals)
+        return outputs, found[1] if found else self.outputs_tree.unflatten(outputs)
 
     def jvp(self, primals: Arrays, tangents: Any) -> tuple[Arrays, Arrays]:
-        perturbed = tuple(None if isinstance(tangent, hijax.Zero) else tangent for tangent in tangents)
-        outputs = self._with_kept(primals, [tangent is not None for tangent in perturbed])
-        args = (primals, outputs, perturbed)
-        return outputs[: len(self.out_aval)], Tangent(self, jax.tree.map(jax.typeof, args))(*args)
+        tangents = tuple(None if isinstance(tangent, hijax.Zero) else tangent for tangent in tangents)
+        outputs, residuals = self._fwd(primals, (tangent is not None for tangent in tangents))
+        args = (primals, residuals, tangents)
+        return outputs, Tangent(self, jax.tree.map(jax.typeof, args))(*args)
 
     lin, linearized = hijax.linearize_from_jvp
     vjp_fwd, vjp_bwd_retval = hijax.vjp_from_lin
 
-    def transpose(self, cotangents: Any, *args: Any) -> None:
-        """For an op that is linear in the arguments that come as accumulators, whose values cannot matter."""
+    def transpose(self, cotangents: Any, *leaves: Any) -> None:
+        """For an op that is linear in the leaves that come as accumulators, whose values cannot matter."""
         zeros = (hijax.instantiate_zeros(hijax.Zero(aval)) for aval in self.in_avals)
-        perturbed = [isinstance(x, hijax.GradAccum) for x in args]
-        primals = tuple(zero if m else x for x, zero, m in zip(args, zeros, perturbed, strict=True))
-        self.pull_back(cotangents, primals, self._with_kept(primals, perturbed), args)
+        linear = [isinstance(x, hijax.GradAccum) for x in leaves]
+        primals = tuple(zero if m else x for x, zero, m in zip(leaves, zeros, linear, strict=True))
+        self.pull_back(cotangents, primals, self._fwd(primals, linear)[1], leaves)
 
-    def pull_back(self, cotangents: Any, primals: Arrays, outputs: Arrays, accumulators: Any) -> None:
+    def pull_back(self, cotangents: Any, primals: Arrays, residuals: Args, accumulators: Any) -> None:
         """Adds the op's backward pass into those of `accumulators` that are any."""
-        wanted = [isinstance(accumulator, hijax.GradAccum) for accumulator in accumulators]
-        cotangents = tuple(map(hijax.instantiate_zeros, cotangents))
-        gradients = self.op.backward(
-            functools.partial(apply_for, self.request), primals, outputs, cotangents, wanted
-        )
-        for accumulator, gradient, is_wanted in zip(accumulators, gradients, wanted, strict=True):
-            if is_wanted and gradient is not None:
-                accumulator.accum(gradient)
+        groups = self._by_argument(x if isinstance(x, hijax.GradAccum) else None for x in accumulators)
+        wanted = [any(x is not None for x in group) for group in groups]
+        cotangents = self.outputs_tree.unflatten(map(hijax.instantiate_zeros, cotangents))
+        with self.request.replayed():
+            gradients = self.route.variant.bwd(self.tree.unflatten(primals), residuals, cotangents, wanted)
+        for group, gradient, tree in zip(groups, gradients, self.tree.children(), strict=True):
+            is_bare = gradient is None or isinstance(gradient, jax.Array)
+            for accumulator, leaf in zip(
+                group, [gradient] if is_bare else tree.flatten_up_to(gradient), strict=False
+            ):
+                if accumulator is not None and leaf is not None:
+                    accumulator.accum(leaf)
 
-    def batch(self, axis_data: Any, args: Arrays, dims: Sequence[int | None]) -> tuple[Arrays, Any]:
+    def batch(self, axis_data: Any, leaves: Arrays, dims: Sequence[int | None]) -> tuple[Arrays, Any]:
         mapped = [dim is not None for dim in dims]
         if not any(mapped):
-            return self(*args), (None,) * len(self.out_aval)
-        args = tuple(x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims, strict=True))
-        outputs = self.op.batch(functools.partial(apply_for, self.request), args, mapped)
-        return outputs or self._loop(args, mapped), (0,) * len(self.out_aval)
+            return self(*leaves), (None,) * len(self.out_aval)
+        leaves = tuple(x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(leaves, dims, strict=True))
+        groups = self._by_argument(mapped)
+        with self.request.replayed():
+            is_uniform = all(len(set(group)) <= 1 for group in groups)
+            outputs = is_uniform and self.op.batch(self.tree.unflatten(leaves), [*map(any, groups)])
+            return _leaves(outputs or self._loop(leaves, mapped)), (0,) * len(self.out_aval)
 
-    def _loop(self, args: Arrays, mapped: Sequence[bool]) -> Arrays:
-        """The op on each slice of the `mapped` arguments in turn."""
+    def _loop(self, leaves: Arrays, mapped: Sequence[bool]) -> Args:
+        """The op on each slice of the `mapped` leaves, one after another."""
 
-        def signature() -> ShardingRule | None:
-            names, batch = self.op.sharding_rule(*self.in_avals), object()
+        def sharding_rule() -> ShardingRule | None:
+            names, batch = self.op.sharding_rule(*self.tree.unflatten(self.in_avals)), object()
             return names and ShardingRule(
                 [(batch, *axes) if m else axes for axes, m in zip(names.inputs, mapped, strict=True)],
                 [(batch, *axes) for axes in names.outputs],
             )
 
-        def loop(*args: jax.Array) -> Arrays:
-            def one(slices: list[jax.Array | None]) -> Arrays:
-                inputs = (x if piece is None else piece for x, piece in zip(args, slices, strict=True))
-                return apply_for(self.request, self.op, *inputs)
+        def loop(*leaves: jax.Array) -> Args:
+            def one(slices: list[jax.Array | None]) -> Args:
+                inputs = (x if piece is None else piece for x, piece in zip(leaves, slices, strict=True))
+                return apply(self.op, *self.tree.unflatten(inputs))
 
-            return lax.map(one, [x if m else None for x, m in zip(args, mapped, strict=True)])
+            return lax.map(one, [x if m else None for x, m in zip(leaves, mapped, strict=True)])
 
-        return on_shards(loop, signature, args)
+        return on_shards(loop, sharding_rule, leaves)
 
 
 class Tangent(hijax.HiPrim):
@@ -155,17 +197,15 @@ class Tangent(hijax.HiPrim):
         self.params = dict(call=call, avals=avals)
         super().__init__()
 
-    def expand(self, primals: Arrays, outputs: Arrays, tangents: Sequence[jax.Array | None]) -> Arrays:
-        def plain(moved: Sequence[jax.Array | None]) -> Arrays:
-            return self.call.op.reference(
-                *(x if m is None else m for x, m in zip(primals, moved, strict=True))
-            )
+    def expand(self, primals: Arrays, residuals: Args, tangents: Sequence[jax.Array | None]) -> Arrays:
+        def reference(moved: Sequence[jax.Array | None]) -> Arrays:
+            return self.call.reference(*(x if m is None else m for x, m in zip(primals, moved, strict=True)))
 
         perturbed = tuple(None if t is None else x for x, t in zip(primals, tangents, strict=True))
-        return jax.jvp(plain, (perturbed,), (tuple(tangents),))[1]
+        return jax.jvp(reference, (perturbed,), (tuple(tangents),))[1]
 
-    def transpose(self, cotangents: Any, primals: Arrays, outputs: Arrays, accumulators: Any) -> None:
-        self.call.pull_back(cotangents, primals, outputs, accumulators)
+    def transpose(self, cotangents: Any, primals: Arrays, residuals: Args, accumulators: Any) -> None:
+        self.call.pull_back(cotangents, primals, residuals, accumulators)
 
     def jvp(self, primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
         tangents = jax.tree.map(

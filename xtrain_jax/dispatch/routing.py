@@ -1,19 +1,36 @@
-"""Chooses between an op's kernel and its plain-JAX form, from the setting, the device and the inputs."""
+"""Chooses among an op's kernels and its reference form, from the setting, the device and the inputs."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
-from jax.experimental.hijax import ShapedArray
 
 from pallas_kernels import target as targets
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.op import Op
+from xtrain_jax.dispatch.op import Args, Op
 
 type Setting = Literal["auto", "pallas", "xla", "interpret"]
 
-_setting = jax.make_user_context("auto")
+# Each with the SM count of a well-known card: A100, A10, L40S, H100, B200, RTX 5090.
+ARCHITECTURES = {
+    str(gpu): gpu
+    for gpu in (
+        Target((8, 0), num_sms=108),
+        Target((8, 6), num_sms=72),
+        Target((8, 9), num_sms=142),
+        targets.H100,
+        Target((10, 0), num_sms=148),
+        Target((12, 0), num_sms=170),
+    )
+}
+
+_setting = jax.make_user_context("auto")  # a `Setting`, or a whole `Request` that is being replayed
+
+
+def target_named(arch: str) -> Target:
+    if arch not in ARCHITECTURES:
+        raise ValueError(f"arch must be one of {', '.join(map(repr, ARCHITECTURES))}; got {arch!r}.")
+    return ARCHITECTURES[arch]
 
 
 def implementation(setting: Setting) -> contextlib.AbstractContextManager[None]:
@@ -32,19 +49,28 @@ def implementation(setting: Setting) -> contextlib.AbstractContextManager[None]:
 
 
 class Request(NamedTuple):
-    """The setting and device in force at a call. Its derivative and batching rules run later, on these."""
+    """The setting and the device in force at a call."""
 
     setting: Setting
     target: Target | None
 
+    def replayed(self) -> contextlib.AbstractContextManager[None]:
+        """Puts them in force again, for the call's derivative and batching rules, which run later."""
+        return _setting(self)
+
 
 class Route(NamedTuple):
+    """How a call runs and why, and the variant of its op that does."""
+
     name: Literal["pallas", "cudnn", "xla", "interpret"]
     reason: str
+    variant: Op
 
 
 def current_request() -> Request:
     setting = _setting.value
+    if isinstance(setting, Request):
+        return setting
     if setting != "interpret":
         return Request(setting, targets.detect())
     from xtrain_jax.testing import jax_patches
@@ -58,34 +84,38 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu" and current_request().target is None
 
 
-def spans_auto_mesh(avals: Sequence[ShapedArray]) -> bool:
-    meshes = {jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)}
+def spans_auto_mesh(tree: Any) -> bool:
+    own = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
+    meshes = {jax.sharding.get_abstract_mesh(), *own}
     return any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes)
 
 
-def choose(op: Op, request: Request, avals: Sequence[ShapedArray]) -> Route:
-    """The route of `op` on these inputs. Raises if the setting demands a kernel that cannot run."""
-    setting, target = request
+def choose(op: Op, args: Args, *, strict: bool = True) -> Route:
+    """The route of `op` on `args`. If `strict`, it raises when a kernel is demanded and none can run."""
+    (setting, target), avals = current_request(), jax.tree.map(jax.typeof, args)
     asked = f'implementation("{setting}") is set'
     if setting == "xla":
-        return Route("xla", asked)
-    if spans_auto_mesh(avals):
-        return Route(
-            "xla", "the mesh has Auto axes, over which a kernel would gather; use Explicit axes or shard_map"
+        return Route("xla", asked, op)
+    if spans_auto_mesh(args):
+        reason = "the mesh has Auto axes, over which a kernel would gather; use Explicit axes or shard_map"
+        return Route("xla", reason, op)
+
+    reason = 'JAX\'s default device is no NVIDIA GPU (implementation("interpret") needs none)'
+    for variant in () if target is None else op.variants(target):
+        assert target is not None
+        if setting == "auto":
+            if not (reason := variant.unsupported_reason(target, *avals) or variant.slower_reason(*avals)):
+                return Route(variant.provider, f"it has a kernel for {target}", variant)
+        elif variant.provider == "pallas" and not (reason := variant.unsupported_reason(target, *avals)):
+            return Route(setting, asked, variant)
+
+    if strict and setting != "auto":
+        raise ValueError(
+            f"{asked}, but {op.name} of {op.describe(*avals)} cannot run as a kernel: {reason}. "
+            'Use implementation("auto") to let it run on XLA.'
         )
+    return Route("xla", reason, op)
 
-    if target is None:
-        obstacle = 'JAX\'s default device is no NVIDIA GPU (implementation("interpret") needs none)'
-    else:
-        obstacle = op.unsupported_reason(target, *avals)
 
-    if setting != "auto":
-        if obstacle:
-            raise ValueError(
-                f"{asked}, but {op.name} of {op.describe(*avals)} cannot run as a kernel: {obstacle}. "
-                'Use implementation("auto") to let it run on XLA.'
-            )
-        return Route(setting, asked)
-    if reason := obstacle or op.slower_reason(*avals):
-        return Route("xla", reason)
-    return Route(op.provider, f"it has a kernel for {target}")
+def takes_kernel(op: Op, args: Args) -> bool:
+    return choose(op, args, strict=False).name != "xla"

@@ -6,6 +6,7 @@ put the collectives into the backward pass.
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
 from jax import lax
@@ -13,7 +14,7 @@ from jax.experimental.hijax import ShapedArray
 from jax.extend import core
 from jax.interpreters import mlir
 
-from xtrain_jax.dispatch.op import Arrays, Axes, ShardingRule
+from xtrain_jax.dispatch.op import Args, Arrays, Axes, ShardingRule
 
 type Placement = dict[Hashable, tuple[str, ...]]
 
@@ -35,22 +36,27 @@ def pieces(aval: ShapedArray, axis: int) -> int:
     return math.prod(sharding.mesh.shape[name] for name in _mesh_axes(sharding.spec.partitions[axis]))
 
 
-def _place(signature: ShardingRule, specs: Sequence[jax.P]) -> Placement:
+def is_whole(tree: Any) -> bool:
+    """Whether no Explicit mesh axis splits any leaf."""
+    return not any(any(jax.typeof(x).sharding.spec.partitions) for x in jax.tree.leaves(tree))
+
+
+def _place(rule: ShardingRule, specs: Sequence[jax.P]) -> Placement:
     """The mesh axes that split each named axis. Where inputs disagree the earlier one stays as it is."""
     splits: dict[Hashable, list[tuple[str, ...]]] = {}
-    for axes, spec in zip(signature.inputs, specs, strict=True):
+    for axes, spec in zip(rule.inputs, specs, strict=True):
         for name, entry in zip(axes, spec.partitions, strict=True):
             splits.setdefault(name, []).append(_mesh_axes(entry))
     splits.pop(None, None)
 
     placement: Placement = {}
-    kept = {name for axes in signature.outputs for name in axes}
+    kept = {name for axes in rule.outputs for name in axes}
     for name in sorted(splits, key=lambda name: name not in kept):
         if name not in kept and len(set(splits[name])) > 1:
             continue  # A summed axis that only one side splits is gathered, as in `jnp.matmul`.
-        beside = [axes for axes in (*signature.inputs, *signature.outputs) if name in axes]
+        beside = [axes for axes in (*rule.inputs, *rule.outputs) if name in axes]
         if name not in kept:  # Its partial sums are added across devices, which must hold the same output.
-            beside += signature.outputs
+            beside += rule.outputs
         taken = {mesh_axis for axes in beside for other in axes for mesh_axis in placement.get(other, ())}
         placement[name] = next((split for split in splits[name] if split and taken.isdisjoint(split)), ())
     return placement
@@ -65,7 +71,7 @@ def _vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
-def _vary_alike(args: Arrays) -> Arrays:
+def _vary_alike(args: Sequence[jax.Array]) -> Arrays:
     """Inside `shard_map`, casts all arguments to vary over the same axes, as JAX's primitives do.
 
     The cast transposes to a `psum`, which is what sums a replicated weight's gradient, once.
@@ -84,36 +90,37 @@ def as_if_alone(kernel: Callable[..., Arrays], *args: jax.Array) -> Arrays:
     return tuple(_vary(y, axes) for y in kernel(*(_forget_varying.bind(x) if axes else x for x in args)))
 
 
-def mesh_of(args: Arrays) -> jax.sharding.AbstractMesh:
+def mesh_of(args: Sequence[jax.Array]) -> jax.sharding.AbstractMesh:
     meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in args))
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
-def on_shards(
-    function: Callable[..., Arrays], signature: Callable[[], ShardingRule | None], args: Arrays
-) -> Arrays:
+def on_shards(function: Callable[..., Args], rule: Callable[[], ShardingRule | None], args: Args) -> Args:
     """`function(*args)`, under `shard_map` over the Explicit axes that split an argument, if any do.
 
     Other axes are left alone, because an enclosing `vmap` may be using them.
     """
-    specs = [jax.typeof(x).sharding.spec for x in args]
+    leaves, tree = jax.tree.flatten(args)
+    specs = [jax.typeof(x).sharding.spec for x in leaves]
     used = {axis for spec in specs for entry in spec.partitions for axis in _mesh_axes(entry)}
     if any(spec.reduced for spec in specs):  # which `shard_map` takes only over the whole mesh
-        used = set(mesh_of(args).explicit_axes)
-    if not used or (names := signature()) is None:
-        return function(*_vary_alike(args))
-    placement, mesh = _place(names, specs), mesh_of(args)
+        used = set(mesh_of(leaves).explicit_axes)
+    if not used or (names := rule()) is None:
+        return function(*tree.unflatten(_vary_alike(leaves)))
+    placement, mesh, out_trees = _place(names, specs), mesh_of(leaves), []
 
     def spec(axes: Axes) -> jax.P:
         return jax.P(*(placement.get(name) or None for name in axes))
 
+    def summed(result: jax.Array, axes: Axes) -> jax.Array:
+        partial = {axis for split in placement.values() for axis in split}
+        partial -= {axis for name in axes for axis in placement.get(name, ())}
+        return lax.psum(result, tuple(sorted(partial))) if partial else result
+
     def on_one_device(*shards: jax.Array) -> Arrays:
-        results = []
-        for result, axes in zip(function(*_vary_alike(shards)), names.outputs, strict=True):
-            summed = {axis for split in placement.values() for axis in split}
-            summed -= {axis for name in axes for axis in placement.get(name, ())}
-            results.append(lax.psum(result, tuple(sorted(summed))) if summed else result)
-        return tuple(results)
+        results, out_tree = jax.tree.flatten(function(*tree.unflatten(_vary_alike(shards))))
+        out_trees.append(out_tree)
+        return tuple(summed(*each) for each in zip(results, names.outputs, strict=True))
 
     if mesh.manual_axes:  # JAX cannot lower the residuals that nested `shard_map`s would otherwise keep.
         on_one_device = jax.checkpoint(on_one_device)
@@ -121,10 +128,10 @@ def on_shards(
         spec(axes).update(reduced=s.reduced) for axes, s in zip(names.inputs, specs, strict=True)
     )
     out_specs = tuple(map(spec, names.outputs))
-    placed = [jax.reshard(x, jax.NamedSharding(mesh, s)) for x, s in zip(args, in_specs, strict=True)]
-    return jax.shard_map(on_one_device, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=used)(
-        *placed
-    )
+    placed = [jax.reshard(x, jax.NamedSharding(mesh, s)) for x, s in zip(leaves, in_specs, strict=True)]
+    mapped = jax.shard_map(on_one_device, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=used)
+    results = mapped(*placed)
+    return out_trees[0].unflatten(results)
 
 
 def on_replicas(function: Callable[..., Arrays], *args: jax.Array) -> Arrays:

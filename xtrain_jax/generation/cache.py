@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
-from xtrain_jax.generation.weights import in_a_queue
+from xtrain_jax.generation.weights import with_prefetch_hints
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.params import Params
 from xtrain_jax.models.transformer import attention_setting, causal_attention, head_logits, run_layers
 from xtrain_jax.ops.decode_attention import decode_attention
 
-# Heads come before slots, as attention's products want them. XLA would otherwise transpose the whole cache.
+# Heads come before slots, as attention's GEMMs want them. XLA would otherwise transpose the whole cache.
 type KeysValues = tuple[Float[Array, "batch kv_heads slots dim"], Float[Array, "batch kv_heads slots dim"]]
 type Cache = list[KeysValues]
 
@@ -58,8 +58,8 @@ def prefill(
     config: ModelConfig, params: Params, tokens: Integer[Array, "batch seq"], window: int | None = None
 ) -> Cache:
     """A cache with a slot for each of `tokens`. What padding leaves there is overwritten unseen."""
-    _, mixers = run_layers(config, params, tokens, [_Prompts(None, window)] * config.layers)
-    return [mixer.kept for mixer in mixers if mixer.kept]
+    _, contexts = run_layers(config, params, tokens, [_Prompts(None, window)] * config.layers)
+    return [context.kept for context in contexts if context.kept]
 
 
 def empty(config: ModelConfig, like: jax.Array, batch: int, slots: int) -> Cache:
@@ -85,8 +85,11 @@ def decode(
 
     The cache gains those tokens, in place if it is donated or is carried by a loop.
     """
-    x, mixers = run_layers(
-        config, in_a_queue(params), tokens[:, None], [_NextToken(kept, lengths, window) for kept in cache]
+    x, contexts = run_layers(
+        config,
+        with_prefetch_hints(params),
+        tokens[:, None],
+        [_NextToken(kept, lengths, window) for kept in cache],
     )
     logits = head_logits(params, x[:, 0], jnp.promote_types(x.dtype, jnp.float32))
-    return logits, [mixer.kept for mixer in mixers]
+    return logits, [context.kept for context in contexts]

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from pallas_kernels.gemm.skinny.heuristics import MAX_ROWS
 from xtrain_jax.dispatch import routing
 from xtrain_jax.models.params import Params
-from xtrain_jax.models.weights import Weight
 from xtrain_jax.weights.prefetched import Queued
+from xtrain_jax.weights.protocol import Weight
 
 # A larger matrix fills the card with wide tiles, and a second copy of it would matter.
-MOST_TRANSPOSED_BYTES = 16 << 20
+MAX_TRANSPOSED_BYTES = 16 << 20
 
 
 def _matrices(params: Params) -> list[Weight]:
@@ -35,17 +35,17 @@ def _transposed(matrices: dict[int, jax.Array]) -> dict[int, Queued]:
 
 
 def with_small_ones_transposed(params: Params, rows: int) -> Params:
-    """With copies of the small matrices the other way round, where thin kernels will read them."""
+    """With transposed copies of the small matrices, where skinny GEMMs will read them."""
     (setting, target), matrices = routing.current_request(), dict(enumerate(_matrices(params)))
     if setting == "xla" or target is None or not target.is_hopper or rows > MAX_ROWS:
         return params
     plain = {i: w for i, w in matrices.items() if isinstance(w, jax.Array) and w.dtype == jnp.bfloat16}
-    small = {i: w for i, w in plain.items() if w.nbytes <= MOST_TRANSPOSED_BYTES}
+    small = {i: w for i, w in plain.items() if w.nbytes <= MAX_TRANSPOSED_BYTES}
     return _with_matrices(params, (matrices | _transposed(small)).values()) if small else params
 
 
-def in_a_queue(params: Params) -> Params:
-    """With each plain matrix told of the next, and the last of the first. For use under `jit`.
+def with_prefetch_hints(params: Params) -> Params:
+    """With each plain matrix set to prefetch the next, and the last the first. For use under `jit`.
 
     Quantised ones are bound by their unpacking, and would only lose by it.
     """

@@ -12,7 +12,7 @@ from xtrain_jax.models.params import Experts
 from xtrain_jax.models.router import Routing, load_balancing_loss, top_k_router
 from xtrain_jax.models.weights import Observed
 from xtrain_jax.ops.cross_entropy.api import IGNORE_INDEX, Reduction
-from xtrain_jax.ops.layers.layer import Stream
+from xtrain_jax.ops.layers.stream import Stream
 from xtrain_jax.ops.matmul import matmul
 from xtrain_jax.ops.moe.api import moe
 from xtrain_jax.ops.norm import rms_norm
@@ -27,15 +27,14 @@ def norm_experts(
     if isinstance(router, Observed):
         router.record(x)
         router = router.base
-    logits = matmul(
-        x, router, preferred_element_type=accumulation_dtype(x.dtype)
-    )  # In 16 bits, many would tie.
+    # In 16 bits, many logits would tie.
+    logits = matmul(x, router, preferred_element_type=accumulation_dtype(x.dtype))
     routing = top_k_router(logits, config.top_k, scoring=config.scoring, normalize=config.normalize)
     y = moe(x, routing.expert_ids, routing.expert_weights, experts.gate, experts.up, experts.down)
     return Stream.of(stream.values + y), routing
 
 
-def balancing_pull(
+def aux_loss_gradient(
     config: ExpertConfig, routings: Sequence[Routing], labels: jax.Array, reduction: Reduction
 ) -> jax.Array:
     """Zero, with the gradient of `config.balance` times the layers' mean loss, to add to a cross-entropy.
@@ -46,7 +45,7 @@ def balancing_pull(
     counted = labels != IGNORE_INDEX
     used = lax.cummax(counted.astype(jnp.int32), axis=counted.ndim - 1, reverse=True)
     mean = jnp.stack([load_balancing_loss(routing, mask=used) for routing in routings]).mean(0)
-    pulls = jnp.where(counted, config.balance * (mean - lax.stop_gradient(mean))[..., None], 0)
+    terms = jnp.where(counted, config.balance * (mean - lax.stop_gradient(mean))[..., None], 0)
     if reduction == "none":
-        return pulls
-    return pulls.sum() / (jnp.maximum(counted.sum(dtype=pulls.dtype), 1) if reduction == "mean" else 1)
+        return terms
+    return terms.sum() / (jnp.maximum(counted.sum(dtype=terms.dtype), 1) if reduction == "mean" else 1)

@@ -12,7 +12,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from xtrain_jax.dispatch import routing
 from xtrain_jax.models.config import ExpertConfig, ModelConfig
-from xtrain_jax.models.weights import Observed, Weight, is_weight
+from xtrain_jax.models.weights import Observed
+from xtrain_jax.weights.protocol import Weight, is_weight
 from xtrain_jax.weights.quantized import QuantizedArray
 
 INIT_SCALE = 0.02

@@ -11,8 +11,8 @@ import numpy as np
 from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.gptq import input_grams, quantize_for_inputs, quantize_stack
 from xtrain_jax.models.params import Experts, Layer, Params, check_params
-from xtrain_jax.models.weights import dense, is_weight
 from xtrain_jax.weights.fp8 import without_codes
+from xtrain_jax.weights.protocol import dense, is_weight
 from xtrain_jax.weights.quantized import QuantizedArray, quantize
 
 GROUP_SIZES = {4: 32, 8: 128}

@@ -18,23 +18,23 @@ from jaxtyping import Array, Float, Integer
 from pallas_kernels.attention.tiles import WIDTHS
 from xtrain_jax.dispatch.routing import current_request, implementation
 from xtrain_jax.models.config import ModelConfig, checked_ids
-from xtrain_jax.models.experts import balancing_pull, norm_experts
+from xtrain_jax.models.experts import aux_loss_gradient, norm_experts
 from xtrain_jax.models.params import Layer, Params, check_params
 from xtrain_jax.models.router import Routing
-from xtrain_jax.models.weights import is_weight
 from xtrain_jax.ops.attention import attention
 from xtrain_jax.ops.cross_entropy.api import Reduction, linear_cross_entropy
 from xtrain_jax.ops.embedding.api import embed
-from xtrain_jax.ops.layers.layer import Stream
 from xtrain_jax.ops.layers.linear import linear
 from xtrain_jax.ops.layers.mlp import norm_mlp
 from xtrain_jax.ops.layers.qkv import norm_qkv
+from xtrain_jax.ops.layers.stream import Parts, Stream, from_parts, parts_of
 from xtrain_jax.ops.matmul import matmul
 from xtrain_jax.ops.norm import rms_norm
-from xtrain_jax.weights.fp8 import without_codes
+from xtrain_jax.weights.fp8 import codes_as_leaves, without_codes
+from xtrain_jax.weights.protocol import is_weight
 
 
-class Mixer(Protocol):
+class AttentionContext(Protocol):
     """What a layer's tokens see: a pytree that attends, and returns itself with what it has kept."""
 
     def positions(self, seq: int) -> jax.Array: ...
@@ -72,17 +72,17 @@ class Documents:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _layer[M: Mixer](
-    config: ModelConfig, fp8: bool, layer: Layer, stream: Stream, mixer: M
-) -> tuple[Stream, M, Routing | None]:
+def _layer[C: AttentionContext](
+    config: ModelConfig, fp8: bool, layer: Layer, parts: Parts, context: C
+) -> tuple[Parts, C, Routing | None]:
     """The last result is the choice of experts. Jitted, so that like layers share one trace."""
-    tokens, theta = stream.values.shape[:-1], config.rope_theta
+    stream, tokens, theta = from_parts(*parts), parts[0].shape[:-1], config.rope_theta
     with jax.named_scope("attention"):
         qkv, stream = norm_qkv(
             stream,
             layer.attention_norm,
             layer.qkv,
-            mixer.positions(tokens[-1]),
+            context.positions(tokens[-1]),
             heads=config.heads,
             kv_heads=config.kv_heads,
             bias=layer.qkv_bias,
@@ -93,50 +93,50 @@ def _layer[M: Mixer](
             frequencies=config.rope_scaling and config.rope_scaling.frequencies(theta, config.head_dim),
             fp8=fp8,
         )
-        mixed, mixer = mixer.attend(*qkv)
+        mixed, context = context.attend(*qkv)
         stream = linear(lax.collapse(mixed, len(tokens)), layer.out, layer.out_bias, residual=stream, fp8=fp8)
     if config.experts and layer.experts:
         stream, routing = norm_experts(
             config.experts, stream, layer.mlp_norm, layer.experts, eps=config.norm_eps
         )
-        return stream, mixer, routing
+        return parts_of(stream), context, routing
     assert layer.gate_up is not None and layer.down is not None
     with jax.named_scope("mlp"):
         biases = dict(gate_up_bias=layer.gate_up_bias, down_bias=layer.down_bias)
         stream = norm_mlp(
             stream, layer.mlp_norm, layer.gate_up, layer.down, eps=config.norm_eps, fp8=fp8, **biases
         )
-    return stream, mixer, None
+    return parts_of(stream), context, None
 
 
 _recomputed_layer = jax.checkpoint(_layer, static_argnums=(0, 1))
 
 
-def _layers[M: Mixer](
-    config: ModelConfig, params: Params, tokens: jax.Array, mixers: Sequence[M], recompute: bool, fp8: bool
-) -> tuple[jax.Array, list[M], list[Routing]]:
-    """The hidden states, the mixers afterwards, and the routing of each layer of experts."""
+def _layers[C: AttentionContext](
+    config: ModelConfig, params: Params, tokens: jax.Array, contexts: Sequence[C], recompute: bool, fp8: bool
+) -> tuple[jax.Array, list[C], list[Routing]]:
+    """The hidden states, the contexts afterwards, and the routing of each layer of experts."""
     if tokens.ndim == 0 or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(
             f"tokens must be integers of shape [batch, seq]; got {tokens.dtype}{list(tokens.shape)}."
         )
     check_params(config, plain := without_codes(params))
-    stream, kept, routings = Stream.of(embed(plain.embedding, tokens)), [], []
-    for layer, mixer in zip(params.layers, mixers, strict=True):
-        stream, mixer, routing = (_recomputed_layer if recompute else _layer)(
-            config, fp8, layer, stream, mixer
+    stream, kept, routings = tuple(Stream.of(embed(plain.embedding, tokens))), [], []
+    for layer, context in zip(codes_as_leaves(params.layers), contexts, strict=True):
+        stream, context, routing = (_recomputed_layer if recompute else _layer)(
+            config, fp8, layer, stream, context
         )
-        kept.append(mixer)
+        kept.append(context)
         routings += [] if routing is None else [routing]
-    x = rms_norm(stream.values, params.final_norm, eps=config.norm_eps, dtype=stream.values.dtype)
+    x = rms_norm(stream[0], params.final_norm, eps=config.norm_eps, dtype=stream[0].dtype)
     return x, kept, routings
 
 
-def run_layers[M: Mixer](
-    config: ModelConfig, params: Params, tokens: jax.Array, mixers: Sequence[M]
-) -> tuple[jax.Array, list[M]]:
-    """The hidden states of `tokens`, given a mixer for each layer, and those mixers afterwards."""
-    return _layers(config, params, tokens, mixers, recompute=False, fp8=False)[:2]
+def run_layers[C: AttentionContext](
+    config: ModelConfig, params: Params, tokens: jax.Array, contexts: Sequence[C]
+) -> tuple[jax.Array, list[C]]:
+    """The hidden states of `tokens`, given a context for each layer, and those contexts afterwards."""
+    return _layers(config, params, tokens, contexts, recompute=False, fp8=False)[:2]
 
 
 def _documents(config: ModelConfig, tokens: jax.Array, segment_ids: jax.Array | None) -> list[Documents]:
@@ -163,7 +163,7 @@ def hidden_states(
       segment_ids: for documents packed into one row, an id for each that no other in the row has.
         Each document then gets what it would get alone.
       recompute: the backward pass runs each layer again, and so keeps only the stream between layers.
-      fp8: rounds the operands of the layers' products to 8 bits, but for attention's and the experts'.
+      fp8: rounds the operands of the layers' GEMMs to 8 bits, but for attention's and the experts'.
     """
     return _layers(config, params, tokens, _documents(config, tokens, segment_ids), recompute, fp8)[0]
 
@@ -199,7 +199,7 @@ def forward(
     """
     if not isinstance(tokens, jax.Array):
         tokens = jnp.asarray(checked_ids("tokens", tokens, config.vocab_size))
-    return _forward(config, fp8, params, tokens, segment_ids)
+    return _forward(config, fp8, codes_as_leaves(params), tokens, segment_ids)
 
 
 @functools.partial(jax.jit, static_argnums=0, static_argnames=("reduction", "recompute", "balanced", "fp8"))
@@ -218,10 +218,10 @@ def _loss(
     x, _, routings = _layers(config, params, tokens, _documents(config, tokens, segment_ids), recompute, fp8)
     head = params.embedding if params.head is None else params.head
     total = linear_cross_entropy(
-        x, head, labels, transpose_table=is_weight(head), reduction=reduction, fp8=fp8
+        x, head, labels, transpose_table=is_weight(without_codes(head)), reduction=reduction, fp8=fp8
     )
     if balanced and config.experts and routings:
-        total += balancing_pull(config.experts, routings, labels, reduction)
+        total += aux_loss_gradient(config.experts, routings, labels, reduction)
     return total
 
 
@@ -245,4 +245,4 @@ def loss(
     if not isinstance(tokens, jax.Array):
         tokens = jnp.asarray(checked_ids("tokens", tokens, config.vocab_size))
     options: dict[str, Any] = dict(reduction=reduction, recompute=recompute, balanced=balanced, fp8=fp8)
-    return _loss(config, params, tokens, labels, segment_ids, **options)
+    return _loss(config, codes_as_leaves(params), tokens, labels, segment_ids, **options)

@@ -17,10 +17,11 @@ from pallas_kernels.attention import backward, forward, output_low_bits, tiles
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import routing
-from xtrain_jax.dispatch.checks import RowOp, float_dtype, not_hopper
-from xtrain_jax.dispatch.op import Apply, Arrays, ShardingRule
+from xtrain_jax.dispatch.checks import float_dtype, not_hopper
+from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule
 from xtrain_jax.dispatch.precision import true_float32
 from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.dispatch.rowwise import WithBackwardKernel
 from xtrain_jax.dispatch.sharding import mesh_of, pieces
 
 # Beyond this many scores a head, XLA's backward pass recomputes them, or a model would hold every layer's.
@@ -30,7 +31,7 @@ FEWEST_SCORES = 64 * 64  # With fewer scores a head, `auto` takes XLA.
 ALIGNMENT = 8  # TMA needs a head size that is a multiple of this.
 
 
-def wide_product(subscripts: str, x: jax.Array, y: jax.Array, *, rows: int) -> jax.Array:
+def wide_einsum(subscripts: str, x: jax.Array, y: jax.Array, *, rows: int) -> jax.Array:
     """`einsum` into at least float32, where `rows` queries share each key head."""
     dtype = accumulation_dtype(x.dtype)
     matmul = functools.partial(jnp.einsum, subscripts, preferred_element_type=dtype)
@@ -39,72 +40,60 @@ def wide_product(subscripts: str, x: jax.Array, y: jax.Array, *, rows: int) -> j
 
 
 @dataclasses.dataclass(frozen=True)
-class Attention(RowOp):
-    """Takes `q`, `k` and `v`, then `segment_ids` if `segmented`, then `kv_lengths` if `padded`.
+class Attention(WithBackwardKernel):
+    """Takes `q`, `k`, `v`, `segment_ids` and `kv_lengths`. The last two are the `masks`, and may be None.
 
-    Its second output is for the backward pass alone, and has no derivative: the log-sum-exp of each query's
-    scores as `[*batch, heads, queries]`, or 0 where it has none. If it `keeps`, a third holds the low bits
-    of the first, which only the kernels write and read.
+    The residuals are the log-sum-exp of each query's scores, and the low bits of the output.
     """
 
     name = "attention"
+    row_rank = 3
 
     scale: float
     is_causal: bool
     window: int | None
-    segmented: bool
-    padded: bool
-    keeps: bool = False
 
-    def _lengths(self, keys: int, masks: Arrays) -> jax.Array:
-        return jnp.clip(masks[-1].astype(jnp.int32), 0, keys)
-
-    def _visible(self, queries: int, keys: int, rank: int, masks: Arrays) -> jax.Array:
+    def _visible(self, queries: int, keys: int, rank: int, masks: Args) -> jax.Array:
         """Which keys each query sees, as `[*batch, queries, keys]` with batch axes of size 1 or whole."""
-        shape = (1,) * (rank - 3) + (queries, keys)
+        (segment_ids, kv_lengths), shape = masks, (1,) * (rank - 3) + (queries, keys)
         query, key = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (rank - 3, rank - 2))
-        length = self._lengths(keys, masks)[..., None, None] if self.padded else keys
+        length = keys if kv_lengths is None else kv_lengths[..., None, None]
         distance = query - key if queries == keys else query + (length - queries) - key
         visible = key < length
         if self.is_causal:
             visible &= distance >= 0
         if self.window is not None:
             visible &= jnp.abs(distance) < self.window
-        if self.segmented:
-            visible &= masks[0][..., :, None] == masks[0][..., None, :]
+        if segment_ids is not None:
+            visible &= segment_ids[..., :, None] == segment_ids[..., None, :]
         return visible
 
-    def _zero_unused(self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Arrays) -> Arrays:
+    def _zero_unused(self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Args) -> Arrays:
         """Zeroes the queries, keys and values that are masked entirely, since 0 · NaN would be NaN."""
         queries, keys = q.shape[-3], k.shape[-3]
-        visible = self._visible(queries, keys, q.ndim, masks)
-        if self.padded or queries > keys:
+        visible, padded = self._visible(queries, keys, q.ndim, masks), masks[1] is not None
+        if padded or queries > keys:
             q = jnp.where(visible.any(-1)[..., None, None], q, 0)
-        if self.padded or (queries < keys and self.window is not None):
+        if padded or (queries < keys and self.window is not None):
             k, v = (jnp.where(visible.any(-2)[..., None, None], x, 0) for x in (k, v))
         return q, k, v
 
-    def reference(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: jax.Array) -> Arrays:
+    def reference(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: Any) -> Arrays:
         is_long = q.shape[-3] * k.shape[-3] > KEPT_SCORES
-        out, lse = (self._attend_in_blocks if is_long else self._attend)(q, k, v, masks)
-        if not self.keeps:
-            return out, lse
-        words = tiles.width_for(q, v) // output_low_bits.DIGITS
-        return out, lse, jnp.zeros_like(lse, output_low_bits.DTYPE, shape=(*lse.shape, words))
+        return ((self._attend_in_blocks if is_long else self._attend)(q, k, v, masks),)
 
-    def _attend_in_blocks(self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Arrays) -> Arrays:
+    def _attend_in_blocks(self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Args) -> jax.Array:
         queries, attend = q.shape[-3], jax.checkpoint(self._attend, static_argnums=4)
         # Blocks add their gradients of `k` and `v` in that dtype, and an Auto mesh may split the queries.
-        if not self.is_causal or q.dtype.itemsize < 4 or routing.spans_auto_mesh([jax.typeof(q)]):
+        if not self.is_causal or q.dtype.itemsize < 4 or routing.spans_auto_mesh(q):
             return attend(q, k, v, masks, None)
         size = math.ceil(queries / QUERY_BLOCKS)
         blocks = [attend(q, k, v, masks, (i, min(i + size, queries))) for i in range(0, queries, size)]
-        outs, lses = zip(*blocks, strict=True)
-        return jnp.concatenate(outs, -3), jnp.concatenate(lses, -1)
+        return jnp.concatenate(blocks, -3)
 
     def _attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Arrays, span: tuple[int, int] | None = None
-    ) -> Arrays:
+        self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Args, span: tuple[int, int] | None = None
+    ) -> jax.Array:
         """Attention of the queries in `span`, or of all. A `span` that ends early needs a causal mask."""
         visible = self._visible(q.shape[-3], k.shape[-3], k.ndim, masks)
         q, k, v = self._zero_unused(q, k, v, masks)
@@ -114,7 +103,7 @@ class Attention(RowOp):
             k, v = k[..., seen, :, :], v[..., seen, :, :]
         *batch, queries, heads, dim = q.shape
         kv_heads = k.shape[-2]
-        matmul = functools.partial(wide_product, rows=queries * heads // kv_heads)
+        matmul = functools.partial(wide_einsum, rows=queries * heads // kv_heads)
 
         q = q.reshape(*batch, queries, kv_heads, heads // kv_heads, dim)
         scores = matmul("...qhgd,...khd->...hgqk", q, k) * self.scale
@@ -123,20 +112,20 @@ class Attention(RowOp):
         row_max = lax.stop_gradient(scores).max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min)
         probs = jnp.exp(scores - row_max)
         row_sum = probs.sum(-1, keepdims=True)
-        lse = jnp.where(row_sum == 0, 0, row_max + jnp.log(lax.stop_gradient(row_sum)))
         probs *= 1 / jnp.where(row_sum == 0, 1, row_sum)
         out = matmul("...hgqk,...khd->...qhgd", probs.astype(v.dtype), v)
-        out = out.reshape(*batch, queries, heads, v.shape[-1]).astype(v.dtype)
-        return out, lse.reshape(*batch, heads, queries)
+        return out.reshape(*batch, queries, heads, v.shape[-1]).astype(v.dtype)
 
     def sharding_rule(self, *avals: ShapedArray) -> ShardingRule | None:
         q, k = avals[:2]
         batch = tuple(range(q.ndim - 3))
         query = (*batch, None, "heads", None)
         key = (*batch, None, "heads" if k.shape[-2] > 1 else None, None)
-        masks = [(*batch, None)] * self.segmented + [batch] * self.padded
-        lse = (*batch, "heads", None)
-        return ShardingRule([query, key, key, *masks], [query, lse, *[(*lse, None)] * self.keeps])
+        masks = [(*batch, None)[: mask.ndim] for mask in avals[3:] if mask is not None]
+        return ShardingRule([query, key, key, *masks], [query])
+
+    def variants(self, target: Target) -> Sequence[Op]:
+        return (self,) if target.is_hopper else (self, CudnnAttention(*dataclasses.astuple(self)))
 
     def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
         q, _, v = avals[:3]
@@ -152,9 +141,19 @@ class Attention(RowOp):
         is_small = avals[0].shape[-3] * avals[1].shape[-3] < FEWEST_SCORES
         return "a head's scores do not fill one tile" if is_small else None
 
-    def launch(self, kernel: Callable[..., Arrays], arrays: Arrays, masks: Arrays, like: Any) -> Arrays:
+    def residual_types(self, *args: Any) -> Sequence[jax.ShapeDtypeStruct]:
+        q, _, v, *_ = args
+        lse, words = (
+            (*q.shape[:-3], q.shape[-2], q.shape[-3]),
+            tiles.width_for(q, v) // output_low_bits.DIGITS,
+        )
+        return jax.ShapeDtypeStruct(lse, jnp.float32), jax.ShapeDtypeStruct(
+            (*lse, words), output_low_bits.DTYPE
+        )
+
+    def _launch(self, kernel: Callable[..., Arrays], args: Args, more: Arrays, like: Sequence[Any]) -> Arrays:
         """`kernel` on one batch axis and aligned heads. Its results are sliced to the shapes of `like`."""
-        q, k, v = arrays[:3]
+        q, k, v, segment_ids, kv_lengths = args
         if 0 in (*q.shape[:-1], k.shape[-3]):
             return tuple(jnp.zeros(x.shape, x.dtype) for x in like)
 
@@ -164,60 +163,26 @@ class Attention(RowOp):
             return jnp.pad(x, [(0, 0)] * 3 + [(0, padding)]) if padding else x
 
         results = kernel(
-            *map(merged, (*self._zero_unused(q, k, v, masks), *arrays[3:])),
-            segment_ids=merged(masks[0]) if self.segmented else None,
-            kv_lengths=merged(self._lengths(k.shape[-3], masks)) if self.padded else None,
+            *map(merged, (*self._zero_unused(q, k, v, args[3:]), *more)),
+            segment_ids=jax.tree.map(merged, segment_ids),
+            kv_lengths=jax.tree.map(merged, kv_lengths),
             scale=self.scale,
             is_causal=self.is_causal,
             window=self.window,
         )
-        return tuple(y[..., : x.shape[-1]].reshape(x.shape) for x, y in zip(like, results, strict=True))
+        return tuple(y[..., : x.shape[-1]].reshape(x.shape) for x, y in zip(like, results, strict=False))
 
-    def kernel(self, *args: jax.Array) -> Arrays:
-        kernel = functools.partial(forward.forward, keeps=self.keeps)
-        return self.launch(kernel, args[:3], args[3:], jax.eval_shape(self.reference, *args))
+    def kernel(self, *args: Any) -> Arrays:
+        return self._launch(forward.forward, args, (), jax.eval_shape(self.reference, *args))
 
-    def keeping(self, perturbed: Sequence[bool]) -> "Attention | None":
-        has_our_kernels = type(self) is Attention
-        return dataclasses.replace(self, keeps=True) if has_our_kernels and not self.keeps else None
+    def forward_kernel(self, *args: Any) -> Arrays:
+        like = *jax.eval_shape(self.reference, *args), *self.residual_types(*args)
+        return self._launch(functools.partial(forward.forward, keeps=True), args, (), like)
 
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
-        gradients = apply(AttentionBackward(self.keeping(wanted) or self), *args, *outputs, cotangents[0])
-        return (*gradients, *(None for _ in args[3:]))
-
-
-@dataclasses.dataclass(frozen=True)
-class AttentionBackward(RowOp):
-    """From the arguments of `forward`, its outputs and the first one's cotangent, the three gradients."""
-
-    name = "attention backward"
-
-    forward: Attention
-
-    def _masks(self, args: Arrays) -> Arrays:
-        return args[3 : 3 + self.forward.segmented + self.forward.padded]
-
-    def reference(self, *args: jax.Array) -> Arrays:
-        return jax.vjp(lambda *qkv: self.forward.reference(*qkv, *self._masks(args))[0], *args[:3])[1](
-            args[-1]
-        )
-
-    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
-        if isinstance(self.forward, CudnnAttention):
-            return "it needs Hopper (sm_90), since cuDNN's backward pass is not repeatable"
-        return self.forward.unsupported_reason(target, *avals)
-
-    def slower_reason(self, *avals: ShapedArray) -> str | None:
-        return self.forward.slower_reason(*avals)
-
-    def kernel(self, *args: jax.Array) -> Arrays:
-        return self.forward.launch(backward.backward, (*args[:3], *args[-4:]), self._masks(args), args[:3])
-
-    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule | None:
-        names = self.forward.sharding_rule(*avals)
-        return names and ShardingRule([*names.inputs, *names.outputs, names.outputs[0]], names.inputs[:3])
+    def backward_kernel(
+        self, args: Args, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[Any]:
+        return self._launch(backward.backward, args, (*saved, *cotangents), args[:3])
 
 
 class CudnnAttention(Attention):
@@ -228,7 +193,7 @@ class CudnnAttention(Attention):
     def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
         q, k, v = avals[:3]
         (queries, _, dim), keys = q.shape[-3:], k.shape[-3]
-        if self.segmented or self.padded:
+        if any(mask is not None for mask in avals[3:]):
             needs = "inputs without segment_ids or kv_lengths"
         elif q.dtype not in (jnp.bfloat16, jnp.float16):
             needs = "bfloat16 or float16"
@@ -246,21 +211,29 @@ class CudnnAttention(Attention):
             return None
         return f"its kernel needs Hopper (sm_90), and cuDNN needs {needs}"
 
-    def kernel(self, *args: jax.Array) -> Arrays:
+    def fwd(self, args: Args, perturbed: Sequence[bool]) -> None:
+        """cuDNN's backward pass is not repeatable, so that pass is left to XLA, and needs no residuals."""
+
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+        return Attention(*dataclasses.astuple(self)).bwd(args, residuals, cotangents, wanted)
+
+    def kernel(self, *args: Any) -> Arrays:
         q, k = args[:2]
-        out, lse = jax.nn.dot_product_attention(
-            *(x.reshape(-1, *x.shape[-3:]) for x in args),
+        out = jax.nn.dot_product_attention(
+            *(x.reshape(-1, *x.shape[-3:]) for x in args[:3]),
             scale=self.scale,
             is_causal=self.is_causal,
             local_window_size=(self.window - 1, 0) if self.window and self.window < k.shape[-3] else None,
             implementation="cudnn",
-            return_residual=True,
         )
-        return out.reshape(q.shape), lse.reshape(q.shape[:-1]).mT.astype(jnp.float32)
+        return (out.reshape(q.shape),)
 
 
 class ShardedAttention(Attention):
     """The XLA route for inputs split along a sequence or within a head, which XLA partitions by itself."""
+
+    def variants(self, target: Target) -> Sequence[Op]:
+        return (self,)
 
     def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
         return "no kernel suits these inputs, which are split along a sequence or within a head"
@@ -268,11 +241,11 @@ class ShardedAttention(Attention):
     def sharding_rule(self, *avals: ShapedArray) -> None:
         return None
 
-    def reference(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: jax.Array) -> Arrays:
+    def reference(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: Any) -> Arrays:
         *batch, queries, heads, dim = jax.typeof(q).sharding.spec.partitions
         dim = dim if q.shape[-1] == v.shape[-1] else None
-        mesh, specs = mesh_of((q, k, v)), (jax.P(*batch, queries, heads, dim), jax.P(*batch, heads, queries))
-        shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
+        mesh = mesh_of((q, k, v))
+        shardings = (jax.NamedSharding(mesh, jax.P(*batch, queries, heads, dim)),)
         attend: Any = jax.sharding.auto_axes(
             super().reference, axes=mesh.explicit_axes, out_sharding=shardings
         )
@@ -311,14 +284,6 @@ def scale_and_window(q: jax.Array, scale: float | None, window: int | None) -> t
         )
     factor = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
     return float(factor), window and min(int(window), 2**31 - 1)
-
-
-def _choose(options: tuple[Any, ...], args: Arrays) -> Attention:
-    request, avals = routing.current_request(), [jax.typeof(x) for x in args]
-    is_other_gpu = request.setting == "auto" and request.target is not None and not request.target.is_hopper
-    op = (CudnnAttention if is_other_gpu else Attention)(*options)
-    is_split = any(pieces(aval, axis) > 1 for aval in avals[:3] for axis in (-3, -1))
-    return ShardedAttention(*options) if is_split and routing.choose(op, request, avals).name == "xla" else op
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "is_causal", "window"))
@@ -363,7 +328,10 @@ def attention(
         _check_mask("kv_lengths", kv_lengths, k.shape[:-3], "[batch]")
 
     scale, window = scale_and_window(q, scale, window)
-    options = (scale, is_causal, window, segment_ids is not None, kv_lengths is not None)
-    dtype = float_dtype("attention", q=q, k=k, v=v)
-    args = (*(x.astype(dtype) for x in (q, k, v)), *(x for x in (segment_ids, kv_lengths) if x is not None))
-    return apply(_choose(options, args), *args)[0]
+    op, dtype = Attention(scale, is_causal, window), float_dtype("attention", q=q, k=k, v=v)
+    lengths = None if kv_lengths is None else jnp.clip(kv_lengths.astype(jnp.int32), 0, k.shape[-3])
+    args = (*(x.astype(dtype) for x in (q, k, v)), segment_ids, lengths)
+    is_split = any(pieces(jax.typeof(x), axis) > 1 for x in (q, k, v) for axis in (-3, -1))
+    if is_split and routing.choose(op, args).name == "xla":
+        op = ShardedAttention(scale, is_causal, window)
+    return apply(op, *args)[0]

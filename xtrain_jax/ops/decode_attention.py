@@ -12,10 +12,11 @@ from jaxtyping import Array, Float, Integer
 
 from pallas_kernels.attention import decode
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.checks import RowOp, float_dtype, not_hopper
+from xtrain_jax.dispatch.checks import float_dtype, not_hopper
 from xtrain_jax.dispatch.op import Arrays, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
-from xtrain_jax.ops.attention import scale_and_window, wide_product
+from xtrain_jax.dispatch.rowwise import RowOp
+from xtrain_jax.ops.attention import scale_and_window, wide_einsum
 
 
 @jax.custom_jvp
@@ -54,7 +55,7 @@ class DecodeAttention(RowOp):
         seen = age >= 0 if self.window is None else (age >= 0) & (age < self.window)
 
         grouped = q.reshape(*k.shape[:-1], q.shape[-2] // k.shape[-2], q.shape[-1])
-        product = functools.partial(wide_product, rows=grouped.shape[-2])
+        product = functools.partial(wide_einsum, rows=grouped.shape[-2])
         scores = product("...gd,...kd->...gk", *_for_scores(grouped, keys, seen)) * self.scale
         weights = jax.nn.softmax(jnp.where(seen.mT, scores, -jnp.inf)).astype(q.dtype)
         # A weight of 0 would not stop a NaN.

@@ -1,4 +1,4 @@
-"""The matrix product."""
+"""The GEMM op."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from pallas_kernels.gemm.dense import matmul as dense_matmul
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch import routing
-from xtrain_jax.dispatch.op import Apply, Arrays, Op, ShardingRule
+from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule, describe
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.ops.quantized_matmul import quantized_matmul
 from xtrain_jax.weights.quantized import QuantizedArray
@@ -54,14 +54,14 @@ class Matmul(Op):
         widens = jax.__version_info__ < (0, 12) and a.shape[:-2] != b.shape[:-2] and routing.on_cpu()
         summed = jnp.float32 if widens and self.dtype in (jnp.bfloat16, jnp.float16) else self.dtype
 
-        def product(a: jax.Array, b: jax.Array, **options: Any) -> jax.Array:
+        def multiply(a: jax.Array, b: jax.Array, **options: Any) -> jax.Array:
             return jnp.matmul(a, b, preferred_element_type=summed, **options).astype(self.dtype)
 
         wide = any(jnp.issubdtype(x.dtype, jnp.inexact) and x.dtype.itemsize > 2 for x in (a, b))
         with jax.numpy_rank_promotion("allow"):
             if wide and self.precision is None:
-                return (precisions.true_float32(product, a, b),)
-            return (product(a, b, precision=self.precision),)
+                return (precisions.true_float32(multiply, a, b),)
+            return (multiply(a, b, precision=self.precision),)
 
     def unsupported_reason(self, target: Target, a: ShapedArray, b: ShapedArray) -> str | None:
         if any(dtype.name not in KERNEL_DTYPES for dtype in (a.dtype, b.dtype, self.dtype)):
@@ -83,7 +83,7 @@ class Matmul(Op):
         if 0 in (a.size, b.size):
             return (jnp.zeros((*batch, m, n), self.dtype),)
         if math.prod(b.shape[:-2]) == 1 and not self.transposed[0]:
-            a = a.reshape(-1, a.shape[-1])  # One tall product has fewer ragged tiles than many short ones.
+            a = a.reshape(-1, a.shape[-1])  # One tall GEMM has fewer ragged tiles than many short ones.
 
         def stacked(x: jax.Array) -> jax.Array:
             whole = x if math.prod(x.shape[:-2]) == 1 else jnp.broadcast_to(x, (*batch, *x.shape[-2:]))
@@ -102,16 +102,14 @@ class Matmul(Op):
     def sharding_rule(self, a: ShapedArray, b: ShapedArray) -> ShardingRule:
         batch = self._sizes(a, b)[0]
 
-        def axes(x: ShapedArray, matrix: str, transposed: bool) -> tuple[Any, ...]:
+        def names(x: ShapedArray, matrix: str, transposed: bool) -> tuple[Any, ...]:
             leading = (i if x.shape[i - 2] == batch[i] else None for i in range(2 - x.ndim, 0))
             return (*leading, *(reversed(matrix) if transposed else matrix))
 
-        inputs = [axes(a, "mk", self.transposed[0]), axes(b, "kn", self.transposed[1])]
+        inputs = [names(a, "mk", self.transposed[0]), names(b, "kn", self.transposed[1])]
         return ShardingRule(inputs, [(*range(-len(batch), 0), "m", "n")])
 
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         """dA = dC·Bᵀ and dB = Aᵀ·dC, each itself transposed if its operand is stored so."""
         (a, b), (ta, tb), (dc,) = args, self.transposed, cotangents
         factors = [((dc, False), (b, not tb)), ((a, not ta), (dc, False))]
@@ -120,17 +118,17 @@ class Matmul(Op):
             (x, tx), (y, ty) = factors[i]
             if self.transposed[i]:
                 (x, tx), (y, ty) = (y, not ty), (x, not tx)
-            return dataclasses.replace(self, transposed=(tx, ty))._summed_like(apply, x, y, args[i])
+            return dataclasses.replace(self, transposed=(tx, ty))._summed_like(x, y, args[i])
 
         return [gradient(i) if wanted[i] else None for i in range(2)]
 
-    def _summed_like(self, apply: Apply, x: jax.Array, y: jax.Array, like: jax.Array) -> jax.Array:
+    def _summed_like(self, x: jax.Array, y: jax.Array, like: jax.Array) -> jax.Array:
         """The product, summed over the batch axes that `like` was broadcast along, in `like`'s dtype."""
         batch = self._sizes(x, y)[0]
         own = (1,) * (len(batch) + 2 - like.ndim) + like.shape[:-2]
         summed = [i for i, size in enumerate(batch) if own[i] != size]
 
-        def lengthened(z: jax.Array, k_minor: bool) -> jax.Array:
+        def with_longer_k(z: jax.Array, k_minor: bool) -> jax.Array:
             """Joins those axes to k, to be summed in the accumulator. Only `k_minor` costs a copy."""
             z = jnp.broadcast_to(z, (*batch, *z.shape[-2:]))
             k_axis = z.ndim - 1 if k_minor else z.ndim - 2
@@ -138,10 +136,10 @@ class Matmul(Op):
             return lax.collapse(z, k_axis - len(summed), k_axis + 1)
 
         if summed:
-            x, y = lengthened(x, not self.transposed[0]), lengthened(y, self.transposed[1])
+            x, y = with_longer_k(x, not self.transposed[0]), with_longer_k(y, self.transposed[1])
         return apply(dataclasses.replace(self, dtype=like.dtype), x, y)[0].reshape(like.shape)
 
-    def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays:
+    def batch(self, args: Args, mapped: Sequence[bool]) -> Arrays:
         rank = max(x.ndim - m for x, m in zip(args, mapped, strict=True)) + 1
         ranked = (
             jnp.expand_dims(x, range(1, 1 + rank - x.ndim)) if m else x
@@ -150,7 +148,7 @@ class Matmul(Op):
         return apply(self, *ranked)
 
     def describe(self, *avals: Any) -> str:
-        return " @ ".join(Op.describe(self, x) + "ᵀ" * t for x, t in zip(avals, self.transposed, strict=True))
+        return " @ ".join(describe(x) + "ᵀ" * t for x, t in zip(avals, self.transposed, strict=True))
 
 
 def _check(op: Matmul, a: jax.Array, b: jax.Array, shown: str) -> None:
@@ -199,7 +197,7 @@ def matmul(
         raise ValueError(f"matmul needs vectors or matrices; got {shown}. Multiply by a scalar with `*`.")
 
     promoted = jnp.result_type(a, b)
-    # The kernel takes floats of different widths as they are: the narrower needs fewer parts.
+    # The kernel takes floats of different widths as they are: the narrower needs fewer split-float terms.
     a, b = (x if x.dtype.name in KERNEL_DTYPES and not x.weak_type else x.astype(promoted) for x in (a, b))
     dtype = jax.dtypes.canonicalize_dtype(preferred_element_type or promoted)
     op = Matmul(

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,10 @@ from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.formulas.norm import Moments, normalise, row_moments
 from pallas_kernels.rowwise import norm as kernels
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.backward import WithBackwardKernel
-from xtrain_jax.dispatch.checks import RowOp, as_floats, as_matrix, constant, float_dtype
-from xtrain_jax.dispatch.op import Apply, Arrays, ShardingRule
+from xtrain_jax.dispatch.checks import as_floats, as_matrix, constant, float_dtype
+from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.dispatch.rowwise import RowOp, WithBackwardKernel
 from xtrain_jax.dispatch.sharding import pieces
 
 
@@ -54,7 +54,7 @@ class RmsNorm(WithBackwardKernel):
         return (y.reshape(x.shape),)
 
     def backward_kernel(
-        self, args: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+        self, args: Args, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[jax.Array]:
         x, *weights = args
         summed = weights if any(wanted[1:]) else []
@@ -128,13 +128,9 @@ class AddRmsNorm(RowOp):
         )
         return tuple(y.reshape(x.shape) for y in outputs)
 
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         x, residual, weight = args
-        dsum, dweight = self.norm.backward(
-            apply, (outputs[1], weight), outputs, cotangents, (True, wanted[2])
-        )
+        dsum, dweight = self.norm.bwd((residuals[1], weight), residuals, cotangents, (True, wanted[2]))
         assert dsum is not None
         return dsum.astype(x.dtype), dsum.astype(residual.dtype), dweight
 

@@ -1,4 +1,4 @@
-"""The product of activations and a `QuantizedArray`, which `matmul` hands over to."""
+"""The GEMM of activations and a `QuantizedArray`, which `matmul` hands over to."""
 
 import dataclasses
 import functools
@@ -16,10 +16,10 @@ from pallas_kernels.gemm.quantized import matmul
 from pallas_kernels.gemm.skinny import matmul as skinny
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
-from xtrain_jax.dispatch.op import Apply, Arrays, Op, ShardingRule
+from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
-from xtrain_jax.weights import stacked
-from xtrain_jax.weights.quantized import QuantizedArray
+from xtrain_jax.weights.protocol import describe, operand
+from xtrain_jax.weights.quantized import QuantizedArray, suits_kernels
 
 KERNEL_DTYPES = ("bfloat16", "float16", "float32")
 SKINNY_ROWS = 16  # the most for which the skinny GEMM is chosen over the `wgmma` kernel
@@ -27,44 +27,38 @@ SKINNY_ROWS = 16  # the most for which the skinny GEMM is chosen over the `wgmma
 
 @dataclasses.dataclass(frozen=True)
 class QuantizedMatmul(Op):
-    """`x @ w`, or `x @ w.T` if `transposed`, where `w` comes as its codes and scales."""
+    """`x @ w`, or `x @ w.T` if `transposed`."""
 
     name = "quantized_matmul"
-    group_size: int | None
-    padding: tuple[int, int]
     transposed: bool
     precision: precisions.Precision
     dtype: jnp.dtype
 
-    def _weights(self, codes: Any, scales: Any) -> QuantizedArray:
-        return QuantizedArray(codes, scales, self.group_size, self.padding)
-
-    def reference(self, x: jax.Array, codes: jax.Array, scales: jax.Array) -> Arrays:
+    def reference(self, x: jax.Array, w: QuantizedArray) -> Arrays:
         narrow = x.dtype == self.dtype and x.dtype.itemsize == 2
         with jax.numpy_dtype_promotion("standard"):
             dtype = x.dtype if narrow else jnp.result_type(x, self.dtype, jnp.float32)
-        w = self._weights(codes, scales).dequantize(dtype)
-        axes = (((x.ndim - 1,), (int(self.transposed),)), ((), ()))
-        product = functools.partial(lax.dot_general, dimension_numbers=axes)
+        weights = w.dequantize(dtype)
+        dims = (((x.ndim - 1,), (int(self.transposed),)), ((), ()))
+        dot = functools.partial(lax.dot_general, dimension_numbers=dims)
         if not narrow and self.precision is None:
-            return (precisions.true_float32(product, x.astype(dtype), w).astype(self.dtype),)
-        return (product(x.astype(dtype), w, precision=None if narrow else self.precision).astype(self.dtype),)
+            return (precisions.true_float32(dot, x.astype(dtype), weights).astype(self.dtype),)
+        return (
+            dot(x.astype(dtype), weights, precision=None if narrow else self.precision).astype(self.dtype),
+        )
 
-    def unsupported_reason(
-        self, target: Target, x: ShapedArray, codes: ShapedArray, scales: ShapedArray
-    ) -> str | None:
+    def unsupported_reason(self, target: Target, x: ShapedArray, w: QuantizedArray) -> str | None:
         if x.dtype.name not in KERNEL_DTYPES or self.dtype.name not in KERNEL_DTYPES:
             return f"the kernel takes only {', '.join(KERNEL_DTYPES)}"
-        if not stacked.is_readable(self._weights(codes, scales)):
+        if not suits_kernels(w):
             return f"the kernel needs group_size to be a multiple of {matmul.SMALLEST_GROUP}"
         return precisions.unsupported_reason(self.precision, target)
 
-    def kernel(self, x: jax.Array, codes: jax.Array, scales: jax.Array) -> Arrays:
-        w = self._weights(codes, scales)
+    def kernel(self, x: jax.Array, w: QuantizedArray) -> Arrays:
         outputs = w.shape[0 if self.transposed else 1]
         if 0 in (x.size, outputs):
             return (jnp.zeros((*x.shape[:-1], outputs), self.dtype),)
-        rows, packed = x.reshape(-1, x.shape[-1]), stacked.for_kernels(w)
+        rows, packed = x.reshape(-1, x.shape[-1]), operand(w)
         if x.dtype.itemsize == 2 and len(rows) <= SKINNY_ROWS and not self.transposed:
             y = skinny.matmul(rows, packed, outputs, self.dtype)
         else:
@@ -74,32 +68,26 @@ class QuantizedMatmul(Op):
             )
         return (y.reshape(*x.shape[:-1], outputs),)
 
-    def sharding_rule(self, x: ShapedArray, codes: ShapedArray, scales: ShapedArray) -> ShardingRule:
+    def sharding_rule(self, x: ShapedArray, w: QuantizedArray) -> ShardingRule:
         """An axis can be split only into whole blocks and groups."""
-        whole_groups = codes.shape[0] * QUANT_BLOCK % (self.group_size or 1) == 0
-        k, n = "k" if whole_groups and not self.padding[0] else None, None if self.padding[1] else "n"
+        whole_groups = w.codes.shape[0] * QUANT_BLOCK % (w.group_size or 1) == 0
+        k, n = "k" if whole_groups and not w.padding[0] else None, None if w.padding[1] else "n"
         rows, (summed, kept) = range(x.ndim - 1), (n, k) if self.transposed else (k, n)
-        inputs = [(*rows, summed), (k, n, None, None), (k if self.group_size else None, n)]
+        inputs = [(*rows, summed), (k, n, None, None), (k if w.group_size else None, n)]
         return ShardingRule(inputs, [(*rows, kept)])
 
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
-        """dx is the product with the weights turned. The scales' gradient is plain JAX."""
-        x, codes, scales = args
-        turned = dataclasses.replace(self, transposed=not self.transposed, dtype=x.dtype)
-        dx = apply(turned, *cotangents, codes, scales)[0] if wanted[0] else None
-        dscales = (
-            jax.vjp(lambda s: self.reference(x, codes, s), scales)[1](cotangents)[0] if wanted[2] else None
-        )
-        return dx, None, dscales
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+        """dx is the GEMM with the transposed weights. The scales' gradient is plain JAX."""
+        x, w = args
+        dgrad = dataclasses.replace(self, transposed=not self.transposed, dtype=x.dtype)
+        dx = apply(dgrad, *cotangents, w)[0] if wanted[0] else None
+        return dx, jax.vjp(functools.partial(self.reference, x), w)[1](cotangents)[0] if wanted[1] else None
 
-    def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
-        return None if any(mapped[1:]) else apply(self, *args)
+    def batch(self, args: Args, mapped: Sequence[bool]) -> Args | None:
+        return None if mapped[1] else apply(self, *args)
 
     def describe(self, *avals: Any) -> str:
-        w = self._weights(*avals[1:])
-        return f"{Op.describe(self, avals[0])} @ int{w.bits}{list(w.shape)}" + "ᵀ" * self.transposed
+        return " @ ".join(map(describe, avals)) + "ᵀ" * self.transposed
 
 
 def quantized_matmul(
@@ -128,5 +116,5 @@ def quantized_matmul(
             "quantize takes weights as [inputs, outputs]; for the other way round, pass transpose_b."
         )
     dtype = jax.dtypes.canonicalize_dtype(dtype or x.dtype)
-    op = QuantizedMatmul(b.group_size, b.padding, transposed[1], precisions.resolve(precision), dtype)
-    return apply(op, x, b.codes, b.scales)[0]
+    op = QuantizedMatmul(transposed[1], precisions.resolve(precision), dtype)
+    return apply(op, x, b)[0]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,10 @@ from jaxtyping import Array, Float, Real
 from pallas_kernels.formulas import angles
 from pallas_kernels.formulas.angles import Rotation
 from pallas_kernels.rowwise import rope as kernels
-from xtrain_jax.dispatch.checks import RowOp, constant, float_dtype
-from xtrain_jax.dispatch.op import Apply, Arrays, ShardingRule
+from xtrain_jax.dispatch.checks import constant, float_dtype
+from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.dispatch.rowwise import RowOp
 
 type Pairing = Literal["half", "interleaved", "interleaved_to_half"]
 type Frequencies = jax.Array | np.ndarray | Sequence[float]
@@ -73,9 +74,7 @@ class Rope(RowOp):
         results = kernels.rope(flat, positions.ravel(), table, self.rotation, counts=self._counts(sources))
         return tuple(y.reshape(*positions.shape, *y.shape[1:]) for y in results)
 
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         """The inverse rotation. Learned positions and frequencies get gradients from the reference."""
         *sources, positions, table = args
         gradients = apply(Rope(self.rotation.inverse(), self.kv_heads), *cotangents, positions, table)

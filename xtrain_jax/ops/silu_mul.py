@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,10 @@ from jaxtyping import Array, Float
 from pallas_kernels.formulas import activations
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.rowwise import silu_mul as kernels
-from xtrain_jax.dispatch.backward import WithBackwardKernel
 from xtrain_jax.dispatch.checks import as_floats, as_matrix, float_dtype
-from xtrain_jax.dispatch.op import Apply, Arrays, ShardingRule
+from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.dispatch.rowwise import WithBackwardKernel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,17 +42,15 @@ class SiluMul(WithBackwardKernel):
         return (y.reshape(args[0].shape if self.operands == 2 else (*args[0].shape[:-1], y.shape[1])),)
 
     def backward_kernel(
-        self, args: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+        self, args: Args, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[jax.Array]:
         gradients = kernels.backward(self._matrices(args), *self._matrices(cotangents))
         return [gradient.reshape(x.shape) for gradient, x in zip(gradients, args, strict=True)]
 
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         """The residual's gradient is the cotangent itself, so the kernel never sees it."""
         n = self.operands
-        gradients = super().backward(apply, args[:n], outputs, cotangents, wanted[:n])
+        gradients = super().bwd(args[:n], residuals, cotangents, wanted[:n])
         return *gradients, *(cotangents[0].astype(residual.dtype) for residual in args[n:])
 
     def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:

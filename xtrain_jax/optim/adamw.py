@@ -10,23 +10,15 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import PyTree
 
-from pallas_kernels import target
 from pallas_kernels.formulas.dtypes import accumulation_dtype
-from pallas_kernels.formulas.fp8_scaling import RoundedMatrix
 from xtrain_jax.dispatch.checks import FLOATS
 from xtrain_jax.optim import checks, fp8_weights, packing
 from xtrain_jax.optim.clipping import AxisName
 from xtrain_jax.optim.update import AdamWState as AdamWState
-from xtrain_jax.optim.update import Options, Scalars, advance
+from xtrain_jax.optim.update import Scalars, StepOptions, advance
+from xtrain_jax.weights.fp8 import RoundedMatrix, codes_as_leaves
 
 type Rate = ArrayLike | Callable[[jax.Array], ArrayLike]
-
-FEW_LEAVES = 32
-
-
-def _packing_pays(leaves: list[jax.Array]) -> bool:
-    """Packed moments cannot follow their parameters' shardings, and only the kernel updates them in place."""
-    return len(leaves) > FEW_LEAVES and jax.device_count() == 1 and target.detect() is not None
 
 
 def _is_none(x: Any) -> bool:
@@ -69,17 +61,16 @@ class _Optimizer:
     compute_dtype: jnp.dtype | None
     fp8: Any
     axis_name: AxisName
-    pack_moments: bool | None
+    pack_moments: bool
 
     def init(self, params: PyTree) -> AdamWState:
         params = jax.tree.map(jnp.asarray, params)
         for path, param in jax.tree.leaves_with_path(params):
             checks.real(f"params{jax.tree_util.keystr(path)}", param, trained=True)
         leaves = jax.tree.leaves(params)
-        pack = _packing_pays(leaves) if self.pack_moments is None else self.pack_moments
 
         def zeros() -> Any:
-            if pack and leaves:
+            if self.pack_moments and leaves:
                 return packing.zeros(params)
             return jax.tree.map(lambda p: jnp.zeros_like(p, accumulation_dtype(p.dtype)), params)
 
@@ -92,7 +83,14 @@ class _Optimizer:
                 RoundedMatrix.of(x) if named and fp8_weights.suits(x) else x for x, named in pairs
             )
         norm = jnp.zeros((), accumulation_dtype(*(p.dtype for p in leaves)))
-        return AdamWState(jnp.zeros((), jnp.int32), zeros(), zeros(), norm, jnp.zeros((), jnp.int32), copies)
+        return AdamWState(
+            jnp.zeros((), jnp.int32),
+            zeros(),
+            zeros(),
+            norm,
+            jnp.zeros((), jnp.int32),
+            codes_as_leaves(copies),
+        )
 
     def __call__(
         self,
@@ -117,7 +115,7 @@ class _Optimizer:
         structure = packing.structure_of(state.mu)
         old, gradients = _entries("params", params, structure), _entries("grads", grads, structure)
         decays = _flags("mask", True if self.mask is None else self.mask, structure.unflatten(old))
-        options = Options(decays, gives_update, self.compute_dtype, self.axis_name)
+        options = StepOptions(decays, gives_update, self.compute_dtype, self.axis_name)
         new, state = advance(options, self._scalars(state.count, pre_scale), old, gradients, state)
         if gives_update:  # `optax.apply_updates` takes None for a missing parameter, but not for its update.
             updates = (jnp.zeros_like(p) if x is None else x for p, x in zip(old, new, strict=True))
@@ -131,7 +129,7 @@ class _Optimizer:
                 f"state must be the AdamWState that init gave; got a {type(state).__name__}. "
                 "The orders are step(params, grads, state) and update(grads, state, params)."
             )
-        if (state.compute_params is None) != (self.compute_dtype is None):
+        if (state[-1] is None) != (self.compute_dtype is None):
             raise ValueError(
                 f"state was made with another compute_dtype than {self.compute_dtype}. Use init(params)."
             )
@@ -154,11 +152,10 @@ class _Optimizer:
 class AdamW(optax.GradientTransformationExtraArgs):
     """What `adamw` returns: optax's `init` and `update`, and the fused `step`."""
 
-    @property
-    def learning_rate(self) -> optax.Schedule:
-        """The rate, as a function of `state.count`."""
+    def learning_rate(self, count: ArrayLike) -> ArrayLike:
+        """The rate of the step that follows `count` steps."""
         rate = cast(_Optimizer, self.update).learning_rate
-        return cast(optax.Schedule, rate if callable(rate) else lambda _: rate)
+        return rate(jnp.asarray(count)) if callable(rate) else rate
 
     def step(
         self, params: PyTree, grads: PyTree, state: AdamWState, *, pre_scale: ArrayLike = 1.0
@@ -182,7 +179,7 @@ def adamw(
     compute_dtype: DTypeLike | None = None,
     fp8: PyTree | Callable[[PyTree], PyTree] = None,
     axis_name: AxisName = None,
-    pack_moments: bool | None = None,
+    pack_moments: bool = False,
 ) -> AdamW:
     """AdamW, as an optax `GradientTransformation` that also has a fused, in-place `step`.
 
@@ -207,14 +204,13 @@ def adamw(
         `math.inf` skips without clipping. An enclosing `optax.MultiSteps` never forgets such a gradient,
         unless it is given `should_skip_update_fn=optax.skip_not_finite`.
       compute_dtype: keeps the parameters in this dtype too, as `state.compute_params`.
-      fp8: the matrices that products take under `fp8=True`, in any form that `mask` has; by default none. The
+      fp8: the matrices that GEMMs take under `fp8=True`, in any form that `mask` has; by default none. The
         update writes their codes too, and their copies are `RoundedMatrix`es. It needs a 16-bit
         `compute_dtype`.
       axis_name: inside `shard_map`, the mesh axes that the gradients are split over. Their norm needs
         it, with or without clipping.
-      pack_moments: whether `init` keeps the moments in a few flat buffers, which makes a step over many
-        leaves much quicker to dispatch. By default it does for more than 32 leaves if JAX's only device
-        is an NVIDIA GPU. `state.unpacked()` has them as trees.
+      pack_moments: `init` keeps the moments in a few flat buffers, which makes a step over hundreds of small
+        leaves quicker to dispatch. They then cannot be sharded. `state.unpacked()` has them as trees.
 
     >>> tx = adamw(0.5, weight_decay=0.0, max_grad_norm=1.0)
     >>> params = {"w": jnp.array([1.0, 2.0])}

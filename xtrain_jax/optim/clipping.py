@@ -14,42 +14,38 @@ from jaxtyping import Array, Float, PyTree
 from pallas_kernels.formulas import elementwise
 from pallas_kernels.formulas import global_norm as formulas
 from pallas_kernels.formulas.dtypes import accumulation_dtype
-from xtrain_jax.dispatch.op import Apply, Arrays
+from xtrain_jax.dispatch.op import Args
+from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.optim import checks
-from xtrain_jax.optim.multi_tensor import Leafwise, over_leaves
+from xtrain_jax.optim.multi_tensor import MultiTensorOp, over_leaves
 
 type AxisName = str | tuple[str, ...] | None
 
 
 @dataclasses.dataclass(frozen=True)
-class SumOfSquares(Leafwise):
-    formula: elementwise.ElementwiseRule = dataclasses.field(default_factory=formulas.SumOfSquares)
+class SquaredNorm(MultiTensorOp):
+    """`Σ (factor · x)²`. The one table is the factor, as for `Scaled`."""
 
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
-        factor, *leaves = args
-        slope = 2 * cotangents[0] * factor
-        d_factor = slope * apply(self, jnp.ones_like(factor), *leaves)[0] if wanted[0] else None
-        return d_factor, *(
-            apply(Scale(), slope * factor, *leaves) if any(wanted[1:]) else [None] * len(leaves)
-        )
+    rule: elementwise.ElementwiseRule = dataclasses.field(default_factory=formulas.SumOfSquares)
+
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+        (factor,), _, leaves = args
+        slope = 2 * cotangents[2] * factor
+        d_factor = slope * apply(self, (jnp.ones_like(factor),), (), leaves)[2] if wanted[0] else None
+        return d_factor, None, apply(Scaled(), (slope * factor,), (), leaves)[1] if wanted[2] else None
 
 
 @dataclasses.dataclass(frozen=True)
-class Scale(Leafwise):
-    formula: elementwise.ElementwiseRule = dataclasses.field(default_factory=formulas.Scale)
+class Scaled(MultiTensorOp):
+    rule: elementwise.ElementwiseRule = dataclasses.field(default_factory=formulas.Scale)
 
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
-        factor, *leaves = args
-        d_factor = None
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+        ((factor,), _, leaves), d_leaves, d_factor = args, cotangents[1], None
         if wanted[0]:
-            pairs = (x for pair in zip(leaves, cotangents, strict=True) for x in pair)
-            (product,) = apply(Leafwise(formulas.InnerProduct(), width=2), jnp.ones_like(factor), *pairs)
-            d_factor = product.astype(factor.dtype)[None]
-        return d_factor, *(apply(Scale(), factor, *cotangents) if any(wanted[1:]) else [None] * len(leaves))
+            pairs = [(*x, *dy) for x, dy in zip(leaves, d_leaves, strict=True)]
+            *_, dot = apply(MultiTensorOp(formulas.InnerProduct()), (jnp.ones_like(factor),), (), pairs)
+            d_factor = dot.astype(factor.dtype)[None]
+        return d_factor, None, apply(Scaled(), (factor,), (), d_leaves)[1] if wanted[2] else None
 
 
 def _over_shards(total: jax.Array, axis_name: AxisName) -> jax.Array:
@@ -70,7 +66,7 @@ def norm_from(sums: Sequence[jax.Array], axis_name: AxisName) -> jax.Array:
 
 def scaled_norm(leaves: Sequence[jax.Array], pre_scale: jax.Array, axis_name: AxisName) -> jax.Array:
     """The global norm of `pre_scale * leaves`."""
-    _, sums, _ = over_leaves(SumOfSquares(), [(x,) for x in leaves], (pre_scale[None],))
+    _, sums, _ = over_leaves(SquaredNorm(), [(x,) for x in leaves], (pre_scale[None],))
     return norm_from(sums, axis_name)
 
 
@@ -141,5 +137,5 @@ def _clip(tree: Any, max_norm: jax.Array, pre_scale: jax.Array, axis_name: AxisN
     pre_scale = pre_scale.astype(dtype)
     norm = scaled_norm(leaves, pre_scale, axis_name)
     factor = pre_scale * clip_factor(norm, max_norm.astype(dtype))
-    clipped, *_ = over_leaves(Scale(formulas.Clip()), [(x,) for x in leaves], (factor[None],))
+    clipped, *_ = over_leaves(Scaled(formulas.Clip()), [(x,) for x in leaves], (factor[None],))
     return structure.unflatten(x for (x,) in clipped), norm

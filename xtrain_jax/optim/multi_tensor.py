@@ -1,4 +1,4 @@
-"""The op that applies an elementwise formula to a pytree's leaves, a group of like leaves to a launch."""
+"""Multi-tensor apply as an op: an elementwise rule over a pytree's leaves, like leaves sharing a launch."""
 
 import dataclasses
 import functools
@@ -10,25 +10,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.hijax import ShapedArray
 
 from pallas_kernels.formulas.elementwise import ElementwiseRule, Leaf, Place
 from pallas_kernels.multi_tensor.apply import ALIGNMENT, MAX_LEAVES, Outputs, Packs, map_leaves
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import FLOATS, too_old
-from xtrain_jax.dispatch.op import Arrays, Op, ShardingRule
+from xtrain_jax.dispatch.op import Arrays, Op, ShardingRule, unsplit
 from xtrain_jax.dispatch.primitive import apply
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _on_leaf(
-    formula: ElementwiseRule, position: int, tables: Arrays, leaf: Leaf
+    rule: ElementwiseRule, position: int, tables: Arrays, leaf: Leaf
 ) -> tuple[Leaf, jax.Array | None]:
-    """The formula on a whole leaf, traced once for each shape."""
+    """The rule on a whole leaf, traced once for each shape."""
     shape, index = leaf[0].shape, jnp.uint32(0)
     for axis, size in enumerate(shape):
         index = index * np.uint32(size % 2**32) + lax.broadcasted_iota(jnp.uint32, shape, axis)
-    arrays, terms = formula(Place(jnp.int32(position), index), tables, *leaf)
+    arrays, terms = rule(Place(jnp.int32(position), index), tables, *leaf)
     return arrays, None if terms is None else jnp.sum(terms)
 
 
@@ -41,78 +40,53 @@ def _replace_parts(buffer: jax.Array, offsets: Sequence[int], parts: Sequence[ja
     return lax.concatenate([*pieces, buffer[end:]], 0)
 
 
-def flattened(outputs: Outputs) -> Arrays:
-    total = () if outputs.total is None else (outputs.total,)
-    return *outputs.buffers, *itertools.chain(*outputs.leaves), *total
-
-
 @dataclasses.dataclass(frozen=True)
-class Leafwise(Op):
-    """`formula` over one group of leaves.
+class MultiTensorOp(Op):
+    """`rule` over one group of leaves, in one launch.
 
-    The arguments are `tables` small vectors, the `packs` buffers of a `Packs` with these `offsets`, and
-    then each leaf's other `width` arrays. The outputs are those of `Outputs`, flattened.
+    It takes a tuple of small vectors, the buffers of a `Packs` with these `offsets`, and the other arrays of
+    each leaf. It gives `Outputs`.
     """
 
-    most: ClassVar[int] = MAX_LEAVES
+    max_leaves: ClassVar[int] = MAX_LEAVES
 
-    formula: ElementwiseRule
-    tables: int = 1
-    width: int = 1
-    packs: int = 0
+    rule: ElementwiseRule
     offsets: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.formula.name
+        return self.rule.name
 
-    def split(self, args: Sequence[Any]) -> tuple[Arrays, Packs, list[Leaf]]:
-        tables, rest = tuple(args[: self.tables]), tuple(args[self.tables :])
-        packs = Packs(rest[: self.packs], self.offsets)
-        return tables, packs, list(itertools.batched(rest[self.packs :], self.width))
-
-    def counts(self, args: Sequence[Any]) -> tuple[int, int]:
-        """How many outputs each leaf has, and how many sums there are."""
-        tables, packs, leaves = self.split(args)
-        types = self.formula.result_types(tables, (*packs.buffers, *leaves[0]))
-        return len(types.arrays) - self.packs, types.terms is not None
-
-    def outputs(self, args: Arrays) -> Outputs:
-        """In plain JAX."""
-        tables, (buffers, offsets), leaves = self.split(args)
-
+    def reference(self, tables: Arrays, buffers: Arrays, leaves: Sequence[Leaf]) -> Outputs:
         def on_leaf(i: int, leaf: Leaf) -> tuple[Leaf, jax.Array | None]:
-            parts = (b[offsets[i] : offsets[i] + leaf[0].size].reshape(leaf[0].shape) for b in buffers)
-            return _on_leaf(self.formula, i, tables, (*parts, *leaf))
+            parts = (b[self.offsets[i] :][: leaf[0].size].reshape(leaf[0].shape) for b in buffers)
+            return _on_leaf(self.rule, i, tables, (*parts, *leaf))
 
         results, sums = zip(*itertools.starmap(on_leaf, enumerate(leaves)), strict=True)
-        buffers = tuple(_replace_parts(b, offsets, [r[i] for r in results]) for i, b in enumerate(buffers))
+        new = tuple(_replace_parts(b, self.offsets, [r[i] for r in results]) for i, b in enumerate(buffers))
         total = None if sums[0] is None else jnp.sum(jnp.stack(sums))
-        return Outputs(buffers, [result[self.packs :] for result in results], total)
+        return Outputs(new, [result[len(buffers) :] for result in results], total)
 
-    def reference(self, *args: jax.Array) -> Arrays:
-        return flattened(self.outputs(args))
-
-    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
+    def unsupported_reason(self, target: Target, tables: Any, *avals: Any) -> str | None:
         if reason := too_old(target):
             return reason
-        odd = [aval.dtype for aval in avals[self.tables :] if aval.dtype not in FLOATS]
+        odd = [aval.dtype for aval in jax.tree.leaves(avals) if aval.dtype not in FLOATS]
         return f"it takes bfloat16, float16, float32 and float64, not {odd[0]}" if odd else None
 
-    def kernel(self, *args: jax.Array) -> Arrays:
-        return flattened(map_leaves(self.formula, *self.split(args)))
+    def kernel(self, tables: Arrays, buffers: Arrays, leaves: Sequence[Leaf]) -> Outputs:
+        return map_leaves(self.rule, tables, Packs(buffers, self.offsets), leaves)
 
-    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
-        (*_, leaves), (each, sums) = self.split(avals), self.counts(avals)
+    def sharding_rule(self, tables: Any, buffers: Any, leaves: Any) -> ShardingRule:
+        types = self.rule.result_types(tables, (*buffers, *leaves[0]))
         names = [tuple((i, axis) for axis in range(leaf[0].ndim)) for i, leaf in enumerate(leaves)]
+        results = [axes for axes in names for _ in types.arrays[len(buffers) :]]
         return ShardingRule(
-            [(None,)] * (self.tables + self.packs) + [axes for axes in names for _ in range(self.width)],
-            [(None,)] * self.packs + [axes for axes in names for _ in range(each)] + [()] * sums,
+            [*unsplit((tables, buffers)), *(axes for axes in names for _ in leaves[0])],
+            [*unsplit(buffers), *results, *unsplit(types.terms)],
         )
 
-    def describe(self, *avals: Any) -> str:
-        _, packs, leaves = self.split(avals)
-        dtypes = ", ".join(aval.dtype.name for aval in (*packs.buffers, *leaves[0]))
+    def describe(self, tables: Any, buffers: Any, leaves: Any) -> str:
+        dtypes = ", ".join(aval.dtype.name for aval in (*buffers, *leaves[0]))
         count = f"{len(leaves)} {'leaf' if len(leaves) == 1 else 'leaves'}"
         return f"{count} of {dtypes} with {sum(leaf[0].size for leaf in leaves):,} elements"
 
@@ -131,11 +105,11 @@ class Leafwise(Op):
         kinds: dict[Hashable, list[int]] = {}
         for i in sorted(range(len(leaves)), key=lambda i: (-leaves[i][0].size, leaves[i][0].shape)):
             kinds.setdefault(cls.kind(leaves[i]), []).append(i)
-        return [group for members in kinds.values() for group in itertools.batched(members, cls.most)]
+        return [group for members in kinds.values() for group in itertools.batched(members, cls.max_leaves)]
 
 
 def over_leaves(
-    op: Leafwise,
+    op: MultiTensorOp,
     leaves: Sequence[Leaf],
     shared: Arrays,
     own: Sequence[np.ndarray | jax.Array] = (),
@@ -149,12 +123,11 @@ def over_leaves(
     results: list[Leaf] = [()] * len(leaves)
     (buffers, offsets), sums = packs or Packs(), []
     for group in op.groups(leaves):
-        op = dataclasses.replace(op, packs=len(buffers), offsets=offsets and tuple(offsets[i] for i in group))
+        op = dataclasses.replace(op, offsets=offsets and tuple(offsets[i] for i in group))
         tables = (*shared, *(jnp.asarray(table[np.array(group)]) for table in own))
-        args = (*tables, *buffers, *itertools.chain(*(leaves[i] for i in group)))
-        outputs = iter(apply(op, *args) if leaves[group[0]][0].size else op.reference(*args))
-        buffers, (each, _) = tuple(itertools.islice(outputs, op.packs)), op.counts(args)
-        for i in group:
-            results[i] = tuple(itertools.islice(outputs, each))
-        sums += outputs
+        args = tables, buffers, [leaves[i] for i in group]
+        buffers, found, total = apply(op, *args) if leaves[group[0]][0].size else op.reference(*args)
+        for i, result in zip(group, found, strict=True):
+            results[i] = result
+        sums += [] if total is None else [total]
     return results, sums, buffers

@@ -14,13 +14,13 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.formulas.dtypes import accumulation_dtype
-from xtrain_jax.optim.multi_tensor import Leafwise
+from xtrain_jax.optim.multi_tensor import MultiTensorOp
 
 # A larger leaf gets a buffer of its own, so that no buffer is hard to allocate or to index.
 LARGEST_SHARED = 2**23
 
 
-class Layout(NamedTuple):
+class PackLayout(NamedTuple):
     """The tree's structure, its leaves' shapes, and the numbers of the leaves in each buffer."""
 
     structure: Any
@@ -32,7 +32,7 @@ class Layout(NamedTuple):
         return [0, *itertools.accumulate(math.prod(self.shapes[i]) for i in members)]
 
     def __repr__(self) -> str:
-        return f"Layout({len(self.shapes)} leaves in {len(self.members)} buffers)"
+        return f"PackLayout({len(self.shapes)} leaves in {len(self.members)} buffers)"
 
 
 @jax.tree_util.register_dataclass
@@ -41,20 +41,22 @@ class Packed:
     """Stands for a tree, whose leaves lie end to end in `buffers`."""
 
     buffers: tuple[jax.Array, ...]
-    layout: Layout = dataclasses.field(metadata=dict(static=True))
+    layout: PackLayout = dataclasses.field(metadata=dict(static=True))
 
 
 def _members(leaves: Sequence[jax.Array]) -> Iterator[tuple[int, ...]]:
     """A buffer holds what one launch updates."""
     small = [i for i, x in enumerate(leaves) if x.size <= LARGEST_SHARED]
     yield from ((i,) for i, x in enumerate(leaves) if x.size > LARGEST_SHARED)
-    yield from (tuple(small[i] for i in group) for group in Leafwise.groups([(leaves[i],) for i in small]))
+    yield from (
+        tuple(small[i] for i in group) for group in MultiTensorOp.groups([(leaves[i],) for i in small])
+    )
 
 
 def zeros(params: Any) -> Packed:
     """Zero moments for `params`."""
     leaves, structure = jax.tree.flatten(params)
-    layout = Layout(structure, tuple(x.shape for x in leaves), tuple(_members(leaves)))
+    layout = PackLayout(structure, tuple(x.shape for x in leaves), tuple(_members(leaves)))
     buffers = (
         jnp.zeros(layout.bounds(m)[-1], accumulation_dtype(leaves[m[0]].dtype)) for m in layout.members
     )

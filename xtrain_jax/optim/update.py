@@ -12,22 +12,32 @@ import optax
 from pallas_kernels.formulas import adamw as formula
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.formulas.elementwise import Leaf
-from pallas_kernels.formulas.fp8_scaling import Fp8Matrix, RoundedMatrix
+from pallas_kernels.formulas.fp8_scaling import Fp8Matrix
 from pallas_kernels.multi_tensor.apply import Packs
+from xtrain_jax.dispatch.sharding import is_whole
 from xtrain_jax.optim import checks, packing
 from xtrain_jax.optim.clipping import AxisName, clip_factor, norm_from, scaled_norm
-from xtrain_jax.optim.fp8_weights import Rounding
-from xtrain_jax.optim.multi_tensor import Leafwise, over_leaves
+from xtrain_jax.optim.fp8_weights import MultiTensorFp8
+from xtrain_jax.optim.multi_tensor import MultiTensorOp, over_leaves
 from xtrain_jax.optim.packing import Packed
-from xtrain_jax.weights.fp8 import is_rounded, is_whole, without_codes
+from xtrain_jax.weights.fp8 import Fp8Weight, codes_as_leaves, codes_hidden, is_rounded
 
 
-class AdamWState(NamedTuple):
-    """The state of `adamw`.
+class _Fields(NamedTuple):
+    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    mu: Any
+    nu: Any
+    grad_norm: jax.Array
+    skipped: jax.Array
+    compute_params: Any
+
+
+class AdamWState(_Fields):
+    """The state of `adamw`: a named tuple.
 
     Attributes:
       count: the steps taken, not counting those skipped. Schedules are evaluated at it.
-      mu: the first moments, in float32 or float64: a tree like the parameters, or one that is `Packed`.
+      mu: the first moments, in float32 or float64: a tree like the parameters, unless they are packed.
       nu: the second moments, likewise.
       grad_norm: the global norm of the latest `pre_scale * grads`, before clipping.
       skipped: how many steps were skipped because that norm was not finite.
@@ -35,12 +45,15 @@ class AdamWState(NamedTuple):
         are `RoundedMatrix`es.
     """
 
-    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
-    mu: Any
-    nu: Any
-    grad_norm: jax.Array
-    skipped: jax.Array
-    compute_params: Any
+    __slots__ = ()
+
+    @property
+    def compute_params(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
+        """The tuple holds the fp8 codes as leaves, so that they pass through `jit`. A reader must not."""
+        return codes_hidden(self[-1])
+
+    def _replace(self, **fields: Any) -> "AdamWState":
+        return super()._replace(**codes_as_leaves(fields))
 
     def unpacked(self) -> "AdamWState":
         """This state with `mu` and `nu` as trees like the parameters. Steps take either form, and keep it."""
@@ -61,7 +74,7 @@ class Scalars(NamedTuple):
     pre_scale: Any
 
 
-class Options(NamedTuple):
+class StepOptions(NamedTuple):
     """What is compiled in. `decays` has an entry for each parameter."""
 
     decays: tuple[bool, ...]
@@ -103,9 +116,9 @@ def _check(pairs: dict[int, Leaf], state: AdamWState, copies: Sequence[Any]) -> 
         if isinstance(state.mu, Packed) and any(spec := jax.typeof(param).sharding.spec):
             raise ValueError(
                 f"params{name} is split as {spec}, which packed moments cannot follow. "
-                "Give adamw pack_moments=False, or pass state.unpacked()."
+                "Leave out adamw's pack_moments, or pass state.unpacked()."
             )
-        if copies and is_rounded(copies[i]) and not all(map(is_whole, (param, mu))):
+        if copies and is_rounded(copies[i]) and not is_whole((param, mu)):
             raise ValueError(
                 f"params{name} is split over devices, which its fp8 codes cannot follow. "
                 "Split it before init, or leave it out of fp8=."
@@ -168,16 +181,15 @@ def _coefficients(s: Scalars, step: jax.Array, grad_scale: jax.Array, skip: jax.
 
 @functools.partial(jax.jit, static_argnums=0)
 def advance(
-    options: Options, scalars: Scalars, params: list[Any], grads: list[Any], state: AdamWState
+    options: StepOptions, scalars: Scalars, params: list[Any], grads: list[Any], state: AdamWState
 ) -> tuple[list[Any], AdamWState]:
     """The new parameters, or their updates, and the new state.
 
     `params`, `grads` and the first result have an entry for each parameter. One whose gradient is None
     keeps its state, and its entry is None.
     """
-    grads = without_codes(grads)
     pairs = {i: pair for i, pair in enumerate(zip(params, grads, strict=True)) if pair[1] is not None}
-    copies, structure = jax.tree.flatten(state.compute_params, is_leaf=is_rounded)
+    copies, structure = jax.tree.flatten(state[-1], is_leaf=is_rounded)
     _check(pairs, state, copies)
     dtype = accumulation_dtype(*(x.dtype for pair in pairs.values() for x in pair))
     scalars = jax.tree.map(lambda x: x.astype(dtype), scalars)
@@ -198,9 +210,7 @@ def advance(
         own = [np.array(numbers, np.uint32), np.array([options.decays[i] for i in numbers], np.float32)]
         if scales := [guesses[i] for i in numbers if i in guesses]:
             own.append(jnp.concatenate(scales))
-        op = (Rounding if scales else Leafwise)(
-            rule, tables=len(shared) + len(own), width=4 - len(packs.buffers)
-        )
+        op = (MultiTensorFp8 if scales else MultiTensorOp)(rule)
         return over_leaves(op, leaves, shared, own, packs)
 
     is_packed = isinstance(state.mu, Packed) and isinstance(state.nu, Packed)
@@ -215,7 +225,7 @@ def advance(
     for i, (output, *copy) in results.items():
         outputs[i] = _sharded_like(output, params[i])
         if i in guesses:
-            copies[i] = RoundedMatrix(copy[0], Fp8Matrix(*copy[1:]))
+            copies[i] = Fp8Weight(copy[0], Fp8Matrix(*copy[1:]))
         elif copy:
             copies[i] = _sharded_like(copy[0], copies[i], params[i])
     norm = norm_from(sums, options.axis_name) if norm is None else norm

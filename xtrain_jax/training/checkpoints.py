@@ -17,12 +17,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.formulas.fp8_scaling import RoundedMatrix
 from xtrain_jax.models.hf.files import first_line
-from xtrain_jax.optim.adamw import AdamWState
 from xtrain_jax.training import checksums, processes
-from xtrain_jax.training.step import State, map_adamw_states
-from xtrain_jax.weights.fp8 import is_rounded
+from xtrain_jax.training.step import State, map_adamw_states, with_fresh_copies
 
 FORMAT = 1
 SAVE_LIMIT_SECONDS = 1200  # Orbax's own differs between its versions.
@@ -70,17 +67,7 @@ def _from_arrays(saved: dict[str, jax.Array], like: State) -> State:
         saved[name] if x.size else jnp.zeros(x.shape, x.dtype, device=x.sharding)
         for name, x in _named(like).items()
     )
-    params = dict(jax.tree.leaves_with_path(state.params))
-
-    def copy_of(path: Any, model: Any) -> Any:
-        values = params[path].astype(model.dtype, copy=True)
-        return RoundedMatrix.of(values) if is_rounded(model) else values
-
-    def with_copy(moments: AdamWState, model: AdamWState) -> AdamWState:
-        copies = jax.tree.map_with_path(copy_of, model.compute_params, is_leaf=is_rounded)
-        return moments._replace(compute_params=copies)
-
-    return map_adamw_states(with_copy, state, like)
+    return with_fresh_copies(state, like)
 
 
 def _cause(error: BaseException) -> str:

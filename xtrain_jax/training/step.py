@@ -6,6 +6,7 @@ whole weights, so the loss needs to know nothing of devices.
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -13,10 +14,11 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from xtrain_jax.optim.adamw import AdamW, AdamWState
-from xtrain_jax.weights.fp8 import without_codes
+from xtrain_jax.weights.fp8 import RoundedMatrix, codes_as_leaves, codes_hidden, is_rounded, without_codes
 
 # `loss(params, batch, *frozen)` gives the loss summed over the batch, and how many tokens it is summed over.
 type Loss = Callable[..., tuple[jax.Array, jax.Array]]
@@ -30,19 +32,17 @@ class State(NamedTuple):
     updates: jax.Array
 
     @property
-    def for_loss(self) -> PyTree:
-        """What a step's loss is given: `xt.adamw`'s `compute_params`, if it keeps any."""
-        copy = self.optimizer.compute_params if isinstance(self.optimizer, AdamWState) else None
-        return self.params if copy is None else copy
-
-    @property
     def compute_params(self) -> PyTree:
-        """The weights in the dtype that the loss computes in, as plain arrays."""
-        return without_codes(self.for_loss)
+        """The weights as plain arrays, in the dtype of `xt.adamw`'s copy where the optimizer keeps one."""
+        copies = {path: without_codes(copy) for path, copy in _copies(self).items()}
+        return jax.tree.map_with_path(copies.get, self.params)
 
 
 class Metrics(NamedTuple):
-    """`loss` is the mean over `tokens` before the update, and `grad_norm` is from before any clipping."""
+    """`loss` is the mean over `tokens` before the update, and `grad_norm` is from before any clipping.
+
+    A batch with no tokens has NaN for both and changes nothing, but does not count as `skipped`.
+    """
 
     loss: jax.Array
     tokens: jax.Array
@@ -50,25 +50,72 @@ class Metrics(NamedTuple):
     skipped: jax.Array
 
 
+def _is_adamw(node: Any) -> bool:
+    return isinstance(node, AdamWState)
+
+
 def map_adamw_states(function: Callable[..., AdamWState], tree: PyTree, *others: PyTree) -> PyTree:
     """`tree` with `function` applied to each `AdamWState` in it, and to what `others` have there."""
-
-    def is_state(node: Any) -> bool:
-        return isinstance(node, AdamWState)
-
     return jax.tree.map(
-        lambda x, *ys: function(x, *ys) if is_state(x) else x, tree, *others, is_leaf=is_state
+        lambda x, *ys: function(x, *ys) if _is_adamw(x) else x, tree, *others, is_leaf=_is_adamw
     )
 
 
 def init_state(optimizer: optax.GradientTransformation, params: PyTree) -> State:
-    """The moments are never packed, so that a state has one structure on every machine."""
+    """The state before the first step. Its moments are never packed, so that they can be sharded."""
     return State(
         params, map_adamw_states(AdamWState.unpacked, optimizer.init(params)), jnp.zeros((), "int32")
     )
 
 
-def _wide(x: jax.Array) -> jax.Array:
+def _copies(state: State) -> dict[Any, Any]:
+    """The compute-dtype copy that any `xt.adamw` in the optimizer keeps of each weight, by its path."""
+    shapes = {path: jnp.shape(param) for path, param in jax.tree.leaves_with_path(state.params)}
+    trees = [
+        node.compute_params for node in jax.tree.leaves(state.optimizer, is_leaf=_is_adamw) if _is_adamw(node)
+    ]
+    return {
+        path: x
+        for tree in trees
+        for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_rounded)
+        if shapes.get(path) == x.shape
+    }
+
+
+def for_loss(state: State, dtype: DTypeLike | None) -> PyTree:
+    """The weights in `dtype`, by default that of `xt.adamw`'s copies. A copy in it spares the cast."""
+    copies = _copies(state)
+    if dtype is None:
+        dtype = next((copy.dtype for copy in copies.values()), None)
+
+    def one(path: Any, param: Any) -> Any:
+        if dtype is None or not jnp.issubdtype(jnp.result_type(param), jnp.floating):
+            return param
+        copy = copies.get(path, param)
+        return copy if jnp.result_type(copy) == dtype else jnp.asarray(param, dtype)
+
+    return codes_as_leaves(jax.tree.map_with_path(one, state.params))
+
+
+def with_fresh_copies(state: State, like: State) -> State:
+    """`state` with the compute-dtype copies that `like` has, made anew from its weights."""
+    params = dict(jax.tree.leaves_with_path(state.params))
+
+    def copy_of(path: Any, old: Any) -> Any:
+        if path not in params or params[path].shape != old.shape:
+            # A wrapper such as `optax.flatten` gave AdamW other arrays, which no loss reads.
+            return jnp.zeros(old.shape, old.dtype)
+        values = params[path].astype(old.dtype, copy=True)
+        return RoundedMatrix.of(values) if is_rounded(old) else values
+
+    def refreshed(moments: AdamWState, old: AdamWState) -> AdamWState:
+        copies = jax.tree.map_with_path(copy_of, old.compute_params, is_leaf=is_rounded)
+        return moments._replace(compute_params=copies)
+
+    return map_adamw_states(refreshed, state, like)
+
+
+def _widened(x: jax.Array) -> jax.Array:
     return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
 
 
@@ -81,7 +128,7 @@ def _summed(function: Callable[[PyTree], PyTree], batch: PyTree, parts: int) -> 
     batches = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), batch)
     function = jax.jit(function)  # to be traced once
     shapes = jax.eval_shape(function, jax.tree.map(lambda x: x[0], batches))
-    zeros = jax.tree.map(lambda x: _wide(jnp.zeros(x.shape, x.dtype)), shapes)
+    zeros = jax.tree.map(lambda x: _widened(jnp.zeros(x.shape, x.dtype)), shapes)
     sums, _ = lax.scan(lambda sums, part: (jax.tree.map(jnp.add, sums, function(part)), None), zeros, batches)
     return sums
 
@@ -102,7 +149,7 @@ def _gathered(shard: jax.Array, spec: jax.P) -> jax.Array:
 
 def _scattered(grad: jax.Array, spec: jax.P) -> jax.Array:
     for axis, names in _splits(spec):
-        grad = lax.psum_scatter(_wide(grad), names, scatter_dimension=axis, tiled=True)
+        grad = lax.psum_scatter(_widened(grad), names, scatter_dimension=axis, tiled=True)
     return grad
 
 
@@ -138,7 +185,7 @@ def _totals(
             return sums, jax.tree.map(_scattered, grads, grad_specs)
 
         sums, grads = _summed(one, batch, micro_batches)
-        grads = jax.tree.map(lambda g, s: g if _splits(s) else lax.psum(_wide(g), axes), grads, grad_specs)
+        grads = jax.tree.map(lambda g, s: g if _splits(s) else lax.psum(_widened(g), axes), grads, grad_specs)
         return lax.psum(sums, axes), grads
 
     # No collective is differentiated, so the loss can be spared the tracking of what varies by device.
@@ -154,32 +201,32 @@ def _checked(loss: Loss, *args: PyTree) -> tuple[jax.Array, jax.Array]:
             "loss must return two scalars, the summed loss and the number of tokens in the sum; "
             f"got {jax.tree.map(jax.typeof, result)}."
         )
-    return _wide(result[0]), _wide(result[1])
+    return _widened(result[0]), _widened(result[1])
 
 
-def _with_gradients(loss: Loss, *args: PyTree) -> tuple[tuple[jax.Array, jax.Array], PyTree]:
-    sums, grads = jax.value_and_grad(functools.partial(_checked, loss), has_aux=True)(*args)
-    return sums, without_codes(grads)
+def _with_gradients(loss: Loss, params: PyTree, *args: PyTree) -> tuple[tuple[jax.Array, jax.Array], PyTree]:
+    return jax.value_and_grad(functools.partial(_checked, loss), has_aux=True)(codes_hidden(params), *args)
 
 
 def _update(
-    optimizer: optax.GradientTransformation, state: State, grads: PyTree, scale: jax.Array
+    optimizer: optax.GradientTransformation, state: State, grads: PyTree, scale: jax.Array, **extra_args: Any
 ) -> tuple[State, jax.Array]:
     """The next state and the norm of `scale * grads`. If that is not finite, the weights and moments stay."""
     if isinstance(optimizer, AdamW) and cast(Any, optimizer.update).max_grad_norm is not None:
         params, moments = optimizer.step(state.params, grads, state.optimizer, pre_scale=scale)
-        norm = moments.grad_norm
-    else:
-        grads = jax.tree.map(lambda g: _wide(g) * scale, grads)
-        norm = jnp.asarray(optax.tree.norm(grads))
-        grads = optax.tree.cast_like(grads, state.params)
-        updates, moments = optimizer.update(grads, state.optimizer, state.params)
-        params, moments = jax.tree.map(
-            lambda new, old: jnp.where(jnp.isfinite(norm), new, old),
-            (optax.apply_updates(state.params, updates), moments),
-            (state.params, state.optimizer),
-        )
-    return State(params, moments, state.updates + jnp.isfinite(norm)), norm
+        return State(params, moments, state.updates + jnp.isfinite(moments.grad_norm)), moments.grad_norm
+    grads = jax.tree.map(lambda g: _widened(g) * scale, grads)
+    norm = jnp.asarray(optax.tree.norm(grads))
+    grads = optax.tree.cast_like(grads, state.params)
+    update = optax.with_extra_args_support(optimizer).update
+    takes = inspect.signature(update).parameters
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in takes.values())
+    extra_args = {name: x for name, x in (extra_args | {"grad": grads}).items() if takes_any or name in takes}
+    updates, moments = update(grads, state.optimizer, state.params, **extra_args)
+    new = State(optax.apply_updates(state.params, updates), moments, state.updates + 1)
+    new = jax.tree.map(lambda new, old: jnp.where(jnp.isfinite(norm), new, old), new, state)
+    # What follows AdamW in a chain may have changed the update from which it made its copies.
+    return with_fresh_copies(new, new), norm
 
 
 def train_step(
@@ -189,14 +236,19 @@ def train_step(
     batch: PyTree,
     *frozen: PyTree,
     micro_batches: int = 1,
+    compute_dtype: DTypeLike | None = None,
 ) -> tuple[State, Metrics]:
     """One update by the gradient of the mean loss a token. A step that is not finite changes no weight.
 
     Args:
       loss: from `(params, batch, *frozen)` to the summed loss and the number of tokens in that sum.
+      optimizer: is also given optax's extra arguments `value` (the mean loss), `grad`, `value_fn`, `obj_fn`
+        and `grad_fn`.
       batch: arrays with a first axis of rows. For several devices, split that over an Explicit mesh axis;
         `state` and `frozen` may be split over it too.
       micro_batches: runs the rows in so many parts, which saves memory and leaves the result the same.
+      compute_dtype: `loss` is given the weights in this dtype. By default it is that of an `xt.adamw`
+        anywhere in `optimizer`, or else the weights' own.
 
     >>> def loss(w, x):
     ...     return ((x - w) ** 2).sum(), x.size
@@ -205,15 +257,21 @@ def train_step(
     >>> float(state.params), float(metrics.loss)
     (1.0, 5.0)
     """
+
+    def mean_loss(params: PyTree, obj_fn: Any = None, grad_fn: Any = None) -> jax.Array:
+        """optax's line searches pass on each extra argument that they do not know."""
+        like = jax.tree.map(lambda p, x: p.astype(x.dtype), params, without_codes(weights))
+        return summed_loss(loss, like, batch, *frozen, micro_batches=micro_batches)[0] / tokens
+
     mesh = _mesh(batch)
     with contextlib.nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh):
-        function = functools.partial(_with_gradients, loss)
-        (total, tokens), grads = _totals(
-            function, state.for_loss, batch, frozen, micro_batches, with_grads=True
-        )
-        scale = 1 / jnp.where(tokens == 0, 1, tokens)
-        state, norm = _update(optimizer, state, grads, jnp.where(jnp.isfinite(total), scale, jnp.nan))
-        return state, Metrics(total * scale, tokens, norm, ~jnp.isfinite(norm))
+        weights, function = for_loss(state, compute_dtype), functools.partial(_with_gradients, loss)
+        (total, tokens), grads = _totals(function, weights, batch, frozen, micro_batches, with_grads=True)
+        scale = jnp.where(jnp.isfinite(total) & (tokens != 0), 1 / tokens, jnp.nan)
+        value = jnp.where(tokens == 0, jnp.nan, total * (1 / tokens))
+        functions = dict(value_fn=mean_loss, obj_fn=mean_loss, grad_fn=lambda p, _: jax.grad(mean_loss)(p))
+        state, norm = _update(optimizer, state, grads, scale, value=value, **functions)
+        return state, Metrics(value, tokens, norm, ~jnp.isfinite(norm) & (tokens != 0))
 
 
 def summed_loss(

@@ -1,7 +1,6 @@
 """What the loop trains, how it goes about it, and the programs that the two compile to."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from jaxtyping import PyTree
 from xtrain_jax.dispatch.explain import Explanation, explain
 from xtrain_jax.models.config import require_counts
 from xtrain_jax.ops import compiling, repeatable
+from xtrain_jax.optim.adamw import AdamW
 from xtrain_jax.training import step
 from xtrain_jax.training.placement import Placement, abstract, choose_devices, put, shardings_of
 from xtrain_jax.weights.fp8 import without_codes
@@ -27,9 +27,11 @@ class Task:
       loss: from `(params, batch, *frozen)` to the summed loss and the number of tokens in that sum.
       params: makes the first weights. It is traced for their shapes, and not run when a run resumes.
       batch: gives the batch of a step, counted from 1, and must depend on nothing else.
+      compute_dtype: `loss` is given the weights in this dtype, whatever the optimizer. See `train_step`.
       held_out: batches, of the same shapes, for the held-out loss.
       frozen: further arrays for `loss`, which are neither trained nor saved.
-      schedule: the optimizer's learning rate, for the metrics.
+      schedule: the optimizer's learning rate, for the metrics. A bare `xt.adamw`, or an optimizer under
+        `optax.inject_hyperparams`, needs none, and reports its own.
       identity: JSON values by name. A folder whose run had other values is refused.
       step_tokens: the tokens that a step's speed counts; by default those in the loss.
       token_flops: the arithmetic for each of them, for the share of peak.
@@ -89,6 +91,17 @@ def compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         return repeatable.compile_lowered(lowered)
 
 
+def _learning_rate(task: Task, before: step.State, after: step.State) -> jax.Array | None:
+    """The rate of the step between two states, if it can be known."""
+    if isinstance(task.optimizer, AdamW):
+        return jnp.asarray(task.optimizer.learning_rate(before.optimizer.count))
+    injected = optax.tree.get_all_with_path(after.optimizer, "learning_rate")
+    if len(rates := [rate for _, rate in injected if isinstance(rate, jax.Array) and not rate.ndim]) == 1:
+        return rates[0]
+    is_replaced = isinstance(getattr(task.schedule, "__self__", None), AdamW)  # by `task.optimizer`
+    return None if task.schedule is None or is_replaced else jnp.asarray(task.schedule(before.updates))
+
+
 class Programs:
     """A task on some devices. `state`, `batch` and `frozen` are types: nothing is allocated or compiled."""
 
@@ -107,11 +120,9 @@ class Programs:
     def advance(self, state: step.State, batch: PyTree, *frozen: PyTree) -> tuple[step.State, PyTree]:
         """The next state, and the step's metrics and learning rate."""
         task = self._task
-        rate = task.schedule and jnp.asarray(task.schedule(state.updates))
-        state, metrics = step.train_step(
-            task.loss, task.optimizer, state, batch, *frozen, micro_batches=self._micro_batches
-        )
-        return state, (metrics, rate)
+        options: dict[str, Any] = dict(micro_batches=self._micro_batches, compute_dtype=task.compute_dtype)
+        new, metrics = step.train_step(task.loss, task.optimizer, state, batch, *frozen, **options)
+        return new, (metrics, _learning_rate(task, state, new))
 
     def lower_step(self) -> jax.stages.Lowered:
         """It donates the state."""
@@ -121,8 +132,13 @@ class Programs:
         )
 
     def lower_summed_loss(self) -> jax.stages.Lowered:
-        function = functools.partial(step.summed_loss, self._task.loss, micro_batches=self._micro_batches)
-        return _lowered(function, self.state.compute_params, self.batch, *self.frozen)
+        """It takes the state, and then what the loss does."""
+
+        def function(state: step.State, *args: PyTree) -> tuple[jax.Array, jax.Array]:
+            params = without_codes(step.for_loss(state, self._task.compute_dtype))
+            return step.summed_loss(self._task.loss, params, *args, micro_batches=self._micro_batches)
+
+        return _lowered(function, self.state, self.batch, *self.frozen)
 
     def first_state(self) -> step.State:
         shardings = shardings_of(self.state)

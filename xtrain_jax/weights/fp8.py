@@ -1,122 +1,137 @@
-"""Lets an fp8 op take a `RoundedMatrix` in place of a matrix. Its kernels then round that matrix no more.
+"""A 16-bit matrix with its fp8 codes, which spare an fp8 GEMM the passes that would round it.
 
-The codes only repeat what the values say. So the plain form ignores them, and they have no derivative.
+The codes only repeat what the values say, so they must never outlive a change to the values. A user therefore
+holds a `RoundedMatrix`, whose codes are no leaves of the pytree, and which loses them to any function of its
+values. Only inside our own `jit`s, and in AdamW's state, do they travel as leaves, in an `Fp8Weight`.
 """
 
 import dataclasses
-import functools
-import itertools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.hijax import ShapedArray
+from jax.typing import DTypeLike
 
-from pallas_kernels.formulas.fp8_scaling import E4M3, Fp8Matrix, RoundedMatrix
-from pallas_kernels.target import Target
-from xtrain_jax.dispatch import primitive
-from xtrain_jax.dispatch.op import Apply, Arrays, Op, ShardingRule
-
-PARTS = len(Fp8Matrix._fields)
+from pallas_kernels.formulas.fp8_scaling import E4M3, Fp8Matrix
+from xtrain_jax.dispatch.sharding import is_whole
+from xtrain_jax.weights.protocol import Matrix
 
 
-def is_rounded(node: Any) -> bool:
-    return isinstance(node, RoundedMatrix)
+@dataclasses.dataclass(frozen=True, eq=False)
+class _WithCodes(Matrix):
+    values: jax.Array
+    codes: Fp8Matrix
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.values.dtype
+
+    def astype(self, dtype: DTypeLike) -> Any:
+        """In another dtype it is a plain array."""
+        return self if dtype == self.dtype else self.dense(dtype)
+
+    def dense(self, dtype: DTypeLike) -> jax.Array:
+        return self.values.astype(dtype)
+
+    def applied_to(self, x: jax.Array, matmul: Callable[..., jax.Array]) -> jax.Array:
+        return matmul(x, self.values)
+
+    def operand(self) -> Fp8Matrix:
+        return self.codes
 
 
-def without_codes(tree: Any) -> Any:
-    """`tree` with the values of each `RoundedMatrix` in its place, such as for arithmetic on its leaves."""
-    return jax.tree.map(lambda x: x.values if is_rounded(x) else x, tree, is_leaf=is_rounded)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Fp8Weight(_WithCodes):
+    """The reference form of an op ignores the codes, and they have no derivative."""
 
 
-def is_whole(x: jax.Array) -> bool:
-    return not any(jax.typeof(x).sharding.spec.partitions)
+@jax.jit
+def _codes_of(values: jax.Array) -> Fp8Matrix:
+    # Without the barrier, XLA may hand over the values as they were before they were rounded to 16 bits.
+    return Fp8Matrix.of(lax.optimization_barrier(lax.stop_gradient(values)))
+
+
+class RoundedMatrix(_WithCodes):
+    """A 16-bit matrix, with the fp8 codes that a GEMM under `fp8=True` would otherwise make of it.
+
+    `adamw(..., fp8=...)` gives these in `state.compute_params`. As a pytree it has one leaf, its `values`.
+    It stays a `RoundedMatrix` while that leaf stays the same array, as inside the function that `jax.grad`
+    differentiates. Its gradient, the result of arithmetic on it, and what a `jit` or `scan` makes of it are
+    plain arrays, which a GEMM rounds afresh to the same bits.
+    """
+
+    def __init__(self, values: jax.Array, *, _codes: Fp8Matrix | None = None) -> None:
+        super().__init__(values, _codes_of(values) if _codes is None else _codes)
+
+    @classmethod
+    def of(cls, values: jax.Array) -> "RoundedMatrix":
+        """Rounds `values`."""
+        return cls(values)
 
 
 @dataclasses.dataclass(frozen=True)
-class _WithCodes(Op):
-    """Takes the arguments of `op`, and then the codes of those at `places`."""
+class _Origin:
+    """The matrix that was flattened. JAX caches tree structures, so it is held weakly, and all are equal."""
 
-    op: Op
-    places: tuple[int, ...]
-
-    @property
-    def name(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.op.name
-
-    @property
-    def own_backward(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.op.own_backward
-
-    def _own[T](self, args: Sequence[T]) -> Sequence[T]:
-        return args[: -PARTS * len(self.places)]
-
-    def _joined(self, args: Arrays) -> tuple[Any, ...]:
-        own = self._own(args)
-        codes = dict(zip(self.places, itertools.batched(args[len(own) :], PARTS), strict=True))
-        return tuple(RoundedMatrix(x, Fp8Matrix(*codes[i])) if i in codes else x for i, x in enumerate(own))
-
-    def reference(self, *args: jax.Array) -> Arrays:
-        return self.op.reference(*self._own(args))
-
-    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
-        return self.op.unsupported_reason(target, *self._own(avals))
-
-    def slower_reason(self, *avals: ShapedArray) -> str | None:
-        return self.op.slower_reason(*self._own(avals))
-
-    def kernel(self, *args: jax.Array) -> Arrays:
-        return self.op.kernel(*self._joined(args))
-
-    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule | None:
-        """A matrix that comes with codes is whole, and is not cut to suit another argument."""
-        names, own = self.op.sharding_rule(*self._own(avals)), len(self._own(avals))
-        if names is None:
-            return None
-        whole = {name for i in self.places for name in names.inputs[i]}
-        inputs, outputs = (
-            [tuple(None if n in whole else n for n in axes) for axes in side] for side in names
-        )
-        return ShardingRule(inputs + [(None,) * x.ndim for x in avals[own:]], outputs)
-
-    def keeping(self, perturbed: Sequence[bool]) -> Op | None:
-        keeping = self.op.keeping(self._own(perturbed))
-        return keeping and _WithCodes(keeping, self.places)
-
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
-        if type(self.op).backward is Op.backward:  # which differentiates the plain form
-            return super().backward(apply, args, outputs, cotangents, wanted)
-        own = self.op.backward(
-            functools.partial(_through, apply), self._joined(args), outputs, cotangents, self._own(wanted)
-        )
-        return *own, *[None] * (len(args) - len(own))
-
-    def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
-        own = self._own(mapped)
-        if any(mapped[len(own) :]) or any(own[i] for i in self.places):
-            return None
-        return self.op.batch(functools.partial(_through, apply), self._joined(args), own)
-
-    def describe(self, *avals: Any) -> str:
-        return self.op.describe(*self._own(avals))
+    matrix: weakref.ref[RoundedMatrix] = dataclasses.field(compare=False, repr=False)
 
 
-def _usable(matrix: RoundedMatrix) -> bool:
-    """Whether the codes are whole, and no cast of a tree has reached them."""
-    dtypes = [part.dtype for part in matrix.codes]
-    return dtypes == [jnp.float32, E4M3, E4M3] and all(map(is_whole, jax.tree.leaves(matrix)))
+def _primal(x: Any) -> Any:
+    """`x` without the tracers that differentiation wraps it in."""
+    return _primal(x.primal) if hasattr(x, "primal") else x
 
 
-def _through(apply: Apply, op: Op, /, *args: Any) -> Arrays:
-    places = tuple(i for i, x in enumerate(args) if is_rounded(x) and _usable(x))
-    codes = lax.stop_gradient([part for i in places for part in args[i].codes])
-    return apply(_WithCodes(op, places) if places else op, *without_codes(args), *codes)
+def _unflatten(origin: _Origin, leaves: Any) -> Any:
+    (values,), matrix = leaves, origin.matrix()
+    is_same = matrix is not None and _primal(values) is _primal(matrix.values)
+    return RoundedMatrix(values, _codes=matrix.codes) if matrix and is_same else values
 
 
-def apply(op: Op, /, *args: Any) -> Arrays:
-    """`rules.apply`, of arguments that may be rounded matrices. `op.kernel` is given them as they are."""
-    return _through(primitive.apply, op, *args)
+jax.tree_util.register_pytree_with_keys(
+    RoundedMatrix,
+    lambda w: ([(jax.tree_util.GetAttrKey("values"), w.values)], _Origin(weakref.ref(w))),
+    _unflatten,
+)
+
+
+def is_rounded(node: Any) -> bool:
+    return isinstance(node, _WithCodes)
+
+
+def _map_rounded(function: Callable[[Any], Any], tree: Any) -> Any:
+    return jax.tree.map(lambda x: function(x) if is_rounded(x) else x, tree, is_leaf=is_rounded)
+
+
+def without_codes(tree: Any) -> Any:
+    """`tree` with the values of each `RoundedMatrix` in its place."""
+    return _map_rounded(lambda w: w.values, tree)
+
+
+def codes_as_leaves(tree: Any) -> Any:
+    """`tree` with each `RoundedMatrix` as an `Fp8Weight`, to be passed into a `jit`."""
+    return _map_rounded(lambda w: Fp8Weight(w.values, w.codes), tree)
+
+
+def codes_hidden(tree: Any) -> Any:
+    """`tree` with each `Fp8Weight` as a `RoundedMatrix`, to be given to a user."""
+
+    def hidden(w: _WithCodes) -> Any:
+        was_cast = [x.dtype for x in w.codes] != [jnp.float32, E4M3, E4M3]
+        return w.values if was_cast else RoundedMatrix(w.values, _codes=w.codes)
+
+    return _map_rounded(hidden, tree)
+
+
+def for_gemm(w: Any, fp8: bool) -> Any:
+    """A matrix as an op's `jit` takes it: with its codes only if the op can use them."""
+    if not is_rounded(w):
+        return w
+    return Fp8Weight(w.values, w.codes) if fp8 and is_whole(w) else w.values

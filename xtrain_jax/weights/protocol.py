@@ -1,32 +1,63 @@
-"""The forms that a layer's matrix `[in, out]` may take, and the one place where a layer applies one."""
+"""The protocol of everything that may stand for a matrix `[in, out]`, or for a stack of them.
 
-from typing import Protocol, runtime_checkable
+A plain array follows it through the functions here, and every other form by subclassing `Matrix`.
+"""
+
+import abc
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
-from jax import lax
+from jax.typing import DTypeLike
 
-from pallas_kernels.formulas.fp8_scaling import RoundedMatrix
-from xtrain_jax.ops.matmul import matmul
-from xtrain_jax.weights.fp8 import without_codes
-from xtrain_jax.weights.quantized import QuantizedArray
+from xtrain_jax.dispatch import op
 
 
-@runtime_checkable
-class Matrix(Protocol):
-    """A pytree that stands for a matrix and multiplies in its own way, as LoRA's factors do."""
+class Matrix(abc.ABC):
+    """A pytree that stands for a matrix. Ops take it whole, as one argument."""
 
     @property
+    @abc.abstractmethod
     def shape(self) -> tuple[int, ...]: ...
 
-    def applied_to(self, x: jax.Array) -> jax.Array:
-        """`x @ self`."""
-        ...
+    @abc.abstractmethod
+    def dense(self, dtype: DTypeLike) -> jax.Array:
+        """The matrix as a plain array."""
+
+    @abc.abstractmethod
+    def applied_to(self, x: jax.Array, matmul: Callable[..., jax.Array]) -> jax.Array:
+        """`x @ self`, from calls of `xt.matmul`."""
+
+    def operand(self) -> Any:
+        """What a kernel is given for it."""
+        raise NotImplementedError(type(self).__name__)
+
+    def describe(self) -> str:
+        return op.describe(jax.tree.leaves(self)[0])
 
 
-type Weight = jax.Array | QuantizedArray | RoundedMatrix | Matrix
+type Weight = jax.Array | Matrix
 
 
-def project(x: jax.Array, weight: Weight, bias: jax.Array | None = None) -> jax.Array:
-    """`x @ weight + bias`, in the product's dtype."""
-    y = weight.applied_to(x) if isinstance(weight, Matrix) else matmul(x, without_codes(weight))
-    return y if bias is None else (y + lax.broadcast_to_rank(bias, y.ndim)).astype(y.dtype)
+def is_weight(node: Any) -> bool:
+    """For `is_leaf`, so that a walk over the params meets each matrix whole."""
+    return isinstance(node, Matrix)
+
+
+def dense(w: Weight, dtype: DTypeLike) -> jax.Array:
+    return w.dense(dtype) if isinstance(w, Matrix) else w.astype(dtype)
+
+
+def operand(w: Any) -> Any:
+    return w.operand() if isinstance(w, Matrix) else w
+
+
+def describe(w: Any) -> str:
+    return w.describe() if isinstance(w, Matrix) else op.describe(w)
+
+
+def axes(w: Any, *names: Hashable) -> list[op.Axes]:
+    """For a `ShardingRule`. Only a plain matrix can be split along its last two axes."""
+    if not isinstance(w, Matrix):
+        return [names]
+    return [(*names[:-2], *[None] * (leaf.ndim - len(names[:-2]))) for leaf in jax.tree.leaves(w)]

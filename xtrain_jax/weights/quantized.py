@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +13,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels.formulas import int_packing as layout
 from pallas_kernels.formulas.int_packing import QUANT_BLOCK
+from pallas_kernels.gemm.quantized.matmul import SMALLEST_GROUP
 from xtrain_jax.dispatch.sharding import pieces
+from xtrain_jax.weights.protocol import Matrix
 
 CANDIDATES = 24
 
@@ -23,7 +26,7 @@ def _static() -> Any:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class QuantizedArray:
+class QuantizedArray(Matrix):
     """A `[k, n]` matrix as signed integers times scales: a pytree, made by `quantize` or a `from_` method.
 
     The first two axes of both arrays run along k and n, so one `PartitionSpec` shards them as it would
@@ -105,6 +108,12 @@ class QuantizedArray:
     @jax.jit
     def integers(self) -> jax.Array:
         """`int8[k, n]`. With `scales[:, :n]`, it is a form to save that does not depend on the kernels."""
+        if self.codes.dtype != jnp.uint16 or self.scales.dtype not in (jnp.float32, jnp.float64):
+            raise TypeError(
+                f"A QuantizedArray must have uint16 codes and float32 scales; got {self.codes.dtype} and "
+                f"{self.scales.dtype}, as after a cast of the whole tree. Pass over it in jax.tree.map, "
+                "with is_leaf=lambda x: isinstance(x, xt.QuantizedArray)."
+            )
         if self.codes.ndim > 4:
             return jax.vmap(QuantizedArray.integers)(self)
         k, n = self.shape
@@ -119,6 +128,27 @@ class QuantizedArray:
             (k, n), wide = self.shape, jnp.promote_types(dtype, jnp.float32)
         groups = _grouped(self.integers(), self.group_size).astype(wide)
         return _ungrouped(groups * self.scales[:, None, :n].astype(wide), k).astype(dtype)
+
+    def dense(self, dtype: DTypeLike) -> jax.Array:
+        return self.dequantize(dtype)
+
+    def applied_to(self, x: jax.Array, matmul: Callable[..., jax.Array]) -> jax.Array:
+        return matmul(x, self)
+
+    def operand(self) -> layout.PackedInts:
+        return layout.PackedInts(self.codes, self.scales.astype(jnp.float32), self.group_size)
+
+    def describe(self) -> str:
+        return f"int{self.bits}{list(self.shape)}"
+
+
+def is_quantized(w: Any) -> bool:
+    return isinstance(w, QuantizedArray)
+
+
+def suits_kernels(w: Any) -> bool:
+    """Whether kernels can take `w` as it is stored."""
+    return not is_quantized(w) or (w.group_size or 0) % SMALLEST_GROUP == 0
 
 
 def _check_format(caller: str, bits: int, group_size: int | None) -> None:
@@ -188,8 +218,8 @@ def best_scales(
         residuals = relative * reach - integers
         pairs = (residuals, residuals), (residuals, integers), (integers, integers)
         rr, ri, ii = (jnp.sum(powers * a * b, axis=1, keepdims=True) for a, b in pairs)
-        stretch = ri / jnp.where(ii == 0, 1, ii)  # by least squares, given these integers
-        found = ((rr - stretch * ri) / reach**2, (1 + stretch) / reach)
+        correction = ri / jnp.where(ii == 0, 1, ii)  # by least squares, given these integers
+        found = ((rr - correction * ri) / reach**2, (1 + correction) / reach)
         return tuple(
             jnp.where(found[0] < best[0], new, old) for new, old in zip(found, best, strict=True)
         ), None

@@ -11,8 +11,9 @@ from xtrain_jax.models.hf import atomic, config_file, shards, tensors, tokenizer
 from xtrain_jax.models.hf.files import Source, locate, pinned, write_files
 from xtrain_jax.models.params import Params, check_params
 from xtrain_jax.models.tokenizer import Tokenizer
-from xtrain_jax.models.weights import Adapted, dense, is_weight
+from xtrain_jax.models.weights import Adapted
 from xtrain_jax.weights.fp8 import without_codes
+from xtrain_jax.weights.protocol import dense, is_weight
 from xtrain_jax.weights.quantized import QuantizedArray
 
 SHARD_BYTES = 2 << 30

@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.hf.shards import NamedTensor, StoredTensor
 from xtrain_jax.models.params import MATRICES, Params, abstract_params
-from xtrain_jax.models.weights import Weight
+from xtrain_jax.weights.protocol import Weight
 from xtrain_jax.weights.quantized import QuantizedArray
 
 FLOATS = ("BF16", "F16", "F32", "F64")

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Integer
 
-from pallas_kernels.formulas.fp8_scaling import RoundedMatrix
 from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch.checks import FLOATS, as_floats
 from xtrain_jax.dispatch.op import Arrays, ShardingRule
+from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.sharding import on_shards
 from xtrain_jax.ops.cross_entropy.chunked import Scores, Total, token_losses
-from xtrain_jax.ops.cross_entropy.reference import Options
-from xtrain_jax.weights.fp8 import apply
+from xtrain_jax.ops.cross_entropy.reference import HeadOptions
+from xtrain_jax.weights.fp8 import RoundedMatrix, for_gemm, is_rounded, without_codes
 from xtrain_jax.weights.quantized import QuantizedArray
 
 type Reduction = Literal["mean", "sum", "none"]
@@ -23,14 +23,14 @@ type Reduction = Literal["mean", "sum", "none"]
 IGNORE_INDEX = -100
 
 
-def _split_vocabulary(options: Options, x: jax.Array, table: jax.Array) -> Any:
+def _split_vocabulary(options: HeadOptions, x: jax.Array, table: jax.Array) -> Any:
     """The Explicit mesh axes that split the vocabulary, unless they split the tokens too; else None."""
     split, _ = options.table_axes(*jax.typeof(table).sharding.spec.partitions)
     taken = jax.tree.leaves(jax.typeof(x).sharding.spec.partitions[:-1])
     return split if set(jax.tree.leaves(split)).isdisjoint(taken) else None
 
 
-def _scores(options: Options, x: jax.Array, table: jax.Array, labels: jax.Array) -> Arrays:
+def _scores(options: HeadOptions, x: jax.Array, table: jax.Array, labels: jax.Array) -> Arrays:
     """`Scores`. Where the vocabulary is split each device scores its own classes, and no table moves."""
     if not (split := _split_vocabulary(options, x, table)):
         return apply(Scores(options), x, table, labels)
@@ -61,7 +61,9 @@ def _counted(labels: jax.Array, shape: tuple[int, ...], ignore_index: int | None
     return labels != ignore_index
 
 
-def _check(options: Options, x: jax.Array, table: jax.Array | QuantizedArray, reduction: Reduction) -> None:
+def _check(
+    options: HeadOptions, x: jax.Array, table: jax.Array | QuantizedArray, reduction: Reduction
+) -> None:
     shown = "[{}, {}]".format(*options.table_axes("vocab", "d"))
     if x.ndim == 0 or len(table.shape) != 2 or x.shape[-1] != options.table_axes(*table.shape)[1]:
         raise ValueError(
@@ -84,9 +86,47 @@ def _as_floats(x: jax.Array, table: jax.Array | QuantizedArray) -> Arrays:
     return as_floats(x, table)
 
 
-@functools.partial(
-    jax.jit, static_argnames=("ignore_index", "reduction", "z_loss", "transpose_table", "chunk_tokens", "fp8")
-)
+@functools.partial(jax.jit, static_argnums=range(6))
+def _loss(
+    transpose_table: bool,
+    chunk_tokens: int | None,
+    fp8: bool,
+    ignore_index: int | None,
+    reduction: Reduction,
+    z_loss: float,
+    x: jax.Array,
+    given: Any,
+    labels: jax.Array,
+    weights: Any,
+) -> jax.Array:
+    options = HeadOptions(transpose_table, chunk_tokens, precisions.resolve(None), fp8)
+    table = without_codes(given)
+    _check(options, x, table, reduction)
+    counted = _counted(labels, x.shape[:-1], ignore_index)
+    if weights is not None and weights.shape != labels.shape:
+        raise ValueError(
+            f"weights must be one for each token, of shape {list(labels.shape)}; got {list(weights.shape)}."
+        )
+    x, table = _as_floats(x, table)
+    x = jnp.where(counted[..., None], x, 0)
+
+    weights = jnp.where(counted, 1 if weights is None else weights, 0)
+    weights = weights.astype(functools.reduce(jnp.promote_types, (x.dtype, table.dtype, weights.dtype, "f")))
+    if reduction == "mean":
+        weights /= jnp.where(weights.sum() == 0, 1, weights.sum())
+    last = min(options.table_axes(*table.shape)[0] - 1, jnp.iinfo(labels.dtype).max)
+    is_class = (labels >= 0) & (labels <= last)
+    weights *= jnp.where(counted & ~is_class, jnp.nan, 1).astype(weights.dtype)
+    labels = jnp.where(is_class, labels, 0).astype(jnp.int32)
+
+    if reduction != "none" and not _split_vocabulary(options, x, table):
+        matrix: Any = given.astype(table.dtype) if is_rounded(given) else table
+        return apply(Total(options, z_loss), x, matrix, labels, weights)[0].sum()
+    losses = token_losses(*_scores(options, x, table, labels), z_loss=z_loss).astype(weights.dtype)
+    losses = jnp.where(counted, losses, 0) * weights  # An ignored token's cotangent may be NaN too.
+    return losses if reduction == "none" else losses.sum()
+
+
 def linear_cross_entropy(
     x: Float[Array, "*tokens d"],
     table: Float[Array, "_ _"] | QuantizedArray | RoundedMatrix,
@@ -120,30 +160,5 @@ def linear_cross_entropy(
       chunk_tokens: the most tokens in a chunk, on each device. Fewer save memory and cost time.
       fp8: rounds the operands of all three GEMMs to 8 bits.
     """
-    options = Options(transpose_table, chunk_tokens, precisions.resolve(None), fp8)
-    given = table
-    table = table.values if isinstance(table, RoundedMatrix) else table
-    _check(options, x, table, reduction)
-    counted = _counted(labels, x.shape[:-1], ignore_index)
-    if weights is not None and weights.shape != labels.shape:
-        raise ValueError(
-            f"weights must be one for each token, of shape {list(labels.shape)}; got {list(weights.shape)}."
-        )
-    x, table = _as_floats(x, table)
-    x = jnp.where(counted[..., None], x, 0)
-
-    weights = jnp.where(counted, 1 if weights is None else weights, 0)
-    weights = weights.astype(functools.reduce(jnp.promote_types, (x.dtype, table.dtype, weights.dtype, "f")))
-    if reduction == "mean":
-        weights /= jnp.where(weights.sum() == 0, 1, weights.sum())
-    last = min(options.table_axes(*table.shape)[0] - 1, jnp.iinfo(labels.dtype).max)
-    is_class = (labels >= 0) & (labels <= last)
-    weights *= jnp.where(counted & ~is_class, jnp.nan, 1).astype(weights.dtype)
-    labels = jnp.where(is_class, labels, 0).astype(jnp.int32)
-
-    if reduction != "none" and not _split_vocabulary(options, x, table):
-        matrix: Any = given.astype(table.dtype) if fp8 and isinstance(given, RoundedMatrix) else table
-        return apply(Total(options, z_loss), x, matrix, labels, weights)[0].sum()
-    losses = token_losses(*_scores(options, x, table, labels), z_loss=z_loss).astype(weights.dtype)
-    losses = jnp.where(counted, losses, 0) * weights  # An ignored token's cotangent may be NaN too.
-    return losses if reduction == "none" else losses.sum()
+    options = transpose_table, chunk_tokens, fp8, ignore_index, reduction, z_loss
+    return _loss(*options, x, for_gemm(table, fp8), labels, weights)

@@ -24,10 +24,13 @@ from pallas_kernels.cross_entropy.head_fp8 import Fp8Head
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import as_matrix
-from xtrain_jax.dispatch.op import Apply, Arrays, Op, ShardingRule
-from xtrain_jax.ops.cross_entropy.reference import Fp8LogitsHead, LogitsHead, Options
+from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule, unsplit
+from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.ops.cross_entropy.reference import Fp8LogitsHead, HeadOptions, LogitsHead
 from xtrain_jax.ops.layers import fp8
 from xtrain_jax.ops.matmul import Matmul
+from xtrain_jax.weights.fp8 import is_rounded, without_codes
+from xtrain_jax.weights.protocol import describe
 
 
 def token_losses(relative_lse: jax.Array, target_logit: jax.Array, z_loss: float) -> jax.Array:
@@ -44,7 +47,7 @@ def _saved(gradient: jax.Array, like: jax.Array) -> jax.Array:
 class _Chunked(Op):
     """An op of `x`, the table, the labels, and any further arrays with a number for each token."""
 
-    options: Options
+    options: HeadOptions
 
     @abc.abstractmethod
     def _run(self, head: Head, scan: Callable[..., Any], *args: jax.Array) -> Arrays:
@@ -77,17 +80,21 @@ class _Chunked(Op):
 
         return self._run(head, scan, *args)
 
-    def reference(self, x: jax.Array, table: jax.Array, *per_token: jax.Array) -> Arrays:
+    def reference(self, x: jax.Array, table: Any, *per_token: jax.Array) -> Arrays:
         recomputed = functools.partial(jax.checkpoint, prevent_cse=False)  # for second derivatives
+        table = without_codes(table)
         head = (Fp8LogitsHead if self.options.fp8 else LogitsHead)(table, self.options, Matmul.reference)
         return self._in_chunks(head, recomputed, x, table, *per_token)
 
-    def kernel(self, x: jax.Array, table: jax.Array, *per_token: jax.Array) -> Arrays:
-        if x.dtype == table.dtype == jnp.bfloat16 and x.size:
-            head = (Fp8Head if self.options.fp8 else FusedHead).of(table, self.options.transposed)
+    def kernel(self, x: jax.Array, table: Any, *per_token: jax.Array) -> Arrays:
+        values, transposed = without_codes(table), self.options.transposed
+        if not (x.dtype == table.dtype == jnp.bfloat16 and x.size):
+            head = LogitsHead(values, self.options, Matmul.kernel)
+        elif self.options.fp8:
+            head = Fp8Head.of(values, transposed, table.codes if is_rounded(table) else None)
         else:
-            head = LogitsHead(table, self.options, Matmul.kernel)
-        return self._in_chunks(head, lambda step: step, x, table, *per_token)
+            head = FusedHead.of(values, transposed)
+        return self._in_chunks(head, lambda step: step, x, values, *per_token)
 
     def _logits_op(self, x: ShapedArray, table: ShapedArray) -> tuple[Matmul, ShapedArray]:
         rows = ShapedArray((math.prod(x.shape[:-1]), x.shape[-1]), x.dtype)
@@ -105,14 +112,14 @@ class _Chunked(Op):
 
     def slower_reason(self, x: ShapedArray, table: ShapedArray, *_: ShapedArray) -> str | None:
         matmul, rows = self._logits_op(x, table)
-        return matmul.slower_reason(rows, table)
+        return matmul.slower_reason(rows, without_codes(table))
 
     def sharding_rule(self, x: ShapedArray, table: ShapedArray, *per_token: ShapedArray) -> ShardingRule:
         tokens = tuple(range(x.ndim - 1))
-        return ShardingRule([(*tokens, None), (None, None), *[tokens] * len(per_token)], [tokens, tokens])
+        return ShardingRule([(*tokens, None), *unsplit(table), *[tokens] * len(per_token)], [tokens, tokens])
 
     def describe(self, *avals: Any) -> str:
-        operands = " @ ".join(Op.describe(self, x) for x in avals[:2])
+        operands = " @ ".join(describe(x) for x in avals[:2])
         return operands + "ᵀ" * (not self.options.transposed) + " in fp8" * self.options.fp8
 
 
@@ -124,7 +131,7 @@ def _weighted_sum(losses: jax.Array, weights: jax.Array) -> jax.Array:
     return (losses.astype(weights.dtype) * weights).sum(keepdims=True)
 
 
-def _as_more_tokens(args: Arrays, mapped: Sequence[bool]) -> list[jax.Array]:
+def _as_more_tokens(args: Args, mapped: Sequence[bool]) -> list[jax.Array]:
     size = len(args[mapped.index(True)])
     return [y if mapped[i] or i == 1 else lax.broadcast(y, (size,)) for i, y in enumerate(args)]
 
@@ -139,14 +146,12 @@ class Scores(_Chunked):
     def _run(self, head: Head, scan: Callable[..., Any], *args: jax.Array) -> Arrays:
         return _scores(head, scan)
 
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         op = _ScoresBackward(self.options, (wanted[0], wanted[1]))
-        *_, dx, d_table = apply(op, *args, outputs[0], *cotangents)
+        *_, dx, d_table = apply(op, *args, residuals[0], *cotangents)
         return dx.astype(args[0].dtype), d_table.astype(args[1].dtype), None
 
-    def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+    def batch(self, args: Args, mapped: Sequence[bool]) -> Arrays | None:
         return None if mapped[1] else apply(self, *_as_more_tokens(args, mapped))
 
 
@@ -169,20 +174,19 @@ class Total(_Chunked):
         inputs, outputs = super().sharding_rule(*avals)
         return ShardingRule(inputs, outputs[:1])
 
-    def keeping(self, perturbed: Sequence[bool]) -> Op:
-        return _TotalWithGradients(self.options, (perturbed[0], perturbed[1]), self.z_loss)
+    def fwd(self, args: Args, perturbed: Sequence[bool]) -> tuple[Args, Args]:
+        found = apply(_TotalWithGradients(self.options, (perturbed[0], perturbed[1]), self.z_loss), *args)
+        return found[:1], found[1:]
 
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
-        (_, losses, dx, d_table), scale = outputs, cotangents[0].squeeze()
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+        (losses, dx, d_table), scale = residuals, cotangents[0].squeeze()
 
         def scaled(gradient: jax.Array, like: jax.Array) -> jax.Array:
             return (gradient.astype(scale.dtype) * scale).astype(like.dtype)  # XLA drops a constant 1.
 
         return scaled(dx, args[0]), scaled(d_table, args[1]), None, scaled(losses, args[3])
 
-    def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
+    def batch(self, args: Args, mapped: Sequence[bool]) -> Arrays | None:
         """Each slice has its own cotangent. A fourth GEMM costs less than a table gradient for each."""
         if mapped[1]:
             return None
@@ -192,7 +196,7 @@ class Total(_Chunked):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Gradients(_Chunked):
+class _ChunkedGradients(_Chunked):
     """The two scores, and the gradients of `x` and the table. One that is not `wanted` is empty."""
 
     wanted: tuple[bool, bool]
@@ -222,7 +226,7 @@ class _Gradients(_Chunked):
 
 
 @dataclasses.dataclass(frozen=True)
-class _ScoresBackward(_Gradients):
+class _ScoresBackward(_ChunkedGradients):
     """Its further arguments are `relative_lse` and the cotangents of both scores."""
 
     name = "linear_cross_entropy backward"
@@ -232,7 +236,7 @@ class _ScoresBackward(_Gradients):
 
 
 @dataclasses.dataclass(frozen=True)
-class _TotalWithGradients(_Gradients):
+class _TotalWithGradients(_ChunkedGradients):
     """`Total`, each token's loss, and the two gradients."""
 
     name = "linear_cross_entropy with gradients"

@@ -19,7 +19,7 @@ from xtrain_jax.ops.layers import fp8 as layers_fp8
 from xtrain_jax.ops.matmul import Matmul
 
 
-class Options(NamedTuple):
+class HeadOptions(NamedTuple):
     transposed: bool  # whether the table is [d, vocab]
     chunk_tokens: int | None
     precision: precisions.Precision
@@ -44,7 +44,7 @@ class LogitsHead(Head):
     """Three GEMMs, with plain JAX in at least float32 between them."""
 
     table: jax.Array
-    options: Options
+    options: HeadOptions
     multiply: Callable[..., Arrays]  # `Matmul.reference` or `Matmul.kernel`
 
     def chunk_tokens(self, tokens: int) -> int:
@@ -103,7 +103,7 @@ class Fp8LogitsHead(LogitsHead):
 
     def _logits(self, x: jax.Array) -> jax.Array:
         head = self.table if self.options.transposed else self.table.T
-        return layers_fp8.product(x, head).astype(accumulation_dtype(x.dtype, head.dtype))
+        return layers_fp8.rounded_matmul(x, head).astype(accumulation_dtype(x.dtype, head.dtype))
 
     def gradients(
         self, x: jax.Array, labels: jax.Array, loss_vjp: LossVjp, acc: Any, *, wants_x: bool, known_lse: Any

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,10 @@ from pallas_kernels.scatter import add as add_kernel
 from pallas_kernels.scatter import embed as embed_kernel
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import routing
-from xtrain_jax.dispatch.checks import FLOATS, RowOp, float_dtype
-from xtrain_jax.dispatch.op import Apply, Arrays, ShardingRule
+from xtrain_jax.dispatch.checks import FLOATS, float_dtype
+from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.dispatch.rowwise import RowOp
 from xtrain_jax.dispatch.sharding import on_shards
 from xtrain_jax.ops.embedding import reference, sharded
 from xtrain_jax.ops.embedding.sharded import axis_names, spec
@@ -83,13 +85,11 @@ class Embed(_Indexed):
         lead, row = axis_names(table, ids)
         return ShardingRule([lead, (None, *row)], [(*lead, *row)])
 
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         ids, table = args
         return None, *apply(RowsAdd(into_zeros=True), jnp.zeros_like(table), ids, *cotangents)
 
-    def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays:
+    def batch(self, args: Args, mapped: Sequence[bool]) -> Arrays:
         def look_up(ids: jax.Array, tables: jax.Array) -> Arrays:
             table, ids = _concatenate_tables(tables, ids)
             return apply(self, ids, table)
@@ -133,15 +133,13 @@ class RowsAdd(_Indexed):
         whole, (_, row) = (None,) * rows.ndim, axis_names(x, rows)
         return ShardingRule([(None, *row), whole, (*whole, *row)], [(None, *row)])
 
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         (_, rows, values), (dx,) = args, cotangents
         if not wanted[2]:
             return dx, None, None
         return dx, None, apply(Embed(nan_outside=False), rows, dx)[0].astype(values.dtype)
 
-    def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays:
+    def batch(self, args: Args, mapped: Sequence[bool]) -> Arrays:
         def add(xs: jax.Array, rows: jax.Array, values: jax.Array) -> Arrays:
             return (apply(self, *_concatenate_tables(xs, rows), values)[0].reshape(xs.shape),)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +13,23 @@ from pallas_kernels.gemm.dense.gemm import DenseGemm
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch.checks import as_matrix
-from xtrain_jax.dispatch.op import Apply, Arrays, Op, ShardingRule
-from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule
+from xtrain_jax.dispatch.primitive import CompositeOp, apply
 from xtrain_jax.dispatch.sharding import pieces
-from xtrain_jax.ops.layers.layer import check_shapes, takes_kernel, tiles_unsupported_reason
+from xtrain_jax.ops.layers.layer import check_shapes, tiles_unsupported_reason
 from xtrain_jax.ops.matmul import Matmul
 
 
-def _product(total: jax.Array, x: jax.Array, dy: jax.Array) -> Matmul:
+def _matmul(total: jax.Array, x: jax.Array, dy: jax.Array) -> Matmul:
     return Matmul((True, False), precisions.resolve(None), jnp.result_type(total, x, dy))
 
 
 @dataclasses.dataclass(frozen=True)
-class AccumulateGradient(Op):
+class AccumulateGradient(CompositeOp):
     name = "accumulate_gradient"
 
-    def reference(self, total: jax.Array, x: jax.Array, dy: jax.Array) -> Arrays:
-        return (total + _product(total, x, dy).reference(x, dy)[0],)
+    def composed(self, total: jax.Array, x: jax.Array, dy: jax.Array) -> Arrays:
+        return (total + apply(_matmul(total, x, dy), x, dy)[0],)
 
     def unsupported_reason(
         self, target: Target, total: ShapedArray, x: ShapedArray, dy: ShapedArray
@@ -43,10 +44,8 @@ class AccumulateGradient(Op):
     def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
         return ShardingRule([(None, None)] * 3, [(None, None)])
 
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
-        return cotangents[0], *_product(*args).backward(apply, args[1:], outputs, cotangents, wanted[1:])
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+        return cotangents[0], *_matmul(*args).bwd(args[1:], residuals, cotangents, wanted[1:])
 
 
 @jax.jit
@@ -68,7 +67,4 @@ def accumulate_gradient(
         )
     reason = f"total is {total.shape} and x {x.shape}"
     check_shapes("accumulate_gradient", reason, dy=(dy, (*x.shape[:-1], total.shape[1])))
-    x, dy = as_matrix(x), as_matrix(dy)
-    if takes_kernel(op := AccumulateGradient(), (total, x, dy)):
-        return apply(op, total, x, dy)[0]
-    return total + apply(_product(total, x, dy), x, dy)[0]
+    return apply(AccumulateGradient(), total, as_matrix(x), as_matrix(dy))[0]

@@ -1,6 +1,6 @@
-"""Products whose operands are rounded to fp8, forwards and backwards: the plain-JAX form, and a single op.
+"""GEMMs whose operands are rounded to fp8, forwards and backwards: the reference form, and a single op.
 
-The plain form rounds the same arrays under the same scales as the kernels, and multiplies the codes exactly.
+The reference rounds the same arrays under the same scales as the kernels, and multiplies the codes exactly.
 Forward mode and higher derivatives treat the roundings as if they were not there.
 """
 
@@ -15,18 +15,20 @@ from jax.experimental.hijax import ShapedArray
 
 from pallas_kernels.formulas import fp8_scaling
 from pallas_kernels.formulas.fp8_scaling import E4M3, E5M2, Fp8Rows
-from pallas_kernels.layers import fp8 as kernels
+from pallas_kernels.gemm.fp8 import linear as kernels
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.backward import Gradients
-from xtrain_jax.dispatch.checks import RowOp, as_matrix, not_hopper
-from xtrain_jax.dispatch.op import Apply, Arrays, ShardingRule
+from xtrain_jax.dispatch.checks import as_matrix, not_hopper
+from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule
+from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.dispatch.rowwise import WithBackwardKernel
 from xtrain_jax.dispatch.sharding import pieces
-from xtrain_jax.weights.fp8 import apply, without_codes
+from xtrain_jax.weights.fp8 import is_rounded, without_codes
+from xtrain_jax.weights.protocol import axes, describe, operand
 
 WIDTH_MULTIPLE = 16  # TMA takes rows of so many bytes
 
 
-def _codes_product(a: jax.Array, b: jax.Array) -> jax.Array:
+def _matmul_codes(a: jax.Array, b: jax.Array) -> jax.Array:
     """bfloat16 holds any code. Without barriers XLA skips their rounding, or sums in fp8's 14 bits."""
     a, b = lax.optimization_barrier([x.astype(jnp.bfloat16) for x in lax.optimization_barrier((a, b))])
     return jnp.matmul(a, b, preferred_element_type=jnp.float32)
@@ -34,14 +36,14 @@ def _codes_product(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def _times_matrix(x: Fp8Rows, w: jax.Array) -> jax.Array:
     scale, _, codes = fp8_scaling.Fp8Matrix.of(w)
-    return _codes_product(x.codes, codes) * (x.scales * scale)[:, None]
+    return _matmul_codes(x.codes, codes) * (x.scales * scale)[:, None]
 
 
 def _over_tokens(a: Fp8Rows, b: Fp8Rows) -> jax.Array:
     weights = a.scales * b.scales
     unit = fp8_scaling.weighted_scale(fp8_scaling.amax(weights))
-    codes = lax.optimization_barrier(b.codes).astype(jnp.float32)  # as in `_codes_product`
-    return _codes_product(a.codes.T, (codes * (weights / unit)[:, None]).astype(E4M3)) * unit
+    codes = lax.optimization_barrier(b.codes).astype(jnp.float32)  # as in `_matmul_codes`
+    return _matmul_codes(a.codes.T, (codes * (weights / unit)[:, None]).astype(E4M3)) * unit
 
 
 def _differentiated_as[F: Callable[..., Any]](exact: Callable[..., Any]) -> Callable[[F], F]:
@@ -60,7 +62,7 @@ def _differentiated_as[F: Callable[..., Any]](exact: Callable[..., Any]) -> Call
 
 
 @_differentiated_as(jnp.matmul)
-def product(x: jax.Array, w: jax.Array) -> jax.Array:
+def rounded_matmul(x: jax.Array, w: jax.Array) -> jax.Array:
     """`x @ w`, with a scale for each row of `x` and one for `w`."""
     return _times_matrix(Fp8Rows.of(x), w)
 
@@ -92,62 +94,53 @@ def unsupported_reason(target: Target, *matrices: ShapedArray) -> str | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Fp8Matmul(RowOp):
+class Fp8Matmul(WithBackwardKernel):
     """`x[..., d] @ w[d, outputs]`. Each device scales its own shards."""
 
     name = "fp8 matmul"
     own_backward = True
 
-    def reference(self, x: jax.Array, w: jax.Array) -> Arrays:
-        return (product(as_matrix(x), w).astype(x.dtype).reshape(*x.shape[:-1], w.shape[1]),)
+    def reference(self, x: jax.Array, w: Any) -> Arrays:
+        y = rounded_matmul(as_matrix(x), without_codes(w))
+        return (y.astype(x.dtype).reshape(*x.shape[:-1], w.shape[1]),)
 
-    def unsupported_reason(self, target: Target, x: ShapedArray, w: ShapedArray) -> str | None:
-        return unsupported_reason(target, x, w)
+    def backward_reference(self, args: Args, cotangents: Arrays) -> Sequence[Any]:
+        """It too rounds the operands of both GEMMs."""
+        (x, w), dy = without_codes(args), as_matrix(*cotangents)
+        dx, dw = rounded_matmul(dy, w.T), weight_gradient(as_matrix(x), dy)
+        return dx.reshape(x.shape).astype(x.dtype), dw.astype(w.dtype)
 
-    def kernel(self, x: jax.Array, w: jax.Array) -> Arrays:
-        y = kernels.product(as_matrix(x), w).stored("matmul")
+    def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
+        return unsupported_reason(target, *without_codes(avals))
+
+    def kernel(self, x: jax.Array, w: Any) -> Arrays:
+        y = kernels.gemm(as_matrix(x), operand(w), x.dtype).stored("matmul")
         return (y.reshape(*x.shape[:-1], w.shape[1]),)
 
+    def backward_kernel(
+        self, args: Args, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[Any]:
+        x, w = args
+        dx, dw = kernels.gradients(as_matrix(x), operand(w), as_matrix(*cotangents), x.dtype)
+        return dx.reshape(x.shape), dw
+
     def shared(self, count: int) -> Sequence[bool]:
-        return [i == 1 for i in range(count)]
+        return False, True
 
-    def sharding_rule(self, x: ShapedArray, *_: ShapedArray) -> ShardingRule:
-        tokens = range(x.ndim - 1)
-        return ShardingRule([(*tokens, "d"), ("d", "outputs")], [(*tokens, "outputs")])
+    def sharding_rule(self, x: ShapedArray, w: Any) -> ShardingRule:
+        """A matrix that comes with codes is whole, and is not split to suit `x`."""
+        tokens, (d, outputs) = range(x.ndim - 1), (None, None) if is_rounded(w) else ("d", "outputs")
+        return ShardingRule([(*tokens, d), *axes(w, d, outputs)], [(*tokens, outputs)])
 
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
-        return _Gradients(self, tuple(wanted)).by_argument(apply, *args, *cotangents)
-
-
-class _Gradients(Gradients[Fp8Matmul]):
-    """Its plain form too rounds the operands of both products."""
-
-    def _by(self, gradients: Callable[..., Arrays], x: jax.Array, w: jax.Array, dy: jax.Array) -> Arrays:
-        dx, dw = gradients(as_matrix(x), w, as_matrix(dy))
-        return self.select((dx.reshape(x.shape).astype(x.dtype), dw.astype(w.dtype)))
-
-    def reference(self, *args: jax.Array) -> Arrays:
-        return self._by(lambda x, w, dy: (product(dy, w.T), weight_gradient(x, dy)), *args)
-
-    def kernel(self, *args: jax.Array) -> Arrays:
-        return self._by(kernels.gradients, *args)
-
-    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
-        return self.forward.unsupported_reason(target, *avals[:2])
+    def describe(self, *avals: Any) -> str:
+        return ", ".join(map(describe, avals))
 
 
-def check_plain(**matrices: Any) -> None:
-    for name, w in matrices.items():
-        if not isinstance(w, jax.Array) or not jnp.issubdtype(w.dtype, jnp.floating):
-            got = w.dtype if isinstance(w, jax.Array) else type(w).__name__
+def matmul(x: jax.Array, w: Any) -> jax.Array:
+    """`x @ w` in fp8."""
+    for name, y in dict(x=x, w=without_codes(w)).items():
+        if not isinstance(y, jax.Array) or not jnp.issubdtype(y.dtype, jnp.floating):
+            got = y.dtype if isinstance(y, jax.Array) else type(y).__name__
             raise TypeError(f"With fp8=True, {name} must be an array of floats; got {got}. Pass fp8=False.")
-
-
-def project(x: jax.Array, w: Any, bias: jax.Array | None = None) -> jax.Array:
-    """`x @ w + bias`."""
-    check_plain(x=x, w=without_codes(w))
-    dtype = jnp.result_type(x, w)
-    (y,) = apply(Fp8Matmul(), x.astype(dtype), w.astype(dtype))
-    return y if bias is None else (y + lax.broadcast_to_rank(bias, y.ndim)).astype(dtype)
+    dtype = jnp.result_type(x, without_codes(w))
+    return apply(Fp8Matmul(), x.astype(dtype), w.astype(dtype))[0]

@@ -7,100 +7,96 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float
 
-from pallas_kernels.gemm.dense.gemm import DenseGemm
-from pallas_kernels.gemm.fp8 import quantize_rows as fp8_rows
-from pallas_kernels.layers import fp8 as fp8_kernels
-from pallas_kernels.layers import gated_mlp, residual
+from pallas_kernels.layers import decode
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import constant
-from xtrain_jax.dispatch.op import Arrays
-from xtrain_jax.ops.layers.decode import ThinMlp
-from xtrain_jax.ops.layers.layer import (
-    Layer,
-    Named,
-    Stream,
-    check_matrix,
-    check_shapes,
-    in_form_of,
-    values_of,
-)
-from xtrain_jax.ops.layers.linear import Linear, product
+from xtrain_jax.dispatch.op import Args, Arrays, Op
+from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.ops.layers.decode import DecodeVariant, skinny_linear
+from xtrain_jax.ops.layers.layer import FusedLayer, check_matrix, check_shapes
+from xtrain_jax.ops.layers.linear import Linear
+from xtrain_jax.ops.layers.stream import Parts, Stream, like, mean_square, parts_of
 from xtrain_jax.ops.silu_mul import silu_mul
+from xtrain_jax.weights.fp8 import for_gemm
 from xtrain_jax.weights.protocol import Weight
 
 
 @dataclasses.dataclass(frozen=True)
-class NormMlp(Layer):
-    """Two kernels forwards and four backwards, which keep only the first product between them."""
+class NormMlp(FusedLayer):
+    """Takes `x`, its mean squares, the norm's weight, `gate_up`, `down` and their biases.
+
+    Two kernels run forwards and four backwards. The one residual is the first GEMM's result.
+    """
 
     name = "norm_mlp"
-    by_token = frozenset({"x", "mean_square"})
-    sixteen_bit = frozenset({"x", "gate_up", "down"})
+    by_token = 2
+    matrices = (0, 3, 4)
 
     eps: float
 
-    def composed(self, x: jax.Array, **args: Any) -> Arrays:  # pyright: ignore[reportIncompatibleMethodOverride]
-        first = args["norm_weight"], args["gate_up"], args.get("gate_up_bias")
-        hidden = silu_mul(self.normed_projection(x, *first, self.eps))
-        return Linear(fp8=self.fp8)(x=hidden, w=args["down"], bias=args.get("down_bias"), residual=x)
+    def composed(self, *args: Any) -> Args:
+        x, _, norm_weight, gate_up, down, gate_up_bias, down_bias = args
+        hidden = silu_mul(self.norm_and_project(x, norm_weight, gate_up, gate_up_bias, self.eps))
+        return apply(Linear(fp8=self.fp8), hidden, x, down, down_bias)
 
-    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
-        hidden = self.named(avals)["down"].shape[0]
-        if self.fp8 and ("gate_up_bias" in self.names or hidden % 16):
+    def variants(self, target: Target) -> Sequence[Op]:
+        return DecodeMlp(self), self
+
+    def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
+        *_, down, gate_up_bias, _ = avals
+        if self.fp8 and (gate_up_bias is not None or down.shape[0] % 16):
             return "in fp8 it takes a hidden width that is a multiple of 16, and no gate_up_bias"
-        return (
-            "it takes widths that are multiples of 8"
-            if hidden % 8
-            else super().unsupported_reason(target, *avals)
+        if down.shape[0] % 8:
+            return "it takes widths that are multiples of 8"
+        return super().unsupported_reason(target, *avals)
+
+    def residual_types(self, *args: Any) -> Sequence[jax.ShapeDtypeStruct]:
+        x, _, _, gate_up, *_ = args
+        return [jax.ShapeDtypeStruct((*x.shape[:-1], gate_up.shape[1]), x.dtype)]
+
+    def run(self, *args: Any, keep: bool) -> Sequence[jax.Array]:
+        norm = self.kernels.norm(*args[:4], self.eps)
+        return self.kernels.mlp(norm, *args[4:], keep=keep)
+
+    def gradients(self, args: Args, saved: Arrays, cotangents: Arrays) -> Sequence[Any]:
+        norm, (down, gate_up_bias, _), dy = self.kernels.norm(*args[:4], self.eps), args[4:], cotangents[0]
+        dx, dnorm, dgate_up, dbias, ddown = self.kernels.mlp_backward(norm, down, gate_up_bias, saved[-1], dy)
+        return dx, None, dnorm, dgate_up, ddown, dbias, dy.sum(0, dtype=jnp.float32)
+
+
+class DecodeMlp(DecodeVariant[NormMlp]):
+    def fits(self, *avals: Any) -> bool:
+        return avals[4].shape[0] % 16 == 0
+
+    def run(self, *args: Any) -> Sequence[jax.Array]:
+        x, _, norm_weight, gate_up, down, gate_up_bias, down_bias = args
+        hidden = decode.swiglu(
+            skinny_linear(x, gate_up, bias=gate_up_bias, norm=norm_weight, eps=self.layer.eps)
         )
-
-    def kept_widths(self, args: Named) -> Sequence[int]:
-        return [args["gate_up"].shape[1]]
-
-    def forward(self, args: Named, keep: bool) -> tuple[Arrays, Arrays]:
-        if self.fp8:
-            kept = [self.fp8_norm(args, "gate_up", self.eps).product.stored("gate_up")]
-            second = fp8_kernels.product(fp8_rows.swiglu(*kept), args["down"])
-        else:
-            norm = self.norm(args, "gate_up", self.eps)
-            hidden, *kept = gated_mlp.forward(norm, args.get("gate_up_bias"), keep=keep)
-            second = DenseGemm(hidden, args["down"])
-        return residual.linear(second, args.get("down_bias"), args["x"], measures=not self.fp8), tuple(kept)
-
-    def gradients(self, args: Named, outputs: Arrays, kept: Arrays, cotangents: Arrays) -> Named:
-        (gate_up,), dy = kept, cotangents[0]
-        if self.fp8:
-            dhidden, ddown = fp8_kernels.gradients(fp8_rows.swiglu(gate_up), args["down"], dy)
-            dgate_up = fp8_rows.swiglu_gradient(gate_up, dhidden)
-            found = self.fp8_norm(args, "gate_up", self.eps).gradients(dgate_up, passed=dy)
-        else:
-            norm = self.norm(args, "gate_up", self.eps, backwards=True)
-            hidden, *upstream = gated_mlp.backward(dy, args["down"], gate_up, norm.scale)
-            ddown = product(hidden, dy, transpose_a=True)
-            found = norm.gradients(*upstream, passed=dy, bias=args.get("gate_up_bias"))
-        first = dict(zip(("x", "norm_weight", "gate_up", "gate_up_bias"), found, strict=False))
-        return first | dict(down=ddown, down_bias=dy.sum(0, dtype=jnp.float32))
+        y = decode.project(skinny_linear(hidden, down, bias=down_bias), x)
+        return y, mean_square(y)
 
 
-@functools.partial(jax.jit, static_argnames=("eps", "fp8"))
-def _norm_mlp(stream: Any, *, eps: float, fp8: bool, **weights: Any) -> Any:
-    x, gate_up = values_of(stream), weights["gate_up"]
+@functools.partial(jax.jit, static_argnums=0)
+def _norm_mlp(op: NormMlp, stream: Parts, *weights: Any) -> Parts:
+    x, gate_up = stream[0], weights[1]
     check_matrix("norm_mlp", "gate_up", gate_up, x)
     if (doubled := gate_up.shape[1]) % 2:
         raise ValueError(
             f"norm_mlp: gate_up must be [d, 2 * f], the gate's columns first; got {gate_up.shape}."
         )
-    width = x.shape[-1:]
-    shapes = dict(norm_weight=width, down=(doubled // 2, *width), gate_up_bias=(doubled,), down_bias=width)
-    reason = f"x is {x.shape} and gate_up {gate_up.shape}"
-    check_shapes("norm_mlp", reason, **{name: (weights[name], shape) for name, shape in shapes.items()})
-    outputs = ThinMlp.or_else(
-        NormMlp(eps, fp8=fp8), x=x, mean_square=Stream.of(stream).mean_square, **weights
+    (norm_weight, _, down, gate_up_bias, down_bias), width = weights, x.shape[-1:]
+    check_shapes(
+        "norm_mlp",
+        f"x is {x.shape} and gate_up {gate_up.shape}",
+        norm_weight=(norm_weight, width),
+        down=(down, (doubled // 2, *width)),
+        gate_up_bias=(gate_up_bias, (doubled,)),
+        down_bias=(down_bias, width),
     )
-    return in_form_of(stream, *outputs)
+    return apply(op, x, mean_square(*stream), *weights)
 
 
 def norm_mlp[S: (Array, Stream)](
@@ -124,7 +120,6 @@ def norm_mlp[S: (Array, Stream)](
     >>> round(y.item(), 3)
     13.0
     """
-    weights = dict(gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias)
-    return _norm_mlp(
-        x, eps=constant("eps", eps, "Pass a Python float."), fp8=fp8, norm_weight=norm_weight, **weights
-    )
+    op = NormMlp(constant("eps", eps, "Pass a Python float."), fp8=fp8)
+    matrices = for_gemm(gate_up, fp8), for_gemm(down, fp8)
+    return like(x, _norm_mlp(op, parts_of(x), norm_weight, *matrices, gate_up_bias, down_bias))

@@ -1,4 +1,4 @@
-"""All of a transformer layer that comes before attention: RMSNorm, the QKV product, q/k norm and RoPE."""
+"""All of a transformer layer that comes before attention: RMSNorm, the QKV GEMM, q/k norm and RoPE."""
 
 import dataclasses
 import functools
@@ -8,42 +8,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float, Real
 
 from pallas_kernels.formulas import angles
-from pallas_kernels.gemm.epilogues.elementwise import whole_panels
-from pallas_kernels.layers import qkv as kernels
-from pallas_kernels.layers import qkv_backward
-from pallas_kernels.layers import qkv_backward_fp8 as fp8_qkv_gradient
-from pallas_kernels.rowwise.rope import Rotation
+from pallas_kernels.formulas.angles import Rotation
+from pallas_kernels.layers import decode
+from pallas_kernels.layers.qkv import HEAD_SIZES, Heads
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import constant
-from xtrain_jax.dispatch.op import Arrays
+from xtrain_jax.dispatch.op import Args, Arrays, Op
+from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.sharding import pieces
 from xtrain_jax.ops import rope as ropes
-from xtrain_jax.ops.layers.decode import ThinQkv
-from xtrain_jax.ops.layers.layer import (
-    Layer,
-    Named,
-    Stream,
-    check_matrix,
-    check_shapes,
-    in_form_of,
-    values_of,
-)
+from xtrain_jax.ops.layers.decode import DecodeVariant, skinny_linear
+from xtrain_jax.ops.layers.layer import FusedLayer, check_matrix, check_shapes
+from xtrain_jax.ops.layers.stream import Parts, Stream, like, mean_square, parts_of
 from xtrain_jax.ops.norm import rms_norm
+from xtrain_jax.weights.fp8 import for_gemm
 from xtrain_jax.weights.protocol import Weight
 
 
 @dataclasses.dataclass(frozen=True)
-class NormQkv(Layer):
-    """Gives `q`, `k`, `v` and `x` itself, whose gradient is then added in an epilogue."""
+class NormQkv(FusedLayer):
+    """Takes `x`, its mean squares, the positions, the norm's weight, `w`, its bias, `q_norm` and `k_norm`.
+
+    It gives `q`, `k`, `v` and `x` itself, whose gradient is then added in an epilogue. With q/k norm, the
+    one residual is `q` and `k` from before it.
+    """
 
     name = "norm_qkv"
-    by_token = frozenset({"x", "mean_square", "positions"})
-    sixteen_bit = frozenset({"x", "w"})
+    by_token = 3
+    matrices = (0, 4)
 
     heads: int
     kv_heads: int
@@ -54,62 +49,71 @@ class NormQkv(Layer):
     def dim(self) -> int:
         return 2 * len(self.frequencies)
 
-    def composed(self, x: jax.Array, **args: Any) -> Arrays:  # pyright: ignore[reportIncompatibleMethodOverride]
-        qkv = self.normed_projection(x, args["norm_weight"], args["w"], args.get("bias"), self.eps)
+    def angle_table(self) -> jax.Array:
+        return jnp.asarray(angles.split_constant(np.array(self.frequencies)), jnp.float32)
+
+    def composed(self, *args: Any) -> Args:
+        x, _, positions, norm_weight, w, bias, q_norm, k_norm = args
+        qkv = self.norm_and_project(x, norm_weight, w, bias, self.eps)
         count, aval = self.heads + 2 * self.kv_heads, jax.typeof(qkv)
         if count % pieces(aval, -1):  # A head would lie on two devices.
             qkv = jax.reshard(
                 qkv, aval.sharding.update(spec=jax.P(*aval.sharding.spec.partitions[:-1], None))
             )
         qkv = qkv.reshape(*x.shape[:-1], count, self.dim)
-        turning = dict(positions=args["positions"], frequencies=self.frequencies)
-        if "q_norm" not in args:
-            return *ropes.rope_qkv(qkv, kv_heads=self.kv_heads, **turning), x
+        rotation = dict(positions=positions, frequencies=self.frequencies)
+        if q_norm is None:
+            return *ropes.rope_qkv(qkv, kv_heads=self.kv_heads, **rotation), x
         q, k, v = jnp.split(qkv, [self.heads, self.heads + self.kv_heads], axis=-2)
-        q, k = (rms_norm(y, args[n], eps=self.eps, dtype=y.dtype) for y, n in ((q, "q_norm"), (k, "k_norm")))
-        return ropes.rope(q, **turning), ropes.rope(k, **turning), v, x
+        q, k = (rms_norm(y, norm, eps=self.eps, dtype=y.dtype) for y, norm in ((q, q_norm), (k, k_norm)))
+        return ropes.rope(q, **rotation), ropes.rope(k, **rotation), v, x
 
-    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
-        whole = jnp.issubdtype(self.named(avals)["positions"].dtype, jnp.integer)
-        if self.dim not in kernels.HEAD_SIZES or not whole:
+    def variants(self, target: Target) -> Sequence[Op]:
+        return DecodeQkv(self), self
+
+    def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
+        if self.dim not in HEAD_SIZES or not jnp.issubdtype(avals[2].dtype, jnp.integer):
             return "it takes heads of 64 or 128 at whole positions"
         return super().unsupported_reason(target, *avals)
 
-    def _heads(self, args: Named) -> kernels.Heads:
-        table = jnp.asarray(angles.split_constant(np.array(self.frequencies)), jnp.float32)[:, None]
-        cos_sin = Rotation(0, False, False).cos_sin(args["positions"].astype(jnp.int32)[:, None], [*table])
-        norms = [args["q_norm"], args["k_norm"]] if "q_norm" in args else None
+    def residual_types(self, *args: Any) -> Sequence[jax.ShapeDtypeStruct]:
+        x, columns = args[0], (self.heads + self.kv_heads) * self.dim
+        return [] if args[-1] is None else [jax.ShapeDtypeStruct((*x.shape[:-1], columns), x.dtype)]
+
+    def _operands(self, args: Args) -> tuple[Any, Any, Heads]:
+        x, measured, positions, norm_weight, w, bias, *norms = args
+        table = [*self.angle_table()[:, None]]
+        cos_sin = Rotation(0, False, False).cos_sin(positions.astype(jnp.int32)[:, None], table)
         counts = self.heads, self.kv_heads, self.kv_heads
-        return kernels.Heads(counts, jnp.concatenate(cos_sin, 1), norms, self.eps)
+        heads = Heads(counts, jnp.concatenate(cos_sin, 1), None if norms[0] is None else norms, self.eps)
+        return self.kernels.norm(x, measured, norm_weight, w, self.eps), bias, heads
 
-    def kept_widths(self, args: Named) -> Sequence[int]:
-        return [(self.heads + self.kv_heads) * self.dim] * ("q_norm" in args)
+    def run(self, *args: Any, keep: bool) -> Sequence[jax.Array]:
+        q, k, v, *residuals = self.kernels.qkv(*self._operands(args), keep=keep)
+        return *(y.reshape(len(y), -1, self.dim) for y in (q, k, v)), args[0], *residuals
 
-    def forward(self, args: Named, keep: bool) -> tuple[Arrays, Arrays]:
-        if self.fp8:
-            product, scale = self.fp8_norm(args, "w", self.eps).product, None
-        else:
-            norm = self.norm(args, "w", self.eps)
-            product, scale = norm.product, norm.scale
-        q, k, v, *kept = kernels.forward(product, scale, args.get("bias"), self._heads(args), keep=keep)
-        return (*(y.reshape(len(y), -1, self.dim) for y in (q, k, v)), args["x"]), tuple(kept)
+    def gradients(self, args: Args, saved: Arrays, cotangents: Arrays) -> Sequence[Any]:
+        qkv, dqkv = ([y.reshape(len(y), -1) for y in arrays[:3]] for arrays in (saved, cotangents))
+        dx, *dweights = self.kernels.qkv_backward(
+            *self._operands(args), [*qkv, *saved[4:]], dqkv, cotangents[3]
+        )
+        return dx, None, None, *dweights, *[None] * (5 - len(dweights))
 
-    def gradients(self, args: Named, outputs: Arrays, kept: Arrays, cotangents: Arrays) -> Named:
-        heads, passed = self._heads(args), cotangents[3]
-        qkv, dqkv = ([lax.collapse(y, 1) for y in arrays[:3]] for arrays in (outputs, cotangents))
-        if not self.fp8:
-            norm = self.norm(args, "w", self.eps, backwards=True)
-            *upstream, dnorms = qkv_backward.backward(dqkv, [*qkv, *kept], norm.scale, heads)
-            found = norm.gradients(*upstream, passed=passed, bias=args.get("bias"))
-        elif "bias" not in args and fp8_qkv_gradient.suits(heads):
-            dz, dnorms = fp8_qkv_gradient.backward(dqkv, kept, heads)
-            found = *self.fp8_norm(args, "w", self.eps).gradients(dz, passed), None
-        else:
-            ones = whole_panels(jnp.ones(len(passed), jnp.float32))
-            dz, _, dnorms = qkv_backward.backward(dqkv, [*qkv, *kept], ones, heads)
-            found = *self.fp8_norm(args, "w", self.eps).gradients(dz, passed), dz.sum(0, dtype=jnp.float32)
-        names = "x", "norm_weight", "w", "bias", "q_norm", "k_norm"
-        return dict(zip(names, (*found, *dnorms), strict=False))
+
+class DecodeQkv(DecodeVariant[NormQkv]):
+    def fits(self, *avals: Any) -> bool:
+        return self.layer.dim % 32 == 0 if avals[-1] is None else self.layer.dim in (32, 64, 128)
+
+    def run(self, *args: Any) -> Sequence[jax.Array]:
+        (x, _, positions, norm_weight, w, bias, q_norm, k_norm), layer = args, self.layer
+        qkv = decode.queries_keys_values(
+            skinny_linear(x, w, bias=bias, norm=norm_weight, eps=layer.eps),
+            positions,
+            layer.angle_table(),
+            None if q_norm is None else decode.HeadNorms(q_norm, k_norm),
+            kv_heads=layer.kv_heads,
+        )
+        return *(y.reshape(len(x), -1, layer.dim) for y in qkv), x
 
 
 @functools.partial(jax.jit, static_argnums=range(6))
@@ -120,11 +124,11 @@ def _norm_qkv(
     theta: float,
     frequencies: tuple[float, ...] | None,
     fp8: bool,
-    stream: Any,
+    stream: Parts,
     positions: jax.Array,
-    weights: Named,
-) -> Any:
-    x, w, count = values_of(stream), weights["w"], heads + 2 * kv_heads
+    *weights: Any,
+) -> tuple[Any, Parts]:
+    x, (norm_weight, w, bias, q_norm, k_norm), count = stream[0], weights, heads + 2 * kv_heads
     check_matrix("norm_qkv", "w", w, x)
     if x.ndim < 2:
         raise ValueError(f"norm_qkv: x must be [..., seq, d]; got {x.shape}. For one token, pass x[None].")
@@ -133,25 +137,25 @@ def _norm_qkv(
             f"norm_qkv: w's columns must be {heads} + 2 * {kv_heads} heads of an even size, at least one "
             f"each for q, k and v; got {w.shape}."
         )
-    if (weights["q_norm"] is None) != (weights["k_norm"] is None):
+    if (q_norm is None) != (k_norm is None):
         raise ValueError("norm_qkv: q_norm and k_norm go together; got only one. Pass both or neither.")
     dim = w.shape[1] // count
-    shapes = dict(norm_weight=x.shape[-1:], bias=w.shape[1:], q_norm=(dim,), k_norm=(dim,))
-    given = {name: (weights[name], shape) for name, shape in shapes.items()}
     spectrum = ropes.default_frequencies(theta, dim) if frequencies is None else np.array(frequencies)
-    check_shapes("norm_qkv", f"x is {x.shape} and a head {dim}", frequencies=(spectrum, (dim // 2,)), **given)
+    check_shapes(
+        "norm_qkv",
+        f"x is {x.shape} and a head {dim}",
+        frequencies=(spectrum, (dim // 2,)),
+        norm_weight=(norm_weight, x.shape[-1:]),
+        bias=(bias, w.shape[1:]),
+        q_norm=(q_norm, (dim,)),
+        k_norm=(k_norm, (dim,)),
+    )
     positions = jnp.asarray(positions)
     ropes.check_shapes("norm_qkv", x[..., None, :], positions, None)
 
-    mean_square = Stream.of(stream).mean_square
-    q, k, v, x = ThinQkv.or_else(
-        NormQkv(heads, kv_heads, eps, tuple(spectrum.tolist()), fp8=fp8),
-        x=x,
-        mean_square=mean_square,
-        positions=jnp.broadcast_to(positions, x.shape[:-1]),
-        **weights,
-    )
-    return (q, k, v), in_form_of(stream, x, mean_square)
+    op = NormQkv(heads, kv_heads, eps, tuple(spectrum.tolist()), fp8=fp8)
+    q, k, v, x = apply(op, x, mean_square(*stream), jnp.broadcast_to(positions, x.shape[:-1]), *weights)
+    return (q, k, v), (x, stream[1])
 
 
 def norm_qkv[S: (Array, Stream)](
@@ -173,10 +177,10 @@ def norm_qkv[S: (Array, Stream)](
     """`(q, k, v)` for `attention`, from `rms_norm(x, norm_weight) @ w + bias`; and `x` again.
 
     The columns of `w` are the heads of `q`, then of `k`, then of `v`. Each head of `q` and `k` is normed
-    by `q_norm` and `k_norm`, if given, and turned as by `rope` with the pairing `"half"`.
+    by `q_norm` and `k_norm`, if given, and rotated as by `rope` with the pairing `"half"`.
 
-    Use the returned `x` from here on. It is the same array, but its gradient then joins this layer's inside
-    a product, where otherwise it takes a pass of its own.
+    Use the returned `x` from here on. It is the same array, but its gradient then joins this layer's in a
+    GEMM's epilogue, where otherwise it takes a pass of its own.
 
     Args:
       x: `[..., seq, d]`, or a `Stream` of that shape.
@@ -190,6 +194,8 @@ def norm_qkv[S: (Array, Stream)](
     """
     way_out = "To vary it, use rms_norm, matmul and rope."
     fixed = None if frequencies is None else tuple(constant("frequencies", f, way_out) for f in frequencies)
-    weights = dict(norm_weight=norm_weight, w=w, bias=bias, q_norm=q_norm, k_norm=k_norm)
-    options = heads, kv_heads, constant("eps", eps, way_out), constant("theta", theta, way_out), fixed
-    return _norm_qkv(*options, fp8, x, positions, weights)
+    options = heads, kv_heads, constant("eps", eps, way_out), constant("theta", theta, way_out), fixed, fp8
+    qkv, parts = _norm_qkv(
+        *options, parts_of(x), positions, norm_weight, for_gemm(w, fp8), bias, q_norm, k_norm
+    )
+    return qkv, like(x, parts)

@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, ArrayLike, Float, Integer
 
 from pallas_kernels.formulas.dtypes import accumulation_dtype
@@ -20,17 +19,19 @@ from pallas_kernels.gemm.grouped import scheduler
 from pallas_kernels.moe import decode
 from pallas_kernels.moe import grouped as kernels
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.checks import RowOp, as_matrix, float_dtype
-from xtrain_jax.dispatch.op import Apply, Arrays, Axes, Op, ShardingRule
-from xtrain_jax.dispatch.primitive import apply
-from xtrain_jax.dispatch.routing import Setting, current_request, implementation, spans_auto_mesh
+from xtrain_jax.dispatch.checks import as_matrix, float_dtype
+from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule, unsplit
+from xtrain_jax.dispatch.primitive import CompositeOp, apply
+from xtrain_jax.dispatch.routing import implementation, spans_auto_mesh
+from xtrain_jax.dispatch.rowwise import RowOp, WithBackwardKernel
 from xtrain_jax.dispatch.sharding import on_shards
 from xtrain_jax.ops.embedding.api import embed
 from xtrain_jax.ops.matmul import matmul
 from xtrain_jax.ops.moe import grouped_matmul
 from xtrain_jax.ops.silu_mul import silu_mul
 from xtrain_jax.weights import stacked
-from xtrain_jax.weights.quantized import QuantizedArray
+from xtrain_jax.weights.protocol import axes, describe, operand
+from xtrain_jax.weights.quantized import QuantizedArray, is_quantized, suits_kernels
 from xtrain_jax.weights.stacked import Stack
 
 
@@ -41,11 +42,11 @@ def _by_masks(x: jax.Array, ids: jax.Array, weights: jax.Array, *matrices: Stack
     def add(total: jax.Array, expert: tuple[jax.Array, Sequence[Stack]]) -> tuple[jax.Array, None]:
         chosen, (gate, up, down) = ids == expert[0], expert[1]
 
-        def product(rows: jax.Array, w: Stack) -> jax.Array:
+        def gemm(rows: jax.Array, w: Stack) -> jax.Array:
             own = chosen.any(-1, keepdims=True)
             return jnp.where(own, matmul(jnp.where(own, rows, 0), w), 0)
 
-        result = product(silu_mul(product(x, gate), product(x, up)), down).astype(total.dtype)
+        result = gemm(silu_mul(gemm(x, gate), gemm(x, up)), down).astype(total.dtype)
         return total + result * jnp.where(chosen, weights, 0).sum(-1, keepdims=True), None
 
     experts = jnp.arange(matrices[0].shape[0], dtype=jnp.int32), matrices
@@ -56,156 +57,103 @@ def _in_parts(
     x: jax.Array, ids: jax.Array, weights: jax.Array, gate: Stack, up: Stack, down: Stack
 ) -> jax.Array:
     """The layer from other ops, each by its own route."""
-    if spans_auto_mesh([jax.typeof(x)]):
+    if spans_auto_mesh(x):
         return _by_masks(x, ids, weights, gate, up, down)
     order, edges = scheduler.sort(ids.ravel(), gate.shape[0])
-    product = functools.partial(grouped_matmul.product, edges=edges)
+    gemm = functools.partial(grouped_matmul.by_edges, edges=edges)
 
     rows = embed(as_matrix(x), order // max(ids.shape[-1], 1))
-    results = product(silu_mul(product(rows, gate), product(rows, up)), down)
+    results = gemm(silu_mul(gemm(rows, gate), gemm(rows, up)), down)
     results = embed(results, jnp.argsort(order).reshape(ids.shape))
     return (results.astype(weights.dtype) * weights[..., None]).sum(-2).astype(x.dtype)
 
 
 class _Experts(RowOp):
-    """An op of `x`, the ids, the routing weights, the three stacks of matrices, and perhaps more."""
+    """An op of `x`, the ids, the routing weights and the three stacks of matrices."""
+
+    name = "moe"
 
     def shared(self, count: int) -> Sequence[bool]:
         return [i >= 3 for i in range(count)]
 
-    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
+    def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
         return grouped_matmul.unsupported_reason(target, avals[1].size, avals[0])
 
+    def sharding_rule(self, *avals: Any) -> ShardingRule:
+        rows = (*range(avals[0].ndim - 1), None)
+        return ShardingRule([rows, rows, rows, *unsplit(avals[3:])], [rows])
+
     def describe(self, *avals: Any) -> str:
-        return f"{Op.describe(self, avals[0])}, top {avals[1].shape[-1]} of {Op.describe(self, avals[3])}"
+        return f"{describe(avals[0])}, top {avals[1].shape[-1]} of {describe(avals[3])}"
 
 
-def _axes(avals: Sequence[ShapedArray]) -> list[Axes]:
-    rows, stack = (*range(avals[0].ndim - 1), None), (None,) * 3
-    return [rows, rows, rows, stack, stack, stack]
+def _is_empty(args: Args) -> bool:
+    return any(x.size == 0 for x in jax.tree.leaves(args))
 
 
-def _is_empty(args: Arrays) -> bool:
-    return any(x.size == 0 for x in args)
-
-
-def _zeros(op: Op, args: Arrays) -> Arrays:
-    return tuple(jnp.zeros(y.shape, y.dtype) for y in jax.eval_shape(op.reference, *args))
-
-
-def _are_few(x: jax.Array) -> bool:
+def _are_few(x: Any) -> bool:
     return x.size <= decode.MOST_TOKENS * x.shape[-1]
 
 
-def _for_few(x: jax.Array, ids: jax.Array, weights: jax.Array, *matrices: Stack) -> Arrays:
+def _decode(x: jax.Array, ids: jax.Array, weights: jax.Array, *matrices: Stack) -> Arrays:
     rows, hidden = map(as_matrix, (x, ids, weights)), matrices[0].shape[2]
-    return (decode.forward(*rows, *map(stacked.for_kernels, matrices), hidden=hidden).reshape(x.shape),)
+    return (decode.forward(*rows, *map(operand, matrices), hidden=hidden).reshape(x.shape),)
 
 
 @dataclasses.dataclass(frozen=True)
-class FewQuantized(_Experts):
-    """For a few tokens, and the leaves of three stacks, some quantised. It is differentiated in parts."""
+class QuantizedMoe(_Experts, CompositeOp):
+    """Its kernels are for decoding. More tokens, and the backward pass, take the grouped GEMMs."""
 
-    name = "moe"
-    matrices: Any  # their structure as a pytree
-    setting: Setting
+    def composed(self, *args: Any) -> Args:
+        return (_in_parts(*args),)
 
-    def _in_parts(self, setting: Setting, *args: jax.Array) -> Arrays:
-        with implementation(setting):
-            return (_in_parts(*args[:3], *self.matrices.unflatten(args[3:])),)
+    def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
+        if _is_empty(avals) or not _are_few(avals[0]) or not all(map(suits_kernels, avals[3:])):
+            return "it takes a few tokens, and groups that are multiples of 16"
+        return super().unsupported_reason(target, *avals)
 
-    def reference(self, *args: jax.Array) -> Arrays:
-        return self._in_parts("xla", *args)
-
-    def kernel(self, *args: jax.Array) -> Arrays:
-        return (
-            _zeros(self, args) if _is_empty(args) else _for_few(*args[:3], *self.matrices.unflatten(args[3:]))
-        )
-
-    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
-        rows = _axes(avals)[:3]
-        return ShardingRule([*rows, *((None,) * aval.ndim for aval in avals[3:])], rows[:1])
-
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
-        return jax.vjp(functools.partial(self._in_parts, self.setting), *args)[1](cotangents)
-
-    def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
-        """More tokens may no longer be few."""
-        return super().batch(lambda _, *args: self._in_parts(self.setting, *args), args, mapped)
-
-    def describe(self, *avals: Any) -> str:
-        gate = stacked.describe(self.matrices.unflatten(avals[3:])[0])
-        return f"{Op.describe(self, avals[0])}, top {avals[1].shape[-1]} of {gate}"
+    def kernel(self, *args: Any) -> Args:
+        return _decode(*args)
 
 
 @dataclasses.dataclass(frozen=True)
-class Moe(_Experts):
-    """With `keep`, the kernel also leaves what its backward kernels need. The plain forms need nothing."""
+class Moe(_Experts, WithBackwardKernel):
+    """The one residual is the first GEMM's result, in the slots' sorted order."""
 
-    name = "moe"
-    keep: bool = False
+    row_rank = None
 
     def reference(self, *args: jax.Array) -> Arrays:
-        x, ids, _, gate, *_ = args
         with implementation("xla"):
-            y = _in_parts(*args)
-        kept = jnp.zeros_like(x, shape=kernels.kept_shape(ids.size, *gate.shape[::2]))
-        return (y, kept) if self.keep else (y,)
+            return (_in_parts(*args),)
 
-    def kernel(self, *args: jax.Array) -> Arrays:
-        if _is_empty(args):
-            return _zeros(self, args)
-        if not self.keep and _are_few(args[0]):
-            return _for_few(*args)
+    def residual_types(self, *args: Any) -> Sequence[jax.ShapeDtypeStruct]:
+        x, ids, _, gate, *_ = args
+        shape = kernels.kept_shape(ids.size, *gate.shape[::2])
+        return [] if _is_empty(args) else [jax.ShapeDtypeStruct(shape, x.dtype)]
+
+    def _forward(self, args: Args, *, keep: bool) -> Arrays:
         x, ids, weights = map(as_matrix, args[:3])
-        y, *kept = kernels.forward(x, ids, weights, kernels.Matrices(*args[3:]), keep=self.keep)
-        return y.reshape(args[0].shape), *kept
-
-    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
-        inputs = _axes(avals)
-        return ShardingRule(inputs, [inputs[0], inputs[-1]][: 1 + self.keep])
-
-    def keeping(self, perturbed: Sequence[bool]) -> Op | None:
-        return None if self.keep else Moe(keep=True)
-
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
-        _, kept = outputs
-        dx, *others = apply(MoeBackward(), *args, kept, cotangents[0])
-        return dx, None, *others
-
-    def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> Arrays | None:
-        return None if self.keep else super().batch(apply, args, mapped)
-
-
-@dataclasses.dataclass(frozen=True)
-class MoeBackward(_Experts):
-    """From `Moe`'s arguments, what it kept, and its cotangent, the gradients of all but the ids."""
-
-    name = "moe backward"
-
-    def reference(self, x: jax.Array, ids: jax.Array, *others: jax.Array) -> Arrays:
-        *floats, _, dy = others
-        return jax.vjp(lambda x, *floats: Moe().reference(x, ids, *floats), x, *floats)[1]((dy,))
+        y, *residuals = kernels.forward(x, ids, weights, kernels.Matrices(*args[3:]), keep=keep)
+        return y.reshape(args[0].shape), *residuals
 
     def kernel(self, *args: jax.Array) -> Arrays:
         if _is_empty(args):
-            return _zeros(self, args)
-        (x, ids, weights), (*matrices, kept, dy) = map(as_matrix, args[:3]), args[3:]
+            return (jnp.zeros_like(args[0]),)
+        return _decode(*args) if _are_few(args[0]) else self._forward(args, keep=False)
+
+    def forward_kernel(self, *args: jax.Array) -> Arrays:
+        return self._forward(args, keep=True)
+
+    def backward_kernel(
+        self, args: Args, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Sequence[Any]:
+        if _is_empty(args):
+            return [*map(jnp.zeros_like, args)]
+        x, ids, weights = map(as_matrix, args[:3])
         dx, dweights, *others = kernels.backward(
-            x, ids, weights, kernels.Matrices(*matrices), kept, as_matrix(dy)
+            x, ids, weights, kernels.Matrices(*args[3:]), saved[1], as_matrix(*cotangents)
         )
-        return dx.reshape(dy.shape), dweights.reshape(args[1].shape), *others
-
-    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
-        inputs = _axes(avals)
-        return ShardingRule([*inputs, inputs[-1], inputs[0]], inputs[1:])
-
-    def batch(self, apply: Apply, args: Arrays, mapped: Sequence[bool]) -> None:
-        """As more tokens, the slices would have their matrices' gradients summed together."""
+        return dx.reshape(args[0].shape), None, dweights.reshape(args[2].shape), *others
 
 
 def _check(x: jax.Array, ids: jax.Array, weights: jax.Array, gate: Stack, up: Stack, down: Stack) -> None:
@@ -254,25 +202,22 @@ def moe(
     _check(x, ids, weights, w_gate, w_up, w_down)
     x, *matrices = stacked.promoted("moe", x=x, w_gate=w_gate, w_up=w_up, w_down=w_down)
     weights = weights.astype(accumulation_dtype(float_dtype("moe", x=x, expert_weights=weights)))
-    leaves, structure = jax.tree.flatten(tuple(matrices))
     # Before the cast, which would wrap a large id into range.
     ids = jnp.where(
         (ids >= 0) & (ids <= min(w_gate.shape[0], jnp.iinfo(ids.dtype).max)), ids.astype(jnp.int32), -1
     )
 
+    has_quantized = any(map(is_quantized, matrices))
+
     def on_one_device(
-        x: jax.Array, ids: jax.Array, weights: jax.Array, experts: jax.Array, *leaves: Any
-    ) -> Arrays:
+        x: jax.Array, ids: jax.Array, weights: jax.Array, experts: jax.Array, *own: Stack
+    ) -> Args:
         ids -= stacked.first(experts)
         ids = jnp.where(ids < 0, len(experts), jnp.minimum(ids, len(experts)))
         weights = jnp.where(ids < len(experts), weights, 0)
-        if not any(map(stacked.is_quantized, matrices)):
-            return apply(Moe(), x, ids, weights, *leaves)
-        if _are_few(x) and x.dtype.itemsize == 2 and all(map(stacked.is_readable, matrices)):
-            return apply(FewQuantized(structure, current_request().setting), x, ids, weights, *leaves)
-        return (_in_parts(x, ids, weights, *structure.unflatten(leaves)),)
+        return apply(QuantizedMoe() if has_quantized else Moe(), x, ids, weights, *own)
 
-    rows, f = (*range(x.ndim - 1), None), None if any(map(stacked.is_quantized, matrices)) else "f"
-    axes = itertools.chain(*map(stacked.axes, matrices, (None, None, f), (f, f, None)))
-    signature = ShardingRule([rows, *[(*rows[:-1], "slot")] * 2, ("group",), *axes], [rows])
-    return on_shards(on_one_device, lambda: signature, (x, ids, weights, stacked.numbers(w_gate), *leaves))[0]
+    rows, f = (*range(x.ndim - 1), None), None if has_quantized else "f"
+    stacks = itertools.chain(*map(axes, matrices, ["group"] * 3, (None, None, f), (f, f, None)))
+    rule = ShardingRule([rows, *[(*rows[:-1], "slot")] * 2, ("group",), *stacks], [rows])
+    return on_shards(on_one_device, lambda: rule, (x, ids, weights, stacked.numbers(w_gate), *matrices))[0]

@@ -1,4 +1,4 @@
-"""The product of groups of rows, each by a matrix of its own.
+"""The grouped GEMM: groups of rows, each times a matrix of its own.
 
 The ops see group `i` as the rows `edges[i]:edges[i + 1]`, so that a device may hold any run of the rows and
 any run of the groups.
@@ -22,39 +22,43 @@ from pallas_kernels.gemm.quantized import grouped
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch.checks import float_dtype
-from xtrain_jax.dispatch.op import Apply, Arrays, Op, ShardingRule
+from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule, unsplit
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.sharding import on_shards
 from xtrain_jax.ops.matmul import Matmul
 from xtrain_jax.ops.moe import reference
 from xtrain_jax.weights import stacked
-from xtrain_jax.weights.quantized import QuantizedArray
+from xtrain_jax.weights.protocol import axes, describe, operand
+from xtrain_jax.weights.quantized import QuantizedArray, is_quantized, suits_kernels
 from xtrain_jax.weights.stacked import Stack
 
-MOST_ROWS = 2**29  # The kernels count rows, and their padding, in 32 bits. Their offsets have 64.
+MAX_ROWS = 2**29  # The kernels count rows, and their padding, in 32 bits. Their offsets have 64.
 
 
 def unsupported_reason(target: Target, rows: int, *operands: Any) -> str | None:
     """Why no grouped kernel can multiply `operands`."""
     if {x.dtype.name for x in operands} not in ({"bfloat16"}, {"float16"}):
         return "the kernel takes only operands that are all bfloat16 or all float16"
-    return "it takes at most 2^29 rows" if rows > MOST_ROWS else precisions.unsupported_reason(None, target)
+    return "it takes at most 2^29 rows" if rows > MAX_ROWS else precisions.unsupported_reason(None, target)
+
+
+def _floats(w: Stack, dtype: DTypeLike) -> jax.Array:
+    return w.dequantize(dtype) if isinstance(w, QuantizedArray) else w
 
 
 @dataclasses.dataclass(frozen=True)
 class _Grouped(Op):
-    """XLA's derivative of a loop over tiles would add a whole stack of matrices at each turn."""
+    """XLA's derivative of a loop over tiles would add a whole stack of matrices at each iteration."""
 
     own_backward = True
     precision: precisions.Precision
     dtype: jnp.dtype
 
     def _multiply(self, a: jax.Array, b: jax.Array, transposed: tuple[bool, bool]) -> jax.Array:
-        return Matmul(transposed, self.precision, accumulation_dtype(a.dtype, b.dtype, self.dtype)).reference(
-            a, b
-        )[0]
+        op = Matmul(transposed, self.precision, accumulation_dtype(a.dtype, b.dtype, self.dtype))
+        return op.reference(a, b)[0]
 
-    def _obstacle(self, target: Target, a: Any, b: Any) -> str | None:
+    def _unsupported(self, target: Target, a: Any, b: Any) -> str | None:
         if self.dtype == jnp.float64:
             return "the kernel gives no float64"
         return unsupported_reason(target, a.shape[0], a, b)
@@ -62,60 +66,47 @@ class _Grouped(Op):
 
 @dataclasses.dataclass(frozen=True)
 class GroupedMatmul(_Grouped):
-    """From `x`, `edges` and the leaves of a stack, `x[group] @ w[group]`, with `w.mT` if `transposed`."""
+    """From `x`, `edges` and a stack `w`, `x[group] @ w[group]`, with `w.mT` if `transposed`."""
 
     name = "grouped_matmul"
     transposed: bool
-    stack: Any  # the structure of `w` as a pytree
 
-    def _columns(self, leaves: Sequence[Any]) -> int:
-        return self.stack.unflatten(leaves).shape[1 if self.transposed else 2]
+    def _columns(self, w: Stack) -> int:
+        return w.shape[1 if self.transposed else 2]
 
-    def reference(self, x: jax.Array, edges: jax.Array, *leaves: jax.Array) -> Arrays:
+    def reference(self, x: jax.Array, edges: jax.Array, w: Stack) -> Arrays:
         def multiply(rows: jax.Array, group: jax.Array) -> jax.Array:
-            w = self.stack.unflatten(lax.dynamic_index_in_dim(leaf, group, keepdims=False) for leaf in leaves)
-            return self._multiply(rows, stacked.floats(w, x.dtype), (False, self.transposed))
+            own = jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, group, keepdims=False), w)
+            return self._multiply(rows, _floats(own, x.dtype), (False, self.transposed))
 
-        return (reference.products(multiply, x, edges, self._columns(leaves), self.dtype),)
+        return (reference.matmuls(multiply, x, edges, self._columns(w), self.dtype),)
 
-    def unsupported_reason(
-        self, target: Target, x: ShapedArray, edges: ShapedArray, *leaves: ShapedArray
-    ) -> str | None:
-        w = self.stack.unflatten(leaves)
-        return self._obstacle(target, x, x if stacked.is_quantized(w) else w)
+    def unsupported_reason(self, target: Target, x: ShapedArray, edges: ShapedArray, w: Any) -> str | None:
+        return self._unsupported(target, x, x if is_quantized(w) else w)
 
-    def kernel(self, x: jax.Array, edges: jax.Array, *leaves: jax.Array) -> Arrays:
-        w = self.stack.unflatten(leaves)
+    def kernel(self, x: jax.Array, edges: jax.Array, w: Stack) -> Arrays:
         if 0 in (x.size, *w.shape):
-            return self.reference(x, edges, *leaves)
-        if stacked.is_quantized(w) and stacked.is_readable(w) and self.dtype == x.dtype:
-            return (
-                grouped.matmul(
-                    x, stacked.for_kernels(w), self._columns(leaves), edges, transposed=self.transposed
-                ),
-            )
-        w = stacked.floats(w, x.dtype)
-        return (matmul.matmul(x, w, edges, transposed=self.transposed, dtype=self.dtype),)
+            return self.reference(x, edges, w)
+        if is_quantized(w) and suits_kernels(w) and self.dtype == x.dtype:
+            return (grouped.matmul(x, operand(w), self._columns(w), edges, transposed=self.transposed),)
+        return (matmul.matmul(x, _floats(w, x.dtype), edges, transposed=self.transposed, dtype=self.dtype),)
 
-    def sharding_rule(self, x: ShapedArray, edges: ShapedArray, *leaves: ShapedArray) -> ShardingRule:
-        return ShardingRule([(None,) * aval.ndim for aval in (x, edges, *leaves)], [(None, None)])
+    def sharding_rule(self, *avals: Any) -> ShardingRule:
+        return ShardingRule(unsplit(avals), [(None, None)])
 
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         # A wider result's cotangent is rounded like `x`, so that the kernels can take it.
-        (x, edges, *leaves), dy = args, cotangents[0].astype(args[0].dtype)
-        turned = dataclasses.replace(self, transposed=not self.transposed, dtype=x.dtype)
-        dx = apply(turned, dy, edges, *leaves)[0] if wanted[0] else None
-        if not any(wanted[2:]):
-            return dx, None, *[None] * len(leaves)
-        w, pull_back = jax.vjp(lambda *leaves: stacked.floats(self.stack.unflatten(leaves), x.dtype), *leaves)
+        (x, edges, w), dy = args, cotangents[0].astype(args[0].dtype)
+        dgrad = dataclasses.replace(self, transposed=not self.transposed, dtype=x.dtype)
+        dx = apply(dgrad, dy, edges, w)[0] if wanted[0] else None
+        if not wanted[2]:
+            return dx, None, None
+        floats, pull_back = jax.vjp(functools.partial(_floats, dtype=x.dtype), w)
         factors = (dy, x) if self.transposed else (x, dy)
-        return dx, None, *pull_back(*apply(GroupedSums(self.precision, w.dtype), *factors, edges))
+        return dx, None, *pull_back(*apply(GroupedSums(self.precision, floats.dtype), *factors, edges))
 
     def describe(self, *avals: Any) -> str:
-        w = stacked.describe(self.stack.unflatten(avals[2:]))
-        return f"{Op.describe(self, avals[0])} @ {w}" + "ᵀ" * self.transposed
+        return f"{describe(avals[0])} @ {describe(avals[2])}" + "ᵀ" * self.transposed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,16 +117,13 @@ class GroupedSums(_Grouped):
 
     def reference(self, a: jax.Array, b: jax.Array, edges: jax.Array) -> Arrays:
         multiply = functools.partial(self._multiply, transposed=(True, False))
-        return (
-            reference.sums(multiply, a, b, edges, accumulation_dtype(a.dtype, b.dtype, self.dtype)).astype(
-                self.dtype
-            ),
-        )
+        sums = reference.sums(multiply, a, b, edges, accumulation_dtype(a.dtype, b.dtype, self.dtype))
+        return (sums.astype(self.dtype),)
 
     def unsupported_reason(
         self, target: Target, a: ShapedArray, b: ShapedArray, edges: ShapedArray
     ) -> str | None:
-        return self._obstacle(target, a, b)
+        return self._unsupported(target, a, b)
 
     def kernel(self, a: jax.Array, b: jax.Array, edges: jax.Array) -> Arrays:
         if 0 in (a.size, b.size, len(edges) - 1):
@@ -143,21 +131,19 @@ class GroupedSums(_Grouped):
         return (matmul.sums(a, b, edges, dtype=self.dtype),)
 
     def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
-        return ShardingRule([(None,) * aval.ndim for aval in avals], [(None,) * 3])
+        return ShardingRule(unsplit(avals), [(None,) * 3])
 
-    def backward(
-        self, apply: Apply, args: Arrays, outputs: Arrays, cotangents: Arrays, wanted: Sequence[bool]
-    ) -> Sequence[jax.Array | None]:
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         (a, b, edges), dw = args, cotangents[0].astype(args[0].dtype)
 
         def gradient(like: jax.Array, other: jax.Array, transposed: bool) -> jax.Array:
-            op = GroupedMatmul(self.precision, like.dtype, transposed, jax.tree.structure(dw))
+            op = GroupedMatmul(self.precision, like.dtype, transposed)
             return apply(op, other, edges, dw)[0]
 
         return gradient(a, b, True) if wanted[0] else None, gradient(b, a, False) if wanted[1] else None, None
 
 
-def product(
+def by_edges(
     x: jax.Array,
     w: Stack,
     edges: jax.Array,
@@ -167,9 +153,8 @@ def product(
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """`grouped_matmul` of one device's arrays, by `edges` that rise from 0 or more to at most `len(x)`."""
-    leaves, stack = jax.tree.flatten(w)
-    op = GroupedMatmul(precisions.resolve(precision), jnp.dtype(dtype or x.dtype), transposed, stack)
-    return apply(op, x, edges, *leaves)[0]
+    op = GroupedMatmul(precisions.resolve(precision), jnp.dtype(dtype or x.dtype), transposed)
+    return apply(op, x, edges, w)[0]
 
 
 def _check(x: jax.Array, w: Stack, sizes: jax.Array, transposed: bool) -> None:
@@ -223,21 +208,15 @@ def grouped_matmul(
     dtype = float_dtype("grouped_matmul", preferred_element_type, x=x)
     edges = _edges(stacked.replicated(sizes), len(x))
 
-    def on_one_device(
-        x: jax.Array, rows: jax.Array, edges: jax.Array, groups: jax.Array, *leaves: Any
-    ) -> Arrays:
+    def on_one_device(x: jax.Array, rows: jax.Array, edges: jax.Array, groups: jax.Array, w: Stack) -> Arrays:
         own = lax.dynamic_slice_in_dim(edges, stacked.first(groups), len(groups) + 1) - stacked.first(rows)
-        matrices = jax.tree.structure(w).unflatten(leaves)
         return (
-            product(
-                x, matrices, own.clip(0, len(x)), transposed=transpose_w, precision=precision, dtype=dtype
-            ),
+            by_edges(x, w, own.clip(0, len(x)), transposed=transpose_w, precision=precision, dtype=dtype),
         )
 
-    w_axes = stacked.axes(w, *("nk" if transpose_w else "kn"))
-    signature = ShardingRule([("m", "k"), ("m",), (None,), ("group",), *w_axes], [("m", "n")])
-    args = x, stacked.numbers(x), edges, stacked.numbers(w), *jax.tree.leaves(w)
-    return on_shards(on_one_device, lambda: signature, args)[0]
+    w_axes = axes(w, "group", *("nk" if transpose_w else "kn"))
+    rule = ShardingRule([("m", "k"), ("m",), (None,), ("group",), *w_axes], [("m", "n")])
+    return on_shards(on_one_device, lambda: rule, (x, stacked.numbers(x), edges, stacked.numbers(w), w))[0]
 
 
 def _edges(sizes: jax.Array, rows: int) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Grouped products in plain JAX, as loops over tiles of rows that each lie within one group.
+"""Grouped GEMMs in plain JAX, as loops over tiles of rows that each lie within one group.
 
 Outside a TPU, `lax.ragged_dot` multiplies every row by every matrix. These loops do little more than the
 arithmetic that is needed, read only the matrices that have rows, and add in a fixed order.
@@ -48,7 +48,7 @@ class _Tiles:
 
 
 class _Masks(_Tiles):
-    """All the rows at each group's turn, for a mesh with Auto axes, over which XLA would gather to slice."""
+    """All the rows for each group, for a mesh with Auto axes, over which XLA would gather to slice."""
 
     def __init__(self, edges: jax.Array) -> None:
         self.tiles = lax.iota(jnp.int32, len(edges) - 1), edges[:-1], edges[1:]
@@ -65,10 +65,10 @@ class _Masks(_Tiles):
 
 
 def _loop(x: jax.Array, edges: jax.Array) -> _Tiles:
-    return _Masks(edges) if spans_auto_mesh([jax.typeof(x)]) else _Tiles(edges, len(x))
+    return _Masks(edges) if spans_auto_mesh(x) else _Tiles(edges, len(x))
 
 
-def products(
+def matmuls(
     multiply: Callable[[jax.Array, jax.Array], jax.Array],
     x: jax.Array,
     edges: jax.Array,
