@@ -15,7 +15,7 @@ from xtrain_jax.models import transformer
 from xtrain_jax.models.params import count_params
 from xtrain_jax.models.weights import Adapted
 from xtrain_jax.training.settings import PRESETS
-from xtrain_jax.weights.protocol import dense, project
+from xtrain_jax.weights.protocol import dense
 
 TOKENS, LABELS = np.random.default_rng(0).integers(13, size=(2, 2, 7))
 
@@ -136,7 +136,7 @@ def test_lora_factors_act_merge_and_learn_as_their_product_would(quantized):
 
     @jax.jit
     def ours(a, b):
-        y, pull = jax.vjp(lambda a, b: project(x, Adapted(base, a, b, 0.5)), a, b)
+        y, pull = jax.vjp(lambda a, b: xt.linear(x, Adapted(base, a, b, 0.5)), a, b)
         return y, *pull(y), dense(Adapted(base, a, b, 0.5), jnp.float32)
 
     merged = np.float64(base.dequantize() if quantized else w) + 0.5 * a @ b
