@@ -48,17 +48,12 @@ def test_the_interpreter_calls_every_patch(monkeypatch, x64):
         uncalled.add(label)
         return lambda *args, **options: (uncalled.discard(label), function(*args, **options))[1]
 
-    def set_spy(owner, name, replacement):
-        if name == "print":  # Only a race calls it, and only in JAX 0.11.
-            return
-        if isinstance(replacement, types.SimpleNamespace):
-            owner, ((name, replacement),) = getattr(owner, name), vars(replacement).items()
-        monkeypatch.setattr(owner, name, spy(f"{getattr(owner, '__name__', '')}.{name}", replacement))
-
     jax_patches.patch_interpreter()
-    monkeypatch.setattr(jax_patches, "setattr", set_spy, raising=False)
-    jax_patches.patch_interpreter.__wrapped__()
-    assert len(uncalled) >= 9
+    for owner, name, replacement in jax_patches.PATCHES:
+        if isinstance(replacement, types.SimpleNamespace):  # It stands for a module, and has one name.
+            owner, ((name, replacement),) = replacement, vars(replacement).items()
+        if name != "print":  # Only a race calls that, and only in JAX 0.11.
+            monkeypatch.setattr(owner, name, spy(name, replacement))
     np.testing.assert_array_equal(xt.testing.interpret(double_through_the_other_block, X), 2 * X)
     assert uncalled == set()
 

@@ -1,7 +1,7 @@
-"""The only code in the project that imports JAX's private modules. It is loaded on first use, not before.
+"""What testing needs of JAX's private modules. It is loaded on first use, not before.
 
-Pallas has no public way to mend its interpreter, to recover from a kernel that failed there, or to lower
-for a GPU that the machine lacks. Nor has JAX 0.11 one to give a program with our ops its quick dispatch.
+Pallas has no public way to fill the gaps in its interpreter, to recover from a kernel that failed there, or
+to lower for a GPU that the machine lacks.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ from jax.experimental import io_callback
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jaxlib import xla_client
 
-MOST_WARPGROUPS = 64  # that wait at once, on all devices
+MAX_WARPGROUPS = 64  # that wait at once, on all devices
 _compiling = threading.Lock()  # A block's warpgroups share one program: the first compiles it for all.
 
 _add_callback = mlir.ModuleContext.add_host_callback
@@ -45,7 +45,7 @@ _inline = JaxprInterpreter._interpret_inline_mgpu_p
 
 @functools.lru_cache(maxsize=256)
 def _expansion(*kernel: Any) -> list[Callable[..., Any]]:
-    """Room for one, since the parameters that follow from `kernel` are made anew each time."""
+    """A cache slot for the expansion of `kernel`. Its other parameters are new objects on each call."""
     return []
 
 
@@ -83,7 +83,7 @@ class _WarpgroupPool(futures.ThreadPoolExecutor):
 @functools.cache
 def _warpgroup_device() -> Any:
     """A CPU client has a thread for each core, or for each device if those are more."""
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=MOST_WARPGROUPS).devices()[0]
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=MAX_WARPGROUPS).devices()[0]
 
 
 def _run_warpgroup(jaxpr: Any, *args: Any) -> None:
@@ -131,14 +131,15 @@ def _interpret_with_dsmem(interpreter: JaxprInterpreter, jaxpr: Any, *args: Any)
 
 @gpu_callbacks.fail_on_exception
 def _store_to_block(*, token: Any, caller: Any, hops: Any, keys: Any, window: Any, value: Any) -> Any:
-    memory, own = gpu_callbacks._get_shared_memory(), map(gpu_callbacks.HostAllocationKey.from_array, keys)
+    callbacks: Any = gpu_callbacks  # They are annotated for JAX's arrays, but run on NumPy's.
+    memory, own = callbacks._get_shared_memory(), map(callbacks.HostAllocationKey.from_array, keys)
     buffer, barrier = (dataclasses.replace(key, block_id=key.block_id + int(hops)) for key in own)
     # On a GPU, no block of a cluster starts its body before all have their shared memory.
     while buffer not in memory.mem or barrier not in memory.mem:
         memory.check_failed()
         time.sleep(1e-3)
-    gpu_callbacks._swap(token, *caller, buffer.as_np_array, window, value, None)
-    return gpu_callbacks._barrier_arrive(token, *caller, barrier.as_np_array)
+    callbacks._swap(token, *caller, buffer.as_np_array, window, value, None)
+    return callbacks._barrier_arrive(token, *caller, barrier.as_np_array)
 
 
 def _inline_or_dsmem_store(interpreter: Any, equation: Any, token: Any, operands: Callable[[], Any]) -> Any:
@@ -155,30 +156,32 @@ def _inline_or_dsmem_store(interpreter: Any, equation: Any, token: Any, operands
     return store(caller=caller, hops=hops, keys=(buffer, barrier), window=window, value=value), []
 
 
+PATCHES = [
+    # JAX 0.11 reports a race with `print`, and these two modules print nothing else.
+    (shared_races, "print", _raise_race),
+    (gpu_races, "print", _raise_race),
+    # `with jax.enable_x64()` holds for one thread, but memory accesses and warpgroups run in others.
+    (mlir.ModuleContext, "add_host_callback", _add_callback_keeping_x64),
+    (thread_map, "futures", types.SimpleNamespace(ThreadPoolExecutor=_WarpgroupPool)),
+    # A warpgroup that waits on a barrier holds one of XLA's threads, and with few cores none is left.
+    (thread_map, "_run_jaxpr", _run_warpgroup),
+    # The end of a block resets the race detector of every device, so none may be in the middle of one.
+    (gpu_callbacks, "cluster_finished", _finish_cluster_on_all_devices),
+    # It would trace a kernel, and compile its warpgroups, again for each program that launches it.
+    (interpret_pallas_call, "interpret_pallas_call", _expand_once),
+    # It lacks `mma`, dependent launch, and the predicated copy behind `emit_pipeline`'s `out_specs`.
+    (JaxprInterpreter, "_interpret_arithmetic_primitive", _bind_or_emulate),
+    (gpu_callbacks, "copy_smem_to_gmem", _copy_out_if),
+    # It lacks `async_store_smem`, the store to another block's shared memory behind cluster split-K.
+    (JaxprInterpreter, "interpret", _interpret_with_dsmem),
+    (JaxprInterpreter, "_interpret_inline_mgpu_p", _inline_or_dsmem_store),
+]
+
+
 @functools.cache
 def patch_interpreter() -> None:
     """Patches the interpreter, for good: a kernel is lowered and run long after the op that traced it."""
-    patches = [
-        # JAX 0.11 reports a race with `print`, and these two modules print nothing else.
-        (shared_races, "print", _raise_race),
-        (gpu_races, "print", _raise_race),
-        # `with jax.enable_x64()` holds for one thread, but memory accesses and warpgroups run in others.
-        (mlir.ModuleContext, "add_host_callback", _add_callback_keeping_x64),
-        (thread_map, "futures", types.SimpleNamespace(ThreadPoolExecutor=_WarpgroupPool)),
-        # A warpgroup that waits on a barrier holds one of XLA's threads, and with few cores none is left.
-        (thread_map, "_run_jaxpr", _run_warpgroup),
-        # The end of a block resets the race detector of every device, so none may be in the middle of one.
-        (gpu_callbacks, "cluster_finished", _finish_cluster_on_all_devices),
-        # It would trace a kernel, and compile its warpgroups, again for each program that launches it.
-        (interpret_pallas_call, "interpret_pallas_call", _expand_once),
-        # It lacks `mma`, dependent launch, and the predicated copy behind `emit_pipeline`'s `out_specs`.
-        (JaxprInterpreter, "_interpret_arithmetic_primitive", _bind_or_emulate),
-        (gpu_callbacks, "copy_smem_to_gmem", _copy_out_if),
-        # It lacks `async_store_smem`, the store to another block's shared memory behind cluster split-K.
-        (JaxprInterpreter, "interpret", _interpret_with_dsmem),
-        (JaxprInterpreter, "_interpret_inline_mgpu_p", _inline_or_dsmem_store),
-    ]
-    for owner, name, replacement in patches:
+    for owner, name, replacement in PATCHES:
         setattr(owner, name, replacement)
 
 

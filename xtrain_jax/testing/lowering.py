@@ -14,21 +14,9 @@ from typing import Any
 import jax
 
 from pallas_kernels import target
+from xtrain_jax.dispatch.routing import target_named
 from xtrain_jax.table import Table
 from xtrain_jax.testing.interpreter import KernelError
-
-# Each with the SM count of a well-known GPU: A100, A10, L40S, H100, B200, RTX 5090.
-ARCHITECTURES = {
-    str(gpu): gpu
-    for gpu in (
-        target.Target((8, 0), num_sms=108),
-        target.Target((8, 6), num_sms=72),
-        target.Target((8, 9), num_sms=142),
-        target.H100,
-        target.Target((10, 0), num_sms=148),
-        target.Target((12, 0), num_sms=170),
-    )
-}
 
 
 def lower_for_hopper(function: Callable[..., Any], *args: Any, arch: str = "sm_90") -> jax.stages.Lowered:
@@ -40,9 +28,7 @@ def lower_for_hopper(function: Callable[..., Any], *args: Any, arch: str = "sm_9
     """
     from xtrain_jax.testing import jax_patches
 
-    if arch not in ARCHITECTURES:
-        raise ValueError(f"arch must be one of {', '.join(map(repr, ARCHITECTURES))}; got {arch!r}.")
-    gpu = ARCHITECTURES[arch]
+    gpu = target_named(arch)
     jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)
     with target.assume(gpu), jax_patches.architecture(gpu.capability):
         lowered = jitted.trace(*args).lower(lowering_platforms=("cuda",))
@@ -119,7 +105,7 @@ def compile_text(program: str, arch: str) -> CompileReport:
             "compile_for_hopper needs JAX's CUDA plugin, though no GPU: pip install 'xtrain-jax[cuda13]'. "
             "lower_for_hopper works without it."
         )
-    gpu = ARCHITECTURES[arch]
+    gpu = target_named(arch)
     script = Path(__file__).with_name("compiler_process.py")
     with tempfile.TemporaryDirectory() as folder:
         compiler = subprocess.run(
