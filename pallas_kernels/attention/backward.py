@@ -25,7 +25,7 @@ from pallas_kernels.attention.masks import CausalWindow
 from pallas_kernels.attention.tile_scheduler import DynamicScheduler, WorkInfo
 from pallas_kernels.primitives import barriers, bulk, smem_tiles
 from pallas_kernels.primitives.barriers import NamedBarrier, fence_proxy_async
-from pallas_kernels.primitives.indexing import divide, repeat
+from pallas_kernels.primitives.indexing import divide, fori_loop
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WARPGROUP_SIZE, WGMMA_M, Ref
 from pallas_kernels.primitives.pipeline import Pipeline
 from pallas_kernels.primitives.wgmma import Tile
@@ -112,7 +112,7 @@ class _BackwardKernel:
                 tiles.prefetch(gmem.k, key_coords, smem.k)
                 tiles.prefetch(gmem.v, key_coords, smem.v)
 
-            barrier = self.q_pipe.claim(slot)
+            barrier = self.q_pipe.acquire(slot)
             tiles.load(gmem.q, step.coords, smem.q.at[slot], barrier)
             tiles.load(gmem.dout, step.coords, smem.dout.at[slot], barrier)
             plgpu.copy_gmem_to_smem(gmem.stats.at[step.tile], smem.stats.at[slot], barrier)
@@ -120,7 +120,7 @@ class _BackwardKernel:
 
             @pl.when(i == 0)
             def _() -> None:
-                barrier = self.kv_pipe.claim(0)
+                barrier = self.kv_pipe.acquire(0)
                 tiles.load(gmem.k, key_coords, smem.k, barrier)
                 tiles.load(gmem.v, key_coords, smem.v, barrier)
 
@@ -195,7 +195,7 @@ class _BackwardKernel:
 
         self.kv_pipe.wait(0)
         zeros = tiles.zeros(WGMMA_M, columns.size * SWIZZLE_COLUMNS)
-        slot, parity, dk, dv = repeat(0, self._steps(work), run_step, (slot, parity, zeros, zeros))
+        slot, parity, dk, dv = fori_loop(0, self._steps(work), run_step, (slot, parity, zeros, zeros))
         self.kv_pipe.release(0)
         for gradient, gmem in zip((dk * self.scale, dv), self.gradients[1:], strict=True):
             tiles.store(gradient, self.staging.at[consumer], gmem, coords, columns.start)

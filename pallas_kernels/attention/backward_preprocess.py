@@ -17,12 +17,12 @@ from pallas_kernels.primitives.layouts import Ref
 
 LSE, DELTA = range(2)
 LOG2_E = math.log2(math.e)
-LEAST_SCALE = 2.0**-64
+MIN_SCALE = 2.0**-64
 
 
 def invertible(scale: float) -> float:
     """`scale`, or if that is about 0, one that gives the same uniform softmax and can be divided by."""
-    return scale if abs(scale) > LEAST_SCALE else LEAST_SCALE
+    return scale if abs(scale) > MIN_SCALE else MIN_SCALE
 
 
 def preprocess(

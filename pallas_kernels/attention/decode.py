@@ -21,14 +21,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.primitives import block_barrier, decode_mma, layouts, masked, mma_sync
+from pallas_kernels.primitives import barriers, decode_mma, layouts, masked, mma_sync
 from pallas_kernels.primitives.decode_mma import HEADS, OUTPUTS, ROWS, SCORES
 from pallas_kernels.primitives.dsmem import DsmemBuffer
-from pallas_kernels.primitives.indexing import spread
+from pallas_kernels.primitives.indexing import broadcast_along
 from pallas_kernels.primitives.layouts import WARPS, Layout, Ref
 
-LARGEST_HEAD = 256
-MOST_ROWS = 65535  # and key heads: CUDA's limit on a grid's outer axes
+MAX_HEAD_DIM = 256
+MAX_GRID_ROWS = 65535  # and key heads: CUDA's limit on a grid's outer axes
 _MERGED = layouts.row_layout(16, 2)  # of `[HEADS, dim]`
 _EMPTY_MAX = -1e30  # The maximum of no scores. It is finite, so that differences of maxima are too.
 _CLUSTER_SIZES = (8, 4, 3, 2, 1)
@@ -55,7 +55,7 @@ class _PartialAttention(NamedTuple):
 
 
 def _broadcast(column: jax.Array, width: int, layout: Layout) -> jax.Array:
-    return spread(plgpu.layout_cast(column, layout.reduce(1)), (len(column), width), 0, layout)
+    return broadcast_along(plgpu.layout_cast(column, layout.reduce(1)), (len(column), width), 0, layout)
 
 
 def _merge(parts: Sequence[_PartialAttention]) -> _PartialAttention:
@@ -141,7 +141,7 @@ class _DecodeKernel:
         rows = pl.ds(lax.axis_index("warpgroup") * ROWS, ROWS)
         warps_smem.output[rows, : self.dim] = part.output
         warps_smem.lse[rows] = part.lse
-        block_barrier.sync(written)  # The first warpgroup reads what every warp wrote.
+        barriers.sync_threads(written)  # The first warpgroup reads what every warp wrote.
         if dsmem:
             dsmem.wait_for_init()
 
@@ -174,7 +174,7 @@ class _DecodeKernel:
             _PartialAttention(
                 plgpu.SMEM((rows, self.dim + 4), jnp.float32), plgpu.SMEM((rows,), jnp.float32)
             ),
-            block_barrier.scratch_type(self.plan.warpgroups),
+            barriers.emulation_scratch(arrivals=self.plan.warpgroups),
             DsmemBuffer.scratch_type(2 * others, (HEADS, self.dim)),
         ]
 
@@ -207,7 +207,7 @@ def decode_attention(
     """The output, the keys and the values.
 
     Args:
-      q: `[batch, kv_heads, group, dim]`, of a 16-bit type, with `dim` up to `LARGEST_HEAD`.
+      q: `[batch, kv_heads, group, dim]`, of a 16-bit type, with `dim` up to `MAX_HEAD_DIM`.
       new: the token's key and value, each `[batch, kv_heads, 1, dim]`.
       caches: the keys and the values, each `[batch, kv_heads, capacity, dim]`.
       lengths: int32, the slots that each row has filled.

@@ -18,12 +18,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.attention import masks, output_low_bits, softmax, tiles, warp_roles, work_order
-from pallas_kernels.attention.backward_preprocess import LEAST_SCALE, LOG2_E
+from pallas_kernels.attention.backward_preprocess import LOG2_E, MIN_SCALE
 from pallas_kernels.attention.masks import CausalWindow
 from pallas_kernels.attention.tile_scheduler import DynamicScheduler, WorkInfo
 from pallas_kernels.primitives import barriers, masked
 from pallas_kernels.primitives.barriers import NamedBarrier
-from pallas_kernels.primitives.indexing import divide, repeat
+from pallas_kernels.primitives.indexing import divide, fori_loop
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WARPGROUP_SIZE, WGMMA_M, Ref
 from pallas_kernels.primitives.pipeline import Pipeline
 from pallas_kernels.primitives.wgmma import Tile
@@ -104,14 +104,14 @@ class _ForwardKernel:
 
             @pl.when(i == 0)
             def _() -> None:
-                barrier = self.q_pipe.claim(q_slot)
+                barrier = self.q_pipe.acquire(q_slot)
                 for consumer in range(t.consumers):
                     tiles.load(gmem.q, self._coords(work, consumer)[0], smem.q.at[q_slot, consumer], barrier)
 
-            coords, barrier = (work.batch, (work.stop - 1 - i) * t.keys, work.head), self.k_pipe.claim(slot)
+            coords, barrier = (work.batch, (work.stop - 1 - i) * t.keys, work.head), self.k_pipe.acquire(slot)
             tiles.load(gmem.k, coords, smem.k.at[slot], barrier)
             masks.load_ids(gmem.ids, coords, smem.ids, slot, barrier)
-            tiles.load(gmem.v, previous, smem.v.at[slot], self.v_pipe.claim(slot))
+            tiles.load(gmem.v, previous, smem.v.at[slot], self.v_pipe.acquire(slot))
             return jnp.where(i == 0, self.q_pipe.after(q_slot), q_slot), self.k_pipe.after(slot), coords
 
         zero = jnp.int32(0)
@@ -122,7 +122,7 @@ class _ForwardKernel:
     @property
     def _scales_late(self) -> bool:
         """Only a scale that is positive, in float32 too, can wait until after the mask and the maximum."""
-        return self.scale > LEAST_SCALE
+        return self.scale > MIN_SCALE
 
     def _zeros(self) -> jax.Array:
         return tiles.zeros(WGMMA_M, self.smem.v.shape[1] * SWIZZLE_COLUMNS)
@@ -184,7 +184,7 @@ class _ForwardKernel:
 
         p, state = softmax.start(scores, factor, dtype)
         start = (self.k_pipe.after(slot), p, self._zeros(), state)
-        slot, p, acc, state = repeat(1, work.stop - work.start, later_step, start)
+        slot, p, acc, state = fori_loop(1, work.stop - work.start, later_step, start)
         self.q_pipe.release(q_slot)
         factors, lse = softmax.finalize(state)
 
@@ -205,11 +205,11 @@ def forward(
     scale: float,
     is_causal: bool,
     window: int | None = None,
-    keeps: bool = False,
+    residuals: bool = False,
 ) -> tuple[jax.Array, ...]:
     """The output, and the log-sum-exp of the scores as `[batch, heads, queries]`: 0 where there are none.
 
-    With `keeps`, the `output_low_bits` follow, as `[batch, heads, queries, words]`.
+    With `residuals`, the `output_low_bits` follow, as `[batch, heads, queries, words]`.
 
     The arrays are `[batch, seq, heads, dim]`, not empty, of one 16-bit dtype. Head sizes are multiples of 8
     up to 256. `kv_lengths` is int32 from 0 to the number of keys. Values that no query sees must be finite.
@@ -241,7 +241,7 @@ def forward(
             _ForwardOutputs(
                 jax.ShapeDtypeStruct((batch, queries, heads, v.shape[-1]), v.dtype),
                 jax.ShapeDtypeStruct((batch, heads, queries + -queries % WGMMA_M), jnp.float32),
-                jax.ShapeDtypeStruct(words, output_low_bits.DTYPE) if keeps else None,
+                jax.ShapeDtypeStruct(words, output_low_bits.DTYPE) if residuals else None,
             )
         ],
         scratch_types=(
@@ -258,4 +258,4 @@ def forward(
     )
     table, counter = work_list.arrays(), jax.new_ref(jnp.zeros(1, jnp.int32))
     [(out, lse, low_bits)] = kernel(_ForwardInputs(q, k, v, ids), table, counter)
-    return (out, lse[..., :queries], low_bits)[: 2 + keeps]
+    return (out, lse[..., :queries], low_bits)[: 2 + residuals]

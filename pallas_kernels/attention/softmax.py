@@ -15,8 +15,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.attention import tiles
-from pallas_kernels.primitives.indexing import by_row
-from pallas_kernels.primitives.vote import any_in_warp
+from pallas_kernels.primitives.indexing import broadcast_rows
+from pallas_kernels.primitives.warp import any_in_warp
 
 # More would fit. But a probability that dwarfs the rest should be 1, which rounding leaves exact.
 RESCALE_THRESHOLD = 2.0**5
@@ -31,13 +31,13 @@ class SoftmaxState(NamedTuple):
 
 def scale_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
     """`x` with each row multiplied by its entry of `rows`."""
-    return x * by_row(rows, x)
+    return x * broadcast_rows(rows, x)
 
 
 def _exponentiate(
     scores: jax.Array, factor: float, dtype: DTypeLike, row_max: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    p = jnp.exp2(scores * factor - by_row(row_max, scores))
+    p = jnp.exp2(scores * factor - broadcast_rows(row_max, scores))
     row_sum = functools.reduce(jnp.add, (p[:, i : i + 8] for i in range(0, p.shape[1], 8)))
     # Rounded here and now, or the compiler would hold them in float32 beside the scores.
     return lax.optimization_barrier(p.astype(dtype)), row_sum

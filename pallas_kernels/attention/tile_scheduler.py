@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.primitives import semaphores
-from pallas_kernels.primitives.indexing import divide, repeat
+from pallas_kernels.primitives.indexing import divide, fori_loop
 from pallas_kernels.primitives.layouts import Ref
 
 LOOKAHEAD = 3  # how many steps before the producer runs out of work its next tile is fetched
@@ -114,7 +114,7 @@ class DynamicScheduler:
                 return visit(work, i, carry)
 
             pl.when(steps(work) == 0)(lambda: plgpu.barrier_arrive(self.empty.at[1 - slot]))
-            return repeat(0, steps(work), step, carry)
+            return fori_loop(0, steps(work), step, carry)
 
         return self._fold(run_steps, carry)
 

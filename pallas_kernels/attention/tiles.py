@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.primitives import bulk, masked, smem_tiles
+from pallas_kernels.primitives import masked, smem_tiles
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA_M, Ref
 from pallas_kernels.primitives.wgmma import SWIZZLED
@@ -55,7 +55,7 @@ def load(gmem: Ref, coords: Coords, smem: Ref, barrier: Ref) -> None:
 def prefetch(gmem: Ref, coords: Coords, like: Ref) -> None:
     """Starts bringing a tile into L2."""
     for i in range(like.shape[0]):
-        bulk.prefetch(_window(gmem, coords, like.shape[1], i))
+        plgpu.async_prefetch(_window(gmem, coords, like.shape[1], i))
 
 
 def store(value: jax.Array, staging: Ref, gmem: Ref, coords: Coords, first: jax.Array | int = 0) -> None:

@@ -16,14 +16,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import target
 from pallas_kernels.gemm.dense.gemm import DenseGemm
 from pallas_kernels.gemm.epilogues.elementwise import SUBTILE
-from pallas_kernels.gemm.epilogues.store import Store, store_panel, vector, whole_tiles
-from pallas_kernels.gemm.protocols import Epilogue
+from pallas_kernels.gemm.epilogues.store import load_vector, pad_to_tiles, slots_type, store_subtile
+from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext
 from pallas_kernels.gemm.sm90 import heuristics
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.gemm.tile_scheduler import SwizzledScheduler, WorkTile
-from pallas_kernels.primitives.indexing import by_row
-from pallas_kernels.primitives.layouts import Ref
-from pallas_kernels.primitives.vote import any_in_warp
+from pallas_kernels.primitives.indexing import broadcast_rows
+from pallas_kernels.primitives.warp import any_in_warp
 
 LOWEST = float(jnp.finfo(jnp.float32).min)
 
@@ -53,15 +52,10 @@ class _ExpEpilogue(Epilogue):
         return None
 
     def scratch_type(self) -> Any:
-        return Store(jnp.bfloat16, self.tiling).scratch_type()
+        return slots_type(self.tiling, jnp.bfloat16)
 
-    def _block(self, work: WorkTile, member: jax.Array) -> jax.Array:
-        return work.m * self.tiling.consumers + member
-
-    def begin(self, gmem: Any, work: WorkTile, member: jax.Array) -> Any:
-        return jax.tree.map(
-            lambda ref: vector(ref, self._block(work, member) * SUBTILE, SUBTILE, 0), gmem[:2]
-        )
+    def preload(self, ctx: EpilogueContext) -> Any:
+        return jax.tree.map(lambda ref: load_vector(ref, ctx.row_block * SUBTILE, SUBTILE, 0), ctx.gmem[:2])
 
     def _masked(self, logits: jax.Array, labels: jax.Array, work: WorkTile) -> jax.Array:
         """Masking costs as much as all the rest, and most warps have nothing to mask in most tiles."""
@@ -70,30 +64,30 @@ class _ExpEpilogue(Epilogue):
 
         def mask(logits: jax.Array) -> jax.Array:
             columns = plgpu.broadcasted_iota(jnp.int32, logits.shape, 1, layout=plgpu.Layout.WGMMA)
-            keep = (columns != by_row(label_columns, logits)) & (columns < valid_columns)
+            keep = (columns != broadcast_rows(label_columns, logits)) & (columns < valid_columns)
             return jnp.where(keep, logits, jnp.float32("-inf"))
 
         has_label = any_in_warp((label_columns >= 0) & (label_columns < width), plgpu.Layout.WGMMA.reduce(1))
         return lax.cond(has_label | (valid_columns < width), mask, lambda logits: logits, logits)
 
-    def pieces(self, begun: Any, acc: jax.Array, work: WorkTile, member: jax.Array) -> list[Any]:
-        labels, shifts = begun
-        logits = self._masked(acc, labels, work)
+    def fragments(self, ctx: EpilogueContext, acc: jax.Array, preloaded: Any) -> list[Any]:
+        labels, shifts = preloaded
+        logits = self._masked(acc, labels, ctx.work)
         tile_max = jnp.maximum(logits.max(1), LOWEST)
-        exp_logits = jnp.exp(logits - by_row(tile_max if shifts is None else shifts, logits))
+        exp_logits = jnp.exp(logits - broadcast_rows(tile_max if shifts is None else shifts, logits))
         stats = exp_logits.sum(1), tile_max
         if shifts is None:
             return [(None, stats)]
         starts = range(0, self.tiling.n, SUBTILE)
         return [(exp_logits[:, i : i + SUBTILE].astype(jnp.bfloat16), () if i else stats) for i in starts]
 
-    def store(
-        self, gmem: Any, out_gmem: None, smem: Ref, work: WorkTile, member: jax.Array, i: int, piece: Any
-    ) -> None:
-        (subtile, stats), block, outputs_gmem = piece, self._block(work, member), gmem[2]
+    def store(self, ctx: EpilogueContext, i: int, fragment: Any) -> None:
+        (subtile, stats), block, work, outputs_gmem = fragment, ctx.row_block, ctx.work, ctx.gmem[2]
         if subtile is not None:
             at = block, work.n * (self.tiling.n // SUBTILE) + i
-            store_panel(outputs_gmem.exp_logits, smem.at[member], work.batch, at, i, subtile)
+            store_subtile(
+                outputs_gmem.exp_logits, ctx.smem.at[ctx.consumer_index], work.batch, at, i, subtile
+            )
         for ref, values in zip(outputs_gmem, stats, strict=False):
             ref[work.n, pl.ds(block * SUBTILE, SUBTILE)] = values
 
@@ -105,7 +99,7 @@ class _ConditionalScheduler(SwizzledScheduler):
     arrays: Any = None
 
     def count(self, gmem: Any) -> Any:
-        return gmem[0] * self.most
+        return gmem[0] * self.max_tiles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +112,7 @@ class ExpGemm:
 
     @property
     def _tiling(self) -> TileConfig:
-        return self.gemm.plan(heuristics.Costs(piece=SUBTILE))
+        return self.gemm.plan(heuristics.Costs(fragment_width=SUBTILE))
 
     def allocate(self, *, with_exp_logits: bool) -> ExpOutputs:
         t, problem = self._tiling, self.gemm.problem
@@ -132,7 +126,7 @@ class ExpGemm:
     ) -> ExpOutputs:
         """Overwrites `outputs` for `exp(logits − shifts)`. Unless `needed`, the kernel ends at once."""
         t, refs = self._tiling, jax.tree.map(target.ref_to, outputs)
-        epilogue = _ExpEpilogue(t, self.vocab, (*jax.tree.map(whole_tiles, (self.labels, shifts)), refs))
-        schedule = _ConditionalScheduler(self.gemm.problem, t, jnp.int32(needed)[None])
-        self.gemm.run("loss_sums" if shifts is None else "loss_powers", t, epilogue, schedule)
+        epilogue = _ExpEpilogue(t, self.vocab, (*jax.tree.map(pad_to_tiles, (self.labels, shifts)), refs))
+        scheduler = _ConditionalScheduler(self.gemm.problem, t, jnp.int32(needed)[None])
+        self.gemm.run("loss_sums" if shifts is None else "loss_exp_logits", t, epilogue, scheduler)
         return jax.tree.map(target.value_of, refs)

@@ -15,13 +15,11 @@ from jax.experimental import pallas as pl
 from pallas_kernels import target
 from pallas_kernels.gemm.dense.gemm import DenseGemm
 from pallas_kernels.gemm.epilogues.elementwise import SUBTILE
-from pallas_kernels.gemm.epilogues.store import Store, store_panel
-from pallas_kernels.gemm.protocols import Epilogue
+from pallas_kernels.gemm.epilogues.store import slots_type, store_subtile
+from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext
 from pallas_kernels.gemm.sm90 import heuristics
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
-from pallas_kernels.gemm.tile_scheduler import WorkTile
 from pallas_kernels.primitives import gmem_accumulator
-from pallas_kernels.primitives.layouts import Ref
 
 
 class GradAccumulator(NamedTuple):
@@ -38,7 +36,7 @@ class GradAccumulator(NamedTuple):
 
     def plus(self, gemm: DenseGemm) -> "GradAccumulator":
         """Adds `gemm` in place, and drops any of its rows and columns beyond the accumulator's."""
-        tiling = gemm.plan(heuristics.Costs(piece=SUBTILE))
+        tiling = gemm.plan(heuristics.Costs(fragment_width=SUBTILE))
         tiling = dataclasses.replace(tiling, deferred=False)  # No registers are left to hold float32 in.
         refs = GradAccumulator(tuple(map(target.ref_to, self.halves)), self.counts)
         gemm.run("loss_table", tiling, _AccumulateEpilogue(tiling, refs))
@@ -59,30 +57,26 @@ class _AccumulateEpilogue(Epilogue):
         return None
 
     def scratch_type(self) -> Any:
-        return Store(jnp.bfloat16, self.tiling).scratch_type()
+        return slots_type(self.tiling, jnp.bfloat16)
 
-    def begin(self, gmem: GradAccumulator, work: WorkTile, member: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return gmem.counts[0] == 0, gmem.counts[1] == 1
+    def preload(self, ctx: EpilogueContext) -> tuple[jax.Array, jax.Array]:
+        return ctx.gmem.counts[0] == 0, ctx.gmem.counts[1] == 1
 
-    def pieces(self, begun: Any, acc: jax.Array, work: WorkTile, member: jax.Array) -> list[Any]:
-        return [(acc, *begun)]
+    def fragments(self, ctx: EpilogueContext, acc: jax.Array, preloaded: Any) -> list[Any]:
+        return [(acc, *preloaded)]
 
-    def store(
-        self, gmem: Any, out_gmem: None, smem: Ref, work: WorkTile, member: jax.Array, i: int, piece: Any
-    ) -> None:
-        (acc, is_first, is_last), halves = piece, [half.at[0] for half in gmem.halves]
-        down = work.m * self.tiling.consumers + member
-        at = down, work.n
+    def store(self, ctx: EpilogueContext, i: int, fragment: Any) -> None:
+        (acc, is_first, is_last), halves = fragment, [half.at[0] for half in ctx.gmem.halves]
+        at, slots_smem = (ctx.row_block, ctx.work.n), ctx.smem.at[ctx.consumer_index]
         pl.when(is_first)(lambda: gmem_accumulator.store(halves, at, acc, add=False))
         pl.when(~is_first & ~is_last)(lambda: gmem_accumulator.store(halves, at, acc, add=True))
 
         @pl.when(is_last)
         def _() -> None:
-            # All of the block is read before any is overwritten: `store_panel` synchronises the warps.
+            # All of the block is read before any is overwritten: `store_subtile` synchronises the warps.
             total = (acc + gmem_accumulator.load(halves, at, acc.shape)).astype(jnp.bfloat16)
             subtiles = self.tiling.n // SUBTILE
             for j in range(subtiles):
                 subtile = total[:, j * SUBTILE : (j + 1) * SUBTILE]
-                store_panel(
-                    gmem.halves[0], smem.at[member], work.batch, (down, work.n * subtiles + j), j, subtile
-                )
+                place = at[0], at[1] * subtiles + j
+                store_subtile(ctx.gmem.halves[0], slots_smem, ctx.work.batch, place, j, subtile)

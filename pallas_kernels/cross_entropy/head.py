@@ -27,7 +27,7 @@ type LossVjp = Callable[[jax.Array, jax.Array], Scores]  # from the scores to th
 
 CHUNK_BYTES = 1.25e9
 HEADROOM = 40  # nats by which a logit may exceed its shift
-LEAST_FACTOR = 2.0**-40  # of a row, relative to its label's gradient, so that the label's entry is finite
+MIN_FACTOR = 2.0**-40  # of a row, relative to its label's gradient, so that the label's entry is finite
 
 
 class Head(Protocol):
@@ -73,7 +73,7 @@ def _row_factors(d_lse: jax.Array, d_label: jax.Array, sums: jax.Array) -> tuple
     The label's term is most of a gradient, so the factor is adjusted to make up for that entry's rounding.
     """
     factors = d_lse / jnp.maximum(sums, jnp.finfo(jnp.float32).tiny)
-    least = abs(d_label) * LEAST_FACTOR / jnp.maximum(sums, 1)
+    least = abs(d_label) * MIN_FACTOR / jnp.maximum(sums, 1)
     factors = jnp.where(abs(factors) < least, least, factors)
     entries = lax.reduce_precision(jnp.where(factors == 0, 0, d_label / factors), 8, 7)
     return jnp.where(entries == 0, factors, d_label / entries), entries.astype(jnp.bfloat16)

@@ -38,18 +38,18 @@ class Fp8Head(FusedHead):
         return ExpGemm(linear.dgrad(x, self.weights, x.dtype), self.vocab, labels)
 
     def _logits_at(self, x: jax.Array, labels: jax.Array) -> jax.Array:
-        codes, scales = quantize_rows.quantized(x)
+        codes, scales = quantize_rows.quantize(x)
         rows = jnp.take(self.weights.row_major, labels, 0, mode="clip")
         return (codes.astype(jnp.float32) * rows.astype(jnp.float32)).sum(1) * scales * self.weights.scale
 
     def _backward_gemms(self, d: LogitsGradient, x: jax.Array, acc: Any, wants_x: bool) -> tuple[Any, Any]:
         entries = d.label_entries.astype(jnp.float32)
         scales = fp8_scaling.anchored_scales(jnp.maximum(abs(entries), d.sums), entries)
-        d_logits = fp8_scaling.Fp8Rows(quantize_rows.wide_ranging(d.values[0], scales), scales * d.factors)
+        d_logits = fp8_scaling.Fp8Rows(quantize_rows.to_e5m2(d.values[0], scales), scales * d.factors)
         dx = linear.gemm(d_logits, self.weights, x.dtype).stored("head_dx") if wants_x else None
         if acc is None:
             return dx, None
-        part = linear.wgrad(d_logits, quantize_rows.quantized(x), x.dtype)
+        part = linear.wgrad(d_logits, quantize_rows.quantize(x), x.dtype)
         return dx, acc.plus(part) if isinstance(acc, GradAccumulator) else part.stored("dw")[: self.vocab]
 
     def finish(self, acc: GradAccumulator | jax.Array) -> jax.Array:

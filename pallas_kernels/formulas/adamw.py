@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.formulas.elementwise import ElementwiseRule, Place, Result
+from pallas_kernels.formulas.elementwise import ElementIndex, ElementwiseRule, RuleResult
 from pallas_kernels.formulas.global_norm import scaled
 from pallas_kernels.formulas.stochastic_rounding import noise, round_stochastically
 
@@ -56,7 +56,7 @@ class AdamWRule(ElementwiseRule):
     def overwrites(self) -> int:
         return 2 if self.gives_update else 3
 
-    def __call__(self, place: Place, tables: Sequence[Any], *arrays: jax.Array) -> Result:
+    def __call__(self, place: ElementIndex, tables: Sequence[Any], *arrays: jax.Array) -> RuleResult:
         old_mu, old_nu, param, grad = arrays
         table, step, numbers, decays = Tables(*tables)
         acc_dtype, dtype = old_mu.dtype, param.dtype
@@ -83,4 +83,4 @@ class AdamWRule(ElementwiseRule):
 
         results = (mu, nu, update if self.gives_update else new_p.astype(dtype))
         copies = () if self.copy_dtype is None else (new_p.astype(dtype).astype(self.copy_dtype),)
-        return Result(results + copies, scaled_grad * scaled_grad if self.sums_squares else None)
+        return RuleResult(results + copies, scaled_grad * scaled_grad if self.sums_squares else None)

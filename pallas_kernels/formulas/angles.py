@@ -25,7 +25,7 @@ def split_constant(frequencies: np.ndarray) -> np.ndarray:
 
 
 def split(frequencies: jax.Array) -> jax.Array:
-    """`split_constant` for a traced array. In place of float64, pieces of 12 bits multiply exactly."""
+    """`split_constant` for a traced array. In place of float64, terms of 12 bits multiply exactly."""
     high = lax.reduce_precision(frequencies, jnp.finfo(frequencies.dtype).nexp, 11)
     first = round(1 / TICK / 2**10) * 2.0**10
     second = round((1 / TICK - first) * 4) / 4

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 type Leaf = tuple[jax.Array, ...]
 
 
-class Place(NamedTuple):
+class ElementIndex(NamedTuple):
     """Which leaf of the launch some elements belong to, and their flat indices in it, modulo 2^32."""
 
     leaf: jax.Array
     indices: jax.Array
 
 
-class Result(NamedTuple):
+class RuleResult(NamedTuple):
     """The elements of a leaf's results, and the terms, if any, to be summed over all leaves."""
 
     arrays: Leaf = ()
@@ -35,12 +35,12 @@ class ElementwiseRule(abc.ABC):
         return 0
 
     @abc.abstractmethod
-    def __call__(self, place: Place, tables: Sequence[Any], *arrays: jax.Array) -> Result:
+    def __call__(self, place: ElementIndex, tables: Sequence[Any], *arrays: jax.Array) -> RuleResult:
         """`tables` are small vectors, to be read an element at a time. Zeros must give terms of zero."""
 
-    def result_types(self, tables: Sequence[Any], leaf: Sequence[Any]) -> Result:
+    def result_types(self, tables: Sequence[Any], leaf: Sequence[Any]) -> RuleResult:
         """The dtypes of the results, as scalars."""
-        place = Place._make(jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.int32, jnp.uint32))
+        place = ElementIndex._make(jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.int32, jnp.uint32))
         tables = [jax.ShapeDtypeStruct(table.shape, table.dtype) for table in tables]
         return jax.eval_shape(
             self.__call__, place, tables, *(jax.ShapeDtypeStruct((), x.dtype) for x in leaf)

@@ -11,8 +11,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.primitives.indexing import padded
-
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 MIN_AMAX = 2.0**-110  # keeps every scale a normal float32
 TRANSPOSED_MULTIPLE = 128  # of the length of a transposed matrix's rows, which end in zeros
@@ -47,7 +45,7 @@ class Fp8Matrix(NamedTuple):
         w = w.astype(jnp.float32)
         scale = scale_for(amax(w))
         codes = (w / scale).astype(E4M3)
-        return cls(scale[None], padded(codes.T, TRANSPOSED_MULTIPLE), codes)
+        return cls(scale[None], jnp.pad(codes.T, [(0, 0), (0, -len(codes) % TRANSPOSED_MULTIPLE)]), codes)
 
 
 def amax(x: jax.Array, axis: int | None = None) -> jax.Array:

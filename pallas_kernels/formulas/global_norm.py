@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from pallas_kernels.formulas.dtypes import accumulation_dtype
-from pallas_kernels.formulas.elementwise import ElementwiseRule, Place, Result
+from pallas_kernels.formulas.elementwise import ElementIndex, ElementwiseRule, RuleResult
 
 
 def scaled(x: jax.Array, factor: jax.Array) -> jax.Array:
@@ -24,9 +24,9 @@ class SumOfSquares(ElementwiseRule):
 
     name = "global_norm"
 
-    def __call__(self, place: Place, tables: Sequence[Any], *arrays: jax.Array) -> Result:
+    def __call__(self, place: ElementIndex, tables: Sequence[Any], *arrays: jax.Array) -> RuleResult:
         x = scaled(arrays[0], tables[0][0])
-        return Result(terms=x * x)
+        return RuleResult(terms=x * x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,9 +35,9 @@ class InnerProduct(ElementwiseRule):
 
     name = "inner_product"
 
-    def __call__(self, place: Place, tables: Sequence[Any], *arrays: jax.Array) -> Result:
+    def __call__(self, place: ElementIndex, tables: Sequence[Any], *arrays: jax.Array) -> RuleResult:
         x, y = arrays
-        return Result(terms=scaled(x, tables[0][0]) * y.astype(accumulation_dtype(x.dtype)))
+        return RuleResult(terms=scaled(x, tables[0][0]) * y.astype(accumulation_dtype(x.dtype)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +46,9 @@ class Scale(ElementwiseRule):
 
     name = "scale_leaves"
 
-    def __call__(self, place: Place, tables: Sequence[Any], *arrays: jax.Array) -> Result:
+    def __call__(self, place: ElementIndex, tables: Sequence[Any], *arrays: jax.Array) -> RuleResult:
         (x,) = arrays
-        return Result((scaled(x, tables[0][0]).astype(x.dtype),))
+        return RuleResult((scaled(x, tables[0][0]).astype(x.dtype),))
 
 
 @dataclasses.dataclass(frozen=True)

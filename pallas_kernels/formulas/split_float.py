@@ -11,10 +11,10 @@ from jax import lax
 
 MANTISSA = 23
 LIFT = 2.0**6  # the largest `lift` at which no partial sum exceeds the whole result, and so overflows
-EXACT = {"bfloat16": 1, "float16": 2, "float32": 3}  # the bfloat16 terms that hold all of a value
+BF16_TERMS = {"bfloat16": 1, "float16": 2, "float32": 3}  # the bfloat16 terms that hold all of a value
 
 
-def terms(left: int, right: int) -> list[tuple[int, int]]:
+def term_pairs(left: int, right: int) -> list[tuple[int, int]]:
     """The pairs of terms that matter, the smallest first so that the large do not swamp them."""
     pairs = [(i, j) for i in range(left) for j in range(right)]
     return sorted((pair for pair in pairs if sum(pair) < max(left, right)), key=sum, reverse=True)
@@ -29,7 +29,7 @@ def _with_mantissa(x: jax.Array, mantissa: int, *, rounded: bool) -> jax.Array:
     return lax.bitcast_convert_type(bits & -(1 << dropped), jnp.float32)
 
 
-def bfloat16_parts(x: jax.Array, count: int, lift: float = 1) -> list[jax.Array]:
+def bfloat16_terms(x: jax.Array, count: int, lift: float = 1) -> list[jax.Array]:
     """`x` as a sum of `count` terms. The first and largest is truncated, not rounded, so it cannot overflow.
 
     Term `i` is returned multiplied by `lift**i`, which keeps the low terms of a tiny value from underflowing.
@@ -47,7 +47,7 @@ def tensorfloat32(x: jax.Array) -> jax.Array:
     return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10)
 
 
-def float16_parts(x: jax.Array) -> list[jax.Array]:
+def float16_terms(x: jax.Array) -> list[jax.Array]:
     """`x`, which must lie within float16's range, as a sum of two terms."""
     high = _with_mantissa(x, 10, rounded=True)
     return [high.astype(jnp.float16), (x - high).astype(jnp.float16)]

@@ -1,8 +1,8 @@
-"""What a product plugs into the main loop: how a stage is filled and multiplied, and how a tile is stored."""
+"""What a GEMM plugs into the main loop: how a stage is filled and multiplied, and how a tile is stored."""
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 
@@ -22,7 +22,7 @@ class Loader(Protocol):
         """Its shared memory, with the stages along the first axis."""
 
     def arrivals(self, tiling: TileConfig) -> int:
-        """How many times filling a stage arrives on the barrier."""
+        """How many times filling a stage arrives on its full barrier."""
         ...
 
     def fetch(
@@ -32,51 +32,62 @@ class Loader(Protocol):
         ...
 
 
+class Multiply(Protocol):
+    def __call__(self, acc: Any, stages: Sequence[Ref], consumer_index: jax.Array, /) -> Any:
+        """Starts adding one stage of each loader to `acc`, which holds one consumer's rows."""
+        ...
+
+
+class EpilogueContext(NamedTuple):
+    """The refs for an epilogue's `arrays`, `out_type` and `scratch_type`, and one consumer's tile."""
+
+    gmem: Any
+    out_gmem: Any
+    smem: Any
+    work: Any  # from the tile scheduler
+    consumer_index: jax.Array
+    consumers: int
+
+    @property
+    def row_block(self) -> jax.Array:
+        """Which block of the output's rows the accumulator holds."""
+        return self.work.m * self.consumers + self.consumer_index
+
+
 class Epilogue(abc.ABC):
-    """Turns one consumer's finished accumulator into output, in pieces that can leave one at a time.
+    """Stores one consumer's finished accumulator, in fragments that can leave one at a time."""
 
-    Its `arrays` are a pytree of kernel inputs. Its methods are given the same tree of refs, as `gmem`.
-    """
-
-    arrays: Any
-    fetches: ClassVar[bool] = False  # whether a piece waits for loads, and so is best stored late
-    finishers: ClassVar[int] = 0  # 1 for a warpgroup that runs `finish_tiles`
+    arrays: Any  # a pytree of kernel inputs
+    fetches: ClassVar[bool] = False  # whether a fragment waits for loads, and so is best stored late
+    warpgroups: ClassVar[int] = 0  # 1 for a warpgroup of its own, which runs `run_warpgroup`
 
     @abc.abstractmethod
     def out_type(self, problem: Problem) -> Any: ...
 
     @abc.abstractmethod
     def scratch_type(self) -> Any:
-        """Its shared memory and barriers, for all consumers, which its methods are given as `smem`."""
+        """Its shared memory and barriers, for all consumers."""
 
     def enter(self, smem: Any) -> None:
         """Runs once in each consumer, before any tile."""
         return None
 
-    def begin(self, gmem: Any, work: WorkTile, member: jax.Array) -> Any:
-        """Loads what `pieces` needs before the tile's first step, so that nobody waits for it."""
+    def preload(self, ctx: EpilogueContext) -> Any:
+        """Loads what `fragments` needs before the tile's first k step, which hides the latency."""
         return None
 
     @abc.abstractmethod
-    def pieces(self, begun: Any, acc: jax.Array, work: WorkTile, member: jax.Array) -> Sequence[Any]:
-        """What is to be stored, in registers. The tensor cores are idle meanwhile."""
+    def fragments(self, ctx: EpilogueContext, acc: Any, preloaded: Any) -> Sequence[Any]:
+        """What is to be stored, in registers. This consumer issues no MMAs meanwhile."""
 
-    def fetch(self, gmem: Any, smem: Any, work: WorkTile, member: jax.Array, i: int) -> None:
-        """Starts the loads of piece number `i`, once the piece before it has been stored."""
+    def fetch(self, ctx: EpilogueContext, i: int) -> None:
+        """Starts the loads of fragment number `i`, once the one before it has been stored."""
         return None
 
     @abc.abstractmethod
-    def store(
-        self, gmem: Any, out_gmem: Any, smem: Any, work: WorkTile, member: jax.Array, i: int, piece: Any
-    ) -> None:
-        """Stores piece number `i`. The pieces of a tile come in order."""
+    def store(self, ctx: EpilogueContext, i: int, fragment: Any) -> None:
+        """Stores fragment number `i`. The fragments of a tile come in order."""
 
-    def finish_tiles(self, gmem: Any, out_gmem: Any, smem: Any, each_work: Callable[..., Any]) -> None:
-        """All that the finisher does. `each_work(visit, carry)` folds over this block's tiles."""
+    def run_warpgroup(self, gmem: Any, out_gmem: Any, smem: Any, each_work: Callable[..., Any]) -> None:
+        """All that the epilogue warpgroup does. `each_work(visit, carry)` folds over this block's tiles."""
         raise NotImplementedError
-
-
-class Multiply(Protocol):
-    def __call__(self, acc: jax.Array, stages: Sequence[Ref], member: jax.Array, /) -> jax.Array:
-        """Starts adding one stage of each loader to `acc`, the rows of consumer number `member`."""
-        ...

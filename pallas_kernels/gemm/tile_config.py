@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-OUT_ROWS = 64
-
 
 def tma_takes(array: Any) -> bool:
     """TMA addresses only rows that start at multiples of 16 bytes, and by 32-bit coordinates."""
@@ -33,11 +31,11 @@ class TileConfig:
       producers: the warpgroups that fill the stages. It divides `stages`.
       producer_warps: the warps of a lone producer that fill stages independently. It divides `stages`.
       cluster: the blocks, along m and n, that share their loads by multicast.
-      splits: how many ranges k is cut into, to make more tiles.
-      band: the width of the threadblock swizzle, in clusters.
+      k_splits: how many ranges k is cut into, to make more tiles.
+      raster_width: the width of the threadblock swizzle, in clusters.
       out_slots: the subtiles of shared memory that each consumer's output passes through.
       deferred: whether a tile's epilogue runs during the next one's k steps, which takes more registers.
-      joined: whether a tile's splits are the blocks of one cluster, in place of `cluster`.
+      cluster_split_k: whether a tile's splits are the blocks of one cluster, in place of `cluster`.
     """
 
     m: int
@@ -46,11 +44,11 @@ class TileConfig:
     consumers: int = 2
     producers: int = 1
     cluster: tuple[int, int] = (1, 1)
-    splits: int = 1
-    band: int = 8
+    k_splits: int = 1
+    raster_width: int = 8
     out_slots: int = 2
     deferred: bool = False
-    joined: bool = False
+    cluster_split_k: bool = False
     producer_warps: int = 1
 
     @property
@@ -59,10 +57,10 @@ class TileConfig:
 
     @property
     def cluster_size(self) -> int:
-        return self.splits if self.joined else self.cluster[0] * self.cluster[1]
+        return self.k_splits if self.cluster_split_k else self.cluster[0] * self.cluster[1]
 
     def steps_per_split(self, problem: Problem) -> int:
-        return pl.cdiv(problem.steps, self.splits)
+        return pl.cdiv(problem.steps, self.k_splits)
 
     def grid(self, problem: Problem) -> tuple[int, int, int, int]:
         """The work tiles, one for each cluster, by batch, split, row and column."""
@@ -70,4 +68,4 @@ class TileConfig:
             pl.cdiv(problem.m, self.m * self.cluster[0]),
             pl.cdiv(problem.n, self.n * self.cluster[1]),
         )
-        return problem.batch, 1 if self.joined else self.splits, rows, columns
+        return problem.batch, 1 if self.cluster_split_k else self.k_splits, rows, columns

@@ -37,7 +37,7 @@ class TileScheduler(Protocol):
         """A pytree of kernel inputs. `count` and `work` are given the same tree of refs."""
 
     @property
-    def most(self) -> int:
+    def max_tiles(self) -> int:
         """A bound on `count` that is known when the kernel is traced."""
         ...
 
@@ -56,18 +56,18 @@ class SwizzledScheduler:
     arrays: None = None
 
     @property
-    def most(self) -> int:
+    def max_tiles(self) -> int:
         return math.prod(self.tiling.grid(self.problem))
 
     def count(self, gmem: None) -> int:
-        return self.most
+        return self.max_tiles
 
     def work(self, gmem: None, index: jax.Array) -> WorkTile:
         t = self.tiling
         _, splits, rows, columns = t.grid(self.problem)
         outer, tile = divide(index, rows * columns)
-        batch, split = (outer, lax.axis_index(CLUSTER_AXIS)) if t.joined else divide(outer, splits)
-        m, n = plgpu.planar_snake(tile, (rows, columns), minor_dim=1, tile_width=t.band)
+        batch, split = (outer, lax.axis_index(CLUSTER_AXIS)) if t.cluster_split_k else divide(outer, splits)
+        m, n = plgpu.planar_snake(tile, (rows, columns), minor_dim=1, tile_width=t.raster_width)
         m, n = (
             i * size + (size > 1) * lax.axis_index(CLUSTER_AXIS)
             for i, size in zip((m, n), t.cluster, strict=True)

@@ -1,1 +1,1 @@
-"""The products of a transformer layer, with everything between them in their epilogues."""
+"""The GEMMs of a transformer layer, with everything between them in their epilogues."""

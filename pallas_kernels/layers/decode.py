@@ -18,7 +18,7 @@ from pallas_kernels.formulas.int_packing import PackedInts
 from pallas_kernels.gemm.skinny import matmul
 from pallas_kernels.gemm.skinny.heuristics import WIDTHS
 from pallas_kernels.gemm.skinny.problem import DenseWeights, SkinnyGemm, SkinnyTile, Store
-from pallas_kernels.primitives.indexing import divide, spread
+from pallas_kernels.primitives.indexing import broadcast_along, divide
 from pallas_kernels.primitives.layouts import Ref
 
 _HALVES = angles.Rotation(offset=0, reads_adjacent=False, writes_adjacent=False)
@@ -30,7 +30,7 @@ class SkinnyLinear:
 
     Attributes:
       w: 16-bit floats `[k, outputs]`, or `[outputs, k]` if `k_minor`; or with `scales`, stored codes.
-      ahead: arrays to prefetch into L2 for the next kernel.
+      prefetch: arrays to prefetch into L2 for the next kernel.
       group: how many inputs share a scale, or None for all.
     """
 
@@ -40,7 +40,7 @@ class SkinnyLinear:
     scales: Any = None
     norm: Any = None
     bias: Any = None
-    ahead: Any = None
+    prefetch: Any = None
     eps: float = 0.0
     group: int | None = None
     k_minor: bool = False
@@ -72,7 +72,7 @@ class SkinnyLinear:
         w = DenseWeights(self.w, self.k_minor) if dense else PackedInts(self.w, self.scales, self.group)
         extras = None if self.bias is None else self.bias[None], extras
         operands = self.x, [w] * count, self.outputs // count, out_type
-        return SkinnyGemm(*operands, normed_and_biased, extras, pairs, self.norm, prefetch=self.ahead)
+        return SkinnyGemm(*operands, normed_and_biased, extras, pairs, self.norm, prefetch=self.prefetch)
 
 
 class HeadNorms(NamedTuple):
@@ -119,11 +119,11 @@ def _normed_head(
 ) -> list[Any]:
     a, b = halves
     factor = lax.rsqrt((a * a + b * b).sum(1) * (0.5 / a.shape[1]) + eps)
-    factor = spread(factor, a.shape, 0, tile.plan.layout)
+    factor = broadcast_along(factor, a.shape, 0, tile.plan.layout)
     return [x * factor * w.astype(x.dtype) for x, w in zip(halves, weights, strict=True)]
 
 
-def queries_keys_values(
+def qkv(
     linear: SkinnyLinear,
     positions: jax.Array,
     table: jax.Array,

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.gemm.dense.gemm import DenseGemm
-from pallas_kernels.gemm.epilogues.elementwise import Panel, Piece, in_strips, whole_panels
-from pallas_kernels.gemm.epilogues.store import Store
+from pallas_kernels.gemm.epilogues.elementwise import Fragment, Subtile, in_strips, pad_to_subtiles
+from pallas_kernels.gemm.epilogues.store import StoreEpilogue
 from pallas_kernels.gemm.sm90 import heuristics
-from pallas_kernels.primitives.indexing import by_row
+from pallas_kernels.primitives.indexing import broadcast_rows
 
 
 def fold(w: jax.Array, weight: jax.Array) -> jax.Array:
@@ -25,7 +25,9 @@ def fold(w: jax.Array, weight: jax.Array) -> jax.Array:
 def unfolded(dfolded: jax.Array, weight: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The float32 gradients of `weight` and `w`, from that of their `fold`."""
     dfolded = dfolded.astype(jnp.float32)
-    return (dfolded * w.astype(jnp.float32)).sum(1), dfolded * by_row(weight.astype(jnp.float32), dfolded)
+    return (dfolded * w.astype(jnp.float32)).sum(1), dfolded * broadcast_rows(
+        weight.astype(jnp.float32), dfolded
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +35,7 @@ class FoldedNorm:
     """`rms_norm(x, weight) @ w`.
 
     Attributes:
-      scale: the norm's factor for each row, padded to `whole_panels`.
+      scale: the norm's factor for each row, padded to `pad_to_subtiles`.
       applied: None, or factors `[rows, 1]` that the norm's input was multiplied by to make `x`.
     """
 
@@ -63,17 +65,19 @@ class FoldedNorm:
     def input_gradient(self, scaled: jax.Array, sum_dz_z: jax.Array, residual_grad: jax.Array) -> jax.Array:
         """`residual_grad` plus the gradient of `x`, from `scale · dz` and its padded row sums against `z`."""
 
-        def finish(piece: Piece) -> None:
+        def finish(fragment: Fragment) -> None:
             def combine(
                 dx: jax.Array, x: jax.Array, residual_grad: jax.Array, weight: jax.Array
             ) -> list[jax.Array]:
-                return [dx * weight + residual_grad - x * by_row(shrink, x)]
+                return [dx * weight + residual_grad - x * broadcast_rows(shrink, x)]
 
-            shrink = piece.rows("sum_dz_z") * piece.rows("scale") * (1 / self.x.shape[1])
-            (dx,) = in_strips(combine, piece.sums, *piece.inputs, piece.columns("weight", piece.column))
-            piece.write(dx, Panel("dx", piece.column))
+            shrink = fragment.rows("sum_dz_z") * fragment.rows("scale") * (1 / self.x.shape[1])
+            (dx,) = in_strips(
+                combine, fragment.acc, *fragment.inputs, fragment.columns("weight", fragment.column)
+            )
+            fragment.write(dx, Subtile("dx", fragment.column))
 
-        gemm, weight = DenseGemm(scaled, self.w, (False, True)), whole_panels(self.weight)
+        gemm, weight = DenseGemm(scaled, self.w, (False, True)), pad_to_subtiles(self.weight)
         return gemm.fused(
             "norm_gradient",
             finish,
@@ -85,29 +89,29 @@ class FoldedNorm:
                 "scale": self.scale,
             },
             {"dx": jax.ShapeDtypeStruct(self.x.shape, self.x.dtype)},
-            reads=lambda column: [Panel("x", column), Panel("residual_grad", column)],
+            reads=lambda column: [Subtile("x", column), Subtile("residual_grad", column)],
         )["dx"]
 
     def weight_gradients(self, scaled: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The gradients of `weight` and `w`, which both follow from that of `folded`."""
         gemm, weight = DenseGemm(self.x, scaled, (True, False)), self.weight
 
-        def finish(piece: Piece) -> None:
-            dweight, dw = unfolded(piece.sums, piece.rows("weight"), *piece.inputs)
-            piece.write(dw, Panel("dw", piece.column))
-            piece.write_rows("dweight", dweight)
+        def finish(fragment: Fragment) -> None:
+            dweight, dw = unfolded(fragment.acc, fragment.rows("weight"), *fragment.inputs)
+            fragment.write(dw, Subtile("dw", fragment.column))
+            fragment.write_rows("dweight", dweight)
 
         tiling = heuristics.choose(gemm.problem, heuristics.Costs())
-        if tiling.splits > 1:  # XLA adds the split-K partial sums, and does the rest in the same pass.
-            store = Store(jnp.float32, tiling)
+        if tiling.k_splits > 1:  # XLA adds the split-K partial sums, and does the rest in the same pass.
+            store = StoreEpilogue(jnp.float32, tiling)
             dweight, dw = unfolded(store.total(gemm.run("gemm_split", tiling, store))[0], weight, self.w)
         else:
             out = gemm.fused(
                 "norm_weight_gradients",
                 finish,
-                {"w": self.w, "weight": whole_panels(weight)},
+                {"w": self.w, "weight": pad_to_subtiles(weight)},
                 {"dw": jax.ShapeDtypeStruct(self.w.shape, self.w.dtype), "dweight": gemm.row_sums_type()},
-                reads=lambda column: [Panel("w", column)],
+                reads=lambda column: [Subtile("w", column)],
             )
             dweight, dw = out["dweight"].sum(0)[: len(weight)], out["dw"]
         return dweight.astype(self.weight.dtype), dw.astype(self.w.dtype)
@@ -119,7 +123,7 @@ class FoldedNorm:
         dbias = None
         if bias is not None:
             dz = scaled.astype(jnp.float32)
-            sum_dz_z -= whole_panels((dz * bias.astype(jnp.float32)[None]).sum(1))
+            sum_dz_z -= pad_to_subtiles((dz * bias.astype(jnp.float32)[None]).sum(1))
             dbias = (dz / self.scale[: len(dz), None]).sum(0).astype(bias.dtype)
         if self.applied is None:
             dx = self.input_gradient(scaled, sum_dz_z, residual_grad)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.formulas.fp8_scaling import Fp8Rows
-from pallas_kernels.gemm.epilogues.elementwise import whole_panels
+from pallas_kernels.gemm.epilogues.elementwise import pad_to_subtiles
 from pallas_kernels.gemm.fp8 import quantize_rows
 from pallas_kernels.gemm.fp8.linear import MatrixOrCodes, RowsOrCodes, gemm, gradients
 from pallas_kernels.gemm.fp8.matmul import Fp8Gemm
@@ -32,7 +32,7 @@ class Fp8Norm(NamedTuple):
 
     @property
     def _rows(self) -> Fp8Rows:
-        return quantize_rows.rms_normed(self.x, self.weight, self.eps)
+        return quantize_rows.rms_norm(self.x, self.weight, self.eps)
 
     @property
     def gemm(self) -> Fp8Gemm:
@@ -42,7 +42,7 @@ class Fp8Norm(NamedTuple):
         """`residual_grad` plus that of `x`; and those of `weight` and `w`."""
         dnormed, dw = gradients(self._rows, self.w, dz, self.x.dtype)
         return *rms_norm.backward(
-            self.x, self.weight, dnormed, residual_grad, eps=self.eps, centred=False, sums=1
+            self.x, self.weight, dnormed, residual_grad, eps=self.eps, subtract_mean=False, sums=1
         ), dw
 
 
@@ -86,5 +86,5 @@ def qkv_backward(
     if bias is None and qkv_backward_fp8.suits(heads):
         codes, dnorms = qkv_backward_fp8.backward(dqkv, saved[3:], heads)
         return *norm.gradients(codes, dx), None, *dnorms
-    dz, _, dnorms = qkv_pass.backward(dqkv, saved, whole_panels(jnp.ones(len(dx), jnp.float32)), heads)
+    dz, _, dnorms = qkv_pass.backward(dqkv, saved, pad_to_subtiles(jnp.ones(len(dx), jnp.float32)), heads)
     return *norm.gradients(dz, dx), dz.sum(0, dtype=jnp.float32), *dnorms

@@ -9,27 +9,27 @@ import jax.numpy as jnp
 
 from pallas_kernels.formulas.activations import swiglu, swiglu_gradients
 from pallas_kernels.gemm.dense.gemm import DenseGemm
-from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, Panel, Piece, whole_panels
-from pallas_kernels.gemm.epilogues.warp_specialized import WarpSpecializedEpilogue, with_room
+from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, Fragment, Subtile, pad_to_subtiles
+from pallas_kernels.gemm.epilogues.warp_specialized import WarpSpecializedEpilogue
 from pallas_kernels.gemm.sm90.heuristics import Costs
 from pallas_kernels.layers.folded_norm import FoldedNorm
 
 
-def finish_forward(piece: Piece) -> None:
+def finish_forward(fragment: Fragment) -> None:
     """Writes "hidden" and, if there is such an output, "gate_up". There may be an input "bias"."""
-    halves = [piece.sums[:, :SUBTILE], piece.sums[:, SUBTILE:]]
+    halves = [fragment.acc[:, :SUBTILE], fragment.acc[:, SUBTILE:]]
     for part, half in enumerate(halves):
-        if "bias" in piece.gmem:
-            bias = piece.columns("bias", piece.column, part)
+        if "bias" in fragment.gmem:
+            bias = fragment.columns("bias", fragment.column, part)
             halves[part] = (half.astype(jnp.float32) + bias).astype(half.dtype)
-        if "gate_up" in piece.gmem:
-            piece.write(halves[part], Panel("gate_up", piece.column, part))
+        if "gate_up" in fragment.gmem:
+            fragment.write(halves[part], Subtile("gate_up", fragment.column, part))
     gate, up = (half.astype(jnp.float32) for half in halves)
-    piece.write(swiglu(gate, up), Panel("hidden", piece.column))
+    fragment.write(swiglu(gate, up), Subtile("hidden", fragment.column))
 
 
-def reads_backward(column: jax.Array) -> list[Panel]:
-    return [Panel("gate_up", column, part) for part in range(2)]
+def reads_backward(column: jax.Array) -> list[Subtile]:
+    return [Subtile("gate_up", column, part) for part in range(2)]
 
 
 def _gradients(dhidden: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
@@ -43,14 +43,14 @@ def forward(norm: FoldedNorm, bias: jax.Array | None, *, keep: bool) -> list[jax
     outputs = {"hidden": jax.ShapeDtypeStruct((tokens, width), dtype)}
     if keep:
         outputs["gate_up"] = jax.ShapeDtypeStruct((tokens, 2, width), dtype)
-    biases = None if bias is None else jax.vmap(whole_panels)(bias.reshape(2, width))
+    biases = None if bias is None else jax.vmap(pad_to_subtiles)(bias.reshape(2, width))
     out = DenseGemm(norm.x, norm.folded.reshape(depth, 2, width)).fused(
         "swiglu",
         finish_forward,
         {"scale": norm.scale, "bias": biases},
         outputs,
         width=2,
-        early_rows=["scale"],
+        row_scale="scale",
     )
     return [out[name].reshape(tokens, -1) for name in outputs]
 
@@ -61,7 +61,7 @@ def backward(
     """The hidden values, and for `FoldedNorm.gradients`, the gradient of `gate_up` and its row sums."""
     gemm, tokens, width = DenseGemm(dy, down, (False, True)), len(dy), len(down)
     outputs = [jax.ShapeDtypeStruct((tokens, parts, width), dy.dtype) for parts in (2, 1)]
-    tiling = with_room(gemm.plan(Costs(piece=SUBTILE, handover=True)))
+    tiling = gemm.plan(Costs(fragment_width=SUBTILE, warp_specialized=True))
     epilogue = WarpSpecializedEpilogue(
         tiling, _gradients, (scale, [gate_up.reshape(tokens, 2, width)]), outputs
     )

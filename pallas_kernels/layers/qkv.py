@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.formulas.angles import rotate
 from pallas_kernels.gemm.dense.gemm import DenseGemm
-from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, Panel, Piece
-from pallas_kernels.primitives.indexing import spread
-from pallas_kernels.rowwise.rope import rotate
+from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, Fragment, Subtile
+from pallas_kernels.primitives.indexing import broadcast_along
 
 HEAD_SIZES = (64, 128)
 
@@ -45,7 +45,7 @@ def from_table(bits: jax.Array) -> jax.Array:
 
 def unit_factor(low: jax.Array, high: jax.Array, eps: float, layout: Any) -> jax.Array:
     """What a head's norm multiplies it by, before its weight."""
-    return spread(
+    return broadcast_along(
         lax.rsqrt((low * low + high * high).sum(1) / (2 * low.shape[1]) + eps), low.shape, 0, layout
     )
 
@@ -60,37 +60,39 @@ def forward(
     tokens, dtype, width = gemm.problem.m, gemm.dtype, heads.dim // SUBTILE
     starts = (0, heads.counts[0], heads.counts[0] + heads.counts[1])
 
-    def halves(panels: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        return panels if width == 2 else (panels[0][:, : SUBTILE // 2], panels[0][:, SUBTILE // 2 :])
+    def halves(subtiles: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        return subtiles if width == 2 else (subtiles[0][:, : SUBTILE // 2], subtiles[0][:, SUBTILE // 2 :])
 
-    def finish(piece: Piece) -> None:
-        head = piece.column
-        panels = [piece.sums[:, i * SUBTILE : (i + 1) * SUBTILE] for i in range(width)]
+    def finish(fragment: Fragment) -> None:
+        head = fragment.column
+        subtiles = [fragment.acc[:, i * SUBTILE : (i + 1) * SUBTILE] for i in range(width)]
         if bias is not None:
-            shifts = (piece.columns("bias", head * width + i) for i in range(width))
-            panels = [(x.astype(jnp.float32) + b).astype(dtype) for x, b in zip(panels, shifts, strict=True)]
+            shifts = (fragment.columns("bias", head * width + i) for i in range(width))
+            subtiles = [
+                (x.astype(jnp.float32) + b).astype(dtype) for x, b in zip(subtiles, shifts, strict=True)
+            ]
 
         def plain() -> None:
-            for i, panel in enumerate(panels):
-                piece.write(panel, Panel("v", (head - starts[2]) * width + i))
+            for i, subtile in enumerate(subtiles):
+                fragment.write(subtile, Subtile("v", (head - starts[2]) * width + i))
 
         def rotated() -> None:
-            for i, panel in enumerate(panels if "raw" in outputs else ()):
-                piece.write(panel, Panel("raw", head * width + i))
+            for i, subtile in enumerate(subtiles if "raw" in outputs else ()):
+                fragment.write(subtile, Subtile("raw", head * width + i))
             is_k = head >= starts[1]
-            low, high = (x.astype(jnp.float32) for x in halves(panels))
+            low, high = (x.astype(jnp.float32) for x in halves(subtiles))
             if heads.norms:
                 factor = unit_factor(low, high, heads.eps, plgpu.Layout.WGMMA)
                 weights = halves(
-                    [piece.columns("norms", is_k.astype(jnp.int32) * width + i) for i in range(width)]
+                    [fragment.columns("norms", is_k.astype(jnp.int32) * width + i) for i in range(width)]
                 )
                 low, high = low * factor * weights[0], high * factor * weights[1]
-            pair = [x.astype(dtype) for x in rotate(low, high, *map(from_table, halves(piece.inputs)))]
-            for i, panel in enumerate(pair if width == 2 else [jnp.concatenate(pair, 1)]):
-                in_k = Panel("k", (head - starts[1]) * width + i, when=is_k)
-                piece.write(panel, Panel("q", head * width + i, when=~is_k), in_k)
+            pair = [x.astype(dtype) for x in rotate(low, high, *map(from_table, halves(fragment.inputs)))]
+            for i, subtile in enumerate(pair if width == 2 else [jnp.concatenate(pair, 1)]):
+                in_k = Subtile("k", (head - starts[1]) * width + i, when=is_k)
+                fragment.write(subtile, Subtile("q", head * width + i, when=~is_k), in_k)
 
-        piece.either(head < starts[2], rotated, plain)
+        fragment.cond(head < starts[2], rotated, plain)
 
     counts: dict[str, int] = dict(zip("qkv", heads.counts, strict=True))
     if keep and heads.norms:
@@ -104,9 +106,9 @@ def forward(
         finish,
         {"scale": scale, "bias": bias, "table": heads.table(dtype), "norms": norms},
         outputs,
-        reads=lambda head: [Panel("table", i) for i in range(width)],
+        reads=lambda head: [Subtile("table", i) for i in range(width)],
         width=width,
-        early_rows=[] if scale is None else ["scale"],
-        spare=24 * width,
+        row_scale=None if scale is None else "scale",
+        extra_registers=24 * width,
     )
     return [out[name] for name in outputs]

@@ -16,11 +16,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import target
+from pallas_kernels.formulas.angles import rotate
 from pallas_kernels.layers.qkv import Heads, from_table, unit_factor
 from pallas_kernels.primitives import layouts, masked
-from pallas_kernels.primitives.indexing import spread
+from pallas_kernels.primitives.indexing import broadcast_along
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Layout, Ref
-from pallas_kernels.rowwise.rope import rotate
 
 type Halves = Sequence[jax.Array]
 
@@ -42,7 +42,7 @@ def _through_norm(dy: Halves, z: Halves, weight: Halves, eps: float, layout: Lay
     """The gradient of a head `z` that was normed, and the terms of the weight's."""
     factor = unit_factor(z[0], z[1], max(eps, MIN_EPS), layout)
     unit, dunit = [x * factor for x in z], [d * w for d, w in zip(dy, weight, strict=True)]
-    along = spread(_dot(dunit, unit).sum(1) / (2 * factor.shape[1]), factor.shape, 0, layout)
+    along = broadcast_along(_dot(dunit, unit).sum(1) / (2 * factor.shape[1]), factor.shape, 0, layout)
     dz = [(d - u * along) * factor for d, u in zip(dunit, unit, strict=True)]
     return dz, [d * u for d, u in zip(dy, unit, strict=True)]
 
@@ -119,7 +119,7 @@ def _body(heads: Heads, parts: Any, table_gmem: Ref, scale_gmem: Ref, out: dict[
     sum_dz_z = cos * 0
     for part, refs in enumerate(parts):
         sum_dz_z = one_part(part, sum_dz_z, *refs)
-    tokens.store(out["sum_dz_z"], 0, spread(sum_dz_z.sum(1), scale.shape, 0, tokens.layout) * scale)
+    tokens.store(out["sum_dz_z"], 0, broadcast_along(sum_dz_z.sum(1), scale.shape, 0, tokens.layout) * scale)
 
 
 def backward(

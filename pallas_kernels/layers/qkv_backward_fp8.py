@@ -47,7 +47,7 @@ def _body(heads: Heads, programs: int, inputs: dict[str, Any], out: dict[str, Re
     def one_token(iteration: jax.Array, dweights: list[Any]) -> list[Any]:
         token, dweights = program + iteration * programs, list(dweights)
         for ref in (*inputs["dy"], *inputs["z"]):
-            l2_prefetch.prefetch(ref, token + programs, ref.shape[1] * heads.dim * ref.dtype.itemsize)
+            l2_prefetch.prefetch_bulk(ref, token + programs, ref.shape[1] * heads.dim * ref.dtype.itemsize)
         rotation = [*map(from_table, halves(inputs["table"].at[token], broadcast=True))]
         held = []
         for part, count in enumerate(heads.counts):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.gemm.dense.gemm import DenseGemm
-from pallas_kernels.gemm.epilogues.elementwise import Panel, Piece, in_strips, whole_panels
+from pallas_kernels.gemm.epilogues.elementwise import Fragment, Subtile, in_strips, pad_to_subtiles
 
 
 def linear(
@@ -17,20 +17,20 @@ def linear(
         y = sum(terms[1:], terms[0])
         return [y, (y * y).sum(1)] if measures else [y]
 
-    def finish(piece: Piece) -> None:
-        shifts = [] if bias is None else [piece.columns("bias", piece.column)]
-        y, *squares = in_strips(added, piece.sums, *shifts, *piece.inputs)
-        piece.write(y, Panel("y", piece.column))
+    def finish(fragment: Fragment) -> None:
+        shifts = [] if bias is None else [fragment.columns("bias", fragment.column)]
+        y, *squares = in_strips(added, fragment.acc, *shifts, *fragment.inputs)
+        fragment.write(y, Subtile("y", fragment.column))
         if measures:
-            piece.write_rows("squares", *squares)
+            fragment.write_rows("squares", *squares)
 
     outputs = {"y": jax.ShapeDtypeStruct((rows, width), gemm.dtype)}
     out = gemm.fused(
         "linear",
         finish,
-        {"bias": None if bias is None else whole_panels(bias), "residual": residual},
+        {"bias": None if bias is None else pad_to_subtiles(bias), "residual": residual},
         outputs | {"squares": gemm.row_sums_type()} if measures else outputs,
-        reads=lambda column: [] if residual is None else [Panel("residual", column)],
+        reads=lambda column: [] if residual is None else [Subtile("residual", column)],
     )
     squares = out["squares"].sum(0)[:rows] if measures else jnp.square(out["y"].astype(jnp.float32)).sum(1)
     return out["y"], squares / width

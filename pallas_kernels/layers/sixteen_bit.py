@@ -11,7 +11,7 @@ from jax import lax
 
 from pallas_kernels.gemm.dense.gemm import DenseGemm
 from pallas_kernels.gemm.dense.matmul import Operand, matmul
-from pallas_kernels.gemm.epilogues.elementwise import whole_panels
+from pallas_kernels.gemm.epilogues.elementwise import pad_to_subtiles
 from pallas_kernels.layers import gated_mlp, residual
 from pallas_kernels.layers import qkv as qkv_forward
 from pallas_kernels.layers import qkv_backward as qkv_pass
@@ -25,7 +25,7 @@ def _wgrad(x: jax.Array, dy: jax.Array) -> jax.Array:
 
 def norm(x: jax.Array, mean_square: jax.Array, weight: jax.Array, w: jax.Array, eps: float) -> FoldedNorm:
     """`rms_norm(x, weight) @ w`, for the functions below to start from."""
-    return FoldedNorm(x, whole_panels(lax.rsqrt(mean_square + eps)), weight, w)
+    return FoldedNorm(x, pad_to_subtiles(lax.rsqrt(mean_square + eps)), weight, w)
 
 
 def linear(x: jax.Array, w: jax.Array, bias: Any, added: Any) -> Sequence[jax.Array]:

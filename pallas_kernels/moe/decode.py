@@ -15,7 +15,7 @@ from pallas_kernels.formulas.int_packing import PackedInts
 from pallas_kernels.gemm.skinny import matmul
 from pallas_kernels.gemm.skinny.problem import DenseWeights, SkinnyGemm, SkinnyTile, Store
 
-MOST_TOKENS = 16
+MAX_TOKENS = 16
 
 type Stack = jax.Array | PackedInts
 

@@ -17,17 +17,23 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.formulas.activations import swiglu, swiglu_gradients
-from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, ElementwiseEpilogue, Panel, Piece, in_strips
-from pallas_kernels.gemm.epilogues.store import Store
+from pallas_kernels.gemm.epilogues.elementwise import (
+    SUBTILE,
+    ElementwiseEpilogue,
+    Fragment,
+    Subtile,
+    in_strips,
+)
+from pallas_kernels.gemm.epilogues.store import StoreEpilogue
 from pallas_kernels.gemm.grouped import heuristics, matmul, scheduler
 from pallas_kernels.gemm.grouped.gather_loader import GatherLoader
 from pallas_kernels.gemm.grouped.matmul import ALIGNED, RowsLoader, RowsStore
-from pallas_kernels.gemm.grouped.scheduler import OverRows, RaggedKScheduler
+from pallas_kernels.gemm.grouped.scheduler import RaggedKScheduler, RaggedMScheduler
 from pallas_kernels.gemm.sm90.heuristics import Costs
 from pallas_kernels.gemm.sm90.loaders import TmaLoader
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.layers import gated_mlp
-from pallas_kernels.primitives.indexing import by_row, padded
+from pallas_kernels.primitives.indexing import broadcast_rows, padded
 from pallas_kernels.primitives.layouts import Ref
 
 
@@ -43,10 +49,10 @@ class Matrices(NamedTuple):
 
 def _padded_rows(slots: int, experts: int) -> int:
     height = heuristics.tile_rows(slots, experts)
-    return scheduler.max_tiles(slots, experts, height) * height
+    return scheduler.max_row_tiles(slots, experts, height) * height
 
 
-def kept_shape(slots: int, experts: int, width: int) -> tuple[int, int, int]:
+def residual_shape(slots: int, experts: int, width: int) -> tuple[int, int, int]:
     """Of the gate and `up` that `forward` keeps, for experts that are `width` wide inside."""
     return _padded_rows(slots, experts), 2, width + -width % SUBTILE
 
@@ -72,10 +78,10 @@ class _SortedSlots:
         self.tiles = tiles._replace(row=row, end=row + height)
         self.spans = scheduler.tiles_before(offsets, height) * height, jnp.diff(offsets)
 
-    def ragged_m(self, depth: int, width: int, costs: Costs, *, gathers: bool = False) -> OverRows:
+    def ragged_m(self, depth: int, width: int, costs: Costs, *, gathers: bool = False) -> RaggedMScheduler:
         problem = Problem(1, len(self.slots), width, pl.cdiv(depth, SUBTILE))
         tiling = heuristics.ragged_m(problem, self.experts, costs, self.ids.size, gathers=gathers)
-        return OverRows(self.tiles, self.experts, problem, tiling)
+        return RaggedMScheduler(self.tiles, self.experts, problem, tiling)
 
     def ragged_k(self, m: int, n: int, cluster: tuple[int, int]) -> RaggedKScheduler:
         problem = Problem(self.experts, m, n, pl.cdiv(self.ids.size, self.experts * SUBTILE))
@@ -118,25 +124,25 @@ class _ConcatenatedLoader(TmaLoader):
         return lambda *into: lax.cond(step < half, lambda: gate(*into), lambda: up(*into))
 
 
-def _finish_backward(piece: Piece) -> None:
+def _finish_backward(fragment: Fragment) -> None:
     """The accumulator is the hidden values' gradient before routing weights, so it gives the weight's."""
-    weights = piece.rows("weights")
+    weights = fragment.rows("weights")
 
     def gradients(dhidden: jax.Array, gate: jax.Array, up: jax.Array) -> list[jax.Array]:
-        hidden, weight = swiglu(gate, up), by_row(weights, gate)
+        hidden, weight = swiglu(gate, up), broadcast_rows(weights, gate)
         return [*swiglu_gradients(gate, up, dhidden * weight), hidden * weight, (hidden * dhidden).sum(1)]
 
-    dgate, dup, hidden, dweights = in_strips(gradients, piece.sums, *piece.inputs)
-    piece.write(dgate, Panel("dgate_up", piece.column, 0))
-    piece.write(dup, Panel("dgate_up", piece.column, 1))
-    piece.write(hidden, Panel("hidden", piece.column))
-    piece.write_rows("dweights", dweights)
+    dgate, dup, hidden, dweights = in_strips(gradients, fragment.acc, *fragment.inputs)
+    fragment.write(dgate, Subtile("dgate_up", fragment.column, 0))
+    fragment.write(dup, Subtile("dgate_up", fragment.column, 1))
+    fragment.write(hidden, Subtile("hidden", fragment.column))
+    fragment.write_rows("dweights", dweights)
 
 
 def _project(name: str, order: _SortedSlots, rows: jax.Array, matrices: TmaLoader, width: int) -> jax.Array:
-    schedule = order.ragged_m(rows.shape[1], width, Costs())
-    store = RowsStore(rows.dtype, schedule.tiling, whole=True)
-    return matmul.run(name, schedule, RowsLoader("m", True, rows.dtype, 1, [rows]), matrices, store)
+    scheduler = order.ragged_m(rows.shape[1], width, Costs())
+    store = RowsStore(rows.dtype, scheduler.tiling, whole=True)
+    return matmul.run(name, scheduler, RowsLoader("m", True, rows.dtype, 1, [rows]), matrices, store)
 
 
 def forward(
@@ -147,15 +153,15 @@ def forward(
     (experts, d, f), order = w.gate.shape, _SortedSlots(ids, len(w.gate))
     outputs = {"hidden": jax.ShapeDtypeStruct((len(order.slots), f), dtype)}
     if keep:
-        outputs["gate_up"] = jax.ShapeDtypeStruct(kept_shape(ids.size, experts, f), dtype)
+        outputs["gate_up"] = jax.ShapeDtypeStruct(residual_shape(ids.size, experts, f), dtype)
 
-    schedule = order.ragged_m(d, 2 * f, Costs(piece=2 * SUBTILE, slots=2), gathers=True)
+    scheduler = order.ragged_m(d, 2 * f, Costs(fragment_width=2 * SUBTILE, slots=2), gathers=True)
     out = matmul.run(
         "experts_swiglu",
-        schedule,
+        scheduler,
         GatherLoader("m", True, dtype, 1, (x, order.tokens)),
         _GateUpLoader("n", False, dtype, 1, w[:2]),
-        ElementwiseEpilogue(schedule.tiling, dtype, gated_mlp.finish_forward, {}, outputs, width=2),
+        ElementwiseEpilogue(scheduler.tiling, dtype, gated_mlp.finish_forward, {}, outputs, width=2),
     )
     results = _project("experts_down", order, out["hidden"], TmaLoader("n", False, dtype, 1, [w.down]), d)
     return order.combine(results, weights)[:, :columns], *([out["gate_up"]] if keep else [])
@@ -169,9 +175,9 @@ def backward(
     x, dy = (padded(rows, ALIGNED) for rows in (x, dy))
     (_, d, f), order, rows = w.gate.shape, _SortedSlots(ids, len(w.gate)), len(gate_up)
 
-    schedule = order.ragged_m(d, f, Costs(piece=SUBTILE, slots=2), gathers=True)
+    scheduler = order.ragged_m(d, f, Costs(fragment_width=SUBTILE, slots=2), gathers=True)
     # Beside the next accumulator this epilogue would spill, and a narrower tile costs more than the wait.
-    schedule = dataclasses.replace(schedule, tiling=dataclasses.replace(schedule.tiling, deferred=False))
+    scheduler = dataclasses.replace(scheduler, tiling=dataclasses.replace(scheduler.tiling, deferred=False))
     inputs = {"gate_up": gate_up, "weights": weights.ravel().at[order.slots].get(mode="fill", fill_value=0)}
     outputs = {
         "hidden": jax.ShapeDtypeStruct((rows, f), dtype),
@@ -180,11 +186,11 @@ def backward(
     }
     out = matmul.run(
         "experts_swiglu_gradient",
-        schedule,
+        scheduler,
         GatherLoader("m", True, dtype, 1, (dy, order.tokens)),
         TmaLoader("n", True, dtype, 1, [w.down]),
         ElementwiseEpilogue(
-            schedule.tiling, dtype, _finish_backward, inputs, outputs, reads=gated_mlp.reads_backward
+            scheduler.tiling, dtype, _finish_backward, inputs, outputs, reads=gated_mlp.reads_backward
         ),
     )
     dgate_up = out["dgate_up"].reshape(rows, 2 * f)
@@ -192,8 +198,8 @@ def backward(
         _project("experts_dx", order, dgate_up, _ConcatenatedLoader("n", True, dtype, 1, w[:2]), d), None
     )
 
-    def summed(name: str, schedule: RaggedKScheduler, a: Any, b: Any) -> jax.Array:
-        return matmul.run(name, schedule, a, b, Store(dtype, schedule.tiling))
+    def summed(name: str, scheduler: RaggedKScheduler, a: Any, b: Any) -> jax.Array:
+        return matmul.run(name, scheduler, a, b, StoreEpilogue(dtype, scheduler.tiling))
 
     tokens = GatherLoader("m", False, dtype, 1, (x, order.tokens))
     halves = (RowsLoader("n", False, dtype, 1, [dgate_up], skip=skip) for skip in (0, f))

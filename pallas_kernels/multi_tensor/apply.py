@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.formulas.elementwise import ElementwiseRule, Leaf, Place
+from pallas_kernels.formulas.elementwise import ElementIndex, ElementwiseRule, Leaf
 from pallas_kernels.multi_tensor import locate
 from pallas_kernels.primitives import masked
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref, vector_length
@@ -28,15 +28,15 @@ ALIGNMENT = 8
 BYTES_PER_THREAD = 64
 
 
-class Packs(NamedTuple):
+class FlatBuffers(NamedTuple):
     """Flat buffers that hold the first arrays of all leaves, at their `offsets`. They are overwritten."""
 
     buffers: Leaf = ()
     offsets: tuple[int, ...] = ()
 
 
-class Outputs(NamedTuple):
-    """The new `Packs.buffers`, each leaf's other results, and the sum of all terms."""
+class MultiTensorOutputs(NamedTuple):
+    """The new `FlatBuffers.buffers`, each leaf's other results, and the sum of all terms."""
 
     buffers: Leaf
     leaves: Sequence[Leaf]
@@ -47,13 +47,13 @@ def launch(
     program: Callable[..., jax.Array | None],
     rule: ElementwiseRule,
     tables: Sequence[jax.Array],
-    packs: Packs,
+    packs: FlatBuffers,
     leaves: Sequence[Leaf],
     *,
     count: int,
     extra: tuple[Any, Any] = ((), ()),
     **options: Any,
-) -> tuple[Outputs, Any]:
+) -> tuple[MultiTensorOutputs, Any]:
     """The outputs of `count` programs that apply `rule`, and any `extra` ones.
 
     Args:
@@ -96,12 +96,12 @@ def launch(
         for leaf, refs, made in zip(leaves, old, new, strict=True)
     ]
     new_buffers = tuple(map(target.value_of, buffers))
-    return Outputs(new_buffers, results, jnp.sum(sums[0]) if sums else None), extra_outputs
+    return MultiTensorOutputs(new_buffers, results, jnp.sum(sums[0]) if sums else None), extra_outputs
 
 
 def map_leaves(
-    rule: ElementwiseRule, tables: Sequence[jax.Array], packs: Packs, leaves: Sequence[Leaf]
-) -> Outputs:
+    rule: ElementwiseRule, tables: Sequence[jax.Array], packs: FlatBuffers, leaves: Sequence[Leaf]
+) -> MultiTensorOutputs:
     """`rule` of each of up to `MAX_LEAVES` leaves.
 
     A leaf's arrays have one shape, which is not empty. All leaves have the same dtypes.
@@ -117,7 +117,7 @@ def map_leaves(
     def program(tables_gmem: Sequence[Ref], leaves_gmem: Sequence[Sequence[Ref]], _: Any) -> jax.Array | None:
         leaf, block, refs = locate.find(leaves_gmem, blocks, lax.axis_index("block"), written=len(stored))
         within = plgpu.broadcasted_iota(jnp.uint32, (length,), 0, layout=layout)
-        place = Place(leaf, within + block.astype(jnp.uint32) * length)
+        place = ElementIndex(leaf, within + block.astype(jnp.uint32) * length)
         inputs_gmem = *refs[: rule.overwrites], *refs[len(stored) :]
         inputs = [masked.load(ref, (block,), (length,), layout) for ref in inputs_gmem]
         results, terms = rule(place, tables_gmem, *inputs)

@@ -19,15 +19,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.formulas.dtypes import accumulation_dtype
-from pallas_kernels.formulas.elementwise import ElementwiseRule, Leaf, Place
+from pallas_kernels.formulas.elementwise import ElementIndex, ElementwiseRule, Leaf
 from pallas_kernels.formulas.fp8_scaling import E4M3, Fp8Matrix, scale_for
-from pallas_kernels.gemm.fp8 import cast_transpose
-from pallas_kernels.gemm.fp8.cast_transpose import BLOCK, ROW_MAJOR
 from pallas_kernels.multi_tensor import apply, locate
-from pallas_kernels.multi_tensor.apply import Outputs, Packs
+from pallas_kernels.multi_tensor.apply import FlatBuffers, MultiTensorOutputs
 from pallas_kernels.primitives import barriers, layouts, masked
-from pallas_kernels.primitives.indexing import divide, repeat
+from pallas_kernels.primitives.indexing import divide, fori_loop
 from pallas_kernels.primitives.layouts import Ref
+from pallas_kernels.rowwise import cast_transpose
+from pallas_kernels.rowwise.cast_transpose import BLOCK, ROW_MAJOR
 
 MAX_LEAVES = 56  # as `apply.MAX_LEAVES`, with eight arrays to a leaf
 STRIP, STRIP_LAYOUT = (8, BLOCK[1]), layouts.row_layout(32, 4)
@@ -69,7 +69,7 @@ def _update_block(
             for axis in range(2)
         )
         indices = row.astype(jnp.uint32) * width + column.astype(jnp.uint32)
-        results, terms = rule(Place(leaf, indices), tables, *arrays)
+        results, terms = rule(ElementIndex(leaf, indices), tables, *arrays)
         for ref, values in zip(refs, results, strict=False):
             masked.store(ref, place, values, STRIP_LAYOUT)
         # Beyond the edge, the rule may make anything of zeros.
@@ -80,7 +80,7 @@ def _update_block(
 
     dtypes = jnp.float32, accumulation_dtype(*(x.dtype for x in (*refs, *tables)))
     zeros = (plgpu.layout_cast(jnp.zeros(STRIP, dtype), STRIP_LAYOUT) for dtype in dtypes)
-    _, amaxes, total = repeat(0, strips, strip, (load(0), *zeros))
+    _, amaxes, total = fori_loop(0, strips, strip, (load(0), *zeros))
     return amaxes.max(1).max(), total.sum(1).sum()
 
 
@@ -108,7 +108,7 @@ def _recast(
             cast_transpose.store(block.astype(jnp.float32) * (1 / scale), at, *codes_gmem)
 
         iterations = divide(blocks_m * blocks_n - number + per_leaf - 1, per_leaf)[0]
-        repeat(0, jnp.where(scale == guesses_gmem[leaf], 0, iterations), recast, None)
+        fori_loop(0, jnp.where(scale == guesses_gmem[leaf], 0, iterations), recast, None)
 
     given = [(*map(target.ref_to, pair), matrix) for pair, matrix in zip(codes, matrices, strict=True)]
     own_scales = target.launch(
@@ -129,10 +129,10 @@ def _recast(
 def map_matrices(
     rule: ElementwiseRule,
     tables: Sequence[jax.Array],
-    packs: Packs,
+    packs: FlatBuffers,
     matrices: Sequence[Leaf],
     guesses: jax.Array,
-) -> Outputs:
+) -> MultiTensorOutputs:
     """As `map_leaves`, but a leaf's results end in the `Fp8Matrix` of the rule's last, of 16 bits."""
     shape, types = matrices[0][0].shape, rule.result_types(tables, (*packs.buffers, *matrices[0])).arrays
     blocks_m, blocks_n = cast_transpose.grid(shape)

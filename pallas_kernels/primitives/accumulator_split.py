@@ -51,7 +51,7 @@ def split(total: jax.Array) -> tuple[jax.Array, jax.Array]:
     return cut(total)
 
 
-def joined(leading: jax.Array, rest: jax.Array) -> jax.Array:
+def join(leading: jax.Array, rest: jax.Array) -> jax.Array:
     """`leading + rest`, in float32."""
     if target.current().interpreted:
         return leading.astype(jnp.float32) + rest

@@ -9,9 +9,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.primitives import ptx
-from pallas_kernels.primitives.asm_blocks import on_scalars
 from pallas_kernels.primitives.layouts import Ref
-from pallas_kernels.primitives.ptx import inline
+from pallas_kernels.primitives.ptx import inline, on_scalars
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,15 +35,25 @@ class NamedBarrier:
         return on_scalars(f"bar.sync $0, {self.threads};", jnp.int32(self.first + which))
 
 
-def emulation_scratch(count: int) -> Any:
+def emulation_scratch(count: int = 1, arrivals: int = 1) -> Any:
     """The mbarriers with which the interpreter emulates `count` barriers or locks. A GPU gets none."""
-    return plgpu.Barrier(num_barriers=count) if target.current().interpreted else None
+    return plgpu.Barrier(num_arrivals=arrivals, num_barriers=count) if target.current().interpreted else None
 
 
-def sync_threads() -> None:
-    """Waits for all of a program's one warpgroup, which in the interpreter is a single thread."""
+def arrive_and_wait(mbarrier: Ref) -> None:
+    plgpu.barrier_arrive(mbarrier)
+    plgpu.barrier_wait(mbarrier)
+
+
+def sync_threads(scratch: Ref | None = None) -> None:
+    """`__syncthreads`. A block of several warpgroups passes an `emulation_scratch` with an arrival for each.
+
+    One warpgroup needs none, since the interpreter runs it as a single thread.
+    """
     if not target.current().interpreted:
         inline()(lambda _: ptx.statement("bar.sync 0;", "~{memory}"))()
+    elif scratch is not None:
+        arrive_and_wait(scratch)
 
 
 def fence_proxy_async() -> None:

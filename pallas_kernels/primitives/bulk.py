@@ -1,4 +1,4 @@
-"""TMA operations that Pallas or its interpreter lacks: a reduction into global memory, and a prefetch.
+"""A bulk TMA reduction into global memory, which Pallas lacks.
 
 The reduction is of float32 blocks of 64 × 64 in fragment order, the order of a warpgroup's registers in
 `Layout.WGMMA`, so that threads move 16 bytes at a time with no bank conflicts. The interpreter's order is
@@ -17,9 +17,9 @@ from jaxlib.mlir.dialects import arith
 
 from pallas_kernels import target
 from pallas_kernels.primitives import ptx
-from pallas_kernels.primitives.asm_blocks import ELECT_ONE, float_block, listed, on_scalars, warpgroup_thread
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, WGMMA_M, Ref
-from pallas_kernels.primitives.registers import elements
+from pallas_kernels.primitives.ptx import ELECT_ONE, listed, on_scalars, warpgroup_thread
+from pallas_kernels.primitives.registers import elements, float_block
 
 BLOCK = (WGMMA_M, WGMMA_M)
 FLOATS = math.prod(BLOCK) // WARPGROUP_SIZE  # of a block in each thread
@@ -81,9 +81,3 @@ def reduce_add(smem: Ref, gmem: Ref, is_first: jax.Array) -> None:
         smem,
         is_first.astype(jnp.int32),
     )
-
-
-def prefetch(gmem: Ref) -> None:
-    """Starts bringing a window into L2. The interpreter has no cache."""
-    if not target.current().interpreted:
-        plgpu.async_prefetch(gmem)

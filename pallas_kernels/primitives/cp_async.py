@@ -1,8 +1,14 @@
-"""`cp.async` gathers of rows into swizzled subtiles, which Hopper's TMA cannot do. All of it is for one warp.
+"""`cp.async` copies into shared memory: a gather of rows for wgmma, and staging that is private to a thread.
 
-A lane copies 16 bytes, so eight lanes copy one row of a subtile. The interpreter's copies end at once.
+One warp gathers rows into swizzled subtiles, which Hopper's TMA cannot do. A lane copies 16 bytes, so eight
+lanes copy one row of a subtile. In staging, a thread copies the very elements that it will read, so
+`wait_group` is all the synchronisation that it needs.
+
+In the interpreter a copy is complete when it is issued, so only a GPU shows a missing wait.
 """
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,17 +17,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, vector
+from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels import target
-from pallas_kernels.primitives import mma_sync, ptx
-from pallas_kernels.primitives.layouts import WARP_SIZE, WARPS, Ref
+from pallas_kernels.primitives import masked, ptx, registers, warp
+from pallas_kernels.primitives.layouts import WARP_SIZE, WARPGROUP_SIZE, WARPS, Layout, Ref
 from pallas_kernels.primitives.ptx import inline
-from pallas_kernels.primitives.wgmma import PANEL_BYTES, SWIZZLED
+from pallas_kernels.primitives.wgmma import SWIZZLE_BYTES, SWIZZLED
 
 CHUNK_BYTES = 16
-CHUNKS = PANEL_BYTES // CHUNK_BYTES  # in a row, and also the rows after which the swizzle repeats
+CHUNKS = SWIZZLE_BYTES // CHUNK_BYTES  # in a row, and also the rows after which the swizzle repeats
 NO_ROW = -1
+MIN_BYTES = 4  # of one copy, and so of a staged layout's vectors
 
 
 def _lane() -> ir.Value:
@@ -47,12 +54,14 @@ def lane_rows(rows_gmem: Ref | None, first: jax.Array, end: jax.Array) -> jax.Ar
         for memref in memrefs:
             address = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [row], row.type)
             row = vector.extract(ptx.load(ir.VectorType.get((1,), row.type), address, inside), [], [0])
-        return mgpu.FragmentedArray.splat(arith.select(inside, row, ptx.int32(NO_ROW)), (), is_signed=True)
+        return registers.scalar(arith.select(inside, row, ptx.int32(NO_ROW)))
 
     return read(first, end, *refs)
 
 
-def gather(x_gmem: Ref, rows: jax.Array, column: jax.Array, first: jax.Array, subtiles_smem: Ref) -> None:
+def gather_rows(
+    x_gmem: Ref, rows: jax.Array, column: jax.Array, first: jax.Array, subtiles_smem: Ref
+) -> None:
     """Starts to fill a quarter of each subtile, from row `first` on, with `x[rows, column:]` or zeros.
 
     `rows` come from `lane_rows`.
@@ -78,13 +87,13 @@ def gather(x_gmem: Ref, rows: jax.Array, column: jax.Array, first: jax.Array, su
         place = arith.addi(arith.muli(arith.addi(first, down), ptx.int32(CHUNKS)), arith.xori(chunk, down))
         base = arith.addi(ptx.shared_address(smem), arith.muli(place, ptx.int32(CHUNK_BYTES)))
         for i in range(0, count, WARP_SIZE // CHUNKS):
-            row = mma_sync.shuffle(rows, arith.addi(down, ptx.int32(i)))
+            row = warp.shuffle(rows, arith.addi(down, ptx.int32(i)))
             missing = arith.cmpi(arith.CmpIPredicate.uge, row, ptx.int32(x_gmem.shape[0]))
             offset = arith.muli(arith.extui(i64, row), mgpu.c(x_gmem.shape[1], i64))
             source = mgpu.utils.getelementptr(origin, [offset], element)
             swizzled = arith.xori(base, ptx.int32(i % CHUNKS * CHUNK_BYTES))
             for j in range(subtiles):
-                operands = f"[$0 + {(j * height + i) * PANEL_BYTES}], [$1 + {j * PANEL_BYTES}]"
+                operands = f"[$0 + {(j * height + i) * SWIZZLE_BYTES}], [$1 + {j * SWIZZLE_BYTES}]"
                 instruction = f"cp.async.cg.shared.global {operands}, {CHUNK_BYTES}, $2;"
                 ptx.statement(instruction, "r,l,b", swizzled, source, arith.ori(missing, beyond[j]))
 
@@ -95,5 +104,77 @@ def commit_and_wait(pending: int) -> None:
     """Ends a group of this warp's copies. On return, tensor cores may read all but the last `pending`."""
     if target.current().interpreted:
         return plgpu.commit_smem()
-    instructions = f"cp.async.commit_group; cp.async.wait_group {pending}; fence.proxy.async.shared::cta;"
-    return inline()(lambda _: ptx.statement(instructions))()
+    return _statement(f"cp.async.commit_group; cp.async.wait_group {pending}; fence.proxy.async.shared::cta;")
+
+
+def _thread_vectors(stage_smem: ir.Value, layout: Layout) -> Iterator[ir.Value]:
+    """The addresses of this thread's vectors. A warp's are adjacent, so there are no bank conflicts."""
+    kind, length = ir.MemRefType(stage_smem.type), layout.to_mgpu().vector_length
+    thread = llvm.urem(mgpu.thread_idx(), ptx.int32(WARPGROUP_SIZE))
+    unit = ir.VectorType.get((length,), kind.element_type)
+    first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(stage_smem), [thread], unit)
+    for offset in range(0, math.prod(kind.shape) // length, WARPGROUP_SIZE):
+        yield mgpu.utils.getelementptr(first, [offset], unit)
+
+
+def copy_block(x_gmem: Ref, index: masked.Index, stage_smem: Ref, layout: Layout) -> None:
+    """Starts `masked.load` of a block into `stage_smem`, in an order that only `read_block` knows."""
+    if target.current().interpreted:
+        stage_smem[...] = masked.load(x_gmem, index, stage_smem.shape, layout)
+        return
+
+    @inline(arg_types=(ptx.read_only(), [ptx.SCALAR] * len(index), plgpu.RefType()))
+    def start(_: Any, memref: ir.Value, index: Any, stage: ir.Value) -> None:
+        sources = masked.vectors(x_gmem, memref, index, stage_smem.shape, layout)
+        size = layout.to_mgpu().vector_length * x_gmem.dtype.itemsize
+        copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+        for own, (source, inside) in zip(_thread_vectors(stage, layout), sources, strict=True):
+            source_size = arith.select(inside, ptx.int32(size), ptx.int32(0))  # The rest is zero-filled.
+            ptx.statement(copy, "r,l,r", llvm.ptrtoint(source_size.type, own), source, source_size)
+
+    start(x_gmem, list(index), stage_smem)
+
+
+def _statement(instruction: str) -> None:
+    if not target.current().interpreted:
+        inline()(lambda _: ptx.statement(instruction))()
+
+
+def commit_group() -> None:
+    _statement("cp.async.commit_group;")
+
+
+def wait_group(pending: int) -> None:
+    """Waits for all but the last `pending` groups that this thread committed."""
+    _statement(f"cp.async.wait_group {pending};")
+
+
+def wait_all() -> None:
+    _statement("cp.async.wait_all;")
+
+
+def _upcast_bfloat16(words: ir.Value) -> ir.Value:
+    """Pairs of bfloat16 as float32, in two instructions a pair where the compiler's cast takes three."""
+    kind = ir.VectorType.get(ir.VectorType(words.type).shape, ir.F32Type.get())
+    low, high = arith.shli(words, mgpu.c(16, words.type)), arith.andi(words, mgpu.c(-(2**16), words.type))
+    return registers.interleave(vector.bitcast(kind, low), vector.bitcast(kind, high))
+
+
+def read_block(stage_smem: Ref, layout: Layout, dtype: jnp.dtype) -> jax.Array:
+    """The staged block as `dtype`. The loads are volatile, or the compiler would merge rereads and spill."""
+    if target.current().interpreted:
+        return stage_smem[...].astype(dtype)
+    upcast = stage_smem.dtype == jnp.bfloat16
+    loaded_dtype = jnp.dtype("float32") if upcast else stage_smem.dtype
+    kind = plgpu.ShapeDtypeStruct(stage_smem.shape, loaded_dtype, layout)
+
+    @inline(arg_types=(ptx.read_only(),), return_type=kind)
+    def read(_: Any, stage: ir.Value) -> mgpu.FragmentedArray:
+        stored = ir.VectorType.get((layout.to_mgpu().vector_length,), ir.MemRefType(stage.type).element_type)
+        words = ir.VectorType.get((mgpu.bitwidth(stored) // 32,), ir.IntegerType.get_signless(32))
+        pointers = _thread_vectors(stage, layout)
+        loaded = (llvm.load(words, p, alignment=mgpu.bytewidth(stored), volatile_=True) for p in pointers)
+        values = [_upcast_bfloat16(w) if upcast else vector.bitcast(stored, w) for w in loaded]
+        return registers.fragments(values, kind.shape, layout)
+
+    return read(stage_smem).astype(dtype)

@@ -14,7 +14,7 @@ from jaxlib.mlir.dialects import arith
 
 from pallas_kernels import target
 from pallas_kernels.formulas.int_packing import QUANT_BLOCK, planes, unit, unpack, unpack_planes
-from pallas_kernels.primitives import layouts, ldmatrix, mma_sync, ptx, registers
+from pallas_kernels.primitives import layouts, ldmatrix, mma_sync, ptx, registers, warp
 from pallas_kernels.primitives.layouts import WARPS, Ref
 from pallas_kernels.primitives.mma_sync import ADJACENT, K_CHUNK
 
@@ -80,7 +80,7 @@ def wgmma_operand(block_smem: Ref, dtype: DTypeLike, *, transposed: bool) -> jax
         # Each warp takes a row of the operand's 16×16 tiles, and each lane points to one row of one matrix.
         by_tile, by_warp = (4, 1) if transposed else (1, 4)
         own = (0, 3, 16), (3, 2, by_tile * _MATRIX_BYTES), (5, 2, by_warp * _MATRIX_BYTES)
-        address = mma_sync.thread_offset(*own, base=ptx.shared_address(memref))
+        address = warp.thread_offset(*own, base=ptx.shared_address(memref))
         starts = (arith.addi(address, ptx.int32(i * _PLANE_BYTES)) for i in range(planes(block_smem)))
         loaded = [ptx.load_matrices(start, transposed=transposed) for start in starts]
         tiles = [_to_floats(words, dtype) for words in zip(*loaded, strict=True)]
@@ -104,7 +104,7 @@ def mma_operand_from_smem(planes_smem: Sequence[Ref], dtype: DTypeLike) -> jax.A
     tiles = planes_smem[0].shape[2]
 
     def words(*planes: ir.Value) -> Any:
-        own = mma_sync.thread_offset((0, 5, 16), (5, 2, tiles * 512))
+        own = warp.thread_offset((0, 5, 16), (5, 2, tiles * 512))
         loaded = [[ldmatrix.load_x4(plane, own, 512 * i) for plane in planes] for i in range(tiles)]
         floats = [[_to_floats(w, dtype) for w in zip(*tile, strict=True)] for tile in loaded]
         return lambda n, k: registers.words(floats[n // 16][k // 16][_nibble(k, n)])[0]

@@ -21,7 +21,7 @@ from jaxlib.mlir.dialects import arith, llvm, scf
 
 from pallas_kernels import target
 from pallas_kernels.primitives import ptx, registers
-from pallas_kernels.primitives.indexing import repeat
+from pallas_kernels.primitives.indexing import fori_loop
 from pallas_kernels.primitives.layouts import Ref
 
 
@@ -77,10 +77,10 @@ class _FlatMatrix:
 
     def __getitem__(self, window: Sequence[Any]) -> jax.Array:
         blank = jnp.zeros([side.size for side in window], self.dtype)
-        return repeat(0, window[0].size, lambda i, x: x.at[i].set(self.ref[self._row(window, i)]), blank)
+        return fori_loop(0, window[0].size, lambda i, x: x.at[i].set(self.ref[self._row(window, i)]), blank)
 
     def __setitem__(self, window: Sequence[Any], block: jax.Array) -> None:
-        repeat(0, window[0].size, lambda i, _: self.ref.__setitem__(self._row(window, i), block[i]), None)
+        fori_loop(0, window[0].size, lambda i, _: self.ref.__setitem__(self._row(window, i), block[i]), None)
 
 
 def select(

@@ -18,7 +18,7 @@ from pallas_kernels import target
 from pallas_kernels.primitives import barriers, ptx, registers
 from pallas_kernels.primitives.layouts import WGMMA_M, Ref
 from pallas_kernels.primitives.ptx import inline
-from pallas_kernels.primitives.wgmma import PANEL_BYTES, SWIZZLED
+from pallas_kernels.primitives.wgmma import SWIZZLE_BYTES, SWIZZLED
 
 # A warp's 16 rows are one 16-byte chunk of each row of the subtile. A lane needs four adjacent values of k,
 # two from each of two matrices. Half of the lanes take them in the other order, or banks would conflict.
@@ -42,7 +42,7 @@ def read(subtile_smem: Ref, consumer_index: jax.Array) -> jax.Array:
     """One of two consumers' `[64, 128]` of the transposed subtile, for `wgmma.multiply`."""
     if target.current().interpreted:
         return jax.lax.dynamic_slice_in_dim(subtile_smem[...].T, consumer_index * WGMMA_M, WGMMA_M)
-    kind = plgpu.ShapeDtypeStruct((WGMMA_M, PANEL_BYTES), subtile_smem.dtype, plgpu.Layout.WGMMA_8BIT)
+    kind = plgpu.ShapeDtypeStruct((WGMMA_M, SWIZZLE_BYTES), subtile_smem.dtype, plgpu.Layout.WGMMA_8BIT)
 
     @inline(arg_types=(ptx.read_only(SWIZZLED),), return_type=kind)
     def load(_: Any, subtile: ir.Value) -> mgpu.FragmentedArray:
@@ -51,8 +51,8 @@ def read(subtile_smem: Ref, consumer_index: jax.Array) -> jax.Array:
         address = arith.addi(base, ptx.asm([i32], _ADDRESS, "=r", pure=True)[0])
         selectors = [ptx.asm([i32], _SELECTORS, "=r,r", ptx.int32(s), pure=True)[0] for s in (_EVEN, _ODD)]
         words = []
-        for k in range(0, PANEL_BYTES, 32):
-            matrices = ptx.load_matrices(address, k * PANEL_BYTES, transposed=True)
+        for k in range(0, SWIZZLE_BYTES, 32):
+            matrices = ptx.load_matrices(address, k * SWIZZLE_BYTES, transposed=True)
             words += [mgpu.utils.prmt(matrices[i], matrices[i + 1], s) for i in (0, 2) for s in selectors]
         four = ir.VectorType.get((4,), ir.MemRefType(subtile.type).element_type)
         return registers.fragments(

@@ -4,6 +4,7 @@ The interpreter cannot run inline Mosaic, so there rows move one at a time, and 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -19,14 +20,14 @@ from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels import target
 from pallas_kernels.primitives import layouts, masked, ptx, registers
-from pallas_kernels.primitives.indexing import divide, spread
+from pallas_kernels.primitives.indexing import broadcast_along, divide
 from pallas_kernels.primitives.layouts import Layout, Ref
 from pallas_kernels.primitives.ptx import inline
 
-NOWHERE = -1  # an index that is always out of range
+OUT_OF_RANGE = -1  # an index that is always out of range
 
 
-def resolve(rows: jax.Array, size: int) -> jax.Array:
+def normalize_indices(rows: jax.Array, size: int) -> jax.Array:
     """`rows` with the negative ones counted from the end, and `size` for each that is out of range."""
     unsigned = jnp.dtype(f"u{rows.dtype.name}")  # in which a negative row is larger than any other
     bits, end = rows.astype(unsigned), unsigned.type(size)
@@ -125,7 +126,7 @@ class Strips:
 
     def spread(self, per_row: jax.Array) -> jax.Array:
         """A block that has each row's number in every column."""
-        return spread(per_row, (len(per_row), self.columns), 0, self.layout)
+        return broadcast_along(per_row, (len(per_row), self.columns), 0, self.layout)
 
     def load(self, ref: Ref, rows: jax.Array, strip: jax.Array, *, evict_first: bool = False) -> jax.Array:
         """Strip number `strip` of `ref[rows]`, with zeros outside `ref`."""
@@ -200,3 +201,48 @@ def _row_addresses(
         offset = arith.muli(arith.extui(i64, row), mgpu.c(math.prod(kind.shape[1:]), i64))
         exists = arith.cmpi(arith.CmpIPredicate.ult, row, mgpu.c(kind.shape[0], row.type))
         yield mgpu.utils.getelementptr(first, [offset], kind.element_type), exists
+
+
+def gather(
+    ref: Ref,
+    shape: tuple[int, ...],
+    layout: Layout,
+    index_map: Callable[..., Any],
+    *scalars: jax.Array,
+    broadcast_axis: int | None = None,
+) -> jax.Array:
+    """`ref[index_map(*index, *scalars)]` for each index of `shape`, with zeros beyond the matrix's edges.
+
+    A thread's vector must map to adjacent elements, in whole vectors of a row. If `index_map` ignores
+    `broadcast_axis`, a thread loads only once along it. Offsets are 32 bits wide, so `ref` must be small.
+    """
+    if target.current().interpreted:
+        return ref[...].at[index_map(*jnp.indices(shape), *scalars)].get(mode="fill", fill_value=0)
+    (rows, columns), kind = ref.shape, plgpu.ShapeDtypeStruct(shape, ref.dtype, layout)
+
+    @ptx.inline(arg_types=(ptx.read_only(), *[ptx.SCALAR] * len(scalars)), return_type=kind)
+    def read(_: Any, memref: ir.Value, *scalars: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        element, tiled = ir.MemRefType(memref.type).element_type, layout.to_mgpu()
+        thread = next(iter(tiled.thread_idxs(shape)))
+        own = [arith.index_castui(ir.IntegerType.get_signless(32), i) for i in thread]
+        piece = ir.VectorType.get((min(tiled.vector_length, 16 // ref.dtype.itemsize),), element)
+
+        def unsigned(value: Any) -> mgpu.FragmentedArray:
+            return registers.scalar(value, jnp.uint32)
+
+        @functools.cache
+        def load(*offsets: int) -> ir.Value:
+            index = (unsigned(i) + offset for i, offset in zip(own, offsets, strict=True))
+            row, column = index_map(*index, *(unsigned(each.registers.item()) for each in scalars))
+            inside, at = ((row < rows) & (column < columns)).registers.item(), row * columns + column
+            first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [at.registers.item()], element)
+            starts = range(0, tiled.vector_length, piece.shape[0])
+            return mgpu.utils.vector_concat(
+                [ptx.load(piece, mgpu.utils.getelementptr(first, [i], element), inside) for i in starts]
+            )
+
+        return registers.assemble(
+            shape, layout, lambda *at: load(*(i * (axis != broadcast_axis) for axis, i in enumerate(at)))
+        )
+
+    return read(ref, *scalars)

@@ -15,7 +15,7 @@ def divide(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
     return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
 
 
-def repeat[T](start: int, stop: jax.Array | int, body: Callable[[jax.Array, T], T], carry: T) -> T:
+def fori_loop[T](start: int, stop: jax.Array | int, body: Callable[[jax.Array, T], T], carry: T) -> T:
     """`lax.fori_loop` with an int32 counter."""
     return lax.fori_loop(jnp.int32(start), stop, body, carry)
 
@@ -26,11 +26,11 @@ def padded(x: jax.Array, *multiples: int) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - len(spare)) + [(0, s) for s in spare]) if any(spare) else x
 
 
-def by_row(values: jax.Array, like: jax.Array) -> jax.Array:
+def broadcast_rows(values: jax.Array, like: jax.Array) -> jax.Array:
     """A value for each row, broadcast to the shape of `like`."""
     return lax.broadcast_in_dim(values, like.shape, (0,))
 
 
-def spread(x: jax.Array, shape: tuple[int, ...], axis: int, layout: Layout) -> jax.Array:
+def broadcast_along(x: jax.Array, shape: tuple[int, ...], axis: int, layout: Layout) -> jax.Array:
     """A block that has the vector `x` along `axis`. Mosaic must be told a broadcast's layout at once."""
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (axis,)), layout)

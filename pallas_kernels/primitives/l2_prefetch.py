@@ -16,7 +16,7 @@ from pallas_kernels.primitives.ptx import inline
 MAX_BYTES = 6 << 20  # what memory can deliver while one kernel ends and the next starts
 
 
-def start(arrays_gmem: Any, block: jax.Array, count: int) -> None:
+def prefetch_weights(arrays_gmem: Any, block: jax.Array, count: int) -> None:
     """Prefetches part `block` of `count` of the first rows of the next kernel's weights, a pytree of arrays.
 
     Dependent launch would let that kernel prefetch for itself, but XLA's command buffers do not honour it.
@@ -25,10 +25,10 @@ def start(arrays_gmem: Any, block: jax.Array, count: int) -> None:
     total = max(sum(size for _, size in sizes), MAX_BYTES)
     for ref, size in sizes:
         if length := size * MAX_BYTES // total // count // 16 * 16:
-            prefetch(ref, block, length)
+            prefetch_bulk(ref, block, length)
 
 
-def prefetch(ref: Ref, index: jax.Array, size: int) -> None:
+def prefetch_bulk(ref: Ref, index: jax.Array, size: int) -> None:
     """Prefetches span number `index` of a whole array that is cut into spans of `size` bytes.
 
     One thread of the program issues it as a bulk prefetch, so it does nothing before Hopper.

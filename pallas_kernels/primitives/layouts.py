@@ -14,6 +14,7 @@ WARP_SIZE = 32
 WARPS = 4  # in a warpgroup
 WARPGROUP_SIZE = WARPS * WARP_SIZE
 WGMMA_M = 64  # the rows that one warpgroup multiplies
+WGMMA_K = 16  # the 16-bit elements that one wgmma sums over
 SWIZZLE_COLUMNS = 64  # the 16-bit elements in a row of a 128-byte swizzled SMEM tile
 
 

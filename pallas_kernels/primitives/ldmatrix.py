@@ -16,11 +16,12 @@ from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels import target
-from pallas_kernels.primitives import layouts, mma_sync, ptx, registers, wgmma
-from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WARPS, WGMMA_M, Ref
-from pallas_kernels.primitives.mma_sync import IN_ORDER, K_CHUNK, SUMS, WARP_K, thread_offset
+from pallas_kernels.primitives import layouts, ptx, registers, warp, wgmma
+from pallas_kernels.primitives.layouts import WARPS, WGMMA_M, Ref
+from pallas_kernels.primitives.mma_sync import IN_ORDER, K_CHUNK, SUMS, WARP_K
+from pallas_kernels.primitives.warp import thread_offset
+from pallas_kernels.primitives.wgmma import SWIZZLE_BYTES
 
-_ROW_BYTES = 2 * SWIZZLE_COLUMNS
 _WARP_ROWS = layouts.tiled_layout(((WARPS, 64), (2,)), (-3,), (-2,))
 
 
@@ -55,7 +56,7 @@ def broadcast_row(row_smem: Ref, rows: int) -> jax.Array:
         return jnp.broadcast_to(row_smem[...].reshape(1, K_CHUNK), (rows, K_CHUNK))
 
     def words(memref: ir.Value) -> Any:
-        halves = [load_x4(memref, thread_offset((3, 2, 16), (5, 2, _ROW_BYTES)), 64 * i) for i in (0, 1)]
+        halves = [load_x4(memref, thread_offset((3, 2, 16), (5, 2, SWIZZLE_BYTES)), 64 * i) for i in (0, 1)]
         return lambda _, k: halves[k // 32][k // 8 % 4]
 
     return operand([row_smem], (), rows, row_smem.dtype, words)
@@ -66,12 +67,14 @@ def k_minor(tiles_smem: Ref, *, weights: bool) -> jax.Array:
     if target.current().interpreted:
         return jnp.concatenate(tiles_smem[...], axis=1)
     rows, (height, depth) = tiles_smem.shape[1], (16, 16) if weights else (8, 32)
-    lanes = [(0, 4, _ROW_BYTES), (4, 1, 16)] if weights else [(0, 3, _ROW_BYTES), (3, 2, 16)]
+    lanes = [(0, 4, SWIZZLE_BYTES), (4, 1, 16)] if weights else [(0, 3, SWIZZLE_BYTES), (3, 2, 16)]
 
     def words(memref: ir.Value) -> Any:
-        own = _swizzled(thread_offset(*lanes, (5, 2, rows * _ROW_BYTES)), _ROW_BYTES)
+        own = _swizzled(thread_offset(*lanes, (5, 2, rows * SWIZZLE_BYTES)), SWIZZLE_BYTES)
         load = functools.cache(
-            lambda i, j: load_x4(memref, arith.xori(own, ptx.int32(2 * depth * j)), i * height * _ROW_BYTES)
+            lambda i, j: load_x4(
+                memref, arith.xori(own, ptx.int32(2 * depth * j)), i * height * SWIZZLE_BYTES
+            )
         )
         return lambda row, k: load(row // height, k // depth)[(k % depth * height // 8 + row % height) // 8]
 
@@ -147,7 +150,7 @@ def broadcast_warp_rows(rows: jax.Array) -> jax.Array:
         @functools.cache
         def pair(column: int) -> ir.Value:
             lane = arith.addi(thread_offset((0, 2, 1)), ptx.int32(column // 2))
-            return registers.from_words([mma_sync.shuffle(word, lane)], rows.dtype)
+            return registers.from_words([warp.shuffle(word, lane)], rows.dtype)
 
         return registers.assemble(kind.shape, plgpu.Layout.WGMMA, lambda _, column: pair(column))
 

@@ -188,3 +188,16 @@ def _addressing(
         return mgpu.utils.getelementptr(first, [distance], unit), inside
 
     return width, locate
+
+
+def store_vector(window_gmem: Ref, values: jax.Array, layout: Layout) -> None:
+    """`window_gmem[...] = values`, which Pallas refuses from JAX 0.12 on if a warp fills no whole sector."""
+    if target.current().interpreted:
+        window_gmem[...] = values
+        return
+
+    @inline(arg_types=(plgpu.RefType(), layout))
+    def write(_: Any, window: Any, values: Any) -> None:
+        values.store_untiled(window, optimized=False)
+
+    write(window_gmem, values)

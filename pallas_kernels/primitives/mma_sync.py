@@ -18,6 +18,7 @@ from jaxlib.mlir.dialects import arith, math
 from pallas_kernels import target
 from pallas_kernels.primitives import layouts, ptx, registers
 from pallas_kernels.primitives.layouts import WARPS, Layout
+from pallas_kernels.primitives.warp import shuffle, thread_offset
 
 WARP_K = 64
 K_CHUNK = WARPS * WARP_K  # the extent along K of one `multiply`
@@ -40,21 +41,6 @@ def hold_loads() -> None:
     """Keeps the loads so far above this point. To save registers, ptxas would put each next to its use."""
     if not target.current().interpreted:
         ptx.inline()(lambda _: ptx.statement(_HOLD, "~{memory}"))()
-
-
-def thread_offset(*fields: tuple[int, int, int], base: ir.Value | None = None) -> ir.Value:
-    """For inline code: `base` plus bit fields of the thread's index, each as (lowest bit, bits, stride)."""
-    thread, total = mgpu.utils.thread_idx(), ptx.int32(0) if base is None else base
-    for low, bits, stride in fields:
-        field = arith.andi(arith.shrui(thread, ptx.int32(low)), ptx.int32(2**bits - 1))
-        total = arith.addi(total, arith.muli(field, ptx.int32(stride)))
-    return total
-
-
-def shuffle(value: ir.Value, lane: ir.Value) -> ir.Value:
-    """For inline code: the 32-bit `value` of another lane."""
-    constraints = "=f,f,r" if value.type == ir.F32Type.get() else "=r,r,r"
-    return ptx.asm([value.type], "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", constraints, value, lane)[0]
 
 
 def transpose_lanes(word: ir.Value) -> ir.Value:

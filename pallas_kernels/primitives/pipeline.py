@@ -16,8 +16,8 @@ from pallas_kernels.primitives.layouts import Ref
 class Pipeline:
     """For each stage, a barrier that its copies arrive on, and one that its consumers do."""
 
-    filled: Ref
-    drained: Ref
+    full: Ref
+    empty: Ref
 
     @staticmethod
     def scratch_type(stages: int, copies: int, consumers: int) -> Sequence[Any]:
@@ -27,28 +27,28 @@ class Pipeline:
         )
 
     def after(self, slot: jax.Array) -> jax.Array:
-        return jnp.where(slot == self.filled.shape[0] - 1, jnp.int32(0), slot + 1)
+        return jnp.where(slot == self.full.shape[0] - 1, jnp.int32(0), slot + 1)
 
     def open(self) -> None:
         """For each consumer: all stages start free."""
-        for slot in range(self.filled.shape[0]):
-            plgpu.barrier_arrive(self.drained.at[slot])
+        for slot in range(self.full.shape[0]):
+            plgpu.barrier_arrive(self.empty.at[slot])
 
     def close(self) -> None:
         """For a producer, at its end: leaves no barrier halfway through a phase."""
-        for slot in range(self.filled.shape[0]):
-            plgpu.barrier_wait(self.drained.at[slot])
+        for slot in range(self.full.shape[0]):
+            plgpu.barrier_wait(self.empty.at[slot])
 
-    def claim(self, slot: jax.Array | int) -> Ref:
+    def acquire(self, slot: jax.Array | int) -> Ref:
         """For a producer: waits until the stage is free, and gives the barrier for its copies."""
-        plgpu.barrier_wait(self.drained.at[slot])
-        return self.filled.at[slot]
+        plgpu.barrier_wait(self.empty.at[slot])
+        return self.full.at[slot]
 
     def wait(self, slot: jax.Array | int) -> None:
-        plgpu.barrier_wait(self.filled.at[slot])
+        plgpu.barrier_wait(self.full.at[slot])
 
     def release(self, slot: jax.Array | int) -> None:
-        """For attention's consumers. The main loop arrives on `drained` itself, with no fence."""
+        """For attention's consumers. The main loop arrives on `empty` itself, with no fence."""
         if target.current().interpreted:
             plgpu.commit_smem()  # Its wgmmas are plain loads, which TMA must not overtake.
-        plgpu.barrier_arrive(self.drained.at[slot])
+        plgpu.barrier_arrive(self.empty.at[slot])

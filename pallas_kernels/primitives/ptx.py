@@ -1,4 +1,4 @@
-"""Single instructions, and their operands, for use inside `plgpu.inline_mgpu`."""
+"""Inline PTX and its operands. Every block of it in the package goes through `asm`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +8,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
+from pallas_kernels.primitives.layouts import WARPGROUP_SIZE
+
 EVICT_FIRST = ".cs"  # the cache hint for data that is used once
 SCALAR = plgpu.Layout.WG_SPLAT(())  # the layout in which inline code takes and returns one number
+ELECT_ONE = ".reg .pred one; elect.sync _|one, -1;"  # `one` is then true in one lane of the warp.
 
 
 def int32(value: int) -> ir.Value:
@@ -94,3 +97,25 @@ def read_only(transforms: tuple[Any, ...] = ()) -> plgpu.RefType:
 
 # Its annotations say that the decorated function is called as it is written, which it is not.
 inline: Any = plgpu.inline_mgpu
+
+
+def on_scalars(text: str, *args: Any) -> None:
+    """Runs instructions on int32 scalars and on the addresses of slices of refs, as `$0` onwards."""
+
+    @inline(arg_types=[plgpu.RefType() if hasattr(x, "transforms") else SCALAR for x in args])
+    def instructions(_: Any, *args: Any) -> None:
+        values = [mgpu.utils.memref_ptr(x) if isinstance(x, ir.Value) else x.registers.item() for x in args]
+        constraints = ",".join("l" if isinstance(x, ir.Value) else "r" for x in args)
+        statement(f"{{ {text} }}", constraints, *values)
+
+    instructions(*args)
+
+
+def listed(first: int, count: int) -> str:
+    """Adjacent operands, as a PTX vector."""
+    return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
+
+
+def warpgroup_thread() -> ir.Value:
+    """For inline code: the thread's index in its warpgroup."""
+    return arith.remui(mgpu.thread_idx(), int32(WARPGROUP_SIZE))

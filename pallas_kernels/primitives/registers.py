@@ -1,15 +1,19 @@
 """For inline code: takes a `FragmentedArray` apart into a thread's registers, and builds one from them."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import vector
 
-from pallas_kernels.primitives.layouts import Layout
+from pallas_kernels.primitives import ptx
+from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Layout
 
 
 def fragments(
@@ -35,7 +39,7 @@ def from_elements(each: Sequence[ir.Value]) -> ir.Value:
     return vector.from_elements(ir.VectorType.get((len(each),), each[0].type), each)
 
 
-def alternate(even: ir.Value, odd: ir.Value) -> ir.Value:
+def interleave(even: ir.Value, odd: ir.Value) -> ir.Value:
     """The elements of two vectors, interleaved."""
     (length,) = ir.VectorType(even.type).shape
     return vector.shuffle(even, odd, [i + side for i in range(length) for side in (0, length)])
@@ -70,3 +74,14 @@ def from_words(each: list[ir.Value], dtype: Any) -> ir.Value:
     packed = from_elements(each)
     count = 4 * len(each) // jnp.dtype(dtype).itemsize
     return vector.bitcast(ir.VectorType.get((count,), mgpu.utils.dtype_to_ir_type(dtype)), packed)
+
+
+def float_block(
+    shape: tuple[int, int], text: str, constraints: Sequence[str], *operands: ir.Value
+) -> mgpu.FragmentedArray:
+    """For inline code: instructions whose results, `$0` onwards, are a float32 block in `Layout.WGMMA`."""
+    count = math.prod(shape) // WARPGROUP_SIZE
+    floats = ptx.asm([ir.F32Type.get()] * count, text, ",".join([*["=f"] * count, *constraints]), *operands)
+    return fragments(
+        [from_elements(pair) for pair in itertools.batched(floats, 2)], shape, plgpu.Layout.WGMMA
+    )

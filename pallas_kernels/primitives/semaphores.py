@@ -14,11 +14,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 
 from pallas_kernels import target
-from pallas_kernels.primitives import ptx
-from pallas_kernels.primitives.asm_blocks import ELECT_ONE, on_scalars
+from pallas_kernels.primitives import ptx, registers
 from pallas_kernels.primitives.layouts import (
     Ref,
 )
+from pallas_kernels.primitives.ptx import ELECT_ONE, on_scalars
 
 _ACQUIRE = (
     ".reg .pred early; .reg .b32 turn;"
@@ -49,7 +49,7 @@ def fetch_and_increment(counter: Ref) -> jax.Array:
             "shfl.sync.idx.b32 $0, ticket, lane, 31, -1; }"
         )
         (ticket,) = ptx.asm([ir.IntegerType.get_signless(32)], text, "=r,l", mgpu.utils.memref_ptr(memref))
-        return mgpu.FragmentedArray.splat(ticket, (), is_signed=True)
+        return registers.scalar(ticket)
 
     return add(counter)
 

@@ -18,7 +18,7 @@ from pallas_kernels import target
 from pallas_kernels.primitives import ptx, registers
 from pallas_kernels.primitives.layouts import Ref
 from pallas_kernels.primitives.ptx import inline
-from pallas_kernels.primitives.wgmma import PANEL_BYTES, SWIZZLED
+from pallas_kernels.primitives.wgmma import SWIZZLE_BYTES, SWIZZLED
 
 # A thread's first address. Of 16-bit rows, each lane names one of a warp's 16 to `stmatrix`. Of 32-bit rows,
 # four lanes share one. A row's 16-byte chunks are swizzled by its number modulo 8.
@@ -45,9 +45,9 @@ def _accesses(subtile: ir.Value, values: np.ndarray, itemsize: int) -> Iterator[
         address = arith.addi(base, arith.xori(own, mgpu.c(32 * across, i32)))
         for down, group in enumerate(groups[:, across]):
             if itemsize == 2:
-                yield address, 64 * down * PANEL_BYTES, group
+                yield address, 64 * down * SWIZZLE_BYTES, group
             else:
-                yield from ((address, (64 * down + 8 * i) * PANEL_BYTES, group[i : i + 1]) for i in (0, 1))
+                yield from ((address, (64 * down + 8 * i) * SWIZZLE_BYTES, group[i : i + 1]) for i in (0, 1))
 
 
 def write(subtile_smem: Ref, value: jax.Array) -> None:
@@ -83,7 +83,7 @@ def write_transposed(subtile_smem: Ref, value: jax.Array) -> None:
         (own,) = ptx.asm([i32], _TRANSPOSED_ADDRESS, "=r", pure=True)
         address = arith.addi(ptx.shared_address(subtile), own)
         for i, group in enumerate(array.registers.reshape(4, 4)):
-            instruction = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0+{16 * i * PANEL_BYTES}], "
+            instruction = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0+{16 * i * SWIZZLE_BYTES}], "
             words = [llvm.bitcast(i32, register) for register in group]
             ptx.statement(instruction + "{$1, $2, $3, $4};", "r,r,r,r,r", address, *words)
 

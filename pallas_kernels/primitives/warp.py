@@ -1,4 +1,4 @@
-"""Register shuffles within a thread, and row sums across lanes, warps and warpgroups.
+"""Transposes within a thread, shuffles and votes within a warp, and row sums across warps and warpgroups.
 
 Pallas has no strided slice of registers, and its own reductions share one scratch buffer among all
 warpgroups. Blocks are in `row_layout(threads, length)` unless a layout is given.
@@ -19,11 +19,12 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, memref
 
 from pallas_kernels import target
-from pallas_kernels.primitives import ptx
+from pallas_kernels.primitives import ptx, registers
+from pallas_kernels.primitives.barriers import arrive_and_wait, emulation_scratch
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import WARP_SIZE, WARPGROUP_SIZE, WARPS, Layout, Ref, row_layout
 from pallas_kernels.primitives.ptx import inline
-from pallas_kernels.primitives.registers import alternate, elements, fragments, from_elements
+from pallas_kernels.primitives.registers import assemble, by_offset, elements, fragments, from_elements
 
 _FIRST_FREE_BARRIER = 9  # Mosaic takes the first of the 16, and one for each of up to 8 warpgroups.
 
@@ -38,7 +39,7 @@ def unzip(block: jax.Array, threads: int, length: int) -> tuple[jax.Array, jax.A
     @inline(arg_types=(row_layout(threads, 2 * length),), return_type=(half, half))
     def separate(_: Any, value: mgpu.FragmentedArray) -> tuple[mgpu.FragmentedArray, ...]:
         halves = ([from_elements(elements(r)[first::2]) for r in value.registers.flat] for first in (0, 1))
-        return tuple(fragments(registers, half.shape, half.layout) for registers in halves)
+        return tuple(fragments(each, half.shape, half.layout) for each in halves)
 
     return separate(block)
 
@@ -53,13 +54,13 @@ def interleave(even: jax.Array, odd: jax.Array, threads: int, length: int) -> ja
     @inline(arg_types=(row_layout(threads, length),) * 2, return_type=whole)
     def merge(_: Any, even: mgpu.FragmentedArray, odd: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         pairs = zip(even.registers.flat, odd.registers.flat, strict=True)
-        return fragments([alternate(a, b) for a, b in pairs], shape, whole.layout)
+        return fragments([registers.interleave(a, b) for a, b in pairs], shape, whole.layout)
 
     return merge(even, odd)
 
 
 def transpose(block: jax.Array, source: Layout, destination: Layout) -> jax.Array:
-    """`block.T`, between layouts in which a thread's vectors are the rows of one submatrix and its columns.
+    """`block.T`, between layouts in which each thread holds the same elements.
 
     No value leaves its thread, so in float32 it only renames registers.
     """
@@ -69,8 +70,9 @@ def transpose(block: jax.Array, source: Layout, destination: Layout) -> jax.Arra
 
     @inline(arg_types=(source,), return_type=kind)
     def rename(_: Any, value: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        columns = zip(*map(elements, value.registers.flat), strict=True)
-        return fragments([from_elements(list(column)) for column in columns], kind.shape, destination)
+        own = {(i, j + k): x for (i, j), r in by_offset(value).items() for k, x in enumerate(elements(r))}
+        along = range(destination.to_mgpu().vector_length)
+        return assemble(kind.shape, destination, lambda j, i: from_elements([own[i + k, j] for k in along]))
 
     return rename(block)
 
@@ -86,10 +88,8 @@ def sum_scratch(
     rows_per_thread: int, dtype: jnp.dtype, warpgroups: int, warpgroups_per_row: int
 ) -> SumScratch:
     """The types of what `row_sums` needs for three blocks, in a program of so many `warpgroups`."""
-    barriers = None
-    if target.current().interpreted and warpgroups_per_row > 1:
-        groups = warpgroups // warpgroups_per_row
-        barriers = plgpu.Barrier(num_arrivals=warpgroups_per_row, num_barriers=groups)
+    groups = warpgroups // warpgroups_per_row
+    barriers = emulation_scratch(groups, warpgroups_per_row) if warpgroups_per_row > 1 else None
     return SumScratch(plgpu.SMEM((3 * rows_per_thread, warpgroups * WARPS), dtype), barriers)
 
 
@@ -179,13 +179,39 @@ def _across_interpreted_warps(sums: jax.Array, warpgroups: int, scratch: SumScra
     assert scratch.barriers is not None
     warpgroup = lax.axis_index("warpgroup")
     group, _ = divide(warpgroup, warpgroups)
-    barrier = scratch.barriers.at[group]
-
-    def wait() -> None:
-        plgpu.barrier_arrive(barrier)
-        plgpu.barrier_wait(barrier)
-
-    wait()
+    arrive_and_wait(scratch.barriers.at[group])
     scratch.slots[: len(sums), pl.ds(warpgroup * WARPS, WARPS)] = sums
-    wait()
+    arrive_and_wait(scratch.barriers.at[group])
     return scratch.slots[: len(sums), pl.ds(group * warpgroups * WARPS, warpgroups * WARPS)]
+
+
+def thread_offset(*fields: tuple[int, int, int], base: ir.Value | None = None) -> ir.Value:
+    """For inline code: `base` plus bit fields of the thread's index, each as (lowest bit, bits, stride)."""
+    thread, total = mgpu.utils.thread_idx(), ptx.int32(0) if base is None else base
+    for low, bits, stride in fields:
+        field = arith.andi(arith.shrui(thread, ptx.int32(low)), ptx.int32(2**bits - 1))
+        total = arith.addi(total, arith.muli(field, ptx.int32(stride)))
+    return total
+
+
+def shuffle(value: ir.Value, lane: ir.Value) -> ir.Value:
+    """For inline code: the 32-bit `value` of another lane."""
+    constraints = "=f,f,r" if value.type == ir.F32Type.get() else "=r,r,r"
+    return ptx.asm([value.type], "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", constraints, value, lane)[0]
+
+
+def any_in_warp(flags: jax.Array, layout: Layout) -> jax.Array:
+    """Whether any of this warp's `flags` is true. Warps may differ, so no barrier may depend on it."""
+    if target.current().interpreted:
+        return flags.any()
+
+    @inline(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), ptx.SCALAR))
+    def vote(_: Any, values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        own = functools.reduce(
+            arith.ori, [x for register in values.registers.flat for x in elements(register)]
+        )
+        text = "{ .reg .pred found; vote.sync.any.pred found, $1, -1; selp.b32 $0, 1, 0, found; }"
+        (found,) = ptx.asm([ir.IntegerType.get_signless(32)], text, "=r,b", own)
+        return registers.scalar(found)
+
+    return vote(flags) > 0

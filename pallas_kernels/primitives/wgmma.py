@@ -20,26 +20,28 @@ from pallas_kernels.primitives import ptx
 from pallas_kernels.primitives.layouts import Ref
 from pallas_kernels.primitives.ptx import inline
 
-PANEL_BYTES = 128
-SWIZZLED = (plgpu.SwizzleTransform(PANEL_BYTES),)  # pyright: ignore[reportAbstractUsage]
+SWIZZLE_BYTES = 128
+SWIZZLED = (plgpu.SwizzleTransform(SWIZZLE_BYTES),)  # pyright: ignore[reportAbstractUsage]
 
 # The accumulator's layout while wgmmas are in flight: `Layout.WGMMA`, one float to a register.
 IN_FLIGHT = plgpu.Layout.TILED(plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), (-8,), (-4, -3), -1)
+# Where the same registers are once the two axes have swapped.
+TRANSPOSED = plgpu.Layout.TILED(plgpu.Tiling(((8, 64), (8, 16), (2, 8), (1,))), (-6,), (-2, -5), -1)
 
 
-def panel_width(dtype: DTypeLike) -> int:
-    return PANEL_BYTES // jnp.dtype(dtype).itemsize
+def subtile_width(dtype: DTypeLike) -> int:
+    return SWIZZLE_BYTES // jnp.dtype(dtype).itemsize
 
 
 class Tile(NamedTuple):
     """Subtiles `[count, rows, width]`. If `k_minor` there is one, and its rows run along k."""
 
-    panels: Ref
+    subtiles: Ref
     k_minor: bool
 
     def read(self) -> jax.Array:
         """The tile as `[extent, k]`, for the interpreter."""
-        subtiles = self.panels[...].astype(jnp.float32)
+        subtiles = self.subtiles[...].astype(jnp.float32)
         return jnp.concatenate(subtiles if self.k_minor else subtiles.mT)
 
 
@@ -66,7 +68,7 @@ def zeros(shape: tuple[int, int]) -> jax.Array:
 
 
 def multiply(acc: jax.Array, *pairs: tuple[Tile | jax.Array, Tile]) -> jax.Array:
-    """Starts `acc + Σ a·bᵀ` over the pairs, as one group of wgmmas. Only `settle` may read the result.
+    """Starts `acc + Σ a·bᵀ` over the pairs, as one group of wgmmas. Only `wait` may read the result.
 
     An `a` may also be one subtile's width of registers, in `Layout.WGMMA` or for 8 bits `Layout.WGMMA_8BIT`.
     """
@@ -78,8 +80,8 @@ def multiply(acc: jax.Array, *pairs: tuple[Tile | jax.Array, Tile]) -> jax.Array
         return acc
 
     subtiles = ptx.read_only(SWIZZLED)
-    refs = [(a.panels if isinstance(a, Tile) else a, b.panels) for a, b in pairs]
-    held = plgpu.Layout.WGMMA_8BIT if pairs[0][1].panels.dtype.itemsize == 1 else plgpu.Layout.WGMMA
+    refs = [(a.subtiles if isinstance(a, Tile) else a, b.subtiles) for a, b in pairs]
+    held = plgpu.Layout.WGMMA_8BIT if pairs[0][1].subtiles.dtype.itemsize == 1 else plgpu.Layout.WGMMA
     ref_types = [(subtiles if isinstance(a, Tile) else held, subtiles) for a, _ in pairs]
 
     @inline(arg_types=(IN_FLIGHT, ref_types), return_type=_registers(acc, IN_FLIGHT))
@@ -89,20 +91,20 @@ def multiply(acc: jax.Array, *pairs: tuple[Tile | jax.Array, Tile]) -> jax.Array
         for (a, b), (a_memref, b_memref) in zip(pairs, memrefs, strict=True):
             b_atoms = mgpu.memref_transpose(_atoms(b_memref, b.k_minor), (1, 0, 3, 2))
             left = _atoms(a_memref, a.k_minor) if isinstance(a, Tile) else a_memref
-            total = mgpu.wgmma(total, left, b_atoms, swizzle=PANEL_BYTES)
+            total = mgpu.wgmma(total, left, b_atoms, swizzle=SWIZZLE_BYTES)
         ptx.statement("wgmma.commit_group.sync.aligned;")
         return total.value
 
     return issue(acc, refs)
 
 
-def wait(pending: int) -> None:
+def wait_group(pending: int) -> None:
     """Waits until at most `pending` groups of wgmmas still read their tiles."""
     if not target.current().interpreted:
         plgpu.wgmma_wait(pending)
 
 
-def settle(acc: jax.Array, pending: int = 0) -> jax.Array:
+def wait(acc: jax.Array, pending: int = 0) -> jax.Array:
     """Waits for all but the last `pending` groups of wgmmas, and gives `acc` in `Layout.WGMMA`."""
     if target.current().interpreted:
         return acc
@@ -118,7 +120,7 @@ def settle(acc: jax.Array, pending: int = 0) -> jax.Array:
 
 def rescaled(acc: jax.Array, factor: float) -> jax.Array:
     """Waits for all wgmmas, and gives the accumulator times `factor`, ready for more."""
-    return resumed(settle(acc) * factor)
+    return resumed(wait(acc) * factor)
 
 
 def resumed(sums: jax.Array) -> jax.Array:

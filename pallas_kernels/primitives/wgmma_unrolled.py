@@ -18,13 +18,12 @@ from jaxlib.mlir.dialects import arith, llvm
 from pallas_kernels import target
 from pallas_kernels.formulas import split_float
 from pallas_kernels.primitives import ptx
-from pallas_kernels.primitives.asm_blocks import float_block, listed, warpgroup_thread
-from pallas_kernels.primitives.indexing import spread
-from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA_M, Ref, row_layout
-from pallas_kernels.primitives.registers import elements
-from pallas_kernels.primitives.wgmma import PANEL_BYTES, SWIZZLED, Tile
+from pallas_kernels.primitives.indexing import broadcast_along
+from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA_K, WGMMA_M, Ref, row_layout
+from pallas_kernels.primitives.ptx import listed, warpgroup_thread
+from pallas_kernels.primitives.registers import elements, float_block
+from pallas_kernels.primitives.wgmma import SWIZZLE_BYTES, SWIZZLED, Tile
 
-WGMMA_K = 16
 BIAS_TERMS = 4  # the room for the bfloat16 terms of one bias
 TWO_HALVES = 0x3F003F00  # in bfloat16
 LAYOUT = plgpu.Layout.WGMMA
@@ -38,16 +37,16 @@ def _words(array: mgpu.FragmentedArray) -> list[ir.Value]:
 
 
 def _read(tile: Tile) -> jax.Array:
-    whole = jnp.concatenate(tile.panels[...], axis=1)
+    whole = jnp.concatenate(tile.subtiles[...], axis=1)
     return whole if tile.k_minor else whole.T
 
 
 def _describe(name: str, operand: int, memref: ir.Value, k_minor: bool, k: int) -> str:
     """Instructions that make the matrix descriptor `name`, from the tile's address in units of 16 bytes."""
     subtile = ir.MemRefType(memref.type).get_strides_and_offset()[0][0] * 2
-    offset = k // SWIZZLE_COLUMNS * subtile + k % SWIZZLE_COLUMNS * 2 if k_minor else k * PANEL_BYTES
+    offset = k // SWIZZLE_COLUMNS * subtile + k % SWIZZLE_COLUMNS * 2 if k_minor else k * SWIZZLE_BYTES
     low = offset // 16 + (0 if k_minor else subtile // 16 << 16)
-    high = 8 * PANEL_BYTES // 16 | 1 << 30  # the stride of eight rows, and the 128-byte swizzle
+    high = 8 * SWIZZLE_BYTES // 16 | 1 << 30  # the stride of eight rows, and the 128-byte swizzle
     return f"add.u32 low, ${operand}, {low}; mov.b64 {name}, {{low, {high}}};"
 
 
@@ -65,9 +64,9 @@ def pack_biases(*pair: jax.Array) -> jax.Array:
     """Two float32 vectors as rows of bfloat16, each half of which sums to one vector's entry."""
     shape, layout = (len(pair[0]), 2 * BIAS_TERMS), row_layout(4, 2)
     column = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout)
-    both = (spread(x, shape, 0, layout) for x in pair)
+    both = (broadcast_along(x, shape, 0, layout) for x in pair)
     rows = jnp.zeros(shape, jnp.bfloat16)
-    for i, term in enumerate(split_float.bfloat16_parts(jnp.where(column < BIAS_TERMS, *both), 3)):
+    for i, term in enumerate(split_float.bfloat16_terms(jnp.where(column < BIAS_TERMS, *both), 3)):
         rows = jnp.where(column & (BIAS_TERMS - 1) == i, term, rows)
     return rows
 
@@ -97,9 +96,9 @@ def multiply(
             result += bias.read()
         return result if acc is None else acc + result
 
-    (subtiles, rows, width), shared = b.panels.shape, ptx.read_only(SWIZZLED)
+    (subtiles, rows, width), shared = b.subtiles.shape, ptx.read_only(SWIZZLED)
     n, depth = (rows, subtiles * width) if b.k_minor else (subtiles * width, rows)
-    kind = "bf16" if b.panels.dtype == jnp.bfloat16 else "f16"
+    kind = "bf16" if b.subtiles.dtype == jnp.bfloat16 else "f16"
     count, sums, extras = n // 2, [] if acc is None else [acc], [] if bias is None else [bias.packed]
 
     def mma(kind: str, left: str, adds: bool, *k_minor: bool) -> str:
@@ -140,7 +139,7 @@ def multiply(
         constraints = ["r"] * len(operands) + [str(i) for i in range(len(tied))]
         return float_block((WGMMA_M, n), "\n".join(text), constraints, *operands, *tied)
 
-    return issue(a.panels if isinstance(a, Tile) else a, b.panels, sums, extras)
+    return issue(a.subtiles if isinstance(a, Tile) else a, b.subtiles, sums, extras)
 
 
 def wgmma_wait(*results: jax.Array, pending: int = 0) -> Sequence[jax.Array]:

@@ -167,7 +167,7 @@ def _run_tiles(tiler: RowTiler, epilogue: NormEpilogue, norm: _NormInputs, outpu
         readers = _load(tile, rows_gmem)
         if tiler.row_tiles > distance and tiler.segments == 1:
             for key, x_gmem in rows_gmem.items():
-                l2_prefetch.prefetch(x_gmem, tile.row + distance, tile_bytes[key])
+                l2_prefetch.prefetch_bulk(x_gmem, tile.row + distance, tile_bytes[key])
         if "residual" in readers:  # The sum is stored at once, and replaces its addends in the registers.
             total = norm.read_x(readers)
             tile.store(outputs_gmem[1], total)
@@ -221,14 +221,14 @@ def backward(
     residual_grad: jax.Array | None = None,
     *,
     eps: float,
-    centred: bool,
+    subtract_mean: bool,
     sums: int,
 ) -> Sequence[jax.Array]:
     """`dx + residual_grad`, and then the first `sums` of the weight's and the bias's gradients, unrounded."""
     rows = {"x": x, "cotangent": cotangent}
     if residual_grad is not None:
         rows["residual_grad"] = residual_grad
-    norm, name = _NormInputs(rows, [weight], centred), "norm_backward"
+    norm, name = _NormInputs(rows, [weight], subtract_mean), "norm_backward"
 
     def epilogue(tile: RowTile, readers: Readers, weights: Any, known: Moments, dx_gmem: Ref) -> Any:
         moments = known or norm.moments(tile, readers, weights)

@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.primitives import l2_prefetch, masked, staging
+from pallas_kernels.primitives import cp_async, l2_prefetch, masked
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
 from pallas_kernels.rowwise.tiler import WARPGROUPS_PER_SM, RowTile, RowTiler
@@ -35,7 +35,7 @@ def _stages(tiler: RowTiler, rows: Mapping[str, jax.Array], warpgroups: int) -> 
     """How many tiles of each array a warpgroup stages in shared memory, which may be none."""
     sizes = [x.dtype.itemsize for x in rows.values()]
     fit = (target.current().smem_bytes - _RESERVED_SMEM) // (warpgroups * math.prod(tiler.shape) * sum(sizes))
-    return min(_MAX_STAGES, fit) if tiler.vector * min(sizes) >= staging.MIN_BYTES else 0
+    return min(_MAX_STAGES, fit) if tiler.vector * min(sizes) >= cp_async.MIN_BYTES else 0
 
 
 def sum_rows(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
@@ -89,12 +89,12 @@ def run(
         def start_copies(iteration: Any) -> None:
             for key, x_gmem in rows_gmem.items():
                 index = tile_at(iteration).row, column
-                staging.copy_block(x_gmem, index, stage(key, iteration), tiler.layout)
-            staging.commit_group()
+                cp_async.copy_block(x_gmem, index, stage(key, iteration), tiler.layout)
+            cp_async.commit_group()
 
         def read(iteration: jax.Array, key: str) -> jax.Array:
             if stages:
-                return staging.read_block(stage(key, iteration), tiler.layout, tiler.dtype)
+                return cp_async.read_block(stage(key, iteration), tiler.layout, tiler.dtype)
             return tile_at(iteration).load(rows_gmem[key])
 
         for iteration in range(stages - 1):
@@ -108,7 +108,7 @@ def run(
             if stages < 2:
                 for x_gmem in rows_gmem.values():
                     l2_prefetch.prefetch_block(x_gmem, (tile.row + stride, column), tiler.shape, tiler.layout)
-            staging.wait_group(max(stages - 1, 0))  # for this iteration's tile
+            cp_async.wait_group(max(stages - 1, 0))  # for this iteration's tile
             row_values = jax.tree.map(tile.broadcast, per_row_gmem)
             terms = body(tile, readers, held_weights, row_values, outputs_gmem)
             for row in range(0, tiler.shape[0], acc_rows):
@@ -117,7 +117,7 @@ def run(
 
         zeros = plgpu.layout_cast(jnp.zeros((acc_rows, tiler.shape[1]), tiler.dtype), tiler.layout)
         accs = lax.fori_loop(0, pl.cdiv(tiler.row_tiles, stride), step, [zeros] * sums)
-        staging.wait_all()  # The last copies, beyond the edge, may still be writing zeros.
+        cp_async.wait_all()  # The last copies, beyond the edge, may still be writing zeros.
         for partial_gmem, acc in zip(partials_gmem, accs, strict=True):
             masked.store(partial_gmem, (first_row, column), acc, tiler.layout)
 

@@ -16,8 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.primitives import indexed
-from pallas_kernels.primitives.indexed import NOWHERE, Strips
-from pallas_kernels.primitives.indexing import spread
+from pallas_kernels.primitives.indexed import OUT_OF_RANGE, Strips
+from pallas_kernels.primitives.indexing import broadcast_along
 from pallas_kernels.primitives.layouts import WARP_SIZE, Ref, vector_length
 from pallas_kernels.rowwise.tiler import RowTile, choose_tiler
 from pallas_kernels.scatter.sort import sort_rows
@@ -87,26 +87,26 @@ def _sum_chunks(
             around = jnp.concatenate([chunk * length + i * DEPTH + row for row in range(-1, DEPTH + 1)])
             nearby = keys_at(around)
             previous, key, following = (nearby[row * groups : (row + DEPTH) * groups] for row in range(3))
-            source = indexed.take(order_gmem, around[groups:-groups], strips.per_row, fill=NOWHERE)
+            source = indexed.take(order_gmem, around[groups:-groups], strips.per_row, fill=OUT_OF_RANGE)
             starts, ends = key != previous, key != following
 
             # Each row is used once, and should not evict the prefetched values.
-            source = jnp.where(key == dropped, NOWHERE, source)
+            source = jnp.where(key == dropped, OUT_OF_RANGE, source)
             terms = strips.load(values_gmem, source, strip, evict_first=True)
-            old = strips.load(x_gmem, jnp.where(starts, key, NOWHERE), strip, evict_first=True)
+            old = strips.load(x_gmem, jnp.where(starts, key, OUT_OF_RANGE), strip, evict_first=True)
             for at in (slice(row * groups, (row + 1) * groups) for row in range(DEPTH)):
                 total = jnp.where(strips.spread(starts[at]), old[at].astype(acc_dtype), total)
                 total += terms[at].astype(acc_dtype)
                 whole = key[at] != carried_key
-                finished = jnp.where(ends[at] & whole, key[at], NOWHERE)
+                finished = jnp.where(ends[at] & whole, key[at], OUT_OF_RANGE)
                 strips.store(x_gmem, finished, strip, total.astype(x_gmem.dtype), evict_first=True)
-                strips.store(heads_gmem, jnp.where(ends[at] & ~whole, chunk, NOWHERE), strip, total)
+                strips.store(heads_gmem, jnp.where(ends[at] & ~whole, chunk, OUT_OF_RANGE), strip, total)
             return total
 
         zeros = plgpu.layout_cast(jnp.zeros((groups, strips.columns), acc_dtype), strips.layout)
         tail = lax.fori_loop(0, jnp.int32(length // DEPTH), step, zeros)
         continues = keys_at((chunk + 1) * length - 1) == keys_at((chunk + 1) * length)
-        strips.store(tails_gmem, jnp.where(continues, chunk, NOWHERE), strip, tail)
+        strips.store(tails_gmem, jnp.where(continues, chunk, OUT_OF_RANGE), strip, tail)
 
     out_type = [jax.ShapeDtypeStruct((chunks, strips.width), acc_dtype)] * 2
     kernel = strips.launch(body, pl.cdiv(chunks, groups), name="rows_add", out_type=out_type)
@@ -144,15 +144,15 @@ def _fix_up(x_gmem: Ref, keys: jax.Array, heads: jax.Array, tails: jax.Array, le
                 earlier = end - 1 - strips.iota(window)
                 last_key = indexed.take(keys_gmem, (earlier + 1) * length - 1, strips.per_row, fill=dropped)
                 more = key_at((end - window) * length - 1) == key
-                parts = strips.load(tails_gmem, jnp.where(last_key == key, earlier, NOWHERE), strip)
+                parts = strips.load(tails_gmem, jnp.where(last_key == key, earlier, OUT_OF_RANGE), strip)
                 for row in range(0, window, strips.groups):
                     total += parts[row : row + strips.groups]
                 return end - window, total, more
 
-            head = strips.load(heads_gmem, jnp.where(first_group, chunk, NOWHERE), strip)
+            head = strips.load(heads_gmem, jnp.where(first_group, chunk, OUT_OF_RANGE), strip)
             _, totals, _ = lax.while_loop(lambda carry: carry[2], add_tails, (chunk, head, jnp.array(True)))
-            total = spread(totals.sum(0), totals.shape, 1, strips.layout)
-            strips.store(x_gmem, jnp.where(first_group, key, NOWHERE), strip, total.astype(x_gmem.dtype))
+            total = broadcast_along(totals.sum(0), totals.shape, 1, strips.layout)
+            strips.store(x_gmem, jnp.where(first_group, key, OUT_OF_RANGE), strip, total.astype(x_gmem.dtype))
 
         found = sum(jnp.where(has_head(1 + block + i * stride), jnp.int32(1 << i), 0) for i in range(checks))
 

@@ -20,7 +20,7 @@ def embed(table: jax.Array, ids: jax.Array, fill: float) -> jax.Array:
     def body(table_gmem: Ref, ids_gmem: Ref, out_gmem: Ref) -> None:
         block, strip = strips.locate()
         position = block * height + strips.iota(height)
-        rows = indexed.resolve(indexed.take(ids_gmem, position, strips.per_row, fill=size), size)
+        rows = indexed.normalize_indices(indexed.take(ids_gmem, position, strips.per_row, fill=size), size)
         found = strips.load(table_gmem, rows, strip)
         strips.store(out_gmem, position, strip, jnp.where(strips.spread(rows == size), fill, found))
 

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.primitives import indexed, l2_prefetch, layouts
-from pallas_kernels.primitives.indexing import spread
+from pallas_kernels.primitives.indexing import broadcast_along
 from pallas_kernels.primitives.layouts import WARP_SIZE, WARPS, Layout, Ref
 
 MAX_KEYS = 2**16
@@ -26,7 +26,7 @@ PREFETCH_BYTES = 2**23  # by each kernel. More would be evicted before its use.
 
 
 def sort_rows(rows: jax.Array, size: int, values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The `indexed.resolve` of `rows` in ascending order, and the position in `rows` that each came from.
+    """The normalised `rows` in ascending order, and the position in `rows` that each came from.
 
     Memory would be idle meanwhile, so the start of `values` is prefetched into the L2 cache.
     """
@@ -35,7 +35,7 @@ def sort_rows(rows: jax.Array, size: int, values: jax.Array) -> tuple[jax.Array,
     balanced = 5 * math.isqrt(count)  # the tile at which the two kernels take equally long
     tile = max(layouts.WARPGROUP_SIZE, pl.next_power_of_2(count if one_tile else balanced))
     if count > MAX_KEYS or (size + 1) * tile > 2**31:
-        return lax.sort_key_val(indexed.resolve(rows, size), lax.iota(jnp.int32, count))
+        return lax.sort_key_val(indexed.normalize_indices(rows, size), lax.iota(jnp.int32, count))
     if one_tile:
         return _sort_tiles(rows, size, tile, values, count)
     # Whole tiles for every warp save the merge its bounds checks. The padding sorts last.
@@ -51,7 +51,9 @@ def _launch(
 
     def program(values_gmem: Ref, *refs: Ref) -> None:
         number = lax.axis_index("block")
-        l2_prefetch.prefetch(values_gmem, part * programs + number, min(PREFETCH_BYTES // programs, 2**14))
+        l2_prefetch.prefetch_bulk(
+            values_gmem, part * programs + number, min(PREFETCH_BYTES // programs, 2**14)
+        )
         body(number * WARP_SIZE, *refs)
 
     out_type = [jax.ShapeDtypeStruct((count,), jnp.int32)] * 2
@@ -71,7 +73,7 @@ def _sort_tiles(
 
         def load(position: jax.Array, layout: Layout) -> tuple[jax.Array, jax.Array]:
             """The keys, and the same with the position in their low bits to break ties."""
-            key = indexed.resolve(indexed.take(rows_gmem, position, layout, fill=size), size)
+            key = indexed.normalize_indices(indexed.take(rows_gmem, position, layout, fill=size), size)
             # Knowing their range, the compiler would turn the sum of signs below into a slower count.
             return key, lax.optimization_barrier(key * tile + (position - start))
 
@@ -79,7 +81,9 @@ def _sort_tiles(
         key, own = load(position, per_row)
         _, others = load(start + plgpu.broadcasted_iota(jnp.int32, (tile,), 0, layout=per_column), per_column)
 
-        difference = spread(others, (WARP_SIZE, tile), 1, layout) - spread(own, (WARP_SIZE, tile), 0, layout)
+        difference = broadcast_along(others, (WARP_SIZE, tile), 1, layout) - broadcast_along(
+            own, (WARP_SIZE, tile), 0, layout
+        )
         rank = start - (difference >> 31).sum(1, jnp.int32)  # the sign is quicker to add than a comparison
         indexed.put(keys_gmem, rank, key, per_row)
         indexed.put(order_gmem, rank, position, per_row)
@@ -106,7 +110,9 @@ def _merge_tiles(
         source = indexed.take(order_gmem, position, per_column, fill=None)
 
         start = tile * plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout)
-        bound = spread(key, shape, 1, layout) + jnp.where(start < own_start, 1, 0)  # earlier tiles win ties
+        bound = broadcast_along(key, shape, 1, layout) + jnp.where(
+            start < own_start, 1, 0
+        )  # earlier tiles win ties
 
         found, span = start, tile  # Unrolled, the probes have constant offsets.
         while span:
@@ -115,7 +121,7 @@ def _merge_tiles(
             probes = [indexed.take(keys_gmem.at[end - 1 :], found, layout, fill=None) for end in ends]
             found += sum(jnp.where(probe < bound, step, 0) for probe in probes)
             span = step if span > 1 else 0
-        before = jnp.where(start == own_start, spread(position, shape, 1, layout), found) - start
+        before = jnp.where(start == own_start, broadcast_along(position, shape, 1, layout), found) - start
         rank = before.sum(0, jnp.int32)
         indexed.put(merged_keys_gmem, rank, key, per_column)
         indexed.put(merged_order_gmem, rank, source, per_column)

@@ -8,16 +8,18 @@ import pytest
 import xtrain_jax as xt
 from pallas_kernels import target
 from pallas_kernels.gemm.dense import matmul
+from pallas_kernels.gemm.dense.gemm import DenseGemm
 from pallas_kernels.gemm.sm90 import heuristics
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
+from pallas_kernels.primitives import smem_tiles
 from tests.support.hardware import ON_HOPPER
 
 TILINGS = [
     TileConfig(128, 256, stages=4, cluster=(2, 1), deferred=True),
-    TileConfig(256, 128, stages=3, cluster=(1, 2), splits=2),
+    TileConfig(256, 128, stages=3, cluster=(1, 2), k_splits=2),
     TileConfig(192, 192, stages=4, consumers=3, out_slots=1),
-    TileConfig(128, 192, stages=4, band=1, splits=3, deferred=True),
-    TileConfig(64, 128, stages=6, consumers=1, producers=3, splits=3),
+    TileConfig(128, 192, stages=4, raster_width=1, k_splits=3, deferred=True),
+    TileConfig(64, 128, stages=6, consumers=1, producers=3, k_splits=3),
 ]
 
 
@@ -41,12 +43,23 @@ def test_small_integers_multiply_exactly(monkeypatch, tiling, k_minor, n):
     np.testing.assert_array_equal(got, a.astype(np.float32) @ b.astype(np.float32).mT)
 
 
+def test_the_interpreter_stages_an_accumulating_store_through_shared_memory(monkeypatch):
+    write = smem_tiles.write
+    monkeypatch.setattr(smem_tiles, "write", lambda smem, value: write(smem, 2 * value))
+    a, b = jnp.ones((72, 8), jnp.bfloat16), jnp.ones((8, 40), jnp.bfloat16)
+    with target.assume(target.INTERPRETER):
+        got = jax.jit(lambda a, b, total: DenseGemm(a, b).added_to(total))(
+            a, b, jnp.ones((72, 40), "float32")
+        )
+    np.testing.assert_array_equal(got, 1 + 2 * 8)
+
+
 def test_few_tiles_and_a_long_sum_are_split_to_fill_the_gpu():
     problem = Problem(1, 576, 576, 512)
     with target.assume(target.H100):
         tiling = heuristics.choose(problem, heuristics.Costs())
     assert np.prod(tiling.grid(problem)) * tiling.cluster_size > 100
-    assert (tiling.splits - 1) * tiling.steps_per_split(problem) < problem.steps  # no split is empty
+    assert (tiling.k_splits - 1) * tiling.steps_per_split(problem) < problem.steps  # no split is empty
 
 
 @pytest.mark.lowering

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import xtrain_jax as xt
-from pallas_kernels.formulas.elementwise import ElementwiseRule, Result
+from pallas_kernels.formulas.elementwise import ElementwiseRule, RuleResult
 from pallas_kernels.multi_tensor import apply, locate
 
 # Blocks have 2048 float32 elements: less than one, exactly one, one and a vector, two, and a ragged third.
@@ -22,12 +22,12 @@ class Label(ElementwiseRule):
     name = "label"
 
     def __call__(self, place, tables, x):
-        return Result((x + (10000 * place.leaf + place.indices.astype(jnp.int32)).astype(x.dtype),), x)
+        return RuleResult((x + (10000 * place.leaf + place.indices.astype(jnp.int32)).astype(x.dtype),), x)
 
 
 def label(kernel_route, sizes):
     def run(leaves):
-        return apply.map_leaves(Label(), [], apply.Packs(), leaves)
+        return apply.map_leaves(Label(), [], apply.FlatBuffers(), leaves)
 
     leaves = [(np.full(size, 0.5, np.float32),) for size in sizes]
     return xt.testing.interpret(run, leaves) if kernel_route == "interpret" else jax.jit(run)(leaves)

@@ -37,7 +37,7 @@ def written_and_read(x):
 @SUBTILES
 @pytest.mark.gpu
 def test_subtiles_keep_every_element_in_its_place(rows, dtype):
-    x = jax.random.normal(jax.random.key(0), (2, rows, wgmma.panel_width(dtype)), dtype)
+    x = jax.random.normal(jax.random.key(0), (2, rows, wgmma.subtile_width(dtype)), dtype)
     for copy in jax.jit(written_and_read)(x):
         np.testing.assert_array_equal(copy.astype(x.dtype), x)
 
@@ -45,4 +45,4 @@ def test_subtiles_keep_every_element_in_its_place(rows, dtype):
 @SUBTILES
 @pytest.mark.lowering
 def test_subtiles_lower_for_hopper(rows, dtype):
-    xt.testing.lower_for_hopper(written_and_read, jnp.zeros((2, rows, wgmma.panel_width(dtype)), dtype))
+    xt.testing.lower_for_hopper(written_and_read, jnp.zeros((2, rows, wgmma.subtile_width(dtype)), dtype))

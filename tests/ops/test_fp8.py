@@ -208,12 +208,12 @@ def test_rows_too_long_for_registers_get_the_same_codes(kernel_route, monkeypatc
 
     def rounded():
         return wide(
-            (quantize_rows.swiglu_gradient(x, dhidden), quantize_rows.rms_normed.__wrapped__(x, x[0], 1e-5))
+            (quantize_rows.swiglu_gradient(x, dhidden), quantize_rows.rms_norm.__wrapped__(x, x[0], 1e-5))
         )
 
     with target.assume(routing.current_request().target):
         want = rounded()
-    monkeypatch.setattr(quantize_rows, "WIDEST", 16)
+    monkeypatch.setattr(quantize_rows, "MAX_WIDTH", 16)
     np.testing.assert_equal(rounded(), want)
 
 

@@ -177,7 +177,7 @@ class Attention(WithBackwardKernel):
 
     def forward_kernel(self, *args: Any) -> Arrays:
         like = *jax.eval_shape(self.reference, *args), *self.residual_types(*args)
-        return self._launch(functools.partial(forward.forward, keeps=True), args, (), like)
+        return self._launch(functools.partial(forward.forward, residuals=True), args, (), like)
 
     def backward_kernel(
         self, args: Args, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]

@@ -65,10 +65,10 @@ class DecodeAttention(RowOp):
     def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
         if avals[0].dtype.itemsize != 2:
             return "it takes bfloat16 or float16"
-        if avals[0].shape[-1] > decode.LARGEST_HEAD:
-            return f"it takes heads of up to {decode.LARGEST_HEAD}"
-        if max(avals[-1].size, avals[1].shape[-2]) > decode.MOST_ROWS:
-            return f"it takes up to {decode.MOST_ROWS} rows and key heads"
+        if avals[0].shape[-1] > decode.MAX_HEAD_DIM:
+            return f"it takes heads of up to {decode.MAX_HEAD_DIM}"
+        if max(avals[-1].size, avals[1].shape[-2]) > decode.MAX_GRID_ROWS:
+            return f"it takes up to {decode.MAX_GRID_ROWS} rows and key heads"
         return not_hopper(target)
 
     def kernel(self, *args: jax.Array) -> Arrays:

@@ -63,7 +63,7 @@ class RmsNorm(WithBackwardKernel):
             weights[0],
             *map(as_matrix, cotangents),
             eps=self.eps,
-            centred=self.subtract_mean,
+            subtract_mean=self.subtract_mean,
             sums=len(summed),
         )
         return dx.reshape(x.shape), *(total.astype(w.dtype) for total, w in zip(sums, summed, strict=True))

@@ -51,7 +51,7 @@ class QuantizedMatmul(Op):
         if x.dtype.name not in KERNEL_DTYPES or self.dtype.name not in KERNEL_DTYPES:
             return f"the kernel takes only {', '.join(KERNEL_DTYPES)}"
         if not suits_kernels(w):
-            return f"the kernel needs group_size to be a multiple of {matmul.SMALLEST_GROUP}"
+            return f"the kernel needs group_size to be a multiple of {matmul.MIN_GROUP}"
         return precisions.unsupported_reason(self.precision, target)
 
     def kernel(self, x: jax.Array, w: QuantizedArray) -> Arrays:

@@ -8,7 +8,7 @@ import jax
 
 from pallas_kernels.formulas.elementwise import Leaf
 from pallas_kernels.multi_tensor import apply_fp8 as kernels
-from pallas_kernels.multi_tensor.apply import Outputs, Packs
+from pallas_kernels.multi_tensor.apply import FlatBuffers, MultiTensorOutputs
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import not_hopper
 from xtrain_jax.dispatch.op import Arrays, ShardingRule, unsplit
@@ -37,15 +37,17 @@ class MultiTensorFp8(MultiTensorOp):
     def kind(cls, leaf: Leaf) -> Hashable:
         return super().kind(leaf), leaf[0].shape
 
-    def reference(self, tables: Arrays, buffers: Arrays, leaves: Sequence[Leaf]) -> Outputs:
+    def reference(self, tables: Arrays, buffers: Arrays, leaves: Sequence[Leaf]) -> MultiTensorOutputs:
         found = super().reference(tables[:-1], buffers, leaves)
         return found._replace(leaves=[(*own, *RoundedMatrix.of(own[-1]).codes) for own in found.leaves])
 
     def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
         return not_hopper(target) or super().unsupported_reason(target, *avals)
 
-    def kernel(self, tables: Arrays, buffers: Arrays, leaves: Sequence[Leaf]) -> Outputs:
-        return kernels.map_matrices(self.rule, tables[:-1], Packs(buffers, self.offsets), leaves, tables[-1])
+    def kernel(self, tables: Arrays, buffers: Arrays, leaves: Sequence[Leaf]) -> MultiTensorOutputs:
+        return kernels.map_matrices(
+            self.rule, tables[:-1], FlatBuffers(buffers, self.offsets), leaves, tables[-1]
+        )
 
     def sharding_rule(self, *avals: Any) -> ShardingRule:
         return ShardingRule(unsplit(avals), unsplit(jax.eval_shape(self.reference, *avals)))

@@ -11,8 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.formulas.elementwise import ElementwiseRule, Leaf, Place
-from pallas_kernels.multi_tensor.apply import ALIGNMENT, MAX_LEAVES, Outputs, Packs, map_leaves
+from pallas_kernels.formulas.elementwise import ElementIndex, ElementwiseRule, Leaf
+from pallas_kernels.multi_tensor.apply import (
+    ALIGNMENT,
+    MAX_LEAVES,
+    FlatBuffers,
+    MultiTensorOutputs,
+    map_leaves,
+)
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import FLOATS, too_old
 from xtrain_jax.dispatch.op import Arrays, Op, ShardingRule, unsplit
@@ -27,7 +33,7 @@ def _on_leaf(
     shape, index = leaf[0].shape, jnp.uint32(0)
     for axis, size in enumerate(shape):
         index = index * np.uint32(size % 2**32) + lax.broadcasted_iota(jnp.uint32, shape, axis)
-    arrays, terms = rule(Place(jnp.int32(position), index), tables, *leaf)
+    arrays, terms = rule(ElementIndex(jnp.int32(position), index), tables, *leaf)
     return arrays, None if terms is None else jnp.sum(terms)
 
 
@@ -44,8 +50,8 @@ def _replace_parts(buffer: jax.Array, offsets: Sequence[int], parts: Sequence[ja
 class MultiTensorOp(Op):
     """`rule` over one group of leaves, in one launch.
 
-    It takes a tuple of small vectors, the buffers of a `Packs` with these `offsets`, and the other arrays of
-    each leaf. It gives `Outputs`.
+    It takes a tuple of small vectors, the buffers of a `FlatBuffers` with these `offsets`, and the other
+    arrays of each leaf. It gives `MultiTensorOutputs`.
     """
 
     max_leaves: ClassVar[int] = MAX_LEAVES
@@ -57,7 +63,7 @@ class MultiTensorOp(Op):
     def name(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.rule.name
 
-    def reference(self, tables: Arrays, buffers: Arrays, leaves: Sequence[Leaf]) -> Outputs:
+    def reference(self, tables: Arrays, buffers: Arrays, leaves: Sequence[Leaf]) -> MultiTensorOutputs:
         def on_leaf(i: int, leaf: Leaf) -> tuple[Leaf, jax.Array | None]:
             parts = (b[self.offsets[i] :][: leaf[0].size].reshape(leaf[0].shape) for b in buffers)
             return _on_leaf(self.rule, i, tables, (*parts, *leaf))
@@ -65,7 +71,7 @@ class MultiTensorOp(Op):
         results, sums = zip(*itertools.starmap(on_leaf, enumerate(leaves)), strict=True)
         new = tuple(_replace_parts(b, self.offsets, [r[i] for r in results]) for i, b in enumerate(buffers))
         total = None if sums[0] is None else jnp.sum(jnp.stack(sums))
-        return Outputs(new, [result[len(buffers) :] for result in results], total)
+        return MultiTensorOutputs(new, [result[len(buffers) :] for result in results], total)
 
     def unsupported_reason(self, target: Target, tables: Any, *avals: Any) -> str | None:
         if reason := too_old(target):
@@ -73,8 +79,8 @@ class MultiTensorOp(Op):
         odd = [aval.dtype for aval in jax.tree.leaves(avals) if aval.dtype not in FLOATS]
         return f"it takes bfloat16, float16, float32 and float64, not {odd[0]}" if odd else None
 
-    def kernel(self, tables: Arrays, buffers: Arrays, leaves: Sequence[Leaf]) -> Outputs:
-        return map_leaves(self.rule, tables, Packs(buffers, self.offsets), leaves)
+    def kernel(self, tables: Arrays, buffers: Arrays, leaves: Sequence[Leaf]) -> MultiTensorOutputs:
+        return map_leaves(self.rule, tables, FlatBuffers(buffers, self.offsets), leaves)
 
     def sharding_rule(self, tables: Any, buffers: Any, leaves: Any) -> ShardingRule:
         types = self.rule.result_types(tables, (*buffers, *leaves[0]))
@@ -113,7 +119,7 @@ def over_leaves(
     leaves: Sequence[Leaf],
     shared: Arrays,
     own: Sequence[np.ndarray | jax.Array] = (),
-    packs: Packs | None = None,
+    packs: FlatBuffers | None = None,
 ) -> tuple[list[Leaf], list[jax.Array], Arrays]:
     """`op` over any leaves: their results, each group's sum, and the new buffers of `packs`.
 
@@ -121,7 +127,7 @@ def over_leaves(
     ones, and then the group's part of those that have an entry for each leaf.
     """
     results: list[Leaf] = [()] * len(leaves)
-    (buffers, offsets), sums = packs or Packs(), []
+    (buffers, offsets), sums = packs or FlatBuffers(), []
     for group in op.groups(leaves):
         op = dataclasses.replace(op, offsets=offsets and tuple(offsets[i] for i in group))
         tables = (*shared, *(jnp.asarray(table[np.array(group)]) for table in own))

@@ -13,7 +13,7 @@ from pallas_kernels.formulas import adamw as formula
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.formulas.elementwise import Leaf
 from pallas_kernels.formulas.fp8_scaling import Fp8Matrix
-from pallas_kernels.multi_tensor.apply import Packs
+from pallas_kernels.multi_tensor.apply import FlatBuffers
 from xtrain_jax.dispatch.sharding import is_whole
 from xtrain_jax.optim import checks, packing
 from xtrain_jax.optim.clipping import AxisName, clip_factor, norm_from, scaled_norm
@@ -134,7 +134,7 @@ def _update_trees(
         tuple(_sharded_like(x, mus[i], param) for x in (mus[i], nus[i], param, grad))
         for i, (param, grad) in pairs.items()
     ]
-    results, sums, _ = update(list(pairs), leaves, Packs())
+    results, sums, _ = update(list(pairs), leaves, FlatBuffers())
     for i, result in zip(pairs, results, strict=True):
         mus[i], nus[i] = result[:2]
     others = {i: result[2:] for i, result in zip(pairs, results, strict=True)}
@@ -150,7 +150,9 @@ def _update_packed(
         starts = mu.layout.bounds(members)[:-1]
         offsets = {i: start for i, start in zip(members, starts, strict=True) if i in pairs}
         leaves = [tuple(map(_sharded_like, pairs[i])) for i in offsets]
-        results, more, new = update(list(offsets), leaves, Packs(tuple(buffers), tuple(offsets.values())))
+        results, more, new = update(
+            list(offsets), leaves, FlatBuffers(tuple(buffers), tuple(offsets.values()))
+        )
         others.update(zip(offsets, results, strict=True))
         sums += more
         moments.append(tuple(map(_sharded_like, new, buffers)))
@@ -206,7 +208,7 @@ def advance(
 
     guesses = {i: copy.codes.scale for i, copy in enumerate(copies) if is_rounded(copy)}
 
-    def update(numbers: list[int], leaves: Sequence[Leaf], packs: Packs) -> Any:
+    def update(numbers: list[int], leaves: Sequence[Leaf], packs: FlatBuffers) -> Any:
         own = [np.array(numbers, np.uint32), np.array([options.decays[i] for i in numbers], np.float32)]
         if scales := [guesses[i] for i in numbers if i in guesses]:
             own.append(jnp.concatenate(scales))

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels.formulas import int_packing as layout
 from pallas_kernels.formulas.int_packing import QUANT_BLOCK
-from pallas_kernels.gemm.quantized.matmul import SMALLEST_GROUP
+from pallas_kernels.gemm.quantized.matmul import MIN_GROUP
 from xtrain_jax.dispatch.sharding import pieces
 from xtrain_jax.weights.protocol import Matrix
 
@@ -148,7 +148,7 @@ def is_quantized(w: Any) -> bool:
 
 def suits_kernels(w: Any) -> bool:
     """Whether kernels can take `w` as it is stored."""
-    return not is_quantized(w) or (w.group_size or 0) % SMALLEST_GROUP == 0
+    return not is_quantized(w) or (w.group_size or 0) % MIN_GROUP == 0
 
 
 def _check_format(caller: str, bits: int, group_size: int | None) -> None:

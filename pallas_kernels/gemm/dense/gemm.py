@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels import target
-from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, ElementwiseEpilogue, Piece
-from pallas_kernels.gemm.epilogues.store import Store
+from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, ElementwiseEpilogue, Fragment
+from pallas_kernels.gemm.epilogues.store import StoreEpilogue
 from pallas_kernels.gemm.protocols import Epilogue
 from pallas_kernels.gemm.sm90 import heuristics
 from pallas_kernels.gemm.sm90.heuristics import Costs
@@ -50,7 +50,7 @@ class DenseGemm:
         m, k = self.a.shape[:: -1 if self.transposed[0] else 1]
         n = self.b.shape[0 if self.transposed[1] else -1]
         n = n if self.b.ndim == 2 else 2 * SUBTILE * pl.cdiv(n, SUBTILE)
-        return Problem(1, m, n, pl.cdiv(k, wgmma.panel_width(self.a.dtype)))
+        return Problem(1, m, n, pl.cdiv(k, wgmma.subtile_width(self.a.dtype)))
 
     def main_loop(self, name: str, tiling: TileConfig, epilogue: Epilogue) -> MainLoop:
         a = TmaLoader("m", not self.transposed[0], self.a.dtype, 1, [self.a[None]])
@@ -60,40 +60,44 @@ class DenseGemm:
         return MainLoop(name, self.problem, tiling, [a, b], multiply, epilogue, approx_math=True)
 
     def run(
-        self, name: str, tiling: TileConfig, epilogue: Epilogue, schedule: TileScheduler | None = None
+        self, name: str, tiling: TileConfig, epilogue: Epilogue, scheduler: TileScheduler | None = None
     ) -> Any:
-        return dataclasses.replace(self.main_loop(name, tiling, epilogue), schedule=schedule).run()
+        return dataclasses.replace(self.main_loop(name, tiling, epilogue), scheduler=scheduler).run()
 
     def fused(
         self,
         name: str,
-        finish: Callable[[Piece], None],
+        finish: Callable[[Fragment], None],
         arrays: dict[str, jax.Array | None],
         outputs: dict[str, jax.ShapeDtypeStruct],
         *,
-        spare: int = 0,
+        extra_registers: int = 0,
         **options: Any,
     ) -> dict[str, jax.Array]:
-        """The `outputs` of an `ElementwiseEpilogue`, whose `finish` takes `spare` registers."""
+        """The `outputs` of an `ElementwiseEpilogue`, whose `finish` takes `extra_registers` registers."""
         given = {key: x for key, x in arrays.items() if x is not None}
         epilogue = ElementwiseEpilogue(
             TileConfig(SUBTILE, SUBTILE), self.dtype, finish, given, outputs, **options
         )
-        costs = Costs(piece=epilogue.width * SUBTILE, slots=max(len(epilogue.reads(0)), 2), spare=spare)
+        costs = Costs(
+            fragment_width=epilogue.width * SUBTILE,
+            slots=max(len(epilogue.reads(0)), 2),
+            extra_registers=extra_registers,
+        )
         tiling = self.plan(costs)
         return self.run(name, tiling, dataclasses.replace(epilogue, tiling=tiling))
 
     def row_sums_type(self) -> jax.ShapeDtypeStruct:
-        """Of an output with one float32 for each row of each piece."""
+        """Of an output with one float32 for each row of each fragment."""
         _, m, n, _ = self.problem
         return jax.ShapeDtypeStruct((pl.cdiv(n, SUBTILE), SUBTILE * pl.cdiv(m, SUBTILE)), jnp.float32)
 
     def added_to(self, total: jax.Array) -> jax.Array:
         """`total + a @ b` for a float32 `total`, in place. Each element is added to once."""
         tiling = heuristics.choose(self.problem, Costs(out_bytes=4))
-        if tiling.splits > 1:
-            store = Store(jnp.float32, tiling)
+        if tiling.k_splits > 1:
+            store = StoreEpilogue(jnp.float32, tiling)
             return total + store.total(self.run("gemm_split", tiling, store))[0]
         total_gmem = target.ref_to(total[None])
-        self.run("gemm_add", tiling, Store(jnp.float32, tiling, into=total_gmem))
+        self.run("gemm_add", tiling, StoreEpilogue(jnp.float32, tiling, into=total_gmem))
         return target.value_of(total_gmem)[0]

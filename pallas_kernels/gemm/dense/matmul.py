@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.formulas import split_float
 from pallas_kernels.gemm.dense import range_check
-from pallas_kernels.gemm.epilogues.store import Store, whole_tiles
+from pallas_kernels.gemm.epilogues.store import StoreEpilogue, pad_to_tiles
 from pallas_kernels.gemm.sm90 import heuristics, k_loops
 from pallas_kernels.gemm.sm90.heuristics import Costs
 from pallas_kernels.gemm.sm90.loaders import RegisterLoader, Side, TmaLoader
@@ -75,12 +75,12 @@ class _SplitFloatGemm:
 
     @property
     def pairs(self) -> list[tuple[int, int]]:
-        return split_float.terms(*self.counts)
+        return split_float.term_pairs(*self.counts)
 
     @property
     def problem(self) -> Problem:
         a, b = self.operands
-        steps = pl.cdiv(a.array.shape[a.k_axis], wgmma.panel_width(self.element))
+        steps = pl.cdiv(a.array.shape[a.k_axis], wgmma.subtile_width(self.element))
         return Problem(max(len(a.array), len(b.array)), a.extent, b.extent, steps)
 
     @property
@@ -115,14 +115,14 @@ class _SplitFloatGemm:
                     acc = wgmma.rescaled(acc, 1 / self.lift)
             return acc
 
-        store = Store(self.out_dtype, tiling, tuple(map(whole_tiles, self.scales)))
+        store = StoreEpilogue(self.out_dtype, tiling, tuple(map(pad_to_tiles, self.scales)))
         name = f"gemm_{jnp.dtype(self.element).name}_x{len(self.pairs)}_{tiling.m}x{tiling.n}"
         k_loop = k_loops.promoted if self.promote else k_loops.asynchronous
         return store.total(MainLoop(name, self.problem, tiling, [a, b], multiply, store, k_loop=k_loop).run())
 
 
 def _aligned(x: jax.Array) -> jax.Array:
-    return x if tma_takes(x) else padded(x, wgmma.panel_width(x.dtype))
+    return x if tma_takes(x) else padded(x, wgmma.subtile_width(x.dtype))
 
 
 def _unsplit(a: Operand, b: Operand, out_dtype: DTypeLike) -> _SplitFloatGemm:
@@ -130,15 +130,15 @@ def _unsplit(a: Operand, b: Operand, out_dtype: DTypeLike) -> _SplitFloatGemm:
 
 
 def _in_bfloat16(a: Operand, b: Operand, max_terms: int, out_dtype: DTypeLike) -> _SplitFloatGemm:
-    i, j = (min(split_float.EXACT[x.array.dtype.name], max_terms) for x in (a, b))
+    i, j = (min(split_float.BF16_TERMS[x.array.dtype.name], max_terms) for x in (a, b))
     lift = split_float.LIFT if max(i, j) == 3 else 1
-    converts = [functools.partial(split_float.bfloat16_parts, count=count, lift=lift) for count in (i, j)]
+    converts = [functools.partial(split_float.bfloat16_terms, count=count, lift=lift) for count in (i, j)]
     return _SplitFloatGemm((a, b), jnp.bfloat16, (i, j), converts, out_dtype, lift=lift)
 
 
 def _in_float16(a: Operand, b: Operand, rows: Sequence[range_check.RowRanges]) -> _SplitFloatGemm:
     def convert(operand: Operand, rows: range_check.RowRanges) -> Convert:
-        return lambda x: split_float.float16_parts(x * jnp.expand_dims(rows.scale(-1), operand.k_axis))
+        return lambda x: split_float.float16_terms(x * jnp.expand_dims(rows.scale(-1), operand.k_axis))
 
     converts, scales = (convert(a, rows[0]), convert(b, rows[1])), (rows[0].scale(), rows[1].scale())
     return _SplitFloatGemm((a, b), jnp.float16, (2, 2), converts, jnp.float32, scales)

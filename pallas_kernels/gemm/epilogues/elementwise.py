@@ -1,8 +1,8 @@
-"""An epilogue that does elementwise work on a product, with further arrays in and out.
+"""An epilogue that does elementwise work on a GEMM's result, with further arrays in and out.
 
 The accumulator is rounded to 16 bits at once, which frees the tensor cores. A function then finishes it
-piece by piece during the next tile's steps. A piece's inputs arrive by TMA in the slots of shared memory
-that its outputs leave through, and wait in L2 meanwhile.
+fragment by fragment during the next tile's k steps. A fragment's inputs are prefetched into L2, and arrive by
+TMA in the slots of shared memory that its outputs leave through.
 """
 
 import dataclasses
@@ -17,41 +17,49 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.gemm.epilogues.store import vector
-from pallas_kernels.gemm.protocols import Epilogue
+from pallas_kernels.gemm.epilogues.store import load_vector, slots_type
+from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
-from pallas_kernels.gemm.tile_scheduler import WorkTile
-from pallas_kernels.primitives import smem_tiles, wgmma
-from pallas_kernels.primitives.indexing import by_row, padded
+from pallas_kernels.primitives import smem_tiles
+from pallas_kernels.primitives.indexing import broadcast_rows, padded
 from pallas_kernels.primitives.layouts import WGMMA_M, Ref
 
 SUBTILE = WGMMA_M  # the rows and the columns that an epilogue finishes at a time
 STRIP = 16
 
 
-class Panel(NamedTuple):
-    """The piece's rows, by block `column` of 64 columns, of an array `[m, n]` or `[m, parts, n]`."""
+class Subtile(NamedTuple):
+    """The fragment's rows, by block `column` of 64 columns, of an array `[m, n]` or `[m, parts, n]`."""
 
     name: str
     column: jax.Array | int
     part: int | None = None
     when: jax.Array | bool = True
 
+    def window(self, gmem: Mapping[str, Ref], ctx: EpilogueContext) -> Ref:
+        rows, part = pl.ds(ctx.row_block * SUBTILE, SUBTILE), () if self.part is None else (self.part,)
+        return gmem[self.name].at[rows, *part, pl.ds(self.column * SUBTILE, SUBTILE)]
 
-def whole_panels(x: jax.Array) -> jax.Array:
+
+def pad_to_subtiles(x: jax.Array) -> jax.Array:
     """A vector padded as `ElementwiseEpilogue` reads it."""
     return padded(x, SUBTILE)
 
 
-def panel_values(gmem: Ref, first: jax.Array | int, axis: int) -> jax.Array:
-    """64 values of a vector of `whole_panels`. A panel past its end is never stored, and gets the last."""
-    return vector(gmem, jnp.minimum(first, gmem.shape[0] - SUBTILE), SUBTILE, axis)
+def load_subtile_vector(gmem: Ref, first: jax.Array | int, axis: int) -> jax.Array:
+    """64 values of a padded vector. A subtile past its end is never stored, and gets the last 64."""
+    return load_vector(gmem, jnp.minimum(first, gmem.shape[0] - SUBTILE), SUBTILE, axis)
+
+
+def load_rows(gmem: Ref, ctx: EpilogueContext) -> jax.Array:
+    """A consumer's 64 values of a padded vector `[m]`."""
+    return load_subtile_vector(gmem, ctx.row_block * SUBTILE, 0)
 
 
 def in_strips(function: Callable[..., Sequence[jax.Array]], *blocks: jax.Array) -> list[jax.Array]:
     """`function` of a few columns of `blocks` at a time, so that few of its float32 values are live at once.
 
-    Its results are joined side by side, or if they are vectors, added.
+    Its results are concatenated side by side, or if they are vectors, added.
     """
     strips = []
     for start in range(0, blocks[0].shape[1], STRIP):
@@ -60,106 +68,101 @@ def in_strips(function: Callable[..., Sequence[jax.Array]], *blocks: jax.Array) 
         strips.append(
             lax.optimization_barrier([y.astype(blocks[0].dtype) if y.ndim == 2 else y for y in results])
         )
-    joined = zip(*strips, strict=True)
-    return [jnp.concatenate(y, 1) if y[0].ndim == 2 else functools.reduce(jnp.add, y) for y in joined]
-
-
-def _scaled(acc: jax.Array, *factors: jax.Array) -> jax.Array:
-    return acc * by_row(factors[0], acc) if factors else acc
+    each_result = zip(*strips, strict=True)
+    return [jnp.concatenate(y, 1) if y[0].ndim == 2 else functools.reduce(jnp.add, y) for y in each_result]
 
 
 @dataclasses.dataclass
-class Piece:
-    """What a finishing function is given: 64 rows of the product, by one or more panels.
+class Fragment:
+    """What a `finish` function is given: 64 rows of the result, by one or more subtiles.
 
     Attributes:
-      sums: the product, in the epilogue's dtype. Beyond the array's edges it is 0.
-      inputs: the panels that `Fused.reads` names.
-      column: which piece of the product's row this is.
+      acc: the result, in the epilogue's dtype. Beyond the array's edges it is 0.
+      inputs: the subtiles that the epilogue's `reads` names.
+      column: which fragment this is along the result's row.
+      gmem: the refs of the epilogue's `arrays` and `outputs`, by name.
     """
 
-    sums: jax.Array
+    acc: jax.Array
     inputs: Sequence[jax.Array]
     column: jax.Array
-    epilogue: "ElementwiseEpilogue"
     gmem: Mapping[str, Ref]
+    ctx: EpilogueContext
     slots_smem: Ref
-    work: WorkTile
-    member: jax.Array
-    staged: list[Sequence[Panel]] = dataclasses.field(default_factory=list)
+    staged: list[Sequence[Subtile]] = dataclasses.field(default_factory=list)
 
     def rows(self, name: str) -> jax.Array:
         """These rows' values from a vector `[m]`."""
-        return self.epilogue.rows(self.gmem[name], self.work, self.member)
+        return load_rows(self.gmem[name], self.ctx)
 
     def columns(self, name: str, column: jax.Array | int, part: int | None = None) -> jax.Array:
-        """A panel's values from a vector `[n]` or `[parts, n]`, in float32 and the same in each row."""
+        """A subtile's values from a vector `[n]` or `[parts, n]`, in float32 and the same in each row."""
         ref = self.gmem[name] if part is None else self.gmem[name].at[part]
-        values = panel_values(ref, column * SUBTILE, 1)
+        values = load_subtile_vector(ref, column * SUBTILE, 1)
         return lax.broadcast_in_dim(values.astype(jnp.float32), (SUBTILE, SUBTILE), (1,))
 
-    def write(self, panel: jax.Array, *places: Panel) -> None:
-        """Rounds a panel, and stores it in the one of `places` whose `when` holds."""
-        if not self.staged:  # The slots' last contents must have been read. This also aligns the warps.
+    def write(self, values: jax.Array, *places: Subtile) -> None:
+        """Rounds a subtile's `values`, and stores them in the one of `places` whose `when` holds."""
+        if not self.staged:  # The slots' last contents must have been read. This also syncs the warps.
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        smem_tiles.write(self.slots_smem.at[len(self.staged)], panel.astype(self.slots_smem.dtype))
+        smem_tiles.write(self.slots_smem.at[len(self.staged)], values.astype(self.slots_smem.dtype))
         self.staged.append(places)
         if len(self.staged) == self.slots_smem.shape[0]:
             self.flush()
 
     def flush(self) -> None:
-        """Sends the staged panels, which share one fence."""
+        """Starts the copies of the staged subtiles, which share one fence."""
+
+        def send(slot: int, place: Subtile) -> None:
+            plgpu.copy_smem_to_gmem(self.slots_smem.at[slot], place.window(self.gmem, self.ctx))
+
         if self.staged:
             plgpu.commit_smem()  # TMA reads them next.
         for slot, places in enumerate(self.staged):
             for place in places:
-                ends = self.slots_smem.at[slot], self.gmem[place.name]
-                pl.when(place.when)(
-                    functools.partial(self.epilogue.send, *ends, place, self.work, self.member)
-                )
+                pl.when(place.when)(functools.partial(send, slot, place))
         self.staged.clear()
 
-    def either(self, condition: jax.Array, *branches: Callable[[], None]) -> None:
-        """Runs the first of two branches if `condition` holds, and else the second."""
+    def cond(self, condition: jax.Array, *branches: Callable[[], None]) -> None:
+        """`lax.cond`, for two branches that `write`."""
 
-        def whole(branch: Callable[[], None]) -> None:
+        def flushed(branch: Callable[[], None]) -> None:
             branch()
             self.flush()
 
         self.flush()
-        lax.cond(condition, *(functools.partial(whole, branch) for branch in branches))
+        lax.cond(condition, *(functools.partial(flushed, branch) for branch in branches))
 
     def write_rows(self, name: str, values: jax.Array) -> None:
-        """Stores a float32 for each row, such as a sum over the piece, in an array `[pieces, m]`."""
-        ref = self.gmem[name]
-        pl.when(self.column < ref.shape[0])(
-            lambda: self.epilogue.send_rows(values, ref.at[self.column], self.work, self.member)
-        )
+        """Stores a float32 for each row, such as a sum over the fragment, in an array `[fragments, m]`."""
+
+        @pl.when(self.column < self.gmem[name].shape[0])
+        def _() -> None:
+            ref, first = self.gmem[name].at[self.column], self.ctx.row_block * SUBTILE
+            pl.when(first < ref.shape[0])(lambda: ref.__setitem__(pl.ds(first, SUBTILE), values))
 
 
 @dataclasses.dataclass(frozen=True)
 class ElementwiseEpilogue(Epilogue):
-    """For an unsplit product of one matrix, with 64 rows to a consumer.
+    """For a GEMM with no batch and no split-K, with 64 rows to a consumer.
 
-    Arrays that move as panels are in `dtype`, with rows that TMA takes. Vectors, and the last axis of
-    what `Piece.write_rows` fills, are padded to `whole_panels`.
+    Arrays that move as subtiles are in `dtype`, with rows that TMA takes. Vectors, and the last axis of
+    what `Fragment.write_rows` fills, are padded as by `pad_to_subtiles`.
 
     Attributes:
-      finish: computes and writes one piece, which is `width` panels wide.
-      reads: from a piece's column, the panels that it needs: at most `tiling.out_slots`.
-      early: done in float32 before the rounding, given the values of the vectors `early_rows`. By default
-        it multiplies by the one vector, if there is one.
+      finish: computes and writes one fragment, which is `width` subtiles wide.
+      reads: from a fragment's column, the subtiles that it needs: at most `tiling.out_slots`.
+      row_scale: the name of a vector that multiplies the rows in float32, before the rounding.
     """
 
     tiling: TileConfig
     dtype: DTypeLike
-    finish: Callable[[Piece], None]
+    finish: Callable[[Fragment], None]
     arrays: Mapping[str, jax.Array]
     outputs: Mapping[str, jax.ShapeDtypeStruct]
-    reads: Callable[[Any], Sequence[Panel]] = lambda column: ()
+    reads: Callable[[Any], Sequence[Subtile]] = lambda column: ()
     width: int = 1
-    early_rows: Sequence[str] = ()
-    early: Callable[..., jax.Array] = _scaled
+    row_scale: str | None = None
 
     @property
     def fetches(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -173,65 +176,40 @@ class ElementwiseEpilogue(Epilogue):
         return dict(self.outputs)
 
     def scratch_type(self) -> Any:
-        t = self.tiling
-        slots = plgpu.SMEM(
-            (t.consumers, t.out_slots, SUBTILE, SUBTILE), self.dtype, transforms=wgmma.SWIZZLED
-        )
-        return slots, plgpu.Barrier(num_arrivals=max(len(self.reads(0)), 1), num_barriers=t.consumers)
+        arrived = plgpu.Barrier(num_arrivals=max(len(self.reads(0)), 1), num_barriers=self.tiling.consumers)
+        return slots_type(self.tiling, self.dtype), arrived
 
-    def first_row(self, work: WorkTile, member: jax.Array) -> jax.Array:
-        return (work.m * self.tiling.consumers + member) * SUBTILE
+    def _windows(self, ctx: EpilogueContext, i: int) -> list[Ref]:
+        return [place.window(ctx.gmem, ctx) for place in self.reads(ctx.work.n * self._count + i)]
 
-    def window(self, gmem: Ref, panel: Panel, work: WorkTile, member: jax.Array) -> Ref:
-        part = () if panel.part is None else (panel.part,)
-        return gmem.at[
-            pl.ds(self.first_row(work, member), SUBTILE), *part, pl.ds(panel.column * SUBTILE, SUBTILE)
-        ]
-
-    def rows(self, gmem: Ref, work: WorkTile, member: jax.Array) -> jax.Array:
-        return panel_values(gmem, self.first_row(work, member), 0)
-
-    def send(self, smem: Ref, gmem: Ref, panel: Panel, work: WorkTile, member: jax.Array) -> None:
-        plgpu.copy_smem_to_gmem(smem, self.window(gmem, panel, work, member))
-
-    def send_rows(self, values: jax.Array, gmem: Ref, work: WorkTile, member: jax.Array) -> None:
-        first = self.first_row(work, member)
-        pl.when(first < gmem.shape[0])(lambda: gmem.__setitem__(pl.ds(first, SUBTILE), values))
-
-    def _windows(self, gmem: Mapping[str, Ref], work: WorkTile, member: jax.Array, i: int) -> list[Ref]:
-        return [self.window(gmem[p.name], p, work, member) for p in self.reads(work.n * self._count + i)]
-
-    def _prefetch(self, gmem: Mapping[str, Ref], work: WorkTile, member: jax.Array, i: int) -> None:
-        for window in self._windows(gmem, work, member, i):
+    def _prefetch(self, ctx: EpilogueContext, i: int) -> None:
+        for window in self._windows(ctx, i):
             plgpu.async_prefetch(window)
 
-    def begin(self, gmem: Mapping[str, Ref], work: WorkTile, member: jax.Array) -> list[jax.Array]:
-        self._prefetch(gmem, work, member, 0)
-        return [self.rows(gmem[name], work, member) for name in self.early_rows]
+    def preload(self, ctx: EpilogueContext) -> jax.Array | None:
+        self._prefetch(ctx, 0)
+        return load_rows(ctx.gmem[self.row_scale], ctx) if self.row_scale else None
 
-    def pieces(
-        self, begun: Sequence[jax.Array], acc: jax.Array, work: WorkTile, member: jax.Array
-    ) -> list[Any]:
-        acc, width = self.early(acc, *begun).astype(self.dtype), self.width * SUBTILE
+    def fragments(self, ctx: EpilogueContext, acc: jax.Array, preloaded: Any) -> list[jax.Array]:
+        acc, width = acc * broadcast_rows(preloaded, acc) if self.row_scale else acc, self.width * SUBTILE
+        acc = acc.astype(self.dtype)
         return [acc[:, i * width : (i + 1) * width] for i in range(self._count)]
 
-    def fetch(self, gmem: Mapping[str, Ref], smem: Any, work: WorkTile, member: jax.Array, i: int) -> None:
-        slots_smem, arrived = smem
-        if self.fetches:  # The last piece must have left the slots.
+    def fetch(self, ctx: EpilogueContext, i: int) -> None:
+        (slots_smem, arrived), own = ctx.smem, ctx.consumer_index
+        if self.fetches:  # The last fragment must have left the slots.
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        for slot, window in enumerate(self._windows(gmem, work, member, i)):
-            plgpu.copy_gmem_to_smem(window, slots_smem.at[member, slot], arrived.at[member])
+        for slot, window in enumerate(self._windows(ctx, i)):
+            plgpu.copy_gmem_to_smem(window, slots_smem.at[own, slot], arrived.at[own])
         if i + 1 < self._count:
-            self._prefetch(gmem, work, member, i + 1)
+            self._prefetch(ctx, i + 1)
 
-    def store(
-        self, gmem: Any, out_gmem: Any, smem: Any, work: WorkTile, member: jax.Array, i: int, piece: jax.Array
-    ) -> None:
-        slots_smem, arrived = smem[0].at[member], smem[1].at[member]
+    def store(self, ctx: EpilogueContext, i: int, fragment: jax.Array) -> None:
+        slots_smem, arrived = (ref.at[ctx.consumer_index] for ref in ctx.smem)
         if self.fetches:
             plgpu.barrier_wait(arrived)
         inputs = [smem_tiles.read(slots_smem.at[slot]) for slot in range(len(self.reads(0)))]
-        column = work.n * self._count + i
-        piece = lax.optimization_barrier(piece)  # Or the work on it is hoisted out of the steps, and spills.
-        self.finish(given := Piece(piece, inputs, column, self, gmem | out_gmem, slots_smem, work, member))
+        column = ctx.work.n * self._count + i
+        acc = lax.optimization_barrier(fragment)  # Or the work on it is hoisted out of the loop, and spills.
+        self.finish(given := Fragment(acc, inputs, column, ctx.gmem | ctx.out_gmem, ctx, slots_smem))
         given.flush()

@@ -18,11 +18,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.gemm.epilogues import store
-from pallas_kernels.gemm.protocols import Epilogue
+from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
-from pallas_kernels.gemm.tile_scheduler import CLUSTER_AXIS, WorkTile
-from pallas_kernels.primitives import masked, wgmma
-from pallas_kernels.primitives.accumulator_transpose import TRANSPOSED, transpose
+from pallas_kernels.gemm.tile_scheduler import CLUSTER_AXIS
+from pallas_kernels.primitives import masked, warp, wgmma
+from pallas_kernels.primitives.barriers import arrive_and_wait
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA_M, Ref
 
@@ -33,11 +33,6 @@ def _add(total: jax.Array, sums_smem: Ref, first: jax.Array, count: int) -> jax.
     for i in range(count):
         total += plgpu.load(sums_smem.at[first + i], layout=plgpu.Layout.WGMMA, optimized=False)
     return total
-
-
-def _sync(barrier: Ref) -> None:
-    plgpu.barrier_arrive(barrier)
-    plgpu.barrier_wait(barrier)
 
 
 class _TransposedScratch(NamedTuple):
@@ -78,7 +73,7 @@ class TransposedStore(Epilogue):
             smem = plgpu.SMEM((count, *t.accumulator), jnp.float32, transforms=_SUM_TILES)
             return smem, plgpu.Barrier(**barrier)  # pyright: ignore[reportArgumentType]
 
-        out, senders = (across, t.out_slots, WGMMA_M, SWIZZLE_COLUMNS), (t.splits - 1) * across
+        out, senders = (across, t.out_slots, WGMMA_M, SWIZZLE_COLUMNS), (t.k_splits - 1) * across
         return _TransposedScratch(
             plgpu.SMEM(out, self.dtype, transforms=wgmma.SWIZZLED) if self._uses_tma else None,
             sums(t.consumers - across, num_arrivals=t.consumers, num_barriers=2)
@@ -87,59 +82,53 @@ class TransposedStore(Epilogue):
             sums(senders, num_arrivals=senders) if senders else None,
         )
 
-    def pieces(self, begun: None, acc: jax.Array, work: WorkTile, member: jax.Array) -> list[jax.Array]:
+    def fragments(self, ctx: EpilogueContext, acc: jax.Array, preloaded: None) -> list[jax.Array]:
         return [acc]
 
-    def store(
-        self,
-        gmem: None,
-        out_gmem: Ref,
-        smem: Any,
-        work: WorkTile,
-        member: jax.Array,
-        i: int,
-        piece: jax.Array,
-    ) -> None:
-        (n_index, k_slice), others = divide(member, self.k_slices), self.k_slices - 1
+    def store(self, ctx: EpilogueContext, i: int, fragment: jax.Array) -> None:
+        (n_index, k_slice), others = divide(ctx.consumer_index, self.k_slices), self.k_slices - 1
         if not others:
-            return self._reduce_splits(out_gmem, smem, work, n_index, piece)
-        (sums_smem, barriers), first = smem.slices, n_index * others
-        pl.when(k_slice > 0)(lambda: sums_smem.__setitem__(first + k_slice - 1, piece))
-        _sync(barriers.at[0])  # The first slice reads what the others wrote.
+            return self._reduce_splits(ctx, n_index, fragment)
+        (sums_smem, barriers), first = ctx.smem.slices, n_index * others
+        pl.when(k_slice > 0)(lambda: sums_smem.__setitem__(first + k_slice - 1, fragment))
+        arrive_and_wait(barriers.at[0])  # The first slice reads what the others wrote.
         pl.when(k_slice == 0)(
-            lambda: self._reduce_splits(out_gmem, smem, work, n_index, _add(piece, sums_smem, first, others))
+            lambda: self._reduce_splits(ctx, n_index, _add(fragment, sums_smem, first, others))
         )
-        return _sync(barriers.at[1])  # The next tile's sums must not overwrite these before they are read.
+        return arrive_and_wait(
+            barriers.at[1]
+        )  # The next tile's sums must not overwrite these before they are read.
 
-    def _reduce_splits(
-        self, out_gmem: Ref, smem: Any, work: WorkTile, n_index: jax.Array, total: Any
-    ) -> None:
-        if not (others := self.tiling.splits - 1):
-            return self._write(out_gmem, smem, work, n_index, total)
-        (sums_smem, arrived), first = smem.splits, n_index * others
+    def _reduce_splits(self, ctx: EpilogueContext, n_index: jax.Array, total: Any) -> None:
+        if not (others := self.tiling.k_splits - 1):
+            return self._write(ctx, n_index, total)
+        (sums_smem, arrived), first = ctx.smem.splits, n_index * others
 
         def send() -> None:
-            slot, leader = sums_smem.at[first + work.split - 1], jnp.int32(0)
+            slot, leader = sums_smem.at[first + ctx.work.split - 1], jnp.int32(0)
             plgpu.async_store_smem(
                 total, slot, arrived, cluster_idx=leader, cluster_dim=CLUSTER_AXIS, optimized=False
             )
 
         def receive() -> None:
             plgpu.barrier_wait(arrived)
-            self._write(out_gmem, smem, work, n_index, _add(total, sums_smem, first, others))
+            self._write(ctx, n_index, _add(total, sums_smem, first, others))
 
-        return lax.cond(work.split > 0, send, receive)
+        return lax.cond(ctx.work.split > 0, send, receive)
 
-    def _write(self, out_gmem: Ref, smem: Any, work: WorkTile, n_index: jax.Array, total: jax.Array) -> None:
-        column = work.m * self._warpgroups_n + n_index
+    def _write(self, ctx: EpilogueContext, n_index: jax.Array, total: jax.Array) -> None:
+        column = ctx.work.m * self._warpgroups_n + n_index
         if not self._uses_tma:
-            masked.store(out_gmem.at[0], (work.n, column), transpose(total).astype(self.dtype), TRANSPOSED)
+            block = warp.transpose(
+                plgpu.layout_cast(total, wgmma.IN_FLIGHT), wgmma.IN_FLIGHT, wgmma.TRANSPOSED
+            )
+            masked.store(ctx.out_gmem.at[0], (ctx.work.n, column), block.astype(self.dtype), wgmma.TRANSPOSED)
             return
         for i in range(self.tiling.n // WGMMA_M):
             tile = total[:, i * WGMMA_M : (i + 1) * WGMMA_M].astype(self.dtype)
-            self.store_tile(out_gmem, smem.out.at[n_index], work, column, i, tile)
+            self.store_tile(ctx.out_gmem, ctx.smem.out.at[n_index], ctx.work, column, i, tile)
 
     def store_tile(self, out_gmem: Ref, slots_smem: Ref, work: Any, column: Any, i: int, tile: Any) -> None:
         """Stores the transpose of a consumer's 64×64 tile number `i`, by TMA."""
         at = (work.n * (self.tiling.n // WGMMA_M) + i, column)
-        store.store_panel(out_gmem, slots_smem, jnp.int32(0), at, i, tile, transposed=True)
+        store.store_subtile(out_gmem, slots_smem, jnp.int32(0), at, i, tile, transposed=True)

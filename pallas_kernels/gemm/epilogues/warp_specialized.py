@@ -1,8 +1,8 @@
-"""An epilogue so heavy that a warpgroup of its own does it.
+"""A warp-specialised epilogue, for work so heavy that it gets a warpgroup of its own.
 
-Done by the consumers, such work holds up the ring for longer than its stages last. Here they only leave
-their rounded tile in shared memory. A further warpgroup takes it from there a strip of rows at a time, and
-moves the other arrays straight between global memory and its registers, loading two strips ahead.
+Done by the consumers, such work would stall the pipeline for longer than its stages last. Here they only
+leave their rounded tile in shared memory. The epilogue warpgroup takes it from there a strip of rows at a
+time, and moves the other arrays straight between global memory and its registers, loading two strips ahead.
 """
 
 import dataclasses
@@ -15,27 +15,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, panel_values
-from pallas_kernels.gemm.protocols import Epilogue
-from pallas_kernels.gemm.sm90.heuristics import SHARED_BYTES
+from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, load_rows
+from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.gemm.tile_scheduler import WorkTile
 from pallas_kernels.primitives import layouts, masked, smem_tiles, wgmma
-from pallas_kernels.primitives.indexing import by_row, divide
+from pallas_kernels.primitives.indexing import broadcast_rows, divide
 from pallas_kernels.primitives.layouts import Ref
-from pallas_kernels.primitives.vectors import store_vector
 
-ROWS = 16
-AHEAD = 2
+ROWS = 16  # of a strip
+AHEAD = 2  # strips
 LAYOUT = layouts.row_layout(8, 8)
-
-
-def with_room(tiling: TileConfig) -> TileConfig:
-    """`tiling`, with the stages that fit beside a whole tile."""
-    stage = (tiling.m + tiling.n) * wgmma.PANEL_BYTES
-    return dataclasses.replace(
-        tiling, stages=(SHARED_BYTES - 2 * tiling.m * tiling.n) // stage, deferred=False
-    )
 
 
 def _parts(refs: Sequence[Ref]) -> list[Ref]:
@@ -44,16 +34,16 @@ def _parts(refs: Sequence[Ref]) -> list[Ref]:
 
 @dataclasses.dataclass(frozen=True)
 class WarpSpecializedEpilogue(Epilogue):
-    """For an unsplit product of one matrix, on two consumers of 64 rows and at most 192 columns.
+    """For a GEMM with no batch and no split-K, on two consumers of 64 rows and at most 192 columns.
 
     Attributes:
-      arrays: a factor for each row, padded to `whole_panels`; and inputs `[m, parts, n]`.
-      finish: from float32 strips of the scaled product and of each part of the inputs, to a strip of each
+      arrays: a factor for each row, through `pad_to_subtiles`; and inputs `[m, parts, n]`.
+      finish: from float32 strips of the scaled result and of each part of the inputs, to a strip of each
         part of the `outputs` and then a sum for each row.
       outputs: of shape `[m, parts, n]`. The sums follow them, as `[tiles along n, m]`.
     """
 
-    finishers: ClassVar[int] = 1
+    warpgroups: ClassVar[int] = 1
 
     tiling: TileConfig
     finish: Callable[..., Sequence[jax.Array]]
@@ -65,29 +55,27 @@ class WarpSpecializedEpilogue(Epilogue):
         return list(self.outputs), sums
 
     def scratch_type(self) -> Any:
-        """Each consumer's half of the tile, and the barriers for when it is written and when it is read."""
+        """Each consumer's half of the tile, and its full and empty barriers."""
         t = self.tiling
         shape, dtype = (t.consumers, t.n // SUBTILE, SUBTILE, SUBTILE), self.outputs[0].dtype
         barriers = [plgpu.Barrier(num_barriers=t.consumers) for _ in range(2)]
         return plgpu.SMEM(shape, dtype, transforms=wgmma.SWIZZLED), *barriers
 
-    def begin(self, gmem: Any, work: WorkTile, member: jax.Array) -> jax.Array:
-        return panel_values(gmem[0], (work.m * self.tiling.consumers + member) * SUBTILE, 0)
+    def preload(self, ctx: EpilogueContext) -> jax.Array:
+        return load_rows(ctx.gmem[0], ctx)
 
-    def pieces(self, begun: jax.Array, acc: jax.Array, work: WorkTile, member: jax.Array) -> list[jax.Array]:
-        return [(acc * by_row(begun, acc)).astype(self.outputs[0].dtype)]
+    def fragments(self, ctx: EpilogueContext, acc: jax.Array, preloaded: jax.Array) -> list[jax.Array]:
+        return [(acc * broadcast_rows(preloaded, acc)).astype(self.outputs[0].dtype)]
 
-    def store(
-        self, gmem: Any, out_gmem: Any, smem: Any, work: WorkTile, member: jax.Array, i: int, piece: jax.Array
-    ) -> None:
-        tile_smem, written, read = smem
-        plgpu.barrier_wait(read.at[member])
+    def store(self, ctx: EpilogueContext, i: int, fragment: jax.Array) -> None:
+        (tile_smem, full, empty), half = ctx.smem, ctx.consumer_index
+        plgpu.barrier_wait(empty.at[half])  # The epilogue warpgroup must have read the last tile.
         for j in range(tile_smem.shape[1]):
-            smem_tiles.write(tile_smem.at[member, j], piece[:, j * SUBTILE : (j + 1) * SUBTILE])
-        plgpu.barrier_arrive(written.at[member])
+            smem_tiles.write(tile_smem.at[half, j], fragment[:, j * SUBTILE : (j + 1) * SUBTILE])
+        plgpu.barrier_arrive(full.at[half])
 
-    def finish_tiles(self, gmem: Any, out_gmem: Any, smem: Any, each_work: Callable[..., Any]) -> None:
-        t, (tile_smem, written, read), (outputs_gmem, sums_gmem) = self.tiling, smem, out_gmem
+    def run_warpgroup(self, gmem: Any, out_gmem: Any, smem: Any, each_work: Callable[..., Any]) -> None:
+        t, (tile_smem, full, empty), (outputs_gmem, sums_gmem) = self.tiling, smem, out_gmem
         strips, in_half = t.m // ROWS, SUBTILE // ROWS
 
         def load(work: WorkTile, i: jax.Array) -> list[jax.Array]:
@@ -95,12 +83,12 @@ class WarpSpecializedEpilogue(Epilogue):
             return [masked.load(ref, (row, work.n), (ROWS, t.n), LAYOUT) for ref in _parts(gmem[1])]
 
         def take(i: jax.Array) -> jax.Array:
-            member, strip = divide(i, in_half)
-            pl.when(strip == 0)(lambda: plgpu.barrier_wait(written.at[member]))
-            windows = (tile_smem.at[member, j, pl.ds(strip * ROWS, ROWS)] for j in range(tile_smem.shape[1]))
-            sums = jnp.concatenate([plgpu.load(ref, layout=LAYOUT, optimized=False) for ref in windows], 1)
-            pl.when(strip == in_half - 1)(lambda: plgpu.barrier_arrive(read.at[member]))
-            return sums
+            half, strip = divide(i, in_half)
+            pl.when(strip == 0)(lambda: plgpu.barrier_wait(full.at[half]))
+            windows = (tile_smem.at[half, j, pl.ds(strip * ROWS, ROWS)] for j in range(tile_smem.shape[1]))
+            acc = jnp.concatenate([plgpu.load(ref, layout=LAYOUT, optimized=False) for ref in windows], 1)
+            pl.when(strip == in_half - 1)(lambda: plgpu.barrier_arrive(empty.at[half]))
+            return acc
 
         def finish_tile(work: WorkTile, _: None) -> None:
             def finish_strip(i: jax.Array, loaded: list[Any]) -> list[Any]:
@@ -110,7 +98,7 @@ class WarpSpecializedEpilogue(Epilogue):
                     masked.store(ref, (row, work.n), result.astype(ref.dtype), LAYOUT)
                 inside = (row * ROWS < sums_gmem.shape[1]) & (work.n < sums_gmem.shape[0])
                 pl.when(inside)(
-                    lambda: store_vector(
+                    lambda: masked.store_vector(
                         sums_gmem.at[work.n, pl.ds(row * ROWS, ROWS)], sums, LAYOUT.reduce(1)
                     )
                 )
@@ -119,6 +107,6 @@ class WarpSpecializedEpilogue(Epilogue):
             first = [load(work, jnp.int32(i)) for i in range(AHEAD)]
             lax.fori_loop(jnp.int32(0), jnp.int32(strips), finish_strip, first)
 
-        for member in range(t.consumers):  # Both halves start free.
-            plgpu.barrier_arrive(read.at[member])
+        for half in range(t.consumers):  # Both halves start free.
+            plgpu.barrier_arrive(empty.at[half])
         each_work(finish_tile, None)

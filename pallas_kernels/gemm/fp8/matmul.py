@@ -16,9 +16,9 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import target
 from pallas_kernels.gemm.dense.gemm import DenseGemm
-from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, panel_values, whole_panels
-from pallas_kernels.gemm.epilogues.store import Store, store_panel
-from pallas_kernels.gemm.protocols import Epilogue
+from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, load_subtile_vector, pad_to_subtiles
+from pallas_kernels.gemm.epilogues.store import StoreEpilogue, store_subtile
+from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext
 from pallas_kernels.gemm.sm90 import heuristics, k_loops
 from pallas_kernels.gemm.sm90.heuristics import Costs
 from pallas_kernels.gemm.sm90.k_loops import Consumer
@@ -26,7 +26,7 @@ from pallas_kernels.gemm.sm90.mainloop import MainLoop
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.gemm.tile_scheduler import WorkTile
 from pallas_kernels.primitives import accumulator_split, fp8_operand, wgmma
-from pallas_kernels.primitives.indexing import by_row, divide, repeat
+from pallas_kernels.primitives.indexing import broadcast_rows, divide, fori_loop
 from pallas_kernels.primitives.layouts import WGMMA_M, Ref
 
 PERIOD = 16  # A sum of like signs then comes out 3.3% short, which is less than the operands' noise.
@@ -44,7 +44,7 @@ class _ScaledKLoop:
     def __call__(self, consumer: Consumer, work: WorkTile, slot: jax.Array) -> k_loops.Accumulated:
         first = (work.m * consumer.tiling.consumers + consumer.index) * WGMMA_M
         factors: Any = math.prod(
-            ref[0] if ref.size == 1 else panel_values(ref, first, 0) for ref in self.factors_gmem
+            ref[0] if ref.size == 1 else load_subtile_vector(ref, first, 0) for ref in self.factors_gmem
         )
         # Registers may not be reloaded while a wgmma reads them, so such steps wait for their wgmmas.
         k_loop = k_loops.synchronous if self.from_registers else k_loops.asynchronous
@@ -54,7 +54,7 @@ class _ScaledKLoop:
             return jnp.where(i == periods, work.steps, i * PERIOD - consumer.index * STAGGER)
 
         def period(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            (leading, rest), slot = accumulator_split.split(accumulator_split.joined(*carry[:2])), carry[2]
+            (leading, rest), slot = accumulator_split.split(accumulator_split.join(*carry[:2])), carry[2]
             share, alone = (
                 work._replace(steps=start_of(i + 1) - start_of(i)),
                 dataclasses.replace(consumer, overlap=k_loops.idle),
@@ -64,33 +64,26 @@ class _ScaledKLoop:
         # The last tile's epilogue frees its registers in the first period, and the leading bits take them.
         acc, slot = k_loop(consumer, work._replace(steps=start_of(1)), slot)
         if self.is_long:
-            leading, rest, slot = repeat(
+            leading, rest, slot = fori_loop(
                 1, periods, period, (consumer.zeros().astype(jnp.bfloat16), acc, slot)
             )
-            acc = accumulator_split.joined(leading, rest)
+            acc = accumulator_split.join(leading, rest)
         acc = fp8_operand.in_order(acc) if self.from_registers else acc
-        return acc * (by_row(factors, acc) if factors.ndim else factors), slot
+        return acc * (broadcast_rows(factors, acc) if factors.ndim else factors), slot
 
 
-class _Store(Store):
-    """A split's partial sums are in the result's dtype too, whose rounding is far below the operands'."""
-
-    @property
-    def _written(self) -> DTypeLike:
-        return self.dtype
-
-
-class _TransposedStore(_Store):
-    """Writes `[splits, n, m]`, in 16 bits."""
+class _Fp8TransposedStore(StoreEpilogue):
+    """Writes `[k_splits, n, m]`, in 16 bits."""
 
     def out_type(self, problem: Problem) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self.tiling.splits, problem.n, problem.m), self.dtype)
+        return jax.ShapeDtypeStruct((self.tiling.k_splits, problem.n, problem.m), self.dtype)
 
-    def store(
-        self, gmem: Any, out_gmem: Ref, smem: Ref, work: WorkTile, member: jax.Array, i: int, piece: jax.Array
-    ) -> None:
-        at = work.n * (self.tiling.n // SUBTILE) + i, work.m * self.tiling.consumers + member
-        store_panel(out_gmem, smem.at[member], work.split, at, i, piece, transposed=True)
+    def store(self, ctx: EpilogueContext, i: int, fragment: jax.Array) -> None:
+        at, slots_smem = (
+            (ctx.work.n * (self.tiling.n // SUBTILE) + i, ctx.row_block),
+            ctx.smem.at[ctx.consumer_index],
+        )
+        store_subtile(ctx.out_gmem, slots_smem, ctx.work.split, at, i, fragment, transposed=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -121,10 +114,10 @@ class Fp8Gemm(DenseGemm):
         def from_registers(acc: jax.Array, stages: Sequence[Ref], consumer_index: jax.Array) -> jax.Array:
             b = wgmma.Tile(stages[1].at[0], k_minor=True)
             acc = wgmma.multiply(acc, (fp8_operand.read(stages[0].at[0, 0], consumer_index), b))
-            wgmma.wait(0)
+            wgmma.wait_group(0)
             return acc
 
-        factors_gmem = [target.ref_to(whole_panels(x) if x.size > 1 else x) for x in self.factors]
+        factors_gmem = [target.ref_to(pad_to_subtiles(x) if x.size > 1 else x) for x in self.factors]
         k_loop = _ScaledKLoop(factors_gmem, tiling.steps_per_split(self.problem) > PERIOD, self.transposed[0])
         multiply = from_registers if self.transposed[0] else loop.multiply
         return dataclasses.replace(loop, multiply=multiply, k_loop=k_loop)
@@ -132,5 +125,8 @@ class Fp8Gemm(DenseGemm):
     def stored(self, name: str, *, transposed: bool = False) -> jax.Array:
         """The result itself, or its transpose."""
         tiling = self.plan(Costs(out_bytes=self.dtype.itemsize, partial_bytes=self.dtype.itemsize))
-        partials = self.run(name, tiling, (_TransposedStore if transposed else _Store)(self.dtype, tiling))
-        return jnp.asarray(sum(partials[1:].astype(jnp.float32), partials[0]), self.dtype)
+        # Partial sums are in the result's dtype too, whose rounding is far below the operands'.
+        store = (_Fp8TransposedStore if transposed else StoreEpilogue)(
+            self.dtype, tiling, partial_dtype=self.dtype
+        )
+        return store.total(self.run(name, tiling, store))[0]

@@ -17,7 +17,7 @@ from pallas_kernels.formulas import activations
 from pallas_kernels.formulas.fp8_scaling import E4M3, E5M2, Fp8Rows, scale_for
 from pallas_kernels.formulas.norm import normalise
 from pallas_kernels.primitives import l2_prefetch, layouts, masked
-from pallas_kernels.primitives.indexing import spread
+from pallas_kernels.primitives.indexing import broadcast_along
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Layout, Ref
 from pallas_kernels.rowwise.tiler import RowTile, choose_tiler
 
@@ -27,7 +27,7 @@ type RowProducer = Callable[[Sequence[SubtileReaders], Layout], Iterable[Sequenc
 VECTOR = 8
 LOADS = 9  # of a thread: enough bytes in flight, and registers for several warpgroups on an SM
 PREFETCH_BYTES = 10 * 2**20  # the prefetch distance: about what the running warpgroups hold
-WIDEST = 32768  # the most values of a row that one warpgroup's registers hold
+MAX_WIDTH = 32768  # the most values of a row that one warpgroup's registers hold
 
 
 def _threads_per_row(width: int, operands: int) -> int:
@@ -53,7 +53,7 @@ def _quantize(
     Its operands are each `width` columns of the `matrices`. A matrix of one row stands for every row.
     """
     rows, dtype = len(matrices[0]), matrices[0].dtype
-    if outputs * width > WIDEST:
+    if outputs * width > MAX_WIDTH:
         parts = [functools.partial(jnp.asarray, x) for each in matrices for x in _split_columns(each, width)]
         (results,) = producer([parts], None)
         return Fp8Rows.of(jnp.concatenate(results, 1).astype(dtype))
@@ -68,7 +68,7 @@ def _quantize(
         row = lax.axis_index("rows")
         # A long row takes so many registers that too few rows are in flight to keep the memory busy.
         for ref in matrices_gmem if operands > 1 else ():
-            l2_prefetch.prefetch(ref, row + distance, subtile[0] * ref.shape[1] * dtype.itemsize)
+            l2_prefetch.prefetch_bulk(ref, row + distance, subtile[0] * ref.shape[1] * dtype.itemsize)
         parts_gmem = [part for ref in matrices_gmem for part in _split_columns(ref, width)]
         indices = [(row, jnp.int32(i)) for i in range(pl.cdiv(width, subtile[1]))]
         held, amax = [], []
@@ -81,11 +81,11 @@ def _quantize(
 
         # What is held may have overflowed float16, and the cast to fp8 would clip that infinity unseen.
         scales = scale_for(amax[0].max(1).astype(dtype if dtype == jnp.float16 else jnp.float32))
-        inverses = spread(1 / scales, subtile, 0, layout)
+        inverses = broadcast_along(1 / scales, subtile, 0, layout)
         for at, results in zip(indices, held, strict=True):
             for ref, y in zip(_split_columns(codes_gmem, width), results, strict=True):
                 masked.store(ref, at, (_float32(y) * inverses).astype(E4M3), layout)
-        masked.store(scales_gmem, (row, 0), spread(scales, subtile, 0, layout), layout)
+        masked.store(scales_gmem, (row, 0), broadcast_along(scales, subtile, 0, layout), layout)
 
     codes_type = jax.ShapeDtypeStruct((rows, outputs * width), E4M3)
     codes, scales = target.launch(
@@ -108,7 +108,7 @@ def _elementwise(function: Callable[..., Sequence[jax.Array]]) -> RowProducer:
 
 
 @jax.jit
-def quantized(x: jax.Array | Fp8Rows) -> Fp8Rows:
+def quantize(x: jax.Array | Fp8Rows) -> Fp8Rows:
     """`Fp8Rows.of(x)`, for 16-bit rows."""
     if isinstance(x, Fp8Rows):
         return x
@@ -116,12 +116,14 @@ def quantized(x: jax.Array | Fp8Rows) -> Fp8Rows:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def rms_normed(x: jax.Array, weight: jax.Array, eps: float) -> Fp8Rows:
+def rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> Fp8Rows:
     def producer(subtiles: Sequence[SubtileReaders], layout: Layout) -> Iterable[Sequence[jax.Array]]:
         held = [read() for read, _ in subtiles]
         squares = functools.reduce(jnp.add, (_float32(part) * _float32(part) for part in held))
         variance = squares.sum(1) * (1 / x.shape[1])
-        moments = {"variance": spread(variance, squares.shape, 0, layout) if layout else variance[:, None]}
+        moments = {
+            "variance": broadcast_along(variance, squares.shape, 0, layout) if layout else variance[:, None]
+        }
         for part, (_, read_weight) in zip(held, subtiles, strict=True):
             # Without the barrier, the float32 values that were squared would be what is held.
             values = _float32(lax.optimization_barrier(part))
@@ -141,7 +143,7 @@ def swiglu_gradient(gate_up: jax.Array, dhidden: jax.Array) -> Fp8Rows:
     return _quantize("fp8_dswiglu", producer, [gate_up, dhidden], width=dhidden.shape[1], outputs=2)
 
 
-def wide_ranging(x: jax.Array, scales: jax.Array) -> jax.Array:
+def to_e5m2(x: jax.Array, scales: jax.Array) -> jax.Array:
     """The e5m2 codes of rows of any length, under `scales` that are known already."""
 
     def body(tile: RowTile, inputs: Sequence[Ref], codes_gmem: Ref) -> None:

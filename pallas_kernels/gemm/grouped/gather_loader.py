@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.gemm.grouped.scheduler import Job
+from pallas_kernels.gemm.grouped.scheduler import GroupedWorkTile
 from pallas_kernels.gemm.sm90.k_loops import Producer
 from pallas_kernels.gemm.sm90.loaders import DenseLoader
 from pallas_kernels.gemm.tile_config import TileConfig
 from pallas_kernels.primitives import cp_async
-from pallas_kernels.primitives.indexing import repeat
+from pallas_kernels.primitives.indexing import fori_loop
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WARPS
 
 
@@ -34,7 +34,9 @@ class GatherLoader(DenseLoader):
     def arrivals(self, tiling: TileConfig) -> int:
         return WARPS
 
-    def quarter(self, gmem: Any, tiling: TileConfig, work: Job, step: jax.Array, i: jax.Array) -> Any:
+    def quarter(
+        self, gmem: Any, tiling: TileConfig, work: GroupedWorkTile, step: jax.Array, i: jax.Array
+    ) -> Any:
         """Looks up the rows of quarter number `i`. What it returns, given the stage, starts their copies."""
         (x_gmem, rows_gmem), (subtiles, height, _) = gmem, self.subtiles(tiling)
         if self.k_minor:
@@ -44,7 +46,7 @@ class GatherLoader(DenseLoader):
             column = getattr(work, self.side) * subtiles * SWIZZLE_COLUMNS
         first = i * (height // WARPS)
         rows = cp_async.lane_rows(rows_gmem, row + first, work.end)
-        return lambda stage: cp_async.gather(x_gmem, rows, column, first, stage.at[0])
+        return lambda stage: cp_async.gather_rows(x_gmem, rows, column, first, stage.at[0])
 
 
 def gather_stages(producer: Producer) -> None:
@@ -57,12 +59,12 @@ def gather_stages(producer: Producer) -> None:
 
     def signal(slot: jax.Array, pending: int) -> None:
         cp_async.commit_and_wait(pending)
-        pl.when(slot >= 0)(lambda: plgpu.barrier_arrive(pipeline.filled.at[slot]))
+        pl.when(slot >= 0)(lambda: plgpu.barrier_arrive(pipeline.full.at[slot]))
 
-    def fill_stage(work: Job, step: jax.Array, last: jax.Array) -> jax.Array:
+    def fill_stage(work: GroupedWorkTile, step: jax.Array, last: jax.Array) -> jax.Array:
         slot, step = pipeline.after(last), work.first + step
         gather = loaders[gathered].quarter(producer.operands_gmem[gathered], t, work, step, producer.index)
-        full = pipeline.claim(slot)
+        full = pipeline.acquire(slot)
 
         @pl.when((slot & WARPS - 1) == producer.index)
         def _() -> None:
@@ -73,8 +75,8 @@ def gather_stages(producer: Producer) -> None:
         signal(last, pending=1)
         return slot
 
-    def fill_tile(work: Job, last: jax.Array) -> jax.Array:
-        return repeat(0, work.steps, functools.partial(fill_stage, work), last)
+    def fill_tile(work: GroupedWorkTile, last: jax.Array) -> jax.Array:
+        return fori_loop(0, work.steps, functools.partial(fill_stage, work), last)
 
     signal(producer.each_work(fill_tile, jnp.int32(-1)), pending=0)
     pipeline.close()  # A block may not exit while another of its cluster has yet to arrive on its barriers.

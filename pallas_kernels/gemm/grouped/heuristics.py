@@ -30,7 +30,9 @@ def ragged_m(problem: Problem, groups: int, costs: Costs, rows: int, *, gathers:
     likely = problem._replace(m=m * max(pl.cdiv(rows + min(rows, groups) * m // 2, m), min(rows, groups)))
     consumers, warps = m // WGMMA_M, WARPS if gathers else 1
     # The number of tiles is a guess, so the model cannot be trusted to fill its last wave with narrower ones.
-    widths = (n for n in (64, 128, 256, *[192] * (problem.n % 256 > 0)) if n % (costs.piece or n) == 0)
+    widths = (
+        n for n in (64, 128, 256, *[192] * (problem.n % 256 > 0)) if n % (costs.fragment_width or n) == 0
+    )
     return _cheapest(
         likely, costs, (TileConfig(m, n, consumers=consumers, producer_warps=warps) for n in widths)
     )

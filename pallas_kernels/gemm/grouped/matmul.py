@@ -15,18 +15,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.gemm.epilogues.store import Store, stage_panel
+from pallas_kernels.gemm.epilogues.store import StoreEpilogue, stage_subtile
 from pallas_kernels.gemm.grouped import heuristics, scheduler
 from pallas_kernels.gemm.grouped.gather_loader import GatherLoader, gather_stages
-from pallas_kernels.gemm.grouped.scheduler import OverRows, RaggedKScheduler, RowTiles
-from pallas_kernels.gemm.protocols import Epilogue
+from pallas_kernels.gemm.grouped.scheduler import RaggedKScheduler, RaggedMScheduler, RowTiles
+from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext
 from pallas_kernels.gemm.sm90 import k_loops
 from pallas_kernels.gemm.sm90.heuristics import Costs
 from pallas_kernels.gemm.sm90.loaders import DenseLoader, Side, TmaLoader, single_mma
 from pallas_kernels.gemm.sm90.mainloop import MainLoop
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.primitives import cp_async
-from pallas_kernels.primitives.indexed import NOWHERE, Strips
+from pallas_kernels.primitives.indexed import OUT_OF_RANGE, Strips
 from pallas_kernels.primitives.indexing import padded
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WARPS, WGMMA_M, Ref
 
@@ -68,7 +68,7 @@ class _MaskedTailLoader(RowsLoader):
 
 
 @dataclasses.dataclass(frozen=True)
-class RowsStore(Store):
+class RowsStore(StoreEpilogue):
     """Writes `[m, n]` from a tile's `row` to its `end`, or all its rows if `whole`. A consumer has 64."""
 
     whole: bool = False
@@ -76,13 +76,11 @@ class RowsStore(Store):
     def out_type(self, problem: Problem) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((problem.m, problem.n), self.dtype)
 
-    def store(
-        self, gmem: Any, out_gmem: Ref, smem: Ref, work: Any, member: jax.Array, i: int, piece: jax.Array
-    ) -> None:
-        first, strip = work.row + member * WGMMA_M, work.n * (self.tiling.n // piece.shape[1]) + i
-        send_rows(
-            stage_panel(smem.at[member], i, piece), out_gmem, first, None if self.whole else work.end, strip
-        )
+    def store(self, ctx: EpilogueContext, i: int, fragment: jax.Array) -> None:
+        first = ctx.work.row + ctx.consumer_index * WGMMA_M
+        column = ctx.work.n * (self.tiling.n // fragment.shape[1]) + i
+        subtile_smem = stage_subtile(ctx.smem.at[ctx.consumer_index], i, fragment)
+        send_rows(subtile_smem, ctx.out_gmem, first, None if self.whole else ctx.work.end, column)
 
 
 def send_rows(
@@ -98,19 +96,19 @@ def send_rows(
         strips = Strips(out_gmem.shape[1], threads=8, vector=width // 8)
         rows = first + strips.iota(WGMMA_M)
         subtile = plgpu.load(subtile_smem, layout=strips.layout, optimized=False)
-        strips.store(out_gmem, jnp.where(rows < end, rows, NOWHERE), strip, subtile)
+        strips.store(out_gmem, jnp.where(rows < end, rows, OUT_OF_RANGE), strip, subtile)
 
     if end is None:
         return send()
     return lax.cond(first + WGMMA_M <= end, send, lambda: pl.when(first < end)(lambda: send_by_row(end)))
 
 
-def run(name: str, schedule: OverRows | RaggedKScheduler, a: Any, b: Any, epilogue: Epilogue) -> Any:
+def run(name: str, scheduler: RaggedMScheduler | RaggedKScheduler, a: Any, b: Any, epilogue: Epilogue) -> Any:
     """The GEMM of two `DenseLoader`s' operands. One of them may be a `GatherLoader`."""
-    t, gathers = schedule.tiling, GatherLoader in (type(a), type(b))
+    t, gathers = scheduler.tiling, GatherLoader in (type(a), type(b))
     produce = gather_stages if gathers else k_loops.fill_stages
-    loop = MainLoop(f"{name}_{t.m}x{t.n}", schedule.problem, t, [a, b], single_mma(a, b, t), epilogue)
-    return dataclasses.replace(loop, schedule=schedule, produce=produce, approx_math=True).run()
+    loop = MainLoop(f"{name}_{t.m}x{t.n}", scheduler.problem, t, [a, b], single_mma(a, b, t), epilogue)
+    return dataclasses.replace(loop, scheduler=scheduler, produce=produce, approx_math=True).run()
 
 
 def all_tiles(offsets: jax.Array, rows: int, height: int) -> RowTiles:
@@ -126,12 +124,12 @@ def matmul(
     columns, x, w = w.shape[2 - transposed], padded(x, ALIGNED), padded(w, ALIGNED, ALIGNED)
     problem = Problem(1, len(x), w.shape[2 - transposed], pl.cdiv(x.shape[1], SWIZZLE_COLUMNS))
     t = heuristics.ragged_m(problem, len(w), Costs(out_bytes=jnp.dtype(dtype).itemsize), len(x))
-    schedule = OverRows(all_tiles(offsets, len(x), t.m), len(w), problem, t)
+    scheduler = RaggedMScheduler(all_tiles(offsets, len(x), t.m), len(w), problem, t)
     a, b = RowsLoader("m", True, x.dtype, 1, [x]), TmaLoader("n", transposed, w.dtype, 1, [w])
-    return run("grouped_gemm", schedule, a, b, RowsStore(dtype, t))[:, :columns]
+    return run("grouped_gemm", scheduler, a, b, RowsStore(dtype, t))[:, :columns]
 
 
-def sums(a: jax.Array, b: jax.Array, offsets: jax.Array, *, dtype: DTypeLike) -> jax.Array:
+def weight_gradient(a: jax.Array, b: jax.Array, offsets: jax.Array, *, dtype: DTypeLike) -> jax.Array:
     """`a[rows].T @ b[rows]` for the rows `offsets[i]:offsets[i + 1]` of each group. No axis is empty."""
     (rows, m), n, count = a.shape, b.shape[1], len(offsets) - 1
     problem = Problem(count, m, n + -n % ALIGNED, pl.cdiv(rows, count * SWIZZLE_COLUMNS))
@@ -140,5 +138,5 @@ def sums(a: jax.Array, b: jax.Array, offsets: jax.Array, *, dtype: DTypeLike) ->
     def loader(side: Side, x: jax.Array) -> DenseLoader:
         return _MaskedTailLoader(side, False, x.dtype, 1, [padded(x, ALIGNED)])
 
-    schedule = RaggedKScheduler((offsets, jnp.diff(offsets)), rows, problem, t)
-    return run("grouped_gemm_dw", schedule, loader("m", a), loader("n", b), Store(dtype, t))[..., :n]
+    scheduler = RaggedKScheduler((offsets, jnp.diff(offsets)), rows, problem, t)
+    return run("grouped_gemm_dw", scheduler, loader("m", a), loader("n", b), StoreEpilogue(dtype, t))[..., :n]

@@ -32,7 +32,7 @@ def sort(ids: jax.Array, groups: int) -> tuple[jax.Array, jax.Array]:
     return order, (ids[None] < lax.broadcasted_iota(jnp.int32, (groups + 1, 1), 0)).sum(1, jnp.int32)
 
 
-def max_tiles(rows: int, groups: int, height: int) -> int:
+def max_row_tiles(rows: int, groups: int, height: int) -> int:
     """A bound on the tiles, whatever the sizes. Each group that has rows wastes less than one tile."""
     return (rows + min(rows, groups) * (height - 1)) // height
 
@@ -47,7 +47,7 @@ def row_tiles(offsets: jax.Array, rows: int, height: int) -> RowTiles:
     """The tiles of the groups `offsets[i]:offsets[i + 1]`, which lie in order within `rows` rows."""
     before, tile = (
         tiles_before(offsets, height),
-        lax.iota(jnp.int32, max_tiles(rows, len(offsets) - 1, height)),
+        lax.iota(jnp.int32, max_row_tiles(rows, len(offsets) - 1, height)),
     )
     group = (tile[:, None] >= before[None, 1:-1]).sum(1, jnp.int32)
     end = offsets[group + 1]
@@ -56,7 +56,7 @@ def row_tiles(offsets: jax.Array, rows: int, height: int) -> RowTiles:
     )
 
 
-class Job(NamedTuple):
+class GroupedWorkTile(NamedTuple):
     """A `WorkTile` whose `batch` is a group. Its rows start at `row`, and the group's stop at `end`."""
 
     batch: jax.Array
@@ -70,7 +70,7 @@ class Job(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class OverRows:
+class RaggedMScheduler:
     """Each tile of rows by each tile of columns, in swizzled order. The tiling has no clusters.
 
     A tile of a group that does not exist takes one step past the end of K, where TMA reads zeros.
@@ -82,26 +82,26 @@ class OverRows:
     tiling: TileConfig
 
     @property
-    def _columns(self) -> int:
+    def tiles_n(self) -> int:
         return self.tiling.grid(self.problem)[-1]
 
     @property
-    def most(self) -> int:
-        return len(self.arrays.group) * self._columns
+    def max_tiles(self) -> int:
+        return len(self.arrays.group) * self.tiles_n
 
     def count(self, gmem: Any) -> jax.Array:
-        return gmem.count[0] * self._columns
+        return gmem.count[0] * self.tiles_n
 
-    def work(self, gmem: Any, index: jax.Array) -> Job:
+    def work(self, gmem: Any, index: jax.Array) -> GroupedWorkTile:
         t, steps, zero = self.tiling, jnp.int32(self.problem.steps), jnp.int32(0)
-        if t.band < self._columns:
-            shape = (jnp.maximum(gmem.count[0], 1), self._columns)
-            tile, column = plgpu.planar_snake(index, shape, minor_dim=1, tile_width=t.band)  # pyright: ignore
+        if t.raster_width < self.tiles_n:
+            shape = (jnp.maximum(gmem.count[0], 1), self.tiles_n)
+            tile, column = plgpu.planar_snake(index, shape, minor_dim=1, tile_width=t.raster_width)  # pyright: ignore
         else:
-            tile, column = divide(index, self._columns)
+            tile, column = divide(index, self.tiles_n)
         group = gmem.group[tile]
         exists = (group >= 0) & (group < self.groups)
-        return Job(
+        return GroupedWorkTile(
             batch=jnp.where(exists, group, zero),
             split=zero,
             m=tile,
@@ -126,16 +126,16 @@ class RaggedKScheduler:
     tiling: TileConfig
 
     @property
-    def most(self) -> int:
-        return SwizzledScheduler(self.problem, self.tiling).most
+    def max_tiles(self) -> int:
+        return SwizzledScheduler(self.problem, self.tiling).max_tiles
 
     def count(self, gmem: Any) -> int:
-        return self.most
+        return self.max_tiles
 
-    def work(self, gmem: Any, index: jax.Array) -> Job:
+    def work(self, gmem: Any, index: jax.Array) -> GroupedWorkTile:
         work = SwizzledScheduler(self.problem, self.tiling).work(None, index)
         start, size = (ref[work.batch] for ref in gmem)
         steps, end = jnp.maximum(divide(size + (SWIZZLE_COLUMNS - 1), SWIZZLE_COLUMNS)[0], 1), start + size
-        return Job(
+        return GroupedWorkTile(
             *work._replace(steps=steps), row=jnp.where(start < end, start, jnp.int32(self.rows)), end=end
         )

@@ -17,8 +17,8 @@ from pallas_kernels.formulas.int_packing import QUANT_BLOCK
 from pallas_kernels.gemm.sm90 import heuristics
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.primitives.layouts import WGMMA_M
+from pallas_kernels.primitives.wgmma import SWIZZLE_BYTES
 
-ROW_BYTES = 2 * QUANT_BLOCK  # of 16-bit activations or results
 FEW_ROWS = 32
 RASTER_ROWS = 2048  # the threadblock swizzle's width
 MIN_STAGES = 3
@@ -27,7 +27,7 @@ MAX_SCALE_BLOCKS = 4  # along n in a stage, as TMA copies at most 256 elements a
 
 # Cycles of one SM, counted from the instructions for one block of weights.
 UNPACK_CYCLES = 80
-SCALE_CYCLES = 50  # more for each part of a scaled weight, and half again if the scales run along the inputs
+SCALE_CYCLES = 50  # more for each term of a scaled weight, and half again if the scales run along the inputs
 CYCLES_PER_ROW = 2
 START_CYCLES = 200  # from the end of a consumer's step to its next `wgmma`, beyond unpacking
 STEP_CYCLES = 50  # at the barriers
@@ -39,8 +39,8 @@ class QuantizedShape(NamedTuple):
 
     Attributes:
       groups: the quantisation groups in one block.
-      parts: the 16-bit split-float parts of the activations.
-      weight_parts: how many a scaled weight would need, for the accuracy of the result.
+      terms: the 16-bit split-float terms of the activations.
+      weight_terms: how many a scaled weight would need, for the accuracy of the result.
     """
 
     rows: int
@@ -48,13 +48,13 @@ class QuantizedShape(NamedTuple):
     outputs: int
     bits: int
     groups: int
-    parts: int
-    weight_parts: int
+    terms: int
+    weight_terms: int
     transposed: bool
 
     @property
     def exact(self) -> bool:
-        return self.weight_parts > 1
+        return self.weight_terms > 1
 
     @property
     def scales_factor_out(self) -> bool:
@@ -62,9 +62,9 @@ class QuantizedShape(NamedTuple):
         return self.groups == 1 and not self.transposed
 
     @property
-    def terms(self) -> list[tuple[int, int]]:
-        """The multiplications for one block, each as a part of the weights and a part of the activations."""
-        return split_float.terms(1 if self.scales_factor_out else self.weight_parts, self.parts)
+    def pairs(self) -> list[tuple[int, int]]:
+        """The multiplications for one block, each as a term of the weights and a term of the activations."""
+        return split_float.term_pairs(1 if self.scales_factor_out else self.weight_terms, self.terms)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,24 +105,24 @@ class QuantizedPlan:
 
     def stage_bytes(self, shape: QuantizedShape) -> int:
         block = QUANT_BLOCK * (QUANT_BLOCK * shape.bits // 8 + 4 * shape.groups)
-        return self.depth * (self.warpgroups_n * block + shape.parts * self.rows * ROW_BYTES)
+        return self.depth * (self.warpgroups_n * block + shape.terms * self.rows * SWIZZLE_BYTES)
 
     def tiling(self, shape: QuantizedShape) -> TileConfig:
         """With as many stages as fit beside the epilogue's memory."""
         sums = self.warpgroups_n * (self.k_slices + self.k_splits - 2) * QUANT_BLOCK * self.rows * 4
-        slot = self.warpgroups_n * WGMMA_M * ROW_BYTES * (self.rows >= WGMMA_M)
-        room, stage = heuristics.SHARED_BYTES - sums - slot, self.stage_bytes(shape)
+        slot = self.warpgroups_n * WGMMA_M * SWIZZLE_BYTES * (self.rows >= WGMMA_M)
+        room, stage = heuristics.SMEM_BYTES - sums - slot, self.stage_bytes(shape)
         steps = pl.cdiv(self.problem(shape).steps, self.k_splits)
-        stages = min(room // stage, heuristics.MOST_STAGES, max(steps, MIN_STAGES))
+        stages = min(room // stage, heuristics.MAX_STAGES, max(steps, MIN_STAGES))
         return TileConfig(
             self.consumers * QUANT_BLOCK,
             self.rows,
             stages=stages,
             consumers=self.consumers,
-            splits=self.k_splits,
-            band=pl.cdiv(min(RASTER_ROWS, shape.rows), self.rows),
+            k_splits=self.k_splits,
+            raster_width=pl.cdiv(min(RASTER_ROWS, shape.rows), self.rows),
             out_slots=1 + (room - stages * stage >= slot),
-            joined=self.k_splits > 1,
+            cluster_split_k=self.k_splits > 1,
         )
 
 
@@ -166,9 +166,9 @@ def _is_possible(shape: QuantizedShape, plan: QuantizedPlan, num_sms: int) -> bo
 
 
 def _cycles(shape: QuantizedShape, plan: QuantizedPlan, num_sms: int) -> float:
-    scalings = 0 if plan.scales_sums(shape) else shape.weight_parts + shape.transposed / 2
+    scalings = 0 if plan.scales_sums(shape) else shape.weight_terms + shape.transposed / 2
     unpack = UNPACK_CYCLES + scalings * SCALE_CYCLES
-    mma = max(plan.rows, FEW_ROWS) * len(shape.terms) * CYCLES_PER_ROW
+    mma = max(plan.rows, FEW_ROWS) * len(shape.pairs) * CYCLES_PER_ROW
     # Alone, a consumer issues at half the rate. Others hide some of its wait behind their last `wgmma`s.
     alone = START_CYCLES + unpack + plan.k_blocks * max(mma, 2 * unpack)
     wait = max(START_CYCLES + unpack - (plan.consumers - 1) * max(mma / 4, unpack), 0)

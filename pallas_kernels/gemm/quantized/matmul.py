@@ -32,7 +32,7 @@ from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import Ref
 from pallas_kernels.primitives.wgmma import Tile
 
-SMALLEST_GROUP = 16
+MIN_GROUP = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +64,7 @@ class _BoxLoader:
 
 @dataclasses.dataclass(frozen=True)
 class _ActivationLoader:
-    """Copies `depth` swizzled tiles of each split-float part of the activations, as `tma.cut` gives them."""
+    """Copies `depth` swizzled tiles of each split-float term of the activations, as `tma.cut` gives them."""
 
     arrays: Sequence[jax.Array]
     depth: int
@@ -82,14 +82,14 @@ class _ActivationLoader:
         rows, first = pl.ds(getattr(work, "row", work.n * tiling.n), tiling.n), step * self.depth
 
         def fill(stage: Ref, barrier: Ref) -> None:
-            for part, part_gmem in enumerate(gmem):
-                for window, tiles_smem in tma.copies(part_gmem, [rows], first, stage.at[part]):
+            for term, term_gmem in enumerate(gmem):
+                for window, tiles_smem in tma.copies(term_gmem, [rows], first, stage.at[term]):
                     plgpu.copy_gmem_to_smem(window, tiles_smem, barrier)
 
         return fill
 
 
-def _two_parts(x: jax.Array) -> Sequence[jax.Array]:
+def _two_terms(x: jax.Array) -> Sequence[jax.Array]:
     high = x.astype(jnp.bfloat16)
     return high, (x - high.astype(jnp.float32)).astype(jnp.bfloat16)
 
@@ -133,14 +133,14 @@ class _ConsumerStage:
         """The scales of `integers(block)`, each as a sum of two bfloat16 values."""
         weights, (k, n) = self.gemm.weights, self._block(block)
         if not self.gemm.transposed:
-            return _two_parts(self.scales(block, QUANT_BLOCK))
+            return _two_terms(self.scales(block, QUANT_BLOCK))
         # Each thread needs 16 of a group's scales, but has to split only two.
         window = pl.ds(weights.group_of(k), weights.groups_in(1)), pl.ds(n * QUANT_BLOCK, QUANT_BLOCK)
         scales = ldmatrix.row_per_warp(self.stages[2].at[window]) * (1 / int_packing.unit(jnp.bfloat16))
-        return [ldmatrix.broadcast_warp_rows(part) for part in _two_parts(scales)]
+        return [ldmatrix.broadcast_warp_rows(term) for term in _two_terms(scales)]
 
-    def rows(self, block: int, part: int) -> Tile:
-        return Tile(self.stages[1].at[part, pl.ds(self._input(block), 1)], k_minor=True)
+    def rows(self, block: int, term: int) -> Tile:
+        return Tile(self.stages[1].at[term, pl.ds(self._input(block), 1)], k_minor=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,8 +159,8 @@ class QuantizedGemm:
         return (along_outputs, along_inputs) if self.transposed else (along_inputs, along_outputs)
 
     @property
-    def _max_parts(self) -> int:
-        """The bfloat16 parts of a float32 that the result can show."""
+    def _max_terms(self) -> int:
+        """The bfloat16 terms of a float32 that the result can show."""
         if self.x.dtype == self.out_dtype != jnp.float32:
             return 1
         asked = {Accuracy.BF16: 1, Accuracy.BF16_X3: 2, Accuracy.TF32: 2}.get(self.accuracy, 3)
@@ -172,52 +172,52 @@ class QuantizedGemm:
         return jnp.float16 if self.x.dtype == self.out_dtype == jnp.float16 else jnp.bfloat16
 
     @property
-    def _x_parts(self) -> int:
-        return min(split_float.EXACT[self.x.dtype.name], self._max_parts)
+    def _x_terms(self) -> int:
+        return min(split_float.BF16_TERMS[self.x.dtype.name], self._max_terms)
 
     @property
     def shape(self) -> QuantizedShape:
         k_blocks, n_blocks, bits, _ = self.weights.codes.shape[-4:]
         sides, groups = self.oriented(k_blocks, n_blocks), self.weights.groups_in(1)
-        parts = self._x_parts, self._max_parts
-        return QuantizedShape(len(self.x), *sides, bits, groups, *parts, self.transposed)
+        terms = self._x_terms, self._max_terms
+        return QuantizedShape(len(self.x), *sides, bits, groups, *terms, self.transposed)
 
     def _scale_sums(self, acc: jax.Array, stage: _ConsumerStage) -> jax.Array:
         """Multiplies by the integers and scales each group's sum: exact, and cheap for few rows."""
         blocks, shape = stage.plan.k_blocks, (QUANT_BLOCK, stage.plan.rows)
         length = blocks // self.weights.groups_in(blocks)
-        total, group, scales = wgmma.settle(acc), wgmma.zeros(shape), stage.scales(0, shape[1])
+        total, group, scales = wgmma.wait(acc), wgmma.zeros(shape), stage.scales(0, shape[1])
         for block in range(blocks):
             starts_group, last = block > 0 and block % length == 0, (group, scales)
             if starts_group:
                 group, scales = wgmma.zeros(shape), stage.scales(block, shape[1])
             integers = stage.integers(block)
-            group = wgmma.multiply(group, *((integers, stage.rows(block, j)) for _, j in self.shape.terms))
+            group = wgmma.multiply(group, *((integers, stage.rows(block, j)) for _, j in self.shape.pairs))
             if starts_group:  # The last group is scaled while this one's `wgmma` runs.
-                total += wgmma.settle(last[0], pending=1) * last[1]
-        return plgpu.layout_cast(total + wgmma.settle(group) * scales, wgmma.IN_FLIGHT)
+                total += wgmma.wait(last[0], pending=1) * last[1]
+        return plgpu.layout_cast(total + wgmma.wait(group) * scales, wgmma.IN_FLIGHT)
 
     def _scale_weights(self, acc: jax.Array, stage: _ConsumerStage) -> jax.Array:
         """Multiplies by the scaled weights, which costs the same however many rows there are."""
         for block in range(stage.plan.k_blocks):
-            pieces = self._scaled(stage, block)
-            acc = wgmma.multiply(acc, *((pieces[i], stage.rows(block, j)) for i, j in self.shape.terms))
+            scaled = self._scaled(stage, block)
+            acc = wgmma.multiply(acc, *((scaled[i], stage.rows(block, j)) for i, j in self.shape.pairs))
         # Were register operands left in flight between steps, ptxas 13 would read the last sums too early.
-        wgmma.wait(0)
+        wgmma.wait_group(0)
         return acc
 
     def _scaled(self, stage: _ConsumerStage, block: int) -> list[jax.Array]:
-        """The scaled weights' split-float parts."""
+        """The scaled weights' split-float terms."""
         integers = stage.integers(block)
-        if self._max_parts > 1 or self.element == jnp.float16:
+        if self._max_terms > 1 or self.element == jnp.float16:
             scaled = integers.astype(jnp.float32) * stage.scales(block, QUANT_BLOCK)
-            return self._split(scaled, self._max_parts)
+            return self._split(scaled, self._max_terms)
         # A packed multiply and a fused multiply-add do the same in half the instructions.
         high, low = stage.split_scales(block)
         return [integers * high + integers * low]
 
     def _split(self, x: jax.Array, count: int) -> list[jax.Array]:
-        return split_float.bfloat16_parts(x, count) if count > 1 else [x.astype(self.element)]
+        return split_float.bfloat16_terms(x, count) if count > 1 else [x.astype(self.element)]
 
     def _loaders(self, plan: QuantizedPlan) -> tuple[_BoxLoader, _ActivationLoader, _BoxLoader]:
         weights, (box_k, box_n) = self.weights, self.oriented(plan.depth, plan.warpgroups_n)
@@ -232,14 +232,14 @@ class QuantizedGemm:
         stacked, scales_box = weights.scales.ndim == 3, (weights.groups_in(box_k), box_n * QUANT_BLOCK)
         return (
             _BoxLoader(weights.codes, stacked, (box_k, box_n), corner),
-            _ActivationLoader(self._split(tma.cut(self.x), self._x_parts), plan.depth),
+            _ActivationLoader(self._split(tma.cut(self.x), self._x_terms), plan.depth),
             _BoxLoader(weights.scales, stacked, scales_box, scales_corner),
         )
 
     def on_main_loop(
-        self, plan: QuantizedPlan, store: TransposedStore, schedule: TileScheduler | None = None
+        self, plan: QuantizedPlan, store: TransposedStore, scheduler: TileScheduler | None = None
     ) -> jax.Array:
-        """What `store` writes. With stacked weights, `schedule` gives each tile its `batch` and `row`."""
+        """What `store` writes. With stacked weights, `scheduler` gives each tile its `batch` and `row`."""
         weights = self.weights.regrouped(self.oriented(plan.depth, plan.warpgroups_n)[0])
         gemm, shape = dataclasses.replace(self, weights=weights), self.shape
         by_sums = plan.scales_sums(shape)
@@ -252,10 +252,10 @@ class QuantizedGemm:
             barriers.fence_proxy_async()  # Codes and scales came by plain loads, which TMA must not overtake.
             return acc
 
-        name = f"gemm_int{shape.bits}_x{len(shape.terms)}_{plan.rows}x{plan.warpgroups_n * QUANT_BLOCK}"
+        name = f"gemm_int{shape.bits}_x{len(shape.pairs)}_{plan.rows}x{plan.warpgroups_n * QUANT_BLOCK}"
         parts = plan.problem(shape), store.tiling, gemm._loaders(plan), multiply, store
         k_loop = k_loops.promoted if shape.exact and not by_sums else k_loops.synchronous
-        return MainLoop(name, *parts, schedule=schedule, k_loop=k_loop, multicast=False).run()
+        return MainLoop(name, *parts, scheduler=scheduler, k_loop=k_loop, multicast=False).run()
 
     def run(self, plan: QuantizedPlan) -> jax.Array:
         shape = len(self.x), self.outputs
@@ -272,6 +272,6 @@ def matmul(
     out_dtype: DTypeLike,
     accuracy: Accuracy,
 ) -> jax.Array:
-    """`[rows, outputs]` from 16- or 32-bit `x`. Groups must be multiples of `SMALLEST_GROUP`."""
+    """`[rows, outputs]` from 16- or 32-bit `x`. Groups must be multiples of `MIN_GROUP`."""
     gemm = QuantizedGemm(x, weights.regrouped(1), outputs, transposed, out_dtype, accuracy)
     return gemm.run(heuristics.choose(gemm.shape, target.current().num_sms))

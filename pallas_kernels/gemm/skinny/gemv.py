@@ -22,7 +22,7 @@ from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan, SkinnyShape
 from pallas_kernels.gemm.skinny.problem import SkinnyGemm, SkinnyTile
 from pallas_kernels.gemm.skinny.register import SkinnyRefs
 from pallas_kernels.primitives import dequantize, mma_sync
-from pallas_kernels.primitives.gather import gather
+from pallas_kernels.primitives.indexed import gather
 from pallas_kernels.primitives.layouts import WARPS, Ref
 from pallas_kernels.primitives.mma_sync import ADJACENT, K_CHUNK, SUMS, WARP_K
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jax.experimental import pallas as pl
 
 from pallas_kernels import target
-from pallas_kernels.gemm.sm90.heuristics import MOST_STAGES
+from pallas_kernels.gemm.sm90.heuristics import MAX_STAGES
 from pallas_kernels.primitives import layouts
 from pallas_kernels.primitives.layouts import WARPS, Layout
 from pallas_kernels.primitives.mma_sync import K_CHUNK
@@ -127,7 +127,7 @@ class SkinnyPlan:
     def stages(self, shape: SkinnyShape, num_sms: int) -> int:
         """As many as fit and can be used."""
         used = self.steps(shape.k) * pl.cdiv(self.work_tiles(shape), num_sms)
-        return min((SMEM_BUDGET - self.sums_bytes(shape)) // self.stage_bytes(shape), used, MOST_STAGES)
+        return min((SMEM_BUDGET - self.sums_bytes(shape)) // self.stage_bytes(shape), used, MAX_STAGES)
 
 
 def _register_direct(shape: SkinnyShape, rows: int, width: int, num_sms: int) -> SkinnyPlan | None:

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.gemm.protocols import Epilogue
+from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
 from pallas_kernels.gemm.skinny.loaders import for_rows, for_weights
 from pallas_kernels.gemm.skinny.problem import SkinnyGemm, SkinnyTile
@@ -57,15 +57,15 @@ class _SkinnyScheduler:
     steps: int
 
     @property
-    def most(self) -> int:
+    def max_tiles(self) -> int:
         return self.tiles_n * (1 if self.arrays is None else len(self.arrays) - 1)
 
     @property
     def clusters(self) -> int:
-        return min(self.most, target.current().num_sms // self.plan.k_splits)
+        return min(self.max_tiles, target.current().num_sms // self.plan.k_splits)
 
     def count(self, gmem: Any) -> Any:
-        return self.most if gmem is None else gmem[gmem.shape[0] - 1] * self.tiles_n
+        return self.max_tiles if gmem is None else gmem[gmem.shape[0] - 1] * self.tiles_n
 
     def work(self, gmem: Any, index: jax.Array) -> _SkinnyWork:
         zero, steps = jnp.int32(0), jnp.int32(self.steps)
@@ -125,30 +125,30 @@ class _SkinnyEpilogue(Epilogue):
 
     def scratch_type(self) -> SkinnyReduction:
         s = self.scheduler
-        return SkinnyReduction.scratch_type(s.plan, self.gemm.shape.accumulators, reused=s.most > s.clusters)
+        return SkinnyReduction.scratch_type(
+            s.plan, self.gemm.shape.accumulators, reused=s.max_tiles > s.clusters
+        )
 
     def enter(self, smem: SkinnyReduction) -> None:
         if smem.dsmem:
             smem.dsmem.init()
 
-    def begin(self, gmem: Any, work: Any, member: jax.Array) -> Any:
-        (scales_gmem, extras_gmem, _), plan = gmem, self.scheduler.plan
-        scales = [None if ref is None else ref.at[work.matrix] for ref in scales_gmem]
-        tile = work.tile(plan, divide(member, plan.k_slices)[0])
+    def preload(self, ctx: EpilogueContext) -> Any:
+        (scales_gmem, extras_gmem, _), plan = ctx.gmem, self.scheduler.plan
+        scales = [None if ref is None else ref.at[ctx.work.matrix] for ref in scales_gmem]
+        tile = ctx.work.tile(plan, divide(ctx.consumer_index, plan.k_slices)[0])
         return self.gemm.begin_epilogue(tile, scales, extras_gmem)
 
-    def pieces(self, begun: Any, acc: Any, work: Any, member: jax.Array) -> Any:
-        return [(begun, acc)]
+    def fragments(self, ctx: EpilogueContext, acc: Any, preloaded: Any) -> Any:
+        return [(preloaded, acc)]
 
-    def store(
-        self, gmem: Any, out_gmem: Any, smem: Any, work: Any, member: jax.Array, i: int, piece: Any
-    ) -> None:
-        (store, acc), s = piece, self.scheduler
-        if jax.tree.leaves(gmem[2]):  # A prefetch before the last wave ends would delay that wave's weights.
-            in_last_wave = work.index - (s.most - s.clusters)
+    def store(self, ctx: EpilogueContext, i: int, fragment: Any) -> None:
+        (store, acc), s, work, next_gmem = fragment, self.scheduler, ctx.work, ctx.gmem[2]
+        if jax.tree.leaves(next_gmem):  # A prefetch before the last wave ends would delay its weights.
+            in_last_wave = work.index - (s.max_tiles - s.clusters)
             part = in_last_wave * s.plan.k_splits + work.split, s.clusters * s.plan.k_splits
-            pl.when(in_last_wave >= 0)(lambda: l2_prefetch.start(gmem[2], *part))
-        smem.reduce(s.plan, member, work.split, acc, functools.partial(store, out_gmem))
+            pl.when(in_last_wave >= 0)(lambda: l2_prefetch.prefetch_weights(next_gmem, *part))
+        ctx.smem.reduce(s.plan, ctx.consumer_index, work.split, acc, functools.partial(store, ctx.out_gmem))
 
 
 def _loaders(gemm: SkinnyGemm, plan: SkinnyPlan) -> list[_SkinnyLoader]:
@@ -195,16 +195,15 @@ def run(name: str, gemm: SkinnyGemm, plan: SkinnyPlan) -> Any:
     )
     scales = [getattr(loader.arrays, "scales", None) for loader in loaders[:count]]
     stages = plan.stages(shape, target.current().num_sms)
+    tiling = TileConfig(columns, plan.rows, stages, plan.warpgroups, k_splits=plan.k_splits)
     return MainLoop(
         name,
         Problem(1, gemm.n, shape.rows, scheduler.steps),
-        TileConfig(
-            columns, plan.rows, stages, plan.warpgroups, splits=plan.k_splits, joined=plan.k_splits > 1
-        ),
+        dataclasses.replace(tiling, cluster_split_k=plan.k_splits > 1),
         loaders,
         multiply,
         _SkinnyEpilogue((scales, gemm.extras, gemm.prefetch), gemm, scheduler),
-        schedule=scheduler,
+        scheduler=scheduler,
         approx_math=True,
         k_loop=lambda *args: k_loops.blocking(*args, acc=gemm.zeros(plan)),
         multicast=False,

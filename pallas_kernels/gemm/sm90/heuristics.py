@@ -15,11 +15,11 @@ from jax.experimental import pallas as pl
 from pallas_kernels import target
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, WGMMA_M
-from pallas_kernels.primitives.wgmma import PANEL_BYTES
+from pallas_kernels.primitives.wgmma import SWIZZLE_BYTES
 
-SHARED_BYTES = target.H100.smem_bytes - 1024  # leaves room for the barriers
+SMEM_BYTES = target.H100.smem_bytes - 1024  # leaves room for the barriers
 RASTER_BYTES = 8 * 2**20  # of b, to stay in L2 while a streams past
-MOST_STAGES = 12
+MAX_STAGES = 12
 MAX_SPLIT_K = 64
 
 OUTPUTS_PER_CYCLE = 32  # of one pair of terms' k step, on the tensor cores
@@ -41,14 +41,14 @@ class Costs(NamedTuple):
     promote: bool = False  # whether the k loop is `promoted`
     through_registers: bool = False  # whether the loaders are `RegisterLoader`s
     may_narrow: bool = False  # whether b's tile can be narrower than a subtile
-    piece: int = 0  # the columns that a fused epilogue finishes at once, or 0 for a plain store
+    fragment_width: int = 0  # the columns that a fused epilogue finishes at once, or 0 for a plain store
     slots: int = 1  # the subtiles of shared memory that such a fragment needs
-    spare: int = 0  # the registers that it needs, beyond a plain store's
-    handover: bool = False  # whether the epilogue has a warpgroup of its own
+    extra_registers: int = 0  # the registers that it needs, beyond a plain store's
+    warp_specialized: bool = False  # whether the epilogue has a warpgroup of its own
     partial_bytes: int = 4  # of a split-K partial sum
 
     def written_bytes(self, tiling: TileConfig) -> int:
-        return self.partial_bytes if tiling.splits > 1 else self.out_bytes
+        return self.partial_bytes if tiling.k_splits > 1 else self.out_bytes
 
 
 def loads_through_registers(problem: Problem) -> bool:
@@ -77,9 +77,9 @@ def _shapes(problem: Problem, costs: Costs) -> Iterator[TileConfig]:
         yield from (lone(m, n, producers=2 if sum(costs.terms) > 2 else 3) for m, n in ((64, 128), (128, 64)))
     elif costs.promote:  # The total and the step's sum each take a tile of registers.
         yield from (lone(64, 64), lone(64, 128), TileConfig(128, 64), TileConfig(128, 128))
-    elif costs.handover:  # With four warpgroups, no instruction may take more than 128 registers.
+    elif costs.warp_specialized:  # With four warpgroups, no instruction may take more than 128 registers.
         yield from (TileConfig(128, 128), TileConfig(128, 192))
-    elif costs.piece:
+    elif costs.fragment_width:
         shapes = [
             *(lone(64, n) for n in (64, 128, 256)),
             TileConfig(128, 128),
@@ -87,7 +87,7 @@ def _shapes(problem: Problem, costs: Costs) -> Iterator[TileConfig]:
             TileConfig(128, 256),
         ]
         shapes += [TileConfig(128, 256, cluster=(2, 1)), TileConfig(192, 128, consumers=3)]
-        yield from (shape for shape in shapes if shape.n % costs.piece == 0)
+        yield from (shape for shape in shapes if shape.n % costs.fragment_width == 0)
     else:
         yield from (lone(64, 64), lone(64, 128), lone(128, 64), lone(64, 256), TileConfig(256, 64))
         yield from (lone(128, 128), lone(128, 128, cluster=(1, 2)), TileConfig(128, 192))
@@ -101,21 +101,21 @@ def complete(problem: Problem, costs: Costs, tiling: TileConfig, num_sms: int) -
     t = tiling
     *_, columns = grid = t.grid(problem)
     floats = math.prod(t.accumulator) // WARPGROUP_SIZE
-    registers = floats * (1 + costs.promote) + floats * costs.written_bytes(t) // 4 + costs.spare
+    registers = floats * (1 + costs.promote) + floats * costs.written_bytes(t) // 4 + costs.extra_registers
     available = 64 if t.producers > 1 else 192 if t.consumers < 3 else 128
     deferred = math.prod(grid) > num_sms // t.cluster_size and registers <= available
 
-    stage = (t.m * costs.terms[0] + t.n * costs.terms[1]) * PANEL_BYTES
-    slot = t.consumers * WGMMA_M * PANEL_BYTES
+    stage = (t.m * costs.terms[0] + t.n * costs.terms[1]) * SWIZZLE_BYTES
+    slot = t.consumers * WGMMA_M * SWIZZLE_BYTES
     min_slots = max(costs.slots, 1 if deferred or t.consumers > 2 else 2)
-    stages = min((SHARED_BYTES - slot * min_slots) // stage, MOST_STAGES)
+    stages = min((SMEM_BYTES - slot * min_slots) // stage, MAX_STAGES)
     stages -= stages % (t.producers * t.producer_warps)
-    out_slots = min((SHARED_BYTES - stages * stage) // slot, 4)
+    out_slots = min((SMEM_BYTES - stages * stage) // slot, 4)
 
-    column = t.n * t.cluster[1] * t.steps_per_split(problem) * costs.terms[1] * PANEL_BYTES
+    column = t.n * t.cluster[1] * t.steps_per_split(problem) * costs.terms[1] * SWIZZLE_BYTES
     rasters = max(round(columns / max(2048 // (t.n * t.cluster[1]), RASTER_BYTES // column)), 1)
     return dataclasses.replace(
-        t, stages=stages, out_slots=out_slots, deferred=deferred, band=pl.cdiv(columns, rasters)
+        t, stages=stages, out_slots=out_slots, deferred=deferred, raster_width=pl.cdiv(columns, rasters)
     )
 
 
@@ -124,7 +124,7 @@ def cycles(problem: Problem, costs: Costs, tiling: TileConfig, num_sms: int) -> 
     if costs.through_registers:
         step = 250 + 2.6 * (t.m * (1 + a_terms) + t.n * (1 + b_terms))
     else:
-        loaded = (t.m * a_terms / t.cluster[1] + t.n * b_terms / t.cluster[0]) * PANEL_BYTES
+        loaded = (t.m * a_terms / t.cluster[1] + t.n * b_terms / t.cluster[0]) * SWIZZLE_BYTES
         step = max(t.m * t.n * costs.mmas / OUTPUTS_PER_CYCLE, loaded / L2_BYTES_PER_CYCLE, MIN_STEP_CYCLES)
         step += loaded / 1000  # Loads hide behind MMAs, but the power that they draw slows the clock.
         if t.n == 64:  # So narrow a tile reads shared memory as fast as it can be read.
@@ -138,20 +138,27 @@ def cycles(problem: Problem, costs: Costs, tiling: TileConfig, num_sms: int) -> 
     store = t.m * t.n * costs.written_bytes(t) * costs.slots / EPILOGUE_BYTES_PER_CYCLE
     busy = waves * max(k_loop, store) + store if t.deferred else waves * (k_loop + store)
 
-    operands = problem.batch * (problem.m + problem.n) * problem.steps * PANEL_BYTES
-    partials = problem.batch * problem.m * problem.n * costs.partial_bytes * t.splits
-    reduction = (t.splits > 1) * (LAUNCH_CYCLES + partials / HBM_BYTES_PER_CYCLE)
+    operands = problem.batch * (problem.m + problem.n) * problem.steps * SWIZZLE_BYTES
+    partials = problem.batch * problem.m * problem.n * costs.partial_bytes * t.k_splits
+    reduction = (t.k_splits > 1) * (LAUNCH_CYCLES + partials / HBM_BYTES_PER_CYCLE)
     return (busy**4 + (operands / HBM_BYTES_PER_CYCLE) ** 4) ** 0.25 + reduction  # a soft maximum
+
+
+def _beside_output_tile(t: TileConfig) -> TileConfig:
+    """With the stages that fit beside the whole 16-bit tile that a warp-specialised epilogue holds."""
+    stages = (SMEM_BYTES - 2 * t.m * t.n) // ((t.m + t.n) * SWIZZLE_BYTES)
+    return dataclasses.replace(t, stages=stages, deferred=False)
 
 
 @functools.lru_cache(maxsize=256)
 def ranked(problem: Problem, costs: Costs, num_sms: int) -> list[TileConfig]:
     """Every tiling that fits, the cheapest first. No split is empty."""
-    most = 1 if costs.piece else MAX_SPLIT_K
-    splits = sorted({pl.cdiv(problem.steps, pl.cdiv(problem.steps, s)) for s in range(1, most + 1)})
-    cuts = (dataclasses.replace(shape, splits=s) for shape in _shapes(problem, costs) for s in splits)
+    limit = 1 if costs.fragment_width else MAX_SPLIT_K
+    splits = sorted({pl.cdiv(problem.steps, pl.cdiv(problem.steps, s)) for s in range(1, limit + 1)})
+    cuts = (dataclasses.replace(shape, k_splits=s) for shape in _shapes(problem, costs) for s in splits)
     tilings = (complete(problem, costs, cut, num_sms) for cut in cuts)
-    return sorted((t for t in tilings if t.stages >= 2), key=lambda t: cycles(problem, costs, t, num_sms))
+    best = sorted((t for t in tilings if t.stages >= 2), key=lambda t: cycles(problem, costs, t, num_sms))
+    return list(map(_beside_output_tile, best)) if costs.warp_specialized else best
 
 
 def choose(problem: Problem, costs: Costs) -> TileConfig:

@@ -17,7 +17,7 @@ from pallas_kernels.gemm.protocols import Loader, Multiply
 from pallas_kernels.gemm.tile_config import TileConfig
 from pallas_kernels.gemm.tile_scheduler import WorkTile
 from pallas_kernels.primitives import wgmma
-from pallas_kernels.primitives.indexing import divide, repeat
+from pallas_kernels.primitives.indexing import divide, fori_loop
 from pallas_kernels.primitives.pipeline import Pipeline
 
 
@@ -49,18 +49,18 @@ def fill_stages(producer: Producer) -> None:
             pairs = zip(producer.loaders, producer.operands_gmem, strict=True)
             fills = [loader.fetch(gmem, t, work, work.first + step) for loader, gmem in pairs]
             # A multicast writes to the whole cluster, so this waits for all of its consumers.
-            full = pipeline.claim(slot)
+            full = pipeline.acquire(slot)
             for fill, smem in zip(fills, producer.stages_smem, strict=True):
                 fill(_at(smem, slot), full)
 
         return pipeline.after(slot)
 
     producer.each_work(
-        lambda work, slot: repeat(0, work.steps, functools.partial(fill_stage, work), slot), jnp.int32(0)
+        lambda work, slot: fori_loop(0, work.steps, functools.partial(fill_stage, work), slot), jnp.int32(0)
     )
     # A block may not exit while another of its cluster has yet to arrive on these barriers.
     for slot in range(0, t.stages, count):
-        plgpu.barrier_wait(pipeline.drained.at[slot + producer.index])
+        plgpu.barrier_wait(pipeline.empty.at[slot + producer.index])
 
 
 def idle(step: jax.Array, steps: jax.Array) -> None:
@@ -89,10 +89,10 @@ class Consumer:
         return self.multiply(acc, _at(self.stages_smem, slot), self.index)
 
     def release(self, slot: jax.Array) -> None:
-        plgpu.barrier_arrive(self.pipeline.drained.at[slot])
+        plgpu.barrier_arrive(self.pipeline.empty.at[slot])
 
     def finish(self, slot: jax.Array, acc: jax.Array) -> jax.Array:
-        acc = wgmma.settle(acc)
+        acc = wgmma.wait(acc)
         self.release(slot)
         return acc
 
@@ -108,13 +108,13 @@ def asynchronous(consumer: Consumer, work: WorkTile, slot: jax.Array, acc: Any =
     def k_step(step: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         acc, previous, slot = carry
         acc = consumer.start(slot, acc)
-        wgmma.wait(1)  # The previous step has now read its stage.
+        wgmma.wait_group(1)  # The previous step has now read its stage.
         pl.when(step > 0)(lambda: consumer.release(previous))
         consumer.overlap(step, work.steps)
         return acc, slot, consumer.pipeline.after(slot)
 
     acc = wgmma.zeros(consumer.tiling.accumulator) if acc is None else acc
-    acc, last, slot = repeat(0, work.steps, k_step, (acc, slot, slot))
+    acc, last, slot = fori_loop(0, work.steps, k_step, (acc, slot, slot))
     return consumer.finish(last, acc), slot
 
 
@@ -128,14 +128,14 @@ def blocking(consumer: Consumer, work: WorkTile, slot: jax.Array, acc: Any) -> A
         consumer.overlap(step, work.steps)
         return acc, consumer.pipeline.after(slot)
 
-    return repeat(0, work.steps, k_step, (acc, slot))
+    return fori_loop(0, work.steps, k_step, (acc, slot))
 
 
 def synchronous(consumer: Consumer, work: WorkTile, slot: jax.Array, acc: Any = None) -> Accumulated:
     """`blocking` on a wgmma accumulator, for a `multiply` that waits for its own wgmmas."""
     acc = wgmma.zeros(consumer.tiling.accumulator) if acc is None else acc
     acc, slot = blocking(consumer, work, slot, acc)
-    return wgmma.settle(acc), slot
+    return wgmma.wait(acc), slot
 
 
 def promoted(consumer: Consumer, work: WorkTile, slot: jax.Array) -> Accumulated:
@@ -150,4 +150,4 @@ def promoted(consumer: Consumer, work: WorkTile, slot: jax.Array) -> Accumulated
         consumer.overlap(step, work.steps)
         return total + consumer.finish(slot, acc), consumer.pipeline.after(slot)
 
-    return repeat(0, work.steps, k_step, (consumer.zeros(), slot))
+    return fori_loop(0, work.steps, k_step, (consumer.zeros(), slot))

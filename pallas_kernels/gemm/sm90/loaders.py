@@ -34,7 +34,7 @@ class DenseLoader(abc.ABC):
 
     def subtiles(self, tiling: TileConfig) -> tuple[int, int, int]:
         """How many subtiles one term of a stage has, and their rows and columns."""
-        extent, width = getattr(tiling, self.side), wgmma.panel_width(self.dtype)
+        extent, width = getattr(tiling, self.side), wgmma.subtile_width(self.dtype)
         return (1, extent, width) if self.k_minor else (extent // width, width, width)
 
     def _blocks(

@@ -20,12 +20,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.gemm.protocols import Epilogue, Loader, Multiply
+from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext, Loader, Multiply
 from pallas_kernels.gemm.sm90 import k_loops
 from pallas_kernels.gemm.sm90.k_loops import Consumer, KLoop, Producer
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.gemm.tile_scheduler import CLUSTER_AXIS, SwizzledScheduler, TileScheduler, WorkTile
-from pallas_kernels.primitives.indexing import divide, repeat
+from pallas_kernels.primitives.indexing import divide, fori_loop
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE
 from pallas_kernels.primitives.pipeline import Pipeline
 
@@ -40,7 +40,7 @@ class MainLoop:
     Attributes:
       loaders: fill a stage, one for each operand.
       multiply: adds one stage to the accumulator.
-      schedule: hands out the tiles. By default it is a `SwizzledScheduler`.
+      scheduler: hands out the tiles. By default it is a `SwizzledScheduler`.
       k_loop, produce: the consumers' loop over one tile's stages, and the producers' over all tiles.
       multicast: whether loaders may multicast. If not, each thread releases a stage within its own block,
         and so `multiply` may read the stage with plain loads.
@@ -52,20 +52,13 @@ class MainLoop:
     loaders: Sequence[Loader]
     multiply: Multiply
     epilogue: Epilogue
-    promote: bool = False
-    synchronous: bool = False
-    schedule: TileScheduler | None = None
+    scheduler: TileScheduler | None = None
     approx_math: bool = False
-    zeros: Callable[[], Any] | None = None
     k_loop: KLoop = k_loops.asynchronous
     produce: Callable[[Producer], None] = k_loops.fill_stages
     multicast: bool = True
 
     def run(self) -> Any:
-        if self.synchronous:
-            k_loop, zeros = k_loops.promoted if self.promote else k_loops.synchronous, self.zeros
-            k_loop = (lambda *args: k_loops.blocking(*args, acc=zeros())) if zeros else k_loop
-            return dataclasses.replace(self, synchronous=False, multicast=False, k_loop=k_loop).run()
         t = self.tiling
         arrivals = sum(loader.arrivals(t) for loader in self.loaders)
         across_cluster = partial(plgpu.ClusterBarrier, collective_axes=(CLUSTER_AXIS,))
@@ -86,7 +79,7 @@ class MainLoop:
             grid_names=("cluster",),
             cluster=(t.cluster_size,),
             cluster_names=(CLUSTER_AXIS,),
-            num_threads=t.consumers + t.producers + self.epilogue.finishers,
+            num_threads=t.consumers + t.producers + self.epilogue.warpgroups,
             thread_name="warpgroup",
         )
         operands = [loader.arrays for loader in self.loaders]
@@ -94,17 +87,17 @@ class MainLoop:
 
     @property
     def _scheduler(self) -> TileScheduler:
-        return self.schedule or SwizzledScheduler(self.problem, self.tiling)
+        return self.scheduler or SwizzledScheduler(self.problem, self.tiling)
 
     @property
     def _clusters(self) -> int:
-        return min(self._scheduler.most, target.current().num_sms // self.tiling.cluster_size)
+        return min(self._scheduler.max_tiles, target.current().num_sms // self.tiling.cluster_size)
 
     def _each_work[T](self, scheduler_gmem: Any, visit: Callable[[WorkTile, T], T], carry: T) -> T:
         """Folds `visit` over this block's tiles."""
         first, work = lax.axis_index("cluster"), partial(self._scheduler.work, scheduler_gmem)
         count = divide(self._scheduler.count(scheduler_gmem) - first + self._clusters - 1, self._clusters)[0]
-        return repeat(0, count, lambda i, carry: visit(work(first + i * self._clusters), carry), carry)
+        return fori_loop(0, count, lambda i, carry: visit(work(first + i * self._clusters), carry), carry)
 
     def _body(self, scheduler_gmem: Any, operands_gmem: Any, gmem: Any, out_gmem: Any, *scratch: Any) -> None:
         """Gives each warpgroup its role: consumers first, then producers, then the epilogue's own."""
@@ -113,7 +106,7 @@ class MainLoop:
         pipeline, each_work = Pipeline(*barriers), partial(self._each_work, scheduler_gmem)
         # A lone producer only issues copies. It gives its registers to the epilogue warpgroup if there is
         # one, and else to the consumers.
-        rebalance, extra = t.producers == 1 and t.consumers > 1, self.epilogue.finishers
+        rebalance, extra = t.producers == 1 and t.consumers > 1, self.epilogue.warpgroups
 
         def take_registers(takers: int) -> None:
             at_launch = SM_REGISTERS // WARPGROUP_SIZE // (t.consumers + 1 + extra) // 8 * 8
@@ -139,61 +132,60 @@ class MainLoop:
 
         def epilogue() -> None:
             take_registers(1)
-            self.epilogue.finish_tiles(gmem, out_gmem, smem, each_work)
+            self.epilogue.run_warpgroup(gmem, out_gmem, smem, each_work)
 
         others = partial(lax.cond, warpgroup > t.consumers, epilogue, producer) if extra else producer
         lax.cond(warpgroup >= t.consumers, others, consumer)
 
     def _consume(self, consumer: Consumer, scheduler_gmem: Any, gmem: Any, out_gmem: Any, smem: Any) -> None:
-        t, epilogue, member = self.tiling, self.epilogue, consumer.index
+        t, epilogue = self.tiling, self.epilogue
         consumer.pipeline.open()
         epilogue.enter(smem)
 
-        def fetch(work: WorkTile, i: int) -> None:
-            epilogue.fetch(gmem, smem, work, member, i)
+        def context(work: WorkTile) -> EpilogueContext:
+            return EpilogueContext(gmem, out_gmem, smem, work, consumer.index, t.consumers)
 
-        def store(work: WorkTile, i: int, piece: Any) -> None:
-            epilogue.store(gmem, out_gmem, smem, work, member, i, piece)
-
-        def store_all(work: WorkTile, pieces: Sequence[Any]) -> None:
-            for i, piece in enumerate(pieces):
-                fetch(work, i)
-                store(work, i, piece)
+        def store_all(work: WorkTile, fragments: Sequence[Any]) -> None:
+            for i, fragment in enumerate(fragments):
+                epilogue.fetch(context(work), i)
+                epilogue.store(context(work), i, fragment)
 
         def compute(consumer: Consumer, work: WorkTile, slot: jax.Array) -> tuple[jax.Array, Any]:
-            begun = epilogue.begin(gmem, work, member)
+            preloaded = epilogue.preload(context(work))
             acc, slot = self.k_loop(consumer, work, slot)
-            return slot, epilogue.pieces(begun, acc, work, member)
+            return slot, epilogue.fragments(context(work), acc, preloaded)
 
         def immediate(work: WorkTile, slot: jax.Array) -> jax.Array:
-            slot, pieces = compute(consumer, work, slot)
-            store_all(work, pieces)
+            slot, fragments = compute(consumer, work, slot)
+            store_all(work, fragments)
             return slot
 
         def deferred(work: WorkTile, carry: tuple[jax.Array, WorkTile, Sequence[Any]]) -> Any:
-            slot, last, pieces = carry
+            slot, last, fragments = carry
 
             def store_last(step: jax.Array, steps: jax.Array) -> None:
                 """Spreads the stores over the steps, staggered so that some consumer always multiplies."""
-                gap = jnp.maximum(divide(steps, len(pieces))[0], 1)
-                first = divide(gap * member, t.consumers)[0]
+                gap = jnp.maximum(divide(steps, len(fragments))[0], 1)
+                first = divide(gap * consumer.index, t.consumers)[0]
 
                 def at(moment: jax.Array) -> Callable[[Callable[[], None]], None]:
                     return pl.when((step == jnp.minimum(moment, steps - 1)) & (last.steps > 0))
 
-                for i, piece in enumerate(pieces):
+                for i, fragment in enumerate(fragments):
                     if epilogue.fetches:
-                        at(first + i * gap)(partial(fetch, last, i))
-                    at(first + i * gap + epilogue.fetches * (gap - 1))(partial(store, last, i, piece))
+                        at(first + i * gap)(partial(epilogue.fetch, context(last), i))
+                    store = partial(epilogue.store, context(last), i, fragment)
+                    at(first + i * gap + epilogue.fetches * (gap - 1))(store)
 
             slot, fresh = compute(dataclasses.replace(consumer, overlap=store_last), work, slot)
             return slot, work, fresh
 
         if t.deferred:
             none = jax.tree.map(jnp.zeros_like, self._scheduler.work(scheduler_gmem, jnp.int32(0)))
-            blank = epilogue.pieces(epilogue.begin(gmem, none, member), consumer.zeros(), none, member)
-            _, last, pieces = self._each_work(scheduler_gmem, deferred, (jnp.int32(0), none, blank))
-            pl.when(last.steps > 0)(lambda: store_all(last, pieces))
+            preloaded = epilogue.preload(context(none))
+            blank = epilogue.fragments(context(none), consumer.zeros(), preloaded)
+            _, last, fragments = self._each_work(scheduler_gmem, deferred, (jnp.int32(0), none, blank))
+            pl.when(last.steps > 0)(lambda: store_all(last, fragments))
         else:
             self._each_work(scheduler_gmem, immediate, jnp.int32(0))
         plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the copies that read it.

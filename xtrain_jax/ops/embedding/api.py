@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, ArrayLike, Float, Integer
 
-from pallas_kernels.primitives.indexed import resolve
+from pallas_kernels.primitives.indexed import normalize_indices
 from pallas_kernels.scatter import add as add_kernel
 from pallas_kernels.scatter import embed as embed_kernel
 from pallas_kernels.target import Target
@@ -53,7 +53,7 @@ def _concatenate_tables(tables: jax.Array, ids: jax.Array) -> tuple[jax.Array, j
     """A batch of tables as one long table, and each one's `ids` as rows of that."""
     batch, size, *row = tables.shape
     table = tables.reshape(batch * size, *row)
-    rows = resolve(_as_index("vmap", "ids", ids, len(table)), size)
+    rows = normalize_indices(_as_index("vmap", "ids", ids, len(table)), size)
     return table, jnp.where(
         rows < size, rows + size * lax.broadcasted_iota(rows.dtype, rows.shape, 0), len(table)
     )

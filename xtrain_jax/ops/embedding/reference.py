@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.primitives.indexed import resolve
+from pallas_kernels.primitives.indexed import normalize_indices
 from xtrain_jax.dispatch.sharding import mesh_of
 
 
@@ -43,7 +43,7 @@ def _add_at_first_occurrence(x: jax.Array, rows: jax.Array, values: jax.Array) -
 
 def add_sorted(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     """Sorts by row and sums the duplicates by a segmented scan, so that no two writes go to one place."""
-    keys, order = lax.sort_key_val(resolve(rows, len(x)), lax.iota(rows.dtype, len(rows)))
+    keys, order = lax.sort_key_val(normalize_indices(rows, len(x)), lax.iota(rows.dtype, len(rows)))
 
     def combine(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         same = lax.expand_dims(left[0] == right[0], range(1, x.ndim))

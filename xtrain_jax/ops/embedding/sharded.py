@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.hijax import ShapedArray
 
-from pallas_kernels.primitives.indexed import resolve
+from pallas_kernels.primitives.indexed import normalize_indices
 from xtrain_jax.dispatch.op import Arrays, Axes, ShardingRule
 from xtrain_jax.dispatch.sharding import mesh_of, on_shards
 
@@ -59,7 +59,7 @@ def embed(on_one_device: Callable[..., Arrays], table: jax.Array, ids: jax.Array
     def look_up(rows: jax.Array, shard: jax.Array, held: jax.Array) -> Arrays:
         return on_one_device(_in_shard(rows, held), shard)
 
-    rows = resolve(ids, len(table))
+    rows = normalize_indices(ids, len(table))
     args = place(rows, _without_axes(spec(ids), spec(table)[0])), table, _row_numbers(table, rows.dtype)
     (found,) = on_shards(look_up, lambda: rule, args)
     found = place(found, spec(ids) + _without_axes(spec(table)[1:], spec(ids)))
@@ -78,7 +78,11 @@ def rows_add(
     split = _without_axes(spec(rows) if any(spec(rows)) else spec(values)[: rows.ndim], spec(x))
     x, rows, values = (
         jax.reshard(array, jax.NamedSharding(mesh, jax.P(*entries)))
-        for array, entries in [(x, spec(x)), (resolve(rows, len(x)), split), (values, split + spec(x)[1:])]
+        for array, entries in [
+            (x, spec(x)),
+            (normalize_indices(rows, len(x)), split),
+            (values, split + spec(x)[1:]),
+        ]
     )
 
     def add(shard: jax.Array, held: jax.Array, rows: jax.Array, values: jax.Array) -> Arrays:

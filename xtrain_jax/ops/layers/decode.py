@@ -29,7 +29,7 @@ def _queued(w: Any) -> Queued:
 def skinny_linear(x: jax.Array, weight: Any, **options: Any) -> SkinnyLinear:
     queued = _queued(weight)
     w = operand(queued.matrix)
-    options |= dict(outputs=queued.shape[1], ahead=jax.tree.leaves(queued.following))
+    options |= dict(outputs=queued.shape[1], prefetch=jax.tree.leaves(queued.following))
     if is_quantized(queued.matrix):
         return SkinnyLinear(x, w.codes, scales=w.scales, group=w.group, **options)
     return SkinnyLinear(x, w, k_minor=queued.transposed, **options)

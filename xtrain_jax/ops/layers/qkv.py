@@ -106,7 +106,7 @@ class DecodeQkv(DecodeVariant[NormQkv]):
 
     def run(self, *args: Any) -> Sequence[jax.Array]:
         (x, _, positions, norm_weight, w, bias, q_norm, k_norm), layer = args, self.layer
-        qkv = decode.queries_keys_values(
+        qkv = decode.qkv(
             skinny_linear(x, w, bias=bias, norm=norm_weight, eps=layer.eps),
             positions,
             layer.angle_table(),

@@ -92,7 +92,7 @@ def _is_empty(args: Args) -> bool:
 
 
 def _are_few(x: Any) -> bool:
-    return x.size <= decode.MOST_TOKENS * x.shape[-1]
+    return x.size <= decode.MAX_TOKENS * x.shape[-1]
 
 
 def _decode(x: jax.Array, ids: jax.Array, weights: jax.Array, *matrices: Stack) -> Arrays:
@@ -128,7 +128,7 @@ class Moe(_Experts, WithBackwardKernel):
 
     def residual_types(self, *args: Any) -> Sequence[jax.ShapeDtypeStruct]:
         x, ids, _, gate, *_ = args
-        shape = kernels.kept_shape(ids.size, *gate.shape[::2])
+        shape = kernels.residual_shape(ids.size, *gate.shape[::2])
         return [] if _is_empty(args) else [jax.ShapeDtypeStruct(shape, x.dtype)]
 
     def _forward(self, args: Args, *, keep: bool) -> Arrays:

@@ -128,7 +128,7 @@ class GroupedSums(_Grouped):
     def kernel(self, a: jax.Array, b: jax.Array, edges: jax.Array) -> Arrays:
         if 0 in (a.size, b.size, len(edges) - 1):
             return self.reference(a, b, edges)
-        return (matmul.sums(a, b, edges, dtype=self.dtype),)
+        return (matmul.weight_gradient(a, b, edges, dtype=self.dtype),)
 
     def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
         return ShardingRule(unsplit(avals), [(None,) * 3])

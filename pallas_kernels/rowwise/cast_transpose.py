@@ -84,7 +84,7 @@ def _cast_transpose(
 
 
 @jax.jit
-def matrix(w: jax.Array) -> Fp8Matrix:
+def quantize_matrix(w: jax.Array) -> Fp8Matrix:
     """`Fp8Matrix.of(w)`, for a 16-bit matrix."""
 
     def scale_block(inverse: jax.Array, block: jax.Array) -> jax.Array:
@@ -94,7 +94,7 @@ def matrix(w: jax.Array) -> Fp8Matrix:
     return Fp8Matrix(*_cast_transpose("fp8_weights", scale_block, scale_for, w, [], amaxes, row_major=True))
 
 
-def weighted(rows: Fp8Rows, weights: jax.Array) -> list[jax.Array]:
+def rescale_rows(rows: Fp8Rows, weights: jax.Array) -> list[jax.Array]:
     """The one scale of `rows` times their `weights`, and its codes transposed."""
 
     def scale_block(inverse: jax.Array, codes: jax.Array, scale: jax.Array, weight: jax.Array) -> jax.Array:
