@@ -26,6 +26,7 @@ SPILLING = {
     "step_llama": 5,
     "fp8_step_smol": 1,
     "rowwise_layer_norm_wide": 1,
+    "rowwise_rms_norm_l2_prefetch": 1,
 }
 MOST_SPILLED_BYTES = 256  # of each thread, in those kernels
 MODULES = reach.modules_of(pallas_kernels)
