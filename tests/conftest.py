@@ -4,9 +4,8 @@ import gc
 import os
 import shutil
 
-if not shutil.which(
-    "nvidia-smi"
-):  # The CUDA plugin may be installed to compile, and would log that it fails.
+if not shutil.which("nvidia-smi"):
+    # The CUDA plugin may be installed to compile, and would log that it fails.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
 # On a GPU, XLA's GEMMs then go straight to cuBLAS. Timing Triton candidates would take most of the run.
@@ -45,7 +44,8 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        is_interpreted = hasattr(item, "callspec") and "interpret" in item.callspec.params.values()
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        is_interpreted = "interpret" in [x for x in parameters if isinstance(x, str)]
         is_long = item.get_closest_marker("slow_interpreted") or item.nodeid.startswith(SLOW_INTERPRETED)
         if is_interpreted and is_long:
             item.add_marker("slow")
