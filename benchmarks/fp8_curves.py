@@ -118,7 +118,7 @@ def prepare(run: CurveRun) -> Callable[..., dict]:
             for batch in trained_on[done - EVERY : done]:
                 state, (metrics, _) = step(state, batch)
                 skipped.append(metrics.skipped)
-            sums = np.sum(jax.device_get([summed_loss(state.compute_params, b) for b in held_out]), 0)
+            sums = np.sum(jax.device_get([summed_loss(state, b) for b in held_out]), 0)
             curve[done] = round(float(sums[0] / sums[1]), 4)
             print(done, curve[done], file=sys.stderr)
         return dict(held_out=curve, skipped=int(sum(jax.device_get(skipped))))

@@ -55,7 +55,7 @@ def _run_steps(
     held_out = [put(batch, rows) for batch in task.held_out]
 
     def evaluate(due: bool) -> Sums:
-        return [summed_loss(state.compute_params, b, *frozen) for b in held_out if due and summed_loss]
+        return [summed_loss(state, b, *frozen) for b in held_out if due and summed_loss]
 
     peak, numbers = peak_flops(placement.devices), range(start + 1, task.steps + 1)
     initial = jax.block_until_ready(evaluate(start == 0))
