@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.primitives import ptx
-from pallas_kernels.primitives.layouts import Ref
+from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
 from pallas_kernels.primitives.ptx import inline, on_scalars
 
 
@@ -38,6 +39,20 @@ class NamedBarrier:
 def emulation_scratch(count: int = 1, arrivals: int = 1) -> Any:
     """The mbarriers with which the interpreter emulates `count` barriers or locks. A GPU gets none."""
     return plgpu.Barrier(num_arrivals=arrivals, num_barriers=count) if target.current().interpreted else None
+
+
+def arrive_across_cluster(cluster_barrier: Ref) -> None:
+    """Arrives for a whole warpgroup. Only some of its threads signal, so they first wait for the others."""
+    if jax.__version_info__ < (0, 12, 2) and not target.current().interpreted:  # Later ones wait unasked.
+
+        @inline()
+        def sync_warpgroup(_: Any) -> None:
+            ptx.statement(
+                f"bar.sync $0, {WARPGROUP_SIZE};", "r", mgpu.utils.warpgroup_barrier_idx(sync=False)
+            )
+
+        sync_warpgroup()
+    plgpu.barrier_arrive(cluster_barrier)
 
 
 def arrive_and_wait(mbarrier: Ref) -> None:

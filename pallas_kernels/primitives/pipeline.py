@@ -1,7 +1,7 @@
 """The full and empty mbarriers of a multi-stage pipeline in shared memory."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ class Pipeline:
 
     full: Ref
     empty: Ref
+    arrive: Callable[[Ref], None] = plgpu.barrier_arrive  # how a consumer arrives on `empty`
 
     @staticmethod
     def scratch_type(stages: int, copies: int, consumers: int) -> Sequence[Any]:
@@ -32,7 +33,7 @@ class Pipeline:
     def open(self) -> None:
         """For each consumer: all stages start free."""
         for slot in range(self.full.shape[0]):
-            plgpu.barrier_arrive(self.empty.at[slot])
+            self.arrive(self.empty.at[slot])
 
     def close(self) -> None:
         """For a producer, at its end: leaves no barrier halfway through a phase."""
@@ -51,4 +52,4 @@ class Pipeline:
         """For attention's consumers. The main loop arrives on `empty` itself, with no fence."""
         if target.current().interpreted:
             plgpu.commit_smem()  # Its wgmmas are plain loads, which TMA must not overtake.
-        plgpu.barrier_arrive(self.empty.at[slot])
+        self.arrive(self.empty.at[slot])

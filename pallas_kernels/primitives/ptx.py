@@ -1,5 +1,6 @@
 """Inline PTX and its operands. Every block of it in the package goes through `asm`."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from pallas_kernels.primitives.layouts import WARPGROUP_SIZE
 EVICT_FIRST = ".cs"  # the cache hint for data that is used once
 SCALAR = plgpu.Layout.WG_SPLAT(())  # the layout in which inline code takes and returns one number
 ELECT_ONE = ".reg .pred one; elect.sync _|one, -1;"  # `one` is then true in one lane of the warp.
+# Instructions that threads execute together. LLVM may move or duplicate volatile code across divergent
+# branches, unless it is marked convergent.
+_CONVERGENT = re.compile(r"\.sync\b|\.aligned\b|\bbar\.|\bbarrier\.|\bmbarrier\.")
 
 
 def int32(value: int) -> ir.Value:
@@ -31,7 +35,8 @@ def asm(
     kind = results[0] if results else ir.Type.parse("!llvm.void")
     if len(results) > 1:
         kind = llvm.StructType.get_literal(list(results))
-    value: Any = llvm.inline_asm(kind, operands, text, constraints, has_side_effects=not pure)
+    effects: Any = dict(has_side_effects=not pure, convergent=bool(_CONVERGENT.search(text)))
+    value: Any = llvm.inline_asm(kind, operands, text, constraints, **effects)
     if len(results) > 1:
         return [llvm.extractvalue(result, value, [i]) for i, result in enumerate(results)]
     return [value] if results else []

@@ -89,7 +89,7 @@ class Consumer:
         return self.multiply(acc, _at(self.stages_smem, slot), self.index)
 
     def release(self, slot: jax.Array) -> None:
-        plgpu.barrier_arrive(self.pipeline.empty.at[slot])
+        self.pipeline.arrive(self.pipeline.empty.at[slot])
 
     def finish(self, slot: jax.Array, acc: jax.Array) -> jax.Array:
         acc = wgmma.wait(acc)

@@ -25,6 +25,7 @@ from pallas_kernels.gemm.sm90 import k_loops
 from pallas_kernels.gemm.sm90.k_loops import Consumer, KLoop, Producer
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.gemm.tile_scheduler import CLUSTER_AXIS, SwizzledScheduler, TileScheduler, WorkTile
+from pallas_kernels.primitives.barriers import arrive_across_cluster
 from pallas_kernels.primitives.indexing import divide, fori_loop
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE
 from pallas_kernels.primitives.pipeline import Pipeline
@@ -103,7 +104,10 @@ class MainLoop:
         """Gives each warpgroup its role: consumers first, then producers, then the epilogue's own."""
         t, warpgroup = self.tiling, lax.axis_index("warpgroup")
         stages_smem, smem, *barriers = scratch
-        pipeline, each_work = Pipeline(*barriers), partial(self._each_work, scheduler_gmem)
+        pipeline = Pipeline(
+            *barriers, arrive=arrive_across_cluster if self.multicast else plgpu.barrier_arrive
+        )
+        each_work = partial(self._each_work, scheduler_gmem)
         # A lone producer only issues copies. It gives its registers to the epilogue warpgroup if there is
         # one, and else to the consumers.
         rebalance, extra = t.producers == 1 and t.consumers > 1, self.epilogue.warpgroups
