@@ -23,7 +23,7 @@ from xtrain_jax.ops.cross_entropy.api import linear_cross_entropy as linear_cros
 from xtrain_jax.ops.decode_attention import decode_attention as decode_attention
 from xtrain_jax.ops.embedding.api import embed as embed
 from xtrain_jax.ops.embedding.api import rows_add as rows_add
-from xtrain_jax.ops.layers.accumulate import accumulate_gradient as accumulate_gradient
+from xtrain_jax.ops.layers.linear import accumulate_gradient as accumulate_gradient
 from xtrain_jax.ops.layers.linear import linear as linear
 from xtrain_jax.ops.layers.mlp import norm_mlp as norm_mlp
 from xtrain_jax.ops.layers.qkv import norm_qkv as norm_qkv

@@ -1,9 +1,11 @@
-"""What ops ask of their arguments' dtypes, and of the GPU."""
+"""What ops and optimizers ask of their arguments, and of the GPU."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
@@ -25,7 +27,7 @@ def float_dtype(op: str, dtype: DTypeLike | None = None, /, **arrays: jax.Array 
     return jnp.dtype(promoted if dtype is None else jax.dtypes.canonicalize_dtype(dtype))
 
 
-def constant(name: str, value: float | jax.Array, way_out: str) -> float:
+def constant(name: str, value: float | jax.Array, way_out: str = "Pass a Python float.") -> float:
     """An option that is compiled into the kernel, as a Python float."""
     if isinstance(value, Tracer):
         raise TypeError(f"{name} must be a constant; got a traced {value.dtype}. {way_out}")
@@ -42,6 +44,37 @@ def as_floats(*arrays: jax.Array | None) -> Arrays:
 def as_matrix(x: jax.Array) -> jax.Array:
     """`x` with its leading axes merged into one."""
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def check_shapes(op: str, reason: str, **arguments: tuple[Any, tuple[int, ...]]) -> None:
+    """Each argument is an array, or None, and the shape that it must have."""
+    for name, (x, shape) in arguments.items():
+        if x is not None and x.shape != shape:
+            raise ValueError(f"{op}: {name} must have shape {shape}, as {reason}; got {x.shape}.")
+
+
+def _show(x: Any) -> str:
+    return f"{x.dtype}{list(x.shape)}" if isinstance(x, jax.Array | np.ndarray) else repr(x)
+
+
+def check_scalar(name: str, value: Any, *, low: float = -math.inf, below: float | None = None) -> None:
+    """Refuses all but a real scalar. The bounds are checked where that needs nothing from a device."""
+    numeric = isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
+    if not numeric or np.shape(value) or jnp.iscomplexobj(value):
+        raise TypeError(f"{name} must be one real number, a Python float or a 0-d array; got {_show(value)}.")
+    if isinstance(value, jax.Array):
+        return
+    if float(value) < low or (below is not None and float(value) >= below):
+        bounds = f"at least {low}" + ("" if below is None else f" and below {below}")
+        raise ValueError(f"{name} must be {bounds}; got {value}.")
+
+
+def check_real(name: str, x: Any, *, trained: bool = False) -> None:
+    """Refuses all but a real float array, which must have 16 bits or more if it is to be `trained`."""
+    if isinstance(x, jax.Array) and (x.dtype in FLOATS if trained else jnp.issubdtype(x.dtype, jnp.floating)):
+        return
+    kind = "bfloat16, float16, float32 or float64" if trained else "a real float array"
+    raise TypeError(f"{name} must be {kind}; got {_show(x)}. Cast it, or leave it out with None.")
 
 
 def too_old(target: Target) -> str | None:

@@ -30,8 +30,8 @@ def unsplit(tree: Any) -> list[Axes]:
 
 
 def describe(x: Any) -> str:
-    """An array's type, as `explain` and error messages show it."""
-    return f"{x.dtype.name}{list(x.shape)}"
+    """An argument's type, as `explain` and error messages show it. A `Matrix` describes itself."""
+    return x.describe() if hasattr(x, "describe") else f"{x.dtype.name}{list(x.shape)}"
 
 
 class Op(abc.ABC):
@@ -63,13 +63,25 @@ class Op(abc.ABC):
         """Why XLA is the faster for these inputs, though the kernel could take them. Only `auto` asks."""
         return None
 
-    def kernel(self, *args: Any) -> Args:
-        """The same function as `reference`, on Pallas."""
+    def operands(self, args: Args) -> Args:
+        """The arguments in the form that `kernel` takes."""
+        return args
+
+    def kernel(self, *args: Any) -> Sequence[Any]:
+        """The same function as `reference`, on Pallas.
+
+        No argument is empty, as those go to `reference`. Each output is reshaped to the shape of its type.
+        """
         raise NotImplementedError(self.name)
+
+    def output_types(self, *args: Any) -> Args:
+        """The shapes and dtypes of the outputs, however the arguments are sharded."""
+        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
+        return jax.eval_shape(self.reference, *types)
 
     def sharding_rule(self, *avals: Any) -> ShardingRule | None:
         """Which axes may be split over devices. None leaves that to JAX, and is only for the XLA route."""
-        return None
+        return ShardingRule(unsplit(avals), unsplit(self.output_types(*avals)))
 
     def fwd(self, args: Args, perturbed: Sequence[bool]) -> tuple[Args, Args] | None:
         """As in `jax.custom_vjp`, the outputs and the residuals. None runs the op and keeps its outputs."""
@@ -88,4 +100,4 @@ class Op(abc.ABC):
 
     def describe(self, *avals: Any) -> str:
         """The inputs, as `explain` and error messages show them."""
-        return ", ".join(map(describe, jax.tree.leaves(avals)))
+        return ", ".join(map(describe, jax.tree.leaves(avals, lambda x: hasattr(x, "describe"))))

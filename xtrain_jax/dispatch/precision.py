@@ -28,7 +28,7 @@ ACCURACY: dict[Precision, Accuracy] = {
 
 
 def unsupported_reason(precision: Precision, target: Target) -> str | None:
-    """Why no product of ours on tensor cores can run at `precision` on `target`."""
+    """Why no GEMM of ours can run at `precision` on `target`."""
     if precision not in ACCURACY:
         return f"the kernel does not have the algorithm {precision}"
     return not_hopper(target)
@@ -52,14 +52,14 @@ def resolve(precision: lax.PrecisionLike) -> Precision:
 
 
 def true_float32(
-    product: Callable[..., jax.Array], a: jax.Array, b: jax.Array, *, rows: int | None = None
+    matmul: Callable[..., jax.Array], a: jax.Array, b: jax.Array, *, rows: int | None = None
 ) -> jax.Array:
-    """`product(a, b, precision=...)` with no loss of bits, on any platform.
+    """`matmul(a, b, precision=...)` with no loss of bits, on any platform.
 
-    For a batch of products, `rows` says how many rows of `a` each of them has.
+    For a batch of GEMMs, `rows` says how many rows of `a` each of them has.
     """
-    highest = functools.partial(product, precision=lax.Precision.HIGHEST)
+    highest = functools.partial(matmul, precision=lax.Precision.HIGHEST)
     if a.size != a.shape[-1] and rows != 1:
         return highest(a, b)
     # A CPU never rounds the operands, but told not to, it multiplies a vector twenty times slower.
-    return lax.platform_dependent(a, b, cpu=product, default=highest)
+    return lax.platform_dependent(a, b, cpu=matmul, default=highest)

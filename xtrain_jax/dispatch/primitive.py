@@ -8,7 +8,7 @@ a `Call` if the op has its `own_backward`.
 import abc
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from pallas_kernels import target as targets
 from xtrain_jax.dispatch import routing
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule
 from xtrain_jax.dispatch.routing import Request, Route
-from xtrain_jax.dispatch.sharding import as_if_alone, on_replicas, on_shards
+from xtrain_jax.dispatch.sharding import as_replicated, on_replicas, on_shards
 
 # While `explain` traces, ops on the XLA route bind a `Call` too, so that they show in the jaxpr.
 explaining = jax.make_user_context(False)
@@ -42,10 +42,8 @@ class CompositeOp(Op):
 
 def apply(op: Op, /, *args: Any) -> Args:
     """`op` of `args`, by the route that the current `implementation` setting gives."""
-    request, route = (
-        routing.current_request(),
-        routing.choose(op, args, strict=not isinstance(op, CompositeOp)),
-    )
+    request = routing.current_request()
+    route = routing.choose(op, args, strict=not isinstance(op, CompositeOp))
     if route.name == "xla" and isinstance(op, CompositeOp):
         return op.composed(*args)
 
@@ -59,9 +57,8 @@ def apply(op: Op, /, *args: Any) -> Args:
         return call.outputs_tree.unflatten(call(*leaves))
 
     bare = route.name == "xla" and not (op.own_backward or explaining.value)
-    return on_shards(
-        op.reference if bare else bind, lambda: op.sharding_rule(*jax.tree.map(jax.typeof, args)), args
-    )
+    function = op.reference if bare else bind
+    return on_shards(function, lambda: op.sharding_rule(*jax.tree.map(jax.typeof, args)), args)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -69,11 +66,16 @@ def _reference(op: Op, tree: Any, *leaves: jax.Array) -> Args:
     return op.reference(*tree.unflatten(leaves))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _kernel(op: Op, target: targets.Target, tree: Any, *leaves: jax.Array) -> Arrays:
+@functools.partial(jax.jit, static_argnums=range(4))
+def _kernel(op: Op, target: targets.Target, tree: Any, shapes: Any, *leaves: jax.Array) -> Arrays:
     """The kernel, traced once per shape however many layers call it."""
+
+    def launch(*leaves: jax.Array) -> Arrays:
+        outputs = _leaves(op.kernel(*op.operands(tree.unflatten(leaves))))
+        return tuple(y.reshape(shape) for y, shape in zip(outputs, shapes, strict=True))
+
     with targets.assume(target), jax.numpy_dtype_promotion("standard"):
-        return as_if_alone(lambda *leaves: _leaves(op.kernel(*tree.unflatten(leaves))), *leaves)
+        return as_replicated(launch, *leaves)
 
 
 def _leaves(tree: Any) -> Arrays:
@@ -99,26 +101,28 @@ class Call(hijax.HiPrim):
         return _leaves(_reference(self.op, self.tree, *leaves))
 
     def expand(self, *leaves: jax.Array) -> Arrays:
-        if self.route.name == "xla":
+        if self.route.name == "xla" or not all(x.size for x in leaves):
             return self.reference(*leaves)
-        on_one_device = functools.partial(_kernel, self.route.variant, self.request.target, self.tree)
+        shapes = tuple(aval.shape for aval in self.out_aval)
+        on_one_device = functools.partial(_kernel, self.route.variant, self.request.target, self.tree, shapes)
         kernel = functools.partial(on_replicas, on_one_device)
         if self.request.setting == "auto":
             # Arrays put on the CPU of a GPU machine look like any others until the program is lowered.
             return lax.platform_dependent(*leaves, cuda=kernel, default=self.reference)
         return kernel(*leaves)
 
-    def _by_argument[T](self, per_leaf: Iterable[T]) -> list[list[T]]:
+    def _by_argument[T](self, combine: Callable[[Any], T], per_leaf: Iterable[Any]) -> list[T]:
+        """`combine` of the entries of each argument's leaves."""
         each = iter(per_leaf)
-        return [[*itertools.islice(each, argument.num_leaves)] for argument in self.tree.children()]
+        return [combine([*itertools.islice(each, argument.num_leaves)]) for argument in self.tree.children()]
 
     def _fwd(self, primals: Arrays, perturbed: Iterable[bool]) -> tuple[Arrays, Args]:
         with self.request.replayed():
-            found = self.route.variant.fwd(
-                self.tree.unflatten(primals), [*map(any, self._by_argument(perturbed))]
-            )
-        outputs = _leaves(found[0]) if found else self(*primals)
-        return outputs, found[1] if found else self.outputs_tree.unflatten(outputs)
+            found = self.route.variant.fwd(self.tree.unflatten(primals), self._by_argument(any, perturbed))
+        if found is None:
+            outputs = self(*primals)
+            return outputs, self.outputs_tree.unflatten(outputs)
+        return _leaves(found[0]), found[1]
 
     def jvp(self, primals: Arrays, tangents: Any) -> tuple[Arrays, Arrays]:
         tangents = tuple(None if isinstance(tangent, hijax.Zero) else tangent for tangent in tangents)
@@ -138,16 +142,17 @@ class Call(hijax.HiPrim):
 
     def pull_back(self, cotangents: Any, primals: Arrays, residuals: Args, accumulators: Any) -> None:
         """Adds the op's backward pass into those of `accumulators` that are any."""
-        groups = self._by_argument(x if isinstance(x, hijax.GradAccum) else None for x in accumulators)
+        groups = self._by_argument(
+            list, (x if isinstance(x, hijax.GradAccum) else None for x in accumulators)
+        )
         wanted = [any(x is not None for x in group) for group in groups]
         cotangents = self.outputs_tree.unflatten(map(hijax.instantiate_zeros, cotangents))
         with self.request.replayed():
             gradients = self.route.variant.bwd(self.tree.unflatten(primals), residuals, cotangents, wanted)
         for group, gradient, tree in zip(groups, gradients, self.tree.children(), strict=True):
             is_bare = gradient is None or isinstance(gradient, jax.Array)
-            for accumulator, leaf in zip(
-                group, [gradient] if is_bare else tree.flatten_up_to(gradient), strict=False
-            ):
+            leaves = [gradient] if is_bare else tree.flatten_up_to(gradient)
+            for accumulator, leaf in zip(group, leaves, strict=False):
                 if accumulator is not None and leaf is not None:
                     accumulator.accum(leaf)
 
@@ -156,10 +161,11 @@ class Call(hijax.HiPrim):
         if not any(mapped):
             return self(*leaves), (None,) * len(self.out_aval)
         leaves = tuple(x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(leaves, dims, strict=True))
-        groups = self._by_argument(mapped)
+        is_uniform = self._by_argument(lambda flags: len(set(flags)) <= 1, mapped)
         with self.request.replayed():
-            is_uniform = all(len(set(group)) <= 1 for group in groups)
-            outputs = is_uniform and self.op.batch(self.tree.unflatten(leaves), [*map(any, groups)])
+            outputs = all(is_uniform) and self.op.batch(
+                self.tree.unflatten(leaves), self._by_argument(any, mapped)
+            )
             return _leaves(outputs or self._loop(leaves, mapped)), (0,) * len(self.out_aval)
 
     def _loop(self, leaves: Arrays, mapped: Sequence[bool]) -> Args:

@@ -115,7 +115,3 @@ def choose(op: Op, args: Args, *, strict: bool = True) -> Route:
             'Use implementation("auto") to let it run on XLA.'
         )
     return Route("xla", reason, op)
-
-
-def takes_kernel(op: Op, args: Args) -> bool:
-    return choose(op, args, strict=False).name != "xla"

@@ -13,6 +13,7 @@ from jax import lax
 from jax.experimental.hijax import ShapedArray
 from jax.extend import core
 from jax.interpreters import mlir
+from jax.typing import DTypeLike
 
 from xtrain_jax.dispatch.op import Args, Arrays, Axes, ShardingRule
 
@@ -36,9 +37,27 @@ def pieces(aval: ShapedArray, axis: int) -> int:
     return math.prod(sharding.mesh.shape[name] for name in _mesh_axes(sharding.spec.partitions[axis]))
 
 
+def is_split(avals: Any, axes: slice = slice(None)) -> bool:
+    """Whether Explicit mesh axes cut any of these `axes` of any leaf into pieces."""
+    return any(pieces(x, axis) > 1 for x in jax.tree.leaves(avals) for axis in range(x.ndim)[axes])
+
+
+def spec_of(x: jax.Array) -> tuple[Any, ...]:
+    """The Explicit mesh axes of each axis of `x`."""
+    return tuple(jax.typeof(x).sharding.spec.partitions)
+
+
+def indices_along(x: Any, axis: int = 0, dtype: DTypeLike = "int32") -> jax.Array:
+    """The indices of one axis of `x`, split as that is, so that each device can tell which it holds."""
+    aval = jax.typeof(jax.tree.leaves(x)[0])
+    split = aval.sharding.spec.partitions[axis]
+    sharding = aval.sharding.update(spec=jax.P(split)) if split else None
+    return lax.broadcasted_iota(dtype, (aval.shape[axis],), 0, out_sharding=sharding)
+
+
 def is_whole(tree: Any) -> bool:
     """Whether no Explicit mesh axis splits any leaf."""
-    return not any(any(jax.typeof(x).sharding.spec.partitions) for x in jax.tree.leaves(tree))
+    return not any(any(spec_of(x)) for x in jax.tree.leaves(tree))
 
 
 def _place(rule: ShardingRule, specs: Sequence[jax.P]) -> Placement:
@@ -80,7 +99,7 @@ def _vary_alike(args: Sequence[jax.Array]) -> Arrays:
     return tuple(_vary(x, everywhere) for x in args)
 
 
-def as_if_alone(kernel: Callable[..., Arrays], *args: jax.Array) -> Arrays:
+def as_replicated(kernel: Callable[..., Arrays], *args: jax.Array) -> Arrays:
     """`kernel(*args)` with the arguments typed as replicated, and its outputs as varying like them.
 
     Pallas refuses refs that vary over `shard_map`'s axes, and types its outputs as replicated, which would

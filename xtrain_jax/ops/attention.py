@@ -13,7 +13,8 @@ from jax import lax
 from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Float, Integer
 
-from pallas_kernels.attention import backward, forward, output_low_bits, tiles
+from pallas_kernels.attention import backward, forward, tiles
+from pallas_kernels.attention import output_low_bits as low_bits
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import routing
@@ -22,12 +23,12 @@ from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule
 from xtrain_jax.dispatch.precision import true_float32
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.rowwise import WithBackwardKernel
-from xtrain_jax.dispatch.sharding import mesh_of, pieces
+from xtrain_jax.dispatch.sharding import mesh_of, pieces, spec_of
 
 # Beyond this many scores a head, XLA's backward pass recomputes them, or a model would hold every layer's.
-KEPT_SCORES = 512 * 512
+MAX_KEPT_SCORES = 512 * 512
 QUERY_BLOCKS = 4  # XLA computes those in blocks of queries, so that a causal mask saves 3/8 of the work.
-FEWEST_SCORES = 64 * 64  # With fewer scores a head, `auto` takes XLA.
+MIN_SCORES = 64 * 64  # With fewer scores a head, `auto` takes XLA.
 ALIGNMENT = 8  # TMA needs a head size that is a multiple of this.
 
 
@@ -79,7 +80,7 @@ class Attention(WithBackwardKernel):
         return q, k, v
 
     def reference(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: Any) -> Arrays:
-        is_long = q.shape[-3] * k.shape[-3] > KEPT_SCORES
+        is_long = q.shape[-3] * k.shape[-3] > MAX_KEPT_SCORES
         return ((self._attend_in_blocks if is_long else self._attend)(q, k, v, masks),)
 
     def _attend_in_blocks(self, q: jax.Array, k: jax.Array, v: jax.Array, masks: Args) -> jax.Array:
@@ -138,46 +139,29 @@ class Attention(WithBackwardKernel):
         return None
 
     def slower_reason(self, *avals: ShapedArray) -> str | None:
-        is_small = avals[0].shape[-3] * avals[1].shape[-3] < FEWEST_SCORES
+        is_small = avals[0].shape[-3] * avals[1].shape[-3] < MIN_SCORES
         return "a head's scores do not fill one tile" if is_small else None
 
     def residual_types(self, *args: Any) -> Sequence[jax.ShapeDtypeStruct]:
         q, _, v, *_ = args
-        lse, words = (
-            (*q.shape[:-3], q.shape[-2], q.shape[-3]),
-            tiles.width_for(q, v) // output_low_bits.DIGITS,
-        )
-        return jax.ShapeDtypeStruct(lse, jnp.float32), jax.ShapeDtypeStruct(
-            (*lse, words), output_low_bits.DTYPE
-        )
+        lse, words = (*q.shape[:-3], q.shape[-2], q.shape[-3]), tiles.width_for(q, v) // low_bits.DIGITS
+        return jax.ShapeDtypeStruct(lse, jnp.float32), jax.ShapeDtypeStruct((*lse, words), low_bits.DTYPE)
 
     def _launch(self, kernel: Callable[..., Arrays], args: Args, more: Arrays, like: Sequence[Any]) -> Arrays:
-        """`kernel` on one batch axis and aligned heads. Its results are sliced to the shapes of `like`."""
+        """`kernel` on aligned heads. Its results are sliced to the shapes of `like`."""
         q, k, v, segment_ids, kv_lengths = args
-        if 0 in (*q.shape[:-1], k.shape[-3]):
-            return tuple(jnp.zeros(x.shape, x.dtype) for x in like)
 
-        def merged(x: jax.Array) -> jax.Array:
-            x = x.reshape(math.prod(q.shape[:-3]), *x.shape[q.ndim - 3 :])
-            padding = max(-x.shape[-1] % ALIGNMENT, ALIGNMENT - x.shape[-1]) if x.ndim == 4 else 0
+        def aligned(x: jax.Array) -> jax.Array:
+            padding = -x.shape[-1] % ALIGNMENT if x.ndim == 4 else 0
             return jnp.pad(x, [(0, 0)] * 3 + [(0, padding)]) if padding else x
 
-        results = kernel(
-            *map(merged, (*self._zero_unused(q, k, v, args[3:]), *more)),
-            segment_ids=jax.tree.map(merged, segment_ids),
-            kv_lengths=jax.tree.map(merged, kv_lengths),
-            scale=self.scale,
-            is_causal=self.is_causal,
-            window=self.window,
-        )
-        return tuple(y[..., : x.shape[-1]].reshape(x.shape) for x, y in zip(like, results, strict=False))
+        arrays = map(aligned, (*self._zero_unused(q, k, v, args[3:]), *more))
+        results = kernel(*arrays, segment_ids=segment_ids, kv_lengths=kv_lengths, **dataclasses.asdict(self))
+        return tuple(y[..., : x.shape[-1]] for x, y in zip(like, results, strict=False))
 
-    def kernel(self, *args: Any) -> Arrays:
-        return self._launch(forward.forward, args, (), jax.eval_shape(self.reference, *args))
-
-    def forward_kernel(self, *args: Any) -> Arrays:
-        like = *jax.eval_shape(self.reference, *args), *self.residual_types(*args)
-        return self._launch(functools.partial(forward.forward, residuals=True), args, (), like)
+    def kernel(self, *args: Any, keep: bool = False) -> Arrays:
+        like = *self.output_types(*args), *(self.residual_types(*args) if keep else ())
+        return self._launch(functools.partial(forward.forward, residuals=keep), args, (), like)
 
     def backward_kernel(
         self, args: Args, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]
@@ -217,16 +201,10 @@ class CudnnAttention(Attention):
     def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         return Attention(*dataclasses.astuple(self)).bwd(args, residuals, cotangents, wanted)
 
-    def kernel(self, *args: Any) -> Arrays:
-        q, k = args[:2]
-        out = jax.nn.dot_product_attention(
-            *(x.reshape(-1, *x.shape[-3:]) for x in args[:3]),
-            scale=self.scale,
-            is_causal=self.is_causal,
-            local_window_size=(self.window - 1, 0) if self.window and self.window < k.shape[-3] else None,
-            implementation="cudnn",
-        )
-        return (out.reshape(q.shape),)
+    def kernel(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: None) -> Arrays:
+        window = (self.window - 1, 0) if self.window and self.window < k.shape[-3] else None
+        options: Any = dict(scale=self.scale, is_causal=self.is_causal, local_window_size=window)
+        return (jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **options),)
 
 
 class ShardedAttention(Attention):
@@ -242,7 +220,7 @@ class ShardedAttention(Attention):
         return None
 
     def reference(self, q: jax.Array, k: jax.Array, v: jax.Array, *masks: Any) -> Arrays:
-        *batch, queries, heads, dim = jax.typeof(q).sharding.spec.partitions
+        *batch, queries, heads, dim = spec_of(q)
         dim = dim if q.shape[-1] == v.shape[-1] else None
         mesh = mesh_of((q, k, v))
         shardings = (jax.NamedSharding(mesh, jax.P(*batch, queries, heads, dim)),)

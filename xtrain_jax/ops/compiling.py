@@ -17,7 +17,7 @@ from jax.extend.mlir import ir
 _MOSAIC = "mosaic_gpu_v2"
 
 
-def _reference(attribute: ir.Attribute) -> bytes | bool:
+def _config_value(attribute: ir.Attribute) -> bytes | bool:
     return attribute.value_bytes if isinstance(attribute, ir.StringAttr) else bool(attribute)
 
 
@@ -28,7 +28,7 @@ def kernels(lowered: jax.stages.Lowered) -> list[dict[str, Any]]:
     def visit(operation: ir.Operation) -> ir.WalkResult:
         attributes: Any = operation.attributes
         if "call_target_name" in attributes and attributes["call_target_name"].value == _MOSAIC:
-            config = {entry.name: _reference(entry.attr) for entry in attributes["mhlo.backend_config"]}
+            config = {entry.name: _config_value(entry.attr) for entry in attributes["mhlo.backend_config"]}
             found[config["kernel_hash"]] = config
         return ir.WalkResult.ADVANCE
 

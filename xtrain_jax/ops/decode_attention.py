@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +38,7 @@ class DecodeAttention(RowOp):
     """Takes `q`, `k`, `v`, `keys`, `values` and `lengths`, and gives the output, `keys` and `values`."""
 
     name = "decode_attention"
+    row_rank = 2
 
     scale: float
     window: int | None
@@ -55,11 +55,11 @@ class DecodeAttention(RowOp):
         seen = age >= 0 if self.window is None else (age >= 0) & (age < self.window)
 
         grouped = q.reshape(*k.shape[:-1], q.shape[-2] // k.shape[-2], q.shape[-1])
-        product = functools.partial(wide_einsum, rows=grouped.shape[-2])
-        scores = product("...gd,...kd->...gk", *_for_scores(grouped, keys, seen)) * self.scale
+        matmul = functools.partial(wide_einsum, rows=grouped.shape[-2])
+        scores = matmul("...gd,...kd->...gk", *_for_scores(grouped, keys, seen)) * self.scale
         weights = jax.nn.softmax(jnp.where(seen.mT, scores, -jnp.inf)).astype(q.dtype)
         # A weight of 0 would not stop a NaN.
-        mixed = product("...gk,...kd->...gd", weights, jnp.where(seen, values, 0))
+        mixed = matmul("...gk,...kd->...gd", weights, jnp.where(seen, values, 0))
         return mixed.reshape(q.shape).astype(q.dtype), keys, values
 
     def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
@@ -73,21 +73,8 @@ class DecodeAttention(RowOp):
 
     def kernel(self, *args: jax.Array) -> Arrays:
         q, k, v, keys, values, lengths = args
-        if not q.size:
-            return self.reference(*args)
-
-        def by_kv_head(x: jax.Array) -> jax.Array:
-            return x.reshape(math.prod(lengths.shape), k.shape[-2], -1, q.shape[-1])
-
-        outputs = decode.decode_attention(
-            by_kv_head(q),
-            (by_kv_head(k), by_kv_head(v)),
-            (by_kv_head(keys), by_kv_head(values)),
-            lengths.ravel(),
-            scale=self.scale,
-            window=self.window,
-        )
-        return tuple(y.reshape(x.shape) for y, x in zip(outputs, (q, keys, values), strict=True))
+        q, new = q.reshape(*k.shape[:2], -1, k.shape[2]), (k[:, :, None], v[:, :, None])
+        return decode.decode_attention(q, new, (keys, values), lengths, scale=self.scale, window=self.window)
 
     def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
         batch = tuple(range(avals[0].ndim - 2))

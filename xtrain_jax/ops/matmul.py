@@ -1,4 +1,4 @@
-"""The GEMM op."""
+"""The GEMM op, on plain or quantised weights."""
 
 import dataclasses
 import functools
@@ -12,18 +12,23 @@ from jax import lax
 from jax.experimental.hijax import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
+from pallas_kernels.formulas.int_packing import QUANT_BLOCK
 from pallas_kernels.gemm.dense import float64
 from pallas_kernels.gemm.dense import matmul as dense_matmul
+from pallas_kernels.gemm.quantized import matmul as quantized
+from pallas_kernels.gemm.skinny import matmul as skinny
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch import routing
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule, describe
 from xtrain_jax.dispatch.primitive import apply
-from xtrain_jax.ops.quantized_matmul import quantized_matmul
-from xtrain_jax.weights.quantized import QuantizedArray
+from xtrain_jax.dispatch.rowwise import RowOp
+from xtrain_jax.weights.quantized import QuantizedArray, suits_kernels
 
 KERNEL_DTYPES = ("bfloat16", "float16", "float32", "float64")
 TILE = 64
+QUANTIZED_DTYPES = ("bfloat16", "float16", "float32")
+MAX_SKINNY_ROWS = 16  # With more rows, quantised weights take the `wgmma` kernel and not the skinny GEMM.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,12 +43,8 @@ class Matmul(Op):
     def _sizes(self, a: Any, b: Any) -> tuple[tuple[Any, ...], int, int, int]:
         """The batch shape, m, k and n."""
         m, k = a.shape[-2:][:: -1 if self.transposed[0] else 1]
-        return (
-            jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]),
-            m,
-            k,
-            b.shape[-2 if self.transposed[1] else -1],
-        )
+        n = b.shape[-2 if self.transposed[1] else -1]
+        return jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]), m, k, n
 
     def _is_float64(self, a: Any, b: Any) -> bool:
         return jnp.float64 in (a.dtype, b.dtype, self.dtype)
@@ -80,8 +81,6 @@ class Matmul(Op):
 
     def kernel(self, a: jax.Array, b: jax.Array) -> Arrays:
         batch, m, _, n = self._sizes(a, b)
-        if 0 in (a.size, b.size):
-            return (jnp.zeros((*batch, m, n), self.dtype),)
         if math.prod(b.shape[:-2]) == 1 and not self.transposed[0]:
             a = a.reshape(-1, a.shape[-1])  # One tall GEMM has fewer ragged tiles than many short ones.
 
@@ -94,10 +93,10 @@ class Matmul(Op):
             dense_matmul.Operand(stacked(b), self.transposed[1]),
         )
         if self._is_float64(a, b):
-            product = float64.matmul(*operands).astype(self.dtype)
+            c = float64.matmul(*operands).astype(self.dtype)
         else:
-            product = dense_matmul.matmul(*operands, self.dtype, precisions.ACCURACY[self.precision])
-        return (product.reshape(*batch, m, n),)
+            c = dense_matmul.matmul(*operands, self.dtype, precisions.ACCURACY[self.precision])
+        return (c.reshape(*batch, m, n),)
 
     def sharding_rule(self, a: ShapedArray, b: ShapedArray) -> ShardingRule:
         batch = self._sizes(a, b)[0]
@@ -123,7 +122,7 @@ class Matmul(Op):
         return [gradient(i) if wanted[i] else None for i in range(2)]
 
     def _summed_like(self, x: jax.Array, y: jax.Array, like: jax.Array) -> jax.Array:
-        """The product, summed over the batch axes that `like` was broadcast along, in `like`'s dtype."""
+        """The GEMM, summed over the batch axes that `like` was broadcast along, in `like`'s dtype."""
         batch = self._sizes(x, y)[0]
         own = (1,) * (len(batch) + 2 - like.ndim) + like.shape[:-2]
         summed = [i for i, size in enumerate(batch) if own[i] != size]
@@ -149,6 +148,93 @@ class Matmul(Op):
 
     def describe(self, *avals: Any) -> str:
         return " @ ".join(describe(x) + "ᵀ" * t for x, t in zip(avals, self.transposed, strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class QuantizedMatmul(RowOp):
+    """`x @ w`, or `x @ w.T` if `transposed`."""
+
+    name = "quantized_matmul"
+    first_weight = 1
+    transposed: bool
+    precision: precisions.Precision
+    dtype: jnp.dtype
+
+    def reference(self, x: jax.Array, w: QuantizedArray) -> Arrays:
+        narrow = x.dtype == self.dtype and x.dtype.itemsize == 2
+        with jax.numpy_dtype_promotion("standard"):
+            dtype = x.dtype if narrow else jnp.result_type(x, self.dtype, jnp.float32)
+        weights = w.dequantize(dtype)
+        dims = (((x.ndim - 1,), (int(self.transposed),)), ((), ()))
+        dot = functools.partial(lax.dot_general, dimension_numbers=dims)
+        if not narrow and self.precision is None:
+            return (precisions.true_float32(dot, x.astype(dtype), weights).astype(self.dtype),)
+        y = dot(x.astype(dtype), weights, precision=None if narrow else self.precision)
+        return (y.astype(self.dtype),)
+
+    def unsupported_reason(self, target: Target, x: ShapedArray, w: QuantizedArray) -> str | None:
+        if x.dtype.name not in QUANTIZED_DTYPES or self.dtype.name not in QUANTIZED_DTYPES:
+            return f"the kernel takes only {', '.join(QUANTIZED_DTYPES)}"
+        if not suits_kernels(w):
+            return f"the kernel needs group_size to be a multiple of {quantized.MIN_GROUP}"
+        return precisions.unsupported_reason(self.precision, target)
+
+    def kernel(self, x: jax.Array, w: QuantizedArray) -> Arrays:
+        operands = x, w.operand(), w.shape[0 if self.transposed else 1]
+        if x.dtype.itemsize == 2 and len(x) <= MAX_SKINNY_ROWS and not self.transposed:
+            return (skinny.matmul(*operands, self.dtype),)
+        accuracy = precisions.ACCURACY[self.precision]
+        return (
+            quantized.matmul(*operands, transposed=self.transposed, out_dtype=self.dtype, accuracy=accuracy),
+        )
+
+    def sharding_rule(self, x: ShapedArray, w: QuantizedArray) -> ShardingRule:
+        """An axis can be split only into whole blocks and groups."""
+        whole_groups = w.codes.shape[0] * QUANT_BLOCK % (w.group_size or 1) == 0
+        k, n = "k" if whole_groups and not w.padding[0] else None, None if w.padding[1] else "n"
+        rows, (summed, kept) = range(x.ndim - 1), (n, k) if self.transposed else (k, n)
+        inputs = [(*rows, summed), (k, n, None, None), (k if w.group_size else None, n)]
+        return ShardingRule(inputs, [(*rows, kept)])
+
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+        """dx is the GEMM with the transposed weights. The scales' gradient is plain JAX."""
+        x, w = args
+        dgrad = dataclasses.replace(self, transposed=not self.transposed, dtype=x.dtype)
+        dx = apply(dgrad, *cotangents, w)[0] if wanted[0] else None
+        return dx, jax.vjp(functools.partial(self.reference, x), w)[1](cotangents)[0] if wanted[1] else None
+
+    def describe(self, *avals: Any) -> str:
+        return " @ ".join(map(describe, avals)) + "ᵀ" * self.transposed
+
+
+def _quantized_matmul(
+    a: ArrayLike | QuantizedArray,
+    b: ArrayLike | QuantizedArray,
+    transposed: tuple[bool, bool],
+    precision: lax.PrecisionLike,
+    dtype: DTypeLike | None,
+) -> jax.Array:
+    """`matmul` where an operand is quantised. The weights do not promote the result's dtype."""
+    if isinstance(a, QuantizedArray) or not isinstance(b, QuantizedArray):
+        raise TypeError("matmul takes only b quantised; got a quantised a. Swap and transpose the operands.")
+    x = jnp.asarray(a)
+    shown = f"a of shape {x.shape} and a quantised b of shape {b.shape}"
+    if x.ndim == 0 or len(b.shape) != 2:
+        raise ValueError(
+            f"matmul needs a vector or matrices, and one matrix; got {shown}. Use jax.vmap for more."
+        )
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        x = x.astype(jnp.float32)
+    if transposed[0] and x.ndim > 1:
+        x = x.mT
+    if x.shape[-1] != (inputs := b.shape[transposed[1]]):
+        raise ValueError(
+            f"matmul sums over {x.shape[-1]} columns of a but {inputs} rows of b; got {shown}. "
+            "quantize takes weights as [inputs, outputs]; for the other way round, pass transpose_b."
+        )
+    dtype = jax.dtypes.canonicalize_dtype(dtype or x.dtype)
+    op = QuantizedMatmul(transposed[1], precisions.resolve(precision), dtype)
+    return apply(op, x, b)[0]
 
 
 def _check(op: Matmul, a: jax.Array, b: jax.Array, shown: str) -> None:
@@ -190,7 +276,7 @@ def matmul(
     (2, 4)
     """
     if isinstance(a, QuantizedArray) or isinstance(b, QuantizedArray):
-        return quantized_matmul(a, b, (transpose_a, transpose_b), precision, preferred_element_type)
+        return _quantized_matmul(a, b, (transpose_a, transpose_b), precision, preferred_element_type)
     a, b = jnp.asarray(a), jnp.asarray(b)
     shown = f"a of shape {a.shape} and b of shape {b.shape}"
     if 0 in (a.ndim, b.ndim):
@@ -206,5 +292,4 @@ def matmul(
 
     matrices = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     _check(op, *matrices, shown)
-    product = apply(op, *matrices)[0]
-    return product.squeeze([axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
+    return apply(op, *matrices)[0].squeeze([axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])

@@ -16,16 +16,16 @@ from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.formulas.norm import Moments, normalise, row_moments
 from pallas_kernels.rowwise import norm as kernels
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.checks import as_floats, as_matrix, constant, float_dtype
+from xtrain_jax.dispatch.checks import as_floats, check_shapes, constant, float_dtype
 from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
-from xtrain_jax.dispatch.rowwise import RowOp, WithBackwardKernel
-from xtrain_jax.dispatch.sharding import pieces
+from xtrain_jax.dispatch.rowwise import WithBackwardKernel
+from xtrain_jax.dispatch.sharding import is_split, is_whole
 
 
-def _splits_rows(aval: ShapedArray) -> bool:
+def _splits_rows(avals: Any) -> bool:
     """Whether devices hold parts of one row. JAX's own rules then all-reduce the row sums."""
-    return pieces(aval, -1) > 1
+    return is_split(avals, slice(-1, None))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +33,7 @@ class RmsNorm(WithBackwardKernel):
     """Takes `x`, the weight and, optionally, a bias."""
 
     name = "rms_norm"
+    first_weight = 1
     subtract_mean: ClassVar[bool] = False
     eps: float
     dtype: jnp.dtype
@@ -46,12 +47,11 @@ class RmsNorm(WithBackwardKernel):
         moments = row_moments(lambda: x, means, self.subtract_mean)
         return (normalise(x, moments, self.eps, weights).astype(self.dtype),)
 
-    def kernel(self, *args: jax.Array) -> Arrays:
-        x, *weights = args
-        (y,) = kernels.forward(
-            as_matrix(x), weights, eps=self.eps, subtract_mean=self.subtract_mean, dtype=self.dtype
+    def kernel(self, *args: jax.Array) -> Sequence[jax.Array]:
+        (x, *residual), weights = args[: self.first_weight], args[self.first_weight :]
+        return kernels.forward(
+            x, weights, *residual, eps=self.eps, subtract_mean=self.subtract_mean, dtype=self.dtype
         )
-        return (y.reshape(x.shape),)
 
     def backward_kernel(
         self, args: Args, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]
@@ -59,28 +59,17 @@ class RmsNorm(WithBackwardKernel):
         x, *weights = args
         summed = weights if any(wanted[1:]) else []
         dx, *sums = kernels.backward(
-            as_matrix(x),
-            weights[0],
-            *map(as_matrix, cotangents),
-            eps=self.eps,
-            subtract_mean=self.subtract_mean,
-            sums=len(summed),
+            x, weights[0], *cotangents, eps=self.eps, subtract_mean=self.subtract_mean, sums=len(summed)
         )
-        return dx.reshape(x.shape), *(total.astype(w.dtype) for total, w in zip(sums, summed, strict=True))
-
-    def shared(self, count: int) -> Sequence[bool]:
-        return [False] + [True] * (count - 1)
+        return dx, *(total.astype(w.dtype) for total, w in zip(sums, summed, strict=True))
 
     def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
-        if _splits_rows(avals[0]):
+        if _splits_rows(avals[: self.first_weight]):
             return "the last axis is split over devices, and the kernel needs whole rows"
         return super().unsupported_reason(target, *avals)
 
     def sharding_rule(self, *avals: ShapedArray) -> ShardingRule | None:
-        if _splits_rows(avals[0]):
-            return None
-        rows = (*range(avals[0].ndim - 1), None)
-        return ShardingRule([(None,) if shared else rows for shared in self.shared(len(avals))], [rows])
+        return None if _splits_rows(avals[: self.first_weight]) else super().sharding_rule(*avals)
 
 
 class LayerNorm(RmsNorm):
@@ -102,47 +91,20 @@ class _RmsNormOfSum(RmsNorm):
             x = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(total.dtype).nmant)
         return *super().reference(x, weight), x.astype(total.dtype)
 
-    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule | None:
-        names = super().sharding_rule(*avals)
-        return names and ShardingRule(names.inputs, [*names.outputs] * 2)
 
+class AddRmsNorm(RmsNorm):
+    """Takes `x`, the residual and the weight."""
 
-@dataclasses.dataclass(frozen=True)
-class AddRmsNorm(RowOp):
     name = "add_rms_norm"
-    norm: RmsNorm
+    first_weight = 2
 
-    def reference(self, *args: jax.Array) -> Arrays:
-        x, residual, weight = args
-        return self.norm.reference(x + residual, weight)
-
-    def kernel(self, *args: jax.Array) -> Arrays:
-        x, residual, weight = args
-        outputs = kernels.forward(
-            as_matrix(x),
-            [weight],
-            as_matrix(residual),
-            eps=self.norm.eps,
-            subtract_mean=False,
-            dtype=self.norm.dtype,
-        )
-        return tuple(y.reshape(x.shape) for y in outputs)
+    def reference(self, x: jax.Array, residual: jax.Array, weight: jax.Array) -> Arrays:
+        return _RmsNormOfSum(self.eps, self.dtype).reference(x + residual, weight)
 
     def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
-        x, residual, weight = args
-        dsum, dweight = self.norm.bwd((residuals[1], weight), residuals, cotangents, (True, wanted[2]))
-        assert dsum is not None
+        (x, residual, weight), of_sum = args, _RmsNormOfSum(self.eps, self.dtype)
+        dsum, dweight = of_sum.bwd((residuals[1], weight), residuals, cotangents, (True, wanted[2]))
         return dsum.astype(x.dtype), dsum.astype(residual.dtype), dweight
-
-    def shared(self, count: int) -> Sequence[bool]:
-        return False, False, True
-
-    def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
-        return self.norm.unsupported_reason(target, max(avals[:2], key=_splits_rows), avals[2])
-
-    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule | None:
-        names = self.norm.sharding_rule(max(avals[:2], key=_splits_rows), avals[2])
-        return names and ShardingRule([names.inputs[0], *names.inputs], names.outputs)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -160,27 +122,18 @@ def _norm(
         raise ValueError(f"{op} normalises the last axis of x, but x is a scalar. Give it an axis.")
     if not eps >= 0:
         raise ValueError(f"{op}: eps must be 0 or more; got {eps}.")
-    others = dict(residual=residual, weight=weight, bias=bias)
-    for (name, other), shape in zip(others.items(), (x.shape, x.shape[-1:], x.shape[-1:]), strict=True):
-        if other is not None and other.shape != shape:
-            raise ValueError(f"{op}: {name} must have shape {shape}, as x is {x.shape}; got {other.shape}.")
+    width = x.shape[-1:]
+    check_shapes(
+        op, f"x is {x.shape}", residual=(residual, x.shape), weight=(weight, width), bias=(bias, width)
+    )
 
-    norm = kind(eps, float_dtype(op, dtype, x=x, **others))
+    norm = kind(eps, float_dtype(op, dtype, x=x, residual=residual, weight=weight, bias=bias))
     args = as_floats(x, residual, weight, bias)
-    count = 1 if residual is None else 2
-    rows, weights = args[:count], args[count:]
-    if any(map(_spans_devices, rows)):  # A weight's gradient is all-reduced in the weight's dtype.
+    rows, weights = args[: kind.first_weight], args[kind.first_weight :]
+    if not is_whole(rows) or any(jax.typeof(y).manual_axis_type.varying for y in rows):
+        # A weight's gradient is all-reduced in the weight's dtype.
         weights = [w.astype(accumulation_dtype(w.dtype)) for w in weights]
-    return apply(norm if residual is None else AddRmsNorm(norm), *rows, *weights)
-
-
-def _spans_devices(x: jax.Array) -> bool:
-    aval = jax.typeof(x)
-    return any(aval.sharding.spec.partitions) or bool(aval.manual_axis_type.varying)
-
-
-def _eps(eps: float) -> float:
-    return constant("eps", eps, "Pass a Python float.")
+    return apply(norm, *rows, *weights)
 
 
 def rms_norm(
@@ -198,7 +151,7 @@ def rms_norm(
     >>> [round(y, 3) for y in rms_norm(jnp.array([1.0, 7.0]), jnp.array([5.0, 10.0])).tolist()]
     [1.0, 14.0]
     """
-    return _norm(RmsNorm, _eps(eps), dtype, x, None, weight, None)[0]
+    return _norm(RmsNorm, constant("eps", eps), dtype, x, None, weight, None)[0]
 
 
 def add_rms_norm(
@@ -213,7 +166,7 @@ def add_rms_norm(
 
     The sum is rounded to its own dtype before it is normalised. `dtype` is that of the first result only.
     """
-    normed, total = _norm(_RmsNormOfSum, _eps(eps), dtype, x, residual, weight, None)
+    normed, total = _norm(AddRmsNorm, constant("eps", eps), dtype, x, residual, weight, None)
     return normed, total
 
 
@@ -230,4 +183,4 @@ def layer_norm(
     The variance is the mean of the squared deviations, so a large mean does not cancel it. Dtypes are as
     in `rms_norm`.
     """
-    return _norm(LayerNorm, _eps(eps), dtype, x, None, weight, bias)[0]
+    return _norm(LayerNorm, constant("eps", eps), dtype, x, None, weight, bias)[0]

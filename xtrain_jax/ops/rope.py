@@ -35,6 +35,9 @@ class Rope(RowOp):
     With `kv_heads`, one array of heads is split into q, k and v, or those three are concatenated.
     """
 
+    row_rank = 2
+    first_weight = -1
+
     rotation: Rotation
     kv_heads: int | None
 
@@ -66,13 +69,9 @@ class Rope(RowOp):
         results = (*map(rotate, groups[:2]), *groups[2:])
         return (jnp.concatenate(results, -2),) if len(sources) > 1 else results
 
-    def kernel(self, *args: jax.Array) -> Arrays:
+    def kernel(self, *args: jax.Array) -> Sequence[jax.Array]:
         *sources, positions, table = args
-        if not (sources[0].size and table.size):  # There is nothing to rotate.
-            return self.reference(*args)
-        flat = [x.reshape(positions.size, *x.shape[-2:]) for x in sources]
-        results = kernels.rope(flat, positions.ravel(), table, self.rotation, counts=self._counts(sources))
-        return tuple(y.reshape(*positions.shape, *y.shape[1:]) for y in results)
+        return kernels.rope(sources, positions, table, self.rotation, counts=self._counts(sources))
 
     def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         """The inverse rotation. Learned positions and frequencies get gradients from the reference."""
@@ -80,12 +79,8 @@ class Rope(RowOp):
         gradients = apply(Rope(self.rotation.inverse(), self.kv_heads), *cotangents, positions, table)
         if not any(wanted[-2:]):
             return *gradients, None, None
-        return *gradients, *jax.vjp(functools.partial(self.reference, *sources), positions, table)[1](
-            cotangents
-        )
-
-    def shared(self, count: int) -> Sequence[bool]:
-        return [False] * (count - 1) + [True]
+        _, pull_back = jax.vjp(functools.partial(self.reference, *sources), positions, table)
+        return *gradients, *pull_back(cotangents)
 
     def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
         *sources, positions, _ = avals
@@ -101,7 +96,7 @@ def default_frequencies(theta: float, rotary_dim: int) -> np.ndarray:
     return theta ** (-np.arange(0, rotary_dim, 2) / rotary_dim)
 
 
-def check_shapes(op: str, x: jax.Array, positions: jax.Array, kv_heads: int | None) -> None:
+def check_heads(op: str, x: jax.Array, positions: jax.Array, kv_heads: int | None) -> None:
     if x.ndim < 3:
         raise ValueError(
             f"{op}: x must be [..., seq, heads, dim]; got {x.shape}. For one head, pass x[..., None, :]."
@@ -135,7 +130,7 @@ def _rope(
 ) -> Arrays:
     op = "rope" if kv_heads is None else "rope_qkv"
     positions = jnp.asarray(positions)
-    check_shapes(op, x, positions, kv_heads)
+    check_heads(op, x, positions, kv_heads)
     if pairing not in _ADJACENT:
         raise ValueError(f"{op}: pairing must be one of {', '.join(map(repr, _ADJACENT))}; got {pairing!r}.")
     given, dim = traced if fixed is None else fixed, x.shape[-1]

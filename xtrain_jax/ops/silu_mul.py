@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.formulas import activations
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.rowwise import silu_mul as kernels
-from xtrain_jax.dispatch.checks import as_floats, as_matrix, float_dtype
+from xtrain_jax.dispatch.checks import as_floats, float_dtype
 from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.rowwise import WithBackwardKernel
@@ -20,41 +20,38 @@ from xtrain_jax.dispatch.rowwise import WithBackwardKernel
 
 @dataclasses.dataclass(frozen=True)
 class SiluMul(WithBackwardKernel):
-    """Takes the gate and `up` as that many `operands`, 1 or 2, and then optionally a residual."""
+    """Takes the gate and `up` in that many `arrays`, 1 or 2, and then optionally a residual."""
 
     name = "silu_mul"
-    operands: int
+    arrays: int
     dtype: jnp.dtype
 
     def reference(self, *args: jax.Array) -> Arrays:
-        if self.operands == 1:
+        if self.arrays == 1:
             args = (*jnp.split(args[0], 2, axis=-1), *args[1:])
         gate, up, *residual = (x.astype(accumulation_dtype(self.dtype)) for x in args)
         return (sum(residual, activations.swiglu(gate, up, jax.nn.sigmoid)).astype(self.dtype),)
 
-    def _matrices(self, arrays: Arrays) -> list[jax.Array]:
-        """Separate operands are flattened to one row each, so that an odd width cannot misalign them."""
-        return [as_matrix(x) if self.operands == 1 else x.reshape(1, x.size) for x in arrays]
+    def merged(self, tree: Any, x: jax.Array) -> Any:
+        """Separate arrays are flattened to one row each, so that an odd width cannot misalign them."""
+        return super().merged(tree, x) if self.arrays == 1 else jax.tree.map(lambda y: y.reshape(1, -1), tree)
 
     def kernel(self, *args: jax.Array) -> Arrays:
-        matrices = self._matrices(args)
-        y = kernels.forward(matrices[: self.operands], *matrices[self.operands :], dtype=self.dtype)
-        return (y.reshape(args[0].shape if self.operands == 2 else (*args[0].shape[:-1], y.shape[1])),)
+        return (kernels.forward(args[: self.arrays], *args[self.arrays :], dtype=self.dtype),)
 
     def backward_kernel(
         self, args: Args, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[jax.Array]:
-        gradients = kernels.backward(self._matrices(args), *self._matrices(cotangents))
-        return [gradient.reshape(x.shape) for gradient, x in zip(gradients, args, strict=True)]
+        return kernels.backward(args, *cotangents)
 
     def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         """The residual's gradient is the cotangent itself, so the kernel never sees it."""
-        n = self.operands
+        n = self.arrays
         gradients = super().bwd(args[:n], residuals, cotangents, wanted[:n])
         return *gradients, *(cotangents[0].astype(residual.dtype) for residual in args[n:])
 
     def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
-        axes = tuple(range(avals[0].ndim)) if self.operands == 2 else (*range(avals[0].ndim - 1), None)
+        axes = tuple(range(avals[0].ndim)) if self.arrays == 2 else (*range(avals[0].ndim - 1), None)
         return ShardingRule([axes] * len(avals), [axes])
 
 

@@ -10,12 +10,14 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import PyTree
 
+from pallas_kernels.formulas.adamw import Coefficients
 from pallas_kernels.formulas.dtypes import accumulation_dtype
-from xtrain_jax.dispatch.checks import FLOATS
-from xtrain_jax.optim import checks, fp8_weights, packing
+from xtrain_jax.dispatch.checks import FLOATS, check_real, check_scalar
+from xtrain_jax.optim import packing
 from xtrain_jax.optim.clipping import AxisName
+from xtrain_jax.optim.multi_tensor import takes_codes
 from xtrain_jax.optim.update import AdamWState as AdamWState
-from xtrain_jax.optim.update import Scalars, StepOptions, advance
+from xtrain_jax.optim.update import StepOptions, advance
 from xtrain_jax.weights.fp8 import RoundedMatrix, codes_as_leaves
 
 type Rate = ArrayLike | Callable[[jax.Array], ArrayLike]
@@ -66,7 +68,7 @@ class _Optimizer:
     def init(self, params: PyTree) -> AdamWState:
         params = jax.tree.map(jnp.asarray, params)
         for path, param in jax.tree.leaves_with_path(params):
-            checks.real(f"params{jax.tree_util.keystr(path)}", param, trained=True)
+            check_real(f"params{jax.tree_util.keystr(path)}", param, trained=True)
         leaves = jax.tree.leaves(params)
 
         def zeros() -> Any:
@@ -80,17 +82,11 @@ class _Optimizer:
             cast = (p.astype(self.compute_dtype, copy=True) for p in leaves)
             pairs = zip(cast, _flags("fp8", self.fp8, params), strict=True)
             copies = jax.tree.structure(params).unflatten(
-                RoundedMatrix.of(x) if named and fp8_weights.suits(x) else x for x, named in pairs
+                RoundedMatrix.of(x) if named and takes_codes(x) else x for x, named in pairs
             )
         norm = jnp.zeros((), accumulation_dtype(*(p.dtype for p in leaves)))
-        return AdamWState(
-            jnp.zeros((), jnp.int32),
-            zeros(),
-            zeros(),
-            norm,
-            jnp.zeros((), jnp.int32),
-            codes_as_leaves(copies),
-        )
+        count, skipped = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
+        return AdamWState(count, zeros(), zeros(), norm, skipped, codes_as_leaves(copies))
 
     def __call__(
         self,
@@ -111,12 +107,13 @@ class _Optimizer:
         self, params: PyTree, grads: PyTree, state: AdamWState, pre_scale: ArrayLike, *, gives_update: bool
     ) -> tuple[PyTree, AdamWState]:
         self._check_state(state)
-        checks.scalar("pre_scale", pre_scale)
+        check_scalar("pre_scale", pre_scale)
         structure = packing.structure_of(state.mu)
         old, gradients = _entries("params", params, structure), _entries("grads", grads, structure)
         decays = _flags("mask", True if self.mask is None else self.mask, structure.unflatten(old))
         options = StepOptions(decays, gives_update, self.compute_dtype, self.axis_name)
-        new, state = advance(options, self._scalars(state.count, pre_scale), old, gradients, state)
+        given = self._coefficients(state.count, pre_scale)
+        new, state = advance(options, given, self.max_grad_norm, old, gradients, state)
         if gives_update:  # `optax.apply_updates` takes None for a missing parameter, but not for its update.
             updates = (jnp.zeros_like(p) if x is None else x for p, x in zip(old, new, strict=True))
             return structure.unflatten(updates), state
@@ -134,19 +131,15 @@ class _Optimizer:
                 f"state was made with another compute_dtype than {self.compute_dtype}. Use init(params)."
             )
 
-    def _scalars(self, count: jax.Array, pre_scale: ArrayLike) -> Scalars:
-        def now(name: str, rate: Rate) -> ArrayLike:
-            checks.scalar(name, value := rate(count) if callable(rate) else rate)
-            return value
-
-        return Scalars(
-            now("learning_rate", self.learning_rate),
-            *(self.b1, 1 - self.b1, self.b2, 1 - self.b2),  # Python's floats subtract in float64.
-            self.eps,
-            now("weight_decay", self.weight_decay),
-            self.max_grad_norm,
-            pre_scale,
-        )
+    def _coefficients(self, count: jax.Array, pre_scale: ArrayLike) -> Coefficients:
+        """Those that may change with no recompiling. The step itself works out the `derived` ones."""
+        rates = dict(learning_rate=self.learning_rate, weight_decay=self.weight_decay)
+        for name, rate in rates.items():
+            rates[name] = rate(count) if callable(rate) else rate
+            check_scalar(name, rates[name])
+        betas = self.b1, 1 - self.b1, self.b2, 1 - self.b2  # Python's floats subtract in float64.
+        derived = dict(mu_correction=None, nu_correction=None, skip=None)
+        return Coefficients(pre_scale, *betas, eps=self.eps, **rates, **derived)
 
 
 class AdamW(optax.GradientTransformationExtraArgs):
@@ -219,15 +212,15 @@ def adamw(
     ([0.5, 2.5], 5.0)
     """
     for name, b in (("b1", b1), ("b2", b2)):
-        checks.scalar(name, b, low=0, below=1)
+        check_scalar(name, b, low=0, below=1)
         if jnp.issubdtype(dtype := jnp.result_type(b), jnp.floating) and dtype.itemsize < 4:
             raise TypeError(
                 f"{name} must be a Python float, float32 or float64; got {dtype}, which is too coarse: "
                 "bfloat16 rounds 0.999 to 1. Give optax.inject_hyperparams hyperparam_dtype=jnp.float32."
             )
-    checks.scalar("eps", eps, low=0)
+    check_scalar("eps", eps, low=0)
     if max_grad_norm is not None:
-        checks.scalar("max_grad_norm", max_grad_norm, low=0)
+        check_scalar("max_grad_norm", max_grad_norm, low=0)
     if compute_dtype is not None and (compute_dtype := jnp.dtype(compute_dtype)) not in FLOATS:
         raise TypeError(
             f"compute_dtype must be None, bfloat16, float16, float32 or float64; got {compute_dtype}."

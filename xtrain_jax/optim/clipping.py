@@ -14,9 +14,9 @@ from jaxtyping import Array, Float, PyTree
 from pallas_kernels.formulas import elementwise
 from pallas_kernels.formulas import global_norm as formulas
 from pallas_kernels.formulas.dtypes import accumulation_dtype
+from xtrain_jax.dispatch.checks import check_real, check_scalar
 from xtrain_jax.dispatch.op import Args
 from xtrain_jax.dispatch.primitive import apply
-from xtrain_jax.optim import checks
 from xtrain_jax.optim.multi_tensor import MultiTensorOp, over_leaves
 
 type AxisName = str | tuple[str, ...] | None
@@ -83,7 +83,7 @@ def _float_leaves(tree: Any) -> tuple[list[jax.Array], Any]:
     for path, x in paths_and_leaves:
         whole = jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool
         leaves.append(x.astype(float) if whole else x)
-        checks.real(f"tree{jax.tree_util.keystr(path)}", leaves[-1])
+        check_real(f"tree{jax.tree_util.keystr(path)}", leaves[-1])
     return leaves, structure
 
 
@@ -125,8 +125,8 @@ def clip_by_global_norm(
     >>> clipped.tolist(), float(norm)
     ([1.5, 2.0], 5.0)
     """
-    checks.scalar("max_norm", max_norm, low=0)
-    checks.scalar("pre_scale", pre_scale)
+    check_scalar("max_norm", max_norm, low=0)
+    check_scalar("pre_scale", pre_scale)
     return _clip(tree, max_norm, pre_scale, axis_name)
 
 

@@ -12,17 +12,16 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.formulas.elementwise import ElementIndex, ElementwiseRule, Leaf
-from pallas_kernels.multi_tensor.apply import (
-    ALIGNMENT,
-    MAX_LEAVES,
-    FlatBuffers,
-    MultiTensorOutputs,
-    map_leaves,
-)
+from pallas_kernels.multi_tensor import apply as kernels
+from pallas_kernels.multi_tensor import apply_fp8
+from pallas_kernels.multi_tensor.apply import FlatBuffers, MultiTensorOutputs
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.checks import FLOATS, too_old
+from xtrain_jax.dispatch.checks import FLOATS, not_hopper, too_old
 from xtrain_jax.dispatch.op import Arrays, Op, ShardingRule, unsplit
 from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.dispatch.sharding import is_whole
+from xtrain_jax.ops.layers.fp8 import WIDTH_MULTIPLE
+from xtrain_jax.weights.fp8 import RoundedMatrix
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -54,7 +53,7 @@ class MultiTensorOp(Op):
     arrays of each leaf. It gives `MultiTensorOutputs`.
     """
 
-    max_leaves: ClassVar[int] = MAX_LEAVES
+    max_leaves: ClassVar[int] = kernels.MAX_LEAVES
 
     rule: ElementwiseRule
     offsets: tuple[int, ...] = ()
@@ -80,7 +79,7 @@ class MultiTensorOp(Op):
         return f"it takes bfloat16, float16, float32 and float64, not {odd[0]}" if odd else None
 
     def kernel(self, tables: Arrays, buffers: Arrays, leaves: Sequence[Leaf]) -> MultiTensorOutputs:
-        return map_leaves(self.rule, tables, FlatBuffers(buffers, self.offsets), leaves)
+        return kernels.map_leaves(self.rule, tables, FlatBuffers(buffers, self.offsets), leaves)
 
     def sharding_rule(self, tables: Any, buffers: Any, leaves: Any) -> ShardingRule:
         types = self.rule.result_types(tables, (*buffers, *leaves[0]))
@@ -103,7 +102,7 @@ class MultiTensorOp(Op):
         split = frozenset(jax.tree.leaves(tuple(avals[0].sharding.spec)))
         varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
         size = avals[0].size
-        return tuple(aval.dtype for aval in avals), split, varying, size % ALIGNMENT == 0, not size
+        return tuple(aval.dtype for aval in avals), split, varying, size % kernels.ALIGNMENT == 0, not size
 
     @classmethod
     def groups(cls, leaves: Sequence[Leaf]) -> list[tuple[int, ...]]:
@@ -112,6 +111,43 @@ class MultiTensorOp(Op):
         for i in sorted(range(len(leaves)), key=lambda i: (-leaves[i][0].size, leaves[i][0].shape)):
             kinds.setdefault(cls.kind(leaves[i]), []).append(i)
         return [group for members in kinds.values() for group in itertools.batched(members, cls.max_leaves)]
+
+
+def takes_codes(x: jax.Array) -> bool:
+    """Whether an fp8 kernel could use the codes of `x`."""
+    return x.ndim == 2 and x.size > 0 and x.shape[1] % WIDTH_MULTIPLE == 0 and is_whole(x)
+
+
+@dataclasses.dataclass(frozen=True)
+class MultiTensorFp8(MultiTensorOp):
+    """For matrices with fp8 codes: a leaf's results end in the `Fp8Matrix` of the rule's last result.
+
+    The last table holds a guess of each one's scale.
+    """
+
+    max_leaves = apply_fp8.MAX_LEAVES
+
+    @property
+    def name(self) -> str:
+        return f"{self.rule.name} with fp8 codes"
+
+    @classmethod
+    def kind(cls, leaf: Leaf) -> Hashable:
+        return super().kind(leaf), leaf[0].shape
+
+    def reference(self, tables: Arrays, buffers: Arrays, leaves: Sequence[Leaf]) -> MultiTensorOutputs:
+        found = super().reference(tables[:-1], buffers, leaves)
+        return found._replace(leaves=[(*own, *RoundedMatrix.of(own[-1]).codes) for own in found.leaves])
+
+    def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
+        return not_hopper(target) or super().unsupported_reason(target, *avals)
+
+    def kernel(self, tables: Arrays, buffers: Arrays, leaves: Sequence[Leaf]) -> MultiTensorOutputs:
+        packs = FlatBuffers(buffers, self.offsets)
+        return apply_fp8.map_matrices(self.rule, tables[:-1], packs, leaves, tables[-1])
+
+    def sharding_rule(self, *avals: Any) -> ShardingRule | None:
+        return Op.sharding_rule(self, *avals)  # Codes cannot be split.
 
 
 def over_leaves(

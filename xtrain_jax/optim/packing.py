@@ -7,7 +7,7 @@ many small leaves that is more than the GPU needs to update them, and most of th
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from pallas_kernels.formulas.dtypes import accumulation_dtype
 from xtrain_jax.optim.multi_tensor import MultiTensorOp
 
 # A larger leaf gets a buffer of its own, so that no buffer is hard to allocate or to index.
-LARGEST_SHARED = 2**23
+MAX_SHARED_SIZE = 2**23
 
 
 class PackLayout(NamedTuple):
@@ -44,19 +44,18 @@ class Packed:
     layout: PackLayout = dataclasses.field(metadata=dict(static=True))
 
 
-def _members(leaves: Sequence[jax.Array]) -> Iterator[tuple[int, ...]]:
+def _members(leaves: Sequence[jax.Array]) -> tuple[tuple[int, ...], ...]:
     """A buffer holds what one launch updates."""
-    small = [i for i, x in enumerate(leaves) if x.size <= LARGEST_SHARED]
-    yield from ((i,) for i, x in enumerate(leaves) if x.size > LARGEST_SHARED)
-    yield from (
-        tuple(small[i] for i in group) for group in MultiTensorOp.groups([(leaves[i],) for i in small])
-    )
+    small = [i for i, x in enumerate(leaves) if x.size <= MAX_SHARED_SIZE]
+    large = [(i,) for i, x in enumerate(leaves) if x.size > MAX_SHARED_SIZE]
+    groups = MultiTensorOp.groups([(leaves[i],) for i in small])
+    return *large, *(tuple(small[i] for i in group) for group in groups)
 
 
 def zeros(params: Any) -> Packed:
     """Zero moments for `params`."""
     leaves, structure = jax.tree.flatten(params)
-    layout = PackLayout(structure, tuple(x.shape for x in leaves), tuple(_members(leaves)))
+    layout = PackLayout(structure, tuple(x.shape for x in leaves), _members(leaves))
     buffers = (
         jnp.zeros(layout.bounds(m)[-1], accumulation_dtype(leaves[m[0]].dtype)) for m in layout.members
     )

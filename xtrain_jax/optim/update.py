@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from pallas_kernels.formulas import adamw as formula
+from pallas_kernels.formulas.adamw import AdamWRule, Coefficients
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.formulas.elementwise import Leaf
 from pallas_kernels.formulas.fp8_scaling import Fp8Matrix
 from pallas_kernels.multi_tensor.apply import FlatBuffers
+from xtrain_jax.dispatch.checks import check_real
 from xtrain_jax.dispatch.sharding import is_whole
-from xtrain_jax.optim import checks, packing
+from xtrain_jax.optim import packing
 from xtrain_jax.optim.clipping import AxisName, clip_factor, norm_from, scaled_norm
-from xtrain_jax.optim.fp8_weights import MultiTensorFp8
-from xtrain_jax.optim.multi_tensor import MultiTensorOp, over_leaves
+from xtrain_jax.optim.multi_tensor import MultiTensorFp8, MultiTensorOp, over_leaves
 from xtrain_jax.optim.packing import Packed
 from xtrain_jax.weights.fp8 import Fp8Weight, codes_as_leaves, codes_hidden, is_rounded
 
@@ -60,20 +60,6 @@ class AdamWState(_Fields):
         return self._replace(mu=packing.unpack(self.mu), nu=packing.unpack(self.nu))
 
 
-class Scalars(NamedTuple):
-    """The numbers that may change from step to step with no recompiling."""
-
-    learning_rate: Any
-    b1: Any
-    one_minus_b1: Any
-    b2: Any
-    one_minus_b2: Any
-    eps: Any
-    weight_decay: Any
-    max_grad_norm: Any
-    pre_scale: Any
-
-
 class StepOptions(NamedTuple):
     """What is compiled in. `decays` has an entry for each parameter."""
 
@@ -84,6 +70,7 @@ class StepOptions(NamedTuple):
 
 
 type Update = Callable[..., tuple[list[Leaf], list[jax.Array], Leaf]]
+type Updated = tuple[dict[int, Leaf], list[jax.Array], Any, Any]
 
 
 def _sharded_like(x: jax.Array, *models: jax.Array) -> jax.Array:
@@ -95,8 +82,8 @@ def _sharded_like(x: jax.Array, *models: jax.Array) -> jax.Array:
 
 
 def _check_leaf(path: str, param: jax.Array, grad: jax.Array, mu: Any, nu: Any) -> None:
-    checks.real(f"params{path}", param, trained=True)
-    checks.real(f"grads{path}", grad)
+    check_real(f"params{path}", param, trained=True)
+    check_real(f"grads{path}", grad)
     if grad.shape != param.shape:
         raise ValueError(f"grads{path} must have its parameter's shape, {param.shape}; got {grad.shape}.")
     for name, moment in (("mu", mu), ("nu", nu)):
@@ -125,9 +112,7 @@ def _check(pairs: dict[int, Leaf], state: AdamWState, copies: Sequence[Any]) -> 
             )
 
 
-def _update_trees(
-    update: Update, pairs: dict[int, Leaf], mu: Any, nu: Any
-) -> tuple[dict[int, Leaf], list[jax.Array], Any, Any]:
+def _update_trees(update: Update, pairs: dict[int, Leaf], mu: Any, nu: Any) -> Updated:
     """Each leaf's other results, the sums, and the new moments. The work is split as the moments are."""
     (mus, structure), nus = jax.tree.flatten(mu), jax.tree.leaves(nu)
     leaves = [
@@ -141,18 +126,15 @@ def _update_trees(
     return others, sums, structure.unflatten(mus), structure.unflatten(nus)
 
 
-def _update_packed(
-    update: Update, pairs: dict[int, Leaf], mu: Packed, nu: Packed
-) -> tuple[dict[int, Leaf], list[jax.Array], Any, Any]:
+def _update_packed(update: Update, pairs: dict[int, Leaf], mu: Packed, nu: Packed) -> Updated:
     """The same, a pair of buffers at a time."""
     others, sums, moments = {}, [], []
     for members, *buffers in zip(mu.layout.members, mu.buffers, nu.buffers, strict=True):
         starts = mu.layout.bounds(members)[:-1]
         offsets = {i: start for i, start in zip(members, starts, strict=True) if i in pairs}
         leaves = [tuple(map(_sharded_like, pairs[i])) for i in offsets]
-        results, more, new = update(
-            list(offsets), leaves, FlatBuffers(tuple(buffers), tuple(offsets.values()))
-        )
+        packs = FlatBuffers(tuple(buffers), tuple(offsets.values()))
+        results, more, new = update(list(offsets), leaves, packs)
         others.update(zip(offsets, results, strict=True))
         sums += more
         moments.append(tuple(map(_sharded_like, new, buffers)))
@@ -160,30 +142,14 @@ def _update_packed(
     return others, sums, Packed(mus, mu.layout), Packed(nus, nu.layout)
 
 
-def _coefficients(s: Scalars, step: jax.Array, grad_scale: jax.Array, skip: jax.Array) -> jax.Array:
-    def correction(one_minus_b: jax.Array) -> jax.Array:
-        """`1 / (1 − b^step)`, without the cancellation that would cost float32 three digits."""
-        return -1 / jnp.expm1(step.astype(one_minus_b.dtype) * jnp.log1p(-one_minus_b))
-
-    coefficients = formula.Coefficients(
-        grad_scale=grad_scale,
-        b1=s.b1,
-        one_minus_b1=s.one_minus_b1,
-        b2=s.b2,
-        one_minus_b2=s.one_minus_b2,
-        mu_correction=correction(s.one_minus_b1),
-        nu_correction=correction(s.one_minus_b2),
-        eps=s.eps,
-        learning_rate=s.learning_rate,
-        weight_decay=s.weight_decay,
-        skip=skip.astype(grad_scale.dtype),
-    )
-    return jnp.stack(coefficients)
+def _bias_correction(one_minus_b: jax.Array, step: jax.Array) -> jax.Array:
+    """`1 / (1 − b^step)`, without the cancellation that would cost float32 three digits."""
+    return -1 / jnp.expm1(step.astype(one_minus_b.dtype) * jnp.log1p(-one_minus_b))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def advance(
-    options: StepOptions, scalars: Scalars, params: list[Any], grads: list[Any], state: AdamWState
+    options: StepOptions, given: Coefficients, max_norm: Any, params: Any, grads: Any, state: AdamWState
 ) -> tuple[list[Any], AdamWState]:
     """The new parameters, or their updates, and the new state.
 
@@ -194,17 +160,23 @@ def advance(
     copies, structure = jax.tree.flatten(state[-1], is_leaf=is_rounded)
     _check(pairs, state, copies)
     dtype = accumulation_dtype(*(x.dtype for pair in pairs.values() for x in pair))
-    scalars = jax.tree.map(lambda x: x.astype(dtype), scalars)
+    given, max_norm = jax.tree.map(lambda x: x.astype(dtype), (given, max_norm))
 
-    norm, grad_scale, skip = None, scalars.pre_scale, jnp.bool(False)
-    if scalars.max_grad_norm is not None:
-        norm = scaled_norm([grads[i] for i in pairs], scalars.pre_scale, options.axis_name)
-        grad_scale, skip = grad_scale * clip_factor(norm, scalars.max_grad_norm), ~jnp.isfinite(norm)
+    norm, grad_scale, skip = None, given.grad_scale, jnp.bool(False)
+    if max_norm is not None:
+        norm = scaled_norm([grads[i] for i in pairs], given.grad_scale, options.axis_name)
+        grad_scale, skip = grad_scale * clip_factor(norm, max_norm), ~jnp.isfinite(norm)
 
-    # With no clipping the norm is only for show, so the update sums it and reads the gradients just once.
-    rule = formula.AdamWRule(options.gives_update, options.compute_dtype, sums_squares=norm is None)
+    # With no clipping the norm is only reported, so the update sums it and reads the gradients just once.
+    rule = AdamWRule(options.gives_update, options.compute_dtype, sums_squares=norm is None)
     step = jnp.asarray(optax.safe_increment(state.count))
-    shared = _coefficients(scalars, step, grad_scale, skip), step.astype(jnp.uint32)[None]
+    coefficients = given._replace(
+        grad_scale=grad_scale,
+        mu_correction=_bias_correction(given.one_minus_b1, step),
+        nu_correction=_bias_correction(given.one_minus_b2, step),
+        skip=skip.astype(dtype),
+    )
+    shared = jnp.stack(coefficients), step.astype(jnp.uint32)[None]
 
     guesses = {i: copy.codes.scale for i, copy in enumerate(copies) if is_rounded(copy)}
 
@@ -218,8 +190,8 @@ def advance(
     is_packed = isinstance(state.mu, Packed) and isinstance(state.nu, Packed)
     state = state if is_packed else state.unpacked()
     results, sums, mu, nu = {}, [], state.mu, state.nu
-    for rounds in sorted({i in guesses for i in pairs}):  # Rounded matrices have an op of their own.
-        alike = {i: pair for i, pair in pairs.items() if (i in guesses) == rounds}
+    for has_codes in sorted({i in guesses for i in pairs}):  # Rounded matrices have an op of their own.
+        alike = {i: pair for i, pair in pairs.items() if (i in guesses) == has_codes}
         found, more, mu, nu = (_update_packed if is_packed else _update_trees)(update, alike, mu, nu)
         results, sums = results | found, sums + more
 

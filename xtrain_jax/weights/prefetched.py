@@ -23,7 +23,7 @@ class Queued(Matrix):
 
     matrix: jax.Array | QuantizedArray
     following: Any = None
-    transposed: bool = dataclasses.field(default=False, metadata={"static": True})
+    transposed: bool = jax.tree.static(default=False)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -52,10 +52,6 @@ def operand(w: Any) -> Any:
     return w.operand() if isinstance(w, Matrix) else w
 
 
-def describe(w: Any) -> str:
-    return w.describe() if isinstance(w, Matrix) else op.describe(w)
-
-
 def axes(w: Any, *names: Hashable) -> list[op.Axes]:
     """For a `ShardingRule`. Only a plain matrix can be split along its last two axes."""
     if not isinstance(w, Matrix):

@@ -20,10 +20,6 @@ from xtrain_jax.weights.protocol import Matrix
 CANDIDATES = 24
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class QuantizedArray(Matrix):
@@ -41,8 +37,8 @@ class QuantizedArray(Matrix):
 
     codes: jax.Array
     scales: jax.Array
-    group_size: int | None = _static()
-    padding: tuple[int, int] = _static()
+    group_size: int | None = jax.tree.static()
+    padding: tuple[int, int] = jax.tree.static()
 
     @property
     def bits(self) -> int:
@@ -220,9 +216,7 @@ def best_scales(
         rr, ri, ii = (jnp.sum(powers * a * b, axis=1, keepdims=True) for a, b in pairs)
         correction = ri / jnp.where(ii == 0, 1, ii)  # by least squares, given these integers
         found = ((rr - correction * ri) / reach**2, (1 + correction) / reach)
-        return tuple(
-            jnp.where(found[0] < best[0], new, old) for new, old in zip(found, best, strict=True)
-        ), None
+        return jax.tree.map(functools.partial(jnp.where, found[0] < best[0]), found, best), None
 
     start = (jnp.full_like(unit, jnp.inf), jnp.full_like(unit, jnp.nan))
     (_, scales), _ = lax.scan(keep_better, start, jnp.asarray(reaches, groups.dtype))

@@ -5,14 +5,13 @@ from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Integer
 
 from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch.checks import FLOATS, as_floats
 from xtrain_jax.dispatch.op import Arrays, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
-from xtrain_jax.dispatch.sharding import on_shards
+from xtrain_jax.dispatch.sharding import indices_along, on_shards, spec_of
 from xtrain_jax.ops.cross_entropy.chunked import Scores, Total, token_losses
 from xtrain_jax.ops.cross_entropy.reference import HeadOptions
 from xtrain_jax.weights.fp8 import RoundedMatrix, for_gemm, is_rounded, without_codes
@@ -23,24 +22,22 @@ type Reduction = Literal["mean", "sum", "none"]
 IGNORE_INDEX = -100
 
 
-def _split_vocabulary(options: HeadOptions, x: jax.Array, table: jax.Array) -> Any:
-    """The Explicit mesh axes that split the vocabulary, unless they split the tokens too; else None."""
-    split, _ = options.table_axes(*jax.typeof(table).sharding.spec.partitions)
-    taken = jax.tree.leaves(jax.typeof(x).sharding.spec.partitions[:-1])
-    return split if set(jax.tree.leaves(split)).isdisjoint(taken) else None
+def _splits_vocabulary(options: HeadOptions, x: jax.Array, table: jax.Array) -> bool:
+    """Whether Explicit mesh axes split the vocabulary, and none of them splits the tokens too."""
+    split, _ = options.table_axes(*spec_of(table))
+    taken = jax.tree.leaves(spec_of(x)[:-1])
+    return bool(split) and set(jax.tree.leaves(split)).isdisjoint(taken)
 
 
 def _scores(options: HeadOptions, x: jax.Array, table: jax.Array, labels: jax.Array) -> Arrays:
     """`Scores`. Where the vocabulary is split each device scores its own classes, and no table moves."""
-    if not (split := _split_vocabulary(options, x, table)):
+    if not _splits_vocabulary(options, x, table):
         return apply(Scores(options), x, table, labels)
 
     def on_one_device(x: jax.Array, table: jax.Array, labels: jax.Array, classes: jax.Array) -> Arrays:
         return tuple(score[..., None] for score in apply(Scores(options), x, table, labels - classes[0]))
 
-    tokens, (vocab, _) = tuple(range(labels.ndim)), options.table_axes(*table.shape)
-    sharding = jax.typeof(table).sharding.update(spec=jax.P(split))
-    classes = lax.broadcasted_iota(labels.dtype, (vocab,), 0, out_sharding=sharding)
+    tokens, classes = tuple(range(labels.ndim)), indices_along(table, int(options.transposed), labels.dtype)
     inputs = [(*tokens, None), options.table_axes("vocab", None), tokens, ("vocab",)]
     rule = ShardingRule(inputs, [(*tokens, "vocab")] * 2)
     relative_lse, target_logit = on_shards(on_one_device, lambda: rule, (x, table, labels, classes))
@@ -119,7 +116,7 @@ def _loss(
     weights *= jnp.where(counted & ~is_class, jnp.nan, 1).astype(weights.dtype)
     labels = jnp.where(is_class, labels, 0).astype(jnp.int32)
 
-    if reduction != "none" and not _split_vocabulary(options, x, table):
+    if reduction != "none" and not _splits_vocabulary(options, x, table):
         matrix: Any = given.astype(table.dtype) if is_rounded(given) else table
         return apply(Total(options, z_loss), x, matrix, labels, weights)[0].sum()
     losses = token_losses(*_scores(options, x, table, labels), z_loss=z_loss).astype(weights.dtype)

@@ -23,14 +23,15 @@ from pallas_kernels.cross_entropy.head import FusedHead, Head, LossVjp
 from pallas_kernels.cross_entropy.head_fp8 import Fp8Head
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.target import Target
+from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch.checks import as_matrix
-from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule, unsplit
+from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule, describe, unsplit
 from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.dispatch.rowwise import broadcast_unmapped
 from xtrain_jax.ops.cross_entropy.reference import Fp8LogitsHead, HeadOptions, LogitsHead
 from xtrain_jax.ops.layers import fp8
 from xtrain_jax.ops.matmul import Matmul
 from xtrain_jax.weights.fp8 import is_rounded, without_codes
-from xtrain_jax.weights.protocol import describe
 
 
 def token_losses(relative_lse: jax.Array, target_logit: jax.Array, z_loss: float) -> jax.Array:
@@ -56,9 +57,9 @@ class _Chunked(Op):
     def _chunks(self, head: Head, x: jax.Array) -> tuple[int, int]:
         """The number of chunks and the tokens in each. XLA copies the logits unless 16 divides those."""
         tokens = math.prod(x.shape[:-1])
-        most = self.options.chunk_tokens or pl.cdiv(head.chunk_tokens(tokens), 16) * 16
-        count = max(pl.cdiv(tokens, most), 1)
-        return count, tokens if count == 1 else min(pl.cdiv(tokens, 16 * count) * 16, most)
+        limit = self.options.chunk_tokens or pl.cdiv(head.chunk_tokens(tokens), 16) * 16
+        count = max(pl.cdiv(tokens, limit), 1)
+        return count, tokens if count == 1 else min(pl.cdiv(tokens, 16 * count) * 16, limit)
 
     def _in_chunks(self, head: Head, wrap: Callable[..., Any], *args: jax.Array) -> Arrays:
         x, _, *per_token = args
@@ -88,7 +89,7 @@ class _Chunked(Op):
 
     def kernel(self, x: jax.Array, table: Any, *per_token: jax.Array) -> Arrays:
         values, transposed = without_codes(table), self.options.transposed
-        if not (x.dtype == table.dtype == jnp.bfloat16 and x.size):
+        if not x.dtype == table.dtype == jnp.bfloat16:
             head = LogitsHead(values, self.options, Matmul.kernel)
         elif self.options.fp8:
             head = Fp8Head.of(values, transposed, table.codes if is_rounded(table) else None)
@@ -96,22 +97,19 @@ class _Chunked(Op):
             head = FusedHead.of(values, transposed)
         return self._in_chunks(head, lambda step: step, x, values, *per_token)
 
-    def _logits_op(self, x: ShapedArray, table: ShapedArray) -> tuple[Matmul, ShapedArray]:
-        rows = ShapedArray((math.prod(x.shape[:-1]), x.shape[-1]), x.dtype)
-        transposed = False, not self.options.transposed
-        return Matmul(transposed, self.options.precision, accumulation_dtype(x.dtype, table.dtype)), rows
-
-    def unsupported_reason(
-        self, target: Target, x: ShapedArray, table: ShapedArray, *_: ShapedArray
-    ) -> str | None:
+    def unsupported_reason(self, target: Target, x: ShapedArray, table: Any, *_: ShapedArray) -> str | None:
         if self.options.fp8:
             suits = x.dtype == table.dtype == jnp.bfloat16
             return fp8.unsupported_reason(target, x) if suits else "in fp8 it takes bfloat16"
-        matmul, rows = self._logits_op(x, table)
-        return matmul.unsupported_reason(target, rows, table)
+        return precisions.unsupported_reason(self.options.precision, target)
 
-    def slower_reason(self, x: ShapedArray, table: ShapedArray, *_: ShapedArray) -> str | None:
-        matmul, rows = self._logits_op(x, table)
+    def slower_reason(self, x: ShapedArray, table: Any, *_: ShapedArray) -> str | None:
+        """As for the GEMM that gives the logits."""
+        rows, dtype = (
+            ShapedArray((math.prod(x.shape[:-1]), x.shape[-1]), x.dtype),
+            accumulation_dtype(x.dtype),
+        )
+        matmul = Matmul((False, not self.options.transposed), self.options.precision, dtype)
         return matmul.slower_reason(rows, without_codes(table))
 
     def sharding_rule(self, x: ShapedArray, table: ShapedArray, *per_token: ShapedArray) -> ShardingRule:
@@ -131,11 +129,6 @@ def _weighted_sum(losses: jax.Array, weights: jax.Array) -> jax.Array:
     return (losses.astype(weights.dtype) * weights).sum(keepdims=True)
 
 
-def _as_more_tokens(args: Args, mapped: Sequence[bool]) -> list[jax.Array]:
-    size = len(args[mapped.index(True)])
-    return [y if mapped[i] or i == 1 else lax.broadcast(y, (size,)) for i, y in enumerate(args)]
-
-
 @dataclasses.dataclass(frozen=True)
 class Scores(_Chunked):
     """Each token's `relative_lse` and `target_logit`, from one GEMM. The backward pass takes three more."""
@@ -152,7 +145,7 @@ class Scores(_Chunked):
         return dx.astype(args[0].dtype), d_table.astype(args[1].dtype), None
 
     def batch(self, args: Args, mapped: Sequence[bool]) -> Arrays | None:
-        return None if mapped[1] else apply(self, *_as_more_tokens(args, mapped))
+        return None if mapped[1] else apply(self, *broadcast_unmapped(args, mapped, shared=[1]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -190,7 +183,7 @@ class Total(_Chunked):
         """Each slice has its own cotangent. A fourth GEMM costs less than a table gradient for each."""
         if mapped[1]:
             return None
-        *scored, weights = _as_more_tokens(args, mapped)
+        *scored, weights = broadcast_unmapped(args, mapped, shared=[1])
         losses = token_losses(*apply(Scores(self.options), *scored), z_loss=self.z_loss)
         return (jax.vmap(_weighted_sum)(losses, weights),)
 

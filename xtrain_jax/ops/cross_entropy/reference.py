@@ -53,9 +53,8 @@ class LogitsHead(Head):
         return max(min(8 * d, -(-tokens // 4), 2**29 // vocab), 512, 2**20 // vocab)
 
     def _matmul(self, a: jax.Array, b: jax.Array, transposed: tuple[bool, bool]) -> jax.Array:
-        return self.multiply(
-            Matmul(transposed, self.options.precision, accumulation_dtype(a.dtype, b.dtype)), a, b
-        )[0]
+        op = Matmul(transposed, self.options.precision, accumulation_dtype(a.dtype, b.dtype))
+        return self.multiply(op, a, b)[0]
 
     def _logits(self, x: jax.Array) -> jax.Array:
         return self._matmul(x, self.table, (False, not self.options.transposed))

@@ -17,34 +17,31 @@ from pallas_kernels.scatter import add as add_kernel
 from pallas_kernels.scatter import embed as embed_kernel
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import routing
-from xtrain_jax.dispatch.checks import FLOATS, float_dtype
-from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule
+from xtrain_jax.dispatch.checks import FLOATS, float_dtype, too_old
+from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
-from xtrain_jax.dispatch.rowwise import RowOp
-from xtrain_jax.dispatch.sharding import on_shards
+from xtrain_jax.dispatch.rowwise import broadcast_unmapped
+from xtrain_jax.dispatch.sharding import on_shards, spec_of
 from xtrain_jax.ops.embedding import reference, sharded
-from xtrain_jax.ops.embedding.sharded import axis_names, spec
+from xtrain_jax.ops.embedding.sharded import axis_names
 
 MAX_ROWS = 2**30  # The kernels count rows in 32 bits. Their offsets have 64.
 _LARGE_TABLE = 2**20  # elements, below which XLA's own zero fill costs only its launch
 
 
-class _Indexed(RowOp):
+class _Indexed(Op):
     """An op whose first two arguments are a table and indices into it, in either order."""
 
     own_backward = True
 
     def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
         counts = (a.shape[0] if a.dtype in FLOATS else a.size for a in avals[:2])
-        if max(counts) > MAX_ROWS:
-            return "it takes at most 2^30 rows"
-        return super().unsupported_reason(target, *avals)
+        return "it takes at most 2^30 rows" if max(counts) > MAX_ROWS else too_old(target)
 
 
 def _on_batch(function: Callable[..., Arrays], args: Arrays, mapped: Sequence[bool], out_ndim: int) -> Arrays:
     """`function` of each device's part of a batch. Unmapped arguments are broadcast."""
-    size = len(args[list(mapped).index(True)])
-    args = tuple(x if m else lax.broadcast(x, (size,)) for x, m in zip(args, mapped, strict=True))
+    args = broadcast_unmapped(args, mapped)
     *inputs, output = (("batch", *[None] * (n - 1)) for n in (*(x.ndim for x in args), out_ndim))
     return on_shards(function, lambda: ShardingRule(inputs, [output]), args)
 
@@ -76,10 +73,7 @@ class Embed(_Indexed):
         return (table.at[ids].get(mode="fill", fill_value=self.fill),)
 
     def kernel(self, ids: jax.Array, table: jax.Array) -> Arrays:
-        if not table.size or not ids.size:
-            return self.reference(ids, table)
-        rows = embed_kernel.embed(table.reshape(len(table), -1), ids.ravel(), self.fill)
-        return (rows.reshape(ids.shape + table.shape[1:]),)
+        return (embed_kernel.embed(table.reshape(len(table), -1), ids.ravel(), self.fill),)
 
     def sharding_rule(self, ids: ShapedArray, table: ShapedArray) -> ShardingRule:
         lead, row = axis_names(table, ids)
@@ -122,12 +116,10 @@ class RowsAdd(_Indexed):
         return (reference.add_rows(x, rows.ravel(), values.reshape(rows.size, *x.shape[1:])),)
 
     def kernel(self, x: jax.Array, rows: jax.Array, values: jax.Array) -> Arrays:
-        if not x.size or not rows.size:
-            return (x,)
         flat, rows = x.reshape(len(x), -1), rows.ravel()
         if self.into_zeros and x.size >= _LARGE_TABLE:
             flat, rows = add_kernel.zeros((len(x), flat.shape[1]), x.dtype, rows)
-        return (add_kernel.rows_add(flat, rows, values.reshape(rows.size, -1)).reshape(x.shape),)
+        return (add_kernel.rows_add(flat, rows, values.reshape(rows.size, -1)),)
 
     def sharding_rule(self, x: ShapedArray, rows: ShapedArray, values: ShapedArray) -> ShardingRule:
         whole, (_, row) = (None,) * rows.ndim, axis_names(x, rows)
@@ -201,7 +193,7 @@ def embed(table: Float[Array, "size ..."], ids: Integer[ArrayLike, "..."]) -> Fl
     _check_table("embed", "table", table)
     ids = _as_index("embed", "ids", jnp.asarray(ids), len(table))
     ids_axes, table_axes = (jax.typeof(x).manual_axis_type.varying for x in (ids, table))
-    if table.dtype.itemsize < 4 and (any(spec(ids)) or ids_axes - table_axes):
+    if table.dtype.itemsize < 4 and (any(spec_of(ids)) or ids_axes - table_axes):
         return _look_up_with_float32_gradient(table, ids)
     return _look_up(table, ids)
 
@@ -232,6 +224,6 @@ def rows_add(
             f"got {values.shape}. Give one row of values for each entry of rows."
         )
     values = jnp.broadcast_to(values, shape)
-    if len(x) and any((spec(x)[0], *spec(rows), *spec(values)[: rows.ndim])):
+    if len(x) and any((spec_of(x)[0], *spec_of(rows), *spec_of(values)[: rows.ndim])):
         return sharded.rows_add(functools.partial(apply, RowsAdd()), x, rows, values)
     return apply(RowsAdd(), x, rows, values)[0]

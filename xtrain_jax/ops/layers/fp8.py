@@ -23,7 +23,7 @@ from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.rowwise import WithBackwardKernel
 from xtrain_jax.dispatch.sharding import pieces
 from xtrain_jax.weights.fp8 import is_rounded, without_codes
-from xtrain_jax.weights.protocol import axes, describe, operand
+from xtrain_jax.weights.protocol import axes, operand
 
 WIDTH_MULTIPLE = 16  # TMA takes rows of so many bytes
 
@@ -99,6 +99,7 @@ class Fp8Matmul(WithBackwardKernel):
 
     name = "fp8 matmul"
     own_backward = True
+    first_weight = 1
 
     def reference(self, x: jax.Array, w: Any) -> Arrays:
         y = rounded_matmul(as_matrix(x), without_codes(w))
@@ -114,26 +115,18 @@ class Fp8Matmul(WithBackwardKernel):
         return unsupported_reason(target, *without_codes(avals))
 
     def kernel(self, x: jax.Array, w: Any) -> Arrays:
-        y = kernels.gemm(as_matrix(x), operand(w), x.dtype).stored("matmul")
-        return (y.reshape(*x.shape[:-1], w.shape[1]),)
+        return (kernels.gemm(x, operand(w), x.dtype).stored("matmul"),)
 
     def backward_kernel(
         self, args: Args, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[Any]:
         x, w = args
-        dx, dw = kernels.gradients(as_matrix(x), operand(w), as_matrix(*cotangents), x.dtype)
-        return dx.reshape(x.shape), dw
-
-    def shared(self, count: int) -> Sequence[bool]:
-        return False, True
+        return kernels.gradients(x, operand(w), cotangents[0], x.dtype)
 
     def sharding_rule(self, x: ShapedArray, w: Any) -> ShardingRule:
         """A matrix that comes with codes is whole, and is not split to suit `x`."""
         tokens, (d, outputs) = range(x.ndim - 1), (None, None) if is_rounded(w) else ("d", "outputs")
         return ShardingRule([(*tokens, d), *axes(w, d, outputs)], [(*tokens, outputs)])
-
-    def describe(self, *avals: Any) -> str:
-        return ", ".join(map(describe, avals))
 
 
 def matmul(x: jax.Array, w: Any) -> jax.Array:

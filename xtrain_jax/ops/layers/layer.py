@@ -1,4 +1,4 @@
-"""What the fused layers share: their routing, sharding and choice of 16-bit or fp8 kernels.
+"""What the fused layers share: their routing, and their choice of 16-bit, fp8 or decoding kernels.
 
 Each layer is written once from the single ops, as `composed`. That is its reference form, and it is what
 runs, on those ops' kernels, when the fused kernels do not suit the inputs.
@@ -14,28 +14,25 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.gemm.skinny.heuristics import MAX_ROWS
 from pallas_kernels.layers import fp8 as fp8_kernels
 from pallas_kernels.layers import sixteen_bit
+from pallas_kernels.layers.decode import SkinnyLinear
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import not_hopper
-from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule, unsplit
+from xtrain_jax.dispatch.op import Args, Arrays, Op
 from xtrain_jax.dispatch.primitive import CompositeOp
 from xtrain_jax.dispatch.rowwise import WithBackwardKernel
-from xtrain_jax.dispatch.sharding import pieces
+from xtrain_jax.dispatch.sharding import is_split, pieces
 from xtrain_jax.ops.layers import fp8
 from xtrain_jax.ops.matmul import matmul
 from xtrain_jax.ops.norm import rms_norm
 from xtrain_jax.weights.fp8 import without_codes
-from xtrain_jax.weights.protocol import Matrix, Weight, describe, is_weight, operand
+from xtrain_jax.weights.prefetched import Queued
+from xtrain_jax.weights.protocol import Matrix, Weight, is_weight, operand
+from xtrain_jax.weights.quantized import is_quantized, suits_kernels
 
-FEWEST_TOKENS = 512  # Fewer do not repay a pass over the weights, nor fill the card without split-K.
-
-
-def check_shapes(op: str, reason: str, **arguments: tuple[Any, tuple[int, ...]]) -> None:
-    """Each argument is an array, or None, and the shape that it must have."""
-    for name, (x, shape) in arguments.items():
-        if x is not None and x.shape != shape:
-            raise ValueError(f"{op}: {name} must have shape {shape}, as {reason}; got {x.shape}.")
+MIN_TOKENS = 512  # Fewer do not repay a pass over the weights, nor fill the GPU without split-K.
 
 
 def check_matrix(op: str, name: str, w: Any, x: jax.Array) -> None:
@@ -58,18 +55,24 @@ def tiles_unsupported_reason(target: Target, matrices: Sequence[Any]) -> str | N
 class FusedLayer(WithBackwardKernel, CompositeOp):
     """Takes `x`, the other arguments that have its leading axes, and then the weights. Some may be None."""
 
-    by_token: ClassVar[int]  # how many arguments have the leading axes
     matrices: ClassVar[tuple[int, ...]]  # the positions of the arguments that tensor cores or TMA read
 
     fp8: bool = dataclasses.field(default=False, kw_only=True)
 
     @abc.abstractmethod
-    def run(self, *args: Any, keep: bool) -> Sequence[jax.Array]:
-        """The kernels, with the tokens as one axis: the outputs and, with `keep`, the residuals."""
+    def gradients(self, args: Args, saved: Arrays, cotangents: Arrays) -> Sequence[Any]:
+        """The gradient of each argument. XLA drops the kernels of those that nobody wants."""
 
     @abc.abstractmethod
-    def gradients(self, args: Args, saved: Arrays, cotangents: Arrays) -> Sequence[Any]:
-        """Likewise, the gradient of each argument. XLA drops the kernels of those that nobody wants."""
+    def decode_kernel(self, *args: Any) -> Sequence[jax.Array]:
+        """As `kernel`, for a few tokens: each GEMM is one skinny launch, and a matrix may be quantised."""
+
+    def fits_decode_tiles(self, *avals: Any) -> bool:
+        """Whether the columns that `decode_kernel`'s epilogue pairs up fall into whole tiles."""
+        return True
+
+    def variants(self, target: Target) -> Sequence[Op]:
+        return DecodeVariant(self), self
 
     @property
     def kernels(self) -> Any:
@@ -89,34 +92,18 @@ class FusedLayer(WithBackwardKernel, CompositeOp):
         dtype = x.dtype if is_weight(without_codes(w)) else jnp.result_type(x, without_codes(w))
         return self.project(rms_norm(x, weight, eps=eps, dtype=dtype), w, bias)
 
-    def flat(self, args: Args) -> Args:
-        """The arguments with the tokens as one axis."""
-        return *merged(args[: self.by_token], args[0]), *args[self.by_token :]
-
-    def kernel(self, *args: Any) -> Args:
-        return unmerged(self.run(*map(operand, self.flat(args)), keep=False), args[0])
-
-    def forward_kernel(self, *args: Any) -> Arrays:
-        return unmerged(self.run(*map(operand, self.flat(args)), keep=True), args[0])
-
     def backward_kernel(
         self, args: Args, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[Any]:
-        found = self.gradients(tuple(map(operand, self.flat(args))), *merged((saved, cotangents), args[0]))
-        each = zip(found, args, wanted, strict=True)
+        each = zip(self.gradients(tuple(map(operand, args)), saved, cotangents), args, wanted, strict=True)
         # XLA would put off the weights' gradients for many layers, and keep all their operands meanwhile.
-        return lax.optimization_barrier(
-            [g.reshape(x.shape).astype(x.dtype) if w else None for g, x, w in each]
-        )
+        return lax.optimization_barrier([g.astype(x.dtype) if w else None for g, x, w in each])
 
     def split_reason(self, *avals: Any) -> str | None:
-        rows, rank = jax.tree.leaves(avals[: self.by_token]), avals[0].ndim - 1
-        cuts_rows = any(pieces(x, axis) > 1 for x in rows for axis in range(rank, x.ndim))
-        weights = jax.tree.leaves(avals[self.by_token :])
-        cuts_weights = any(pieces(x, axis) > 1 for x in weights for axis in range(x.ndim))
-        return (
-            "it takes arrays that are split over devices only by token" if cuts_rows or cuts_weights else None
-        )
+        rows, weights = avals[: self.first_weight], avals[self.first_weight :]
+        if is_split(rows, slice(avals[0].ndim - 1, None)) or is_split(weights):
+            return "it takes arrays that are split over devices only by token"
+        return None
 
     def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
         if any(x.dtype == jnp.float64 for x in jax.tree.leaves(avals)):
@@ -128,29 +115,58 @@ class FusedLayer(WithBackwardKernel, CompositeOp):
     def slower_reason(self, *avals: Any) -> str | None:
         x = avals[0]
         on_a_device = math.prod(size // pieces(x, axis) for axis, size in enumerate(x.shape[:-1]))
-        return "the single ops are faster on so few tokens" if on_a_device < FEWEST_TOKENS else None
-
-    def shared(self, count: int) -> Sequence[bool]:
-        return [i >= self.by_token for i in range(count)]
-
-    def sharding_rule(self, *avals: Any) -> ShardingRule:
-        """Only the tokens may be split, and every output has them."""
-        tokens = range(avals[0].ndim - 1)
-
-        def by_token(tree: Any) -> list[tuple[int | None, ...]]:
-            return [(*tokens, *[None] * (x.ndim - len(tokens))) for x in jax.tree.leaves(tree)]
-
-        inputs = [*by_token(avals[: self.by_token]), *unsplit(avals[self.by_token :])]
-        return ShardingRule(inputs, by_token(jax.eval_shape(self.reference, *avals)))
+        return "the single ops are faster on so few tokens" if on_a_device < MIN_TOKENS else None
 
     def describe(self, *avals: Any) -> str:
-        return ", ".join(describe(x) for x in avals if x is not None) + " in fp8" * self.fp8
+        return super().describe(*avals) + " in fp8" * self.fp8
 
 
-def merged(tree: Any, x: jax.Array) -> Any:
-    """Arrays that have the leading axes of `x`, with those as one."""
-    return jax.tree.map(lambda y: y.reshape(-1, *y.shape[x.ndim - 1 :]), tree)
+def _queued(w: Any) -> Queued:
+    return w if isinstance(w, Queued) else Queued(w)
 
 
-def unmerged(arrays: Sequence[jax.Array], x: jax.Array) -> Arrays:
-    return tuple(y.reshape(*x.shape[:-1], *y.shape[1:]) for y in arrays)
+def skinny_linear(x: jax.Array, weight: Any, **options: Any) -> SkinnyLinear:
+    queued = _queued(weight)
+    w = operand(queued.matrix)
+    options |= dict(outputs=queued.shape[1], prefetch=jax.tree.leaves(queued.following))
+    if is_quantized(queued.matrix):
+        return SkinnyLinear(x, w.codes, scales=w.scales, group=w.group, **options)
+    return SkinnyLinear(x, w, k_minor=queued.transposed, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeVariant(CompositeOp):
+    """A layer on its `decode_kernel`. The backward pass is that of the layer's single ops."""
+
+    layer: FusedLayer
+
+    @property
+    def name(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return f"thin {self.layer.name}"
+
+    def composed(self, *args: Any) -> Args:
+        return self.layer.composed(*args)
+
+    def operands(self, args: Args) -> Args:
+        return self.layer.operands(args)
+
+    def kernel(self, *args: Any) -> Sequence[jax.Array]:
+        return self.layer.decode_kernel(*args)
+
+    def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
+        x, leaves = avals[0], jax.tree.leaves(avals)
+        queued = [_queued(avals[i]) for i in self.layer.matrices if avals[i] is not None]
+        plain: list[Any] = [w.matrix for w in queued if not is_quantized(w.matrix)]
+        if reason := not_hopper(target):
+            return reason
+        if self.layer.fp8 or any(map(is_weight, plain)):
+            return "it takes plain or quantised matrices, and no fp8"
+        if not all(leaf.size for leaf in leaves) or x.size > MAX_ROWS * x.shape[-1]:
+            return f"it takes 1 to {MAX_ROWS} tokens"
+        if {w.dtype.name for w in plain} != {"bfloat16"} or any(leaf.dtype.itemsize > 4 for leaf in leaves):
+            return "it takes bfloat16, which has the range to be normed after the GEMM"
+        if not all(suits_kernels(w.matrix) for w in queued) or not self.layer.fits_decode_tiles(*avals):
+            return "it takes groups, half heads and MLP widths that are multiples of 16"
+        if any(w.transposed and is_quantized(w.matrix) for w in queued):
+            return "it takes quantised matrices only as [in, out]"
+        return self.layer.split_reason(*avals)

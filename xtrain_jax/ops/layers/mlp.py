@@ -11,16 +11,15 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.layers import decode
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.checks import constant
-from xtrain_jax.dispatch.op import Args, Arrays, Op
+from xtrain_jax.dispatch.checks import check_shapes, constant
+from xtrain_jax.dispatch.op import Args, Arrays
 from xtrain_jax.dispatch.primitive import apply
-from xtrain_jax.ops.layers.decode import DecodeVariant, skinny_linear
-from xtrain_jax.ops.layers.layer import FusedLayer, check_matrix, check_shapes
+from xtrain_jax.ops.layers.layer import FusedLayer, check_matrix, skinny_linear
 from xtrain_jax.ops.layers.linear import Linear
 from xtrain_jax.ops.layers.stream import Parts, Stream, like, mean_square, parts_of
 from xtrain_jax.ops.silu_mul import silu_mul
 from xtrain_jax.weights.fp8 import for_gemm
-from xtrain_jax.weights.protocol import Weight
+from xtrain_jax.weights.protocol import Weight, operand
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +30,7 @@ class NormMlp(FusedLayer):
     """
 
     name = "norm_mlp"
-    by_token = 2
+    first_weight = 2
     matrices = (0, 3, 4)
 
     eps: float
@@ -40,9 +39,6 @@ class NormMlp(FusedLayer):
         x, _, norm_weight, gate_up, down, gate_up_bias, down_bias = args
         hidden = silu_mul(self.norm_and_project(x, norm_weight, gate_up, gate_up_bias, self.eps))
         return apply(Linear(fp8=self.fp8), hidden, x, down, down_bias)
-
-    def variants(self, target: Target) -> Sequence[Op]:
-        return DecodeMlp(self), self
 
     def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
         *_, down, gate_up_bias, _ = avals
@@ -56,26 +52,22 @@ class NormMlp(FusedLayer):
         x, _, _, gate_up, *_ = args
         return [jax.ShapeDtypeStruct((*x.shape[:-1], gate_up.shape[1]), x.dtype)]
 
-    def run(self, *args: Any, keep: bool) -> Sequence[jax.Array]:
-        norm = self.kernels.norm(*args[:4], self.eps)
-        return self.kernels.mlp(norm, *args[4:], keep=keep)
+    def kernel(self, *args: Any, keep: bool = False) -> Sequence[jax.Array]:
+        args = tuple(map(operand, args))
+        return self.kernels.mlp(self.kernels.norm(*args[:4], self.eps), *args[4:], keep=keep)
 
     def gradients(self, args: Args, saved: Arrays, cotangents: Arrays) -> Sequence[Any]:
         norm, (down, gate_up_bias, _), dy = self.kernels.norm(*args[:4], self.eps), args[4:], cotangents[0]
         dx, dnorm, dgate_up, dbias, ddown = self.kernels.mlp_backward(norm, down, gate_up_bias, saved[-1], dy)
         return dx, None, dnorm, dgate_up, ddown, dbias, dy.sum(0, dtype=jnp.float32)
 
-
-class DecodeMlp(DecodeVariant[NormMlp]):
-    def fits(self, *avals: Any) -> bool:
+    def fits_decode_tiles(self, *avals: Any) -> bool:
         return avals[4].shape[0] % 16 == 0
 
-    def run(self, *args: Any) -> Sequence[jax.Array]:
+    def decode_kernel(self, *args: Any) -> Sequence[jax.Array]:
         x, _, norm_weight, gate_up, down, gate_up_bias, down_bias = args
-        hidden = decode.swiglu(
-            skinny_linear(x, gate_up, bias=gate_up_bias, norm=norm_weight, eps=self.layer.eps)
-        )
-        y = decode.project(skinny_linear(hidden, down, bias=down_bias), x)
+        normed = skinny_linear(x, gate_up, bias=gate_up_bias, norm=norm_weight, eps=self.eps)
+        y = decode.project(skinny_linear(decode.swiglu(normed), down, bias=down_bias), x)
         return y, mean_square(y)
 
 
@@ -120,6 +112,6 @@ def norm_mlp[S: (Array, Stream)](
     >>> round(y.item(), 3)
     13.0
     """
-    op = NormMlp(constant("eps", eps, "Pass a Python float."), fp8=fp8)
+    op = NormMlp(constant("eps", eps), fp8=fp8)
     matrices = for_gemm(gate_up, fp8), for_gemm(down, fp8)
     return like(x, _norm_mlp(op, parts_of(x), norm_weight, *matrices, gate_up_bias, down_bias))

@@ -15,17 +15,16 @@ from pallas_kernels.formulas.angles import Rotation
 from pallas_kernels.layers import decode
 from pallas_kernels.layers.qkv import HEAD_SIZES, Heads
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.checks import constant
-from xtrain_jax.dispatch.op import Args, Arrays, Op
+from xtrain_jax.dispatch.checks import check_shapes, constant
+from xtrain_jax.dispatch.op import Args, Arrays
 from xtrain_jax.dispatch.primitive import apply
-from xtrain_jax.dispatch.sharding import pieces
+from xtrain_jax.dispatch.sharding import pieces, spec_of
 from xtrain_jax.ops import rope as ropes
-from xtrain_jax.ops.layers.decode import DecodeVariant, skinny_linear
-from xtrain_jax.ops.layers.layer import FusedLayer, check_matrix, check_shapes
+from xtrain_jax.ops.layers.layer import FusedLayer, check_matrix, skinny_linear
 from xtrain_jax.ops.layers.stream import Parts, Stream, like, mean_square, parts_of
 from xtrain_jax.ops.norm import rms_norm
 from xtrain_jax.weights.fp8 import for_gemm
-from xtrain_jax.weights.protocol import Weight
+from xtrain_jax.weights.protocol import Weight, operand
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +36,7 @@ class NormQkv(FusedLayer):
     """
 
     name = "norm_qkv"
-    by_token = 3
+    first_weight = 3
     matrices = (0, 4)
 
     heads: int
@@ -57,9 +56,7 @@ class NormQkv(FusedLayer):
         qkv = self.norm_and_project(x, norm_weight, w, bias, self.eps)
         count, aval = self.heads + 2 * self.kv_heads, jax.typeof(qkv)
         if count % pieces(aval, -1):  # A head would lie on two devices.
-            qkv = jax.reshard(
-                qkv, aval.sharding.update(spec=jax.P(*aval.sharding.spec.partitions[:-1], None))
-            )
+            qkv = jax.reshard(qkv, aval.sharding.update(spec=jax.P(*spec_of(qkv)[:-1], None)))
         qkv = qkv.reshape(*x.shape[:-1], count, self.dim)
         rotation = dict(positions=positions, frequencies=self.frequencies)
         if q_norm is None:
@@ -67,9 +64,6 @@ class NormQkv(FusedLayer):
         q, k, v = jnp.split(qkv, [self.heads, self.heads + self.kv_heads], axis=-2)
         q, k = (rms_norm(y, norm, eps=self.eps, dtype=y.dtype) for y, norm in ((q, q_norm), (k, k_norm)))
         return ropes.rope(q, **rotation), ropes.rope(k, **rotation), v, x
-
-    def variants(self, target: Target) -> Sequence[Op]:
-        return DecodeQkv(self), self
 
     def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
         if self.dim not in HEAD_SIZES or not jnp.issubdtype(avals[2].dtype, jnp.integer):
@@ -80,40 +74,33 @@ class NormQkv(FusedLayer):
         x, columns = args[0], (self.heads + self.kv_heads) * self.dim
         return [] if args[-1] is None else [jax.ShapeDtypeStruct((*x.shape[:-1], columns), x.dtype)]
 
-    def _operands(self, args: Args) -> tuple[Any, Any, Heads]:
+    def _kernel_args(self, args: Args) -> tuple[Any, Any, Heads]:
         x, measured, positions, norm_weight, w, bias, *norms = args
         table = [*self.angle_table()[:, None]]
         cos_sin = Rotation(0, False, False).cos_sin(positions.astype(jnp.int32)[:, None], table)
         counts = self.heads, self.kv_heads, self.kv_heads
         heads = Heads(counts, jnp.concatenate(cos_sin, 1), None if norms[0] is None else norms, self.eps)
-        return self.kernels.norm(x, measured, norm_weight, w, self.eps), bias, heads
+        return self.kernels.norm(x, measured, norm_weight, operand(w), self.eps), bias, heads
 
-    def run(self, *args: Any, keep: bool) -> Sequence[jax.Array]:
-        q, k, v, *residuals = self.kernels.qkv(*self._operands(args), keep=keep)
-        return *(y.reshape(len(y), -1, self.dim) for y in (q, k, v)), args[0], *residuals
+    def kernel(self, *args: Any, keep: bool = False) -> Sequence[jax.Array]:
+        q, k, v, *residuals = self.kernels.qkv(*self._kernel_args(args), keep=keep)
+        return q, k, v, args[0], *residuals
 
     def gradients(self, args: Args, saved: Arrays, cotangents: Arrays) -> Sequence[Any]:
         qkv, dqkv = ([y.reshape(len(y), -1) for y in arrays[:3]] for arrays in (saved, cotangents))
         dx, *dweights = self.kernels.qkv_backward(
-            *self._operands(args), [*qkv, *saved[4:]], dqkv, cotangents[3]
+            *self._kernel_args(args), [*qkv, *saved[4:]], dqkv, cotangents[3]
         )
         return dx, None, None, *dweights, *[None] * (5 - len(dweights))
 
+    def fits_decode_tiles(self, *avals: Any) -> bool:
+        return self.dim % 32 == 0 if avals[-1] is None else self.dim in (32, 64, 128)
 
-class DecodeQkv(DecodeVariant[NormQkv]):
-    def fits(self, *avals: Any) -> bool:
-        return self.layer.dim % 32 == 0 if avals[-1] is None else self.layer.dim in (32, 64, 128)
-
-    def run(self, *args: Any) -> Sequence[jax.Array]:
-        (x, _, positions, norm_weight, w, bias, q_norm, k_norm), layer = args, self.layer
-        qkv = decode.qkv(
-            skinny_linear(x, w, bias=bias, norm=norm_weight, eps=layer.eps),
-            positions,
-            layer.angle_table(),
-            None if q_norm is None else decode.HeadNorms(q_norm, k_norm),
-            kv_heads=layer.kv_heads,
-        )
-        return *(y.reshape(len(x), -1, layer.dim) for y in qkv), x
+    def decode_kernel(self, *args: Any) -> Sequence[jax.Array]:
+        x, _, positions, norm_weight, w, bias, q_norm, k_norm = args
+        normed = skinny_linear(x, w, bias=bias, norm=norm_weight, eps=self.eps)
+        norms = None if q_norm is None else decode.HeadNorms(q_norm, k_norm)
+        return *decode.qkv(normed, positions, self.angle_table(), norms, kv_heads=self.kv_heads), x
 
 
 @functools.partial(jax.jit, static_argnums=range(6))
@@ -151,7 +138,7 @@ def _norm_qkv(
         k_norm=(k_norm, (dim,)),
     )
     positions = jnp.asarray(positions)
-    ropes.check_shapes("norm_qkv", x[..., None, :], positions, None)
+    ropes.check_heads("norm_qkv", x[..., None, :], positions, None)
 
     op = NormQkv(heads, kv_heads, eps, tuple(spectrum.tolist()), fp8=fp8)
     q, k, v, x = apply(op, x, mean_square(*stream), jnp.broadcast_to(positions, x.shape[:-1]), *weights)
@@ -195,7 +182,6 @@ def norm_qkv[S: (Array, Stream)](
     way_out = "To vary it, use rms_norm, matmul and rope."
     fixed = None if frequencies is None else tuple(constant("frequencies", f, way_out) for f in frequencies)
     options = heads, kv_heads, constant("eps", eps, way_out), constant("theta", theta, way_out), fixed, fp8
-    qkv, parts = _norm_qkv(
-        *options, parts_of(x), positions, norm_weight, for_gemm(w, fp8), bias, q_norm, k_norm
-    )
+    weights = norm_weight, for_gemm(w, fp8), bias, q_norm, k_norm
+    qkv, parts = _norm_qkv(*options, parts_of(x), positions, *weights)
     return qkv, like(x, parts)

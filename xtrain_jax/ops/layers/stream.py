@@ -1,6 +1,7 @@
 """The residual stream, with the statistic that the next RMSNorm needs."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ def mean_square(x: jax.Array, known: jax.Array | None = None) -> jax.Array:
     return jnp.square(lax.stop_gradient(x).astype(accumulation_dtype(x.dtype))).mean(-1)
 
 
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["values"], meta_fields=[])
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stream:
     """A residual stream: the pair of its `values` and the `mean_square` of each token's.
@@ -44,13 +46,6 @@ class Stream:
 
     def __iter__(self) -> Iterator[jax.Array]:
         return iter((self.values, self.mean_square))
-
-
-jax.tree_util.register_pytree_with_keys(
-    Stream,
-    lambda s: ([(jax.tree_util.GetAttrKey("values"), s.values)], None),
-    lambda _, leaves: Stream(*leaves),
-)
 
 
 def parts_of(x: jax.Array | Stream) -> Parts:

@@ -5,7 +5,6 @@ of rows. Within an op, an id equal to the number of experts marks a slot that is
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -19,20 +18,19 @@ from pallas_kernels.gemm.grouped import scheduler
 from pallas_kernels.moe import decode
 from pallas_kernels.moe import grouped as kernels
 from pallas_kernels.target import Target
+from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch.checks import as_matrix, float_dtype
-from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule, unsplit
+from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule, describe
 from xtrain_jax.dispatch.primitive import CompositeOp, apply
 from xtrain_jax.dispatch.routing import implementation, spans_auto_mesh
 from xtrain_jax.dispatch.rowwise import RowOp, WithBackwardKernel
-from xtrain_jax.dispatch.sharding import on_shards
+from xtrain_jax.dispatch.sharding import indices_along, on_shards
 from xtrain_jax.ops.embedding.api import embed
 from xtrain_jax.ops.matmul import matmul
-from xtrain_jax.ops.moe import grouped_matmul
+from xtrain_jax.ops.moe.grouped_matmul import GroupedMatmul, Stack, first_index, promoted, unsupported_reason
 from xtrain_jax.ops.silu_mul import silu_mul
-from xtrain_jax.weights import stacked
-from xtrain_jax.weights.protocol import axes, describe, operand
+from xtrain_jax.weights.protocol import axes, operand
 from xtrain_jax.weights.quantized import QuantizedArray, is_quantized, suits_kernels
-from xtrain_jax.weights.stacked import Stack
 
 
 def _by_masks(x: jax.Array, ids: jax.Array, weights: jax.Array, *matrices: Stack) -> jax.Array:
@@ -60,7 +58,9 @@ def _in_parts(
     if spans_auto_mesh(x):
         return _by_masks(x, ids, weights, gate, up, down)
     order, edges = scheduler.sort(ids.ravel(), gate.shape[0])
-    gemm = functools.partial(grouped_matmul.by_edges, edges=edges)
+
+    def gemm(rows: jax.Array, w: Stack) -> jax.Array:
+        return apply(GroupedMatmul(precisions.resolve(None), x.dtype, transposed=False), rows, edges, w)[0]
 
     rows = embed(as_matrix(x), order // max(ids.shape[-1], 1))
     results = gemm(silu_mul(gemm(rows, gate), gemm(rows, up)), down)
@@ -72,32 +72,21 @@ class _Experts(RowOp):
     """An op of `x`, the ids, the routing weights and the three stacks of matrices."""
 
     name = "moe"
-
-    def shared(self, count: int) -> Sequence[bool]:
-        return [i >= 3 for i in range(count)]
+    first_weight = 3
 
     def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
-        return grouped_matmul.unsupported_reason(target, avals[1].size, avals[0])
+        return unsupported_reason(target, avals[1].size, avals[0])
 
-    def sharding_rule(self, *avals: Any) -> ShardingRule:
-        rows = (*range(avals[0].ndim - 1), None)
-        return ShardingRule([rows, rows, rows, *unsplit(avals[3:])], [rows])
+    def kernel(self, *args: Any) -> Args:
+        """The decoding kernels."""
+        return (decode.forward(*map(operand, args), hidden=args[3].shape[2]),)
 
     def describe(self, *avals: Any) -> str:
         return f"{describe(avals[0])}, top {avals[1].shape[-1]} of {describe(avals[3])}"
 
 
-def _is_empty(args: Args) -> bool:
-    return any(x.size == 0 for x in jax.tree.leaves(args))
-
-
 def _are_few(x: Any) -> bool:
     return x.size <= decode.MAX_TOKENS * x.shape[-1]
-
-
-def _decode(x: jax.Array, ids: jax.Array, weights: jax.Array, *matrices: Stack) -> Arrays:
-    rows, hidden = map(as_matrix, (x, ids, weights)), matrices[0].shape[2]
-    return (decode.forward(*rows, *map(operand, matrices), hidden=hidden).reshape(x.shape),)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,19 +97,16 @@ class QuantizedMoe(_Experts, CompositeOp):
         return (_in_parts(*args),)
 
     def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
-        if _is_empty(avals) or not _are_few(avals[0]) or not all(map(suits_kernels, avals[3:])):
+        if not _are_few(avals[0]) or not all(map(suits_kernels, avals[3:])):
             return "it takes a few tokens, and groups that are multiples of 16"
         return super().unsupported_reason(target, *avals)
-
-    def kernel(self, *args: Any) -> Args:
-        return _decode(*args)
 
 
 @dataclasses.dataclass(frozen=True)
 class Moe(_Experts, WithBackwardKernel):
     """The one residual is the first GEMM's result, in the slots' sorted order."""
 
-    row_rank = None
+    residuals_by_row = False
 
     def reference(self, *args: jax.Array) -> Arrays:
         with implementation("xla"):
@@ -128,32 +114,20 @@ class Moe(_Experts, WithBackwardKernel):
 
     def residual_types(self, *args: Any) -> Sequence[jax.ShapeDtypeStruct]:
         x, ids, _, gate, *_ = args
-        shape = kernels.residual_shape(ids.size, *gate.shape[::2])
-        return [] if _is_empty(args) else [jax.ShapeDtypeStruct(shape, x.dtype)]
+        return [jax.ShapeDtypeStruct(kernels.residual_shape(ids.size, *gate.shape[::2]), x.dtype)]
 
-    def _forward(self, args: Args, *, keep: bool) -> Arrays:
-        x, ids, weights = map(as_matrix, args[:3])
-        y, *residuals = kernels.forward(x, ids, weights, kernels.Matrices(*args[3:]), keep=keep)
-        return y.reshape(args[0].shape), *residuals
-
-    def kernel(self, *args: jax.Array) -> Arrays:
-        if _is_empty(args):
-            return (jnp.zeros_like(args[0]),)
-        return _decode(*args) if _are_few(args[0]) else self._forward(args, keep=False)
-
-    def forward_kernel(self, *args: jax.Array) -> Arrays:
-        return self._forward(args, keep=True)
+    def kernel(self, *args: Any, keep: bool = False) -> Sequence[jax.Array]:
+        x, ids, weights, *matrices = args
+        if _are_few(x) and not keep:
+            return super().kernel(*args)
+        return kernels.forward(x, ids, weights, kernels.Matrices(*matrices), keep=keep)
 
     def backward_kernel(
         self, args: Args, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[Any]:
-        if _is_empty(args):
-            return [*map(jnp.zeros_like, args)]
-        x, ids, weights = map(as_matrix, args[:3])
-        dx, dweights, *others = kernels.backward(
-            x, ids, weights, kernels.Matrices(*args[3:]), saved[1], as_matrix(*cotangents)
-        )
-        return dx.reshape(args[0].shape), None, dweights.reshape(args[2].shape), *others
+        x, ids, weights, *matrices = args
+        dx, *others = kernels.backward(x, ids, weights, kernels.Matrices(*matrices), saved[1], *cotangents)
+        return dx, None, *others
 
 
 def _check(x: jax.Array, ids: jax.Array, weights: jax.Array, gate: Stack, up: Stack, down: Stack) -> None:
@@ -200,7 +174,7 @@ def moe(
     """
     ids, weights = jnp.asarray(expert_ids), jnp.asarray(expert_weights)
     _check(x, ids, weights, w_gate, w_up, w_down)
-    x, *matrices = stacked.promoted("moe", x=x, w_gate=w_gate, w_up=w_up, w_down=w_down)
+    x, *matrices = promoted("moe", x=x, w_gate=w_gate, w_up=w_up, w_down=w_down)
     weights = weights.astype(accumulation_dtype(float_dtype("moe", x=x, expert_weights=weights)))
     # Before the cast, which would wrap a large id into range.
     ids = jnp.where(
@@ -212,7 +186,7 @@ def moe(
     def on_one_device(
         x: jax.Array, ids: jax.Array, weights: jax.Array, experts: jax.Array, *own: Stack
     ) -> Args:
-        ids -= stacked.first(experts)
+        ids -= first_index(experts)
         ids = jnp.where(ids < 0, len(experts), jnp.minimum(ids, len(experts)))
         weights = jnp.where(ids < len(experts), weights, 0)
         return apply(QuantizedMoe() if has_quantized else Moe(), x, ids, weights, *own)
@@ -220,4 +194,4 @@ def moe(
     rows, f = (*range(x.ndim - 1), None), None if has_quantized else "f"
     stacks = itertools.chain(*map(axes, matrices, ["group"] * 3, (None, None, f), (f, f, None)))
     rule = ShardingRule([rows, *[(*rows[:-1], "slot")] * 2, ("group",), *stacks], [rows])
-    return on_shards(on_one_device, lambda: rule, (x, ids, weights, stacked.numbers(w_gate), *matrices))[0]
+    return on_shards(on_one_device, lambda: rule, (x, ids, weights, indices_along(w_gate), *matrices))[0]

@@ -1,7 +1,7 @@
 """The grouped GEMM: groups of rows, each times a matrix of its own.
 
 The ops see group `i` as the rows `edges[i]:edges[i + 1]`, so that a device may hold any run of the rows and
-any run of the groups.
+any run of the groups. The edges rise from 0 or more to at most the number of rows.
 """
 
 import dataclasses
@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.hijax import ShapedArray
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Integer
 
@@ -21,16 +20,16 @@ from pallas_kernels.gemm.grouped import matmul
 from pallas_kernels.gemm.quantized import grouped
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
-from xtrain_jax.dispatch.checks import float_dtype
-from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule, unsplit
+from xtrain_jax.dispatch.checks import FLOATS, float_dtype, not_hopper
+from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule, describe
 from xtrain_jax.dispatch.primitive import apply
-from xtrain_jax.dispatch.sharding import on_shards
+from xtrain_jax.dispatch.sharding import indices_along, is_whole, on_shards
 from xtrain_jax.ops.matmul import Matmul
 from xtrain_jax.ops.moe import reference
-from xtrain_jax.weights import stacked
-from xtrain_jax.weights.protocol import axes, describe, operand
+from xtrain_jax.weights.protocol import axes, dense, operand
 from xtrain_jax.weights.quantized import QuantizedArray, is_quantized, suits_kernels
-from xtrain_jax.weights.stacked import Stack
+
+type Stack = jax.Array | QuantizedArray  # a matrix for each group
 
 MAX_ROWS = 2**29  # The kernels count rows, and their padding, in 32 bits. Their offsets have 64.
 
@@ -39,11 +38,18 @@ def unsupported_reason(target: Target, rows: int, *operands: Any) -> str | None:
     """Why no grouped kernel can multiply `operands`."""
     if {x.dtype.name for x in operands} not in ({"bfloat16"}, {"float16"}):
         return "the kernel takes only operands that are all bfloat16 or all float16"
-    return "it takes at most 2^29 rows" if rows > MAX_ROWS else precisions.unsupported_reason(None, target)
+    return "it takes at most 2^29 rows" if rows > MAX_ROWS else not_hopper(target)
 
 
-def _floats(w: Stack, dtype: DTypeLike) -> jax.Array:
-    return w.dequantize(dtype) if isinstance(w, QuantizedArray) else w
+def promoted(op: str, **arrays: Any) -> list[Any]:
+    """The arrays in the dtype that they promote to. Quantised ones take no part, and stay as they are."""
+    dtype = float_dtype(op, **{name: x for name, x in arrays.items() if not is_quantized(x)})
+    return [x if is_quantized(x) else x.astype(dtype) for x in arrays.values()]
+
+
+def first_index(indices: jax.Array) -> jax.Array:
+    """The first of a device's `indices_along`, or 0 if it has none."""
+    return indices[:1].sum(dtype=jnp.int32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +64,11 @@ class _Grouped(Op):
         op = Matmul(transposed, self.precision, accumulation_dtype(a.dtype, b.dtype, self.dtype))
         return op.reference(a, b)[0]
 
-    def _unsupported(self, target: Target, a: Any, b: Any) -> str | None:
+    def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
         if self.dtype == jnp.float64:
             return "the kernel gives no float64"
-        return unsupported_reason(target, a.shape[0], a, b)
+        floats = (x for x in avals if not is_quantized(x) and x.dtype in FLOATS)
+        return unsupported_reason(target, avals[0].shape[0], *floats)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,22 +84,14 @@ class GroupedMatmul(_Grouped):
     def reference(self, x: jax.Array, edges: jax.Array, w: Stack) -> Arrays:
         def multiply(rows: jax.Array, group: jax.Array) -> jax.Array:
             own = jax.tree.map(lambda leaf: lax.dynamic_index_in_dim(leaf, group, keepdims=False), w)
-            return self._multiply(rows, _floats(own, x.dtype), (False, self.transposed))
+            return self._multiply(rows, dense(own, x.dtype), (False, self.transposed))
 
         return (reference.matmuls(multiply, x, edges, self._columns(w), self.dtype),)
 
-    def unsupported_reason(self, target: Target, x: ShapedArray, edges: ShapedArray, w: Any) -> str | None:
-        return self._unsupported(target, x, x if is_quantized(w) else w)
-
     def kernel(self, x: jax.Array, edges: jax.Array, w: Stack) -> Arrays:
-        if 0 in (x.size, *w.shape):
-            return self.reference(x, edges, w)
         if is_quantized(w) and suits_kernels(w) and self.dtype == x.dtype:
             return (grouped.matmul(x, operand(w), self._columns(w), edges, transposed=self.transposed),)
-        return (matmul.matmul(x, _floats(w, x.dtype), edges, transposed=self.transposed, dtype=self.dtype),)
-
-    def sharding_rule(self, *avals: Any) -> ShardingRule:
-        return ShardingRule(unsplit(avals), [(None, None)])
+        return (matmul.matmul(x, dense(w, x.dtype), edges, transposed=self.transposed, dtype=self.dtype),)
 
     def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         # A wider result's cotangent is rounded like `x`, so that the kernels can take it.
@@ -101,7 +100,7 @@ class GroupedMatmul(_Grouped):
         dx = apply(dgrad, dy, edges, w)[0] if wanted[0] else None
         if not wanted[2]:
             return dx, None, None
-        floats, pull_back = jax.vjp(functools.partial(_floats, dtype=x.dtype), w)
+        floats, pull_back = jax.vjp(functools.partial(dense, dtype=x.dtype), w)
         factors = (dy, x) if self.transposed else (x, dy)
         return dx, None, *pull_back(*apply(GroupedSums(self.precision, floats.dtype), *factors, edges))
 
@@ -120,41 +119,18 @@ class GroupedSums(_Grouped):
         sums = reference.sums(multiply, a, b, edges, accumulation_dtype(a.dtype, b.dtype, self.dtype))
         return (sums.astype(self.dtype),)
 
-    def unsupported_reason(
-        self, target: Target, a: ShapedArray, b: ShapedArray, edges: ShapedArray
-    ) -> str | None:
-        return self._unsupported(target, a, b)
-
     def kernel(self, a: jax.Array, b: jax.Array, edges: jax.Array) -> Arrays:
-        if 0 in (a.size, b.size, len(edges) - 1):
+        if len(edges) == 1:  # There are no groups.
             return self.reference(a, b, edges)
         return (matmul.weight_gradient(a, b, edges, dtype=self.dtype),)
-
-    def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
-        return ShardingRule(unsplit(avals), [(None,) * 3])
 
     def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         (a, b, edges), dw = args, cotangents[0].astype(args[0].dtype)
 
         def gradient(like: jax.Array, other: jax.Array, transposed: bool) -> jax.Array:
-            op = GroupedMatmul(self.precision, like.dtype, transposed)
-            return apply(op, other, edges, dw)[0]
+            return apply(GroupedMatmul(self.precision, like.dtype, transposed), other, edges, dw)[0]
 
         return gradient(a, b, True) if wanted[0] else None, gradient(b, a, False) if wanted[1] else None, None
-
-
-def by_edges(
-    x: jax.Array,
-    w: Stack,
-    edges: jax.Array,
-    *,
-    transposed: bool = False,
-    precision: lax.PrecisionLike = None,
-    dtype: DTypeLike | None = None,
-) -> jax.Array:
-    """`grouped_matmul` of one device's arrays, by `edges` that rise from 0 or more to at most `len(x)`."""
-    op = GroupedMatmul(precisions.resolve(precision), jnp.dtype(dtype or x.dtype), transposed)
-    return apply(op, x, edges, w)[0]
 
 
 def _check(x: jax.Array, w: Stack, sizes: jax.Array, transposed: bool) -> None:
@@ -204,19 +180,20 @@ def grouped_matmul(
     """
     sizes = jnp.asarray(group_sizes)
     _check(x, w, sizes, transpose_w)
-    x, w = stacked.promoted("grouped_matmul", x=x, w=w)
+    x, w = promoted("grouped_matmul", x=x, w=w)
     dtype = float_dtype("grouped_matmul", preferred_element_type, x=x)
-    edges = _edges(stacked.replicated(sizes), len(x))
+    op = GroupedMatmul(precisions.resolve(precision), dtype, transpose_w)
+    if not is_whole(sizes):
+        sizes = jax.reshard(sizes, jax.typeof(sizes).sharding.update(spec=jax.P()))
 
     def on_one_device(x: jax.Array, rows: jax.Array, edges: jax.Array, groups: jax.Array, w: Stack) -> Arrays:
-        own = lax.dynamic_slice_in_dim(edges, stacked.first(groups), len(groups) + 1) - stacked.first(rows)
-        return (
-            by_edges(x, w, own.clip(0, len(x)), transposed=transpose_w, precision=precision, dtype=dtype),
-        )
+        own = lax.dynamic_slice_in_dim(edges, first_index(groups), len(groups) + 1) - first_index(rows)
+        return apply(op, x, own.clip(0, len(x)), w)
 
     w_axes = axes(w, "group", *("nk" if transpose_w else "kn"))
     rule = ShardingRule([("m", "k"), ("m",), (None,), ("group",), *w_axes], [("m", "n")])
-    return on_shards(on_one_device, lambda: rule, (x, stacked.numbers(x), edges, stacked.numbers(w), w))[0]
+    args = x, indices_along(x), _edges(sizes, len(x)), indices_along(w), w
+    return on_shards(on_one_device, lambda: rule, args)[0]
 
 
 def _edges(sizes: jax.Array, rows: int) -> jax.Array:
