@@ -6,14 +6,14 @@ from xtrain_jax.dispatch.routing import implementation as implementation
 from xtrain_jax.generation.loop import generate as generate
 from xtrain_jax.models.config import ExpertConfig as ExpertConfig
 from xtrain_jax.models.config import ModelConfig as ModelConfig
+from xtrain_jax.models.experts import load_balancing_loss as load_balancing_loss
+from xtrain_jax.models.experts import top_k_router as top_k_router
 from xtrain_jax.models.hf.pretrained import load_pretrained as load_pretrained
 from xtrain_jax.models.hf.pretrained import save_pretrained as save_pretrained
 from xtrain_jax.models.params import Params as Params
 from xtrain_jax.models.params import init_params as init_params
 from xtrain_jax.models.quantization import dequantize_params as dequantize_params
 from xtrain_jax.models.quantization import quantize_params as quantize_params
-from xtrain_jax.models.router import load_balancing_loss as load_balancing_loss
-from xtrain_jax.models.router import top_k_router as top_k_router
 from xtrain_jax.models.tokenizer import load_tokenizer as load_tokenizer
 from xtrain_jax.models.transformer import forward as forward
 from xtrain_jax.models.transformer import hidden_states as hidden_states

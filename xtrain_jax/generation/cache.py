@@ -1,4 +1,4 @@
-"""The keys and values that a layer keeps, so that a new token costs one position's work."""
+"""The KV cache, with which a new token costs one position's work."""
 
 import dataclasses
 from typing import Self
@@ -58,7 +58,8 @@ def prefill(
     config: ModelConfig, params: Params, tokens: Integer[Array, "batch seq"], window: int | None = None
 ) -> Cache:
     """A cache with a slot for each of `tokens`. What padding leaves there is overwritten unseen."""
-    _, contexts = run_layers(config, params, tokens, [_Prompts(None, window)] * config.layers)
+    contexts = [_Prompts(None, window)] * config.layers
+    _, contexts, _ = run_layers(config, params, tokens, contexts, recompute=False, fp8=False)
     return [context.kept for context in contexts if context.kept]
 
 
@@ -85,11 +86,7 @@ def decode(
 
     The cache gains those tokens, in place if it is donated or is carried by a loop.
     """
-    x, contexts = run_layers(
-        config,
-        with_prefetch_hints(params),
-        tokens[:, None],
-        [_NextToken(kept, lengths, window) for kept in cache],
-    )
+    params, contexts = with_prefetch_hints(params), [_NextToken(kept, lengths, window) for kept in cache]
+    x, contexts, _ = run_layers(config, params, tokens[:, None], contexts, recompute=False, fp8=False)
     logits = head_logits(params, x[:, 0], jnp.promote_types(x.dtype, jnp.float32))
     return logits, [context.kept for context in contexts]

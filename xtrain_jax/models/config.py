@@ -4,11 +4,11 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
-from xtrain_jax.models.router import Scoring, check_choice
+type Scoring = Literal["softmax", "sigmoid"]
 
 
 def require_counts(settings: Any, *names: str) -> None:
@@ -25,6 +25,13 @@ def require_positive(settings: Any, *names: str) -> None:
         value = getattr(settings, name)
         if not 0 < value < math.inf:
             raise ValueError(f"{name} must be a finite number above 0; got {value!r}.")
+
+
+def check_choice(experts: int, top_k: int, scoring: str) -> None:
+    if scoring not in get_args(Scoring.__value__):
+        raise ValueError(f'scoring must be "softmax" or "sigmoid"; got {scoring!r}.')
+    if not 1 <= top_k <= experts:
+        raise ValueError(f"top_k must be from 1 to the number of experts, {experts}; got {top_k}.")
 
 
 def checked_ids(name: str, ids: Any, vocab_size: int) -> np.ndarray:

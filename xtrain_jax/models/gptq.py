@@ -1,11 +1,10 @@
-"""Rounding a matrix so that its products stay right, which matters more than that its entries do.
+"""Quantising a matrix to minimise the error of `x @ w`, which matters more than that of its entries.
 
-A few of a transformer's inputs are thousands of times larger than the rest, so each weight's error counts
-by the size of its input when scales are chosen. Given also how the inputs move together, rows are rounded
-in turn, each making up for the errors before it, as in GPTQ.
+A few of a transformer's inputs are thousands of times larger than the rest, so scales are chosen with each
+weight's error weighted by the size of its input. Given the inputs' whole Gram matrix, rows are also rounded
+one after another, each compensating for the errors before it, as in GPTQ.
 """
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -17,13 +16,13 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from xtrain_jax.models.config import ModelConfig
-from xtrain_jax.models.params import Layer, Params
+from xtrain_jax.models.params import MATRICES, ROUTER, Params, map_weights
 from xtrain_jax.models.transformer import hidden_states
 from xtrain_jax.models.weights import Observed
 from xtrain_jax.weights.quantized import QuantizedArray, best_scales, nearest
 
 REACHES = (0.85, 1.25, 12)  # where a group's extreme may land, as shares of the range: from, to, how many
-BLOCK = 32  # rows whose errors reach the rest in one product
+BLOCK = 32  # rows whose errors are propagated to the rest by one matmul
 DAMPING = 0.2  # added to the diagonal of the inputs' correlations, which a short text gives only roughly
 
 
@@ -31,23 +30,16 @@ def input_grams(
     config: ModelConfig, params: Params, texts: Sequence[np.ndarray], *, diagonal: bool
 ) -> list[dict[str, jax.Array]]:
     """For each layer's matrices and router by name, `xᵀ·x` of their inputs as the model reads `texts`."""
-    watches: list[dict[str, Observed]] = []
+    grams: list[dict[str, Any]] = [{} for _ in params.layers]
 
-    def observed(w: Any) -> Observed:
-        return Observed(w, jax.new_ref(jnp.zeros((len(w),) * (1 if diagonal else 2), jnp.float32)))
+    def observe(layer: int, name: str, w: jax.Array) -> Observed:
+        grams[layer][name] = jax.new_ref(jnp.zeros((len(w),) * (1 if diagonal else 2), jnp.float32))
+        return Observed(w, grams[layer][name])
 
-    def watch(layer: Layer) -> Layer:
-        watches.append(own := {name: observed(w) for name, w in layer.matrices.items()})
-        layer = dataclasses.replace(layer, **own)
-        if layer.experts is None:
-            return layer
-        own["router"] = observed(layer.experts.router)
-        return dataclasses.replace(layer, experts=dataclasses.replace(layer.experts, router=own["router"]))
-
-    watched = dataclasses.replace(params, layers=tuple(map(watch, params.layers)))
+    observed = map_weights(observe, params, (*MATRICES, ROUTER))
     for tokens in texts:
-        hidden_states(config, watched, jnp.asarray(tokens[None]))
-    return [{name: jax.freeze(weight.gram) for name, weight in own.items()} for own in watches]
+        hidden_states(config, observed, jnp.asarray(tokens[None]))
+    return jax.tree.map(jax.freeze, grams)
 
 
 def _feedback(gram: jax.Array, power: jax.Array) -> jax.Array:
@@ -63,9 +55,9 @@ def _feedback(gram: jax.Array, power: jax.Array) -> jax.Array:
     return jnp.triu(root / jnp.diag(root)[None], 1)
 
 
-def _round_in_turn(w: jax.Array, steps: jax.Array, feedback: jax.Array, bits: int) -> jax.Array:
+def _round_with_feedback(w: jax.Array, steps: jax.Array, feedback: jax.Array, bits: int) -> jax.Array:
     """The integers of `w`, whose entries have the scales `steps`. The rows come in whole blocks."""
-    product = functools.partial(jnp.matmul, precision="highest")
+    matmul = functools.partial(jnp.matmul, precision="highest")
 
     def round_block(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
         rows = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=BLOCK)
@@ -73,10 +65,10 @@ def _round_in_turn(w: jax.Array, steps: jax.Array, feedback: jax.Array, bits: in
 
         def round_row(own: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
             i, exact, aim, step, shares = row
-            integers = nearest((aim + product(shares, own)) / step, bits)
+            integers = nearest((aim + matmul(shares, own)) / step, bits)
             return own.at[i].set(exact - integers * step), integers
 
-        aims = rows(w) + product(into.T, errors)
+        aims = rows(w) + matmul(into.T, errors)
         own, integers = lax.scan(
             round_row, jnp.zeros_like(aims), (jnp.arange(BLOCK), rows(w), aims, rows(steps), rows(into).T)
         )
@@ -87,9 +79,11 @@ def _round_in_turn(w: jax.Array, steps: jax.Array, feedback: jax.Array, bits: in
 
 @functools.partial(jax.jit, static_argnames=("bits", "group_size"))
 def quantize_for_inputs(
-    w: Float[Array, "k n"], gram: Float[Array, "k *k"], *, bits: int, group_size: int | None
+    w: Float[Array, "*count k n"], gram: Float[Array, "k *k"], *, bits: int, group_size: int | None
 ) -> QuantizedArray:
     """Quantises `w` to lower the error of `x @ w`, given `xᵀ·x` or its diagonal."""
+    if w.ndim == 3:  # One matrix at a time, since each takes several float32 copies.
+        return lax.map(lambda matrix: quantize_for_inputs(matrix, gram, bits=bits, group_size=group_size), w)
     w, k = w.astype(jnp.float32), len(w)
     power = gram if gram.ndim == 1 else jnp.diag(gram)
     # An input that was always 0 may not be so on other text. One that overflowed tells nothing.
@@ -102,13 +96,5 @@ def quantize_for_inputs(
         order, spare = jnp.argsort(-power), (0, -k % BLOCK)  # The largest first, while most rows can help.
         feedback = jnp.pad(_feedback(gram[order][:, order], power[order]), [spare, spare])
         rows = (jnp.pad(x[order], [spare, (0, 0)]) for x in (w, steps))
-        integers = _round_in_turn(*rows, feedback=feedback, bits=bits)[jnp.argsort(order)]
+        integers = _round_with_feedback(*rows, feedback=feedback, bits=bits)[jnp.argsort(order)]
     return QuantizedArray.from_integers(integers.astype(jnp.int8), scales, bits=bits, group_size=group_size)
-
-
-@functools.partial(jax.jit, static_argnames=("bits", "group_size"))
-def quantize_stack(
-    stack: Float[Array, "count k n"], gram: Float[Array, "k *k"], *, bits: int, group_size: int | None
-) -> QuantizedArray:
-    """`quantize_for_inputs` of each matrix, one at a time, since it takes several float32 copies of each."""
-    return lax.map(lambda w: quantize_for_inputs(w, gram, bits=bits, group_size=group_size), stack)

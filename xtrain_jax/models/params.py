@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from xtrain_jax.weights.quantized import QuantizedArray
 
 INIT_SCALE = 0.02
 MATRICES = ("qkv", "out", "gate_up", "down")
+ROUTER, STACKS = "experts.router", ("experts.gate", "experts.up", "experts.down")
 
 
 @jax.tree_util.register_dataclass
@@ -29,9 +30,6 @@ class Experts:
     gate: Float[Array, "count width mlp_width"] | QuantizedArray
     up: Float[Array, "count width mlp_width"] | QuantizedArray
     down: Float[Array, "count mlp_width width"] | QuantizedArray
-
-    def map_stacks(self, function: Callable[[Any], Any]) -> "Experts":
-        return Experts(self.router, *map(function, (self.gate, self.up, self.down)))
 
 
 @jax.tree_util.register_dataclass
@@ -154,12 +152,20 @@ def check_params(config: ModelConfig, params: Params) -> None:
             )
 
 
+def map_weights(function: Callable[..., Any], params: Params, names: Collection[str] = MATRICES) -> Params:
+    """`params` with `function(layer_number, name, weight)` for each layer's weights of these `names`."""
+
+    def one(path: Any, weight: Any) -> Any:
+        name = jax.tree_util.keystr(path[1:], simple=True, separator=".")
+        return function(path[0].idx, name, weight) if name in names else weight
+
+    return dataclasses.replace(params, layers=jax.tree.map_with_path(one, params.layers, is_leaf=is_weight))
+
+
 def in_fp8_products(params: Params) -> Params:
     """For `adamw`'s `fp8`: which weights the model multiplies by under `fp8=True`."""
-    none = jax.tree.map(lambda _: False, params)
-    layers = (dataclasses.replace(layer, **dict.fromkeys(layer.matrices, True)) for layer in none.layers)
-    table = "embedding" if params.head is None else "head"
-    return dataclasses.replace(none, layers=tuple(layers), **{table: True})
+    flags = map_weights(lambda *_: True, jax.tree.map(lambda _: False, params))
+    return dataclasses.replace(flags, **{"embedding" if params.head is None else "head": True})
 
 
 def mlp_columns(config: ModelConfig) -> int:

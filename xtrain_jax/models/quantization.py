@@ -2,15 +2,15 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from xtrain_jax.models.config import ModelConfig, checked_ids
-from xtrain_jax.models.gptq import input_grams, quantize_for_inputs, quantize_stack
-from xtrain_jax.models.params import Experts, Layer, Params, check_params
+from xtrain_jax.models.gptq import input_grams, quantize_for_inputs
+from xtrain_jax.models.params import MATRICES, ROUTER, STACKS, Params, check_params, map_weights
 from xtrain_jax.weights.fp8 import without_codes
 from xtrain_jax.weights.protocol import dense, is_weight
 from xtrain_jax.weights.quantized import QuantizedArray, quantize
@@ -28,13 +28,6 @@ def _calibration_rows(config: ModelConfig, tokens: Sequence[int] | None) -> list
     if not ids.size:
         raise ValueError("calibration is empty. Give the ids of a few thousand tokens of text, or None.")
     return np.split(ids, range(seq, ids.size, seq))
-
-
-def _quantized_experts(experts: Experts, gram: jax.Array, **options: Any) -> Experts:
-    """Gate and up read what the router reads. An expert's inputs to `down` are too few to learn from."""
-    grams = {"gate": gram, "up": gram, "down": jnp.ones(experts.down.shape[1], jnp.float32)}
-    stacks = {name: quantize_stack(getattr(experts, name), gram, **options) for name, gram in grams.items()}
-    return dataclasses.replace(experts, **stacks)
 
 
 def quantize_params(
@@ -64,21 +57,20 @@ def quantize_params(
     if size is not None and not (isinstance(size, int) and size >= 1):
         raise ValueError(f'group_size must be a whole number of at least 1, "auto" or None; got {size!r}.')
     rows, params = _calibration_rows(config, calibration), dequantize_params(config, params)
+    grams = input_grams(config, params, rows, diagonal=calibration is None)
 
-    def quantized(layer: Layer, grams: dict[str, jax.Array]) -> Layer:
-        options: dict[str, Any] = dict(bits=bits, group_size=size)
-        matrices = {
-            name: quantize_for_inputs(w, grams[name], **options) for name, w in layer.matrices.items()
-        }
-        experts = layer.experts and _quantized_experts(layer.experts, grams["router"], **options)
-        return dataclasses.replace(layer, **matrices, experts=experts)
+    def quantized(layer: int, name: str, w: jax.Array) -> QuantizedArray:
+        if name == "experts.down":  # An expert's inputs to it are too few to learn from.
+            gram = jnp.ones(w.shape[1], jnp.float32)
+        else:  # The experts' gate and up read what the router reads.
+            gram = grams[layer][ROUTER if name in STACKS else name]
+        return quantize_for_inputs(w, gram, bits=bits, group_size=size)
 
-    layers = map(quantized, params.layers, input_grams(config, params, rows, diagonal=calibration is None))
     head = params.head
     if head_bits is not None:
         table = params.embedding if head is None else dense(head, params.embedding.dtype)
         head = quantize(table.T, bits=head_bits, group_size=GROUP_SIZES[head_bits])
-    return dataclasses.replace(params, layers=tuple(layers), head=head)
+    return dataclasses.replace(map_weights(quantized, params, MATRICES + STACKS), head=head)
 
 
 def dequantize_params(config: ModelConfig, params: Params) -> Params:

@@ -5,9 +5,10 @@ It computes in the dtype of the weights that it is given.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +19,8 @@ from jaxtyping import Array, Float, Integer
 from pallas_kernels.attention.tiles import WIDTHS
 from xtrain_jax.dispatch.routing import current_request, implementation
 from xtrain_jax.models.config import ModelConfig, checked_ids
-from xtrain_jax.models.experts import aux_loss_gradient, norm_experts
+from xtrain_jax.models.experts import Routing, aux_loss_gradient, norm_experts
 from xtrain_jax.models.params import Layer, Params, check_params
-from xtrain_jax.models.router import Routing
 from xtrain_jax.ops.attention import attention
 from xtrain_jax.ops.cross_entropy.api import Reduction, linear_cross_entropy
 from xtrain_jax.ops.embedding.api import embed
@@ -112,31 +112,23 @@ def _layer[C: AttentionContext](
 _recomputed_layer = jax.checkpoint(_layer, static_argnums=(0, 1))
 
 
-def _layers[C: AttentionContext](
+def run_layers[C: AttentionContext](
     config: ModelConfig, params: Params, tokens: jax.Array, contexts: Sequence[C], recompute: bool, fp8: bool
 ) -> tuple[jax.Array, list[C], list[Routing]]:
-    """The hidden states, the contexts afterwards, and the routing of each layer of experts."""
+    """Given a context for each layer: the hidden states, those contexts afterwards, and the routings."""
     if tokens.ndim == 0 or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(
             f"tokens must be integers of shape [batch, seq]; got {tokens.dtype}{list(tokens.shape)}."
         )
     check_params(config, plain := without_codes(params))
     stream, kept, routings = tuple(Stream.of(embed(plain.embedding, tokens))), [], []
+    run = _recomputed_layer if recompute else _layer
     for layer, context in zip(codes_as_leaves(params.layers), contexts, strict=True):
-        stream, context, routing = (_recomputed_layer if recompute else _layer)(
-            config, fp8, layer, stream, context
-        )
+        stream, context, routing = run(config, fp8, layer, stream, context)
         kept.append(context)
         routings += [] if routing is None else [routing]
     x = rms_norm(stream[0], params.final_norm, eps=config.norm_eps, dtype=stream[0].dtype)
     return x, kept, routings
-
-
-def run_layers[C: AttentionContext](
-    config: ModelConfig, params: Params, tokens: jax.Array, contexts: Sequence[C]
-) -> tuple[jax.Array, list[C]]:
-    """The hidden states of `tokens`, given a context for each layer, and those contexts afterwards."""
-    return _layers(config, params, tokens, contexts, recompute=False, fp8=False)[:2]
 
 
 def _documents(config: ModelConfig, tokens: jax.Array, segment_ids: jax.Array | None) -> list[Documents]:
@@ -165,7 +157,7 @@ def hidden_states(
       recompute: the backward pass runs each layer again, and so keeps only the stream between layers.
       fp8: rounds the operands of the layers' GEMMs to 8 bits, but for attention's and the experts'.
     """
-    return _layers(config, params, tokens, _documents(config, tokens, segment_ids), recompute, fp8)[0]
+    return run_layers(config, params, tokens, _documents(config, tokens, segment_ids), recompute, fp8)[0]
 
 
 def head_logits(params: Params, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
@@ -174,17 +166,20 @@ def head_logits(params: Params, x: jax.Array, dtype: DTypeLike | None = None) ->
     return matmul(x, head, transpose_b=not is_weight(head), preferred_element_type=dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _forward(
-    config: ModelConfig, fp8: bool, params: Params, tokens: Array, segment_ids: Array | None
-) -> Array:
-    x = hidden_states(config, params, tokens, segment_ids=segment_ids, fp8=fp8)
-    if not fp8:
-        return head_logits(params, x)
-    head = without_codes(params.embedding if params.head is None else params.head)
-    return linear(x, head if is_weight(head) else jnp.asarray(head).T, fp8=True)
+def _jitted[**P](function: Callable[P, Array]) -> Callable[P, Array]:
+    """`jax.jit` that first checks ids which are on the host, and that lets the weights' fp8 codes through."""
+    static = {"config", "reduction", "recompute", "balanced", "fp8"}
+    jitted = jax.jit(function, static_argnames=static & inspect.signature(function).parameters.keys())
+
+    def call(config: ModelConfig, params: Params, tokens: Any, *args: Any, **options: Any) -> Array:
+        if not isinstance(tokens, jax.Array):
+            tokens = jnp.asarray(checked_ids("tokens", tokens, config.vocab_size))
+        return jitted(config, codes_as_leaves(params), tokens, *args, **options)
+
+    return cast(Any, functools.wraps(function)(call))
 
 
+@_jitted
 def forward(
     config: ModelConfig,
     params: Params,
@@ -197,34 +192,14 @@ def forward(
 
     Ids on the host are checked against the vocabulary. In a JAX array, one that is too large gives NaN.
     """
-    if not isinstance(tokens, jax.Array):
-        tokens = jnp.asarray(checked_ids("tokens", tokens, config.vocab_size))
-    return _forward(config, fp8, codes_as_leaves(params), tokens, segment_ids)
+    x = hidden_states(config, params, tokens, segment_ids=segment_ids, fp8=fp8)
+    if not fp8:
+        return head_logits(params, x)
+    head = without_codes(params.embedding if params.head is None else params.head)
+    return linear(x, head if is_weight(head) else jnp.asarray(head).T, fp8=True)
 
 
-@functools.partial(jax.jit, static_argnums=0, static_argnames=("reduction", "recompute", "balanced", "fp8"))
-def _loss(
-    config: ModelConfig,
-    params: Params,
-    tokens: Array,
-    labels: Array,
-    segment_ids: Array | None,
-    *,
-    reduction: Reduction,
-    recompute: bool,
-    balanced: bool,
-    fp8: bool,
-) -> Array:
-    x, _, routings = _layers(config, params, tokens, _documents(config, tokens, segment_ids), recompute, fp8)
-    head = params.embedding if params.head is None else params.head
-    total = linear_cross_entropy(
-        x, head, labels, transpose_table=is_weight(without_codes(head)), reduction=reduction, fp8=fp8
-    )
-    if balanced and config.experts and routings:
-        total += aux_loss_gradient(config.experts, routings, labels, reduction)
-    return total
-
-
+@_jitted
 def loss(
     config: ModelConfig,
     params: Params,
@@ -242,7 +217,12 @@ def loss(
     With `balanced`, the gradient is that of this plus the experts' load-balancing loss. The value stays.
     `fp8` is as for `hidden_states`, and applies to the head too.
     """
-    if not isinstance(tokens, jax.Array):
-        tokens = jnp.asarray(checked_ids("tokens", tokens, config.vocab_size))
-    options: dict[str, Any] = dict(reduction=reduction, recompute=recompute, balanced=balanced, fp8=fp8)
-    return _loss(config, codes_as_leaves(params), tokens, labels, segment_ids, **options)
+    contexts = _documents(config, tokens, segment_ids)
+    x, _, routings = run_layers(config, params, tokens, contexts, recompute, fp8)
+    head = params.embedding if params.head is None else params.head
+    total = linear_cross_entropy(
+        x, head, labels, transpose_table=is_weight(without_codes(head)), reduction=reduction, fp8=fp8
+    )
+    if balanced and config.experts and routings:
+        total += aux_loss_gradient(config.experts, routings, labels, reduction)
+    return total

@@ -3,7 +3,6 @@
 Experts and their routers get no adapters.
 """
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -12,11 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from xtrain_jax.models.params import MATRICES, Params
+from xtrain_jax.models.params import MATRICES, STACKS, Params, map_weights
 from xtrain_jax.models.quantization import GROUP_SIZES
 from xtrain_jax.models.weights import Adapted
 from xtrain_jax.ops import repeatable
-from xtrain_jax.weights.quantized import QuantizedArray, quantize
+from xtrain_jax.weights.quantized import quantize
 
 
 class Factors(NamedTuple):
@@ -34,22 +33,12 @@ def quantized(base: Params, bits: int) -> Params:
     """
 
     @functools.cache
-    def program(like: jax.ShapeDtypeStruct) -> jax.stages.Compiled:
+    def program(shape: tuple[int, ...], dtype: Any) -> jax.stages.Compiled:
+        like = jax.ShapeDtypeStruct(shape, dtype)
         matrix = functools.partial(quantize, bits=bits, group_size=GROUP_SIZES[bits])
         return repeatable.compile_for(matrix if like.ndim == 2 else functools.partial(lax.map, matrix), like)
 
-    def one(w: Any) -> QuantizedArray:
-        return program(jax.ShapeDtypeStruct(w.shape, w.dtype))(w)
-
-    layers = (
-        dataclasses.replace(
-            layer,
-            experts=layer.experts and layer.experts.map_stacks(one),
-            **{name: one(w) for name, w in layer.matrices.items()},
-        )
-        for layer in base.layers
-    )
-    return dataclasses.replace(base, layers=tuple(layers))
+    return map_weights(lambda layer, name, w: program(w.shape, w.dtype)(w), base, MATRICES + STACKS)
 
 
 def init_adapters(base: Params, rank: int, key: PRNGKeyArray) -> Adapters:
@@ -65,11 +54,9 @@ def init_adapters(base: Params, rank: int, key: PRNGKeyArray) -> Adapters:
 
 def adapted(base: Params, adapters: Adapters, alpha: float) -> Params:
     """The model with each matrix as `base + alpha / rank · a @ b`, still in its parts."""
-    layers = (
-        dataclasses.replace(
-            layer,
-            **{name: Adapted(getattr(layer, name), a, b, alpha / len(b)) for name, (a, b) in own.items()},
-        )
-        for layer, own in zip(base.layers, adapters, strict=True)
-    )
-    return dataclasses.replace(base, layers=tuple(layers))
+
+    def one(layer: int, name: str, w: Any) -> Adapted:
+        a, b = adapters[layer][name]
+        return Adapted(w, a, b, alpha / len(b))
+
+    return map_weights(one, base)

@@ -10,7 +10,7 @@ import functools
 import json
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,20 +39,20 @@ _MODULES = {
 _OUTSIDE_LAYERS = {"embedding": EMBEDDING, "final_norm": "model.norm.weight", "head": HEAD}
 
 
-class WeightMapping(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class WeightMapping:
     """The tensors that one of our weights concatenates by rows or stacks, and whether it transposes them."""
 
     shapes: dict[str, tuple[int, ...]]
     transposed: bool
     stacked: bool = False
 
+    def unstacked(self) -> list["WeightMapping"]:
+        return [WeightMapping({name: shape}, self.transposed) for name, shape in self.shapes.items()]
 
-def _is_mapping(node: Any) -> bool:
-    return isinstance(node, WeightMapping)
 
-
-def _mappings(config: ModelConfig) -> Params:
-    """A `WeightMapping` in the place of each weight."""
+def _mappings(config: ModelConfig, *, has_head: bool) -> Params:
+    """A `WeightMapping` in the place of each weight. A tied model may have a quantised head."""
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
     splits = {"qkv": [queries, keys, keys], "gate_up": [config.mlp_width] * 2}
 
@@ -72,11 +72,8 @@ def _mappings(config: ModelConfig) -> Params:
         shapes = ((size, *columns) for size in splits.get(stem, [rows]))
         return WeightMapping(dict(zip(names, shapes, strict=True)), field in MATRICES)
 
-    return jax.tree.map_with_path(mapping, abstract_params(config))
-
-
-def _with_head(config: ModelConfig, present: bool) -> ModelConfig:
-    return dataclasses.replace(config, tied_head=config.tied_head and not present)
+    shapes = abstract_params(dataclasses.replace(config, tied_head=False) if has_head else config)
+    return jax.tree.map_with_path(mapping, shapes)
 
 
 def _quantized_names(name: str) -> tuple[str, str]:
@@ -92,17 +89,11 @@ def _codes(integers: np.ndarray, bits: int) -> np.ndarray:
     return nibbles[:, ::2] | nibbles[:, 1::2] << 4
 
 
-def _integers(codes: np.ndarray, bits: int, columns: int) -> np.ndarray:
-    if bits == 8:
-        return codes
-    return np.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1)[:, :columns].astype(np.int8) - 8
-
-
 def _split(mapping: WeightMapping, weight: Weight) -> Iterator[NamedTensor]:
     if mapping.stacked:
         stack = jax.device_get(weight)
-        for i, (name, shape) in enumerate(mapping.shapes.items()):
-            yield from _split(WeightMapping({name: shape}, True), jax.tree.map(operator.itemgetter(i), stack))
+        for i, matrix in enumerate(mapping.unstacked()):
+            yield from _split(matrix, jax.tree.map(operator.itemgetter(i), stack))
         return
     boundaries = np.cumsum([shape[0] for shape in mapping.shapes.values()])[:-1]
     if not isinstance(weight, QuantizedArray):
@@ -118,7 +109,7 @@ def _split(mapping: WeightMapping, weight: Weight) -> Iterator[NamedTensor]:
 
 def to_tensors(config: ModelConfig, params: Params) -> Iterator[NamedTensor]:
     """The tensors of weights that are plain or quantised, copied to the host one at a time."""
-    mappings, tree = jax.tree.flatten(_mappings(_with_head(config, params.head is not None)), _is_mapping)
+    mappings, tree = jax.tree.flatten(_mappings(config, has_head=params.head is not None))
     for mapping, weight in zip(mappings, tree.flatten_up_to(params), strict=True):
         yield from _split(mapping, weight)
 
@@ -140,14 +131,11 @@ class _WeightReader:
     def __init__(self, source: str, entries: dict[str, StoredTensor]) -> None:
         self.source, self.unused = source, dict(entries)
 
-    def _hint(self, missing: str) -> str:
-        for wrapped in (name for name in self.unused if name.endswith(f".{missing}")):
-            return f"It has {wrapped}: save the model without what wraps it"
-        return "If the head is tied, set tie_word_embeddings" if missing == HEAD else "Download it again"
-
     def take(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> StoredTensor:
         if (entry := self.unused.pop(name, None)) is None:
-            hint = self._hint(name)
+            hint = "If the head is tied, set tie_word_embeddings" if name == HEAD else "Download it again"
+            if wrapped := [other for other in self.unused if other.endswith(f".{name}")]:
+                hint = f"It has {wrapped[0]}: save the model without what wraps it"
             raise ValueError(f"{self.source} has no tensor {name}, which its config.json calls for. {hint}.")
         if entry.shape != shape:
             raise ValueError(
@@ -175,18 +163,16 @@ class _WeightReader:
                 self.unused[f"{stem}.{i}.up_proj.weight"] = gate_up._replace(part=(i, slice(f, 2 * f)))
                 self.unused[f"{stem}.{i}.down_proj.weight"] = down._replace(part=(i,))
 
-    def plan(self, mapping: WeightMapping, dtype: DTypeLike) -> functools.partial[Weight]:
+    def plan(self, mapping: WeightMapping, dtype: DTypeLike) -> Callable[[], Weight]:
         """A function that reads the mapping's weight."""
         if mapping.stacked:
-            reads = [
-                self.plan(WeightMapping({name: shape}, True), dtype) for name, shape in mapping.shapes.items()
-            ]
+            reads = [self.plan(matrix, dtype) for matrix in mapping.unstacked()]
             return functools.partial(_read_stack, reads, self.source)
         first = next(iter(mapping.shapes))
         codes = self.unused.get(_quantized_names(first)[0]) if mapping.transposed or first == HEAD else None
         if codes is None:
             parts = [self.take(name, shape, FLOATS) for name, shape in mapping.shapes.items()]
-            return functools.partial(_read_plain, parts, mapping.transposed, dtype)
+            return lambda: _concatenated([part.read() for part in parts], mapping.transposed, dtype)
 
         (bits, group_size), k, pairs = _quantization(codes), mapping.shapes[first][1], []
         for name, (n, _) in mapping.shapes.items():
@@ -202,16 +188,11 @@ def _concatenated(parts: Sequence[jax.Array], transposed: bool, dtype: DTypeLike
     return rows.T if transposed else rows
 
 
-def _read_plain(parts: Sequence[StoredTensor], transposed: bool, dtype: DTypeLike) -> jax.Array:
-    return _concatenated([part.read() for part in parts], transposed, dtype)
-
-
-def _read_quantized(
-    pairs: Sequence[Sequence[StoredTensor]], bits: int, group_size: int | None, k: int
-) -> Weight:
+def _read_quantized(pairs: list[list[StoredTensor]], bits: int, group_size: int | None, k: int) -> Weight:
     codes, scales = (np.concatenate([part.read() for part in parts]) for parts in zip(*pairs, strict=True))
-    integers = _integers(codes, bits, k)
-    return QuantizedArray.from_integers(integers.T, scales.T, bits=bits, group_size=group_size)
+    if bits == 4:  # the inverse of `_codes`
+        codes = np.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1)[:, :k].astype(np.int8) - 8
+    return QuantizedArray.from_integers(codes.T, scales.T, bits=bits, group_size=group_size)
 
 
 def _read_stack(reads: Sequence[Callable[[], Weight]], source: str) -> Weight:
@@ -246,8 +227,8 @@ def from_tensors(
     """Checks every tensor's header, and then reads the weights one at a time."""
     reader = _WeightReader(source, _without_redundant(config, _with_prefix(entries)))
     reader.unstack_experts(config)
-    mappings = _mappings(_with_head(config, _quantized_names(HEAD)[0] in entries))
-    reads = jax.tree.map(lambda mapping: reader.plan(mapping, dtype), mappings, is_leaf=_is_mapping)
+    mappings = _mappings(config, has_head=_quantized_names(HEAD)[0] in entries)
+    reads = jax.tree.map(lambda mapping: reader.plan(mapping, dtype), mappings)
     for entry in reader.unused.values():
         raise ValueError(
             f"{entry.path} holds {entry.name}, which has no place in the model that config.json describes. "
