@@ -156,7 +156,7 @@ def test_the_loop_updates_its_cache_in_place():
     rows = jax.ShapeDtypeStruct((3,), jnp.int32)
     config = dataclasses.replace(CONFIG, layers=8)
     keys = jax.ShapeDtypeStruct((3, config.kv_heads, 1 << 17, config.head_dim), jnp.float32)
-    state = loop.State([(keys, keys)] * 8, rows, rows, rows, np.int32(0))
+    state = loop.DecodeState([(keys, keys)] * 8, rows, rows, rows, np.int32(0))
     arguments = (
         random_params(config, dtype=np.float32),
         state,

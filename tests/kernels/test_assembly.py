@@ -14,7 +14,7 @@ import pallas_kernels
 import xtrain_jax as xt
 from tests.support import reach
 from tests.support.programs import PROGRAMS
-from xtrain_jax.testing import lowering
+from xtrain_jax.testing.kernels import compile_text
 
 # The first test waits for all programs to be lowered. The group keeps them in one worker.
 pytestmark = [pytest.mark.ptxas, pytest.mark.timeout(1800), pytest.mark.xdist_group("assembly")]
@@ -48,7 +48,7 @@ def assembly():
             # `auto` leaves float64 GEMMs to XLA.
             with jax.enable_x64(program.x64), xt.implementation("pallas" if program.x64 else "auto"):
                 lowered = xt.testing.lower_for_hopper(program.function, *program.args)
-            reports[name] = pool.submit(lowering.compile_text, lowered.as_text(debug_info=True), "sm_90")
+            reports[name] = pool.submit(compile_text, lowered.as_text(debug_info=True), "sm_90")
     return Assembly(reports, reached)
 
 

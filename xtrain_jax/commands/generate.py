@@ -1,6 +1,5 @@
 """`xtrain generate`. The text goes to standard output and all else to standard error."""
 
-import contextlib
 import secrets
 import time
 from typing import Annotated
@@ -50,15 +49,6 @@ class _TokenPrinter:
         return f"{len(self.arrivals)} tokens: the first in {wait}, then {rate:,.1f} tokens/s"
 
 
-def _explaining_memory(model: str) -> contextlib.AbstractContextManager[None]:
-    return memory.running_out(
-        lambda cause: (
-            f"The device ran out of memory for {model} ({cause}). "
-            "Stop other programs on it, lower --max-tokens, or use a smaller model or one saved quantised."
-        )
-    )
-
-
 def _check(max_tokens: int, bits: int | None, dtype: str | None, seed: int | None) -> None:
     if max_tokens < 1:
         raise ValueError(f"--max-tokens must be at least 1; got {max_tokens}.")
@@ -104,7 +94,9 @@ def generate(
     ] = "auto",
 ) -> None:
     """Continue a prompt, printing the text as it comes."""
-    with one_line_errors(), _explaining_memory(model), routing.implementation(implementation):  # pyright: ignore[reportArgumentType]
+    advice = "Stop other programs on it, lower --max-tokens, or use a smaller model or one saved quantised."
+    out_of_memory = memory.running_out(f"The device ran out of memory for {model}", advice)
+    with one_line_errors(), out_of_memory, routing.implementation(implementation):  # pyright: ignore[reportArgumentType]
         # Whatever can be refused is refused before the weights are fetched.
         _check(max_tokens, bits, dtype, seed)
         loop.check_options(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k)

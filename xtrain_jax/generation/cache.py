@@ -23,15 +23,15 @@ type Cache = list[KeysValues]
 class _Prompts:
     """Attends within prompts that are padded at the end, where the causal mask hides it."""
 
-    kept: KeysValues | None
+    kv: KeysValues | None
     window: int | None = dataclasses.field(metadata={"static": True})
 
     def positions(self, seq: int) -> jax.Array:
         return jnp.arange(seq)
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Self]:
-        kept = k.swapaxes(1, 2), v.swapaxes(1, 2)
-        return causal_attention(q, k, v, window=self.window), dataclasses.replace(self, kept=kept)
+        kv = k.swapaxes(1, 2), v.swapaxes(1, 2)
+        return causal_attention(q, k, v, window=self.window), dataclasses.replace(self, kv=kv)
 
 
 @jax.tree_util.register_dataclass
@@ -39,7 +39,7 @@ class _Prompts:
 class _NextToken:
     """Puts one token after the `lengths` slots that each row has filled, and attends to them all."""
 
-    kept: KeysValues
+    kv: KeysValues
     lengths: Integer[Array, " batch"]
     window: int | None = dataclasses.field(metadata={"static": True})
 
@@ -48,10 +48,8 @@ class _NextToken:
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Self]:
         with attention_setting(q):
-            mixed, *kept = decode_attention(
-                q[:, 0], k[:, 0], v[:, 0], *self.kept, self.lengths, window=self.window
-            )
-        return mixed[:, None], dataclasses.replace(self, kept=tuple(kept))
+            out, *kv = decode_attention(q[:, 0], k[:, 0], v[:, 0], *self.kv, self.lengths, window=self.window)
+        return out[:, None], dataclasses.replace(self, kv=tuple(kv))
 
 
 def prefill(
@@ -60,7 +58,7 @@ def prefill(
     """A cache with a slot for each of `tokens`. What padding leaves there is overwritten unseen."""
     contexts = [_Prompts(None, window)] * config.layers
     _, contexts, _ = run_layers(config, params, tokens, contexts, recompute=False, fp8=False)
-    return [context.kept for context in contexts if context.kept]
+    return [context.kv for context in contexts if context.kv]
 
 
 def empty(config: ModelConfig, like: jax.Array, batch: int, slots: int) -> Cache:
@@ -86,7 +84,7 @@ def decode(
 
     The cache gains those tokens, in place if it is donated or is carried by a loop.
     """
-    params, contexts = with_prefetch_hints(params), [_NextToken(kept, lengths, window) for kept in cache]
+    params, contexts = with_prefetch_hints(params), [_NextToken(kv, lengths, window) for kv in cache]
     x, contexts, _ = run_layers(config, params, tokens[:, None], contexts, recompute=False, fp8=False)
     logits = head_logits(params, x[:, 0], jnp.promote_types(x.dtype, jnp.float32))
-    return logits, [context.kept for context in contexts]
+    return logits, [context.kv for context in contexts]

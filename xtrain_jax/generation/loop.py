@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,14 +14,15 @@ from jax import lax
 from jaxtyping import Array, Bool, Integer, PRNGKeyArray
 
 from xtrain_jax.generation import cache
+from xtrain_jax.generation.cache import Cache
 from xtrain_jax.generation.sampler import Sampler
-from xtrain_jax.generation.weights import with_small_ones_transposed
+from xtrain_jax.generation.weights import with_small_matrices_transposed
 from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.params import Params
 from xtrain_jax.ops import compiling, repeatable
 from xtrain_jax.weights.fp8 import without_codes
 
-SHORTEST_PROMPT, SMALLEST_CACHE = 32, 256
+MIN_PROMPT_BUCKET, MIN_CACHE_SLOTS = 32, 256
 STREAM_STEPS = 4  # between visits to the host, when streaming
 # On a GPU a loop's condition is a round trip to the host, so it is tested only once in so many steps.
 STRIDES = {"gpu": 16}
@@ -30,23 +31,26 @@ NO_TOKEN, NOT_FINITE = -1, -2
 _jit = functools.partial(jax.jit, compiler_options=repeatable.COMPILER_OPTIONS)
 
 
-class State(NamedTuple):
+class DecodeState(NamedTuple):
     """Each row's cache holds `lengths` tokens. Its next one is in `tokens`, and it may draw `left` more."""
 
-    cache: cache.Cache
+    cache: Cache
     lengths: Integer[Array, " batch"]
     tokens: Integer[Array, " batch"]
     left: Integer[Array, " batch"]
     step: Integer[Array, ""]
 
 
-def bucket(length: int, smallest: int) -> int:
+type Carry = tuple[DecodeState, Integer[Array, "batch slots"]]  # with the tokens drawn so far
+
+
+def bucket(length: int, minimum: int) -> int:
     """The next power of two, or from 768 on three quarters of it if that will do.
 
     >>> [bucket(length, 32) for length in (5, 33, 300, 600, 4097)]
     [32, 64, 512, 768, 6144]
     """
-    power = max(smallest, 1 << max(length - 1, 0).bit_length())
+    power = max(minimum, 1 << max(length - 1, 0).bit_length())
     return power * 3 // 4 if power > 512 and length <= power * 3 // 4 else power
 
 
@@ -58,7 +62,7 @@ _prefill = _jit(cache.prefill, static_argnums=(0, 3))
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _with_room(state: State, slots: int) -> State:
+def _with_slots(state: DecodeState, slots: int) -> DecodeState:
     """The whole state passes through, to be placed as `_advance` will return it, which spares a compile."""
     return state._replace(cache=cache.extend(state.cache, slots))
 
@@ -72,28 +76,28 @@ def _advance(
     config: ModelConfig,
     window: int | None,
     params: Params,
-    state: State,
+    state: DecodeState,
     sampler: Sampler,
     stops: Bool[Array, " drawable"],
     steps: Integer[Array, ""],
-) -> tuple[State, Integer[Array, "batch slots"]]:
+) -> Carry:
     """Draws up to `steps` tokens a row, from the ids that `stops` covers. Other places hold `NO_TOKEN`."""
     first = state.step
 
-    def has_room(stride: int, carry: tuple[State, jax.Array]) -> jax.Array:
+    def has_room(stride: int, carry: Carry) -> jax.Array:
         return jnp.minimum(first + steps - carry[0].step, carry[0].left.max()) >= stride
 
-    def draw(_: Any, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+    def draw(_: Any, carry: Carry) -> Carry:
         state, drawn = carry
         logits, kept = cache.decode(config, params, state.cache, state.tokens, state.lengths, window)
         logits = logits[:, : len(stops)]
         tokens = sampler.draw(logits, state.step)
-        going, finite = state.left > 0, jnp.isfinite(logits.max(-1))
-        shown = jnp.where(going, jnp.where(finite, tokens, NOT_FINITE), NO_TOKEN)
+        active, finite = state.left > 0, jnp.isfinite(logits.max(-1))
+        shown = jnp.where(active, jnp.where(finite, tokens, NOT_FINITE), NO_TOKEN)
         # A finished row goes on writing to one slot, which nothing reads.
-        left = jnp.where(going & finite & ~stops[tokens], state.left - 1, 0)
+        left = jnp.where(active & finite & ~stops[tokens], state.left - 1, 0)
         drawn = lax.dynamic_update_index_in_dim(drawn, shown, state.step - first, 1)
-        return State(kept, state.lengths + going, tokens, left, state.step + 1), drawn
+        return DecodeState(kept, state.lengths + active, tokens, left, state.step + 1), drawn
 
     batch, _, slots, _ = state.cache[0][0].shape
     carry = state, jnp.full((batch, slots), NO_TOKEN, jnp.int32)
@@ -103,55 +107,35 @@ def _advance(
     return carry
 
 
-def _start(prompts: list[np.ndarray], budgets: np.ndarray) -> tuple[np.ndarray, State, int]:
+def _start(prompts: list[np.ndarray], budgets: np.ndarray) -> tuple[np.ndarray, DecodeState, int]:
     """The tokens to be cached, the state but for that cache, and the slots that it needs.
 
     Each prompt's last token is left for the loop, which takes it as if it had drawn it.
     """
     lengths = np.array([len(prompt) - 1 for prompt in prompts], np.int32)
-    seq = bucket(int(lengths.max()), SHORTEST_PROMPT)
+    seq = bucket(int(lengths.max()), MIN_PROMPT_BUCKET)
     padded = np.stack([np.pad(prompt[:-1], (0, seq + 1 - len(prompt))) for prompt in prompts])
-    slots = bucket(int((lengths + budgets).max()), SMALLEST_CACHE)
+    slots = bucket(int((lengths + budgets).max()), MIN_CACHE_SLOTS)
     last = np.array([prompt[-1] for prompt in prompts])
     rows: Any = lengths, last, budgets.astype(np.int32), np.int32(0)
-    return padded, State([], *rows), slots
+    return padded, DecodeState([], *rows), slots
 
 
-def _compile_soon(advance: functools.partial[Any], state: State) -> None:
-    """Compiles the program that `advance` will then find, with a thread for each kernel."""
+def _prefill_by_decoding(advance: Any, tokens: np.ndarray, start: DecodeState, kept: Cache) -> DecodeState:
+    """Caches `tokens` by the loop's own steps. Past its prompt, a row writes to its next free slot."""
+
+    def at(place: int, kept: Cache) -> DecodeState:
+        lengths = np.minimum(start.lengths, place)
+        return _placed(start._replace(cache=kept, lengths=lengths, tokens=tokens[:, place]))
+
+    state = at(0, kept)
     with compiling.without_collection():
         lowered = _advance.lower(*advance.args, **advance.keywords, state=state, steps=np.int32(1))
     with compiling.kernels_in_parallel(lowered):
-        lowered.compile()
-
-
-def _fed(advance: functools.partial[Any], tokens: np.ndarray, start: State, kept: cache.Cache) -> State:
-    """Caches `tokens` by the loop's own steps. Past its prompt, a row writes to its next free slot."""
-
-    def at(place: int, kept: cache.Cache) -> State:
-        return _placed(
-            start._replace(cache=kept, lengths=np.minimum(start.lengths, place), tokens=tokens[:, place])
-        )
-
-    state = at(0, kept)
-    _compile_soon(advance, state)
+        lowered.compile()  # `advance` then finds it compiled.
     for place in range(int(start.lengths.max())):
         state = advance(state=at(place, state.cache), steps=np.int32(1))[0]
     return _placed(start._replace(cache=state.cache))
-
-
-def _pieces(advance: Callable[..., Any], state: State, schedule: Iterable[int]) -> Iterator[list[list[int]]]:
-    """Each row's new tokens, from one call of `advance` for each number of steps in `schedule`."""
-    for steps in schedule:
-        state, drawn = advance(state=state, steps=np.int32(steps))
-        tokens = np.asarray(drawn)
-        if (tokens == NOT_FINITE).any():
-            raise FloatingPointError(
-                "The model's logits are not finite. Check its weights, and use bfloat16 rather than float16."
-            )
-        if (tokens == NO_TOKEN).all():
-            return
-        yield [row[row != NO_TOKEN].tolist() for row in tokens]
 
 
 def check_prompts(config: ModelConfig, prompts: Sequence[Sequence[int]]) -> list[np.ndarray]:
@@ -247,15 +231,22 @@ def generate(
 
     params, (tokens, state, slots) = without_codes(params), _start(rows, budgets)
     if prefill:
-        state = _with_room(state._replace(cache=_prefill(config, params, tokens, window)), slots)
+        state = _with_slots(state._replace(cache=_prefill(config, params, tokens, window)), slots)
     sampler, stops = jax.device_put((sampler, stops))
-    arranged = with_small_ones_transposed(params, len(rows))
+    arranged = with_small_matrices_transposed(params, len(rows))
     advance = functools.partial(_advance, config, window, arranged, sampler=sampler, stops=stops)
     if not prefill:
-        state = _fed(advance, tokens, state, _empty(config, params.embedding, len(rows), slots))
+        empty = _empty(config, params.embedding, len(rows), slots)
+        state = _prefill_by_decoding(advance, tokens, state, empty)
     streamed = itertools.chain([1], itertools.repeat(max(STREAM_STEPS, _stride())))
-    schedule = [max_tokens] if on_tokens is None else streamed
-    for piece in _pieces(advance, state, schedule):
+    for steps in [max_tokens] if on_tokens is None else streamed:
+        state, drawn = advance(state=state, steps=np.int32(steps))
+        if ((drawn := np.asarray(drawn)) == NOT_FINITE).any():
+            raise FloatingPointError(
+                "The model's logits are not finite. Check its weights, and use bfloat16 rather than float16."
+            )
+        if not any(piece := [row[row != NO_TOKEN].tolist() for row in drawn]):
+            break
         for output, new in zip(outputs, piece, strict=True):
             output += new
         if on_tokens is not None:

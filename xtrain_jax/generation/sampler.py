@@ -56,13 +56,11 @@ class Sampler:
         smallest = jnp.finfo(logits.dtype).tiny
         scores = (logits - logits.max(-1, keepdims=True)) / jnp.maximum(self.temperature, smallest)
         if self.top_k is not None:
-            scores = _keep_top(
-                scores, jnp.ones(scores.shape, jnp.int32), min(self.top_k, scores.shape[-1]) - 1
-            )
+            counts = jnp.ones(scores.shape, jnp.int32)
+            scores = _keep_top(scores, counts, min(self.top_k, scores.shape[-1]) - 1)
         if self.top_p is not None:
             weights = jnp.exp(scores)
             scores = _keep_top(scores, weights, self.top_p * weights.sum(-1, keepdims=True))
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(
-            jax.random.fold_in(self.key, step), jnp.arange(len(logits))
-        )
+        key = jax.random.fold_in(self.key, step)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(logits)))
         return jax.vmap(jax.random.categorical)(keys, scores).astype(jnp.int32)

@@ -1,4 +1,4 @@
-"""A model's weights, arranged for steps of a few tokens."""
+"""A model's weights, with layout and prefetch hints for decoding."""
 
 import dataclasses
 from typing import Any
@@ -22,7 +22,7 @@ def _is_small(w: Any) -> bool:
 _transposed = jax.jit(lambda matrices: jax.tree.map(lambda w: Queued(w.T, transposed=True), matrices))
 
 
-def with_small_ones_transposed(params: Params, rows: int) -> Params:
+def with_small_matrices_transposed(params: Params, rows: int) -> Params:
     """With transposed copies of the small matrices, where skinny GEMMs will read them."""
     setting, target = routing.current_request()
     small = [{name: w for name, w in layer.matrices.items() if _is_small(w)} for layer in params.layers]
@@ -35,7 +35,7 @@ def with_small_ones_transposed(params: Params, rows: int) -> Params:
 def with_prefetch_hints(params: Params) -> Params:
     """With each plain matrix set to prefetch the next, and the last the first. For use under `jit`.
 
-    Quantised ones are bound by their unpacking, and would only lose by it.
+    Quantised GEMMs are bound by dequantisation, so prefetching would only slow them.
     """
     in_order = (w for layer in params.layers for w in layer.matrices.values())
     matrices = [Queued(w) if isinstance(w, jax.Array) else w for w in in_order]

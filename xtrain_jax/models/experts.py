@@ -13,7 +13,7 @@ from pallas_kernels.formulas.dtypes import accumulation_dtype
 from xtrain_jax.dispatch.checks import float_dtype
 from xtrain_jax.models.config import ExpertConfig, Scoring, check_choice
 from xtrain_jax.models.params import Experts
-from xtrain_jax.models.weights import Observed
+from xtrain_jax.models.weights import CalibrationObserver
 from xtrain_jax.ops.cross_entropy.api import IGNORE_INDEX, Reduction
 from xtrain_jax.ops.layers.stream import Stream
 from xtrain_jax.ops.matmul import matmul
@@ -66,8 +66,8 @@ def top_k_router(
 
     # Logarithms keep their order, and their ratios, where the scores themselves would round to 0.
     logs = jax.nn.log_softmax(logits) if scoring == "softmax" else jax.nn.log_sigmoid(logits)
-    merits = logits if bias is None else jnp.exp(logs) + jnp.broadcast_to(bias, logs.shape)
-    ids = lax.top_k(lax.stop_gradient(merits), top_k)[1]
+    ranking = logits if bias is None else jnp.exp(logs) + jnp.broadcast_to(bias, logs.shape)
+    ids = lax.top_k(lax.stop_gradient(ranking), top_k)[1]
     kept = jnp.where(_chosen(ids, experts), logs[..., None, :], 0).sum(-1)
     return Routing(ids, jax.nn.softmax(kept) if normalize else jnp.exp(kept), jax.nn.softmax(logs))
 
@@ -110,7 +110,7 @@ def norm_experts(
 ) -> tuple[Stream, Routing]:
     """The stream plus the experts' mixture of its norm, and the router's choices."""
     x, router = rms_norm(stream.values, norm_weight, eps=eps, dtype=stream.values.dtype), experts.router
-    if isinstance(router, Observed):
+    if isinstance(router, CalibrationObserver):
         router.record(x)
         router = router.base
     # In 16 bits, many logits would tie.

@@ -18,10 +18,10 @@ from jaxtyping import Array, Float
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.params import MATRICES, ROUTER, Params, map_weights
 from xtrain_jax.models.transformer import hidden_states
-from xtrain_jax.models.weights import Observed
+from xtrain_jax.models.weights import CalibrationObserver
 from xtrain_jax.weights.quantized import QuantizedArray, best_scales, nearest
 
-REACHES = (0.85, 1.25, 12)  # where a group's extreme may land, as shares of the range: from, to, how many
+REACHES = (0.85, 1.25, 12)  # where a group's extreme may land, as fractions of the range: from, to, how many
 BLOCK = 32  # rows whose errors are propagated to the rest by one matmul
 DAMPING = 0.2  # added to the diagonal of the inputs' correlations, which a short text gives only roughly
 
@@ -32,9 +32,9 @@ def input_grams(
     """For each layer's matrices and router by name, `xᵀ·x` of their inputs as the model reads `texts`."""
     grams: list[dict[str, Any]] = [{} for _ in params.layers]
 
-    def observe(layer: int, name: str, w: jax.Array) -> Observed:
+    def observe(layer: int, name: str, w: jax.Array) -> CalibrationObserver:
         grams[layer][name] = jax.new_ref(jnp.zeros((len(w),) * (1 if diagonal else 2), jnp.float32))
-        return Observed(w, grams[layer][name])
+        return CalibrationObserver(w, grams[layer][name])
 
     observed = map_weights(observe, params, (*MATRICES, ROUTER))
     for tokens in texts:
@@ -55,8 +55,8 @@ def _feedback(gram: jax.Array, power: jax.Array) -> jax.Array:
     return jnp.triu(root / jnp.diag(root)[None], 1)
 
 
-def _round_with_feedback(w: jax.Array, steps: jax.Array, feedback: jax.Array, bits: int) -> jax.Array:
-    """The integers of `w`, whose entries have the scales `steps`. The rows come in whole blocks."""
+def _round_with_feedback(w: jax.Array, entry_scales: jax.Array, feedback: jax.Array, bits: int) -> jax.Array:
+    """The integers of `w`, given the scale of each entry. The rows come in whole blocks."""
     matmul = functools.partial(jnp.matmul, precision="highest")
 
     def round_block(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -64,14 +64,13 @@ def _round_with_feedback(w: jax.Array, steps: jax.Array, feedback: jax.Array, bi
         into = rows(feedback, axis=1)
 
         def round_row(own: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-            i, exact, aim, step, shares = row
-            integers = nearest((aim + matmul(shares, own)) / step, bits)
-            return own.at[i].set(exact - integers * step), integers
+            i, exact, target, scale, coupling = row
+            integers = nearest((target + matmul(coupling, own)) / scale, bits)
+            return own.at[i].set(exact - integers * scale), integers
 
-        aims = rows(w) + matmul(into.T, errors)
-        own, integers = lax.scan(
-            round_row, jnp.zeros_like(aims), (jnp.arange(BLOCK), rows(w), aims, rows(steps), rows(into).T)
-        )
+        targets = rows(w) + matmul(into.T, errors)
+        block = jnp.arange(BLOCK), rows(w), targets, rows(entry_scales), rows(into).T
+        own, integers = lax.scan(round_row, jnp.zeros_like(targets), block)
         return lax.dynamic_update_slice_in_dim(errors, own, start, 0), integers
 
     return lax.scan(round_block, jnp.zeros_like(w), jnp.arange(0, len(w), BLOCK))[1].reshape(w.shape)
@@ -89,12 +88,12 @@ def quantize_for_inputs(
     # An input that was always 0 may not be so on other text. One that overflowed tells nothing.
     power = jnp.where(jnp.isfinite(power).all() & power.any(), power + 1e-9 * power.max(), 1)
     scales = best_scales(w, bits, group_size, np.linspace(*REACHES) * (1 << bits - 1), power / power.max())
-    steps = jnp.repeat(scales, group_size or k, axis=0)[:k]
+    entry_scales = jnp.repeat(scales, group_size or k, axis=0)[:k]
     if gram.ndim == 1:
-        integers = nearest(w / steps, bits)
+        integers = nearest(w / entry_scales, bits)
     else:
         order, spare = jnp.argsort(-power), (0, -k % BLOCK)  # The largest first, while most rows can help.
         feedback = jnp.pad(_feedback(gram[order][:, order], power[order]), [spare, spare])
-        rows = (jnp.pad(x[order], [spare, (0, 0)]) for x in (w, steps))
+        rows = (jnp.pad(x[order], [spare, (0, 0)]) for x in (w, entry_scales))
         integers = _round_with_feedback(*rows, feedback=feedback, bits=bits)[jnp.argsort(order)]
     return QuantizedArray.from_integers(integers.astype(jnp.int8), scales, bits=bits, group_size=group_size)

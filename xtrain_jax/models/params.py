@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from xtrain_jax.dispatch import routing
 from xtrain_jax.models.config import ExpertConfig, ModelConfig
-from xtrain_jax.models.weights import Observed
+from xtrain_jax.models.weights import CalibrationObserver
 from xtrain_jax.weights.protocol import Weight, is_weight
 from xtrain_jax.weights.quantized import QuantizedArray
 
@@ -26,7 +26,7 @@ ROUTER, STACKS = "experts.router", ("experts.gate", "experts.up", "experts.down"
 class Experts:
     """A layer's router, and its experts' matrices in stacks."""
 
-    router: Float[Array, "width count"] | Observed
+    router: Float[Array, "width count"] | CalibrationObserver
     gate: Float[Array, "count width mlp_width"] | QuantizedArray
     up: Float[Array, "count width mlp_width"] | QuantizedArray
     down: Float[Array, "count mlp_width width"] | QuantizedArray

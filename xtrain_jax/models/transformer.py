@@ -35,7 +35,7 @@ from xtrain_jax.weights.protocol import is_weight
 
 
 class AttentionContext(Protocol):
-    """What a layer's tokens see: a pytree that attends, and returns itself with what it has kept."""
+    """A pytree that runs a layer's attention, and also returns itself with any KV cache updated."""
 
     def positions(self, seq: int) -> jax.Array: ...
 
@@ -43,7 +43,7 @@ class AttentionContext(Protocol):
 
 
 def attention_setting(q: jax.Array) -> AbstractContextManager[None]:
-    """Lifts a demand for kernels where attention has none, so that a float32 model still runs under it."""
+    """Falls back to "auto" where attention has no kernel, so that a float32 model runs under "pallas"."""
     setting, has_kernels = current_request().setting, q.dtype.itemsize == 2 and q.shape[-1] <= max(WIDTHS)
     return implementation(setting if has_kernels or setting == "xla" else "auto")
 
@@ -75,8 +75,8 @@ class Documents:
 def _layer[C: AttentionContext](
     config: ModelConfig, fp8: bool, layer: Layer, parts: Parts, context: C
 ) -> tuple[Parts, C, Routing | None]:
-    """The last result is the choice of experts. Jitted, so that like layers share one trace."""
-    stream, tokens, theta = from_parts(*parts), parts[0].shape[:-1], config.rope_theta
+    """The last result is the choice of experts. Jitted, so that identical layers share one trace."""
+    stream, tokens, theta, eps = from_parts(*parts), parts[0].shape[:-1], config.rope_theta, config.norm_eps
     with jax.named_scope("attention"):
         qkv, stream = norm_qkv(
             stream,
@@ -88,24 +88,20 @@ def _layer[C: AttentionContext](
             bias=layer.qkv_bias,
             q_norm=layer.q_norm,
             k_norm=layer.k_norm,
-            eps=config.norm_eps,
+            eps=eps,
             theta=theta,
             frequencies=config.rope_scaling and config.rope_scaling.frequencies(theta, config.head_dim),
             fp8=fp8,
         )
-        mixed, context = context.attend(*qkv)
-        stream = linear(lax.collapse(mixed, len(tokens)), layer.out, layer.out_bias, residual=stream, fp8=fp8)
+        out, context = context.attend(*qkv)
+        stream = linear(lax.collapse(out, len(tokens)), layer.out, layer.out_bias, residual=stream, fp8=fp8)
     if config.experts and layer.experts:
-        stream, routing = norm_experts(
-            config.experts, stream, layer.mlp_norm, layer.experts, eps=config.norm_eps
-        )
+        stream, routing = norm_experts(config.experts, stream, layer.mlp_norm, layer.experts, eps=eps)
         return parts_of(stream), context, routing
     assert layer.gate_up is not None and layer.down is not None
     with jax.named_scope("mlp"):
         biases = dict(gate_up_bias=layer.gate_up_bias, down_bias=layer.down_bias)
-        stream = norm_mlp(
-            stream, layer.mlp_norm, layer.gate_up, layer.down, eps=config.norm_eps, fp8=fp8, **biases
-        )
+        stream = norm_mlp(stream, layer.mlp_norm, layer.gate_up, layer.down, eps=eps, fp8=fp8, **biases)
     return parts_of(stream), context, None
 
 

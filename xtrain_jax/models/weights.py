@@ -42,7 +42,7 @@ class Adapted(Matrix):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Observed(Matrix):
+class CalibrationObserver(Matrix):
     """A matrix that adds `xᵀ·x` of each `x` that it multiplies to the float32 ref `gram`.
 
     If `gram` is a vector, it takes the diagonal alone.

@@ -1,14 +1,14 @@
 """Tools that prove a gradient or a kernel right. Our own tests use the same ones."""
 
 from xtrain_jax.testing.differences import numeric_grad as numeric_grad
+from xtrain_jax.testing.gradients import GradReport as GradReport
 from xtrain_jax.testing.gradients import assert_grad as assert_grad
 from xtrain_jax.testing.gradients import check_grad as check_grad
-from xtrain_jax.testing.interpreter import KernelError as KernelError
-from xtrain_jax.testing.interpreter import interpret as interpret
-from xtrain_jax.testing.lowering import CompileReport as CompileReport
-from xtrain_jax.testing.lowering import can_compile as can_compile
-from xtrain_jax.testing.lowering import compile_for_hopper as compile_for_hopper
-from xtrain_jax.testing.lowering import lower_for_hopper as lower_for_hopper
-from xtrain_jax.testing.report import GradReport as GradReport
+from xtrain_jax.testing.kernels import CompileReport as CompileReport
+from xtrain_jax.testing.kernels import KernelError as KernelError
+from xtrain_jax.testing.kernels import can_compile as can_compile
+from xtrain_jax.testing.kernels import compile_for_hopper as compile_for_hopper
+from xtrain_jax.testing.kernels import interpret as interpret
+from xtrain_jax.testing.kernels import lower_for_hopper as lower_for_hopper
 from xtrain_jax.testing.sweeps import Sweep as Sweep
 from xtrain_jax.testing.sweeps import sweep as sweep

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from xtrain_jax.testing.subject import Subject, Weights, slot_weights
+from xtrain_jax.testing.subject import Subject, Weights
 
 
 class DtypeDefaults(NamedTuple):
@@ -64,6 +64,13 @@ def _pooled(errors: np.ndarray, probes: Sequence[Probe]) -> np.ndarray:
     return largest[groups]
 
 
+def _coarsest(*arrays: np.ndarray) -> np.dtype:
+    dtype = max((x.dtype for x in arrays), key=lambda dtype: float(jnp.finfo(dtype).eps))
+    if dtype.name not in DEFAULTS:
+        raise TypeError(f"Differences need one of {', '.join(DEFAULTS)}; got {dtype}. Cast it.")
+    return dtype
+
+
 class Differences:
     """Central differences of `sum(weights · subject(inputs))`."""
 
@@ -72,19 +79,12 @@ class Differences:
             raise ValueError(f"eps must be positive and finite, or None to have it chosen; got {eps}.")
         self.inputs, self.on_each, self.eps = subject.inputs, subject.on_each, eps
         self.weights = _rows([w[None] for w in weights])[0]
-        self.dtypes = [self._coarsest(x, *weights) for x in self.inputs]
+        self.dtypes = [_coarsest(x, *weights) for x in self.inputs]
         if eps is None and all(x.dtype == np.float64 for x in self.inputs) and self.dtypes[0] != np.float64:
             raise TypeError(
                 f"The inputs are float64, but the function returns {self.dtypes[0]}, so this would be no "
                 f"float64 check. Keep float64 throughout, pass {self.dtypes[0]} inputs, or choose eps."
             )
-
-    @staticmethod
-    def _coarsest(*arrays: np.ndarray) -> np.dtype:
-        dtype = max((x.dtype for x in arrays), key=lambda dtype: float(jnp.finfo(dtype).eps))
-        if dtype.name not in DEFAULTS:
-            raise TypeError(f"Differences need one of {', '.join(DEFAULTS)}; got {dtype}. Cast it.")
-        return dtype
 
     def defaults(self, probe: Probe) -> DtypeDefaults:
         return DEFAULTS[self.dtypes[probe.input].name]
@@ -101,7 +101,7 @@ class Differences:
 
         batch = [rows.reshape(len(rows), *x.shape) for rows, x in zip(moved, self.inputs, strict=True)]
         terms = _rows(self.on_each(batch)) * self.weights
-        # Slot by slot, so that the slots that do not move add no rounding error.
+        # Entry by entry, so that the outputs that do not move add no rounding error.
         changes, squares = terms[::2] - terms[1::2], terms[::2] ** 2
         rounded = np.sqrt(squares.sum(1, where=changes != 0) + squares.max(1))
         ulps = np.array([float(jnp.finfo(self.dtypes[probe.input]).eps) for probe in probes])
@@ -109,9 +109,7 @@ class Differences:
 
     def _at(self, probes: Sequence[Probe], steps: np.ndarray) -> Slopes:
         size = max(1, BATCH_ELEMENTS // (2 * (sum(x.size for x in self.inputs) + self.weights.size)))
-        batches = [
-            self._batch(probes[i : i + size], steps[i : i + size]) for i in range(0, len(probes), size)
-        ]
+        batches = (self._batch(probes[i : i + size], steps[i : i + size]) for i in range(0, len(steps), size))
         return Slopes(*map(np.concatenate, zip(*batches, strict=True)))
 
     def _first_step(self, probe: Probe) -> float:
@@ -154,10 +152,8 @@ def numeric_grad(
     """
     subject = Subject(function, args)
     with subject.in_its_precision():
-        weights = slot_weights(subject.output_types(), weights, np.random.default_rng(seed))
+        weights = subject.output_weights(weights, np.random.default_rng(seed))
         slopes = Differences(subject, weights, eps).along(every_entry(subject)).values
     parts = np.split(slopes, np.cumsum([x.size for x in subject.inputs])[:-1])
-    gradients = subject.arguments(
-        [part.reshape(x.shape) for part, x in zip(parts, subject.inputs, strict=True)]
-    )
+    gradients = subject.arguments([x.reshape(y.shape) for x, y in zip(parts, subject.inputs, strict=True)])
     return gradients[0] if len(args) == 1 else gradients

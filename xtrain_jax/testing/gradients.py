@@ -1,20 +1,104 @@
-"""Holds reverse mode against central differences."""
+"""Checks reverse-mode gradients against central differences, and reports the worst entries."""
 
 import dataclasses
+import html
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from xtrain_jax.table import Table
 from xtrain_jax.testing.differences import Differences, Probe, Slopes, every_entry
-from xtrain_jax.testing.report import Comparison, GradReport
-from xtrain_jax.testing.subject import Subject, Weights, coefficients, slot_weights
+from xtrain_jax.testing.subject import Subject, Weights, coefficients
 
 MAX_ENTRIES = 2048  # to check one by one
 DIRECTIONS = 4
 MARGIN = 4  # on the estimated error of a difference, which is itself a single noisy sample
+COLUMNS = ("worst entry", "numeric", "analytic", "rel. error", "verdict")
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """The entry of one array at which reverse mode and central differences agree least.
+
+    Attributes:
+      argument: the parameter's name, with the path to the array if it is a pytree.
+      index: None where the values are derivatives along a random direction.
+      error: `|analytic − numeric| / max(|numeric|, atol / rtol)`, and infinite if either is not finite.
+      noisy: whether it failed by no more than the differences themselves may be off.
+    """
+
+    argument: str
+    dtype: str
+    shape: tuple[int, ...]
+    index: tuple[int, ...] | None
+    numeric: float
+    analytic: float
+    error: float
+    passed: bool
+    noisy: bool
+
+    @property
+    def place(self) -> str:
+        if self.index is None:
+            return f"{self.argument} along a random direction"
+        return self.argument + (str(list(self.index)) if self.index else "")
+
+    def cells(self) -> tuple[str, ...]:
+        verdict = "ok" if self.passed else "FAILED"
+        return self.place, f"{self.numeric:.8g}", f"{self.analytic:.8g}", f"{self.error:.1e}", verdict
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class GradReport(Table):
+    """A `Comparison` for each float array among the arguments. It is true if it passed."""
+
+    arrays: tuple[Comparison, ...]
+
+    @property
+    def worst(self) -> Comparison:
+        return max(self.arrays, key=lambda array: (not array.passed, array.error))
+
+    @property
+    def passed(self) -> bool:
+        return self.worst.passed
+
+    @property
+    def max_error(self) -> float:
+        """The largest relative error."""
+        return max(array.error for array in self.arrays)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def require(self) -> None:
+        """Raises an `AssertionError` that shows the report, unless it passed."""
+        __tracebackhide__ = True  # pytest then points at the caller
+        if not self.passed:
+            raise AssertionError(repr(self))
+
+    def summary(self) -> str:
+        worst = self.worst
+        if self.passed:
+            return (
+                f"Gradient check passed: the largest relative error is {worst.error:.1e}, at {worst.place}."
+            )
+        if not (math.isfinite(worst.numeric) and math.isfinite(worst.analytic)):
+            return f"Gradient check FAILED: the gradient is not finite at {worst.place}."
+        hint = " The differences are too noisy to tell: try float64, or smaller inputs." * worst.noisy
+        return f"Gradient check FAILED: the relative error is {worst.error:.1e} at {worst.place}.{hint}"
+
+    def cells(self) -> list[tuple[str, ...]]:
+        return [("input", *COLUMNS), *((f"{a.dtype}{list(a.shape)}", *a.cells()) for a in self.arrays)]
+
+    def __repr__(self) -> str:
+        return f"{self.summary()}\n{super().__repr__()}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{html.escape(self.summary())}</p>{super()._repr_html_()}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +113,9 @@ class GradOptions:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name, least in (("rtol", 0), ("atol", 0), ("directions", 1)):
-            if (value := getattr(self, name)) is not None and not value >= least:
-                raise ValueError(f"{name} must be at least {least}, or None for the default; got {value}.")
+        for name, minimum in (("rtol", 0), ("atol", 0), ("directions", 1)):
+            if (value := getattr(self, name)) is not None and not value >= minimum:
+                raise ValueError(f"{name} must be at least {minimum}, or None for the default; got {value}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +134,8 @@ class _GradComparer:
         if self.atol is not None:
             return self.atol
         largest = np.abs(slopes.values).max(where=np.isfinite(slopes.values), initial=0)
-        most = max(min(20 * rtol, 0.2) * largest, rtol)
-        return np.fmax(rtol * largest / 10, np.minimum(MARGIN * slopes.uncertainty, most))
+        cap = max(min(20 * rtol, 0.2) * largest, rtol)
+        return np.fmax(rtol * largest / 10, np.minimum(MARGIN * slopes.uncertainty, cap))
 
     def worst(self, probes: Sequence[Probe], slopes: Slopes) -> tuple[Probe, Comparison]:
         """The worst of some probes of one input."""
@@ -116,7 +200,7 @@ def _probes(subject: Subject, directions: int | None, rng: np.random.Generator) 
 def compare(subject: Subject, options: GradOptions) -> GradReport:
     rng = np.random.default_rng(options.seed)
     with subject.in_its_precision():
-        weights = slot_weights(subject.output_types(), options.weights, rng)
+        weights = subject.output_weights(options.weights, rng)
         differences = Differences(subject, weights, options.eps)
         # Scaled and scaled back, exactly, or a scalar's backward pass could ignore its cotangent unseen.
         scaled = subject.pull_back(subject.inputs, [jnp.asarray(-2 * w, w.dtype) for w in weights])

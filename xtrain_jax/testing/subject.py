@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,7 +32,7 @@ def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
 
 
 def coefficients(rng: np.random.Generator, size: int | tuple[int, ...]) -> np.ndarray:
-    """Random, of either sign, and of magnitude 0.5 to 1.5, so that none hides its slot."""
+    """Random, of either sign, and of magnitude 0.5 to 1.5, so that no entry's error is hidden."""
     uniform = rng.uniform(-1, 1, size)
     return uniform + np.copysign(0.5, uniform)
 
@@ -76,36 +76,26 @@ class Subject:
         self.on_each = jax.jit(lambda batch: lax.map(self._function, batch))
         self.pull_back = jax.jit(lambda inputs, cotangents: jax.vjp(self._function, inputs)[1](cotangents)[0])
 
-    def output_types(self) -> Sequence[Any]:
-        """The shape and dtype of each output. A function that cannot be traced must be run for them."""
-        if jax.config.jax_disable_jit:
-            return self._function(self.inputs)
-        return jax.eval_shape(self._function, self.inputs)
-
     def arguments(self, inputs: Sequence[Any], others: Sequence[Any] | None = None) -> tuple[Any, ...]:
         """`args`, with `inputs` for its float leaves, and for the rest `others` or None."""
         moved = dict(zip(self._perturbed, inputs, strict=True))
-        return self._structure.unflatten(
-            moved.get(i, x) for i, x in enumerate(others or [None] * len(self._leaves))
-        )
+        leaves = others or [None] * len(self._leaves)
+        return self._structure.unflatten(moved.get(i, x) for i, x in enumerate(leaves))
 
-    @contextlib.contextmanager
-    def in_its_precision(self) -> Iterator[None]:
-        """Turns on x64 if an input is float64, which JAX would otherwise round without a word."""
-        with jax.enable_x64(jax.enable_x64.value or any(x.dtype == np.float64 for x in self.inputs)):
-            yield
+    def in_its_precision(self) -> contextlib.AbstractContextManager[None]:
+        """Turns on x64 if an input is float64, which JAX would otherwise round silently."""
+        return jax.enable_x64(jax.enable_x64.value or any(x.dtype == np.float64 for x in self.inputs))
 
-
-def slot_weights(outputs: Sequence[Any], weights: Weights, rng: np.random.Generator) -> list[np.ndarray]:
-    """The coefficient of each slot of each output in the scalar that is differentiated, in its dtype."""
-    shapes = [y.shape for y in outputs]
-    values: list[Any]
-    if weights is None:
-        values = [1.0] if shapes == [()] else [coefficients(rng, shape) for shape in shapes]
-    else:
-        values = list(map(weights, shapes)) if callable(weights) else jax.tree.leaves(weights)
-    if (given := [np.shape(w) for w in values]) != shapes:
-        raise ValueError(
-            f"weights must have the shapes of the function's float results, {shapes}; got {given}."
-        )
-    return [np.asarray(w, y.dtype) for w, y in zip(values, outputs, strict=True)]
+    def output_weights(self, weights: Weights, rng: np.random.Generator) -> list[np.ndarray]:
+        """The coefficient of each entry of each output in the scalar that is differentiated, in its dtype."""
+        run = self._function  # A function that cannot be traced must be run for its outputs' types.
+        outputs = run(self.inputs) if jax.config.jax_disable_jit else jax.eval_shape(run, self.inputs)
+        shapes = [y.shape for y in outputs]
+        if weights is None:
+            weights = [1.0] if shapes == [()] else [coefficients(rng, shape) for shape in shapes]
+        values: Any = list(map(weights, shapes)) if callable(weights) else jax.tree.leaves(weights)
+        if (given := [np.shape(w) for w in values]) != shapes:
+            raise ValueError(
+                f"weights must have the shapes of the function's float results, {shapes}; got {given}."
+            )
+        return [np.asarray(w, y.dtype) for w, y in zip(values, outputs, strict=True)]

@@ -12,8 +12,7 @@ from jax.typing import DTypeLike
 
 from xtrain_jax.dispatch import routing
 from xtrain_jax.table import Table
-from xtrain_jax.testing.gradients import GradOptions, compare
-from xtrain_jax.testing.report import COLUMNS, GradReport
+from xtrain_jax.testing.gradients import COLUMNS, GradOptions, GradReport, compare
 from xtrain_jax.testing.subject import Subject
 
 type Shape = tuple[int, ...]
@@ -34,9 +33,8 @@ class SweepCase:
     @functools.cached_property
     def _subject(self) -> Subject:
         rng = np.random.default_rng(self.options.seed)
-        return Subject(
-            self.function, [np.asarray(self.inputs(rng, shape), self.dtype) for shape in self.shapes]
-        )
+        args = [np.asarray(self.inputs(rng, shape), self.dtype) for shape in self.shapes]
+        return Subject(self.function, args)
 
     def check_grad(self, **options: Any) -> GradReport:
         """The report, with `options` in the place of the sweep's. A second check compiles nothing."""

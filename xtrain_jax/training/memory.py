@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -29,10 +29,8 @@ def held(tree: PyTree) -> int:
 
 def working(step: jax.stages.Compiled) -> int:
     """The bytes that a step takes beside its arguments."""
-    memory: Any = step.memory_analysis()
-    return (
-        memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes if memory else 0
-    )
+    sizes: Any = step.memory_analysis()
+    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes if sizes else 0
 
 
 def _gib(size: float) -> str:
@@ -61,21 +59,17 @@ def check_fit(placement: Placement, state: int, work: int | None = None) -> None
 
 
 @contextlib.contextmanager
-def running_out(message: Callable[[str], str]) -> Iterator[None]:
-    """Turns XLA's error for a full device into a `MemoryError`, with a `message` around its first line."""
+def running_out(problem: str, advice: str) -> Iterator[None]:
+    """Turns XLA's error for a full device into a `MemoryError`, with its first line as the cause."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if not str(error).startswith("RESOURCE_EXHAUSTED"):
             raise
-        raise MemoryError(message(first_line(error))) from None
+        raise MemoryError(f"{problem} ({first_line(error)}). {advice}") from None
 
 
 def explained(placement: Placement, state: int) -> contextlib.AbstractContextManager[None]:
     """A step that passed `check_fit` can still run out, as when another program holds some of the memory."""
-    return running_out(
-        lambda cause: (
-            f"the device ran out of memory, with {_gib(state)} for the weights and the optimizer's "
-            f"state ({cause}). Stop other programs that use it. {_advice(placement, state_fits=True)}"
-        )
-    )
+    problem = f"the device ran out of memory, with {_gib(state)} for the weights and the optimizer's state"
+    return running_out(problem, f"Stop other programs that use it. {_advice(placement, state_fits=True)}")

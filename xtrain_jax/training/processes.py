@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from xtrain_jax.training.placement import Placement
+from xtrain_jax.training.placement import Placement, put
 
 
 def _local_gpus() -> list[int] | None:
@@ -119,6 +119,5 @@ class AsyncAllReduce:
         if jax.process_count() == 1:
             return value
         values = np.full(len(self._placement.devices), value, np.int32)
-        sharded = jax.make_array_from_callback(values.shape, self._placement.rows(values), values.__getitem__)
-        self._pending.append(sharded.max())
+        self._pending.append(put(values, self._placement.rows(values)).max())
         return int(self._pending.popleft()) if len(self._pending) > self._lag else 0

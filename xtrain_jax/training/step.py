@@ -5,7 +5,6 @@ whole weights, so the loss needs to know nothing of devices.
 """
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
@@ -63,23 +62,16 @@ def map_adamw_states(function: Callable[..., AdamWState], tree: PyTree, *others:
 
 def init_state(optimizer: optax.GradientTransformation, params: PyTree) -> State:
     """The state before the first step. Its moments are never packed, so that they can be sharded."""
-    return State(
-        params, map_adamw_states(AdamWState.unpacked, optimizer.init(params)), jnp.zeros((), "int32")
-    )
+    moments = map_adamw_states(AdamWState.unpacked, optimizer.init(params))
+    return State(params, moments, jnp.zeros((), "int32"))
 
 
 def _copies(state: State) -> dict[Any, Any]:
     """The compute-dtype copy that any `xt.adamw` in the optimizer keeps of each weight, by its path."""
     shapes = {path: jnp.shape(param) for path, param in jax.tree.leaves_with_path(state.params)}
-    trees = [
-        node.compute_params for node in jax.tree.leaves(state.optimizer, is_leaf=_is_adamw) if _is_adamw(node)
-    ]
-    return {
-        path: x
-        for tree in trees
-        for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_rounded)
-        if shapes.get(path) == x.shape
-    }
+    nodes = jax.tree.leaves(state.optimizer, is_leaf=_is_adamw)
+    trees = (jax.tree.leaves_with_path(x.compute_params, is_leaf=is_rounded) for x in nodes if _is_adamw(x))
+    return {path: copy for tree in trees for path, copy in tree if shapes.get(path) == copy.shape}
 
 
 def for_loss(state: State, dtype: DTypeLike | None) -> PyTree:
@@ -115,11 +107,11 @@ def with_fresh_copies(state: State, like: State) -> State:
     return map_adamw_states(refreshed, state, like)
 
 
-def _widened(x: jax.Array) -> jax.Array:
+def _upcast(x: jax.Array) -> jax.Array:
     return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
 
 
-def _summed(function: Callable[[PyTree], PyTree], batch: PyTree, parts: int) -> PyTree:
+def _accumulated(function: Callable[[PyTree], PyTree], batch: PyTree, parts: int) -> PyTree:
     """The sum of `function` over `parts` equal parts of the batch, one after another."""
     if parts == 1:
         return function(batch)
@@ -128,70 +120,29 @@ def _summed(function: Callable[[PyTree], PyTree], batch: PyTree, parts: int) -> 
     batches = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), batch)
     function = jax.jit(function)  # to be traced once
     shapes = jax.eval_shape(function, jax.tree.map(lambda x: x[0], batches))
-    zeros = jax.tree.map(lambda x: _widened(jnp.zeros(x.shape, x.dtype)), shapes)
+    zeros = jax.tree.map(lambda x: _upcast(jnp.zeros(x.shape, x.dtype)), shapes)
     sums, _ = lax.scan(lambda sums, part: (jax.tree.map(jnp.add, sums, function(part)), None), zeros, batches)
     return sums
 
 
-def _specs(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jax.typeof(x).sharding.spec, tree)
-
-
-def _splits(spec: jax.P) -> list[tuple[int, Any]]:
+def _sharded_axes(spec: jax.P) -> list[tuple[int, Any]]:
     return [(axis, names) for axis, names in enumerate(spec) if names]
 
 
-def _gathered(shard: jax.Array, spec: jax.P) -> jax.Array:
-    for axis, names in _splits(spec):
+def _all_gather(shard: jax.Array, spec: jax.P) -> jax.Array:
+    for axis, names in _sharded_axes(spec):
         shard = lax.all_gather(shard, names, axis=axis, tiled=True)
     return shard
 
 
-def _scattered(grad: jax.Array, spec: jax.P) -> jax.Array:
-    for axis, names in _splits(spec):
-        grad = lax.psum_scatter(_widened(grad), names, scatter_dimension=axis, tiled=True)
+def _reduce_scatter(grad: jax.Array, spec: jax.P) -> jax.Array:
+    for axis, names in _sharded_axes(spec):
+        grad = lax.psum_scatter(_upcast(grad), names, scatter_dimension=axis, tiled=True)
     return grad
 
 
 def _mesh(batch: PyTree) -> jax.sharding.AbstractMesh:
     return jax.typeof(jax.tree.leaves(batch)[0]).sharding.mesh
-
-
-def _totals(
-    function: Callable[..., tuple[PyTree, PyTree]],
-    params: PyTree,
-    batch: PyTree,
-    frozen: tuple[PyTree, ...],
-    micro_batches: int,
-    *,
-    with_grads: bool,
-) -> tuple[PyTree, PyTree]:
-    """The sums and gradients that `function` gives, added up over micro-batches and devices."""
-    if (mesh := _mesh(batch)).size <= 1:
-        return _summed(lambda part: function(params, part, *frozen), batch, micro_batches)
-    axes, specs = mesh.axis_names, _specs((params, batch, frozen))
-    param_specs, batch_specs, frozen_specs = specs
-    grad_specs = without_codes(param_specs) if with_grads else None
-    if len(axes) > 1 or not all(spec[0] for spec in jax.tree.leaves(batch_specs)):
-        raise ValueError(
-            f"batch must have its rows split over a mesh of one Explicit axis; got {batch_specs} on {mesh}."
-        )
-
-    def on_one_device(params: PyTree, batch: PyTree, frozen: tuple[PyTree, ...]) -> tuple[PyTree, PyTree]:
-        params, frozen = jax.tree.map(_gathered, (params, frozen), (param_specs, frozen_specs))
-
-        def one(part: PyTree) -> tuple[PyTree, PyTree]:
-            sums, grads = function(params, part, *frozen)
-            return sums, jax.tree.map(_scattered, grads, grad_specs)
-
-        sums, grads = _summed(one, batch, micro_batches)
-        grads = jax.tree.map(lambda g, s: g if _splits(s) else lax.psum(_widened(g), axes), grads, grad_specs)
-        return lax.psum(sums, axes), grads
-
-    # No collective is differentiated, so the loss can be spared the tracking of what varies by device.
-    return jax.shard_map(
-        on_one_device, mesh=mesh, in_specs=specs, out_specs=(jax.P(), grad_specs), check_vma=False
-    )(params, batch, frozen)
 
 
 def _checked(loss: Loss, *args: PyTree) -> tuple[jax.Array, jax.Array]:
@@ -201,11 +152,46 @@ def _checked(loss: Loss, *args: PyTree) -> tuple[jax.Array, jax.Array]:
             "loss must return two scalars, the summed loss and the number of tokens in the sum; "
             f"got {jax.tree.map(jax.typeof, result)}."
         )
-    return _widened(result[0]), _widened(result[1])
+    return _upcast(result[0]), _upcast(result[1])
 
 
-def _with_gradients(loss: Loss, params: PyTree, *args: PyTree) -> tuple[tuple[jax.Array, jax.Array], PyTree]:
-    return jax.value_and_grad(functools.partial(_checked, loss), has_aux=True)(codes_hidden(params), *args)
+def _totals(
+    loss: Loss, params: PyTree, batch: PyTree, frozen: PyTree, micro_batches: int, *, with_grads: bool
+) -> tuple[PyTree, PyTree]:
+    """The loss's two sums, and its gradients or None, added up over micro-batches and devices."""
+
+    def function(params: PyTree, *args: PyTree) -> tuple[PyTree, PyTree]:
+        if not with_grads:
+            return _checked(loss, params, *args), None
+        return jax.value_and_grad(_checked, argnums=1, has_aux=True)(loss, codes_hidden(params), *args)
+
+    if (mesh := _mesh(batch)).size <= 1:
+        return _accumulated(lambda part: function(params, part, *frozen), batch, micro_batches)
+    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (params, batch, frozen))
+    axes, (param_specs, batch_specs, frozen_specs) = mesh.axis_names, specs
+    grad_specs = without_codes(param_specs) if with_grads else None
+    if len(axes) > 1 or not all(spec[0] for spec in jax.tree.leaves(batch_specs)):
+        raise ValueError(
+            f"batch must have its rows split over a mesh of one Explicit axis; got {batch_specs} on {mesh}."
+        )
+
+    def on_one_device(params: PyTree, batch: PyTree, frozen: tuple[PyTree, ...]) -> tuple[PyTree, PyTree]:
+        params, frozen = jax.tree.map(_all_gather, (params, frozen), (param_specs, frozen_specs))
+
+        def one(part: PyTree) -> tuple[PyTree, PyTree]:
+            sums, grads = function(params, part, *frozen)
+            return sums, jax.tree.map(_reduce_scatter, grads, grad_specs)
+
+        sums, grads = _accumulated(one, batch, micro_batches)
+        grads = jax.tree.map(
+            lambda g, s: g if _sharded_axes(s) else lax.psum(_upcast(g), axes), grads, grad_specs
+        )
+        return lax.psum(sums, axes), grads
+
+    # No collective is differentiated, so the loss can be spared the tracking of what varies by device.
+    return jax.shard_map(
+        on_one_device, mesh=mesh, in_specs=specs, out_specs=(jax.P(), grad_specs), check_vma=False
+    )(params, batch, frozen)
 
 
 def _update(
@@ -215,7 +201,7 @@ def _update(
     if isinstance(optimizer, AdamW) and cast(Any, optimizer.update).max_grad_norm is not None:
         params, moments = optimizer.step(state.params, grads, state.optimizer, pre_scale=scale)
         return State(params, moments, state.updates + jnp.isfinite(moments.grad_norm)), moments.grad_norm
-    grads = jax.tree.map(lambda g: _widened(g) * scale, grads)
+    grads = jax.tree.map(lambda g: _upcast(g) * scale, grads)
     norm = jnp.asarray(optax.tree.norm(grads))
     grads = optax.tree.cast_like(grads, state.params)
     update = optax.with_extra_args_support(optimizer).update
@@ -265,8 +251,8 @@ def train_step(
 
     mesh = _mesh(batch)
     with contextlib.nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh):
-        weights, function = for_loss(state, compute_dtype), functools.partial(_with_gradients, loss)
-        (total, tokens), grads = _totals(function, weights, batch, frozen, micro_batches, with_grads=True)
+        weights = for_loss(state, compute_dtype)
+        (total, tokens), grads = _totals(loss, weights, batch, frozen, micro_batches, with_grads=True)
         scale = jnp.where(jnp.isfinite(total) & (tokens != 0), 1 / tokens, jnp.nan)
         value = jnp.where(tokens == 0, jnp.nan, total * (1 / tokens))
         functions = dict(value_fn=mean_loss, obj_fn=mean_loss, grad_fn=lambda p, _: jax.grad(mean_loss)(p))
@@ -278,8 +264,4 @@ def summed_loss(
     loss: Loss, params: PyTree, batch: PyTree, *frozen: PyTree, micro_batches: int = 1
 ) -> tuple[jax.Array, jax.Array]:
     """`loss` of a batch, spread over micro-batches and devices as in `train_step`."""
-
-    def function(*args: PyTree) -> tuple[PyTree, None]:
-        return _checked(loss, *args), None
-
-    return _totals(function, params, batch, frozen, micro_batches, with_grads=False)[0]
+    return _totals(loss, params, batch, frozen, micro_batches, with_grads=False)[0]

@@ -202,14 +202,10 @@ def _read_stack(reads: Sequence[Callable[[], Weight]], source: str) -> Weight:
     return jax.tree.map(lambda *parts: jnp.stack(parts), *matrices)
 
 
-def _with_prefix(entries: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """A model that was saved without its head has no `model.` before its names."""
-    is_bare = EMBEDDING.removeprefix("model.") in entries
-    return {f"model.{name}" if is_bare and name != HEAD else name: entry for name, entry in entries.items()}
-
-
-def _without_redundant(config: ModelConfig, entries: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Old checkpoints hold RoPE's frequencies, and a tied table may be under either name or both."""
+def _canonical(config: ModelConfig, entries: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Without the RoPE frequencies of old checkpoints, and with a tied table under the embedding's name."""
+    if EMBEDDING.removeprefix("model.") in entries:  # A model that was saved without its head has no prefix.
+        entries = {name if name == HEAD else f"model.{name}": entry for name, entry in entries.items()}
     entries = {name: entry for name, entry in entries.items() if not name.endswith("rotary_emb.inv_freq")}
     if config.tied_head and (head := entries.pop(HEAD, None)):
         table = entries.setdefault(EMBEDDING, head)
@@ -225,7 +221,7 @@ def from_tensors(
     config: ModelConfig, entries: dict[str, StoredTensor], source: str, dtype: DTypeLike
 ) -> Params:
     """Checks every tensor's header, and then reads the weights one at a time."""
-    reader = _WeightReader(source, _without_redundant(config, _with_prefix(entries)))
+    reader = _WeightReader(source, _canonical(config, entries))
     reader.unstack_experts(config)
     mappings = _mappings(config, has_head=_quantized_names(HEAD)[0] in entries)
     reads = jax.tree.map(lambda mapping: reader.plan(mapping, dtype), mappings)

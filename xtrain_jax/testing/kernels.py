@@ -1,7 +1,8 @@
-"""Lowers and compiles kernels for a GPU that this machine need not have."""
+"""Checks kernels with no GPU: runs them in the interpreter, and lowers and compiles them for Hopper."""
 
 import dataclasses
 import importlib.util
+import logging
 import os
 import re
 import subprocess
@@ -12,11 +13,45 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from xtrain_jax.dispatch.routing import target_named
 from xtrain_jax.table import Table
-from xtrain_jax.testing.interpreter import KernelError
+
+
+class KernelError(RuntimeError):
+    """A kernel did something illegal in the interpreter, or the compiler refused it."""
+
+
+def interpret(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, with every `plgpu.kernel` that it launches run by Pallas's interpreter.
+
+    Memory that was never written reads as NaN. The interpreter checks neither layouts nor the size of
+    shared memory, which `lower_for_hopper` does, and a kernel that deadlocks hangs it.
+
+    Raises:
+        KernelError: on a race, an access out of bounds or a misused barrier. Later calls are unaffected.
+    """
+    from xtrain_jax.testing import jax_patches
+
+    jax_patches.patch_interpreter()
+    cpu = jax.local_devices(backend="cpu")[0]
+    interpreting = plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
+    level = (logger := logging.getLogger("jax")).level
+    logger.setLevel(logging.CRITICAL)  # JAX would log a traceback for each failing callback.
+    try:
+        with jax.default_device(cpu), target.assume(target.INTERPRETER), interpreting:
+            outputs = jax.block_until_ready(jax.jit(function)(*jax.device_put(args, cpu)))
+            jax.effects_barrier()
+    except jax.errors.JaxRuntimeError as error:
+        jax_patches.reset_interpreter()
+        # XLA hands back the callback's traceback as text, of which the last exception is the cause.
+        cause = re.split(r"^\w*(?:Error|Exception): ", str(error), flags=re.MULTILINE)[-1].strip()
+        raise KernelError(cause) from error
+    finally:
+        logger.setLevel(level)
+    return outputs
 
 
 def lower_for_hopper(function: Callable[..., Any], *args: Any, arch: str = "sm_90") -> jax.stages.Lowered:
