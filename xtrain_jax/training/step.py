@@ -175,6 +175,9 @@ def _totals(
             f"batch must have its rows split over a mesh of one Explicit axis; got {batch_specs} on {mesh}."
         )
 
+    def all_reduce(grad: jax.Array, spec: jax.P) -> jax.Array:
+        return grad if _sharded_axes(spec) else lax.psum(_upcast(grad), axes)
+
     def on_one_device(params: PyTree, batch: PyTree, frozen: tuple[PyTree, ...]) -> tuple[PyTree, PyTree]:
         params, frozen = jax.tree.map(_all_gather, (params, frozen), (param_specs, frozen_specs))
 
@@ -183,9 +186,7 @@ def _totals(
             return sums, jax.tree.map(_reduce_scatter, grads, grad_specs)
 
         sums, grads = _accumulated(one, batch, micro_batches)
-        grads = jax.tree.map(
-            lambda g, s: g if _sharded_axes(s) else lax.psum(_upcast(g), axes), grads, grad_specs
-        )
+        grads = jax.tree.map(all_reduce, grads, grad_specs)
         return lax.psum(sums, axes), grads
 
     # No collective is differentiated, so the loss can be spared the tracking of what varies by device.
