@@ -169,3 +169,11 @@ def test_saving_over_links_leaves_their_targets_alone(tmp_path):
     copies = killed(folder, lambda: xt.save_pretrained(folder, *NEW[:2]))
     assert_switches_once((xt.load_pretrained(copy)[0] for copy in copies), OLD[0], NEW[0])
     assert tree(blobs) == before
+
+
+def test_a_url_is_refused_rather_than_taken_for_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for save in (lambda folder: xt.save_pretrained(folder, *OLD), OLD[2].save):
+        with pytest.raises(ValueError, match="got a gs:// URL"):
+            save("gs://bucket/model")
+    assert not list(tmp_path.iterdir())

@@ -14,6 +14,7 @@ and the new config.json comes last. In between, other programs refuse the folder
 import contextlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
@@ -136,9 +137,19 @@ def _commit(folder: Path, new: set[str], outdated: set[str]) -> None:
         (folder / next(name for name in _ENTRY_POINTS if name in new)).unlink(missing_ok=True)
 
 
+def require_local(path: Path, option: str) -> None:
+    """`Path` reads `gs://bucket` as `gs:/bucket`, a local folder that would be lost with the machine."""
+    if found := re.match(r"([a-zA-Z][a-zA-Z\d+.-]+):(/|$)", str(path)):
+        raise ValueError(
+            f"{option} must be a folder on a file system; got a {found[1]}:// URL. "
+            "Mount the storage, or use a local folder and copy it there."
+        )
+
+
 @contextlib.contextmanager
 def replacing(folder: Path, outdated: Callable[[Path], Iterable[str]]) -> Iterator[Path]:
     """Gives an empty folder, whose files then replace their namesakes and `outdated(folder)` in `folder`."""
+    require_local(folder, "The destination")
     _finish(folder)  # an earlier save that was killed
     try:
         (staging := folder / _NEW).mkdir(parents=True)
