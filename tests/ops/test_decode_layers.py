@@ -195,3 +195,9 @@ def test_many_tokens_lower_with_wide_normed_heads_and_float32_norms(tokens, tran
         return xt.norm_qkv(x, norm, xt.Queued(w, transposed=transposed), np.arange(tokens), **options)
 
     xt.testing.lower_for_hopper(layer, x, w, np.ones(1024, np.float32), np.ones(128, np.float32))
+
+
+def test_explain_shows_a_queued_matrix_as_the_one_that_it_holds():
+    x, w = jnp.ones((4, 64), jnp.bfloat16), jax.eval_shape(xt.quantize, jnp.ones((64, 64)))
+    (entry,) = xt.explain(xt.linear, x, xt.Queued(w), residual=x, arch="sm_90")
+    assert entry.inputs.endswith("int4[64, 64]")

@@ -199,6 +199,19 @@ def test_arithmetic_leaves_no_stale_codes(change):
     np.testing.assert_array_equal(changed, copies["w"].values * 0.5)
 
 
+@pytest.mark.parametrize("mean", [lambda a, b: (a + b) / 2, lambda a, b: 0.9 * a + 0.1 * b])
+def test_an_average_of_states_leaves_no_stale_codes(mean):
+    states = [optimizer().init(normal(i, (16, 16)) * 4**i) for i in range(2)]
+    copy = jax.tree.map(mean, *states).compute_params
+    assert isinstance(copy, jax.Array)
+    np.testing.assert_array_equal(copy, mean(*(state.compute_params.values for state in states)))
+
+
+def test_a_tree_of_specs_like_the_state_has_one_for_each_copy():
+    specs = jax.tree.map(lambda _: jax.P(), optimizer().init({"w": normal(0, (16, 16))}))
+    assert specs.compute_params == {"w": jax.P()}
+
+
 def test_jits_cache_serves_every_rounded_matrix_and_keeps_none_alive():
     function = jax.jit(lambda w: w.sum())
     matrix, other = (xt.RoundedMatrix.of(normal(i, (16, 16), "bfloat16")) for i in range(2))

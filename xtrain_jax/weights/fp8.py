@@ -124,7 +124,7 @@ def codes_hidden(tree: Any) -> Any:
     """`tree` with each `Fp8Weight` as a `RoundedMatrix`, to be given to a user."""
 
     def hidden(w: _WithCodes) -> Any:
-        was_cast = [x.dtype for x in w.codes] != [jnp.float32, E4M3, E4M3]
+        was_cast = [getattr(x, "dtype", None) for x in w.codes] != [jnp.float32, E4M3, E4M3]
         return w.values if was_cast else RoundedMatrix(w.values, _codes=w.codes)
 
     return _map_rounded(hidden, tree)

@@ -33,7 +33,8 @@ class Matrix(abc.ABC):
         raise NotImplementedError(type(self).__name__)
 
     def describe(self) -> str:
-        return op.describe(jax.tree.leaves(self)[0])
+        """By default, as the matrix that it wraps."""
+        return op.describe(jax.tree.leaves(self, lambda x: x is not self and is_weight(x))[0])
 
 
 type Weight = jax.Array | Matrix
