@@ -81,13 +81,13 @@ def test_our_ops_with_other_leading_axes(op, route, leading):
 def test_the_scales_of_a_quantised_matrix(route):
     codes = np.random.default_rng(0).integers(256, size=(3, 2), dtype=np.uint8)
 
-    def product(a, scales):
+    def gemm(a, scales):
         return xt.matmul(a, xt.QuantizedArray.from_packed(codes, scales, in_features=3))
 
-    assert_sweep(product, [[(2, 3), (3,)]], route, ["float32"])
+    assert_sweep(gemm, [[(2, 3), (3,)]], route, ["float32"])
 
 
-def test_a_product_summed_over_rows(route):
+def test_a_gemm_summed_over_rows(route):
     assert_sweep(lambda a, b: xt.matmul(a, b).sum(0), [[(3, 4), (4, 4)]], route)
 
 

@@ -22,8 +22,8 @@ def rope(x, positions):
     """Each pair as a complex number."""
     half = x.shape[-1] // 2
     angles = positions[..., None, None] * 10000.0 ** (-jnp.arange(half) / half)
-    turned = (x[..., :half] + 1j * x[..., half:]) * jnp.exp(1j * angles)
-    return jnp.concatenate([turned.real, turned.imag], -1).astype(x.dtype)
+    rotated = (x[..., :half] + 1j * x[..., half:]) * jnp.exp(1j * angles)
+    return jnp.concatenate([rotated.real, rotated.imag], -1).astype(x.dtype)
 
 
 def rope_qkv(qkv, positions):

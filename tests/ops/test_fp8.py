@@ -1,4 +1,4 @@
-"""fp8 products, against float64 and against one another's routes."""
+"""fp8 GEMMs, against float64 and against one another's routes."""
 
 import functools
 
@@ -16,7 +16,7 @@ from xtrain_jax.dispatch import routing
 
 UNIT = 2.0**-4  # e4m3's largest relative rounding error
 FLOOR = 2.0**-10 / 224  # and its largest absolute one, as a share of the largest value under the same scale
-NOISE = 0.045  # of a product of two rounded arrays, each of which is off by 2.7% in the root mean square
+NOISE = 0.045  # of a GEMM of two rounded arrays, each of which is off by 2.7% in the root mean square
 
 gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
 
@@ -38,15 +38,15 @@ def distance(got, want, axis=None):
 
 
 @jax.jit
-def three_products(x, w, dy):
+def three_gemms(x, w, dy):
     y, pull_back = jax.vjp(functools.partial(xt.linear, fp8=True), x, w)
     return y, *pull_back(dy)
 
 
-def products(*operands):
+def gemms(*operands):
     """`y`, `dx` and `dw` in fp8, and in float64 from the same bfloat16 operands."""
     x, w, dy = wide(operands := narrow(*operands))
-    return wide(three_products(*operands)), [x @ w, dy @ w.T, x.T @ dy]
+    return wide(three_gemms(*operands)), [x @ w, dy @ w.T, x.T @ dy]
 
 
 def operands(tokens=72, d=48, outputs=144):
@@ -54,9 +54,9 @@ def operands(tokens=72, d=48, outputs=144):
 
 
 @pytest.mark.must
-def test_each_product_is_within_the_rounding_bound(route):
+def test_each_gemm_is_within_the_rounding_bound(route):
     x, w, dy = wide(narrow(*operands()))
-    for got, want, (a, b) in zip(*products(x, w, dy), [(x, w), (dy, w.T), (x.T, dy)], strict=True):
+    for got, want, (a, b) in zip(*gemms(x, w, dy), [(x, w), (dy, w.T), (x.T, dy)], strict=True):
         most_a, most_b = (abs(z) * (1 + UNIT) + 4 * FLOOR * abs(z).max() for z in (a, b))
         assert (abs(got - want) <= most_a @ most_b - abs(a) @ abs(b) + 2**-8 * abs(want)).all()
         assert NOISE / 2 < distance(got, want) < NOISE
@@ -73,11 +73,11 @@ def test_each_product_is_within_the_rounding_bound(route):
     ],
     ids=str,
 )
-def test_operands_that_fp8_holds_give_exact_products(route, shape):
+def test_operands_that_fp8_holds_give_exact_gemms(route, shape):
     """Rows differ by powers of two, so a scale or a row out of place shows."""
     x, w, dy = (np.clip(np.round(3 * z), -7, 7) for z in operands(*shape))
     x, dy = (z * 2.0 ** np.round(normal(i, len(z), 1).clip(-2, 2)) for i, z in enumerate((x, dy)))
-    for got, want in zip(*products(x, w, dy), strict=True):
+    for got, want in zip(*gemms(x, w, dy), strict=True):
         assert distance(got, want) < 4e-3
         assert abs(got - want).max() < 2**-6 * abs(want).max()
 
@@ -86,7 +86,7 @@ def test_outliers_neither_saturate_nor_drown_the_rest(route):
     x, w, dy = operands()
     x[3, 5], w[7, 9], dy[11, 13] = 1e4, -1e4, 1e4
     x[20] *= 1e4
-    (y, dx, dw), (want_y, want_dx, want_dw) = products(x, w, dy)
+    (y, dx, dw), (want_y, want_dx, want_dw) = gemms(x, w, dy)
     assert distance(np.delete(y, 9, 1), np.delete(want_y, 9, 1), axis=1) < 2 * NOISE
     assert distance(np.delete(dx, 7, 1), np.delete(want_dx, 7, 1), axis=1) < 2 * NOISE
     assert distance(y[:, 9], want_y[:, 9]) < 2 * UNIT
@@ -96,28 +96,28 @@ def test_outliers_neither_saturate_nor_drown_the_rest(route):
 @pytest.mark.parametrize("size", [1e-15, 1e15])
 def test_the_scales_follow_the_operands(route, size):
     x, w, dy = operands()
-    assert max(map(distance, *products(x * size, w, dy * size))) < NOISE
+    assert max(map(distance, *gemms(x * size, w, dy * size))) < NOISE
 
 
 def test_rows_of_zeros_give_zeros(route):
     x, w, dy = operands()
     x[4] = dy[9] = 0
-    got, want = products(x, w, dy)
+    got, want = gemms(x, w, dy)
     assert not got[0][4].any() and not got[1][9].any()
     assert max(map(distance, got, want)) < NOISE
-    assert not any(z.any() for z in products(0 * x, 0 * w, 0 * dy)[0])
+    assert not any(z.any() for z in gemms(0 * x, 0 * w, 0 * dy)[0])
 
 
 @pytest.mark.parametrize("bad", [np.inf, -np.inf, pytest.param(np.nan, marks=pytest.mark.oldest)])
 def test_a_value_that_is_not_finite_makes_nan_of_all_under_its_scale(route, bad):
     x, w, dy = operands()
     x[4, 2] = dy[9, 1] = bad
-    y, dx, dw = wide(three_products(*narrow(x, w, dy)))
+    y, dx, dw = wide(three_gemms(*narrow(x, w, dy)))
     assert np.isnan(y[4]).all() and np.isfinite(np.delete(y, 4, 0)).all()
     assert np.isnan(dx[9]).all() and np.isfinite(np.delete(dx, 9, 0)).all()
     assert np.isnan(dw).all()
     w[0, 0] = bad
-    assert np.isnan(wide(three_products(*narrow(x, w, dy)))[0]).all()
+    assert np.isnan(wide(three_gemms(*narrow(x, w, dy)))[0]).all()
 
 
 @pytest.mark.gpu
@@ -126,7 +126,7 @@ def test_a_long_sum_of_like_signs_does_not_drift():
     x, w, dy = (np.ceil(abs(3 * z)).clip(1, 15) for z in operands(65536, 64, 64))
     x, dy = (np.tile(z.astype(np.float32), (1, 32)) for z in (x, dy))  # so wide that the sum is not split
     w = np.zeros((2048, 2048))
-    got = wide(three_products(*narrow(x, w, dy)))[2]
+    got = wide(three_gemms(*narrow(x, w, dy)))[2]
     assert distance(got[:64], x[:, :64].T @ dy) < NOISE
 
 
@@ -263,8 +263,8 @@ def test_tokens_that_the_model_is_sure_of_have_finite_gradients(route):
 
 def test_it_composes_with_jax():
     (x, w, dy), linear = narrow(*operands(8, 5, 3), dtype=jnp.float32), functools.partial(xt.linear, fp8=True)
-    y, dx, dw = three_products(x, w, dy)
-    halves = jax.vmap(three_products, (0, None, 0))(x.reshape(2, 4, 5), w, dy.reshape(2, 4, 3))
+    y, dx, dw = three_gemms(x, w, dy)
+    halves = jax.vmap(three_gemms, (0, None, 0))(x.reshape(2, 4, 5), w, dy.reshape(2, 4, 3))
     np.testing.assert_allclose(halves[0].reshape(8, 3), y, rtol=1e-6)
     np.testing.assert_allclose(halves[2].sum(0), dw, rtol=1e-5)
     np.testing.assert_allclose(jax.vjp(jax.checkpoint(linear), x, w)[1](dy)[0], dx, rtol=1e-6)
@@ -273,18 +273,18 @@ def test_it_composes_with_jax():
         np.testing.assert_allclose(jax.jvp(linear, (x, w), (x, w))[1], 2 * x @ w, rtol=1e-5)
         mixed = jax.grad(lambda w: jax.grad(lambda x: (linear(x, w) * dy).sum())(x).sum())(w)
         np.testing.assert_allclose(mixed, np.ones((5, 8)) @ dy, rtol=1e-5)
-    assert [z.shape for z in three_products(x[:0], w, dy[:0])] == [(0, 3), (0, 5), (5, 3)]
+    assert [z.shape for z in three_gemms(x[:0], w, dy[:0])] == [(0, 3), (0, 5), (5, 3)]
 
 
 @pytest.mark.parametrize(
     "specs", [(jax.P("x"), jax.P()), (jax.P(), jax.P(None, "x"))], ids=["tokens", "columns"]
 )
-def test_sharded_operands_give_the_same_products(specs):
+def test_sharded_operands_give_the_same_gemms(specs):
     mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])
     x, w, dy = (np.clip(np.round(3 * z), -7, 7).astype(np.float32) for z in operands(8, 4, 6))
     layouts = (*specs, jax.P(*specs[0], *specs[1]))
     with jax.set_mesh(mesh), xt.implementation("xla"):
-        got = three_products(*map(jax.device_put, (x, w, dy), layouts))
+        got = three_gemms(*map(jax.device_put, (x, w, dy), layouts))
     np.testing.assert_equal(wide(got), [x @ w, dy @ w.T, x.T @ dy])
 
 

@@ -39,11 +39,11 @@ def textbook_qkv(x, norm_weight, w, bias, q_norm, k_norm, *, heads, kv_heads, po
     angles = positions[..., None, None] * THETA ** (-np.arange(pairs) / pairs)
     cos, sin = (f(angles).astype(jnp.promote_types(x.dtype, "float32")) for f in (np.cos, np.sin))
 
-    def turn(y, weight):
+    def rotate(y, weight):
         a, b = jnp.split(y if weight is None else norm(y, weight), 2, -1)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(y.dtype)
 
-    return (turn(q, q_norm), turn(k, k_norm), v), x
+    return (rotate(q, q_norm), rotate(k, k_norm), v), x
 
 
 def draw(dtype, **shapes):

@@ -10,10 +10,10 @@ HEAD, ROTATED = 192, 64
 
 def layer(x, norm, w, positions, stream, rows):
     heads = xt.matmul(xt.rms_norm(x, norm), w).reshape(len(x), -1, HEAD)
-    turned = xt.rope(
+    rotated = xt.rope(
         heads, positions, pairing="interleaved_to_half", rotary_dim=ROTATED, offset=HEAD - ROTATED
     )
-    return xt.rows_add(stream, rows, xt.silu_mul(turned, heads).reshape(len(x), -1))
+    return xt.rows_add(stream, rows, xt.silu_mul(rotated, heads).reshape(len(x), -1))
 
 
 def layer_in_numpy(x, norm, matrix, positions, stream, rows):
@@ -21,8 +21,8 @@ def layer_in_numpy(x, norm, matrix, positions, stream, rows):
     heads = (x / np.sqrt((x**2).mean(1, keepdims=True) + 1e-5) * norm @ matrix).reshape(len(x), -1, HEAD)
     pairs = heads[..., -ROTATED::2] + 1j * heads[..., 1 - ROTATED :: 2]
     pairs *= np.exp(1j * positions[:, None, None] * 10000.0 ** (-np.arange(0, ROTATED, 2) / ROTATED))
-    turned = np.concatenate([heads[..., :-ROTATED], pairs.real, pairs.imag], axis=-1)
-    np.add.at(stream, rows, (turned / (1 + np.exp(-turned)) * heads).reshape(len(x), -1))
+    rotated = np.concatenate([heads[..., :-ROTATED], pairs.real, pairs.imag], axis=-1)
+    np.add.at(stream, rows, (rotated / (1 + np.exp(-rotated)) * heads).reshape(len(x), -1))
     return stream
 
 

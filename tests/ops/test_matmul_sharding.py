@@ -29,8 +29,8 @@ def mesh():
         yield
 
 
-def gradients(product):
-    return jax.jit(jax.grad(lambda x, w: (product(x, w) ** 2).sum() / 2, (0, 1)))
+def gradients(gemm):
+    return jax.jit(jax.grad(lambda x, w: (gemm(x, w) ** 2).sum() / 2, (0, 1)))
 
 
 @pytest.mark.parametrize("setting", ["xla", "interpret"])
@@ -38,20 +38,20 @@ def gradients(product):
 def test_gradients_equal_those_of_one_device(setting, layout):
     if setting == "interpret" and jax.default_backend() != "cpu":
         pytest.skip("the interpreter's threads would run on the GPU")
-    product, x_spec, w_spec = LAYOUTS[layout]
+    gemm, x_spec, w_spec = LAYOUTS[layout]
     random = np.random.default_rng(0)
     x, w = random.integers(-3, 4, (2, 4, 8)).astype("f"), random.integers(-3, 4, (8, 6)).astype("f")
     with xt.implementation(setting):
-        dx, dw = gradients(product)(jax.device_put(x, x_spec), jax.device_put(w, w_spec))
+        dx, dw = gradients(gemm)(jax.device_put(x, x_spec), jax.device_put(w, w_spec))
     np.testing.assert_array_equal(dx, x @ w @ w.T)
     np.testing.assert_array_equal(jax.reshard(dw, P()), np.einsum("bmk,bmn->kn", x, x @ w))
 
 
 @pytest.mark.lowering
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_sharded_products_lower_for_hopper(layout):
-    product, x_spec, w_spec = LAYOUTS[layout]
+def test_sharded_gemms_lower_for_hopper(layout):
+    gemm, x_spec, w_spec = LAYOUTS[layout]
     x = jax.ShapeDtypeStruct((4, 512, 256), "bfloat16", sharding=x_spec)
     w = jax.ShapeDtypeStruct((256, 512), "bfloat16", sharding=w_spec)
     with xt.implementation("pallas"):
-        assert "dot_general" not in xt.testing.lower_for_hopper(gradients(product), x, w).as_text()
+        assert "dot_general" not in xt.testing.lower_for_hopper(gradients(gemm), x, w).as_text()

@@ -185,7 +185,7 @@ def test_real_models_lower(x64, tokens, d, f, experts, top_k):
     )
     ids, weights = (jax.ShapeDtypeStruct((tokens, top_k), dtype) for dtype in (jnp.int64, jnp.float32))
     text = xt.testing.lower_for_hopper(with_gradients, x, ids, weights, up, up, down, x).as_text()
-    assert text.count("custom_call @mosaic_gpu") == 7  # two products forward, and five backward
+    assert text.count("custom_call @mosaic_gpu") == 7  # two GEMMs forward, and five backward
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,16 @@ def check_shapes(op: str, reason: str, **arguments: tuple[Any, tuple[int, ...]])
             raise ValueError(f"{op}: {name} must have shape {shape}, as {reason}; got {x.shape}.")
 
 
+def check_integers(op: str, name: str, x: jax.Array) -> None:
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{op}: {name} must be integers; got {x.dtype}. Cast with astype(jnp.int32).")
+
+
+def broadcasts_to(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
+    sizes = zip(reversed(shape), reversed(whole), strict=False)
+    return len(shape) <= len(whole) and all(given in (1, size) for given, size in sizes)
+
+
 def _show(x: Any) -> str:
     return f"{x.dtype}{list(x.shape)}" if isinstance(x, jax.Array | np.ndarray) else repr(x)
 

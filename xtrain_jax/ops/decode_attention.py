@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Integer
 
 from pallas_kernels.attention import decode
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.checks import float_dtype, not_hopper
+from xtrain_jax.dispatch.checks import check_integers, float_dtype, not_hopper
 from xtrain_jax.dispatch.op import Arrays, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.rowwise import RowOp
@@ -105,8 +105,7 @@ def _check(*args: jax.Array) -> None:
         raise ValueError(f"q's number of heads must be a multiple of k's; got {got}.")
     if not keys.shape[-2]:
         raise ValueError(f"keys and values need a slot for the new token; got {got}. Pad them.")
-    if not jnp.issubdtype(lengths.dtype, jnp.integer):
-        raise TypeError(f"lengths must be integers; got {lengths.dtype}. Cast with astype.")
+    check_integers("decode_attention", "lengths", lengths)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window"))

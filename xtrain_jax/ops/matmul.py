@@ -88,14 +88,12 @@ class Matmul(Op):
             whole = x if math.prod(x.shape[:-2]) == 1 else jnp.broadcast_to(x, (*batch, *x.shape[-2:]))
             return whole.reshape(-1, *x.shape[-2:])
 
-        operands = (
-            dense_matmul.Operand(stacked(a), not self.transposed[0]),
-            dense_matmul.Operand(stacked(b), self.transposed[1]),
-        )
+        lhs = dense_matmul.Operand(stacked(a), not self.transposed[0])
+        rhs = dense_matmul.Operand(stacked(b), self.transposed[1])
         if self._is_float64(a, b):
-            c = float64.matmul(*operands).astype(self.dtype)
+            c = float64.matmul(lhs, rhs).astype(self.dtype)
         else:
-            c = dense_matmul.matmul(*operands, self.dtype, precisions.ACCURACY[self.precision])
+            c = dense_matmul.matmul(lhs, rhs, self.dtype, precisions.ACCURACY[self.precision])
         return (c.reshape(*batch, m, n),)
 
     def sharding_rule(self, a: ShapedArray, b: ShapedArray) -> ShardingRule:
@@ -140,11 +138,8 @@ class Matmul(Op):
 
     def batch(self, args: Args, mapped: Sequence[bool]) -> Arrays:
         rank = max(x.ndim - m for x, m in zip(args, mapped, strict=True)) + 1
-        ranked = (
-            jnp.expand_dims(x, range(1, 1 + rank - x.ndim)) if m else x
-            for x, m in zip(args, mapped, strict=True)
-        )
-        return apply(self, *ranked)
+        each = zip(args, mapped, strict=True)
+        return apply(self, *(jnp.expand_dims(x, range(1, 1 + rank - x.ndim)) if m else x for x, m in each))
 
     def describe(self, *avals: Any) -> str:
         return " @ ".join(describe(x) + "ᵀ" * t for x, t in zip(avals, self.transposed, strict=True))
@@ -286,9 +281,8 @@ def matmul(
     # The kernel takes floats of different widths as they are: the narrower needs fewer split-float terms.
     a, b = (x if x.dtype.name in KERNEL_DTYPES and not x.weak_type else x.astype(promoted) for x in (a, b))
     dtype = jax.dtypes.canonicalize_dtype(preferred_element_type or promoted)
-    op = Matmul(
-        (transpose_a and a.ndim > 1, transpose_b and b.ndim > 1), precisions.resolve(precision), dtype
-    )
+    transposed = transpose_a and a.ndim > 1, transpose_b and b.ndim > 1
+    op = Matmul(transposed, precisions.resolve(precision), dtype)
 
     matrices = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     _check(op, *matrices, shown)

@@ -23,11 +23,6 @@ from xtrain_jax.dispatch.rowwise import WithBackwardKernel
 from xtrain_jax.dispatch.sharding import is_split, is_whole
 
 
-def _splits_rows(avals: Any) -> bool:
-    """Whether devices hold parts of one row. JAX's own rules then all-reduce the row sums."""
-    return is_split(avals, slice(-1, None))
-
-
 @dataclasses.dataclass(frozen=True)
 class RmsNorm(WithBackwardKernel):
     """Takes `x`, the weight and, optionally, a bias."""
@@ -63,13 +58,17 @@ class RmsNorm(WithBackwardKernel):
         )
         return dx, *(total.astype(w.dtype) for total, w in zip(sums, summed, strict=True))
 
+    def _splits_rows(self, avals: Args) -> bool:
+        """Whether devices hold parts of one row. JAX's own rules then all-reduce the row sums."""
+        return is_split(avals[: self.first_weight], slice(-1, None))
+
     def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
-        if _splits_rows(avals[: self.first_weight]):
+        if self._splits_rows(avals):
             return "the last axis is split over devices, and the kernel needs whole rows"
         return super().unsupported_reason(target, *avals)
 
     def sharding_rule(self, *avals: ShapedArray) -> ShardingRule | None:
-        return None if _splits_rows(avals[: self.first_weight]) else super().sharding_rule(*avals)
+        return None if self._splits_rows(avals) else super().sharding_rule(*avals)
 
 
 class LayerNorm(RmsNorm):
@@ -122,10 +121,8 @@ def _norm(
         raise ValueError(f"{op} normalises the last axis of x, but x is a scalar. Give it an axis.")
     if not eps >= 0:
         raise ValueError(f"{op}: eps must be 0 or more; got {eps}.")
-    width = x.shape[-1:]
-    check_shapes(
-        op, f"x is {x.shape}", residual=(residual, x.shape), weight=(weight, width), bias=(bias, width)
-    )
+    reason, width = f"x is {x.shape}", x.shape[-1:]
+    check_shapes(op, reason, residual=(residual, x.shape), weight=(weight, width), bias=(bias, width))
 
     norm = kind(eps, float_dtype(op, dtype, x=x, residual=residual, weight=weight, bias=bias))
     args = as_floats(x, residual, weight, bias)

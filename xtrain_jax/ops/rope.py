@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Real
 from pallas_kernels.formulas import angles
 from pallas_kernels.formulas.angles import Rotation
 from pallas_kernels.rowwise import rope as kernels
-from xtrain_jax.dispatch.checks import constant, float_dtype
+from xtrain_jax.dispatch.checks import broadcasts_to, constant, float_dtype
 from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.rowwise import RowOp
@@ -58,10 +58,8 @@ class Rope(RowOp):
 
         def rotate(x: jax.Array) -> jax.Array:
             before, part, after = jnp.split(x, (rotation.offset, rotation.offset + 2 * pairs), axis=-1)
-            a, b = (
-                (part[..., ::2], part[..., 1::2]) if rotation.reads_adjacent else jnp.split(part, 2, axis=-1)
-            )
-            a, b = angles.rotate(a, b, cos, sin)
+            halves = (part[..., ::2], part[..., 1::2]) if rotation.reads_adjacent else jnp.split(part, 2, -1)
+            a, b = angles.rotate(halves[0], halves[1], cos, sin)
             middle = [jnp.stack([a, b], -1).reshape(part.shape)] if rotation.writes_adjacent else [a, b]
             return jnp.concatenate([before, *middle, after], -1)
 
@@ -102,8 +100,7 @@ def check_heads(op: str, x: jax.Array, positions: jax.Array, kv_heads: int | Non
             f"{op}: x must be [..., seq, heads, dim]; got {x.shape}. For one head, pass x[..., None, :]."
         )
     tokens = x.shape[:-2]
-    sizes = zip(reversed(positions.shape), reversed(tokens), strict=False)
-    if positions.ndim > len(tokens) or any(given not in (1, size) for given, size in sizes):
+    if not broadcasts_to(positions.shape, tokens):
         raise ValueError(
             f"{op}: positions must broadcast to {tokens}, as x is {x.shape}; got {positions.shape}."
         )
@@ -216,7 +213,6 @@ def rope_qkv(
     This takes the output of one fused QKV projection in one pass, forward and backward. Slicing it for `rope`
     would copy each slice first.
     """
-    q, k, v = _rope(
-        qkv, positions, *_split_frequencies(theta, frequencies), pairing, rotary_dim, offset, kv_heads
-    )
+    spectrum = _split_frequencies(theta, frequencies)
+    q, k, v = _rope(qkv, positions, *spectrum, pairing, rotary_dim, offset, kv_heads)
     return q, k, v

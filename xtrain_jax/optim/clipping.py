@@ -30,9 +30,9 @@ class SquaredNorm(MultiTensorOp):
 
     def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         (factor,), _, leaves = args
-        slope = 2 * cotangents[2] * factor
-        d_factor = slope * apply(self, (jnp.ones_like(factor),), (), leaves)[2] if wanted[0] else None
-        return d_factor, None, apply(Scaled(), (slope * factor,), (), leaves)[1] if wanted[2] else None
+        scale = 2 * cotangents[2] * factor
+        d_factor = scale * apply(self, (jnp.ones_like(factor),), (), leaves)[2] if wanted[0] else None
+        return d_factor, None, apply(Scaled(), (scale * factor,), (), leaves)[1] if wanted[2] else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ from pallas_kernels.scatter import add as add_kernel
 from pallas_kernels.scatter import embed as embed_kernel
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import routing
-from xtrain_jax.dispatch.checks import FLOATS, float_dtype, too_old
+from xtrain_jax.dispatch.checks import FLOATS, broadcasts_to, check_integers, float_dtype, too_old
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.rowwise import broadcast_unmapped
@@ -51,9 +51,8 @@ def _concatenate_tables(tables: jax.Array, ids: jax.Array) -> tuple[jax.Array, j
     batch, size, *row = tables.shape
     table = tables.reshape(batch * size, *row)
     rows = normalize_indices(_as_index("vmap", "ids", ids, len(table)), size)
-    return table, jnp.where(
-        rows < size, rows + size * lax.broadcasted_iota(rows.dtype, rows.shape, 0), len(table)
-    )
+    starts = size * lax.broadcasted_iota(rows.dtype, rows.shape, 0)
+    return table, jnp.where(rows < size, starts + rows, len(table))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,8 +168,7 @@ def _check_table(op: str, name: str, table: jax.Array) -> None:
 
 def _as_index(op: str, name: str, ids: jax.Array, size: int) -> jax.Array:
     """`ids` in the narrowest dtype that counts `size` rows, with no id wrapped into range by the cast."""
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"{op}: {name} must be integers; got {ids.dtype}. Cast with astype(jnp.int32).")
+    check_integers(op, name, ids)
     dtype = jnp.dtype(jnp.int32 if size < 2**31 else jnp.int64)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise ValueError(f"{op}: {name} cannot count {size} rows in 32 bits. Turn on jax_enable_x64.")
@@ -216,9 +214,7 @@ def rows_add(
     if values.dtype not in FLOATS or jax.typeof(values).weak_type:
         values = values.astype(float_dtype("rows_add", x=x, values=values))
     shape = rows.shape + x.shape[1:]
-    if values.ndim > len(shape) or any(
-        n not in (1, m) for n, m in zip(values.shape[::-1], shape[::-1], strict=False)
-    ):
+    if not broadcasts_to(values.shape, shape):
         raise ValueError(
             f"rows_add: values must broadcast to rows.shape + x.shape[1:], which is {shape}; "
             f"got {values.shape}. Give one row of values for each entry of rows."

@@ -19,7 +19,7 @@ from pallas_kernels.moe import decode
 from pallas_kernels.moe import grouped as kernels
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
-from xtrain_jax.dispatch.checks import as_matrix, float_dtype
+from xtrain_jax.dispatch.checks import as_matrix, check_integers, float_dtype
 from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule, describe
 from xtrain_jax.dispatch.primitive import CompositeOp, apply
 from xtrain_jax.dispatch.routing import implementation, spans_auto_mesh
@@ -131,8 +131,7 @@ class Moe(_Experts, WithBackwardKernel):
 
 
 def _check(x: jax.Array, ids: jax.Array, weights: jax.Array, gate: Stack, up: Stack, down: Stack) -> None:
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"moe: expert_ids must be integers; got {ids.dtype}. Cast with astype(jnp.int32).")
+    check_integers("moe", "expert_ids", ids)
     if 0 in (x.ndim, ids.ndim) or ids.shape[:-1] != x.shape[:-1]:
         raise ValueError(
             f"moe needs x [..., d] and expert_ids [..., top_k], with the same leading axes; "
@@ -177,10 +176,8 @@ def moe(
     x, *matrices = promoted("moe", x=x, w_gate=w_gate, w_up=w_up, w_down=w_down)
     weights = weights.astype(accumulation_dtype(float_dtype("moe", x=x, expert_weights=weights)))
     # Before the cast, which would wrap a large id into range.
-    ids = jnp.where(
-        (ids >= 0) & (ids <= min(w_gate.shape[0], jnp.iinfo(ids.dtype).max)), ids.astype(jnp.int32), -1
-    )
-
+    limit = min(w_gate.shape[0], jnp.iinfo(ids.dtype).max)
+    ids = jnp.where((ids >= 0) & (ids <= limit), ids.astype(jnp.int32), -1)
     has_quantized = any(map(is_quantized, matrices))
 
     def on_one_device(

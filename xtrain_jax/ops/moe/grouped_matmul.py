@@ -20,7 +20,7 @@ from pallas_kernels.gemm.grouped import matmul
 from pallas_kernels.gemm.quantized import grouped
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
-from xtrain_jax.dispatch.checks import FLOATS, float_dtype, not_hopper
+from xtrain_jax.dispatch.checks import FLOATS, check_integers, float_dtype, not_hopper
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule, describe
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.sharding import indices_along, is_whole, on_shards
@@ -144,8 +144,7 @@ def _check(x: jax.Array, w: Stack, sizes: jax.Array, transposed: bool) -> None:
             f"grouped_matmul sums over {x.shape[1]} columns of x but {k} rows of w; got {shown}. "
             "If the matrices are stored transposed, say so with transpose_w."
         )
-    if not jnp.issubdtype(sizes.dtype, jnp.integer):
-        raise TypeError(f"grouped_matmul: group_sizes must be integers; got {sizes.dtype}. Cast with astype.")
+    check_integers("grouped_matmul", "group_sizes", sizes)
     if sizes.shape != w.shape[:1]:
         raise ValueError(
             f"grouped_matmul: group_sizes must be one for each matrix of w, {w.shape[:1]}; got {sizes.shape}."

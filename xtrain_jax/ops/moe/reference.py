@@ -104,8 +104,7 @@ def sums(
 
     def visit(out: jax.Array, group: jax.Array, row: jax.Array, end: jax.Array) -> jax.Array:
         part = multiply(*(tiles.read(x, row, end) for x in padded))
-        return lax.dynamic_update_index_in_dim(
-            out, lax.dynamic_index_in_dim(out, group) + part[None], group, 0
-        )
+        total = lax.dynamic_index_in_dim(out, group) + part[None]
+        return lax.dynamic_update_index_in_dim(out, total, group, 0)
 
     return tiles.fold(visit, out)
