@@ -18,18 +18,19 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention import dq_reduce, masks, tiles, warp_roles, work_order
-from pallas_kernels.attention.backward_preprocess import DELTA, LOG2_E, LSE, invertible, preprocess
+from pallas_kernels.attention import dq_reduce, masks, persistent, tiles, work_order
+from pallas_kernels.attention.backward_preprocess import DELTA, LSE, invertible, preprocess
 from pallas_kernels.attention.dq_reduce import DqContribution, DqReducer
 from pallas_kernels.attention.masks import CausalWindow
-from pallas_kernels.attention.tile_scheduler import DynamicScheduler, WorkInfo
-from pallas_kernels.primitives import barriers, bulk, smem_tiles
-from pallas_kernels.primitives.barriers import NamedBarrier, fence_proxy_async
+from pallas_kernels.attention.persistent import DynamicScheduler, WorkInfo
+from pallas_kernels.attention.softmax import LOG2_E
+from pallas_kernels.primitives import barriers, smem_tiles
+from pallas_kernels.primitives.barriers import NamedBarrier, Pipeline, fence_proxy_async
+from pallas_kernels.primitives.gmem_accumulator import BLOCK
 from pallas_kernels.primitives.indexing import divide, fori_loop
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WARPGROUP_SIZE, WGMMA_M, Ref
-from pallas_kernels.primitives.pipeline import Pipeline
-from pallas_kernels.primitives.wgmma import Tile
-from pallas_kernels.primitives.wgmma_unrolled import ColumnBias, multiply, wgmma_wait
+from pallas_kernels.primitives.semaphores import Semaphores
+from pallas_kernels.primitives.wgmma import ColumnBias, Tile, multiply_unrolled, wait_unrolled
 
 CONSUMERS = 2
 
@@ -52,7 +53,7 @@ class _BackwardInputs(NamedTuple):
     v: Ref
     dout: Ref
     stats: Ref
-    ids: Ref | None
+    ids: Ref | None = None  # In shared memory they are in the scheduler's `spare` rows.
 
 
 class _QueryBlock(NamedTuple):
@@ -72,6 +73,7 @@ class _BackwardKernel:
     scale: float
     gmem: _BackwardInputs
     gradients: Any
+    reducer: DqReducer
     smem: _BackwardInputs
     ds_smem: Ref
     staging: Ref
@@ -80,7 +82,6 @@ class _BackwardKernel:
     ds_full: NamedBarrier  # for each of dS's two buffers and each consumer: its rows are written
     stagger: NamedBarrier
     scheduler: DynamicScheduler
-    reducer: DqReducer
 
     @property
     def _group(self) -> int:
@@ -102,10 +103,10 @@ class _BackwardKernel:
 
     def load(self) -> None:
         """The producer warp."""
-        t, gmem, smem = self.config, self.gmem, self.smem
+        config, gmem, smem = self.config, self.gmem, self.smem
 
         def load_step(work: WorkInfo, i: jax.Array, slot: jax.Array) -> jax.Array:
-            step, key_coords = self._step(work, i), (work.batch, work.block * t.keys, work.head)
+            step, key_coords = self._step(work, i), (work.batch, work.block * config.keys, work.head)
 
             @pl.when(i == 0)
             def _() -> None:  # Their buffers are not free until the previous work tile ends.
@@ -116,7 +117,7 @@ class _BackwardKernel:
             tiles.load(gmem.q, step.coords, smem.q.at[slot], barrier)
             tiles.load(gmem.dout, step.coords, smem.dout.at[slot], barrier)
             plgpu.copy_gmem_to_smem(gmem.stats.at[step.tile], smem.stats.at[slot], barrier)
-            masks.load_ids(gmem.ids, step.coords, smem.ids, slot, barrier)
+            masks.load_ids(gmem.ids, step.coords, self.scheduler.spare, slot, barrier)
 
             @pl.when(i == 0)
             def _() -> None:
@@ -166,7 +167,9 @@ class _BackwardKernel:
         """One work tile. `parity` selects a step's buffer for dS, and its dQ writer."""
         (rows, columns), smem = self._share(consumer), self.smem
         coords = (work.batch, work.block * self.config.keys + rows.start, work.head)
-        mask = masks.RowMask.at(self.mask.queries_of, work.length, self.gmem.ids, coords)
+        mask = masks.RowMask.at(
+            self.mask.queries_of, work.length, self.gmem.ids, self.scheduler.spare, coords
+        )
 
         def run_step(i: jax.Array, carry: Any) -> Any:
             slot, parity, dk, dv = carry
@@ -179,17 +182,16 @@ class _BackwardKernel:
                 for j, at in enumerate(range(0, ds.shape[1], SWIZZLE_COLUMNS)):
                     smem_tiles.write(self.ds_smem.at[parity, j, rows], ds[:, at : at + SWIZZLE_COLUMNS])
 
-            dv = multiply(p, Tile(smem.dout.at[slot, columns], False), dv)
+            dv = multiply_unrolled(p, Tile(smem.dout.at[slot, columns], False), dv)
             fence_proxy_async()  # Both consumers' wgmmas read dS next.
             self.ds_full.arrive(2 * parity + consumer)
             dq = self._start_dq(term, consumer, 0)
-            dk = multiply(ds, Tile(smem.q.at[slot, columns], False), dk)
-            # This overlaps dK's GEMM.
-            self._finish_dq(term, step, consumer, 0, *wgmma_wait(dq, pending=1))
-            dk, dv = wgmma_wait(dk, dv)
+            dk = multiply_unrolled(ds, Tile(smem.q.at[slot, columns], False), dk)
+            self._finish_dq(term, step, consumer, 0, *wait_unrolled(dq, pending=1))  # during dK's GEMM
+            dk, dv = wait_unrolled(dk, dv)
             self.q_pipe.release(slot)
             for j in range(1, self._dq_subtiles):
-                self._finish_dq(term, step, consumer, j, *wgmma_wait(self._start_dq(term, consumer, j)))
+                self._finish_dq(term, step, consumer, j, *wait_unrolled(self._start_dq(term, consumer, j)))
             self.reducer.commit(term)
             return self.q_pipe.after(slot), 1 - parity, dk, dv
 
@@ -211,14 +213,14 @@ class _BackwardKernel:
         # The second consumer starts behind the first, so that its GEMMs overlap the other's arithmetic.
         pl.when(consumer == 1)(self.stagger.wait)
         lse, delta = (ColumnBias(smem.stats.at[slot], which) for which in (LSE, DELTA))
-        scores = multiply(k, Tile(smem.q.at[slot], True), bias=lse)
-        dp = multiply(v, Tile(smem.dout.at[slot], True), bias=delta)
+        scores = multiply_unrolled(k, Tile(smem.q.at[slot], True), bias=lse)
+        dp = multiply_unrolled(v, Tile(smem.dout.at[slot], True), bias=delta)
         pl.when(consumer == 0)(self.stagger.arrive)
 
-        (scores,) = wgmma_wait(scores, pending=1)
-        apply_mask = functools.partial(mask.apply, step.coords[1], smem.ids, slot, -jnp.inf * factor)
+        (scores,) = wait_unrolled(scores, pending=1)
+        apply_mask = functools.partial(mask.apply, step.coords[1], slot, -jnp.inf * factor)
         p = jnp.exp2(lax.cond(work.needs_mask(step.block), apply_mask, lambda x: x, scores) * factor)
-        (dp,) = wgmma_wait(dp)
+        (dp,) = wait_unrolled(dp)
         return p.astype(smem.q.dtype), (p * dp).astype(smem.q.dtype)
 
     @property
@@ -233,7 +235,7 @@ class _BackwardKernel:
         if j == 0:  # The other consumer's dS is written, and it is done with the buffer of the next step.
             self.ds_full.wait(2 * term.writer + 1 - consumer)
         ds = Tile(self.ds_smem.at[term.writer, pl.ds(down, 1)], False)
-        return multiply(ds, Tile(self.smem.k.at[pl.ds(across, 1)], False), dq)
+        return multiply_unrolled(ds, Tile(self.smem.k.at[pl.ds(across, 1)], False), dq)
 
     def _finish_dq(
         self, term: DqContribution, step: _QueryBlock, consumer: jax.Array, j: int, dq: jax.Array
@@ -265,66 +267,43 @@ def backward(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The gradients of `q`, `k` and `v`, from `forward`'s arguments and results. All must be finite."""
     (batch, _, heads, _), width = q.shape, tiles.width_for(q, v)
-    t, mask = CONFIGS[width], CausalWindow.of(q, k, kv_lengths, is_causal, window)
+    config, mask = CONFIGS[width], CausalWindow.of(q, k, kv_lengths, is_causal, window)
+    queries, keys, stages = config
     # Where few key heads would leave SMs idle, each copy of one serves a part of its query heads.
-    copies = work_order.key_copies(mask, t.queries, t.keys, batch, heads, k.shape[2])
+    copies = work_order.key_copies(mask, queries, keys, batch, heads, k.shape[2])
     dkv_dtype = jnp.float32 if copies > 1 else k.dtype
     k, v = (jnp.repeat(x, copies, 2) if copies > 1 else x for x in (k, v))
-    ids = None if segment_ids is None else masks.padded_ids(segment_ids, max(t.queries, t.keys))
-    work_list = work_order.for_backward(mask, t.queries, t.keys, batch, heads, k.shape[2], kv_lengths, ids)
-    stats, semaphores = preprocess(out, lse, low_bits, dout, scale, t.queries)
-    subtiles = t.queries * width // math.prod(bulk.BLOCK)
+    ids = None if segment_ids is None else masks.padded_ids(segment_ids, max(queries, keys))
+    work_list = work_order.for_backward(mask, queries, keys, batch, heads, k.shape[2], kv_lengths, ids)
+    stats, semaphores = preprocess(out, lse, low_bits, dout, scale, queries)
+    subtiles, arrivals = queries * width // math.prod(BLOCK), 2 * width // SWIZZLE_COLUMNS
 
     def body(gmem: _BackwardInputs, table: Any, semaphores: Ref, gradients: Any, *refs: Any) -> None:
-        dq_acc, smem, ds_smem, staging, kv_pipe, q_pipe, mbarriers, scheduler, dq_scratch = refs
-        scheduler = DynamicScheduler(*scheduler)
-        block = _BackwardKernel(
-            mask,
-            t,
-            scale,
-            gmem,
-            gradients,
-            smem._replace(ids=None if ids is None else scheduler.spare),
-            ds_smem,
-            staging,
-            Pipeline(*kv_pipe),
-            Pipeline(*q_pipe),
-            NamedBarrier(warp_roles.DS_FULL, CONSUMERS * WARPGROUP_SIZE, mbarriers[0]),
-            NamedBarrier(warp_roles.STAGGER, CONSUMERS * WARPGROUP_SIZE, mbarriers[1]),
-            scheduler,
-            DqReducer.of(dq_acc, semaphores, dq_scratch),
-        )
-        warp_roles.run(
-            CONSUMERS,
-            block.consume,
-            block.load,
-            lambda: scheduler.schedule(semaphores.at[pl.ds(len(stats), 1)], *table, heads=k.shape[2]),
-            *(functools.partial(block.write_dq, i) for i in range(dq_reduce.WRITERS)),
-        )
+        dq_acc, *scratch, (*dq_scratch, lock) = refs
+        reducer = DqReducer(dq_acc, Semaphores(semaphores, lock), *dq_scratch)
+        block = _BackwardKernel(mask, config, scale, gmem, gradients, reducer, *scratch)
+        counter = semaphores.at[pl.ds(len(stats), 1)]
+        schedule = functools.partial(block.scheduler.schedule, counter, *table, k.shape[2])
+        writers = (functools.partial(block.write_dq, i) for i in range(dq_reduce.WRITERS))
+        persistent.run(CONSUMERS, block.consume, block.load, schedule, *writers)
 
-    queries_smem = tiles.buffers((t.stages,), t.queries, width, q.dtype)
-    keys_smem = tiles.buffers((), t.keys, width, q.dtype)
-    stats_smem = plgpu.SMEM((t.stages, *stats.shape[1:]), stats.dtype)
-    kernel = warp_roles.launch(
-        body,
-        CONSUMERS,
-        len(work_list.order),
-        name="attention_backward",
-        out_type=[
-            list(map(jax.ShapeDtypeStruct, (q.shape, k.shape, v.shape), (q.dtype, dkv_dtype, dkv_dtype))),
-            jax.ShapeDtypeStruct((len(stats), subtiles, *bulk.BLOCK), jnp.float32),
-        ],
-        scratch_types=(
-            _BackwardInputs(queries_smem, keys_smem, keys_smem, queries_smem, stats_smem, None),
-            tiles.buffers((2,), t.keys, t.queries, q.dtype),
-            tiles.buffers((CONSUMERS,), WGMMA_M, SWIZZLE_COLUMNS, q.dtype),
-            Pipeline.scratch_type(1, 2 * width // SWIZZLE_COLUMNS, CONSUMERS),
-            Pipeline.scratch_type(t.stages, 2 * width // SWIZZLE_COLUMNS + 1 + (ids is not None), CONSUMERS),
-            (plgpu.Barrier(num_barriers=2 * CONSUMERS), barriers.emulation_scratch(1)),
-            DynamicScheduler.scratch_type(CONSUMERS + dq_reduce.WRITERS, spare=(t.stages, t.queries)),
-            DqReducer.scratch_type(subtiles, CONSUMERS),
-        ),
+    queries_smem = tiles.buffers((stages,), queries, width, q.dtype)
+    keys_smem = tiles.buffers((), keys, width, q.dtype)
+    stats_smem = plgpu.SMEM((stages, *stats.shape[1:]), stats.dtype)
+    scratch = (
+        _BackwardInputs(queries_smem, keys_smem, keys_smem, queries_smem, stats_smem),
+        tiles.buffers((2,), keys, queries, q.dtype),
+        tiles.buffers((CONSUMERS,), WGMMA_M, SWIZZLE_COLUMNS, q.dtype),
+        Pipeline.scratch_type(1, arrivals, CONSUMERS),
+        Pipeline.scratch_type(stages, arrivals + 1 + (ids is not None), CONSUMERS),
+        NamedBarrier(persistent.DS_FULL, CONSUMERS * WARPGROUP_SIZE, plgpu.Barrier(num_barriers=4)),
+        NamedBarrier(persistent.STAGGER, CONSUMERS * WARPGROUP_SIZE, barriers.emulation_scratch(1)),
+        DynamicScheduler.scratch_type(CONSUMERS + dq_reduce.WRITERS, spare=(stages, queries)),
+        DqReducer.scratch_type(subtiles, CONSUMERS),
     )
+    gradients = [*map(jax.ShapeDtypeStruct, (q.shape, k.shape, v.shape), (q.dtype, dkv_dtype, dkv_dtype))]
+    outputs = gradients, jax.ShapeDtypeStruct((len(stats), subtiles, *BLOCK), jnp.float32)
+    kernel = persistent.launch(body, CONSUMERS, len(work_list.order), outputs, scratch, "attention_backward")
     inputs = _BackwardInputs(q, k, v, dout, stats, ids)
     (dq, dk, dv), _ = kernel(inputs, work_list.arrays(), jax.new_ref(semaphores))
     if copies > 1:

@@ -1,7 +1,7 @@
 """Computes `delta = Σ out·dout` for the backward kernel. It is bound by reading those two arrays."""
 
 import functools
-import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.attention import output_low_bits
-from pallas_kernels.primitives import layouts, masked, wgmma_unrolled
-from pallas_kernels.primitives.indexing import divide
+from pallas_kernels.attention.output_low_bits import DIGITS, restore
+from pallas_kernels.attention.softmax import MIN_SCALE
+from pallas_kernels.primitives import layouts, masked, wgmma
+from pallas_kernels.primitives.indexing import divide, padded
 from pallas_kernels.primitives.layouts import Ref
 
 LSE, DELTA = range(2)
-LOG2_E = math.log2(math.e)
-MIN_SCALE = 2.0**-64
 
 
 def invertible(scale: float) -> float:
@@ -38,14 +37,8 @@ def preprocess(
     total, shape = batch * heads * count, (size, low_bits.shape[-1])
     layout = layouts.row_layout(4, min(8, shape[1] // 4))
 
-    def body(
-        out_gmem: Ref,
-        dout_gmem: Ref,
-        lse_gmem: Ref,
-        low_bits_gmem: Ref,
-        stats_gmem: Ref,
-        semaphores_gmem: Ref,
-    ) -> None:
+    def body(inputs: Sequence[Ref], stats_gmem: Ref, semaphores_gmem: Ref) -> None:
+        out_gmem, dout_gmem, lse_gmem, low_bits_gmem = inputs
         # Backwards, so that what the next kernel reads first is still in L2.
         outer, head = divide(total - 1 - lax.axis_index("tile"), heads)
         row, block = divide(outer, count)
@@ -53,15 +46,12 @@ def preprocess(
         low_bits = masked.load(low_bits_gmem.at[row, head], (block, 0), shape, layout)
         quarters = [
             [masked.load(x.at[row, :, head], (block, i), shape, layout) for x in (out_gmem, dout_gmem)]
-            for i in range(output_low_bits.DIGITS)
+            for i in range(DIGITS)
         ]
         lse = plgpu.load(lse_gmem.at[row, head, window], layout=layout.reduce(1), optimized=False)
-        terms = (
-            output_low_bits.restore(a, low_bits, i) * b.astype(jnp.float32)
-            for i, (a, b) in enumerate(quarters)
-        )
+        terms = (restore(a, low_bits, i) * b.astype(jnp.float32) for i, (a, b) in enumerate(quarters))
         delta = functools.reduce(jnp.add, terms).sum(1)
-        stats_gmem[tile] = wgmma_unrolled.pack_biases(lse * (-1 / invertible(scale)), -delta)
+        stats_gmem[tile] = wgmma.pack_biases(lse * (-1 / invertible(scale)), -delta)
         semaphores_gmem[tile] = jnp.int32(0)
 
         @pl.when(tile == 0)
@@ -73,10 +63,10 @@ def preprocess(
         name="attention_backward_preprocess",
         auto_barriers=False,
         out_type=(
-            jax.ShapeDtypeStruct((total, size, 2 * wgmma_unrolled.BIAS_TERMS), jnp.bfloat16),
+            jax.ShapeDtypeStruct((total, size, 2 * wgmma.BIAS_TERMS), jnp.bfloat16),
             jax.ShapeDtypeStruct((total + 1,), jnp.int32),
         ),
         grid=(total,),
         grid_names=("tile",),
-    )(out, dout, jnp.pad(lse, ((0, 0), (0, 0), (0, -queries % size))), low_bits)
+    )((out, dout, padded(lse, size), low_bits))
     return stats.reshape(total, -1, 256), semaphores  # TMA is slow over short rows.

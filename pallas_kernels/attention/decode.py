@@ -24,7 +24,7 @@ from pallas_kernels import target
 from pallas_kernels.primitives import barriers, decode_mma, layouts, masked, mma_sync
 from pallas_kernels.primitives.decode_mma import HEADS, OUTPUTS, ROWS, SCORES
 from pallas_kernels.primitives.dsmem import DsmemBuffer
-from pallas_kernels.primitives.indexing import broadcast_along
+from pallas_kernels.primitives.indexing import broadcast_along, iota
 from pallas_kernels.primitives.layouts import WARPS, Layout, Ref
 
 MAX_HEAD_DIM = 256
@@ -91,9 +91,7 @@ class _DecodeKernel:
             keys = masked.load(keys_gmem, (block, 0), shape, decode_mma.keys_layout(plan.slots))
             values = masked.load(values_gmem, (block, 0), shape, decode_mma.values_layout(plan.slots))
             mma_sync.hold_loads()  # The values are then in flight while the scores are computed.
-            row, column = (
-                plgpu.broadcasted_iota(jnp.int32, (ROWS, plan.slots), axis, layout=SCORES) for axis in (0, 1)
-            )
+            row, column = (iota((ROWS, plan.slots), axis, SCORES) for axis in (0, 1))
             slot = block * shape[0] + (row >> 3) * plan.slots + column
             visible = slot < length if self.window is None else (slot < length) & (slot >= first)
             scores = jnp.where(visible, decode_mma.scores(queries, keys) * self.scale, -jnp.inf)
@@ -169,11 +167,10 @@ class _DecodeKernel:
 
     def scratch_types(self) -> list[Any]:
         rows, others = self.plan.warpgroups * ROWS, self.plan.splits - 1
+        # Four spare columns spread the warps' stores over the banks.
+        outputs_smem = plgpu.SMEM((rows, self.dim + 4), jnp.float32)
         return [
-            # Four spare columns spread the warps' stores over the banks.
-            _PartialAttention(
-                plgpu.SMEM((rows, self.dim + 4), jnp.float32), plgpu.SMEM((rows,), jnp.float32)
-            ),
+            _PartialAttention(outputs_smem, plgpu.SMEM((rows,), jnp.float32)),
             barriers.emulation_scratch(arrivals=self.plan.warpgroups),
             DsmemBuffer.scratch_type(2 * others, (HEADS, self.dim)),
         ]
@@ -215,10 +212,8 @@ def decode_attention(
     batch, kv_heads, group, dim = q.shape
     grid, dim = (batch, kv_heads, pl.cdiv(group, HEADS)), pl.cdiv(dim, 64) * 64
     plan = choose(math.prod(grid), caches[0].shape[2], dim)
-    kernel, refs = (
-        _DecodeKernel(plan, dim, scale / math.log(2), window),
-        [target.ref_to(cache) for cache in caches],
-    )
+    kernel = _DecodeKernel(plan, dim, scale / math.log(2), window)
+    refs = [target.ref_to(cache) for cache in caches]
     output = target.launch(
         functools.partial(kernel.body, refs),
         name="decode_attention",

@@ -19,14 +19,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention import tiles, warp_roles
-from pallas_kernels.primitives import barriers, bulk
+from pallas_kernels.attention import persistent, tiles
+from pallas_kernels.primitives import barriers
 from pallas_kernels.primitives.barriers import NamedBarrier
-from pallas_kernels.primitives.layouts import (
-    WARP_SIZE,
-    WARPGROUP_SIZE,
-    Ref,
-)
+from pallas_kernels.primitives.gmem_accumulator import BLOCK, load_fragments, reduce_add, store_fragments
+from pallas_kernels.primitives.layouts import WARP_SIZE, WARPGROUP_SIZE, Ref
 from pallas_kernels.primitives.semaphores import Semaphores
 
 WRITERS = 2
@@ -59,19 +56,15 @@ class DqReducer:
 
     @staticmethod
     def scratch_type(subtiles: int, consumers: int) -> Sequence[Any]:
+        """The fields from `dq_smem` on, and then the semaphores' lock."""
+        mbarriers = plgpu.Barrier(num_arrivals=consumers, num_barriers=WRITERS)
         return (
-            plgpu.SMEM((subtiles, *bulk.BLOCK), jnp.float32),
+            plgpu.SMEM((subtiles, *BLOCK), jnp.float32),
             plgpu.Barrier(),
             plgpu.Barrier(num_barriers=WRITERS),
-            plgpu.Barrier(num_arrivals=consumers, num_barriers=WRITERS),
+            NamedBarrier(persistent.DQ_FULL, consumers * WARPGROUP_SIZE + WARP_SIZE, mbarriers),
             barriers.emulation_scratch(WRITERS),
         )
-
-    @classmethod
-    def of(cls, acc_gmem: Ref, semaphores_gmem: Ref, scratch: Sequence[Ref]) -> "DqReducer":
-        dq_smem, empty, acquired, mbarriers, lock = scratch
-        full = NamedBarrier(warp_roles.DQ_FULL, 2 * WARPGROUP_SIZE + WARP_SIZE, mbarriers)
-        return cls(acc_gmem, Semaphores(semaphores_gmem, lock), dq_smem, empty, acquired, full)
 
     def open(self) -> None:
         """For writer 0, before its first step."""
@@ -89,18 +82,17 @@ class DqReducer:
             if is_first_subtile:
                 plgpu.barrier_wait(self.empty)  # It stages nothing, but must observe every phase.
                 plgpu.barrier_wait(self.acquired.at[term.writer])
-            return lax.cond(
-                term.is_first, zeros, lambda: bulk.load_fragments(self.acc_gmem.at[term.tile, subtile])
-            )
+            acc_gmem = self.acc_gmem.at[term.tile, subtile]
+            return lax.cond(term.is_first, zeros, lambda: load_fragments(acc_gmem))
 
-        zeros = functools.partial(tiles.zeros, *bulk.BLOCK)
+        zeros = functools.partial(tiles.zeros, *BLOCK)
         return lax.cond(term.is_last, if_last, zeros)
 
     def stage(self, subtile: jax.Array, is_first_subtile: bool, dq: jax.Array) -> None:
         """For a consumer that is not the last."""
         if is_first_subtile:
             plgpu.barrier_wait(self.empty)
-        bulk.store_fragments(self.dq_smem.at[subtile], dq)
+        store_fragments(self.dq_smem.at[subtile], dq)
 
     def commit(self, term: DqContribution) -> None:
         """For a consumer, to end every step."""
@@ -113,5 +105,5 @@ class DqReducer:
         with self.semaphores.hold(writer, tile, key_block, is_first, is_last):
             pl.when(is_last)(lambda: plgpu.barrier_arrive(self.acquired.at[writer]))
             self.full.wait(writer)
-            pl.when(~is_last)(lambda: bulk.reduce_add(self.dq_smem.at[:], self.acc_gmem.at[tile], is_first))
+            pl.when(~is_last)(lambda: reduce_add(self.dq_smem.at[:], self.acc_gmem.at[tile], is_first))
             plgpu.barrier_arrive(self.empty)

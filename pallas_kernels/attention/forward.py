@@ -17,17 +17,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.attention import masks, output_low_bits, softmax, tiles, warp_roles, work_order
-from pallas_kernels.attention.backward_preprocess import LOG2_E, MIN_SCALE
+from pallas_kernels.attention import masks, output_low_bits, persistent, softmax, tiles, work_order
 from pallas_kernels.attention.masks import CausalWindow
-from pallas_kernels.attention.tile_scheduler import DynamicScheduler, WorkInfo
-from pallas_kernels.primitives import barriers, masked
-from pallas_kernels.primitives.barriers import NamedBarrier
+from pallas_kernels.attention.persistent import DynamicScheduler, WorkInfo
+from pallas_kernels.attention.softmax import LOG2_E, MIN_SCALE
+from pallas_kernels.primitives import masked
+from pallas_kernels.primitives.barriers import NamedBarrier, Pipeline, emulation_scratch
 from pallas_kernels.primitives.indexing import divide, fori_loop
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WARPGROUP_SIZE, WGMMA_M, Ref
-from pallas_kernels.primitives.pipeline import Pipeline
-from pallas_kernels.primitives.wgmma import Tile
-from pallas_kernels.primitives.wgmma_unrolled import multiply, wgmma_wait
+from pallas_kernels.primitives.wgmma import Tile, multiply_unrolled, wait_unrolled
 
 
 class ForwardConfig(NamedTuple):
@@ -50,7 +48,7 @@ class _ForwardInputs(NamedTuple):
     q: Ref
     k: Ref
     v: Ref
-    ids: Ref | None
+    ids: Ref | None = None  # In shared memory they are in the scheduler's `spare` rows.
 
 
 class _ForwardOutputs(NamedTuple):
@@ -97,7 +95,7 @@ class _ForwardKernel:
 
     def load(self) -> None:
         """The producer warp. V trails K by a step, so the very first V is arbitrary, and its GEMM unused."""
-        t, gmem, smem = self.config, self.gmem, self.smem
+        config, gmem, smem = self.config, self.gmem, self.smem
 
         def load_step(work: WorkInfo, i: jax.Array, carry: Any) -> Any:
             q_slot, slot, previous = carry
@@ -105,12 +103,13 @@ class _ForwardKernel:
             @pl.when(i == 0)
             def _() -> None:
                 barrier = self.q_pipe.acquire(q_slot)
-                for consumer in range(t.consumers):
+                for consumer in range(config.consumers):
                     tiles.load(gmem.q, self._coords(work, consumer)[0], smem.q.at[q_slot, consumer], barrier)
 
-            coords, barrier = (work.batch, (work.stop - 1 - i) * t.keys, work.head), self.k_pipe.acquire(slot)
+            coords = work.batch, (work.stop - 1 - i) * config.keys, work.head
+            barrier = self.k_pipe.acquire(slot)
             tiles.load(gmem.k, coords, smem.k.at[slot], barrier)
-            masks.load_ids(gmem.ids, coords, smem.ids, slot, barrier)
+            masks.load_ids(gmem.ids, coords, self.scheduler.spare, slot, barrier)
             tiles.load(gmem.v, previous, smem.v.at[slot], self.v_pipe.acquire(slot))
             return jnp.where(i == 0, self.q_pipe.after(q_slot), q_slot), self.k_pipe.after(slot), coords
 
@@ -141,11 +140,11 @@ class _ForwardKernel:
         """A stage's scores, and `acc` plus the previous step's `P·V`."""
         self.k_pipe.wait(slot)
         self.pingpong.wait(consumer)
-        scores = multiply(q, Tile(self.smem.k.at[slot], True))
+        scores = multiply_unrolled(q, Tile(self.smem.k.at[slot], True))
         self.v_pipe.wait(slot)
-        acc = multiply(p, Tile(self.smem.v.at[slot], False), acc)
+        acc = multiply_unrolled(p, Tile(self.smem.v.at[slot], False), acc)
         self.pingpong.arrive(divide(consumer + 1, self.config.consumers)[1])
-        scores, acc = wgmma_wait(scores, acc)
+        scores, acc = wait_unrolled(scores, acc)
         self.v_pipe.release(slot)
         return scores if self._scales_late else scores * self.scale, acc
 
@@ -159,15 +158,15 @@ class _ForwardKernel:
 
     def _run(self, consumer: jax.Array, work: WorkInfo, carry: Any) -> Any:
         """One work tile. Its first step also finishes the `last`, a `_PendingTile`."""
-        t, (q_slot, slot, last), (coords, is_own) = self.config, carry, self._coords(work, consumer)
+        config, (q_slot, slot, last), (coords, is_own) = self.config, carry, self._coords(work, consumer)
         factor, dtype = LOG2_E * (self.scale if self._scales_late else 1), self.smem.v.dtype
-        mask = masks.RowMask.at(self.mask.keys_of, work.length, self.gmem.ids, coords)
+        mask = masks.RowMask.at(self.mask.keys_of, work.length, self.gmem.ids, self.scheduler.spare, coords)
         self.q_pipe.wait(q_slot)
         q_smem = self.smem.q.at[q_slot, consumer]
-        q = tiles.in_registers(q_smem) if t.q_in_registers else Tile(q_smem, True)
+        q = tiles.in_registers(q_smem) if config.q_in_registers else Tile(q_smem, True)
 
         def apply_mask(block: jax.Array, slot: jax.Array) -> Any:
-            return functools.partial(mask.apply, block * t.keys, self.smem.ids, slot, -jnp.inf)
+            return functools.partial(mask.apply, block * config.keys, slot, -jnp.inf)
 
         def later_step(i: jax.Array, carry: Any) -> Any:
             (slot, p, acc, state), block = carry, work.stop - 1 - i
@@ -215,47 +214,34 @@ def forward(
     up to 256. `kv_lengths` is int32 from 0 to the number of keys. Values that no query sees must be finite.
     """
     (batch, queries, heads, _), width = q.shape, tiles.width_for(q, v)
-    t, mask = CONFIGS[width], CausalWindow.of(q, k, kv_lengths, is_causal, window)
-    ids = None if segment_ids is None else masks.padded_ids(segment_ids, t.keys)
-    work_list = work_order.for_forward(mask, t.consumers, t.keys, batch, heads, k.shape[2], kv_lengths, ids)
+    config, mask = CONFIGS[width], CausalWindow.of(q, k, kv_lengths, is_causal, window)
+    consumers, keys, stages, query_stages, _ = config
+    ids = None if segment_ids is None else masks.padded_ids(segment_ids, keys)
+    work_list = work_order.for_forward(mask, consumers, keys, batch, heads, k.shape[2], kv_lengths, ids)
 
     def body(gmem: _ForwardInputs, table: Any, counter: Ref, outputs: _ForwardOutputs, *scratch: Any) -> None:
-        smem, staging, pipes, scheduler, mbarriers = scratch
-        scheduler, (q_pipe, k_pipe, v_pipe) = DynamicScheduler(*scheduler), (Pipeline(*x) for x in pipes)
-        smem = smem._replace(ids=None if ids is None else scheduler.spare)
-        pingpong = NamedBarrier(warp_roles.PINGPONG, 2 * WARPGROUP_SIZE, mbarriers)
-        refs = gmem, outputs, smem, staging, q_pipe, k_pipe, v_pipe, scheduler, pingpong
-        block = _ForwardKernel(mask, t, scale, work_list.masks_later_steps, *refs)
-        schedule = functools.partial(scheduler.schedule, counter, *table, k.shape[2], reverse=True)
-        warp_roles.run(t.consumers, block.consume, block.load, schedule)
+        block = _ForwardKernel(mask, config, scale, work_list.masks_later_steps, gmem, outputs, *scratch)
+        schedule = functools.partial(block.scheduler.schedule, counter, *table, k.shape[2], reverse=True)
+        persistent.run(consumers, block.consume, block.load, schedule)
 
-    q_smem = tiles.buffers((t.query_stages, t.consumers), WGMMA_M, width, q.dtype)
-    keys_smem, copies = tiles.buffers((t.stages,), t.keys, width, q.dtype), width // SWIZZLE_COLUMNS
+    q_smem = tiles.buffers((query_stages, consumers), WGMMA_M, width, q.dtype)
+    keys_smem, copies = tiles.buffers((stages,), keys, width, q.dtype), width // SWIZZLE_COLUMNS
     words = (batch, heads, queries, width // output_low_bits.DIGITS)
-    kernel = warp_roles.launch(
-        body,
-        t.consumers,
-        len(work_list.order),
-        name="attention",
-        out_type=[
-            _ForwardOutputs(
-                jax.ShapeDtypeStruct((batch, queries, heads, v.shape[-1]), v.dtype),
-                jax.ShapeDtypeStruct((batch, heads, queries + -queries % WGMMA_M), jnp.float32),
-                jax.ShapeDtypeStruct(words, output_low_bits.DTYPE) if residuals else None,
-            )
-        ],
-        scratch_types=(
-            _ForwardInputs(q_smem, keys_smem, keys_smem, None),
-            tiles.buffers((t.consumers,), WGMMA_M, min(width, 2 * SWIZZLE_COLUMNS), q.dtype),
-            [
-                Pipeline.scratch_type(t.query_stages, t.consumers * copies, t.consumers),
-                Pipeline.scratch_type(t.stages, copies + (ids is not None), t.consumers),
-                Pipeline.scratch_type(t.stages, copies, t.consumers),
-            ],
-            DynamicScheduler.scratch_type(t.consumers, spare=(t.stages, t.keys)),
-            barriers.emulation_scratch(t.consumers),
-        ),
+    out_types = _ForwardOutputs(
+        jax.ShapeDtypeStruct((batch, queries, heads, v.shape[-1]), v.dtype),
+        jax.ShapeDtypeStruct((batch, heads, queries + -queries % WGMMA_M), jnp.float32),
+        jax.ShapeDtypeStruct(words, output_low_bits.DTYPE) if residuals else None,
     )
+    scratch = (
+        _ForwardInputs(q_smem, keys_smem, keys_smem),
+        tiles.buffers((consumers,), WGMMA_M, min(width, 2 * SWIZZLE_COLUMNS), q.dtype),
+        Pipeline.scratch_type(query_stages, consumers * copies, consumers),
+        Pipeline.scratch_type(stages, copies + (ids is not None), consumers),
+        Pipeline.scratch_type(stages, copies, consumers),
+        DynamicScheduler.scratch_type(consumers, spare=(stages, keys)),
+        NamedBarrier(persistent.PINGPONG, 2 * WARPGROUP_SIZE, emulation_scratch(consumers)),
+    )
+    kernel = persistent.launch(body, consumers, len(work_list.order), [out_types], scratch, "attention")
     table, counter = work_list.arrays(), jax.new_ref(jnp.zeros(1, jnp.int32))
     [(out, lse, low_bits)] = kernel(_ForwardInputs(q, k, v, ids), table, counter)
     return (out, lse[..., :queries], low_bits)[: 2 + residuals]

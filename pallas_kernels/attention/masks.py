@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.tiles import COLUMNS, LAYOUT, ROWS, Coords
+from pallas_kernels.primitives.indexing import iota
 from pallas_kernels.primitives.layouts import WGMMA_M, Ref
 
 type Integers = Any  # NumPy's while they depend on shapes alone, so that they cost nothing at run time
@@ -142,22 +143,21 @@ class RowMask(NamedTuple):
     first: jax.Array
     bounds: Callable[[jax.Array], tuple[Any, Any]]
     ids: jax.Array | None
+    column_ids_smem: Ref  # for each stage
 
     @staticmethod
     def at(
-        columns_of: Callable[..., Any], length: jax.Array, ids_gmem: Ref | None, coords: Coords
+        columns_of: Callable[..., Any], length: jax.Array, ids_gmem: Ref | None, ids_smem: Ref, coords: Coords
     ) -> "RowMask":
         (batch, first, _), ids = coords, None
         if ids_gmem is not None:
             ids = plgpu.load(ids_gmem.at[batch, pl.ds(first, WGMMA_M)], layout=ROWS, optimized=False)
-        return RowMask(first, lambda row: columns_of(row, length), ids)
+        return RowMask(first, lambda row: columns_of(row, length), ids, ids_smem)
 
-    def apply(
-        self, start: jax.Array, ids_smem: Ref, slot: jax.Array, fill: float, scores: jax.Array
-    ) -> jax.Array:
+    def apply(self, start: jax.Array, slot: jax.Array, fill: float, scores: jax.Array) -> jax.Array:
         """`scores` of the columns from `start`, with `fill` for those that a row does not see."""
-        row = self.first + plgpu.broadcasted_iota(jnp.int32, (WGMMA_M,), 0, layout=ROWS)
-        column = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=LAYOUT)
+        row = self.first + iota((WGMMA_M,), 0, ROWS)
+        column = iota(scores.shape, 1, LAYOUT)
         # Two bits of a column's number come from the thread. The rest is constant, and needs no register.
         fixed, own = column & ~6, column & 6
         tests = [
@@ -166,6 +166,6 @@ class RowMask(NamedTuple):
             if bound is not None
         ]
         if self.ids is not None:
-            ids = self.ids, plgpu.load(ids_smem.at[slot], layout=COLUMNS, optimized=False)
+            ids = self.ids, plgpu.load(self.column_ids_smem.at[slot], layout=COLUMNS, optimized=False)
             tests.append(lax.eq(*(lax.broadcast_in_dim(x, scores.shape, (i,)) for i, x in enumerate(ids))))
         return jnp.where(functools.reduce(jnp.logical_and, tests), scores, fill)

@@ -30,9 +30,8 @@ def pack(out: jax.Array, dtype: DTypeLike) -> jax.Array:
     if dtype == jnp.float16:  # Its subnormals have fewer bits.
         digits = jnp.clip(digits, -4, 4)
     part = out.shape[1] // DIGITS
-    return sum(
-        (digits[:, i * part : (i + 1) * part] << 4 * i for i in range(1, DIGITS)), digits[:, :part]
-    ).astype(DTYPE)
+    higher = (digits[:, i * part : (i + 1) * part] << 4 * i for i in range(1, DIGITS))
+    return sum(higher, digits[:, :part]).astype(DTYPE)
 
 
 def restore(rounded: jax.Array, words: jax.Array, quarter: int) -> jax.Array:

@@ -20,6 +20,8 @@ from pallas_kernels.primitives.warp import any_in_warp
 
 # More would fit. But a probability that dwarfs the rest should be 1, which rounding leaves exact.
 RESCALE_THRESHOLD = 2.0**5
+LOG2_E = math.log2(math.e)
+MIN_SCALE = 2.0**-64  # A smaller scale of the scores counts as 0.
 
 
 class SoftmaxState(NamedTuple):

@@ -82,10 +82,9 @@ def for_forward(
     row_tiles = pl.cdiv(mask.queries, WGMMA_M) * heads // kv_heads
     held = np.minimum(np.arange(row_tiles + -row_tiles % consumers), row_tiles - 1).reshape(-1, consumers)
     length = mask.keys if kv_lengths is None else kv_lengths[:, None]
-    ranges, widest = (
-        _key_ranges(mask, held // (heads // kv_heads), keys, *given)
-        for given in ((length, ids), (mask.keys, None))
-    )
+    query_tiles = held // (heads // kv_heads)
+    ranges = _key_ranges(mask, query_tiles, keys, length, ids)
+    widest = _key_ranges(mask, query_tiles, keys, mask.keys, None)
     order = _in_order((widest.stop - widest.start)[0, ::-1] + 0.5, batch * kv_heads, raster_width=1)
     is_full = (widest.full_start <= widest.start) & (widest.full_stop >= widest.stop - 1)
     masks_later_steps = ids is not None or kv_lengths is not None or not is_full.all()
@@ -143,9 +142,8 @@ def for_backward(
 ) -> WorkList:
     """For work tiles of `keys` keys, and steps of `queries` queries."""
     length = mask.keys if kv_lengths is None else kv_lengths[:, None]
-    (ranges, *neighbours), (widest, *_) = (
-        _query_ranges(mask, queries, keys, *given) for given in ((length, ids), (mask.keys, None))
-    )
+    ranges, *neighbours = _query_ranges(mask, queries, keys, length, ids)
+    widest, *_ = _query_ranges(mask, queries, keys, mask.keys, None)
     costs = (widest.stop - widest.start)[0] * (heads // kv_heads) + 1.0
     typical = costs.mean() if ids is None else min(costs.mean(), DOCUMENT / queries * heads / kv_heads)
     # Every SM starts a tile in the time of a typical one, so this many start during `LAG` steps.

@@ -18,7 +18,7 @@ from pallas_kernels import target
 from pallas_kernels.formulas.fp8_scaling import E4M3, Fp8Rows, scale_for
 from pallas_kernels.layers.qkv import Heads, from_table
 from pallas_kernels.layers.qkv_backward import VECTOR, through_head
-from pallas_kernels.primitives import l2_prefetch, layouts, masked
+from pallas_kernels.primitives import layouts, masked, tma
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
 
@@ -47,7 +47,7 @@ def _body(heads: Heads, programs: int, inputs: dict[str, Any], out: dict[str, Re
     def one_token(iteration: jax.Array, dweights: list[Any]) -> list[Any]:
         token, dweights = program + iteration * programs, list(dweights)
         for ref in (*inputs["dy"], *inputs["z"]):
-            l2_prefetch.prefetch_bulk(ref, token + programs, ref.shape[1] * heads.dim * ref.dtype.itemsize)
+            tma.prefetch_bulk(ref, token + programs, ref.shape[1] * heads.dim * ref.dtype.itemsize)
         rotation = [*map(from_table, halves(inputs["table"].at[token], broadcast=True))]
         held = []
         for part, count in enumerate(heads.counts):

@@ -16,8 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.formulas.elementwise import ElementIndex, ElementwiseRule, Leaf
-from pallas_kernels.multi_tensor import locate
-from pallas_kernels.primitives import masked
+from pallas_kernels.primitives import dynamic_refs, masked
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref, vector_length
 
 # A kernel's parameters must fit in 4 KiB, and a leaf has up to six arrays, whose addresses are 8 bytes each.
@@ -115,7 +114,7 @@ def map_leaves(
     layout, blocks = plgpu.Layout.WG_STRIDED((length,), vec_size=vector), [pl.cdiv(n, length) for n in sizes]
 
     def program(tables_gmem: Sequence[Ref], leaves_gmem: Sequence[Sequence[Ref]], _: Any) -> jax.Array | None:
-        leaf, block, refs = locate.find(leaves_gmem, blocks, lax.axis_index("block"), written=len(stored))
+        leaf, block, refs = dynamic_refs.select(leaves_gmem, blocks, written=len(stored))
         within = plgpu.broadcasted_iota(jnp.uint32, (length,), 0, layout=layout)
         place = ElementIndex(leaf, within + block.astype(jnp.uint32) * length)
         inputs_gmem = *refs[: rule.overwrites], *refs[len(stored) :]

@@ -21,10 +21,10 @@ from pallas_kernels import target
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.formulas.elementwise import ElementIndex, ElementwiseRule, Leaf
 from pallas_kernels.formulas.fp8_scaling import E4M3, Fp8Matrix, scale_for
-from pallas_kernels.multi_tensor import apply, locate
+from pallas_kernels.multi_tensor import apply
 from pallas_kernels.multi_tensor.apply import FlatBuffers, MultiTensorOutputs
-from pallas_kernels.primitives import barriers, layouts, masked
-from pallas_kernels.primitives.indexing import divide, fori_loop
+from pallas_kernels.primitives import barriers, dynamic_refs, layouts, masked
+from pallas_kernels.primitives.indexing import divide, fori_loop, iota
 from pallas_kernels.primitives.layouts import Ref
 from pallas_kernels.rowwise import cast_transpose
 from pallas_kernels.rowwise.cast_transpose import BLOCK, ROW_MAJOR
@@ -32,15 +32,6 @@ from pallas_kernels.rowwise.cast_transpose import BLOCK, ROW_MAJOR
 MAX_LEAVES = 56  # as `apply.MAX_LEAVES`, with eight arrays to a leaf
 STRIP, STRIP_LAYOUT = (8, BLOCK[1]), layouts.row_layout(32, 4)
 PROGRAMS_PER_SM = 6  # in the second launch. Most of them find the guess right, and exit.
-
-
-def _find(
-    leaves_gmem: Sequence[Sequence[Ref]], shapes: Sequence[tuple[int, ...]], per_leaf: int, *, written: int
-) -> tuple[jax.Array, jax.Array, list[Ref]]:
-    """`locate.find` for this program, with the refs as matrices of these `shapes`."""
-    programs = [per_leaf] * len(leaves_gmem)
-    leaf, number, refs = locate.find(leaves_gmem, programs, lax.axis_index("block"), written=written)
-    return leaf, number, [ref.as_matrix(shape) for ref, shape in zip(refs, shapes, strict=True)]
 
 
 def _update_block(
@@ -64,10 +55,7 @@ def _update_block(
     def strip(i: jax.Array, carry: Any) -> Any:
         # Too few programs fit on an SM for one's loads to hide behind another's arithmetic.
         (arrays, amaxes, total), prefetched, place = carry, load(i + 1), (at[0] * strips + i, at[1])
-        row, column = (
-            plgpu.broadcasted_iota(jnp.int32, STRIP, axis, layout=STRIP_LAYOUT) + place[axis] * STRIP[axis]
-            for axis in range(2)
-        )
+        row, column = (iota(STRIP, axis, STRIP_LAYOUT) + place[axis] * STRIP[axis] for axis in range(2))
         indices = row.astype(jnp.uint32) * width + column.astype(jnp.uint32)
         results, terms = rule(ElementIndex(leaf, indices), tables, *arrays)
         for ref, values in zip(refs, results, strict=False):
@@ -94,7 +82,7 @@ def _recast(
 
     def body(guesses_gmem: Ref, scales_gmem: Ref, given_gmem: Any, *new_scales_gmem: Ref) -> None:
         leaves_gmem = [(own, *given) for own, given in zip(new_scales_gmem, given_gmem, strict=True)]
-        leaf, number, refs = _find(leaves_gmem, shapes, per_leaf, written=3)
+        leaf, number, refs = dynamic_refs.select(leaves_gmem, [per_leaf] * len(matrices), shapes, written=3)
         (scale_gmem, *codes_gmem, matrix_gmem), scale = refs, scales_gmem[leaf]
 
         @pl.when(number == 0)
@@ -141,8 +129,8 @@ def map_matrices(
     def program(tables_gmem: Any, leaves_gmem: Any, extra: Any, block_smem: Ref) -> jax.Array:
         guesses_gmem, (codes_gmem, amaxes_gmem) = extra
         all_refs = [(*codes, *own) for codes, own in zip(codes_gmem, leaves_gmem, strict=True)]
-        all_shapes = shapes + [shape] * len(leaves_gmem[0])
-        leaf, number, refs = _find(all_refs, all_shapes, per_leaf, written=2 + len(types))
+        programs, all_shapes = [per_leaf] * len(matrices), shapes + [shape] * len(leaves_gmem[0])
+        leaf, number, refs = dynamic_refs.select(all_refs, programs, all_shapes, written=2 + len(types))
         at, inverse = divide(number, blocks_n), 1 / guesses_gmem[leaf]
         amax, total = _update_block(rule, tables_gmem, leaf, at, refs[2:], len(types), block_smem)
         barriers.sync_threads()  # A thread now reads what others wrote.

@@ -1,6 +1,7 @@
-"""Barriers and fences that Pallas lacks."""
+"""The mbarriers of a multi-stage pipeline in shared memory, and the barriers and fences that Pallas lacks."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,9 +12,55 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import target
 from pallas_kernels.primitives import ptx
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
-from pallas_kernels.primitives.ptx import inline, on_scalars
+from pallas_kernels.primitives.ptx import inline
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """For each stage, a barrier that its copies arrive on, and one that its consumers do."""
+
+    full: Ref
+    empty: Ref
+    # How a consumer arrives on `empty`.
+    arrive: Callable[[Ref], None] = dataclasses.field(default=plgpu.barrier_arrive, metadata={"static": True})
+
+    @staticmethod
+    def scratch_type(stages: int, copies: int, consumers: int) -> "Pipeline":
+        return Pipeline(
+            plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=consumers, num_barriers=stages),
+        )
+
+    def after(self, slot: jax.Array) -> jax.Array:
+        return jnp.where(slot == self.full.shape[0] - 1, jnp.int32(0), slot + 1)
+
+    def open(self) -> None:
+        """For each consumer: all stages start free."""
+        for slot in range(self.full.shape[0]):
+            self.arrive(self.empty.at[slot])
+
+    def close(self) -> None:
+        """For a producer, at its end: leaves no barrier halfway through a phase."""
+        for slot in range(self.full.shape[0]):
+            plgpu.barrier_wait(self.empty.at[slot])
+
+    def acquire(self, slot: jax.Array | int) -> Ref:
+        """For a producer: waits until the stage is free, and gives the barrier for its copies."""
+        plgpu.barrier_wait(self.empty.at[slot])
+        return self.full.at[slot]
+
+    def wait(self, slot: jax.Array | int) -> None:
+        plgpu.barrier_wait(self.full.at[slot])
+
+    def release(self, slot: jax.Array | int) -> None:
+        """For attention's consumers. The main loop arrives on `empty` itself, with no fence."""
+        if target.current().interpreted:
+            plgpu.commit_smem()  # Its wgmmas are plain loads, which TMA must not overtake.
+        self.arrive(self.empty.at[slot])
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class NamedBarrier:
     """Hardware barriers, numbered from `first`, at each of which `threads` either `arrive` or `wait`.
@@ -21,19 +68,19 @@ class NamedBarrier:
     They cost no shared-memory traffic. The interpreter has none, and uses `mbarriers`, one for each.
     """
 
-    first: int
-    threads: int
+    first: int = dataclasses.field(metadata={"static": True})
+    threads: int = dataclasses.field(metadata={"static": True})
     mbarriers: Ref
 
     def arrive(self, which: jax.Array | int = 0) -> None:
         if target.current().interpreted:
             return plgpu.barrier_arrive(self.mbarriers.at[which])
-        return on_scalars(f"bar.arrive $0, {self.threads};", jnp.int32(self.first + which))
+        return ptx.on_scalars(f"bar.arrive $0, {self.threads};", jnp.int32(self.first + which))
 
     def wait(self, which: jax.Array | int = 0) -> None:
         if target.current().interpreted:
             return plgpu.barrier_wait(self.mbarriers.at[which])
-        return on_scalars(f"bar.sync $0, {self.threads};", jnp.int32(self.first + which))
+        return ptx.on_scalars(f"bar.sync $0, {self.threads};", jnp.int32(self.first + which))
 
 
 def emulation_scratch(count: int = 1, arrivals: int = 1) -> Any:
@@ -43,14 +90,12 @@ def emulation_scratch(count: int = 1, arrivals: int = 1) -> Any:
 
 def arrive_across_cluster(cluster_barrier: Ref) -> None:
     """Arrives for a whole warpgroup. Only some of its threads signal, so they first wait for the others."""
+
+    @inline()
+    def sync_warpgroup() -> None:
+        ptx.asm(f"bar.sync $0, {WARPGROUP_SIZE};", "r", mgpu.utils.warpgroup_barrier_idx(sync=False))
+
     if jax.__version_info__ < (0, 12, 2) and not target.current().interpreted:  # Later ones wait unasked.
-
-        @inline()
-        def sync_warpgroup(_: Any) -> None:
-            ptx.statement(
-                f"bar.sync $0, {WARPGROUP_SIZE};", "r", mgpu.utils.warpgroup_barrier_idx(sync=False)
-            )
-
         sync_warpgroup()
     plgpu.barrier_arrive(cluster_barrier)
 
@@ -65,9 +110,8 @@ def sync_threads(scratch: Ref | None = None) -> None:
 
     One warpgroup needs none, since the interpreter runs it as a single thread.
     """
-    if not target.current().interpreted:
-        inline()(lambda _: ptx.statement("bar.sync 0;", "~{memory}"))()
-    elif scratch is not None:
+    ptx.execute("bar.sync 0;", "~{memory}")
+    if scratch is not None:
         arrive_and_wait(scratch)
 
 
@@ -78,4 +122,4 @@ def fence_proxy_async() -> None:
     """
     if target.current().interpreted:
         return plgpu.commit_smem()
-    return inline()(lambda _: ptx.statement("fence.proxy.async.shared::cta;"))()
+    return ptx.execute("fence.proxy.async.shared::cta;")

@@ -20,9 +20,9 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels import target
-from pallas_kernels.primitives import masked, ptx, registers, warp
+from pallas_kernels.primitives import masked, ptx, warp
 from pallas_kernels.primitives.layouts import WARP_SIZE, WARPGROUP_SIZE, WARPS, Layout, Ref
-from pallas_kernels.primitives.ptx import inline
+from pallas_kernels.primitives.ptx import READ, SCALAR, WRITE, inline
 from pallas_kernels.primitives.wgmma import SWIZZLE_BYTES, SWIZZLED
 
 CHUNK_BYTES = 16
@@ -44,19 +44,16 @@ def lane_rows(rows_gmem: Ref | None, first: jax.Array, end: jax.Array) -> jax.Ar
         positions = first + jnp.arange(WARP_SIZE, dtype=jnp.int32)
         rows = positions if rows_gmem is None else rows_gmem[...][positions]
         return jnp.where(positions < end, rows, NO_ROW)
-    refs = [] if rows_gmem is None else [rows_gmem]
-    result = plgpu.ShapeDtypeStruct((), first.dtype, ptx.SCALAR)
 
-    @inline(arg_types=(ptx.SCALAR, ptx.SCALAR, *[ptx.read_only()] * len(refs)), return_type=result)
-    def read(_: Any, first: Any, end: Any, *memrefs: ir.Value) -> mgpu.FragmentedArray:
-        row = arith.addi(first.registers.item(), _lane())
-        inside = arith.cmpi(arith.CmpIPredicate.slt, row, end.registers.item())
-        for memref in memrefs:
-            address = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [row], row.type)
-            row = vector.extract(ptx.load(ir.VectorType.get((1,), row.type), address, inside), [], [0])
-        return registers.scalar(arith.select(inside, row, ptx.int32(NO_ROW)))
+    @inline(SCALAR, SCALAR, READ, returns=ptx.array((), first.dtype, SCALAR))
+    def read(first: ir.Value, end: ir.Value, memref: ir.Value | None) -> ir.Value:
+        row = arith.addi(first, _lane())
+        inside = arith.cmpi(arith.CmpIPredicate.slt, row, end)
+        if memref is not None:
+            (row,) = ptx.elements(ptx.load(ptx.vector_type(1, jnp.int32), ptx.pointer(memref, row), inside))
+        return arith.select(inside, row, ptx.int32(NO_ROW))
 
-    return read(first, end, *refs)
+    return read(first, end, rows_gmem)
 
 
 def gather_rows(
@@ -74,13 +71,11 @@ def gather_rows(
         subtiles_smem[:, pl.ds(first, count)] = block.reshape(count, subtiles, width).swapaxes(0, 1)
         return
 
-    @inline(arg_types=(ptx.read_only(), plgpu.RefType(SWIZZLED), *[ptx.SCALAR] * 3))
-    def copy(_: Any, x: ir.Value, smem: ir.Value, *scalars: Any) -> None:
-        rows, column, first = (scalar.registers.item() for scalar in scalars)
-        i64, element = ir.IntegerType.get_signless(64), ir.MemRefType(x.type).element_type
+    @inline(READ, plgpu.RefType(SWIZZLED), SCALAR, SCALAR, SCALAR)
+    def copy(x: ir.Value, smem: ir.Value, rows: ir.Value, column: ir.Value, first: ir.Value) -> None:
         down, chunk = arith.divui(_lane(), ptx.int32(CHUNKS)), arith.remui(_lane(), ptx.int32(CHUNKS))
         own = arith.addi(column, arith.muli(chunk, ptx.int32(width // CHUNKS)))
-        origin = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(x), [own], element)
+        origin, element = ptx.pointer(x, own), ir.MemRefType(x.type).element_type
         ends = (ptx.int32(x_gmem.shape[1] - j * width) for j in range(subtiles))
         beyond = [arith.cmpi(arith.CmpIPredicate.sge, own, end) for end in ends]
 
@@ -89,13 +84,13 @@ def gather_rows(
         for i in range(0, count, WARP_SIZE // CHUNKS):
             row = warp.shuffle(rows, arith.addi(down, ptx.int32(i)))
             missing = arith.cmpi(arith.CmpIPredicate.uge, row, ptx.int32(x_gmem.shape[0]))
-            offset = arith.muli(arith.extui(i64, row), mgpu.c(x_gmem.shape[1], i64))
+            offset = arith.muli(arith.extui(ptx.integer(64), row), ptx.int64(x_gmem.shape[1]))
             source = mgpu.utils.getelementptr(origin, [offset], element)
             swizzled = arith.xori(base, ptx.int32(i % CHUNKS * CHUNK_BYTES))
             for j in range(subtiles):
                 operands = f"[$0 + {(j * height + i) * SWIZZLE_BYTES}], [$1 + {j * SWIZZLE_BYTES}]"
                 instruction = f"cp.async.cg.shared.global {operands}, {CHUNK_BYTES}, $2;"
-                ptx.statement(instruction, "r,l,b", swizzled, source, arith.ori(missing, beyond[j]))
+                ptx.asm(instruction, "r,l,b", swizzled, source, arith.ori(missing, beyond[j]))
 
     copy(x_gmem, subtiles_smem, rows, column, first)
 
@@ -103,8 +98,8 @@ def gather_rows(
 def commit_and_wait(pending: int) -> None:
     """Ends a group of this warp's copies. On return, tensor cores may read all but the last `pending`."""
     if target.current().interpreted:
-        return plgpu.commit_smem()
-    return _statement(f"cp.async.commit_group; cp.async.wait_group {pending}; fence.proxy.async.shared::cta;")
+        plgpu.commit_smem()
+    ptx.execute(f"cp.async.commit_group; cp.async.wait_group {pending}; fence.proxy.async.shared::cta;")
 
 
 def _thread_vectors(stage_smem: ir.Value, layout: Layout) -> Iterator[ir.Value]:
@@ -112,7 +107,7 @@ def _thread_vectors(stage_smem: ir.Value, layout: Layout) -> Iterator[ir.Value]:
     kind, length = ir.MemRefType(stage_smem.type), layout.to_mgpu().vector_length
     thread = llvm.urem(mgpu.thread_idx(), ptx.int32(WARPGROUP_SIZE))
     unit = ir.VectorType.get((length,), kind.element_type)
-    first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(stage_smem), [thread], unit)
+    first = mgpu.utils.getelementptr(ptx.pointer(stage_smem), [thread], unit)
     for offset in range(0, math.prod(kind.shape) // length, WARPGROUP_SIZE):
         yield mgpu.utils.getelementptr(first, [offset], unit)
 
@@ -123,41 +118,36 @@ def copy_block(x_gmem: Ref, index: masked.Index, stage_smem: Ref, layout: Layout
         stage_smem[...] = masked.load(x_gmem, index, stage_smem.shape, layout)
         return
 
-    @inline(arg_types=(ptx.read_only(), [ptx.SCALAR] * len(index), plgpu.RefType()))
-    def start(_: Any, memref: ir.Value, index: Any, stage: ir.Value) -> None:
+    @inline(READ, SCALAR, WRITE)
+    def start(memref: ir.Value, index: Any, stage: ir.Value) -> None:
         sources = masked.vectors(x_gmem, memref, index, stage_smem.shape, layout)
         size = layout.to_mgpu().vector_length * x_gmem.dtype.itemsize
         copy = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
         for own, (source, inside) in zip(_thread_vectors(stage, layout), sources, strict=True):
             source_size = arith.select(inside, ptx.int32(size), ptx.int32(0))  # The rest is zero-filled.
-            ptx.statement(copy, "r,l,r", llvm.ptrtoint(source_size.type, own), source, source_size)
+            ptx.asm(copy, "r,l,r", llvm.ptrtoint(source_size.type, own), source, source_size)
 
     start(x_gmem, list(index), stage_smem)
 
 
-def _statement(instruction: str) -> None:
-    if not target.current().interpreted:
-        inline()(lambda _: ptx.statement(instruction))()
-
-
 def commit_group() -> None:
-    _statement("cp.async.commit_group;")
+    ptx.execute("cp.async.commit_group;")
 
 
 def wait_group(pending: int) -> None:
     """Waits for all but the last `pending` groups that this thread committed."""
-    _statement(f"cp.async.wait_group {pending};")
+    ptx.execute(f"cp.async.wait_group {pending};")
 
 
 def wait_all() -> None:
-    _statement("cp.async.wait_all;")
+    ptx.execute("cp.async.wait_all;")
 
 
 def _upcast_bfloat16(words: ir.Value) -> ir.Value:
     """Pairs of bfloat16 as float32, in two instructions a pair where the compiler's cast takes three."""
-    kind = ir.VectorType.get(ir.VectorType(words.type).shape, ir.F32Type.get())
+    kind = ptx.vector_type(ir.VectorType(words.type).shape[0], jnp.float32)
     low, high = arith.shli(words, mgpu.c(16, words.type)), arith.andi(words, mgpu.c(-(2**16), words.type))
-    return registers.interleave(vector.bitcast(kind, low), vector.bitcast(kind, high))
+    return ptx.interleave(vector.bitcast(kind, low), vector.bitcast(kind, high))
 
 
 def read_block(stage_smem: Ref, layout: Layout, dtype: jnp.dtype) -> jax.Array:
@@ -165,16 +155,13 @@ def read_block(stage_smem: Ref, layout: Layout, dtype: jnp.dtype) -> jax.Array:
     if target.current().interpreted:
         return stage_smem[...].astype(dtype)
     upcast = stage_smem.dtype == jnp.bfloat16
-    loaded_dtype = jnp.dtype("float32") if upcast else stage_smem.dtype
-    kind = plgpu.ShapeDtypeStruct(stage_smem.shape, loaded_dtype, layout)
 
-    @inline(arg_types=(ptx.read_only(),), return_type=kind)
-    def read(_: Any, stage: ir.Value) -> mgpu.FragmentedArray:
-        stored = ir.VectorType.get((layout.to_mgpu().vector_length,), ir.MemRefType(stage.type).element_type)
-        words = ir.VectorType.get((mgpu.bitwidth(stored) // 32,), ir.IntegerType.get_signless(32))
-        pointers = _thread_vectors(stage, layout)
-        loaded = (llvm.load(words, p, alignment=mgpu.bytewidth(stored), volatile_=True) for p in pointers)
-        values = [_upcast_bfloat16(w) if upcast else vector.bitcast(stored, w) for w in loaded]
-        return registers.fragments(values, kind.shape, layout)
+    @inline(READ, returns=ptx.array(stage_smem.shape, jnp.float32 if upcast else stage_smem.dtype, layout))
+    def read(stage: ir.Value) -> Iterator[ir.Value]:
+        stored = ptx.vector_type(layout.to_mgpu().vector_length, stage_smem.dtype)
+        size = mgpu.bytewidth(stored)
+        for address in _thread_vectors(stage, layout):
+            words = llvm.load(ptx.vector_type(size // 4, jnp.int32), address, alignment=size, volatile_=True)
+            yield _upcast_bfloat16(words) if upcast else vector.bitcast(stored, words)
 
     return read(stage_smem).astype(dtype)

@@ -6,7 +6,7 @@ its layout records. Scores and outputs have a row for each warp and head, `[4 ·
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,15 +17,14 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels import target
-from pallas_kernels.primitives import layouts, mma_sync, ptx, registers
+from pallas_kernels.primitives import layouts, mma_sync, ptx
 from pallas_kernels.primitives.layouts import WARPS, Layout
+from pallas_kernels.primitives.ptx import Block, inline
 
 HEADS = 8
 ROWS = WARPS * HEADS
 
 type Element = tuple[ir.Value, int]  # a register, and an index into its vector
-type Matrix = list[list[Element]]
-
 
 # Four lanes share a row of queries or keys. Every warp holds all the queries.
 QUERIES = layouts.tiled_layout(((8, 64), (16,)), (plgpu.Replicated(WARPS),), (-3, -2))
@@ -43,9 +42,9 @@ def values_layout(slots: int) -> Layout:
     return layouts.tiled_layout(((WARPS * slots, 64), (slots, 64), (8, 64), (2, 8), (8,)), (-9,), (-5, -4))
 
 
-def _own(array: mgpu.FragmentedArray) -> Matrix:
+def _own(array: Block) -> list[list[Element]]:
     """This thread's elements, as a matrix in the order of their positions in `array`."""
-    own = registers.by_offset(array)
+    own = ptx.by_offset(array)
     return [
         [(own[at], i) for at in row for i in range(ir.VectorType(own[at].type).shape[0])]
         for _, row in itertools.groupby(sorted(own), lambda at: at[0])
@@ -57,7 +56,7 @@ def _pairs(elements: Sequence[Element]) -> list[ir.Value]:
     words = []
     for (a, i), (b, j) in itertools.batched(elements, 2):
         pair = vector.shuffle(a, b, [i, ir.VectorType(a.type).shape[0] + j])
-        words.append(mgpu.utils.bitcast(pair, ir.IntegerType.get_signless(32)))
+        words.append(mgpu.utils.bitcast(pair, ptx.integer(32)))
     return words
 
 
@@ -65,22 +64,6 @@ def _dot(left: Sequence[ir.Value], right: Sequence[ir.Value], dtype: Any) -> lis
     """The two sums that this thread gets of an 8×8 result. The instruction's other 8 rows are zeros."""
     rows = left, [ptx.int32(0)] * len(left)
     return mma_sync.mma(None, rows, right, dtype, range(8 * len(left)))[:2]
-
-
-def _returning(width: int, layout: Layout, *arg_types: Layout) -> Any:
-    """Turns into inline code a function that yields this thread's float32 elements of `[ROWS, width]`."""
-
-    def decorate(function: Callable[..., Iterable[ir.Value]]) -> Any:
-        result = plgpu.ShapeDtypeStruct((ROWS, width), jnp.dtype("float32"), layout)
-
-        @ptx.inline(arg_types=arg_types, return_type=result)
-        def inline(_: Any, *arrays: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-            vectors = itertools.batched(function(*map(_own, arrays)), layout.to_mgpu().vector_length)
-            return registers.fragments([*map(registers.from_elements, vectors)], result.shape, layout)
-
-        return inline
-
-    return decorate
 
 
 def _by_warp(x: jax.Array) -> jax.Array:
@@ -94,10 +77,10 @@ def scores(queries: jax.Array, keys: jax.Array) -> jax.Array:
         by_warp = jnp.einsum("hd,wsd->whs", queries.astype(jnp.float32), _by_warp(keys), precision="highest")
         return by_warp.reshape(ROWS, slots)
 
-    @_returning(slots, SCORES, QUERIES, keys_layout(slots))
-    def multiply(own_queries: Matrix, own_keys: Matrix) -> Iterable[ir.Value]:
-        query = _pairs(*own_queries)
-        return (total for key in own_keys for total in _dot(query, _pairs(key), keys.dtype))
+    @inline(QUERIES, keys_layout(slots), returns=ptx.array((ROWS, slots), jnp.float32, SCORES))
+    def multiply(queries_block: Block, keys_block: Block) -> list[ir.Value]:
+        query = _pairs(*_own(queries_block))
+        return [ptx.from_elements(_dot(query, _pairs(key), keys.dtype)) for key in _own(keys_block)]
 
     return multiply(queries, keys)
 
@@ -112,13 +95,14 @@ def weighted_values(weights: jax.Array, values: jax.Array, visible: jax.Array) -
         cleared = jnp.where(visible[::HEADS, :, None], _by_warp(values), 0)
         return jnp.matmul(_by_warp(weights), cleared, precision="highest").reshape(ROWS, dim)
 
-    @_returning(dim, OUTPUTS, SCORES, values_layout(slots), SCORES)
-    def multiply(own_weights: Matrix, own_values: Matrix, own_masks: Matrix) -> Iterable[ir.Value]:
-        row, masks, sums = _pairs(*own_weights), _pairs(*own_masks), []
-        for column in zip(*own_values, strict=True):
+    @inline(SCORES, values_layout(slots), SCORES, returns=ptx.array((ROWS, dim), jnp.float32, OUTPUTS))
+    def multiply(weights_block: Block, values_block: Block, masks_block: Block) -> list[ir.Value]:
+        row, masks, sums = _pairs(*_own(weights_block)), _pairs(*_own(masks_block)), []
+        for column in zip(*_own(values_block), strict=True):
             words = map(arith.andi, map(mma_sync.transpose_lanes, _pairs(column)), masks)
             sums.append(_dot(row, list(words), values.dtype))
         # A thread's two sums are for the columns of neighbouring lanes, which each loaded eight.
-        return (both[i] for eight in itertools.batched(sums, 8) for i in range(2) for both in eight)
+        ordered = (both[i] for eight in itertools.batched(sums, 8) for i in range(2) for both in eight)
+        return ptx.vectors(ordered, 4)
 
     return multiply(weights, values, (-visible.astype(jnp.int32)).astype(jnp.int16))

@@ -1,22 +1,22 @@
 """Unpacks int4 and int8 codes into tensor-core operands, whose values are multiples of `int_packing.unit`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith
 
 from pallas_kernels import target
 from pallas_kernels.formulas.int_packing import QUANT_BLOCK, planes, unit, unpack, unpack_planes
-from pallas_kernels.primitives import layouts, ldmatrix, mma_sync, ptx, registers, warp
-from pallas_kernels.primitives.layouts import WARPS, Ref
+from pallas_kernels.primitives import layouts, ldmatrix, mma_sync, ptx, warp
+from pallas_kernels.primitives.layouts import WARPS, WGMMA, Ref
 from pallas_kernels.primitives.mma_sync import ADJACENT, K_CHUNK
+from pallas_kernels.primitives.ptx import READ, Block, inline
 
 # For a plane of a K chunk, `[WARPS, 1, 16×16 tiles along n, 256]`, with a block of K to each warp. In
 # `STORED` a lane holds a row of a tile's 8×8 matrix, and in `COALESCED` adjacent lanes hold adjacent bytes.
@@ -35,10 +35,10 @@ def _to_floats(words: Sequence[ir.Value], dtype: DTypeLike, *, mixed: bool = Fal
     if int4 is `mixed`, a byte's high nibble comes with a sixteenth of the low one's integer still in it.
     """
     kind = "bf16x2" if dtype == jnp.bfloat16 else "f16x2"
-    pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
+    pair = ptx.vector_type(2, dtype)
 
     def instruction(text: str, *operands: ir.Value) -> ir.Value:
-        return ptx.asm([words[0].type], text, "=r" + ",r" * len(operands), *operands, pure=True)[0]
+        return ptx.asm(text, "=r" + ",r" * len(operands), *operands, pure=True)[0]
 
     def floats(code: ir.Value, zero: int, step: int = 1) -> ir.Value:
         constants = np.repeat([2.0 ** (jnp.finfo(dtype).maxexp - 1), -zero * unit(dtype)], 2) / step
@@ -73,10 +73,9 @@ def wgmma_operand(block_smem: Ref, dtype: DTypeLike, *, transposed: bool) -> jax
     if target.current().interpreted:
         integers = unpack(block_smem[...][None, None]).astype(dtype) * unit(dtype)
         return integers if transposed else integers.T
-    kind = plgpu.ShapeDtypeStruct((QUANT_BLOCK, QUANT_BLOCK), jnp.dtype(dtype), plgpu.Layout.WGMMA)
 
-    @ptx.inline(arg_types=(ptx.read_only(),), return_type=kind)
-    def read(_: Any, memref: ir.Value) -> mgpu.FragmentedArray:
+    @inline(READ, returns=ptx.array((QUANT_BLOCK, QUANT_BLOCK), dtype, WGMMA))
+    def read(memref: ir.Value) -> Callable[..., ir.Value]:
         # Each warp takes a row of the operand's 16×16 tiles, and each lane points to one row of one matrix.
         by_tile, by_warp = (4, 1) if transposed else (1, 4)
         own = (0, 3, 16), (3, 2, by_tile * _MATRIX_BYTES), (5, 2, by_warp * _MATRIX_BYTES)
@@ -84,11 +83,7 @@ def wgmma_operand(block_smem: Ref, dtype: DTypeLike, *, transposed: bool) -> jax
         starts = (arith.addi(address, ptx.int32(i * _PLANE_BYTES)) for i in range(planes(block_smem)))
         loaded = [ptx.load_matrices(start, transposed=transposed) for start in starts]
         tiles = [_to_floats(words, dtype) for words in zip(*loaded, strict=True)]
-
-        def register(row: int, column: int) -> ir.Value:
-            return tiles[column // 16][_nibble(row, column) if transposed else _nibble(column, row)]
-
-        return registers.assemble(kind.shape, plgpu.Layout.WGMMA, register)
+        return lambda i, j: tiles[j // 16][_nibble(i, j) if transposed else _nibble(j, i)]
 
     return read(block_smem)
 
@@ -107,7 +102,7 @@ def mma_operand_from_smem(planes_smem: Sequence[Ref], dtype: DTypeLike) -> jax.A
         own = warp.thread_offset((0, 5, 16), (5, 2, tiles * 512))
         loaded = [[ldmatrix.load_x4(plane, own, 512 * i) for plane in planes] for i in range(tiles)]
         floats = [[_to_floats(w, dtype) for w in zip(*tile, strict=True)] for tile in loaded]
-        return lambda n, k: registers.words(floats[n // 16][k // 16][_nibble(k, n)])[0]
+        return lambda n, k: ptx.words(floats[n // 16][k // 16][_nibble(k, n)])[0]
 
     return ldmatrix.operand(planes_smem, (), 16 * tiles, dtype, words)
 
@@ -120,20 +115,19 @@ def mma_operand(planes: Sequence[jax.Array], dtype: Any, *, mixed: bool = False)
     if target.current().interpreted:
         halves = _unpacked(planes, dtype).reshape(-1, 2, 8, K_CHUNK)
         return (halves.at[:, 1].add(halves[:, 0] / 16) if mixed else halves).reshape(-1, K_CHUNK)
-    kind = plgpu.ShapeDtypeStruct((16 * planes[0].shape[2], K_CHUNK), dtype, ADJACENT)
 
-    @ptx.inline(arg_types=([STORED] * len(planes),), return_type=kind)
-    def convert(_: Any, values: list[mgpu.FragmentedArray]) -> mgpu.FragmentedArray:
-        tiles = zip(*(map(registers.words, value.registers.flat) for value in values), strict=True)
+    @inline(STORED, returns=ptx.array((16 * planes[0].shape[2], K_CHUNK), dtype, ADJACENT))
+    def convert(values: Sequence[Block]) -> Callable[..., ir.Value]:
+        tiles = zip(*(map(ptx.words, value.registers.flat) for value in values), strict=True)
         floats = [[_to_floats(w, dtype, mixed=mixed) for w in zip(*tile, strict=True)] for tile in tiles]
 
         def row(n: int, _: int) -> ir.Value:
             pairs = [nibbles[_nibble(k, n)] for k in (0, 8) for nibbles in floats[n // 16]]
-            return registers.from_words([registers.words(pair)[0] for pair in pairs], dtype)
+            return ptx.from_words([ptx.words(pair)[0] for pair in pairs], dtype)
 
-        return registers.assemble(kind.shape, ADJACENT, row)
+        return row
 
-    return convert(list(planes))
+    return convert(planes)
 
 
 def to_stored_layout(plane: jax.Array) -> jax.Array:
@@ -141,12 +135,9 @@ def to_stored_layout(plane: jax.Array) -> jax.Array:
     if target.current().interpreted:
         return plane
 
-    @ptx.inline(arg_types=(COALESCED,), return_type=plgpu.ShapeDtypeStruct(plane.shape, plane.dtype, STORED))
-    def shuffle(_: Any, value: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        moved = [
-            registers.from_words([*map(mma_sync.transpose_lanes, registers.words(each))], plane.dtype)
-            for each in value.registers.flat
-        ]
-        return registers.fragments(moved, plane.shape, STORED, plane.dtype)
+    @inline(COALESCED, returns=ptx.array(plane.shape, plane.dtype, STORED))
+    def shuffle(value: Block) -> Iterator[ir.Value]:
+        for register in value.registers.flat:
+            yield ptx.from_words([*map(mma_sync.transpose_lanes, ptx.words(register))], plane.dtype)
 
     return shuffle(plane)

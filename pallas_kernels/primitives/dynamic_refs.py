@@ -1,13 +1,14 @@
 """Refs that a kernel chooses as it runs, among whole arrays in global memory.
 
-Pallas cannot return a ref from a branch. Here the branches yield addresses, so the code that uses them is
-emitted once however many arrays there are. The interpreter has no addresses: it takes the same branches to
-the number of the choice, and each access switches on that.
+Pallas cannot return a ref from a branch. Here a binary search, unrolled into branches, yields addresses, so
+the code that uses them is emitted once however many arrays there are. The interpreter has no addresses: it
+takes the same branches to the number of the choice, and each access switches on that.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,22 +16,14 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, scf
 
 from pallas_kernels import target
-from pallas_kernels.primitives import ptx, registers
+from pallas_kernels.primitives import ptx
 from pallas_kernels.primitives.indexing import fori_loop
 from pallas_kernels.primitives.layouts import Ref
-
-
-class Branch(NamedTuple):
-    """A node of a decision tree, whose terminal nodes are the numbers of the choices."""
-
-    threshold: int
-    below: "Branch | int"
-    otherwise: "Branch | int"
+from pallas_kernels.primitives.ptx import READ, SCALAR, WRITE, inline
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,10 +43,6 @@ class DynamicRef:
     @property
     def dtype(self) -> jnp.dtype:
         return self.choices[0].dtype
-
-    def as_matrix(self, shape: tuple[int, ...]) -> "DynamicRef":
-        """For choices that all have the size of `shape`."""
-        return dataclasses.replace(self, shape=shape, pointer=self.pointer[:1])
 
     def switch[T](self, access: Callable[[Ref], T]) -> T:
         """For the interpreter: `access` of the chosen ref."""
@@ -84,55 +73,62 @@ class _FlatMatrix:
 
 
 def select(
-    tree: Branch | int, key: jax.Array, values: Sequence[int], refs: Sequence[Sequence[Ref]], *, written: int
+    refs: Sequence[Sequence[Ref]], programs: Sequence[int], shapes: Sequence[Any] = (), *, written: int
 ) -> tuple[jax.Array, jax.Array, list[DynamicRef]]:
-    """The `choice` that `key` leads to in `tree`, `values[choice]`, and `refs[choice]` as flat refs.
+    """This program's `choice`, its number among that choice's `programs`, and `refs[choice]`.
 
-    A choice's refs have one size, unless they are used `as_matrix`. The first `written` may be stored to.
+    The choices' programs lie one after another along the axis "block". The refs are matrices of the given
+    `shapes`, or else flat, and then a choice's have one size. The first `written` may be stored to.
     """
+    starts, index = [0, *itertools.accumulate(programs[:-1])], lax.axis_index("block")
     if target.current().interpreted:
-        choice = _decide(tree, key)
-        value, pointers = lax.select_n(choice, *map(jnp.int32, values)), [()] * len(refs[0])
+        choice = _search(starts, range(len(refs)), index)
+        start, pointers = lax.select_n(choice, *map(jnp.int32, starts)), [()] * len(refs[0])
     else:
-        choice, value, length, *addresses = _branch(tree, key, values, refs, written)
-        pointers = [(address, length) for address in addresses]
-    shape, columns = (max(own[0].size for own in refs),), zip(*refs, strict=True)
-    return choice, value, [DynamicRef(c, choice, shape, p) for c, p in zip(columns, pointers, strict=True)]
+        choice, start, length, *addresses = _branch(starts, index, refs, written)
+        pointers = [(address,) if shapes else (address, length) for address in addresses]
+    shapes = shapes or [(max(own[0].size for own in refs),)] * len(pointers)
+    columns = zip(zip(*refs, strict=True), shapes, pointers, strict=True)
+    return choice, index - start, [DynamicRef(choices, choice, shape, p) for choices, shape, p in columns]
 
 
-def _decide(tree: Branch | int, key: jax.Array) -> jax.Array:
-    if isinstance(tree, int):
-        return jnp.int32(tree)
-    return jnp.where(key < tree.threshold, _decide(tree.below, key), _decide(tree.otherwise, key))
+def _bisect(starts: Sequence[int], choices: range) -> tuple[int, range, range]:
+    """A threshold, the `choices` whose programs are below it, and the others."""
+    half = len(choices) // 2
+    return starts[choices[half]], choices[:half], choices[half:]
+
+
+def _search(starts: Sequence[int], choices: range, index: jax.Array) -> jax.Array:
+    if len(choices) == 1:
+        return jnp.int32(choices[0])
+    threshold, *halves = _bisect(starts, choices)
+    return jnp.where(index < threshold, *(_search(starts, half, index) for half in halves))
 
 
 def _branch(
-    tree: Branch | int, key: jax.Array, values: Sequence[int], refs: Sequence[Sequence[Ref]], written: int
+    starts: Sequence[int], index: jax.Array, refs: Sequence[Sequence[Ref]], written: int
 ) -> Sequence[jax.Array]:
-    """The choice, its value, the size of its first ref, and the address of each."""
-    dtypes = [np.dtype(np.int32)] * 2 + [np.dtype(np.int64)] * (1 + len(refs[0]))
-    ref_types = [plgpu.RefType()] * written + [ptx.read_only()] * (len(refs[0]) - written)
+    """The choice, its first program, the size of its first ref, and the address of each."""
+    dtypes = [np.int32] * 2 + [np.int64] * (1 + len(refs[0]))
+    ref_types = [WRITE] * written + [READ] * (len(refs[0]) - written)
 
-    @ptx.inline(
-        arg_types=(ptx.SCALAR, [ref_types] * len(refs)),
-        return_type=[plgpu.ShapeDtypeStruct((), dtype, ptx.SCALAR) for dtype in dtypes],
-    )
-    def branch(_: Any, key: mgpu.FragmentedArray, memrefs: Sequence[Sequence[ir.Value]]) -> Any:
-        i64 = ir.IntegerType.get_signless(64)
-
-        def descend(node: Branch | int) -> Sequence[ir.Value]:
-            if isinstance(node, int):
+    @inline(SCALAR, [ref_types] * len(refs), returns=[ptx.array((), dtype, SCALAR) for dtype in dtypes])
+    def branch(index: ir.Value, memrefs: Sequence[Sequence[ir.Value]]) -> list[ir.Value]:
+        def descend(choices: range) -> list[ir.Value]:
+            if len(choices) == 1:
+                (i,) = choices
                 # Without a statement of its own in each branch, LLVM reads all the addresses and selects one.
-                ptx.statement(f"// choice {node}")
-                addresses = [llvm.ptrtoint(i64, mgpu.utils.memref_ptr(memref)) for memref in memrefs[node]]
-                return [ptx.int32(node), ptx.int32(values[node]), mgpu.c(refs[node][0].size, i64), *addresses]
-            below = arith.cmpi(arith.CmpIPredicate.slt, key.registers.item(), ptx.int32(node.threshold))
+                ptx.asm(f"// choice {i}")
+                addresses = [llvm.ptrtoint(ptx.integer(64), ptx.pointer(memref)) for memref in memrefs[i]]
+                return [ptx.int32(i), ptx.int32(starts[i]), ptx.int64(refs[i][0].size), *addresses]
+            threshold, *halves = _bisect(starts, choices)
+            below = arith.cmpi(arith.CmpIPredicate.slt, index, ptx.int32(threshold))
             if_op = scf.IfOp(below, [mgpu.utils.dtype_to_ir_type(dtype) for dtype in dtypes], has_else=True)
-            for region, child in zip(if_op.regions, (node.below, node.otherwise), strict=True):
+            for region, half in zip(if_op.regions, halves, strict=True):
                 with ir.InsertionPoint(region.blocks[0]):
-                    scf.yield_(descend(child))
+                    scf.yield_(descend(half))
             return list(if_op.results)
 
-        return [registers.scalar(value) for value in descend(tree)]
+        return descend(range(len(refs)))
 
-    return branch(key, [list(own) for own in refs])
+    return branch(index, [list(own) for own in refs])

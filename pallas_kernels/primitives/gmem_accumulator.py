@@ -1,9 +1,13 @@
-"""A float32 matrix in global memory, held in two bfloat16 arrays of its shape, its `halves`.
+"""Float32 accumulators in global memory, in an order that lets each thread move 16 bytes at a time.
 
-A thread's floats lie where it would store its bfloat16 results, so it moves them 16 bytes at a time. In the
-interpreter, each half has 16 bits of every float.
+`load` and `store` keep a matrix in two bfloat16 arrays of its shape, its `halves`. A thread's floats lie
+where it would store its bfloat16 results. In the interpreter, each half has 16 bits of every float.
+
+`reduce_add` is a bulk TMA reduction, which Pallas lacks. Its blocks of 64 × 64 are in fragment order, that of
+a warpgroup's registers, which has no bank conflicts. The interpreter's are row-major, and added at once.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,16 +18,18 @@ from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith
 
 from pallas_kernels import target
 from pallas_kernels.primitives import masked, ptx
-from pallas_kernels.primitives.layouts import Ref
+from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, WGMMA, WGMMA_M, Ref
 from pallas_kernels.primitives.masked import Index
-from pallas_kernels.primitives.registers import elements, fragments
+from pallas_kernels.primitives.ptx import READ, SCALAR, WRITE, Block, inline
 
 ALIGNMENT = 32  # It must divide the number of columns, since floats are permuted within that many.
-# Both give a thread the same rows, with 2 and with 8 adjacent columns.
-WGMMA, WIDE = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA_UPCAST_4X
+WIDE = plgpu.Layout.WGMMA_UPCAST_4X  # A thread has its rows of `WGMMA`, but 8 adjacent columns and not 2.
+BLOCK = (WGMMA_M, WGMMA_M)
+_FLOATS = math.prod(BLOCK) // WARPGROUP_SIZE  # of a block in each thread
 
 
 def _accesses(
@@ -42,18 +48,15 @@ def load(halves: Sequence[Ref], at: Index, shape: tuple[int, ...]) -> jax.Array:
         bits = jnp.stack([masked.load(half, at, shape, WGMMA) for half in halves], -1)
         return lax.bitcast_convert_type(bits, jnp.float32)
 
-    @ptx.inline(
-        arg_types=([ptx.read_only()] * 2, [ptx.SCALAR] * 2),
-        return_type=plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), WGMMA),
-    )
-    def read(_: Any, memrefs: Any, at: Any) -> mgpu.FragmentedArray:
+    @inline(READ, SCALAR, returns=ptx.array(shape, jnp.float32, WGMMA))
+    def read(memrefs: Any, at: Any) -> Any:
         registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape(shape), object)
         for pair, address, inside in _accesses(halves, memrefs, at, registers, shape):
-            floats = ptx.load(ir.VectorType.get((4,), ir.F32Type.get()), address, inside)
+            floats = ptx.load(ptx.vector_type(4, jnp.float32), address, inside)
             pair[0], pair[1] = (mgpu.utils.vector_slice(floats, slice(i, i + 2)) for i in (0, 2))
-        return fragments(list(registers.flat), shape, WGMMA)
+        return registers.flat
 
-    return read(list(halves), list(at))
+    return read(halves, at)
 
 
 def store(halves: Sequence[Ref], at: Index, block: jax.Array, *, add: bool) -> None:
@@ -64,11 +67,63 @@ def store(halves: Sequence[Ref], at: Index, block: jax.Array, *, add: bool) -> N
             masked.store(half, at, bits[..., i], WGMMA)
         return
 
-    @ptx.inline(arg_types=([plgpu.RefType()] * 2, [ptx.SCALAR] * 2, WGMMA))
-    def write(_: Any, memrefs: Any, at: Any, value: mgpu.FragmentedArray) -> None:
+    @inline(WRITE, SCALAR, WGMMA)
+    def write(memrefs: Any, at: Any, value: Block) -> None:
         instruction = f"@$1 {'red.global.add' if add else 'st.global'}.v4.f32 [$0], {{$2, $3, $4, $5}};"
         for pair, *place in _accesses(halves, memrefs, at, value.registers, block.shape):
-            floats = (x for register in pair for x in elements(register))
-            ptx.statement(instruction, "l,b,f,f,f,f", *place, *floats)
+            ptx.asm(instruction, "l,b,f,f,f,f", *place, *ptx.elements(*pair))
 
-    write(list(halves), list(at), block)
+    write(halves, at, block)
+
+
+def _own_floats(memref: ir.Value) -> ir.Value:
+    return ptx.pointer(memref, arith.muli(ptx.warpgroup_thread(), ptx.int32(4)))
+
+
+def store_fragments(smem: Ref, block: jax.Array) -> None:
+    """For a warpgroup: stores a block to shared memory."""
+    if target.current().interpreted:
+        smem[...] = block
+        return
+
+    @inline(WRITE, WGMMA)
+    def write(memref: ir.Value, block: Block) -> None:
+        text = "".join(
+            f"st.shared.v4.f32 [$0+{4 * WARPGROUP_SIZE * i}], {ptx.listed(1 + i, 4)};"
+            for i in range(0, _FLOATS, 4)
+        )
+        ptx.asm(text, "r" + ",f" * _FLOATS, _own_floats(memref), *ptx.elements(*block.registers.flat))
+
+    write(smem, block)
+
+
+def load_fragments(gmem: Ref) -> jax.Array:
+    """For a warpgroup: loads a block from global memory, past L1, where it may be stale."""
+    if target.current().interpreted:
+        return gmem[...]
+
+    @inline(READ, returns=ptx.array(BLOCK, gmem.dtype, WGMMA))
+    def read(memref: ir.Value) -> list[ir.Value]:
+        text = "".join(
+            f"ld.relaxed.gpu.global.v4.f32 {ptx.listed(i, 4)}, [${_FLOATS}+{4 * WARPGROUP_SIZE * i}];"
+            for i in range(0, _FLOATS, 4)
+        )
+        return ptx.vectors(ptx.asm(text, "=f," * _FLOATS + "l", _own_floats(memref)), 2)
+
+    return read(gmem)
+
+
+def reduce_add(smem: Ref, gmem: Ref, is_first: jax.Array) -> None:
+    """For a warp: starts adding `smem` to `gmem`, or if `is_first` copying it, and waits until it is read."""
+    if target.current().interpreted:
+        gmem[...] = jnp.where(is_first, 0, gmem[...]) + smem[...]
+        return
+    operands = f"[$0], [at], {4 * math.prod(smem.shape)};"
+    text = (
+        f"{ptx.ELECT_ONE} .reg .pred first, later; .reg .b32 at; cvt.u32.u64 at, $1;"
+        "setp.ne.and.b32 first|later, $2, 0, one;"
+        f"@first cp.async.bulk.global.shared::cta.bulk_group {operands}"
+        f"@later cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 {operands}"
+        "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"
+    )
+    ptx.on_scalars(text, gmem, smem, is_first.astype(jnp.int32))

@@ -14,15 +14,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, vector
+from jaxlib.mlir.dialects import arith
 
 from pallas_kernels import target
-from pallas_kernels.primitives import layouts, masked, ptx, registers
-from pallas_kernels.primitives.indexing import broadcast_along, divide
+from pallas_kernels.primitives import layouts, masked, ptx
+from pallas_kernels.primitives.indexing import broadcast_along, divide, iota
 from pallas_kernels.primitives.layouts import Layout, Ref
-from pallas_kernels.primitives.ptx import inline
+from pallas_kernels.primitives.ptx import READ, SCALAR, WRITE, Block, inline
 
 OUT_OF_RANGE = -1  # an index that is always out of range
 
@@ -41,18 +40,15 @@ def take(ref: Ref, index: jax.Array, layout: Layout, fill: int | None) -> jax.Ar
     """
     if target.current().interpreted:
         return ref[...].at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
-    result = plgpu.ShapeDtypeStruct(index.shape, ref.dtype, layout)
 
-    @inline(arg_types=(ptx.read_only(), layout), return_type=result)
-    def read(_: Any, memref: ir.Value, index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        kind = ir.VectorType.get((1,), ir.MemRefType(memref.type).element_type)
-        loaded = [
-            ptx.load(kind, address, mgpu.c(1, inside.type))
-            if fill is None
-            else arith.select(inside, ptx.load(kind, address, inside), mgpu.c(fill, kind))
-            for address, inside in _row_addresses(memref, index)
-        ]
-        return registers.fragments(loaded, index.shape, layout, ref.dtype)
+    @inline(READ, layout, returns=ptx.array(index.shape, ref.dtype, layout))
+    def read(memref: ir.Value, index: Block) -> Iterator[ir.Value]:
+        kind = ptx.vector_type(1, ref.dtype)
+        for address, inside in _row_addresses(memref, index):
+            if fill is None:
+                yield ptx.load(kind, address, mgpu.c(1, inside.type))
+            else:
+                yield arith.select(inside, ptx.load(kind, address, inside), mgpu.c(fill, kind))
 
     return read(ref, index)
 
@@ -63,8 +59,8 @@ def put(ref: Ref, index: jax.Array, values: jax.Array, layout: Layout) -> None:
         _each_row(ref, index, values, lambda row, value: masked.store(ref, (row,), value[None], layout))
         return
 
-    @inline(arg_types=(plgpu.RefType(), layout, layout))
-    def write(_: Any, memref: ir.Value, index: mgpu.FragmentedArray, values: mgpu.FragmentedArray) -> None:
+    @inline(WRITE, layout, layout)
+    def write(memref: ir.Value, index: Block, values: Block) -> None:
         for value, place in zip(values.registers.flat, _row_addresses(memref, index), strict=True):
             ptx.store(value, *place)
 
@@ -122,7 +118,7 @@ class Strips:
         return divide(lax.axis_index("tile"), self.count)
 
     def iota(self, rows: int) -> jax.Array:
-        return plgpu.broadcasted_iota(jnp.int32, (rows,), 0, layout=self.per_row)
+        return iota((rows,), 0, self.per_row)
 
     def spread(self, per_row: jax.Array) -> jax.Array:
         """A block that has each row's number in every column."""
@@ -133,17 +129,13 @@ class Strips:
         if target.current().interpreted:
             one, layout = (1, self.columns), self.layout
             return _each_row(ref, rows, None, lambda row, _: masked.load(ref, (row, strip), one, layout)[0])
-        shape, hint = (len(rows), self.columns), ptx.EVICT_FIRST * evict_first
-        result = plgpu.ShapeDtypeStruct(shape, ref.dtype, self.layout)
 
-        @inline(arg_types=(ptx.read_only(), self.per_row, ptx.SCALAR), return_type=result)
-        def read(_: Any, memref: ir.Value, *index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-            kind = ir.VectorType.get((self._access_length(ref),), ir.MemRefType(memref.type).element_type)
-            loaded = [
-                mgpu.utils.vector_concat([ptx.load(kind, *place, hint) for place in places])
-                for places in self._addresses(ref, memref, *index)
-            ]
-            return registers.fragments(loaded, shape, self.layout, ref.dtype)
+        @inline(
+            READ, self.per_row, SCALAR, returns=ptx.array((len(rows), self.columns), ref.dtype, self.layout)
+        )
+        def read(memref: ir.Value, rows: Block, strip: ir.Value) -> Iterator[ir.Value]:
+            for place in self._addresses(memref, rows, strip):
+                yield _load_vector(self.vector, ref.dtype, *place, ptx.EVICT_FIRST * evict_first)
 
         return read(ref, rows, strip)
 
@@ -155,32 +147,39 @@ class Strips:
             _each_row(ref, rows, block, lambda row, x: masked.store(ref, (row, strip), x[None], self.layout))
             return
 
-        @inline(arg_types=(plgpu.RefType(), self.layout, self.per_row, ptx.SCALAR))
-        def write(_: Any, memref: ir.Value, block: mgpu.FragmentedArray, *index: Any) -> None:
-            n, hint = self._access_length(ref), ptx.EVICT_FIRST * evict_first
-            for value, places in zip(block.registers.flat, self._addresses(ref, memref, *index), strict=True):
-                for i, place in enumerate(places):
-                    ptx.store(mgpu.utils.vector_slice(value, slice(i * n, (i + 1) * n)), *place, hint)
+        @inline(WRITE, self.layout, self.per_row, SCALAR)
+        def write(memref: ir.Value, block: Block, rows: Block, strip: ir.Value) -> None:
+            for value, place in zip(block.registers.flat, self._addresses(memref, rows, strip), strict=True):
+                _store_vector(value, *place, ptx.EVICT_FIRST * evict_first)
 
         write(ref, block, rows, strip)
 
-    def _access_length(self, ref: Ref) -> int:
-        """How many elements of a vector one instruction moves."""
-        return layouts.vector_length([ref], self.vector)
-
     def _addresses(
-        self, ref: Ref, memref: ir.Value, rows: mgpu.FragmentedArray, strip: mgpu.FragmentedArray
-    ) -> Iterator[list[tuple[ir.Value, ir.Value]]]:
-        """Where the pieces of this thread's vector lie in each of its rows, and whether they are inside."""
-        i64, element = ir.IntegerType.get_signless(64), ir.MemRefType(memref.type).element_type
+        self, memref: ir.Value, rows: Block, strip: ir.Value
+    ) -> Iterator[tuple[ir.Value, ir.Value]]:
+        """Where this thread's vector lies in each of its rows, and whether it is inside."""
         _, own = next(self.layout.to_mgpu().thread_idxs((self.groups, self.columns)))
-        start = arith.muli(arith.extui(i64, strip.registers.item()), mgpu.c(self.columns, i64))
-        column = arith.addi(start, arith.index_castui(i64, own))
-        within_width = arith.cmpi(arith.CmpIPredicate.ult, column, mgpu.c(self.width, i64))
+        start = arith.muli(arith.extui(ptx.integer(64), strip), ptx.int64(self.columns))
+        column = arith.addi(start, arith.index_castui(start.type, own))
+        within_width = arith.cmpi(arith.CmpIPredicate.ult, column, ptx.int64(self.width))
         for address, exists in _row_addresses(memref, rows, column):
-            inside = arith.andi(exists, within_width)
-            offsets = range(0, self.vector, self._access_length(ref))
-            yield [(mgpu.utils.getelementptr(address, [offset], element), inside) for offset in offsets]
+            yield address, arith.andi(exists, within_width)
+
+
+def _load_vector(length: int, dtype: Any, address: ir.Value, inside: ir.Value, hint: str = "") -> ir.Value:
+    """`ptx.load` of a vector of any length, 16 bytes at a time."""
+    step = min(length, 16 // dtype.itemsize)
+    piece = ptx.vector_type(step, dtype)
+    starts = (mgpu.utils.getelementptr(address, [i], piece.element_type) for i in range(0, length, step))
+    return mgpu.utils.vector_concat([ptx.load(piece, start, inside, hint) for start in starts])
+
+
+def _store_vector(value: ir.Value, address: ir.Value, inside: ir.Value, hint: str) -> None:
+    kind = ir.VectorType(value.type)
+    step = 16 // mgpu.bytewidth(kind.element_type)
+    for i in range(0, kind.shape[0], step):
+        start = mgpu.utils.getelementptr(address, [i], kind.element_type)
+        ptx.store(mgpu.utils.vector_slice(value, slice(i, i + step)), start, inside, hint)
 
 
 def _each_row(ref: Ref, rows: jax.Array, values: jax.Array | None, access: Callable[..., Any]) -> Any:
@@ -189,16 +188,12 @@ def _each_row(ref: Ref, rows: jax.Array, values: jax.Array | None, access: Calla
 
 
 def _row_addresses(
-    memref: ir.Value, rows: mgpu.FragmentedArray, column: ir.Value | None = None
+    memref: ir.Value, rows: Block, column: ir.Value | None = None
 ) -> Iterator[tuple[ir.Value, ir.Value]]:
     """The address of `column` in each of this thread's `rows`, and whether that row exists."""
-    kind, i64 = ir.MemRefType(memref.type), ir.IntegerType.get_signless(64)
-    first = mgpu.utils.memref_ptr(memref)
-    if column is not None:
-        first = mgpu.utils.getelementptr(first, [column], kind.element_type)
-    for register in rows.registers.flat:
-        row = vector.extract(register, [], [0])
-        offset = arith.muli(arith.extui(i64, row), mgpu.c(math.prod(kind.shape[1:]), i64))
+    kind, first = ir.MemRefType(memref.type), ptx.pointer(memref, column)
+    for row in ptx.elements(*rows.registers.flat):
+        offset = arith.muli(arith.extui(ptx.integer(64), row), ptx.int64(math.prod(kind.shape[1:])))
         exists = arith.cmpi(arith.CmpIPredicate.ult, row, mgpu.c(kind.shape[0], row.type))
         yield mgpu.utils.getelementptr(first, [offset], kind.element_type), exists
 
@@ -218,31 +213,22 @@ def gather(
     """
     if target.current().interpreted:
         return ref[...].at[index_map(*jnp.indices(shape), *scalars)].get(mode="fill", fill_value=0)
-    (rows, columns), kind = ref.shape, plgpu.ShapeDtypeStruct(shape, ref.dtype, layout)
+    rows, columns = ref.shape
 
-    @ptx.inline(arg_types=(ptx.read_only(), *[ptx.SCALAR] * len(scalars)), return_type=kind)
-    def read(_: Any, memref: ir.Value, *scalars: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        element, tiled = ir.MemRefType(memref.type).element_type, layout.to_mgpu()
-        thread = next(iter(tiled.thread_idxs(shape)))
-        own = [arith.index_castui(ir.IntegerType.get_signless(32), i) for i in thread]
-        piece = ir.VectorType.get((min(tiled.vector_length, 16 // ref.dtype.itemsize),), element)
-
-        def unsigned(value: Any) -> mgpu.FragmentedArray:
-            return registers.scalar(value, jnp.uint32)
+    @inline(READ, SCALAR, returns=ptx.array(shape, ref.dtype, layout))
+    def read(memref: ir.Value, scalars: tuple[ir.Value, ...]) -> Callable[..., ir.Value]:
+        tiled = layout.to_mgpu()
+        unsigned = functools.partial(mgpu.FragmentedArray.splat, shape=(), is_signed=False)
+        own = [arith.index_castui(ptx.integer(32), i) for i in next(iter(tiled.thread_idxs(shape)))]
 
         @functools.cache
         def load(*offsets: int) -> ir.Value:
             index = (unsigned(i) + offset for i, offset in zip(own, offsets, strict=True))
-            row, column = index_map(*index, *(unsigned(each.registers.item()) for each in scalars))
-            inside, at = ((row < rows) & (column < columns)).registers.item(), row * columns + column
-            first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [at.registers.item()], element)
-            starts = range(0, tiled.vector_length, piece.shape[0])
-            return mgpu.utils.vector_concat(
-                [ptx.load(piece, mgpu.utils.getelementptr(first, [i], element), inside) for i in starts]
-            )
+            row, column = index_map(*index, *map(unsigned, scalars))
+            inside = ((row < rows) & (column < columns)).registers.item()
+            first = ptx.pointer(memref, (row * columns + column).registers.item())
+            return _load_vector(tiled.vector_length, ref.dtype, first, inside)
 
-        return registers.assemble(
-            shape, layout, lambda *at: load(*(i * (axis != broadcast_axis) for axis, i in enumerate(at)))
-        )
+        return lambda *at: load(*(i * (axis != broadcast_axis) for axis, i in enumerate(at)))
 
-    return read(ref, *scalars)
+    return read(ref, scalars)

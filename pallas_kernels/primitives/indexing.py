@@ -26,6 +26,11 @@ def padded(x: jax.Array, *multiples: int) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - len(spare)) + [(0, s) for s in spare]) if any(spare) else x
 
 
+def iota(shape: tuple[int, ...], axis: int, layout: Layout) -> jax.Array:
+    """Each element's index along `axis`."""
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
+
+
 def broadcast_rows(values: jax.Array, like: jax.Array) -> jax.Array:
     """A value for each row, broadcast to the shape of `like`."""
     return lax.broadcast_in_dim(values, like.shape, (0,))

@@ -16,6 +16,7 @@ WARPGROUP_SIZE = WARPS * WARP_SIZE
 WGMMA_M = 64  # the rows that one warpgroup multiplies
 WGMMA_K = 16  # the 16-bit elements that one wgmma sums over
 SWIZZLE_COLUMNS = 64  # the 16-bit elements in a row of a 128-byte swizzled SMEM tile
+WGMMA = plgpu.Layout.WGMMA
 
 
 def vector_length(arrays: Sequence[Any], *multiples: int) -> int:

@@ -10,15 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels import target
-from pallas_kernels.primitives import layouts, ptx, registers, warp, wgmma
-from pallas_kernels.primitives.layouts import WARPS, WGMMA_M, Ref
+from pallas_kernels.primitives import layouts, ptx, warp, wgmma
+from pallas_kernels.primitives.layouts import WARPS, WGMMA, WGMMA_M, Ref
 from pallas_kernels.primitives.mma_sync import IN_ORDER, K_CHUNK, SUMS, WARP_K
+from pallas_kernels.primitives.ptx import READ, Block, inline
 from pallas_kernels.primitives.warp import thread_offset
 from pallas_kernels.primitives.wgmma import SWIZZLE_BYTES
 
@@ -40,14 +40,13 @@ def operand(
     refs: Sequence[Ref], transforms: tuple[Any, ...], rows: int, dtype: DTypeLike, words: Callable[..., Any]
 ) -> jax.Array:
     """`[rows, K_CHUNK]`, where the inline code `words(*memrefs)` maps a row and a column to a 32-bit word."""
-    kind = plgpu.ShapeDtypeStruct((rows, K_CHUNK), jnp.dtype(dtype), IN_ORDER)
 
-    @ptx.inline(arg_types=(ptx.read_only(transforms),) * len(refs), return_type=kind)
-    def read(_: Any, *memrefs: ir.Value) -> mgpu.FragmentedArray:
+    @inline(ptx.read_only(transforms), returns=ptx.array((rows, K_CHUNK), dtype, IN_ORDER))
+    def read(memrefs: Sequence[ir.Value]) -> Callable[..., ir.Value]:
         word = words(*memrefs)
-        return registers.assemble(kind.shape, IN_ORDER, lambda *at: registers.from_words([word(*at)], dtype))
+        return lambda *at: ptx.from_words([word(*at)], dtype)
 
-    return read(*refs)
+    return read(refs)
 
 
 def broadcast_row(row_smem: Ref, rows: int) -> jax.Array:
@@ -71,11 +70,11 @@ def k_minor(tiles_smem: Ref, *, weights: bool) -> jax.Array:
 
     def words(memref: ir.Value) -> Any:
         own = _swizzled(thread_offset(*lanes, (5, 2, rows * SWIZZLE_BYTES)), SWIZZLE_BYTES)
-        load = functools.cache(
-            lambda i, j: load_x4(
-                memref, arith.xori(own, ptx.int32(2 * depth * j)), i * height * SWIZZLE_BYTES
-            )
-        )
+
+        @functools.cache
+        def load(i: int, j: int) -> list[ir.Value]:
+            return load_x4(memref, arith.xori(own, ptx.int32(2 * depth * j)), i * height * SWIZZLE_BYTES)
+
         return lambda row, k: load(row // height, k // depth)[(k % depth * height // 8 + row % height) // 8]
 
     return operand([tiles_smem], wgmma.SWIZZLED, rows, tiles_smem.dtype, words)
@@ -103,19 +102,16 @@ def mma_scales(scales_smem: Ref, rows: int, group: int) -> list[jax.Array]:
     if target.current().interpreted:
         own = scales_smem[...][jnp.arange(WARPS)[None] * WARP_K // group + jnp.arange(count)[:, None]]
         return [jnp.broadcast_to(each[:, None], shape) for each in own]
-    kind = plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), SUMS)
     shared = (group // WARP_K // 2).bit_length()  # log2 of the warps that share a group
 
-    @ptx.inline(arg_types=(ptx.read_only(),), return_type=[kind] * count)
-    def read(_: Any, memref: ir.Value) -> list[mgpu.FragmentedArray]:
-        f32, own = ir.F32Type.get(), thread_offset((2, 3, 1), (5 + shared, 2 - shared, count * shape[2]))
-        address = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [own], f32)
+    @inline(READ, returns=[ptx.array(shape, jnp.float32, SUMS)] * count)
+    def read(memref: ir.Value) -> list[Callable[..., ir.Value]]:
+        first = ptx.pointer(memref, thread_offset((2, 3, 1), (5 + shared, 2 - shared, count * shape[2])))
+        one = ptx.vector_type(1, jnp.float32)
         load = functools.cache(
-            lambda at: llvm.load(ir.VectorType.get((1,), f32), mgpu.utils.getelementptr(address, [at], f32))
+            lambda at: llvm.load(one, mgpu.utils.getelementptr(first, [at], one.element_type))
         )
-        return [
-            registers.assemble(shape, SUMS, lambda *at, i=i: load(i * shape[2] + at[2])) for i in range(count)
-        ]
+        return [lambda *at, i=i: load(i * shape[2] + at[2]) for i in range(count)]
 
     return read(scales_smem)
 
@@ -125,14 +121,13 @@ def row_per_warp(rows_smem: Ref) -> jax.Array:
     count = rows_smem.shape[0]
     if target.current().interpreted:
         return jnp.repeat(rows_smem[...], WARPS // count, axis=0)
-    bits, kind = (count // 2).bit_length(), plgpu.ShapeDtypeStruct((WARPS, 64), rows_smem.dtype, _WARP_ROWS)
 
-    @ptx.inline(arg_types=(ptx.read_only(),), return_type=kind)
-    def read(_: Any, memref: ir.Value) -> mgpu.FragmentedArray:
-        f32, (stride, _), _ = ir.F32Type.get(), *ir.MemRefType(memref.type).get_strides_and_offset()
-        own = thread_offset((0, 5, 2), (7 - bits, bits, stride))
-        address = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [own], f32)
-        return registers.fragments([llvm.load(ir.VectorType.get((2,), f32), address)], kind.shape, _WARP_ROWS)
+    @inline(READ, returns=ptx.array((WARPS, 64), rows_smem.dtype, _WARP_ROWS))
+    def read(memref: ir.Value) -> list[ir.Value]:
+        (stride, _), _ = ir.MemRefType(memref.type).get_strides_and_offset()
+        bits = (count // 2).bit_length()
+        address = ptx.pointer(memref, thread_offset((0, 5, 2), (7 - bits, bits, stride)))
+        return [llvm.load(ptx.vector_type(2, jnp.float32), address)]
 
     return read(rows_smem)
 
@@ -141,17 +136,16 @@ def broadcast_warp_rows(rows: jax.Array) -> jax.Array:
     """Each warp's 16-bit row of `row_per_warp`, repeated for its 16 rows of `[64, 64]` in `Layout.WGMMA`."""
     if target.current().interpreted:
         return jnp.repeat(rows, WGMMA_M // WARPS, axis=0)
-    kind = plgpu.ShapeDtypeStruct((WGMMA_M, 64), rows.dtype, plgpu.Layout.WGMMA)
 
-    @ptx.inline(arg_types=(_WARP_ROWS,), return_type=kind)
-    def broadcast(_: Any, value: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        (word,) = registers.words(value.registers.item())
+    @inline(_WARP_ROWS, returns=ptx.array((WGMMA_M, 64), rows.dtype, WGMMA))
+    def broadcast(value: Block) -> Callable[..., ir.Value]:
+        (word,) = ptx.words(value.registers.item())
 
         @functools.cache
         def pair(column: int) -> ir.Value:
             lane = arith.addi(thread_offset((0, 2, 1)), ptx.int32(column // 2))
-            return registers.from_words([warp.shuffle(word, lane)], rows.dtype)
+            return ptx.from_words([warp.shuffle(word, lane)], rows.dtype)
 
-        return registers.assemble(kind.shape, plgpu.Layout.WGMMA, lambda _, column: pair(column))
+        return lambda _, column: pair(column)
 
     return broadcast(rows)

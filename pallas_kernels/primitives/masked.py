@@ -23,18 +23,13 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels import target
-from pallas_kernels.primitives import ptx, registers
+from pallas_kernels.primitives import ptx
 from pallas_kernels.primitives.dynamic_refs import DynamicRef
-from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Layout, Ref
-from pallas_kernels.primitives.ptx import inline
+from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Layout, Ref, vector_length
+from pallas_kernels.primitives.ptx import READ, SCALAR, WRITE, Block, inline
 
 type Index = Sequence[jax.Array | int]
 type Offsets = tuple[int, ...]
-
-
-def _operand(ref: Ref, kind: plgpu.RefType) -> tuple[Any, Any]:
-    """The type under which inline code takes `ref`, and what it is given."""
-    return (_scalars(ref.pointer), list(ref.pointer)) if isinstance(ref, DynamicRef) else (kind, ref)
 
 
 def load(
@@ -56,20 +51,17 @@ def load(
             block = jax.lax.cond(applies, lambda w=window, p=padding: jnp.pad(ref[w], p), lambda b=block: b)
         return jnp.broadcast_to(block, shape)
 
-    kind, operand = _operand(ref, ptx.read_only())
+    kind, operand = (SCALAR, ref.pointer) if isinstance(ref, DynamicRef) else (READ, ref)
 
-    @inline(arg_types=(kind, *_scalars(index)), return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout))
-    def read(_: Any, given: Any, *index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    @inline(kind, SCALAR, returns=ptx.array(shape, ref.dtype, layout))
+    def read(given: Any, index: Sequence[ir.Value]) -> Iterator[ir.Value]:
         width, locate = _addressing(ref, given, index, shape, layout, repeated)
-        piece = ir.VectorType.get((width,), mgpu.utils.dtype_to_ir_type(ref.dtype))
-        fetch = functools.cache(lambda at: ptx.load(piece, *locate(at)))
-        loaded = [
-            mgpu.utils.vector_concat([fetch(tuple(np.where(repeated, 0, at).tolist())) for at in pieces])
-            for pieces in _pieces(shape, layout, width)
-        ]
-        return registers.fragments(loaded, shape, layout, ref.dtype)
+        fetch = functools.cache(lambda at: ptx.load(ptx.vector_type(width, ref.dtype), *locate(at)))
+        for pieces in _pieces(shape, layout, width):
+            distinct = (tuple(np.where(repeated, 0, at).tolist()) for at in pieces)
+            yield mgpu.utils.vector_concat(list(map(fetch, distinct)))
 
-    return read(operand, *map(jnp.int32, index))
+    return read(operand, [*map(jnp.int32, index)])
 
 
 def store(ref: Ref, index: Index, block: jax.Array, layout: Layout) -> None:
@@ -81,28 +73,37 @@ def store(ref: Ref, index: Index, block: jax.Array, layout: Layout) -> None:
             pl.when(applies)(lambda w=window, n=inside: ref.__setitem__(w, block[tuple(map(slice, n))]))
         return None
 
-    kind, operand = _operand(ref, plgpu.RefType())
+    kind, operand = (SCALAR, ref.pointer) if isinstance(ref, DynamicRef) else (WRITE, ref)
 
-    @inline(arg_types=(kind, layout, *_scalars(index)))
-    def write(_: Any, given: Any, value: mgpu.FragmentedArray, *index: mgpu.FragmentedArray) -> None:
-        width, locate = _addressing(ref, given, index, value.shape, layout, [False] * len(index))
+    @inline(kind, layout, SCALAR)
+    def write(given: Any, value: Block, index: Sequence[ir.Value]) -> None:
+        width, locate = _addressing(ref, given, index, value.shape, layout)
         for register, pieces in zip(value.registers.flat, _pieces(value.shape, layout, width), strict=True):
             for i, at in enumerate(pieces):
                 ptx.store(mgpu.utils.vector_slice(register, slice(i * width, (i + 1) * width)), *locate(at))
 
-    return write(operand, plgpu.layout_cast(block, layout), *map(jnp.int32, index))
+    return write(operand, plgpu.layout_cast(block, layout), [*map(jnp.int32, index)])
+
+
+def prefetch(ref: Ref, index: Index, shape: tuple[int, ...], layout: Layout) -> None:
+    """Prefetches into the L2 cache what `load` would read. Each thread issues its own vectors."""
+    if target.current().interpreted:
+        return
+
+    @inline(READ, SCALAR)
+    def start(memref: ir.Value, index: Any) -> None:
+        for address, inside in vectors(ref, memref, index, shape, layout):
+            ptx.asm("@$1 prefetch.global.L2 [$0];", "l,b", address, inside)
+
+    start(ref, list(index))
 
 
 def vectors(
-    ref: Ref, memref: ir.Value, index: Sequence[mgpu.FragmentedArray], shape: Sequence[int], layout: Layout
+    ref: Ref, memref: ir.Value, index: Sequence[ir.Value], shape: Sequence[int], layout: Layout
 ) -> list[tuple[ir.Value, ir.Value]]:
     """For inline code: the address of each of a thread's vectors in a block, and whether it is inside."""
-    _, locate = _addressing(ref, memref, index, shape, layout, [False] * len(index))
+    _, locate = _addressing(ref, memref, index, shape, layout)
     return [locate(at) for (at,) in _pieces(shape, layout, _vector_length(layout))]
-
-
-def _scalars(index: Index) -> list[Layout]:
-    return [ptx.SCALAR] * len(index)
 
 
 def _windows(
@@ -148,44 +149,42 @@ def _alignment(ref: Ref) -> int:
 def _addressing(
     ref: Ref,
     given: Any,
-    index: Sequence[mgpu.FragmentedArray],
+    index: Sequence[ir.Value],
     shape: Sequence[int],
     layout: Layout,
-    repeated: Sequence[bool],
+    repeated: Sequence[bool] = (),
 ) -> tuple[int, Callable[[Offsets], tuple[ir.Value, ir.Value]]]:
     """How many elements can move as one aligned piece, and a function for a piece's address and predicate.
 
-    `given` is what inline code received for the `_operand` of `ref`.
+    `given` is the memref of `ref`, or the `pointer` of a `DynamicRef`.
     """
-    i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
+    i32, i64 = ptx.integer(32), ptx.integer(64)
     if isinstance(ref, DynamicRef):
-        address, *lengths = (x.registers.item() for x in given)
+        address, *lengths = given
         first, strides = llvm.inttoptr(llvm.PointerType.get(), address), pl.strides_from_shape(ref.shape)
     else:
-        first, lengths = mgpu.utils.memref_ptr(given), []
+        first, lengths = ptx.pointer(given), []
         strides, _ = ir.MemRefType(given.type).get_strides_and_offset()
-    bits = mgpu.bitwidth(mgpu.utils.dtype_to_ir_type(ref.dtype))
-    width = math.gcd(_vector_length(layout), 128 // bits, _alignment(ref))
-    unit = ir.IntegerType.get_signless(bits)  # LLVM has no 8-bit floats.
+    width = vector_length([ref], _vector_length(layout), _alignment(ref))
+    unit = ptx.integer(8 * ref.dtype.itemsize)  # LLVM has no 8-bit floats.
 
     # Everything is relative to this thread's first element, so that each piece adds only a constant.
     room = {}
     for axis, own in enumerate(next(iter(layout.to_mgpu().thread_idxs(tuple(shape))))):
-        if repeated[axis]:
+        if repeated and repeated[axis]:
             continue
         size, extent, stride = ref.shape[axis], mgpu.c(shape[axis], i64), mgpu.c(strides[axis], i64)
-        start = arith.muli(arith.extsi(i64, index[axis].registers.item()), extent)
+        start = arith.muli(arith.extsi(i64, index[axis]), extent)
         start = arith.addi(start, arith.index_castui(i64, own))
         first = mgpu.utils.getelementptr(first, [arith.muli(start, stride)], unit)
         left = arith.subi(lengths[axis] if lengths else mgpu.c(size, i64), start)
         room[axis] = arith.trunci(i32, left if size < 2**31 else arith.minsi(left, extent))
 
     def locate(offsets: Offsets) -> tuple[ir.Value, ir.Value]:
-        inside = mgpu.c(1, ir.IntegerType.get_signless(1))
+        inside = mgpu.c(1, ptx.integer(1))
         for axis, left in room.items():
             inside = arith.andi(inside, arith.cmpi(arith.CmpIPredicate.slt, mgpu.c(offsets[axis], i32), left))
-        distance = mgpu.c(int(np.dot(offsets, strides)), i64)
-        return mgpu.utils.getelementptr(first, [distance], unit), inside
+        return mgpu.utils.getelementptr(first, [ptx.int64(int(np.dot(offsets, strides)))], unit), inside
 
     return width, locate
 
@@ -196,8 +195,8 @@ def store_vector(window_gmem: Ref, values: jax.Array, layout: Layout) -> None:
         window_gmem[...] = values
         return
 
-    @inline(arg_types=(plgpu.RefType(), layout))
-    def write(_: Any, window: Any, values: Any) -> None:
+    @inline(WRITE, layout)
+    def write(window: ir.Value, values: Block) -> None:
         values.store_untiled(window, optimized=False)
 
     write(window_gmem, values)

@@ -16,8 +16,10 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, math
 
 from pallas_kernels import target
-from pallas_kernels.primitives import layouts, ptx, registers
+from pallas_kernels.primitives import layouts, ptx
+from pallas_kernels.primitives.indexing import iota
 from pallas_kernels.primitives.layouts import WARPS, Layout
+from pallas_kernels.primitives.ptx import Block, inline
 from pallas_kernels.primitives.warp import shuffle, thread_offset
 
 WARP_K = 64
@@ -39,8 +41,7 @@ def zeros(rows: int, outputs: int) -> jax.Array:
 
 def hold_loads() -> None:
     """Keeps the loads so far above this point. To save registers, ptxas would put each next to its use."""
-    if not target.current().interpreted:
-        ptx.inline()(lambda _: ptx.statement(_HOLD, "~{memory}"))()
+    ptx.execute(_HOLD, "~{memory}")
 
 
 def transpose_lanes(word: ir.Value) -> ir.Value:
@@ -58,22 +59,22 @@ def mma(
 
     `a` has the thread's words for two rows, and `b` for one.
     """
-    f32, kind = ir.F32Type.get(), "bf16" if dtype == jnp.bfloat16 else "f16"
+    kind = "bf16" if dtype == jnp.bfloat16 else "f16"
     instruction = (
         f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
         "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     )
-    sums, constraints = sums or [mgpu.c(0, f32)] * 4, ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4)
+    sums = sums or [mgpu.c(0, ir.F32Type.get())] * 4
     for k in range(ks.start // 8, ks.stop // 8, 2):
         operands = a[0][k], a[1][k], a[0][k + 1], a[1][k + 1], b[k], b[k + 1]
-        sums = ptx.asm([f32] * 4, instruction, constraints, *operands, *sums)
+        sums = ptx.asm(instruction, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", *operands, *sums)
     return sums
 
 
-def _words_by_row(value: mgpu.FragmentedArray) -> dict[int, list[ir.Value]]:
+def _words_by_row(value: Block) -> dict[int, list[ir.Value]]:
     rows = {}
-    for (row, _), register in registers.by_offset(value).items():
-        rows.setdefault(row, []).extend(registers.words(register))
+    for (row, _), register in ptx.by_offset(value).items():
+        rows.setdefault(row, []).extend(ptx.words(register))
     return rows
 
 
@@ -81,18 +82,14 @@ def _by_warp(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32).reshape(len(x), WARPS, WARP_K)
 
 
-def _sums_type(shape: tuple[int, ...]) -> plgpu.ShapeDtypeStruct:
-    return plgpu.ShapeDtypeStruct(shape, jnp.dtype("float32"), SUMS)
-
-
-def _map_tiles(sums: mgpu.FragmentedArray, update: Callable[..., list[ir.Value]]) -> mgpu.FragmentedArray:
+def _map_tiles(sums: Block, update: Callable[..., list[ir.Value]]) -> Callable[..., ir.Value]:
     """Maps `update(four, row, outputs)` over a thread's part of each tile of 8 rows by 16 outputs."""
-    total = {at[1:]: registers.elements(register)[0] for at, register in registers.by_offset(sums).items()}
+    total = {at[1:]: ptx.elements(register)[0] for at, register in ptx.by_offset(sums).items()}
     for row, first in itertools.product(range(0, sums.shape[1], 8), range(0, sums.shape[2], 16)):
         corners = [(row + i, first + n) for n in (0, 8) for i in (0, 1)]  # in `mma`'s order
         four = update([total[at] for at in corners], row, (first, first + 8))
         total.update(zip(corners, four, strict=True))
-    return registers.assemble(sums.shape, SUMS, lambda _, *at: registers.from_elements([total[at]]))
+    return lambda _, *at: ptx.from_elements([total[at]])
 
 
 def multiply(
@@ -114,7 +111,7 @@ def multiply(
     groups = [range(start, start + size) for start in range(0, WARP_K, size)]
     xs = [x] * len(groups)
     if order is ADJACENT and size < WARP_K:  # Every instruction then spans all groups, so `x` is masked.
-        k = plgpu.broadcasted_iota(jnp.int32, x.shape, 1, layout=order)
+        k = iota(x.shape, 1, order)
         xs = [jnp.where(k & WARP_K - size == ks.start, x, 0) for ks in groups]
         groups = [range(WARP_K)] * len(xs)
     if target.current().interpreted:
@@ -123,12 +120,10 @@ def multiply(
             sums += jnp.einsum("mwk,nwk->wmn", *operands, precision="highest") * scale
         return sums
 
-    arg_types = SUMS, order, [order] * len(xs), [SUMS] * len(scales)
-
-    @ptx.inline(arg_types=arg_types, return_type=_sums_type(sums.shape))
-    def issue(_: Any, sums: Any, w: Any, xs: Any, scales: Any) -> mgpu.FragmentedArray:
+    @inline(SUMS, order, order, SUMS, returns=ptx.array(sums.shape, jnp.float32, SUMS))
+    def issue(sums: Block, w: Block, xs: list[Block], scales: Sequence[Block]) -> Callable[..., ir.Value]:
         outputs, rows = _words_by_row(w), list(map(_words_by_row, xs))
-        factors = list(map(registers.by_offset, scales))
+        factors = list(map(ptx.by_offset, scales))
 
         def add(total: list[ir.Value], row: int, pair: Sequence[int]) -> list[ir.Value]:
             a = [outputs[n] for n in pair]
@@ -136,14 +131,14 @@ def multiply(
                 return mma(total, a, rows[0][row], x.dtype, groups[0])
             for ks, b, factor in zip(groups, rows, factors, strict=True):
                 unscaled = mma(None, a, b[row], x.dtype, ks)
-                each = [registers.elements(factor[0, row, n])[0] for n in pair for _ in (0, 1)]
+                each = [ptx.elements(factor[0, row, n])[0] for n in pair for _ in (0, 1)]
                 total = list(map(math.fma, unscaled, each, total))
             return [total[0], total[0], total[2], total[2]] if one_row else total
 
         return _map_tiles(sums, add)
 
     sums, w = plgpu.layout_cast(sums, SUMS), plgpu.layout_cast(w, order)
-    return issue(sums, w, [plgpu.layout_cast(each, order) for each in xs], list(scales))
+    return issue(sums, w, [plgpu.layout_cast(each, order) for each in xs], scales)
 
 
 def unmix(sums: jax.Array) -> jax.Array:
@@ -156,8 +151,8 @@ def unmix(sums: jax.Array) -> jax.Array:
         factor = mgpu.c(-1 / 16, four[0].type)
         return [*four[:2], *(math.fma(four[i], factor, four[i + 2]) for i in (0, 1))]
 
-    inline = ptx.inline(arg_types=(SUMS,), return_type=_sums_type(sums.shape))
-    return inline(lambda _, value: _map_tiles(value, subtract))(sums)
+    correct = inline(SUMS, returns=ptx.array(sums.shape, jnp.float32, SUMS))
+    return correct(lambda value: _map_tiles(value, subtract))(sums)
 
 
 def sum_of_squares(x: jax.Array, outputs: int, order: Layout) -> jax.Array:
@@ -166,14 +161,14 @@ def sum_of_squares(x: jax.Array, outputs: int, order: Layout) -> jax.Array:
     if target.current().interpreted:
         return jnp.broadcast_to(jnp.square(_by_warp(x)).sum(2).T[..., None], shape)
 
-    @ptx.inline(arg_types=(order,), return_type=_sums_type(shape))
-    def diagonal(_: Any, value: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    @inline(order, returns=ptx.array(shape, jnp.float32, SUMS))
+    def diagonal(value: Block) -> Callable[..., ir.Value]:
         """The diagonal of `x·xᵀ`, whose element `2t + i` is in lane `4 (2t + i) + t`."""
         first, total = thread_offset((0, 2, 9)), {}
         for row, own in _words_by_row(value).items():
             gram = mma(None, [own] * 2, own, x.dtype, range(WARP_K))
             for i in 0, 1:
                 total[row + i] = shuffle(gram[i], arith.addi(first, ptx.int32(4 * i)))
-        return registers.assemble(shape, SUMS, lambda *at: registers.from_elements([total[at[1]]]))
+        return lambda *at: ptx.from_elements([total[at[1]]])
 
     return diagonal(plgpu.layout_cast(x, order))

@@ -3,28 +3,24 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 
 from pallas_kernels import target
-from pallas_kernels.primitives import ptx, registers
-from pallas_kernels.primitives.layouts import (
-    Ref,
-)
-from pallas_kernels.primitives.ptx import ELECT_ONE, on_scalars
+from pallas_kernels.primitives import ptx
+from pallas_kernels.primitives.layouts import Ref
+from pallas_kernels.primitives.ptx import SCALAR, WRITE, inline
 
 _ACQUIRE = (
     ".reg .pred early; .reg .b32 turn;"
     "AGAIN: ld.acquire.gpu.global.b32 turn, [$0]; setp.ne.b32 early, turn, $1; @early bra.uni AGAIN;"
 )
-_RELEASE = f"{ELECT_ONE} cp.async.bulk.wait_group 0; @one st.release.gpu.global.b32 [$0], $1;"
+_RELEASE = f"{ptx.ELECT_ONE} cp.async.bulk.wait_group 0; @one st.release.gpu.global.b32 [$0], $1;"
 
 
 def max_blocks() -> int:
@@ -39,17 +35,14 @@ def fetch_and_increment(counter: Ref) -> jax.Array:
         counter[0] = ticket + 1
         return ticket
 
-    @ptx.inline(
-        arg_types=(plgpu.RefType(),), return_type=plgpu.ShapeDtypeStruct((), counter.dtype, ptx.SCALAR)
-    )
-    def add(_: Any, memref: ir.Value) -> mgpu.FragmentedArray:
+    @inline(WRITE, returns=ptx.array((), counter.dtype, SCALAR))
+    def add(memref: ir.Value) -> ir.Value:
         text = (
             "{ .reg .pred one; .reg .b32 lane, ticket; elect.sync lane|one, -1;"
             "@one atom.relaxed.gpu.global.add.u32 ticket, [$1], 1;"
             "shfl.sync.idx.b32 $0, ticket, lane, 31, -1; }"
         )
-        (ticket,) = ptx.asm([ir.IntegerType.get_signless(32)], text, "=r,l", mgpu.utils.memref_ptr(memref))
-        return registers.scalar(ticket)
+        return ptx.asm(text, "=r,l", ptx.pointer(memref))[0]
 
     return add(counter)
 
@@ -96,9 +89,9 @@ class Semaphores:
         """
         value = self.values.at[pl.ds(index, 1)]
         if not target.current().interpreted:
-            pl.when(~is_first)(lambda: on_scalars(_ACQUIRE, value, position))
+            pl.when(~is_first)(lambda: ptx.on_scalars(_ACQUIRE, value, position))
             yield
-            pl.when(~is_last)(lambda: on_scalars(_RELEASE, value, position + 1))
+            pl.when(~is_last)(lambda: ptx.on_scalars(_RELEASE, value, position + 1))
             return
         plgpu.barrier_wait(self.lock.at[warp])
         found = value[0]

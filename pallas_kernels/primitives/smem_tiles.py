@@ -15,9 +15,9 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels import target
-from pallas_kernels.primitives import ptx, registers
-from pallas_kernels.primitives.layouts import Ref
-from pallas_kernels.primitives.ptx import inline
+from pallas_kernels.primitives import ptx
+from pallas_kernels.primitives.layouts import WGMMA, Ref
+from pallas_kernels.primitives.ptx import Block, inline
 from pallas_kernels.primitives.wgmma import SWIZZLE_BYTES, SWIZZLED
 
 # A thread's first address. Of 16-bit rows, each lane names one of a warp's 16 to `stmatrix`. Of 32-bit rows,
@@ -37,12 +37,11 @@ bfe.u32 x, t, 4, 1; mad.lo.u32 row, x, 8, row; mad.lo.u32 $0, row, 128, at; }"""
 
 def _accesses(subtile: ir.Value, values: np.ndarray, itemsize: int) -> Iterator[tuple[ir.Value, int, Any]]:
     """For each instruction, its address, a further offset, and a view of its share of the registers."""
-    i32 = ir.IntegerType.get_signless(32)
-    (own,) = ptx.asm([i32], _ADDRESS.format(_FIRST[itemsize]), "=r", pure=True)
+    (own,) = ptx.asm(_ADDRESS.format(_FIRST[itemsize]), "=r", pure=True)
     base = ptx.shared_address(subtile)
     groups = values.reshape(len(values), 4, 8 // itemsize)  # 64 rows, 32 bytes, registers
     for across in range(4):
-        address = arith.addi(base, arith.xori(own, mgpu.c(32 * across, i32)))
+        address = arith.addi(base, arith.xori(own, ptx.int32(32 * across)))
         for down, group in enumerate(groups[:, across]):
             if itemsize == 2:
                 yield address, 64 * down * SWIZZLE_BYTES, group
@@ -56,17 +55,17 @@ def write(subtile_smem: Ref, value: jax.Array) -> None:
         subtile_smem[...] = value
         return
 
-    @inline(arg_types=(plgpu.RefType(SWIZZLED), plgpu.Layout.WGMMA))
-    def store(_: Any, subtile: ir.Value, array: mgpu.FragmentedArray) -> None:
+    @inline(plgpu.RefType(SWIZZLED), WGMMA)
+    def store(subtile: ir.Value, array: Block) -> None:
         itemsize = value.dtype.itemsize
-        word = ir.IntegerType.get_signless(16 * itemsize)
+        word = ptx.integer(16 * itemsize)
         for address, offset, group in _accesses(subtile, array.registers, itemsize):
             words = [llvm.bitcast(word, register) for register in group]
             if itemsize == 2:
                 instruction = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0+{offset}], {{$1, $2, $3, $4}};"
-                ptx.statement(instruction, "r,r,r,r,r", address, *words)
+                ptx.asm(instruction, "r,r,r,r,r", address, *words)
             else:
-                ptx.statement(f"st.shared.b64 [$0+{offset}], $1;", "r,l", address, *words)
+                ptx.asm(f"st.shared.b64 [$0+{offset}], $1;", "r,l", address, *words)
 
     store(subtile_smem, value)
 
@@ -77,15 +76,14 @@ def write_transposed(subtile_smem: Ref, value: jax.Array) -> None:
         subtile_smem[...] = value.T
         return
 
-    @inline(arg_types=(plgpu.RefType(SWIZZLED), plgpu.Layout.WGMMA))
-    def store(_: Any, subtile: ir.Value, array: mgpu.FragmentedArray) -> None:
-        i32 = ir.IntegerType.get_signless(32)
-        (own,) = ptx.asm([i32], _TRANSPOSED_ADDRESS, "=r", pure=True)
+    @inline(plgpu.RefType(SWIZZLED), WGMMA)
+    def store(subtile: ir.Value, array: Block) -> None:
+        (own,) = ptx.asm(_TRANSPOSED_ADDRESS, "=r", pure=True)
         address = arith.addi(ptx.shared_address(subtile), own)
         for i, group in enumerate(array.registers.reshape(4, 4)):
             instruction = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0+{16 * i * SWIZZLE_BYTES}], "
-            words = [llvm.bitcast(i32, register) for register in group]
-            ptx.statement(instruction + "{$1, $2, $3, $4};", "r,r,r,r,r", address, *words)
+            words = [llvm.bitcast(ptx.integer(32), register) for register in group]
+            ptx.asm(instruction + "{$1, $2, $3, $4};", "r,r,r,r,r", address, *words)
 
     store(subtile_smem, value)
 
@@ -94,18 +92,13 @@ def read(subtile_smem: Ref) -> jax.Array:
     """`subtile_smem[...]` in `Layout.WGMMA`, for the same subtiles in 16 bits."""
     if target.current().interpreted:
         return subtile_smem[...]
-    shape, dtype = subtile_smem.shape, subtile_smem.dtype
 
-    @inline(
-        arg_types=(ptx.read_only(SWIZZLED),),
-        return_type=plgpu.ShapeDtypeStruct(shape, dtype, plgpu.Layout.WGMMA),
-    )
-    def load(_: Any, subtile: ir.Value) -> mgpu.FragmentedArray:
-        values = np.empty(mgpu.WGMMA_LAYOUT.registers_shape(shape), object)
-        pair = ir.VectorType.get((2,), ir.MemRefType(subtile.type).element_type)
+    @inline(ptx.read_only(SWIZZLED), returns=ptx.array(subtile_smem.shape, subtile_smem.dtype, WGMMA))
+    def load(subtile: ir.Value) -> Any:
+        values = np.empty(mgpu.WGMMA_LAYOUT.registers_shape(subtile_smem.shape), object)
         for address, offset, group in _accesses(subtile, values, itemsize=2):
             for i, bits in enumerate(ptx.load_matrices(address, offset)):
-                group[i] = llvm.bitcast(pair, bits)
-        return registers.fragments(list(values.flat), shape, plgpu.Layout.WGMMA)
+                group[i] = llvm.bitcast(ptx.vector_type(2, subtile_smem.dtype), bits)
+        return values.flat
 
     return load(subtile_smem)

@@ -5,8 +5,9 @@ warpgroups. Blocks are in `row_layout(threads, length)` unless a layout is given
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +20,11 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, memref
 
 from pallas_kernels import target
-from pallas_kernels.primitives import ptx, registers
+from pallas_kernels.primitives import ptx
 from pallas_kernels.primitives.barriers import arrive_and_wait, emulation_scratch
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import WARP_SIZE, WARPGROUP_SIZE, WARPS, Layout, Ref, row_layout
-from pallas_kernels.primitives.ptx import inline
-from pallas_kernels.primitives.registers import assemble, by_offset, elements, fragments, from_elements
+from pallas_kernels.primitives.ptx import SCALAR, WRITE, Block, inline
 
 _FIRST_FREE_BARRIER = 9  # Mosaic takes the first of the 16, and one for each of up to 8 warpgroups.
 
@@ -33,13 +33,12 @@ def unzip(block: jax.Array, threads: int, length: int) -> tuple[jax.Array, jax.A
     """The even and the odd columns, from vectors of `2 * length` to vectors of `length`."""
     if target.current().interpreted:
         return block[:, ::2], block[:, 1::2]
-    rows, columns = block.shape
-    half = plgpu.ShapeDtypeStruct((rows, columns // 2), block.dtype, row_layout(threads, length))
+    half = ptx.array((len(block), block.shape[1] // 2), block.dtype, row_layout(threads, length))
 
-    @inline(arg_types=(row_layout(threads, 2 * length),), return_type=(half, half))
-    def separate(_: Any, value: mgpu.FragmentedArray) -> tuple[mgpu.FragmentedArray, ...]:
-        halves = ([from_elements(elements(r)[first::2]) for r in value.registers.flat] for first in (0, 1))
-        return tuple(fragments(each, half.shape, half.layout) for each in halves)
+    @inline(row_layout(threads, 2 * length), returns=(half, half))
+    def separate(value: Block) -> tuple[list[ir.Value], list[ir.Value]]:
+        elements = ptx.elements(*value.registers.flat)
+        return ptx.vectors(elements[::2], length), ptx.vectors(elements[1::2], length)
 
     return separate(block)
 
@@ -49,12 +48,11 @@ def interleave(even: jax.Array, odd: jax.Array, threads: int, length: int) -> ja
     shape = (even.shape[0], 2 * even.shape[1])
     if target.current().interpreted:
         return jnp.stack([even, odd], -1).reshape(shape)
-    whole = plgpu.ShapeDtypeStruct(shape, even.dtype, row_layout(threads, 2 * length))
+    half, whole = row_layout(threads, length), row_layout(threads, 2 * length)
 
-    @inline(arg_types=(row_layout(threads, length),) * 2, return_type=whole)
-    def merge(_: Any, even: mgpu.FragmentedArray, odd: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        pairs = zip(even.registers.flat, odd.registers.flat, strict=True)
-        return fragments([registers.interleave(a, b) for a, b in pairs], shape, whole.layout)
+    @inline(half, half, returns=ptx.array(shape, even.dtype, whole))
+    def merge(even: Block, odd: Block) -> list[ir.Value]:
+        return list(map(ptx.interleave, even.registers.flat, odd.registers.flat))
 
     return merge(even, odd)
 
@@ -66,13 +64,13 @@ def transpose(block: jax.Array, source: Layout, destination: Layout) -> jax.Arra
     """
     if target.current().interpreted:
         return block.T
-    kind = plgpu.ShapeDtypeStruct(block.shape[::-1], block.dtype, destination)
 
-    @inline(arg_types=(source,), return_type=kind)
-    def rename(_: Any, value: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        own = {(i, j + k): x for (i, j), r in by_offset(value).items() for k, x in enumerate(elements(r))}
+    @inline(source, returns=ptx.array(block.shape[::-1], block.dtype, destination))
+    def rename(value: Block) -> Callable[..., ir.Value]:
+        registers = ptx.by_offset(value).items()
+        own = {(i, j + k): x for (i, j), r in registers for k, x in enumerate(ptx.elements(r))}
         along = range(destination.to_mgpu().vector_length)
-        return assemble(kind.shape, destination, lambda j, i: from_elements([own[i + k, j] for k in along]))
+        return lambda j, i: ptx.from_elements([own[i + k, j] for k in along])
 
     return rename(block)
 
@@ -107,21 +105,19 @@ def row_sums(
             by_warp = sums.reshape(len(sums), -1, WARPS, WARP_SIZE * length).sum((1, 3))
             sums = _across_interpreted_warps(by_warp, warpgroups_per_row, scratch)
         return jnp.split(jnp.broadcast_to(sums.sum(1, keepdims=True), (len(sums), shape[1])), len(blocks))
-    kind = plgpu.ShapeDtypeStruct(shape, blocks[0].dtype, layout)
     rows_per_thread = shape[0] * threads // WARPGROUP_SIZE
 
-    @inline(arg_types=([layout] * len(blocks), plgpu.RefType()), return_type=[kind] * len(blocks))
-    def add_up(_: Any, values: list[mgpu.FragmentedArray], slots: ir.Value) -> list[mgpu.FragmentedArray]:
+    @inline(layout, WRITE, returns=[ptx.array(shape, blocks[0].dtype, layout)] * len(blocks))
+    def add_up(values: list[Block], slots: ir.Value) -> list[tuple[ir.Value, ...]]:
         rows = np.concatenate([value.registers.reshape(rows_per_thread, -1) for value in values])
         # A chain within each vector, so that multiplications fuse into it as FMAs.
         fused = functools.partial(arith.addf, fastmath=arith.FastMathFlags.contract)
-        sums = [_tree_sum([functools.reduce(fused, elements(register)) for register in row]) for row in rows]
+        sums = [_tree_sum([functools.reduce(fused, ptx.elements(each)) for each in row]) for row in rows]
         sums = _across_lanes(sums, min(threads, WARP_SIZE))
         if threads > WARP_SIZE:
             sums = _across_warps(sums, threads * warpgroups_per_row // WARP_SIZE, slots)
-        splats = [from_elements([total] * length) for total in sums for _ in range(rows.shape[1])]
-        size = len(splats) // len(values)
-        return [fragments(splats[i : i + size], shape, layout) for i in range(0, len(splats), size)]
+        splats = [ptx.from_elements([total] * length) for total in sums for _ in range(rows.shape[1])]
+        return list(itertools.batched(splats, len(splats) // len(values)))
 
     return add_up(list(blocks), scratch.slots)
 
@@ -133,7 +129,7 @@ def _tree_sum(values: Sequence[ir.Value]) -> ir.Value:
 
 def _butterfly(value: ir.Value, distance: int) -> ir.Value:
     """The `value` of the lane `distance` away. Mosaic shuffles 64 bits only as a vector."""
-    return elements(mgpu.utils.shfl_bfly(from_elements([value]), distance))[0]
+    return ptx.elements(mgpu.utils.shfl_bfly(ptx.from_elements([value]), distance))[0]
 
 
 def _across_lanes(sums: Sequence[ir.Value], count: int) -> Sequence[ir.Value]:
@@ -154,7 +150,7 @@ def _across_warps(sums: Sequence[ir.Value], warps: int, slots: ir.Value) -> Sequ
         barrier = ptx.int32(0)
 
     def wait() -> None:
-        ptx.statement(f"bar.sync $0, {waiting * WARP_SIZE};", "r,~{memory}", barrier)
+        ptx.asm(f"bar.sync $0, {waiting * WARP_SIZE};", "r,~{memory}", barrier)
 
     def slot(row: int, warp: ir.Value) -> list[ir.Value]:
         return [mgpu.c(row, index), arith.index_castui(index, warp)]
@@ -197,7 +193,7 @@ def thread_offset(*fields: tuple[int, int, int], base: ir.Value | None = None) -
 def shuffle(value: ir.Value, lane: ir.Value) -> ir.Value:
     """For inline code: the 32-bit `value` of another lane."""
     constraints = "=f,f,r" if value.type == ir.F32Type.get() else "=r,r,r"
-    return ptx.asm([value.type], "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", constraints, value, lane)[0]
+    return ptx.asm("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", constraints, value, lane)[0]
 
 
 def any_in_warp(flags: jax.Array, layout: Layout) -> jax.Array:
@@ -205,13 +201,9 @@ def any_in_warp(flags: jax.Array, layout: Layout) -> jax.Array:
     if target.current().interpreted:
         return flags.any()
 
-    @inline(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), ptx.SCALAR))
-    def vote(_: Any, values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        own = functools.reduce(
-            arith.ori, [x for register in values.registers.flat for x in elements(register)]
-        )
+    @inline(layout, returns=ptx.array((), jnp.int32, SCALAR))
+    def vote(values: Block) -> ir.Value:
         text = "{ .reg .pred found; vote.sync.any.pred found, $1, -1; selp.b32 $0, 1, 0, found; }"
-        (found,) = ptx.asm([ir.IntegerType.get_signless(32)], text, "=r,b", own)
-        return registers.scalar(found)
+        return ptx.asm(text, "=r,b", functools.reduce(arith.ori, ptx.elements(*values.registers.flat)))[0]
 
     return vote(flags) > 0

@@ -23,7 +23,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import target
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.formulas.norm import Moments, deviation, normalise, row_moments
-from pallas_kernels.primitives import l2_prefetch, masked
+from pallas_kernels.primitives import masked, tma
 from pallas_kernels.primitives.layouts import Ref, vector_length
 from pallas_kernels.rowwise import persistent
 from pallas_kernels.rowwise.persistent import Readers
@@ -167,7 +167,7 @@ def _run_tiles(tiler: RowTiler, epilogue: NormEpilogue, norm: _NormInputs, outpu
         readers = _load(tile, rows_gmem)
         if tiler.row_tiles > distance and tiler.segments == 1:
             for key, x_gmem in rows_gmem.items():
-                l2_prefetch.prefetch_bulk(x_gmem, tile.row + distance, tile_bytes[key])
+                tma.prefetch_bulk(x_gmem, tile.row + distance, tile_bytes[key])
         if "residual" in readers:  # The sum is stored at once, and replaces its addends in the registers.
             total = norm.read_x(readers)
             tile.store(outputs_gmem[1], total)

@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.primitives import cp_async, l2_prefetch, masked
+from pallas_kernels.primitives import cp_async, masked
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
 from pallas_kernels.rowwise.tiler import WARPGROUPS_PER_SM, RowTile, RowTiler
@@ -107,7 +107,7 @@ def run(
                 start_copies(iteration + stages - 1)  # into the stage that the last iteration finished with
             if stages < 2:
                 for x_gmem in rows_gmem.values():
-                    l2_prefetch.prefetch_block(x_gmem, (tile.row + stride, column), tiler.shape, tiler.layout)
+                    masked.prefetch(x_gmem, (tile.row + stride, column), tiler.shape, tiler.layout)
             cp_async.wait_group(max(stages - 1, 0))  # for this iteration's tile
             row_values = jax.tree.map(tile.broadcast, per_row_gmem)
             terms = body(tile, readers, held_weights, row_values, outputs_gmem)

@@ -90,8 +90,8 @@ def _tiler(x: jax.Array, counts: Sequence[int], table: jax.Array, rotation: Rota
 
     head_registers = pl.cdiv(dim * x.dtype.itemsize, 4 * tiler.threads_per_row * tiler.segments)
     fills_gpu = tokens * sum(counts) * tiler.threads_per_row // resident_threads()
-    most = max(1, min(_HEAD_REGISTERS // head_registers, fills_gpu, 4))
-    return tiler, max(n for n in range(1, most + 1) if math.gcd(*counts) % n == 0)
+    max_heads = max(1, min(_HEAD_REGISTERS // head_registers, fills_gpu, 4))
+    return tiler, max(n for n in range(1, max_heads + 1) if math.gcd(*counts) % n == 0)
 
 
 def rope(

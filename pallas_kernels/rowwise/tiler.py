@@ -102,18 +102,17 @@ class RowTiler:
         if not programs * self.segments:
             return jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), outputs)
         sum_scratch = warp.sum_scratch(self.rows_per_thread, self.dtype, warpgroups, self.warpgroups_per_row)
-        tree = jax.tree.structure((inputs, outputs, sum_scratch, scratch))
-        results = target.launch(
-            lambda *refs: program(*tree.unflatten(refs)),
-            out_type=[jax.ShapeDtypeStruct(y.shape, y.dtype) for y in jax.tree.leaves(outputs)],
-            scratch_types=jax.tree.leaves((sum_scratch, scratch)),
+        (results,) = target.launch(
+            program,
+            out_type=[jax.tree.map(lambda y: jax.ShapeDtypeStruct(y.shape, y.dtype), outputs)],
+            scratch_types=(sum_scratch, scratch),
             grid=(programs * self.segments,),  # one axis, as CUDA's other two stop at 65535
             grid_names=("program",),
             num_threads=warpgroups,
             thread_name="warpgroup",
             **options,
-        )(*jax.tree.leaves(inputs))
-        return jax.tree.structure(outputs).unflatten(results)
+        )(inputs)
+        return results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,8 +188,8 @@ def choose_tiler(
     warpgroups = 1
     if vectors <= WARPGROUP_SIZE * budget:
         # At least 64 adjacent bytes of float32 to a row; then the least padding; then the fewest rows.
-        fewest = max(pl.cdiv(vectors, budget), min(vectors, pl.cdiv(16, words)))
-        options = [2**i for i in range(WARPGROUP_SIZE.bit_length()) if 2**i >= fewest]
+        min_threads = max(pl.cdiv(vectors, budget), min(vectors, pl.cdiv(16, words)))
+        options = [2**i for i in range(WARPGROUP_SIZE.bit_length()) if 2**i >= min_threads]
         threads = min(reversed(options), key=lambda threads: -vectors % threads)
         vectors_per_thread = pl.cdiv(vectors, threads)
     else:

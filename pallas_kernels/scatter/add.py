@@ -32,13 +32,12 @@ MIN_CHUNK = 2 * DEPTH  # so that a thousand additions to one row are fixed up in
 def rows_add(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     """`x.at[rows].add(values)` for `x [size, width]`, int32 `rows [count]` and `values [count, width]`."""
     keys, order = sort_rows(rows, len(x), values)
-    acc_dtype = jnp.result_type(x, values, jnp.float32)
     strips = Strips.fit(x.shape[1], max(x.dtype, values.dtype, key=lambda dtype: dtype.itemsize))
     chunks = max(target.current().num_sms * BLOCKS_PER_SM // strips.count, 1) * strips.groups
     length = max(pl.cdiv(len(rows), chunks * DEPTH) * DEPTH, MIN_CHUNK)
 
     x_gmem = target.ref_to(x)
-    heads, tails = _sum_chunks(x_gmem, keys, order, values, strips, length, acc_dtype)
+    heads, tails = _sum_chunks(x_gmem, keys, order, values, strips, length)
     if len(rows) > length:
         _fix_up(x_gmem, keys, heads, tails, length)
     return target.value_of(x_gmem)
@@ -59,13 +58,7 @@ def zeros(shape: tuple[int, int], dtype: Any, rows: jax.Array) -> tuple[jax.Arra
 
 
 def _sum_chunks(
-    x_gmem: Ref,
-    keys: jax.Array,
-    order: jax.Array,
-    values: jax.Array,
-    strips: Strips,
-    length: int,
-    acc_dtype: Any,
+    x_gmem: Ref, keys: jax.Array, order: jax.Array, values: jax.Array, strips: Strips, length: int
 ) -> tuple[jax.Array, jax.Array]:
     """Each group of threads sums one strip of one chunk. A segment's sum starts from its row of `x`.
 
@@ -73,6 +66,7 @@ def _sum_chunks(
     and its tail is its part of its last segment, if that continues.
     """
     dropped, groups, chunks = x_gmem.shape[0], strips.groups, pl.cdiv(len(keys), length)
+    acc_dtype = jnp.result_type(x_gmem.dtype, values, jnp.float32)
 
     def body(keys_gmem: Ref, order_gmem: Ref, values_gmem: Ref, heads_gmem: Ref, tails_gmem: Ref) -> None:
         block, strip = strips.locate()

@@ -12,17 +12,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.primitives import indexed, l2_prefetch, layouts
-from pallas_kernels.primitives.indexing import broadcast_along
+from pallas_kernels.primitives import indexed, layouts, tma
+from pallas_kernels.primitives.indexing import broadcast_along, iota
 from pallas_kernels.primitives.layouts import WARP_SIZE, WARPS, Layout, Ref
 
 MAX_KEYS = 2**16
 ONE_TILE = 1024  # keys, whose comparisons cost less than a second launch
 RADIX = 4  # of the merge's search, which waits for memory once a round
 PREFETCH_BYTES = 2**23  # by each kernel. More would be evicted before its use.
+_LAYOUT = layouts.row_layout(WARP_SIZE, 1)
+_PER_ROW, _PER_COLUMN = _LAYOUT.reduce(1), _LAYOUT.reduce(0)
 
 
 def sort_rows(rows: jax.Array, size: int, values: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -48,12 +49,11 @@ def _launch(
 ) -> tuple[jax.Array, jax.Array]:
     """Runs `body` for every `WARP_SIZE` of `count` output keys, and prefetches that `part` of `values`."""
     programs = pl.cdiv(count, WARP_SIZE)
+    span = min(PREFETCH_BYTES // programs, 2**14)
 
     def program(values_gmem: Ref, *refs: Ref) -> None:
         number = lax.axis_index("block")
-        l2_prefetch.prefetch_bulk(
-            values_gmem, part * programs + number, min(PREFETCH_BYTES // programs, 2**14)
-        )
+        tma.prefetch_bulk(values_gmem, part * programs + number, span)
         body(number * WARP_SIZE, *refs)
 
     out_type = [jax.ShapeDtypeStruct((count,), jnp.int32)] * 2
@@ -65,8 +65,7 @@ def _sort_tiles(
     rows: jax.Array, size: int, tile: int, values: jax.Array, count: int
 ) -> tuple[jax.Array, jax.Array]:
     """Sorts each tile, by comparing every key with every other."""
-    layout = layouts.row_layout(WARP_SIZE, 1)
-    per_row, per_column = layout.reduce(1), layout.reduce(0)
+    shape = (WARP_SIZE, tile)
 
     def body(first: jax.Array, rows_gmem: Ref, keys_gmem: Ref, order_gmem: Ref) -> None:
         start = first & -tile
@@ -77,16 +76,14 @@ def _sort_tiles(
             # Knowing their range, the compiler would turn the sum of signs below into a slower count.
             return key, lax.optimization_barrier(key * tile + (position - start))
 
-        position = first + plgpu.broadcasted_iota(jnp.int32, (WARP_SIZE,), 0, layout=per_row)
-        key, own = load(position, per_row)
-        _, others = load(start + plgpu.broadcasted_iota(jnp.int32, (tile,), 0, layout=per_column), per_column)
+        position = first + iota((WARP_SIZE,), 0, _PER_ROW)
+        key, own = load(position, _PER_ROW)
+        _, others = load(start + iota((tile,), 0, _PER_COLUMN), _PER_COLUMN)
 
-        difference = broadcast_along(others, (WARP_SIZE, tile), 1, layout) - broadcast_along(
-            own, (WARP_SIZE, tile), 0, layout
-        )
+        difference = broadcast_along(others, shape, 1, _LAYOUT) - broadcast_along(own, shape, 0, _LAYOUT)
         rank = start - (difference >> 31).sum(1, jnp.int32)  # the sign is quicker to add than a comparison
-        indexed.put(keys_gmem, rank, key, per_row)
-        indexed.put(order_gmem, rank, position, per_row)
+        indexed.put(keys_gmem, rank, key, _PER_ROW)
+        indexed.put(order_gmem, rank, position, _PER_ROW)
 
     return _launch(body, "sort_tiles", count, values, 0, rows)
 
@@ -98,32 +95,28 @@ def _merge_tiles(
 
     A warp searches one tile at a time for adjacent keys, so its probes share cache lines.
     """
-    layout = layouts.row_layout(WARP_SIZE, 1)
-    per_column, shape = layout.reduce(0), (len(keys) // tile, WARP_SIZE)
+    shape = (len(keys) // tile, WARP_SIZE)
 
-    def body(
-        first: jax.Array, keys_gmem: Ref, order_gmem: Ref, merged_keys_gmem: Ref, merged_order_gmem: Ref
-    ) -> None:
+    def body(first: jax.Array, keys_gmem: Ref, order_gmem: Ref, *merged_gmem: Ref) -> None:
         own_start = first & -tile
-        position = first + plgpu.broadcasted_iota(jnp.int32, (WARP_SIZE,), 0, layout=per_column)
-        key = indexed.take(keys_gmem, position, per_column, fill=None)
-        source = indexed.take(order_gmem, position, per_column, fill=None)
+        position = first + iota((WARP_SIZE,), 0, _PER_COLUMN)
+        key = indexed.take(keys_gmem, position, _PER_COLUMN, fill=None)
+        source = indexed.take(order_gmem, position, _PER_COLUMN, fill=None)
 
-        start = tile * plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=layout)
-        bound = broadcast_along(key, shape, 1, layout) + jnp.where(
-            start < own_start, 1, 0
-        )  # earlier tiles win ties
+        start = tile * iota(shape, 0, _LAYOUT)
+        # Earlier tiles win ties.
+        bound = broadcast_along(key, shape, 1, _LAYOUT) + jnp.where(start < own_start, 1, 0)
 
         found, span = start, tile  # Unrolled, the probes have constant offsets.
         while span:
             step = max(span // RADIX, 1)
             ends = range(step, max(span, 2), step)  # The last round, with a span of 1, has one probe.
-            probes = [indexed.take(keys_gmem.at[end - 1 :], found, layout, fill=None) for end in ends]
+            probes = [indexed.take(keys_gmem.at[end - 1 :], found, _LAYOUT, fill=None) for end in ends]
             found += sum(jnp.where(probe < bound, step, 0) for probe in probes)
             span = step if span > 1 else 0
-        before = jnp.where(start == own_start, broadcast_along(position, shape, 1, layout), found) - start
+        before = jnp.where(start == own_start, broadcast_along(position, shape, 1, _LAYOUT), found) - start
         rank = before.sum(0, jnp.int32)
-        indexed.put(merged_keys_gmem, rank, key, per_column)
-        indexed.put(merged_order_gmem, rank, source, per_column)
+        for ref, merged in zip(merged_gmem, (key, source), strict=True):
+            indexed.put(ref, rank, merged, _PER_COLUMN)
 
     return _launch(body, "merge_tiles", count, values, 1, keys, order)

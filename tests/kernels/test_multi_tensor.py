@@ -9,7 +9,8 @@ import pytest
 
 import xtrain_jax as xt
 from pallas_kernels.formulas.elementwise import ElementwiseRule, RuleResult
-from pallas_kernels.multi_tensor import apply, locate
+from pallas_kernels.multi_tensor import apply
+from pallas_kernels.primitives import dynamic_refs
 
 # Blocks have 2048 float32 elements: less than one, exactly one, one and a vector, two, and a ragged third.
 SIZES = [4, 2048, 2052, 4096, 4100]
@@ -47,8 +48,8 @@ def test_every_element_is_visited_once_as_part_of_its_own_leaf(kernel_route, siz
 
 def test_a_wrong_search_tree_shows_in_the_interpreter(monkeypatch):
     """With each threshold one too high, the first block of the second leaf is never written."""
-    branch = locate.Branch
-    monkeypatch.setattr(locate, "Branch", lambda threshold, *children: branch(threshold + 1, *children))
+    bisect = dynamic_refs._bisect
+    monkeypatch.setattr(dynamic_refs, "_bisect", lambda starts, some: bisect([i + 1 for i in starts], some))
     (first,), (second,) = label("interpret", [4, 4]).leaves
     np.testing.assert_array_equal(first, labels([4]))
     assert np.isnan(second).all()

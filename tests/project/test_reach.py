@@ -10,7 +10,7 @@ from tests.support import reach
 
 SOURCE = '''
 from pallas_kernels import target as renamed
-from pallas_kernels.primitives.ptx import inline as block, statement
+from pallas_kernels.primitives.ptx import asm, inline as block
 
 
 def copy(x, extra):
@@ -18,13 +18,13 @@ def copy(x, extra):
 
     def body(x_gmem, out_gmem):
         @block()
-        def fence(_):
-            statement(*["membar.gl;"])
+        def fence():
+            asm(*["membar.gl;"])
             if extra:
-                statement(f"@{'p'} bar.sync {0};")  # unreached
+                asm(f"@{'p'} bar.sync {0};")  # unreached
 
         @block()  # unreached, since it is defined but not called
-        def unused(_):
+        def unused():
             pass
 
         fence()

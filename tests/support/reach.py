@@ -19,7 +19,7 @@ from jaxlib.mlir.dialects import llvm
 from pallas_kernels import target
 from pallas_kernels.primitives import ptx
 
-WATCHED = target.launch, plgpu.kernel, ptx.inline, plgpu.inline_mgpu, ptx.asm, ptx.statement, llvm.inline_asm
+WATCHED = target.launch, plgpu.kernel, ptx.inline, plgpu.inline_mgpu, ptx.asm, ptx.execute, llvm.inline_asm
 # A dotted opcode at the start of a statement, after its predicate if it has one.
 OPCODE = re.compile(r"(?:^|[;{])\s*(?:@\S*\s+)?([a-z]\w*(?:\.[\w:]+)+)")
 

@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree
 
 from pallas_kernels.formulas import elementwise
-from pallas_kernels.formulas import global_norm as formulas
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from xtrain_jax.dispatch.checks import check_real, check_scalar
 from xtrain_jax.dispatch.op import Args
@@ -26,7 +25,7 @@ type AxisName = str | tuple[str, ...] | None
 class SquaredNorm(MultiTensorOp):
     """`Σ (factor · x)²`. The one table is the factor, as for `Scaled`."""
 
-    rule: elementwise.ElementwiseRule = dataclasses.field(default_factory=formulas.SumOfSquares)
+    rule: elementwise.ElementwiseRule = dataclasses.field(default_factory=elementwise.SumOfSquares)
 
     def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         (factor,), _, leaves = args
@@ -37,13 +36,13 @@ class SquaredNorm(MultiTensorOp):
 
 @dataclasses.dataclass(frozen=True)
 class Scaled(MultiTensorOp):
-    rule: elementwise.ElementwiseRule = dataclasses.field(default_factory=formulas.Scale)
+    rule: elementwise.ElementwiseRule = dataclasses.field(default_factory=elementwise.Scale)
 
     def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         ((factor,), _, leaves), d_leaves, d_factor = args, cotangents[1], None
         if wanted[0]:
             pairs = [(*x, *dy) for x, dy in zip(leaves, d_leaves, strict=True)]
-            *_, dot = apply(MultiTensorOp(formulas.InnerProduct()), (jnp.ones_like(factor),), (), pairs)
+            *_, dot = apply(MultiTensorOp(elementwise.InnerProduct()), (jnp.ones_like(factor),), (), pairs)
             d_factor = dot.astype(factor.dtype)[None]
         return d_factor, None, apply(Scaled(), (factor,), (), d_leaves)[1] if wanted[2] else None
 
@@ -137,5 +136,5 @@ def _clip(tree: Any, max_norm: jax.Array, pre_scale: jax.Array, axis_name: AxisN
     pre_scale = pre_scale.astype(dtype)
     norm = scaled_norm(leaves, pre_scale, axis_name)
     factor = pre_scale * clip_factor(norm, max_norm.astype(dtype))
-    clipped, *_ = over_leaves(Scaled(formulas.Clip()), [(x,) for x in leaves], (factor[None],))
+    clipped, *_ = over_leaves(Scaled(elementwise.Clip()), [(x,) for x in leaves], (factor[None],))
     return structure.unflatten(x for (x,) in clipped), norm

@@ -25,7 +25,7 @@ from pallas_kernels.gemm.sm90.k_loops import Consumer
 from pallas_kernels.gemm.sm90.mainloop import MainLoop
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.gemm.tile_scheduler import WorkTile
-from pallas_kernels.primitives import accumulator_split, fp8_operand, wgmma
+from pallas_kernels.primitives import fp8_mma, wgmma
 from pallas_kernels.primitives.indexing import broadcast_rows, divide, fori_loop
 from pallas_kernels.primitives.layouts import WGMMA_M, Ref
 
@@ -54,7 +54,7 @@ class _ScaledKLoop:
             return jnp.where(i == periods, work.steps, i * PERIOD - consumer.index * STAGGER)
 
         def period(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            (leading, rest), slot = accumulator_split.split(accumulator_split.join(*carry[:2])), carry[2]
+            (leading, rest), slot = fp8_mma.split(fp8_mma.join(*carry[:2])), carry[2]
             share, alone = (
                 work._replace(steps=start_of(i + 1) - start_of(i)),
                 dataclasses.replace(consumer, overlap=k_loops.idle),
@@ -67,8 +67,8 @@ class _ScaledKLoop:
             leading, rest, slot = fori_loop(
                 1, periods, period, (consumer.zeros().astype(jnp.bfloat16), acc, slot)
             )
-            acc = accumulator_split.join(leading, rest)
-        acc = fp8_operand.in_order(acc) if self.from_registers else acc
+            acc = fp8_mma.join(leading, rest)
+        acc = fp8_mma.in_order(acc) if self.from_registers else acc
         return acc * (broadcast_rows(factors, acc) if factors.ndim else factors), slot
 
 
@@ -113,7 +113,7 @@ class Fp8Gemm(DenseGemm):
 
         def from_registers(acc: jax.Array, stages: Sequence[Ref], consumer_index: jax.Array) -> jax.Array:
             b = wgmma.Tile(stages[1].at[0], k_minor=True)
-            acc = wgmma.multiply(acc, (fp8_operand.read(stages[0].at[0, 0], consumer_index), b))
+            acc = wgmma.multiply(acc, (fp8_mma.read_transposed(stages[0].at[0, 0], consumer_index), b))
             wgmma.wait_group(0)
             return acc
 

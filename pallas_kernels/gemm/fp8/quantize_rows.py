@@ -16,7 +16,7 @@ from pallas_kernels import target
 from pallas_kernels.formulas import activations
 from pallas_kernels.formulas.fp8_scaling import E4M3, E5M2, Fp8Rows, scale_for
 from pallas_kernels.formulas.norm import normalise
-from pallas_kernels.primitives import l2_prefetch, layouts, masked
+from pallas_kernels.primitives import layouts, masked, tma
 from pallas_kernels.primitives.indexing import broadcast_along
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Layout, Ref
 from pallas_kernels.rowwise.tiler import RowTile, choose_tiler
@@ -68,7 +68,7 @@ def _quantize(
         row = lax.axis_index("rows")
         # A long row takes so many registers that too few rows are in flight to keep the memory busy.
         for ref in matrices_gmem if operands > 1 else ():
-            l2_prefetch.prefetch_bulk(ref, row + distance, subtile[0] * ref.shape[1] * dtype.itemsize)
+            tma.prefetch_bulk(ref, row + distance, subtile[0] * ref.shape[1] * dtype.itemsize)
         parts_gmem = [part for ref in matrices_gmem for part in _split_columns(ref, width)]
         indices = [(row, jnp.int32(i)) for i in range(pl.cdiv(width, subtile[1]))]
         held, amax = [], []

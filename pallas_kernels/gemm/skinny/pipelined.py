@@ -25,7 +25,7 @@ from pallas_kernels.gemm.sm90 import k_loops
 from pallas_kernels.gemm.sm90.mainloop import MainLoop
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.gemm.tile_scheduler import CLUSTER_AXIS
-from pallas_kernels.primitives import barriers, dsmem, l2_prefetch
+from pallas_kernels.primitives import barriers, dsmem, tma
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import Ref
 from pallas_kernels.primitives.mma_sync import IN_ORDER
@@ -147,7 +147,7 @@ class _SkinnyEpilogue(Epilogue):
         if jax.tree.leaves(next_gmem):  # A prefetch before the last wave ends would delay its weights.
             in_last_wave = work.index - (s.max_tiles - s.clusters)
             part = in_last_wave * s.plan.k_splits + work.split, s.clusters * s.plan.k_splits
-            pl.when(in_last_wave >= 0)(lambda: l2_prefetch.prefetch_weights(next_gmem, *part))
+            pl.when(in_last_wave >= 0)(lambda: tma.prefetch_weights(next_gmem, *part))
         ctx.smem.reduce(s.plan, ctx.consumer_index, work.split, acc, functools.partial(store, ctx.out_gmem))
 
 

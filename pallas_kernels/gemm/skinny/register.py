@@ -21,7 +21,7 @@ from pallas_kernels.formulas.int_packing import QUANT_BLOCK, PackedInts
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
 from pallas_kernels.gemm.skinny.problem import DenseWeights, Matrix, SkinnyGemm, SkinnyTile, WeightChunk
 from pallas_kernels.gemm.skinny.reduce import SkinnyReduction
-from pallas_kernels.primitives import dequantize, l2_prefetch, masked
+from pallas_kernels.primitives import dequantize, masked, tma
 from pallas_kernels.primitives.indexed import gather
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import WARPS, Layout, Ref
@@ -118,7 +118,7 @@ def run(name: str, gemm: SkinnyGemm, plan: SkinnyPlan) -> Any:
         def step(i: Any, acc: list[jax.Array]) -> list[jax.Array]:
             loaded = [load(k_slice + (i * plan.depth + j) * plan.k_slices) for j in range(plan.depth)]
             if steps == 1:  # The prefetch follows this kernel's last loads, so that it does not delay them.
-                l2_prefetch.prefetch_weights(refs.prefetch, tile.n, blocks)
+                tma.prefetch_weights(refs.prefetch, tile.n, blocks)
             for each in loaded:
                 acc = gemm.accumulate(acc, *each, ADJACENT)
             return acc
@@ -126,7 +126,7 @@ def run(name: str, gemm: SkinnyGemm, plan: SkinnyPlan) -> Any:
         if steps == 1:
             return step(0, gemm.zeros(plan))
         acc = lax.fori_loop(jnp.int32(0), jnp.int32(steps), step, gemm.zeros(plan))
-        l2_prefetch.prefetch_weights(refs.prefetch, tile.n, blocks)
+        tma.prefetch_weights(refs.prefetch, tile.n, blocks)
         return acc
 
     return launch(name, gemm, plan, lambda *args: functools.partial(accumulate, *args))

@@ -17,8 +17,8 @@ from pallas_kernels.gemm.protocols import Loader, Multiply
 from pallas_kernels.gemm.tile_config import TileConfig
 from pallas_kernels.gemm.tile_scheduler import WorkTile
 from pallas_kernels.primitives import wgmma
+from pallas_kernels.primitives.barriers import Pipeline
 from pallas_kernels.primitives.indexing import divide, fori_loop
-from pallas_kernels.primitives.pipeline import Pipeline
 
 
 def _at(stages: Any, slot: jax.Array) -> Any:

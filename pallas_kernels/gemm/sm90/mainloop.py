@@ -25,10 +25,9 @@ from pallas_kernels.gemm.sm90 import k_loops
 from pallas_kernels.gemm.sm90.k_loops import Consumer, KLoop, Producer
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.gemm.tile_scheduler import CLUSTER_AXIS, SwizzledScheduler, TileScheduler, WorkTile
-from pallas_kernels.primitives.barriers import arrive_across_cluster
+from pallas_kernels.primitives.barriers import Pipeline, arrive_across_cluster
 from pallas_kernels.primitives.indexing import divide, fori_loop
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE
-from pallas_kernels.primitives.pipeline import Pipeline
 
 SM_REGISTERS = 65536
 PRODUCER_REGISTERS = 40

@@ -1,11 +1,13 @@
-"""The dynamic tile scheduler of the persistent kernels, which hands work tiles to all of a block's warps.
+"""What the two persistent kernels share: their launch, their warp roles and the dynamic tile scheduler.
+
+A block has consumer warpgroups, and one more warpgroup whose warps each have a role. One of those is the
+scheduler, which hands work tiles to all the others.
 
 A work tile is one block of rows of one key head. Blocks take tickets from an atomic counter, so tiles start
 in order, and one that waits only for earlier tiles cannot deadlock, however few blocks the GPU runs at once.
 """
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +16,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import target
 from pallas_kernels.primitives import semaphores
 from pallas_kernels.primitives.indexing import divide, fori_loop
 from pallas_kernels.primitives.layouts import Ref
 
 LOOKAHEAD = 3  # how many steps before the producer runs out of work its next tile is fetched
+# The first named barrier of each use. Mosaic has 0 for the block, and the next for each warpgroup.
+PINGPONG = 5  # The forward kernel has one for each consumer.
+DS_FULL, DQ_FULL, STAGGER = 5, 9, 11  # The backward kernel has four, two and one.
 
 
 class WorkInfo(NamedTuple):
@@ -43,8 +49,7 @@ class WorkInfo(NamedTuple):
         return (column < self.full_start) | (column >= self.full_stop)
 
 
-@dataclasses.dataclass(frozen=True)
-class DynamicScheduler:
+class DynamicScheduler(NamedTuple):
     """Two slots in shared memory, through which one warp passes each work tile to the others."""
 
     slots: Ref
@@ -52,9 +57,9 @@ class DynamicScheduler:
     empty: Ref
 
     @staticmethod
-    def scratch_type(readers: int, spare: tuple[int, int]) -> Sequence[Any]:
+    def scratch_type(readers: int, spare: tuple[int, int]) -> "DynamicScheduler":
         """For `readers` besides the producer. A buffer takes 1 KiB or more, so `spare` rows share it."""
-        return (
+        return DynamicScheduler(
             plgpu.SMEM((2 + spare[0], spare[1]), jnp.int32),
             plgpu.Barrier(num_barriers=2),
             plgpu.Barrier(num_arrivals=readers + 1, num_barriers=2),
@@ -126,3 +131,43 @@ class DynamicScheduler:
             return is_valid > 0, 1 - slot, visit(WorkInfo(is_valid > 0, *rest), slot, carry)
 
         return lax.while_loop(lambda state: state[0], iterate, (jnp.bool(True), jnp.int32(0), carry))[2]
+
+
+def run(consumers: int, consume: Callable[[jax.Array], None], *warps: Callable[[], None]) -> None:
+    """Runs `consume` on the first warpgroups, with nearly all registers, and `warps` on the last one's."""
+    warpgroup = lax.axis_index("warpgroup")
+    many, few = {2: (240, 24), 3: (160, 32)}[consumers]
+
+    @pl.when(warpgroup < consumers)
+    def _() -> None:
+        plgpu.set_max_registers(many, action="increase")
+        consume(warpgroup)
+        plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the copies that read it.
+
+    @pl.when(warpgroup == consumers)
+    def _() -> None:
+        plgpu.set_max_registers(few, action="decrease")
+
+        @plgpu.warp_map
+        def _(warp: jax.Array) -> None:
+            for i, role in enumerate(warps):
+                pl.when(warp == i)(role)
+
+
+def launch(
+    body: Callable[..., None], consumers: int, tiles: int, outputs: Any, scratch: Any, name: str
+) -> Any:
+    """A persistent kernel for `run` over so many work `tiles`, with at most one block on each SM."""
+    return target.launch(
+        body,
+        name=name,
+        out_type=outputs,
+        scratch_types=scratch,
+        auto_barriers=False,
+        approx_math=True,
+        reduction_scratch_bytes=0,
+        grid=(min(tiles, semaphores.max_blocks()),),
+        grid_names=("block",),
+        num_threads=consumers + 1,
+        thread_name="warpgroup",
+    )
