@@ -24,7 +24,7 @@ class _Prompts:
     """Attends within prompts that are padded at the end, where the causal mask hides it."""
 
     kv: KeysValues | None
-    window: int | None = dataclasses.field(metadata={"static": True})
+    window: int | None = jax.tree.static()
 
     def positions(self, seq: int) -> jax.Array:
         return jnp.arange(seq)
@@ -41,7 +41,7 @@ class _NextToken:
 
     kv: KeysValues
     lengths: Integer[Array, " batch"]
-    window: int | None = dataclasses.field(metadata={"static": True})
+    window: int | None = jax.tree.static()
 
     def positions(self, seq: int) -> jax.Array:
         return self.lengths[:, None]

@@ -46,7 +46,7 @@ class Sampler:
     key: PRNGKeyArray | None
     temperature: ArrayLike = 1.0
     top_p: ArrayLike | None = None
-    top_k: int | None = dataclasses.field(default=None, metadata={"static": True})
+    top_k: int | None = jax.tree.static(default=None)
 
     def draw(self, logits: Float[Array, "batch vocab"], step: ArrayLike) -> Integer[Array, " batch"]:
         """A token for each row. Its noise depends on the key, the step and the row's number alone."""

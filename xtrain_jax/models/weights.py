@@ -22,7 +22,7 @@ class Adapted(Matrix):
     base: Float[Array, "k n"] | QuantizedArray
     a: Float[Array, "k rank"]
     b: Float[Array, "rank n"]
-    scale: float = dataclasses.field(default=1.0, metadata={"static": True})
+    scale: float = jax.tree.static(default=1.0)
 
     @property
     def shape(self) -> tuple[int, ...]:
