@@ -243,3 +243,14 @@ def test_an_op_of_pytrees_runs_its_first_variant_that_suits(kernel_route):
 
     assert function(jnp.ones(1)) == 5 and function(jnp.ones((1, 1))) == KERNEL
     assert [entry.op for entry in xt.explain(function, jnp.ones(1))] == ["telltale for vectors"]
+
+
+class Flat(Telltale):
+    def kernel(self, x):
+        assert x.size
+        return (KERNEL * x.ravel(),)
+
+
+def test_a_kernel_gets_no_empty_array_and_has_its_outputs_reshaped(kernel_route):
+    assert apply(Flat(), jnp.ones((2, 1)))[0].tolist() == [[KERNEL], [KERNEL]]
+    assert apply(Flat(), jnp.ones((2, 0)))[0].shape == (2, 0)

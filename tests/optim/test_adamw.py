@@ -467,7 +467,7 @@ def test_a_state_made_before_sharding_follows_the_parameters_unless_it_is_packed
     params, grads, want = sharded_problem(mesh)
     tx = xt.adamw(0.1, eps=0.1, max_grad_norm=1.0, compute_dtype="bfloat16", pack_moments=True)
     state = tx.init(jax.device_get(params))
-    with pytest.raises(ValueError, match=r"params\['both'\] is split .* pack_moments=False"):
+    with pytest.raises(ValueError, match=r"params\['both'\] is split .* Leave out adamw's pack_moments"):
         tx.step(params, grads, state)
     new, state = tx.step(params, grads, state.unpacked())
     assert_trees_close((new, state.grad_norm), want)
