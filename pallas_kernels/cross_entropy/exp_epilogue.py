@@ -12,15 +12,22 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import ArrayLike
 
 from pallas_kernels import target
 from pallas_kernels.gemm.dense.gemm import DenseGemm
 from pallas_kernels.gemm.epilogues.elementwise import SUBTILE
-from pallas_kernels.gemm.epilogues.store import load_vector, pad_to_tiles, slots_type, store_subtile
+from pallas_kernels.gemm.epilogues.store import (
+    load_vector,
+    pad_to_tiles,
+    send_subtile,
+    slots_type,
+    stage_subtile,
+)
 from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext
 from pallas_kernels.gemm.sm90 import heuristics
-from pallas_kernels.gemm.tile_config import Problem, TileConfig
-from pallas_kernels.gemm.tile_scheduler import SwizzledScheduler, WorkTile
+from pallas_kernels.gemm.tile_config import TileConfig
+from pallas_kernels.gemm.tile_scheduler import TileScheduler, WorkTile
 from pallas_kernels.primitives.indexing import broadcast_rows
 from pallas_kernels.primitives.warp import any_in_warp
 
@@ -44,22 +51,18 @@ class ExpOutputs(NamedTuple):
 class _ExpEpilogue(Epilogue):
     """`arrays` are the labels, the shifts and the outputs' refs. With no shifts, a tile takes its maxima."""
 
-    tiling: TileConfig
     vocab: int
     arrays: tuple[jax.Array, jax.Array | None, ExpOutputs]
 
-    def out_type(self, problem: Problem) -> None:
-        return None
-
-    def scratch_type(self) -> Any:
-        return slots_type(self.tiling, jnp.bfloat16)
+    def scratch_type(self, config: TileConfig) -> Any:
+        return slots_type(config, jnp.bfloat16)
 
     def preload(self, ctx: EpilogueContext) -> Any:
         return jax.tree.map(lambda ref: load_vector(ref, ctx.row_block * SUBTILE, SUBTILE, 0), ctx.gmem[:2])
 
     def _masked(self, logits: jax.Array, labels: jax.Array, work: WorkTile) -> jax.Array:
         """Masking costs as much as all the rest, and most warps have nothing to mask in most tiles."""
-        width = self.tiling.n
+        width = logits.shape[1]
         label_columns, valid_columns = labels - work.n * width, self.vocab - work.n * width
 
         def mask(logits: jax.Array) -> jax.Array:
@@ -78,25 +81,20 @@ class _ExpEpilogue(Epilogue):
         stats = exp_logits.sum(1), tile_max
         if shifts is None:
             return [(None, stats)]
-        starts = range(0, self.tiling.n, SUBTILE)
+        starts = range(0, ctx.config.n, SUBTILE)
         return [(exp_logits[:, i : i + SUBTILE].astype(jnp.bfloat16), () if i else stats) for i in starts]
 
     def store(self, ctx: EpilogueContext, i: int, fragment: Any) -> None:
         (subtile, stats), block, work, outputs_gmem = fragment, ctx.row_block, ctx.work, ctx.gmem[2]
         if subtile is not None:
-            at = block, work.n * (self.tiling.n // SUBTILE) + i
-            store_subtile(
-                outputs_gmem.exp_logits, ctx.smem.at[ctx.consumer_index], work.batch, at, i, subtile
-            )
+            at = block, ctx.column_block(i)
+            send_subtile(stage_subtile(ctx.own_smem, i, subtile), outputs_gmem.exp_logits, work.batch, at)
         for ref, values in zip(outputs_gmem, stats, strict=False):
             ref[work.n, pl.ds(block * SUBTILE, SUBTILE)] = values
 
 
-@dataclasses.dataclass(frozen=True)
-class _ConditionalScheduler(SwizzledScheduler):
+class _ConditionalScheduler(TileScheduler):
     """Every tile if `arrays[0]` is 1, and none if it is 0."""
-
-    arrays: Any = None
 
     def count(self, gmem: Any) -> Any:
         return gmem[0] * self.max_tiles
@@ -111,22 +109,21 @@ class ExpGemm:
     labels: jax.Array
 
     @property
-    def _tiling(self) -> TileConfig:
+    def _config(self) -> TileConfig:
         return self.gemm.plan(heuristics.Costs(fragment_width=SUBTILE))
 
     def allocate(self, *, with_exp_logits: bool) -> ExpOutputs:
-        t, problem = self._tiling, self.gemm.problem
-        *_, down, across = t.grid(problem)
-        sums, tile_max = (lax.empty((across, down * t.cluster[0] * t.m), jnp.float32) for _ in range(2))
+        config, problem = self._config, self.gemm.problem
+        *_, down, across = config.grid(problem)
+        rows = down * config.cluster[0] * config.m
+        sums, tile_max = (lax.empty((across, rows), jnp.float32) for _ in range(2))
         shape = (1, problem.m, problem.n + -problem.n % SUBTILE)
         return ExpOutputs(sums, tile_max, lax.empty(shape, jnp.bfloat16) if with_exp_logits else None)
 
-    def run(
-        self, outputs: ExpOutputs, shifts: jax.Array | None, needed: jax.Array | bool = True
-    ) -> ExpOutputs:
+    def run(self, outputs: ExpOutputs, shifts: jax.Array | None, needed: ArrayLike = True) -> ExpOutputs:
         """Overwrites `outputs` for `exp(logits − shifts)`. Unless `needed`, the kernel ends at once."""
-        t, refs = self._tiling, jax.tree.map(target.ref_to, outputs)
-        epilogue = _ExpEpilogue(t, self.vocab, (*jax.tree.map(pad_to_tiles, (self.labels, shifts)), refs))
-        scheduler = _ConditionalScheduler(self.gemm.problem, t, jnp.int32(needed)[None])
-        self.gemm.run("loss_sums" if shifts is None else "loss_exp_logits", t, epilogue, scheduler)
+        refs = jax.tree.map(target.ref_to, outputs)
+        epilogue = _ExpEpilogue(self.vocab, (*jax.tree.map(pad_to_tiles, (self.labels, shifts)), refs))
+        scheduler = _ConditionalScheduler(self.gemm.problem, self._config, jnp.int32(needed)[None])
+        self.gemm.main_loop("loss_sums" if shifts is None else "loss_exp_logits", scheduler, epilogue).run()
         return jax.tree.map(target.value_of, refs)

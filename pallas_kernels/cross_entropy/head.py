@@ -1,4 +1,4 @@
-"""A bfloat16 head's scores and gradients for one chunk of tokens, in three GEMMs and no other pass.
+"""A language model head's scores and gradients for one chunk of tokens, in three GEMMs and no other pass.
 
 The logits' gradient is a row's `exp(logit − shift)` times one factor, everywhere but at its label. So the
 first GEMM stores those exponentials, in bfloat16, which has float32's range. The label's entry is then
@@ -18,9 +18,12 @@ from jax import lax
 
 from pallas_kernels.cross_entropy.exp_epilogue import LOWEST, ExpGemm, ExpOutputs
 from pallas_kernels.cross_entropy.grad_accumulator import GradAccumulator
+from pallas_kernels.formulas import fp8_scaling
 from pallas_kernels.gemm.dense import matmul
 from pallas_kernels.gemm.dense.gemm import DenseGemm
 from pallas_kernels.gemm.dense.matmul import Operand
+from pallas_kernels.gemm.fp8 import matmul as fp8
+from pallas_kernels.gemm.fp8 import quantize_rows
 
 type Scores = tuple[jax.Array, ...]
 type LossVjp = Callable[[jax.Array, jax.Array], Scores]  # from the scores to their cotangents
@@ -73,8 +76,8 @@ def _row_factors(d_lse: jax.Array, d_label: jax.Array, sums: jax.Array) -> tuple
     The label's term is most of a gradient, so the factor is adjusted to make up for that entry's rounding.
     """
     factors = d_lse / jnp.maximum(sums, jnp.finfo(jnp.float32).tiny)
-    least = abs(d_label) * MIN_FACTOR / jnp.maximum(sums, 1)
-    factors = jnp.where(abs(factors) < least, least, factors)
+    floor = abs(d_label) * MIN_FACTOR / jnp.maximum(sums, 1)
+    factors = jnp.where(abs(factors) < floor, floor, factors)
     entries = lax.reduce_precision(jnp.where(factors == 0, 0, d_label / factors), 8, 7)
     return jnp.where(entries == 0, factors, d_label / entries), entries.astype(jnp.bfloat16)
 
@@ -177,3 +180,47 @@ class FusedHead(Head):
     def finish(self, acc: GradAccumulator | jax.Array) -> jax.Array:
         whole = acc.result if isinstance(acc, GradAccumulator) else acc
         return whole[:, : self.vocab if self.transposed else self.d]
+
+
+@dataclasses.dataclass(frozen=True)
+class Fp8Head(FusedHead):
+    """With all three GEMMs in fp8. `table` is `[vocab, d]`, and `flipped` if the caller's is `[d, vocab]`.
+
+    The logits' gradient spans too many binades for e4m3, so it is rounded to e5m2. Its entry at the label
+    is most of it, and each row's scale is chosen to keep that entry exact.
+    """
+
+    weights: fp8_scaling.Fp8Matrix  # of the table, as the matrix that takes the logits' gradient to `dx`
+    flipped: bool
+
+    @classmethod
+    def of(cls, table: jax.Array, transposed: bool, codes: fp8_scaling.Fp8Matrix | None = None) -> "Fp8Head":
+        """`codes` are those of `table` as it is given, if they are known."""
+        table, codes = (table.T, None) if transposed else (table, codes)
+        return cls(table, False, table.shape[0], table.shape[1], codes or fp8.codes_of(table), transposed)
+
+    def chunk_tokens(self, tokens: int) -> int:
+        """The GEMMs take half the time, and so twice the tokens to outweigh the table's gradient."""
+        return 2 * super().chunk_tokens(tokens)
+
+    def _exp_gemm(self, x: jax.Array, labels: jax.Array) -> ExpGemm:
+        return ExpGemm(fp8.dgrad(x, self.weights, x.dtype), self.vocab, labels)
+
+    def _logits_at(self, x: jax.Array, labels: jax.Array) -> jax.Array:
+        codes, scales = quantize_rows.quantize(x)
+        rows = jnp.take(self.weights.row_major, labels, 0, mode="clip")
+        return (codes.astype(jnp.float32) * rows.astype(jnp.float32)).sum(1) * scales * self.weights.scale
+
+    def _backward_gemms(self, d: LogitsGradient, x: jax.Array, acc: Any, wants_x: bool) -> tuple[Any, Any]:
+        entries = d.label_entries.astype(jnp.float32)
+        scales = fp8_scaling.anchored_scales(jnp.maximum(abs(entries), d.sums), entries)
+        d_logits = fp8_scaling.Fp8Rows(quantize_rows.to_e5m2(d.values[0], scales), scales * d.factors)
+        dx = fp8.gemm(d_logits, self.weights, x.dtype).stored("head_dx") if wants_x else None
+        if acc is None:
+            return dx, None
+        part = fp8.wgrad(d_logits, quantize_rows.quantize(x), x.dtype)
+        return dx, acc.plus(part) if isinstance(acc, GradAccumulator) else part.stored("dw")[: self.vocab]
+
+    def finish(self, acc: GradAccumulator | jax.Array) -> jax.Array:
+        gradient = super().finish(acc)
+        return gradient.T if self.flipped else gradient

@@ -1,4 +1,4 @@
-"""A GEMM's shape, and how it is cut into tiles. Each family's `heuristics.py` picks the cut."""
+"""A GEMM's shape, and how it is cut into tiles. Each family has a heuristic that picks the cut."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -64,8 +64,6 @@ class TileConfig:
 
     def grid(self, problem: Problem) -> tuple[int, int, int, int]:
         """The work tiles, one for each cluster, by batch, split, row and column."""
-        rows, columns = (
-            pl.cdiv(problem.m, self.m * self.cluster[0]),
-            pl.cdiv(problem.n, self.n * self.cluster[1]),
-        )
+        rows = pl.cdiv(problem.m, self.m * self.cluster[0])
+        columns = pl.cdiv(problem.n, self.n * self.cluster[1])
         return problem.batch, 1 if self.cluster_split_k else self.k_splits, rows, columns

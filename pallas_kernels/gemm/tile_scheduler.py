@@ -2,16 +2,20 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import target
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
-from pallas_kernels.primitives.indexing import divide
+from pallas_kernels.primitives.indexing import divide, fori_loop
+from pallas_kernels.primitives.layouts import Ref
 
+GRID_AXIS = "cluster"
 CLUSTER_AXIS = "block_in_cluster"
 
 
@@ -24,55 +28,55 @@ class WorkTile(NamedTuple):
     n: jax.Array
     first: jax.Array
     steps: jax.Array
+    row: Any = None  # in a grouped GEMM, whose `batch` is a group: the tile's first row
+    end: Any = None  # and where its group's rows stop
+
+    def matrix(self, gmem: Ref) -> Any:
+        """Its index along the first axis of `gmem`. A batch of 1 is broadcast."""
+        return self.batch if gmem.shape[0] > 1 else 0
 
 
-class TileScheduler(Protocol):
-    """Numbers a GEMM's work tiles. A cluster takes one at a time.
+@dataclasses.dataclass(frozen=True)
+class TileScheduler:
+    """Numbers a GEMM's work tiles, of which a cluster takes one at a time.
 
-    Each has at least one k step, unless the k loop is `blocking` and the epilogue is not `deferred`.
+    The order is a threadblock swizzle: tiles are taken a few columns at a time, to share their operands in
+    L2. A subclass with another order or a traced count is given its `arrays` as the refs `gmem`.
+    Each tile has at least one k step, unless the k loop is `blocking` and the epilogue is not `deferred`.
     """
 
-    @property
-    def arrays(self) -> Any:
-        """A pytree of kernel inputs. `count` and `work` are given the same tree of refs."""
+    problem: Problem
+    config: TileConfig
+    arrays: Any = None
 
     @property
     def max_tiles(self) -> int:
         """A bound on `count` that is known when the kernel is traced."""
-        ...
-
-    def count(self, gmem: Any) -> jax.Array | int: ...
-
-    def work(self, gmem: Any, index: jax.Array, /) -> Any:
-        """This block's share: a `WorkTile`, or any named tuple of int32 with `first` and `steps`."""
-
-
-@dataclasses.dataclass(frozen=True)
-class SwizzledScheduler:
-    """A threadblock swizzle: tiles are taken a few columns at a time, to share their operands in L2."""
-
-    problem: Problem
-    tiling: TileConfig
-    arrays: None = None
+        return math.prod(self.config.grid(self.problem))
 
     @property
-    def max_tiles(self) -> int:
-        return math.prod(self.tiling.grid(self.problem))
+    def clusters(self) -> int:
+        """How many are launched."""
+        return min(self.max_tiles, target.current().num_sms // self.config.cluster_size)
 
-    def count(self, gmem: None) -> int:
+    def count(self, gmem: Any) -> jax.Array | int:
         return self.max_tiles
 
-    def work(self, gmem: None, index: jax.Array) -> WorkTile:
-        t = self.tiling
-        _, splits, rows, columns = t.grid(self.problem)
+    def work(self, gmem: Any, index: jax.Array) -> Any:
+        """This block's share: a `WorkTile`, or any named tuple of int32 with `first` and `steps`."""
+        config, share = self.config, self.config.steps_per_split(self.problem)
+        _, splits, rows, columns = config.grid(self.problem)
         outer, tile = divide(index, rows * columns)
-        batch, split = (outer, lax.axis_index(CLUSTER_AXIS)) if t.cluster_split_k else divide(outer, splits)
-        m, n = plgpu.planar_snake(tile, (rows, columns), minor_dim=1, tile_width=t.raster_width)
-        m, n = (
-            i * size + (size > 1) * lax.axis_index(CLUSTER_AXIS)
-            for i, size in zip((m, n), t.cluster, strict=True)
-        )
-        share = t.steps_per_split(self.problem)
-        return WorkTile(
-            batch, split, m, n, split * share, jnp.minimum(share, self.problem.steps - split * share)
-        )
+        in_cluster = config.cluster_split_k
+        batch, split = (outer, lax.axis_index(CLUSTER_AXIS)) if in_cluster else divide(outer, splits)
+        at = plgpu.planar_snake(tile, (rows, columns), minor_dim=1, tile_width=config.raster_width)
+        pairs = zip(at, config.cluster, strict=True)
+        m, n = (i * size + (size > 1) * lax.axis_index(CLUSTER_AXIS) for i, size in pairs)
+        first, left = split * share, self.problem.steps - split * share
+        return WorkTile(batch, split, m, n, first, jnp.minimum(share, left))
+
+    def each_work[T](self, gmem: Any, visit: Callable[[WorkTile, T], T], carry: T) -> T:
+        """Folds `visit` over this block's tiles."""
+        first, stride = lax.axis_index(GRID_AXIS), self.clusters
+        count = divide(self.count(gmem) - first + stride - 1, stride)[0]
+        return fori_loop(0, count, lambda i, carry: visit(self.work(gmem, first + i * stride), carry), carry)

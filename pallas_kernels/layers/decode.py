@@ -6,51 +6,48 @@ weights scale the activations as they arrive, and its factor for each row scales
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.formulas import activations, angles
-from pallas_kernels.formulas.int_packing import PackedInts
 from pallas_kernels.gemm.skinny import matmul
 from pallas_kernels.gemm.skinny.heuristics import WIDTHS
-from pallas_kernels.gemm.skinny.problem import DenseWeights, SkinnyGemm, SkinnyTile, Store
+from pallas_kernels.gemm.skinny.problem import (
+    Matrix,
+    SkinnyEpilogue,
+    SkinnyGemm,
+    SkinnyTile,
+    Store,
+    WeightTiles,
+)
+from pallas_kernels.layers.qkv import Halves
 from pallas_kernels.primitives.indexing import broadcast_along, divide
 from pallas_kernels.primitives.layouts import Ref
 
-_HALVES = angles.Rotation(offset=0, reads_adjacent=False, writes_adjacent=False)
+_ROTATION = angles.Rotation(offset=0, reads_adjacent=False, writes_adjacent=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class SkinnyLinear:
     """`rms_norm(x, norm) @ w + bias`, where `norm` and `bias` may be None.
 
-    Attributes:
-      w: 16-bit floats `[k, outputs]`, or `[outputs, k]` if `k_minor`; or with `scales`, stored codes.
-      prefetch: arrays to prefetch into L2 for the next kernel.
-      group: how many inputs share a scale, or None for all.
+    `prefetch` are arrays to bring into L2 for the next kernel.
     """
 
     x: Any
-    w: Any
+    w: Matrix
     outputs: int
-    scales: Any = None
     norm: Any = None
     bias: Any = None
     prefetch: Any = None
     eps: float = 0.0
-    group: int | None = None
-    k_minor: bool = False
 
     def gemm(
-        self,
-        out_type: Any,
-        epilogue: Callable[[SkinnyTile, Any], Store],
-        extras: Any = None,
-        pairs: Callable[[SkinnyTile], Sequence[jax.Array]] | None = None,
+        self, out_type: Any, epilogue: SkinnyEpilogue, extras: Any = None, pairs: WeightTiles = None
     ) -> SkinnyGemm:
         """As for a `SkinnyGemm`, `epilogue` gets an output tile's result, or those of its two `pairs`."""
 
@@ -68,18 +65,10 @@ class SkinnyLinear:
 
             return finish
 
-        dense, count = self.scales is None, 2 if pairs else 1
-        w = DenseWeights(self.w, self.k_minor) if dense else PackedInts(self.w, self.scales, self.group)
+        count = 2 if pairs else 1
         extras = None if self.bias is None else self.bias[None], extras
-        operands = self.x, [w] * count, self.outputs // count, out_type
+        operands = self.x, [self.w] * count, self.outputs // count, out_type
         return SkinnyGemm(*operands, normed_and_biased, extras, pairs, self.norm, prefetch=self.prefetch)
-
-
-class HeadNorms(NamedTuple):
-    """The weights of an RMS norm on each head of the queries, and of the keys."""
-
-    q: Any
-    k: Any
 
 
 def project(linear: SkinnyLinear, residual: jax.Array | None) -> jax.Array:
@@ -109,14 +98,10 @@ def swiglu(linear: SkinnyLinear) -> jax.Array:
         return lambda out_gmem, gate, up: tile.store(out_gmem, tile.n, activations.swiglu(gate, up))
 
     out_type = jax.ShapeDtypeStruct((len(linear.x), half), linear.x.dtype)
-    return matmul.run(
-        "skinny_swiglu", linear.gemm(out_type, epilogue, pairs=pairs), widths=_widths_dividing(half)
-    )
+    return matmul.run("skinny_swiglu", linear.gemm(out_type, epilogue, pairs=pairs), _widths_dividing(half))
 
 
-def _normed_head(
-    tile: SkinnyTile, halves: Sequence[jax.Array], weights: Sequence[jax.Array], eps: float
-) -> list[Any]:
+def _normed_head(tile: SkinnyTile, halves: Halves, weights: Halves, eps: float) -> Halves:
     a, b = halves
     factor = lax.rsqrt((a * a + b * b).sum(1) * (0.5 / a.shape[1]) + eps)
     factor = broadcast_along(factor, a.shape, 0, tile.plan.layout)
@@ -124,18 +109,12 @@ def _normed_head(
 
 
 def qkv(
-    linear: SkinnyLinear,
-    positions: jax.Array,
-    table: jax.Array,
-    norms: HeadNorms | None,
-    *,
-    kv_heads: int,
+    linear: SkinnyLinear, positions: jax.Array, table: jax.Array, norms: Any, *, kv_heads: int
 ) -> tuple[jax.Array, ...]:
     """The three parts of `linear`, as `[rows, heads · dim]`, with RoPE after `norms` on the first two.
 
-    Args:
-      table: `[3, dim / 2]`, as `angles.split` makes it. Half a head is a multiple of 16 wide, and with
-        `norms` it is one tile: 16, 32 or 64.
+    `norms` are None, or the weights of the RMS norms on the heads of `q` and of `k`. `table` is as
+    `angles.split` makes it. Half a head is a multiple of 16 wide, and with `norms` one tile: 16, 32 or 64.
     """
     half, rows = table.shape[1], len(linear.x)
     heads = linear.outputs // (2 * half) - 2 * kv_heads
@@ -146,22 +125,22 @@ def qkv(
         return divide(tile.n, half // tile.plan.width)
 
     def pairs(tile: SkinnyTile) -> list[jax.Array]:
-        head, piece = locate(tile)
-        return [(2 * head + i) * (half // tile.plan.width) + piece for i in range(2)]
+        head, within = locate(tile)
+        return [(2 * head + i) * (half // tile.plan.width) + within for i in range(2)]
 
     def epilogue(tile: SkinnyTile, refs: Any) -> Store:
-        (positions_gmem, table_gmem, norms_gmem), (head, piece) = refs, locate(tile)
+        (positions_gmem, table_gmem, norms_gmem), (head, within) = refs, locate(tile)
         token_positions = tile.load(positions_gmem, 0)
-        frequencies = [tile.load(table_gmem.at[pl.ds(i, 1)], piece) for i in range(3)]
-        weights = [[tile.load(ref, i) for i in range(2)] for ref in norms_gmem or ()]
+        frequencies = [tile.load(table_gmem.at[pl.ds(i, 1)], within) for i in range(3)]
+        weights = [[tile.load(ref, i) for i in range(2)] for ref in norms_gmem]
 
-        def store(out_gmem: Ref, part: int, halves: Sequence[jax.Array]) -> None:
+        def store(out_gmem: Ref, part: int, halves: Halves) -> None:
             @pl.when((head >= firsts[part]) & (head < firsts[part] + counts[part]))
             def _() -> None:
                 ys = halves
                 if part < 2:
                     ys = _normed_head(tile, ys, weights[part], linear.eps) if weights else ys
-                    ys = angles.rotate(ys[0], ys[1], *_HALVES.cos_sin(token_positions, frequencies))
+                    ys = angles.rotate(ys[0], ys[1], *_ROTATION.cos_sin(token_positions, frequencies))
                 for n, y in zip(pairs(tile), ys, strict=True):
                     tile.store(out_gmem, n - 2 * half // tile.plan.width * firsts[part], y)
 
@@ -172,6 +151,6 @@ def qkv(
         return store_any
 
     out_type = tuple(jax.ShapeDtypeStruct((rows, count * 2 * half), linear.x.dtype) for count in counts)
-    extras = positions[:, None], table, norms and HeadNorms(*(weight[None] for weight in norms))
+    extras = positions[:, None], table, [weight[None] for weight in norms or ()]
     gemm = linear.gemm(out_type, epilogue, extras, pairs)
     return matmul.run("skinny_qkv", gemm, widths=(half,) if norms else _widths_dividing(half))

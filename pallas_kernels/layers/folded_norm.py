@@ -9,25 +9,20 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from pallas_kernels.gemm.dense.gemm import DenseGemm
 from pallas_kernels.gemm.epilogues.elementwise import Fragment, Subtile, in_strips, pad_to_subtiles
 from pallas_kernels.gemm.epilogues.store import StoreEpilogue
-from pallas_kernels.gemm.sm90 import heuristics
+from pallas_kernels.gemm.sm90.heuristics import Costs
 from pallas_kernels.primitives.indexing import broadcast_rows
 
 
-def fold(w: jax.Array, weight: jax.Array) -> jax.Array:
-    """The matrix that a norm's input itself is multiplied by."""
-    return (w.astype(jnp.float32) * weight.astype(jnp.float32)[:, None]).astype(w.dtype)
-
-
-def unfolded(dfolded: jax.Array, weight: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The float32 gradients of `weight` and `w`, from that of their `fold`."""
+def _unfolded(dfolded: Array, weight: Array, w: Array) -> tuple[Array, Array]:
+    """The float32 gradients of `weight` and `w`, from that of `weight · w`."""
     dfolded = dfolded.astype(jnp.float32)
-    return (dfolded * w.astype(jnp.float32)).sum(1), dfolded * broadcast_rows(
-        weight.astype(jnp.float32), dfolded
-    )
+    dweight = (dfolded * w.astype(jnp.float32)).sum(1)
+    return dweight, dfolded * broadcast_rows(weight.astype(jnp.float32), dfolded)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,15 +30,15 @@ class FoldedNorm:
     """`rms_norm(x, weight) @ w`.
 
     Attributes:
-      scale: the norm's factor for each row, padded to `pad_to_subtiles`.
+      scale: the norm's factor for each row, through `pad_to_subtiles`.
       applied: None, or factors `[rows, 1]` that the norm's input was multiplied by to make `x`.
     """
 
-    x: jax.Array
-    scale: jax.Array
-    weight: jax.Array
-    w: jax.Array
-    applied: jax.Array | None = None
+    x: Array
+    scale: Array
+    weight: Array
+    w: Array
+    applied: Array | None = None
 
     def in_range(self) -> "FoldedNorm":
         """For the backward pass. Float16 has too little range for `scale · dz`, so there `x` is scaled."""
@@ -54,57 +49,44 @@ class FoldedNorm:
         return dataclasses.replace(self, x=unit, scale=jnp.ones_like(self.scale), applied=applied)
 
     @property
-    def folded(self) -> jax.Array:
-        return fold(self.w, self.weight)
+    def folded(self) -> Array:
+        """The matrix that `x` itself is multiplied by."""
+        return (self.w.astype(jnp.float32) * self.weight.astype(jnp.float32)[:, None]).astype(self.w.dtype)
 
-    @property
-    def gemm(self) -> DenseGemm:
-        """`z`, but for the `scale`."""
-        return DenseGemm(self.x, self.folded)
-
-    def input_gradient(self, scaled: jax.Array, sum_dz_z: jax.Array, residual_grad: jax.Array) -> jax.Array:
+    def input_gradient(self, scaled: Array, sum_dz_z: Array, residual_grad: Array) -> Array:
         """`residual_grad` plus the gradient of `x`, from `scale · dz` and its padded row sums against `z`."""
 
         def finish(fragment: Fragment) -> None:
-            def combine(
-                dx: jax.Array, x: jax.Array, residual_grad: jax.Array, weight: jax.Array
-            ) -> list[jax.Array]:
+            def combine(dx: Array, x: Array, residual_grad: Array, weight: Array) -> list[Array]:
                 return [dx * weight + residual_grad - x * broadcast_rows(shrink, x)]
 
             shrink = fragment.rows("sum_dz_z") * fragment.rows("scale") * (1 / self.x.shape[1])
-            (dx,) = in_strips(
-                combine, fragment.acc, *fragment.inputs, fragment.columns("weight", fragment.column)
-            )
+            weight = fragment.columns("weight", fragment.column)
+            (dx,) = in_strips(combine, fragment.acc, *fragment.inputs, weight)
             fragment.write(dx, Subtile("dx", fragment.column))
 
-        gemm, weight = DenseGemm(scaled, self.w, (False, True)), pad_to_subtiles(self.weight)
-        return gemm.fused(
+        vectors = {"weight": pad_to_subtiles(self.weight), "sum_dz_z": sum_dz_z, "scale": self.scale}
+        return DenseGemm(scaled, self.w, (False, True)).fused(
             "norm_gradient",
             finish,
-            {
-                "x": self.x,
-                "residual_grad": residual_grad,
-                "weight": weight,
-                "sum_dz_z": sum_dz_z,
-                "scale": self.scale,
-            },
+            {"x": self.x, "residual_grad": residual_grad, **vectors},
             {"dx": jax.ShapeDtypeStruct(self.x.shape, self.x.dtype)},
             reads=lambda column: [Subtile("x", column), Subtile("residual_grad", column)],
         )["dx"]
 
-    def weight_gradients(self, scaled: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def weight_gradients(self, scaled: Array) -> tuple[Array, Array]:
         """The gradients of `weight` and `w`, which both follow from that of `folded`."""
         gemm, weight = DenseGemm(self.x, scaled, (True, False)), self.weight
 
         def finish(fragment: Fragment) -> None:
-            dweight, dw = unfolded(fragment.acc, fragment.rows("weight"), *fragment.inputs)
+            dweight, dw = _unfolded(fragment.acc, fragment.rows("weight"), *fragment.inputs)
             fragment.write(dw, Subtile("dw", fragment.column))
             fragment.write_rows("dweight", dweight)
 
-        tiling = heuristics.choose(gemm.problem, heuristics.Costs())
-        if tiling.k_splits > 1:  # XLA adds the split-K partial sums, and does the rest in the same pass.
-            store = StoreEpilogue(jnp.float32, tiling)
-            dweight, dw = unfolded(store.total(gemm.run("gemm_split", tiling, store))[0], weight, self.w)
+        config = gemm.plan(Costs())
+        if config.k_splits > 1:  # XLA adds the split-K partial sums, and does the rest in the same pass.
+            dfolded = gemm.total("gemm_split", config, StoreEpilogue(jnp.float32))
+            dweight, dw = _unfolded(dfolded, weight, self.w)
         else:
             out = gemm.fused(
                 "norm_weight_gradients",
@@ -117,8 +99,8 @@ class FoldedNorm:
         return dweight.astype(self.weight.dtype), dw.astype(self.w.dtype)
 
     def gradients(
-        self, scaled: jax.Array, sum_dz_z: jax.Array, residual_grad: jax.Array, bias: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
+        self, scaled: Array, sum_dz_z: Array, residual_grad: Array, bias: Array | None
+    ) -> tuple[Array, Array, Array, Array | None]:
         """Of `x`, `weight`, `w` and a `bias` that was added to `z`, and so counted in `sum_dz_z`."""
         dbias = None
         if bias is not None:
@@ -128,7 +110,6 @@ class FoldedNorm:
         if self.applied is None:
             dx = self.input_gradient(scaled, sum_dz_z, residual_grad)
         else:
-            dx = residual_grad + self.applied * self.input_gradient(
-                scaled, sum_dz_z, jnp.zeros_like(residual_grad)
-            )
+            dunit = self.input_gradient(scaled, sum_dz_z, jnp.zeros_like(residual_grad))
+            dx = residual_grad + self.applied * dunit
         return dx.astype(residual_grad.dtype), *self.weight_gradients(scaled), dbias

@@ -4,7 +4,6 @@ The norm is a pass of its own, which writes only codes. It is folded into no mat
 matrix are its own, and AdamW can write them.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +12,12 @@ import jax.numpy as jnp
 from pallas_kernels.formulas.fp8_scaling import Fp8Rows
 from pallas_kernels.gemm.epilogues.elementwise import pad_to_subtiles
 from pallas_kernels.gemm.fp8 import quantize_rows
-from pallas_kernels.gemm.fp8.linear import MatrixOrCodes, RowsOrCodes, gemm, gradients
-from pallas_kernels.gemm.fp8.matmul import Fp8Gemm
+from pallas_kernels.gemm.fp8.matmul import Fp8Gemm, MatrixOrCodes, RowsOrCodes, gemm, gradients
+from pallas_kernels.layers import epilogues
 from pallas_kernels.layers import qkv as qkv_forward
 from pallas_kernels.layers import qkv_backward as qkv_pass
-from pallas_kernels.layers import qkv_backward_fp8, residual
 from pallas_kernels.layers.qkv import Heads
+from pallas_kernels.layers.sixteen_bit import Arrays, Gradients
 from pallas_kernels.rowwise import norm as rms_norm
 
 
@@ -41,50 +40,44 @@ class Fp8Norm(NamedTuple):
     def gradients(self, dz: RowsOrCodes, residual_grad: jax.Array) -> tuple[jax.Array, ...]:
         """`residual_grad` plus that of `x`; and those of `weight` and `w`."""
         dnormed, dw = gradients(self._rows, self.w, dz, self.x.dtype)
-        return *rms_norm.backward(
-            self.x, self.weight, dnormed, residual_grad, eps=self.eps, subtract_mean=False, sums=1
-        ), dw
+        options: Any = {"eps": self.eps, "subtract_mean": False, "sums": 1}
+        return *rms_norm.backward(self.x, self.weight, dnormed, residual_grad, **options), dw
 
 
 def norm(x: jax.Array, mean_square: jax.Array, weight: jax.Array, w: MatrixOrCodes, eps: float) -> Fp8Norm:
     return Fp8Norm(x, weight, w, eps)
 
 
-def linear(x: jax.Array, w: MatrixOrCodes, bias: Any, added: Any) -> Sequence[jax.Array]:
-    return residual.linear(gemm(x, w, x.dtype), bias, added, measures=False)
+def linear(x: jax.Array, w: MatrixOrCodes, bias: Any, added: Any) -> Arrays:
+    return epilogues.linear(gemm(x, w, x.dtype), bias, added, measures=False)
 
 
-def linear_backward(x: jax.Array, w: MatrixOrCodes, dy: jax.Array) -> Sequence[jax.Array]:
+def linear_backward(x: jax.Array, w: MatrixOrCodes, dy: jax.Array) -> Arrays:
     return gradients(x, w, dy, x.dtype)
 
 
-def mlp(norm: Fp8Norm, down: MatrixOrCodes, bias: None, down_bias: Any, *, keep: bool) -> Sequence[jax.Array]:
+def mlp(norm: Fp8Norm, down: MatrixOrCodes, bias: None, down_bias: Any, *, keep: bool) -> Arrays:
     gate_up = norm.gemm.stored("gate_up")
     second = gemm(quantize_rows.swiglu(gate_up), down, gate_up.dtype)
-    return *residual.linear(second, down_bias, norm.x, measures=False), *[gate_up] * keep
+    return *epilogues.linear(second, down_bias, norm.x, measures=False), *[gate_up] * keep
 
 
 def mlp_backward(
     norm: Fp8Norm, down: MatrixOrCodes, bias: None, gate_up: jax.Array, dy: jax.Array
-) -> Sequence[Any]:
+) -> Gradients:
     dhidden, ddown = gradients(quantize_rows.swiglu(gate_up), down, dy, dy.dtype)
     return *norm.gradients(quantize_rows.swiglu_gradient(gate_up, dhidden), dy), None, ddown
 
 
-def qkv(norm: Fp8Norm, bias: Any, heads: Heads, *, keep: bool) -> Sequence[jax.Array]:
+def qkv(norm: Fp8Norm, bias: Any, heads: Heads, *, keep: bool) -> Arrays:
     return qkv_forward.forward(norm.gemm, None, bias, heads, keep=keep)
 
 
 def qkv_backward(
-    norm: Fp8Norm,
-    bias: Any,
-    heads: Heads,
-    saved: Sequence[jax.Array],
-    dqkv: Sequence[jax.Array],
-    dx: jax.Array,
-) -> Sequence[Any]:
-    if bias is None and qkv_backward_fp8.suits(heads):
-        codes, dnorms = qkv_backward_fp8.backward(dqkv, saved[3:], heads)
+    norm: Fp8Norm, bias: Any, heads: Heads, saved: Arrays, dqkv: Arrays, dx: jax.Array
+) -> Gradients:
+    if bias is None and qkv_pass.suits_fp8(heads):
+        codes, dnorms = qkv_pass.backward_fp8(dqkv, saved[3:], heads)
         return *norm.gradients(codes, dx), None, *dnorms
     dz, _, dnorms = qkv_pass.backward(dqkv, saved, pad_to_subtiles(jnp.ones(len(dx), jnp.float32)), heads)
     return *norm.gradients(dz, dx), dz.sum(0, dtype=jnp.float32), *dnorms

@@ -13,6 +13,8 @@ from pallas_kernels.gemm.dense.gemm import DenseGemm
 from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, Fragment, Subtile
 from pallas_kernels.primitives.indexing import broadcast_along
 
+type Halves = Sequence[jax.Array]  # of a head: the first and the second element of each RoPE pair
+
 HEAD_SIZES = (64, 128)
 
 
@@ -45,9 +47,8 @@ def from_table(bits: jax.Array) -> jax.Array:
 
 def unit_factor(low: jax.Array, high: jax.Array, eps: float, layout: Any) -> jax.Array:
     """What a head's norm multiplies it by, before its weight."""
-    return broadcast_along(
-        lax.rsqrt((low * low + high * high).sum(1) / (2 * low.shape[1]) + eps), low.shape, 0, layout
-    )
+    factor = lax.rsqrt((low * low + high * high).sum(1) / (2 * low.shape[1]) + eps)
+    return broadcast_along(factor, low.shape, 0, layout)
 
 
 def forward(
@@ -67,10 +68,9 @@ def forward(
         head = fragment.column
         subtiles = [fragment.acc[:, i * SUBTILE : (i + 1) * SUBTILE] for i in range(width)]
         if bias is not None:
-            shifts = (fragment.columns("bias", head * width + i) for i in range(width))
-            subtiles = [
-                (x.astype(jnp.float32) + b).astype(dtype) for x, b in zip(subtiles, shifts, strict=True)
-            ]
+            for i, subtile in enumerate(subtiles):
+                shift = fragment.columns("bias", head * width + i)
+                subtiles[i] = (subtile.astype(jnp.float32) + shift).astype(dtype)
 
         def plain() -> None:
             for i, subtile in enumerate(subtiles):
@@ -83,9 +83,8 @@ def forward(
             low, high = (x.astype(jnp.float32) for x in halves(subtiles))
             if heads.norms:
                 factor = unit_factor(low, high, heads.eps, plgpu.Layout.WGMMA)
-                weights = halves(
-                    [fragment.columns("norms", is_k.astype(jnp.int32) * width + i) for i in range(width)]
-                )
+                columns = (is_k.astype(jnp.int32) * width + i for i in range(width))
+                weights = halves([fragment.columns("norms", column) for column in columns])
                 low, high = low * factor * weights[0], high * factor * weights[1]
             pair = [x.astype(dtype) for x in rotate(low, high, *map(from_table, halves(fragment.inputs)))]
             for i, subtile in enumerate(pair if width == 2 else [jnp.concatenate(pair, 1)]):
@@ -97,18 +96,15 @@ def forward(
     counts: dict[str, int] = dict(zip("qkv", heads.counts, strict=True))
     if keep and heads.norms:
         counts["raw"] = starts[2]
-    outputs = {
-        name: jax.ShapeDtypeStruct((tokens, count * heads.dim), dtype) for name, count in counts.items()
-    }
+    outputs = {name: jax.ShapeDtypeStruct((tokens, n * heads.dim), dtype) for name, n in counts.items()}
     norms = jnp.concatenate(heads.norms) if heads.norms else None
     out = gemm.fused(
         "qkv",
         finish,
-        {"scale": scale, "bias": bias, "table": heads.table(dtype), "norms": norms},
+        {"row_scale": scale, "bias": bias, "table": heads.table(dtype), "norms": norms},
         outputs,
         reads=lambda head: [Subtile("table", i) for i in range(width)],
         width=width,
-        row_scale=None if scale is None else "scale",
         extra_registers=24 * width,
     )
     return [out[name] for name in outputs]

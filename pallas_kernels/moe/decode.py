@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.formulas import activations
+from pallas_kernels.formulas.activations import swiglu
 from pallas_kernels.formulas.int_packing import PackedInts
 from pallas_kernels.gemm.skinny import matmul
 from pallas_kernels.gemm.skinny.problem import DenseWeights, SkinnyGemm, SkinnyTile, Store
@@ -35,11 +35,11 @@ def _batched_gemm(
 
 def _distinct(ids: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """The chosen experts in order and then their number, and the rank of each of `ids` among them."""
-    experts, most = jnp.arange(count, dtype=jnp.int32), min(count, ids.size)
+    experts, limit = jnp.arange(count, dtype=jnp.int32), min(count, ids.size)
     chosen = (experts[:, None] == ids.reshape(1, -1)).any(1)
     up_to = (chosen[None] & (experts[None] <= experts[:, None])).sum(1, jnp.int32)
-    rank = jnp.arange(most + 1, dtype=jnp.int32)[:, None]
-    return jnp.where(rank == most, chosen[None], up_to[None] <= rank).sum(1, jnp.int32), up_to[ids] - 1
+    rank = jnp.arange(limit + 1, dtype=jnp.int32)[:, None]
+    return jnp.where(rank == limit, chosen[None], up_to[None] <= rank).sum(1, jnp.int32), up_to[ids] - 1
 
 
 def forward(
@@ -49,9 +49,7 @@ def forward(
     count, (tokens, d) = len(jax.tree.leaves(gate)[0]), x.shape
     # One token seldom takes an expert twice, and finding the distinct ones is two launches more.
     chosen, rank = (jnp.append(ids, jnp.int32(ids.size)), None) if tokens == 1 else _distinct(ids, count)
-    inner = _batched_gemm(
-        "moe_decode_swiglu", x[None], chosen, [gate, up], hidden, x.dtype, activations.swiglu
-    )
+    inner = _batched_gemm("moe_decode_swiglu", x[None], chosen, [gate, up], hidden, x.dtype, swiglu)
     results = _batched_gemm("moe_decode_down", inner, chosen, [down], d, jnp.float32, lambda sums: sums)
     own = results.swapaxes(0, 1) if rank is None else results[rank, jnp.arange(tokens)[:, None]]
     return jnp.where((ids < count)[..., None], own * weights[..., None], 0).sum(1).astype(x.dtype)

@@ -10,7 +10,7 @@ import pytest
 import xtrain_jax as xt
 from pallas_kernels import target
 from pallas_kernels.gemm.fp8 import matmul, quantize_rows
-from pallas_kernels.layers import qkv_backward_fp8
+from pallas_kernels.layers import qkv_backward
 from pallas_kernels.layers.qkv import Heads
 from xtrain_jax.dispatch import routing
 
@@ -230,7 +230,7 @@ def test_a_token_of_zeros_has_a_qkv_gradient_of_zeros_at_any_eps(kernel_route):
     heads = Heads((2, 1, 1), jnp.ones((1, 64)), [jnp.ones(64)] * 2, 0.0)
     zeros = [jnp.zeros((1, count * 64), jnp.bfloat16) for count in (*heads.counts, 3)]
     with target.assume(routing.current_request().target):
-        (codes, _), sums = qkv_backward_fp8.backward(zeros[:3], zeros[3:], heads)
+        (codes, _), sums = qkv_backward.backward_fp8(zeros[:3], zeros[3:], heads)
     assert not any(z.any() for z in wide((codes, sums)))
 
 

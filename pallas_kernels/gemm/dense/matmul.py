@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -18,12 +17,12 @@ from pallas_kernels.gemm.dense import range_check
 from pallas_kernels.gemm.epilogues.store import StoreEpilogue, pad_to_tiles
 from pallas_kernels.gemm.sm90 import heuristics, k_loops
 from pallas_kernels.gemm.sm90.heuristics import Costs
-from pallas_kernels.gemm.sm90.loaders import RegisterLoader, Side, TmaLoader
+from pallas_kernels.gemm.sm90.loaders import Convert, RegisterLoader, Side, TmaLoader, dense_mma
 from pallas_kernels.gemm.sm90.mainloop import MainLoop
 from pallas_kernels.gemm.tile_config import Problem, TileConfig, tma_takes
+from pallas_kernels.gemm.tile_scheduler import TileScheduler
 from pallas_kernels.primitives import wgmma
 from pallas_kernels.primitives.indexing import padded
-from pallas_kernels.primitives.layouts import Ref
 
 
 class Accuracy(enum.Enum):
@@ -55,9 +54,6 @@ class Operand(NamedTuple):
         return Operand(self.array if self.k_minor else self.array.mT, k_minor=True)
 
 
-type Convert = Callable[[jax.Array], Sequence[jax.Array]]
-
-
 @dataclasses.dataclass(frozen=True)
 class _SplitFloatGemm:
     """`a·bᵀ`, each operand as the `counts` terms of dtype `element` that its `converts` gives.
@@ -74,59 +70,34 @@ class _SplitFloatGemm:
     lift: float = 1
 
     @property
-    def pairs(self) -> list[tuple[int, int]]:
-        return split_float.term_pairs(*self.counts)
-
-    @property
     def problem(self) -> Problem:
         a, b = self.operands
         steps = pl.cdiv(a.array.shape[a.k_axis], wgmma.subtile_width(self.element))
         return Problem(max(len(a.array), len(b.array)), a.extent, b.extent, steps)
 
-    @property
-    def promote(self) -> bool:
-        return self.lift != 1 or (len(self.pairs) > 1 and self.out_dtype == jnp.float32)
+    def _loader(self, i: int, side: Side, config: TileConfig) -> RegisterLoader | TmaLoader:
+        (array, k_minor), convert, count = self.operands[i], self.converts[i], self.counts[i]
+        if config.producers > 1:
+            return RegisterLoader(side, k_minor, [array], count, convert=convert, element=self.element)
+        terms = [x if tma_takes(x) else padded(x, wgmma.subtile_width(x.dtype)) for x in convert(array)]
+        return TmaLoader(side, k_minor, terms, count)
 
-    def plan(self, *, through_registers: bool = False) -> TileConfig:
-        out_bytes = jnp.dtype(self.out_dtype).itemsize
-        costs = Costs(
-            self.counts, len(self.pairs), out_bytes, self.promote, through_registers, self.operands[1].k_minor
-        )
-        return heuristics.choose(self.problem, costs)
+    def run(self, *, through_registers: bool = False) -> jax.Array:
+        mmas, out_bytes = len(split_float.term_pairs(*self.counts)), jnp.dtype(self.out_dtype).itemsize
+        promote = self.lift != 1 or (mmas > 1 and self.out_dtype == jnp.float32)
+        costs = Costs(self.counts, mmas, out_bytes, promote, through_registers, self.operands[1].k_minor)
+        config = heuristics.choose(self.problem, costs)
 
-    def _loader(self, i: int, side: Side, tiling: TileConfig) -> RegisterLoader | TmaLoader:
-        (array, k_minor), convert = self.operands[i], self.converts[i]
-        kind = (side, k_minor, self.element, self.counts[i])
-        if tiling.producers > 1:
-            return RegisterLoader(*kind, array, convert)
-        return TmaLoader(*kind, [_aligned(term) for term in convert(array)])
-
-    def run(self, tiling: TileConfig) -> jax.Array:
-        a, b = self._loader(0, "m", tiling), self._loader(1, "n", tiling)
-
-        def multiply(acc: jax.Array, stages: Sequence[Ref], consumer_index: jax.Array) -> jax.Array:
-            for scale, pairs in itertools.groupby(self.pairs, lambda pair: self.lift ** sum(pair)):
-                tiles = (
-                    (a.tile(stages[0], i, consumer_index, tiling.consumers), b.tile(stages[1], j))
-                    for i, j in pairs
-                )
-                acc = wgmma.multiply(acc, *tiles)
-                if scale != 1:
-                    acc = wgmma.rescaled(acc, 1 / self.lift)
-            return acc
-
-        store = StoreEpilogue(self.out_dtype, tiling, tuple(map(pad_to_tiles, self.scales)))
-        name = f"gemm_{jnp.dtype(self.element).name}_x{len(self.pairs)}_{tiling.m}x{tiling.n}"
-        k_loop = k_loops.promoted if self.promote else k_loops.asynchronous
-        return store.total(MainLoop(name, self.problem, tiling, [a, b], multiply, store, k_loop=k_loop).run())
+        a, b = self._loader(0, "m", config), self._loader(1, "n", config)
+        store = StoreEpilogue(self.out_dtype, tuple(map(pad_to_tiles, self.scales)))
+        name = f"gemm_{jnp.dtype(self.element).name}_x{mmas}_{config.m}x{config.n}"
+        scheduler, multiply = TileScheduler(self.problem, config), dense_mma(a, b, config, self.lift)
+        k_loop = k_loops.promoted if promote else k_loops.asynchronous
+        return store.total(MainLoop(name, scheduler, [a, b], multiply, store, k_loop=k_loop).run(), config)
 
 
-def _aligned(x: jax.Array) -> jax.Array:
-    return x if tma_takes(x) else padded(x, wgmma.subtile_width(x.dtype))
-
-
-def _unsplit(a: Operand, b: Operand, out_dtype: DTypeLike) -> _SplitFloatGemm:
-    return _SplitFloatGemm((a, b), a.array.dtype, (1, 1), (lambda x: [x],) * 2, out_dtype)
+def _one_term(a: Operand, b: Operand, out_dtype: DTypeLike, cast: Callable = lambda x: x) -> _SplitFloatGemm:
+    return _SplitFloatGemm((a, b), a.array.dtype, (1, 1), [lambda x: [cast(x)]] * 2, out_dtype)
 
 
 def _in_bfloat16(a: Operand, b: Operand, max_terms: int, out_dtype: DTypeLike) -> _SplitFloatGemm:
@@ -144,17 +115,6 @@ def _in_float16(a: Operand, b: Operand, rows: Sequence[range_check.RowRanges]) -
     return _SplitFloatGemm((a, b), jnp.float16, (2, 2), converts, jnp.float32, scales)
 
 
-def _in_tensorfloat32(a: Operand, b: Operand, out_dtype: DTypeLike) -> _SplitFloatGemm:
-    """Tensor cores transpose only 16-bit tiles, so the pass that rounds the operands also transposes them."""
-    return _SplitFloatGemm(
-        (a.along_k(), b.along_k()),
-        jnp.float32,
-        (1, 1),
-        (lambda x: [split_float.tensorfloat32(x)],) * 2,
-        out_dtype,
-    )
-
-
 def matmul(a: Operand, b: Operand, out_dtype: DTypeLike, accuracy: Accuracy = Accuracy.FLOAT32) -> jax.Array:
     """`[batch, m, n]` from operands of any shape but an empty one, in bfloat16, float16 or float32."""
     if heuristics.is_narrow(a.extent, b.array.size) and a.extent < b.extent:
@@ -164,7 +124,7 @@ def matmul(a: Operand, b: Operand, out_dtype: DTypeLike, accuracy: Accuracy = Ac
 
     dtypes = {a.array.dtype.name, b.array.dtype.name}
     if dtypes in ({"bfloat16"}, {"float16"}):
-        gemm, ready = _unsplit(a, b, out_dtype), tma_takes(a.array) and tma_takes(b.array)
+        gemm, ready = _one_term(a, b, out_dtype), tma_takes(a.array) and tma_takes(b.array)
     else:
         # Unless all bits are asked for, a 16-bit result takes 16 of each operand: more than it keeps itself.
         max_terms = 3 if out_dtype == jnp.float32 else 2
@@ -172,17 +132,12 @@ def matmul(a: Operand, b: Operand, out_dtype: DTypeLike, accuracy: Accuracy = Ac
         gemm, ready = _in_bfloat16(a, b, max_terms, out_dtype), False
 
     if not ready and heuristics.loads_through_registers(gemm.problem):
-        return gemm.run(gemm.plan(through_registers=True))
+        return gemm.run(through_registers=True)
     if dtypes == {"float32"} and accuracy is Accuracy.TF32:
-        gemm = _in_tensorfloat32(a, b, out_dtype)
-    elif (
-        accuracy is Accuracy.FLOAT32 and gemm.counts == (3, 3) and heuristics.repays_range_check(gemm.problem)
-    ):
+        # Tensor cores transpose only 16-bit tiles, so the pass that rounds the operands also transposes them.
+        return _one_term(a.along_k(), b.along_k(), out_dtype, split_float.tensorfloat32).run()
+    if accuracy is Accuracy.FLOAT32 and gemm.counts == (3, 3) and heuristics.repays_range_check(gemm.problem):
         rows = [range_check.row_ranges(x.array, x.k_axis) for x in (a, b)]
-        fast, exact = _in_float16(a, b, rows), gemm
-        return lax.cond(
-            range_check.float16_is_safe(*rows),
-            lambda: fast.run(fast.plan()),
-            lambda: exact.run(exact.plan()),
-        )
-    return gemm.run(gemm.plan())
+        fast = _in_float16(a, b, rows)
+        return lax.cond(range_check.float16_is_safe(*rows), lambda: fast.run(), lambda: gemm.run())
+    return gemm.run()

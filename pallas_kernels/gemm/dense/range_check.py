@@ -20,7 +20,7 @@ from pallas_kernels.primitives import layouts, masked
 from pallas_kernels.primitives.layouts import Ref
 
 BIAS = 127
-TOP = 14
+TOP = 14  # the exponent of a row's largest entry, once it is scaled
 SAFE_DEPTH = 16
 SAFE_EXPONENT = 40  # so that undoing two rows' scales neither overflows nor underflows
 
@@ -47,15 +47,12 @@ def _partial_sums(x: jax.Array, axis: int) -> tuple[jax.Array, ...]:
     """
     shape, threads, iterations = ((8, 512), 128, 8) if axis == 1 else ((4, 1024), 32, 2)
     layout, along, across = layouts.row_layout(threads, 4), axis - 1, 2 - axis
-    grid = (
-        len(x),
-        pl.cdiv(x.shape[axis], shape[along] * iterations),
-        pl.cdiv(x.shape[3 - axis], shape[across]),
-    )
+    reduced, extent = layout.reduce(along), x.shape[3 - axis]
+    chunks, tiles = pl.cdiv(x.shape[axis], shape[along] * iterations), pl.cdiv(extent, shape[across])
 
     def body(x_gmem: Ref, *outs_gmem: Ref) -> None:
-        rest, tile = divmod(lax.axis_index("block"), grid[2])
-        matrix, chunk = divmod(rest, grid[1])
+        rest, tile = divmod(lax.axis_index("block"), tiles)
+        matrix, chunk = divmod(rest, chunks)
 
         def add(iteration: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             at = (chunk * iterations + iteration, tile)[:: 1 if axis == 1 else -1]
@@ -64,20 +61,18 @@ def _partial_sums(x: jax.Array, axis: int) -> tuple[jax.Array, ...]:
             nonzero, logs = (y.astype(jnp.float32).sum(along) for y in (jnp.minimum(bits, 1), bits))
             return jnp.maximum(sums[0], bits.max(along)), sums[1] + nonzero, sums[2] + logs
 
-        zeros = (
-            plgpu.layout_cast(jnp.zeros(shape[across], o.dtype), layout.reduce(along)) for o in outs_gmem
-        )
+        zeros = [plgpu.layout_cast(jnp.zeros(shape[across], o.dtype), reduced) for o in outs_gmem]
         sums = lax.fori_loop(jnp.int32(0), jnp.int32(iterations), add, tuple(zeros))
         for out_gmem, total in zip(outs_gmem, sums, strict=True):
-            masked.store(out_gmem.at[matrix, chunk], (tile,), total, layout.reduce(along))
+            masked.store(out_gmem.at[matrix, chunk], (tile,), total, reduced)
 
-    out_shape = (*grid[:2], x.shape[3 - axis])
+    out_shape = (len(x), chunks, extent)
     return target.launch(
         body,
         name="gemm_range_check",
         auto_barriers=False,
         out_type=[jax.ShapeDtypeStruct(out_shape, dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32)],
-        grid=(grid[0] * grid[1] * grid[2],),
+        grid=(len(x) * chunks * tiles,),
         grid_names=("block",),
     )(x)
 
@@ -86,9 +81,7 @@ def row_ranges(x: jax.Array, axis: int) -> RowRanges:
     """Of float32 `[batch, ·, ·]`, along `axis`. A float's bits are its log2, less at most 0.09."""
     largest, nonzero, logs = _partial_sums(x, axis)
     largest, nonzero, logs = largest.max(1), nonzero.sum(1) / x.shape[axis], logs.sum(1) / x.shape[axis]
-    found = RowRanges(
-        (largest >> MANTISSA) - BIAS, 1 - nonzero, (nonzero * largest - logs) / 2**MANTISSA + 0.1
-    )
+    found = (largest >> MANTISSA) - BIAS, 1 - nonzero, (nonzero * largest - logs) / 2**MANTISSA + 0.1
     # A row of zeros gives exact zeros, whatever it is scaled by.
     return RowRanges(*(jnp.where(largest > 0, figure, 0) for figure in found))
 

@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.gemm.epilogues.store import load_vector, slots_type
 from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext
+from pallas_kernels.gemm.sm90.heuristics import Costs
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.primitives import smem_tiles
 from pallas_kernels.primitives.indexing import broadcast_rows, padded
@@ -65,9 +66,8 @@ def in_strips(function: Callable[..., Sequence[jax.Array]], *blocks: jax.Array) 
     for start in range(0, blocks[0].shape[1], STRIP):
         parts = lax.optimization_barrier([block[:, start : start + STRIP] for block in blocks])
         results = function(*(part.astype(jnp.float32) for part in parts))
-        strips.append(
-            lax.optimization_barrier([y.astype(blocks[0].dtype) if y.ndim == 2 else y for y in results])
-        )
+        rounded = [y.astype(blocks[0].dtype) if y.ndim == 2 else y for y in results]
+        strips.append(lax.optimization_barrier(rounded))
     each_result = zip(*strips, strict=True)
     return [jnp.concatenate(y, 1) if y[0].ndim == 2 else functools.reduce(jnp.add, y) for y in each_result]
 
@@ -151,36 +151,38 @@ class ElementwiseEpilogue(Epilogue):
 
     Attributes:
       finish: computes and writes one fragment, which is `width` subtiles wide.
-      reads: from a fragment's column, the subtiles that it needs: at most `tiling.out_slots`.
-      row_scale: the name of a vector that multiplies the rows in float32, before the rounding.
+      arrays: the inputs. One named "row_scale" multiplies the rows in float32, before the rounding.
+      reads: from a fragment's column, the subtiles that it needs: at most the config's `out_slots`.
+      extra_registers: what `finish` needs beyond a plain store's.
     """
 
-    tiling: TileConfig
     dtype: DTypeLike
     finish: Callable[[Fragment], None]
-    arrays: Mapping[str, jax.Array]
+    arrays: Mapping[str, jax.Array | None]
     outputs: Mapping[str, jax.ShapeDtypeStruct]
     reads: Callable[[Any], Sequence[Subtile]] = lambda column: ()
     width: int = 1
-    row_scale: str | None = None
+    extra_registers: int = 0
+
+    @property
+    def costs(self) -> Costs:
+        slots = max(len(self.reads(0)), 2)
+        return Costs(fragment_width=self.width * SUBTILE, slots=slots, extra_registers=self.extra_registers)
 
     @property
     def fetches(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return bool(self.reads(0))
 
-    @property
-    def _count(self) -> int:
-        return self.tiling.n // (self.width * SUBTILE)
-
-    def out_type(self, problem: Problem) -> dict[str, jax.ShapeDtypeStruct]:
+    def out_type(self, problem: Problem, config: TileConfig) -> dict[str, jax.ShapeDtypeStruct]:
         return dict(self.outputs)
 
-    def scratch_type(self) -> Any:
-        arrived = plgpu.Barrier(num_arrivals=max(len(self.reads(0)), 1), num_barriers=self.tiling.consumers)
-        return slots_type(self.tiling, self.dtype), arrived
+    def scratch_type(self, config: TileConfig) -> Any:
+        arrived = plgpu.Barrier(num_arrivals=max(len(self.reads(0)), 1), num_barriers=config.consumers)
+        return slots_type(config, self.dtype), arrived
 
     def _windows(self, ctx: EpilogueContext, i: int) -> list[Ref]:
-        return [place.window(ctx.gmem, ctx) for place in self.reads(ctx.work.n * self._count + i)]
+        places = self.reads(ctx.column_block(i, self.width * SUBTILE))
+        return [place.window(ctx.gmem, ctx) for place in places]
 
     def _prefetch(self, ctx: EpilogueContext, i: int) -> None:
         for window in self._windows(ctx, i):
@@ -188,12 +190,12 @@ class ElementwiseEpilogue(Epilogue):
 
     def preload(self, ctx: EpilogueContext) -> jax.Array | None:
         self._prefetch(ctx, 0)
-        return load_rows(ctx.gmem[self.row_scale], ctx) if self.row_scale else None
+        return None if (ref := ctx.gmem.get("row_scale")) is None else load_rows(ref, ctx)
 
     def fragments(self, ctx: EpilogueContext, acc: jax.Array, preloaded: Any) -> list[jax.Array]:
-        acc, width = acc * broadcast_rows(preloaded, acc) if self.row_scale else acc, self.width * SUBTILE
-        acc = acc.astype(self.dtype)
-        return [acc[:, i * width : (i + 1) * width] for i in range(self._count)]
+        acc = (acc if preloaded is None else acc * broadcast_rows(preloaded, acc)).astype(self.dtype)
+        width = self.width * SUBTILE
+        return [acc[:, i : i + width] for i in range(0, ctx.config.n, width)]
 
     def fetch(self, ctx: EpilogueContext, i: int) -> None:
         (slots_smem, arrived), own = ctx.smem, ctx.consumer_index
@@ -201,7 +203,7 @@ class ElementwiseEpilogue(Epilogue):
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for slot, window in enumerate(self._windows(ctx, i)):
             plgpu.copy_gmem_to_smem(window, slots_smem.at[own, slot], arrived.at[own])
-        if i + 1 < self._count:
+        if (i + 1) * self.width * SUBTILE < ctx.config.n:
             self._prefetch(ctx, i + 1)
 
     def store(self, ctx: EpilogueContext, i: int, fragment: jax.Array) -> None:
@@ -209,7 +211,7 @@ class ElementwiseEpilogue(Epilogue):
         if self.fetches:
             plgpu.barrier_wait(arrived)
         inputs = [smem_tiles.read(slots_smem.at[slot]) for slot in range(len(self.reads(0)))]
-        column = ctx.work.n * self._count + i
+        column = ctx.column_block(i, self.width * SUBTILE)
         acc = lax.optimization_barrier(fragment)  # Or the work on it is hoisted out of the loop, and spills.
         self.finish(given := Fragment(acc, inputs, column, ctx.gmem | ctx.out_gmem, ctx, slots_smem))
         given.flush()

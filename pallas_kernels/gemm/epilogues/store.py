@@ -14,8 +14,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext
 from pallas_kernels.gemm.tile_config import Problem, TileConfig, tma_takes
-from pallas_kernels.gemm.tile_scheduler import WorkTile
 from pallas_kernels.primitives import layouts, masked, smem_tiles, tma, wgmma
+from pallas_kernels.primitives.indexed import OUT_OF_RANGE, Strips
 from pallas_kernels.primitives.layouts import WARP_SIZE, WGMMA_M, Ref
 
 
@@ -29,7 +29,6 @@ class StoreEpilogue(Epilogue):
     """
 
     dtype: DTypeLike
-    tiling: TileConfig
     factors: Sequence[jax.Array] = ()
     into: Ref | None = None
     partial_dtype: DTypeLike = jnp.float32
@@ -38,48 +37,43 @@ class StoreEpilogue(Epilogue):
     def arrays(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.factors, self.into
 
-    @property
-    def _written(self) -> DTypeLike:
-        return self.dtype if self.tiling.k_splits == 1 else self.partial_dtype
+    def _written(self, config: TileConfig) -> DTypeLike:
+        return self.dtype if config.k_splits == 1 else self.partial_dtype
 
-    def out_type(self, problem: Problem) -> jax.ShapeDtypeStruct | None:
-        shape = problem.batch * self.tiling.k_splits, problem.m, problem.n
-        return jax.ShapeDtypeStruct(shape, self._written) if self.into is None else None
+    def out_type(self, problem: Problem, config: TileConfig) -> jax.ShapeDtypeStruct | None:
+        shape = problem.batch * config.k_splits, problem.m, problem.n
+        return jax.ShapeDtypeStruct(shape, self._written(config)) if self.into is None else None
 
-    def scratch_type(self) -> Any:
-        return slots_type(self.tiling, self._written)
+    def scratch_type(self, config: TileConfig) -> Any:
+        return slots_type(config, self._written(config))
 
     def preload(self, ctx: EpilogueContext) -> Any:
         """The rows' factors. The columns' would take too many registers to hold through a tile."""
-        rows, block = self.tiling.accumulator[0], ctx.row_block
-        return [load_vector(_of_batch(ref, ctx.work), block * rows, rows, 0) for ref in ctx.gmem[0][:1]]
+        rows, block = ctx.config.accumulator[0], ctx.row_block
+        return [load_vector(ref.at[ctx.work.matrix(ref)], block * rows, rows, 0) for ref in ctx.gmem[0][:1]]
 
     def fragments(self, ctx: EpilogueContext, acc: jax.Array, preloaded: Any) -> list[jax.Array]:
         """The accumulator cut into subtiles, in row-major order."""
-        width, work = self.tiling.n, ctx.work
-        by_column = [load_vector(_of_batch(ref, work), work.n * width, width, 1) for ref in ctx.gmem[0][1:]]
+        n, work, dtype = ctx.config.n, ctx.work, self._written(ctx.config)
+        by_column = [load_vector(ref.at[work.matrix(ref)], work.n * n, n, 1) for ref in ctx.gmem[0][1:]]
         for axis, factors in enumerate(preloaded + by_column):
             acc *= lax.broadcast_in_dim(factors, acc.shape, (axis,))
-        width = min(width, wgmma.subtile_width(self._written))
-        corners = itertools.product(range(0, len(acc), WGMMA_M), range(0, self.tiling.n, width))
-        return [acc[i : i + WGMMA_M, j : j + width].astype(self._written) for i, j in corners]
+        width = min(n, wgmma.subtile_width(dtype))
+        corners = itertools.product(range(0, len(acc), WGMMA_M), range(0, n, width))
+        return [acc[i : i + WGMMA_M, j : j + width].astype(dtype) for i, j in corners]
 
     def store(self, ctx: EpilogueContext, i: int, fragment: jax.Array) -> None:
-        rows, columns = (a // b for a, b in zip(self.tiling.accumulator, fragment.shape, strict=True))
+        rows, columns = (a // b for a, b in zip(ctx.config.accumulator, fragment.shape, strict=True))
         at = ctx.row_block * rows + i // columns, ctx.work.n * columns + i % columns
-        matrix, slots_smem = (
-            ctx.work.batch * self.tiling.k_splits + ctx.work.split,
-            ctx.smem.at[ctx.consumer_index],
-        )
-        if self.into is not None:
-            return store_subtile(ctx.gmem[1], slots_smem, matrix, at, i, fragment, add=True)
-        if fragment.shape != slots_smem.shape[1:]:  # Narrower than a subtile, and too small to repay staging.
+        matrix, add = ctx.work.batch * ctx.config.k_splits + ctx.work.split, self.into is not None
+        if not add and fragment.shape != ctx.smem.shape[2:]:  # Too narrow to repay staging.
             return masked.store(ctx.out_gmem.at[matrix], at, fragment, plgpu.Layout.WGMMA)
-        return store_subtile(ctx.out_gmem, slots_smem, matrix, at, i, fragment)
+        out_gmem = ctx.gmem[1] if add else ctx.out_gmem
+        return send_subtile(stage_subtile(ctx.own_smem, i, fragment), out_gmem, matrix, at, add=add)
 
-    def total(self, out: jax.Array) -> jax.Array:
+    def total(self, out: jax.Array, config: TileConfig) -> jax.Array:
         """The result `[batch, m, n]`, with the partial sums added in order in float32."""
-        first, *rest = jnp.unstack(out.reshape(-1, self.tiling.k_splits, *out.shape[1:]), axis=1)
+        first, *rest = jnp.unstack(out.reshape(-1, config.k_splits, *out.shape[1:]), axis=1)
         return sum((x.astype(jnp.float32) for x in rest), first).astype(self.dtype)
 
 
@@ -88,19 +82,15 @@ def pad_to_tiles(vectors: jax.Array) -> jax.Array:
     return jnp.pad(vectors, [(0, 0)] * (vectors.ndim - 1) + [(0, 512 + -vectors.shape[-1] % 8)])
 
 
-def _of_batch(gmem: Ref, work: WorkTile) -> Ref:
-    return gmem.at[work.batch if gmem.shape[0] > 1 else 0]
-
-
 def load_vector(gmem: Ref, start: jax.Array, size: int, axis: int) -> jax.Array:
     """Part of a vector, laid out along one `axis` of an accumulator, to be broadcast along the other."""
     window = gmem.at[pl.ds(start, size)]
     return plgpu.load(window, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
 
 
-def slots_type(tiling: TileConfig, dtype: DTypeLike) -> Any:
+def slots_type(config: TileConfig, dtype: DTypeLike) -> Any:
     """For each consumer, the subtiles of shared memory through which its output is staged."""
-    shape = tiling.consumers, tiling.out_slots, WGMMA_M, wgmma.subtile_width(dtype)
+    shape = config.consumers, config.out_slots, WGMMA_M, wgmma.subtile_width(dtype)
     return plgpu.SMEM(shape, dtype, transforms=wgmma.SWIZZLED)
 
 
@@ -114,22 +104,31 @@ def stage_subtile(slots_smem: Ref, i: int, subtile: jax.Array, *, transposed: bo
     return slots_smem.at[i % slots]
 
 
-def store_subtile(
-    out_gmem: Ref,
-    slots_smem: Ref,
-    matrix: jax.Array,
-    at: tuple[jax.Array, jax.Array],
-    i: int,
-    subtile: jax.Array,
-    *,
-    add: bool = False,
-    transposed: bool = False,
-) -> None:
-    """Stores a tile's subtile number `i` as block `at` of a matrix, or with `add`, adds it to that block."""
-    subtile_smem = stage_subtile(slots_smem, i, subtile, transposed=transposed)
+def send_subtile(subtile_smem: Ref, out_gmem: Ref, matrix: Any, at: Any, *, add: bool = False) -> None:
+    """Copies a staged subtile to block `at` of `out[matrix]`, or with `add`, adds it to that block."""
     if tma_takes(out_gmem):
         return tma.store(subtile_smem, out_gmem, matrix, at, add=add)
     # Rows that TMA refuses go back through registers, a warp to a row, so that the stores coalesce.
-    layout = layouts.row_layout(WARP_SIZE, 2 if subtile.shape[1] == 64 and out_gmem.shape[-1] % 2 == 0 else 1)
+    in_pairs = subtile_smem.shape[1] == 64 and out_gmem.shape[-1] % 2 == 0
+    layout = layouts.row_layout(WARP_SIZE, 2 if in_pairs else 1)
     rows = plgpu.load(subtile_smem, layout=layout, optimized=False)
     return masked.store(out_gmem.at[matrix], at, rows, layout)
+
+
+def send_rows(subtile_smem: Ref, out_gmem: Ref, first: jax.Array, end: Any, column: jax.Array) -> None:
+    """Copies a staged subtile to block `column` of the rows from `first` on, up to `end` if that is given."""
+    width = subtile_smem.shape[1]
+
+    def send() -> None:
+        window = out_gmem.at[pl.ds(first, WGMMA_M), pl.ds(column * width, width)]
+        plgpu.copy_smem_to_gmem(subtile_smem, window)
+
+    def send_by_row() -> None:
+        strips = Strips(out_gmem.shape[1], threads=8, vector=width // 8)
+        rows = first + strips.iota(WGMMA_M)
+        subtile = plgpu.load(subtile_smem, layout=strips.layout, optimized=False)
+        strips.store(out_gmem, jnp.where(rows < end, rows, OUT_OF_RANGE), column, subtile)
+
+    if end is None:
+        return send()
+    return lax.cond(first + WGMMA_M <= end, send, lambda: pl.when(first < end)(send_by_row))

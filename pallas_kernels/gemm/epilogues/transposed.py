@@ -15,7 +15,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
 from pallas_kernels.gemm.epilogues import store
 from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext
@@ -36,71 +35,54 @@ def _add(total: jax.Array, sums_smem: Ref, first: jax.Array, count: int) -> jax.
 
 
 class _TransposedScratch(NamedTuple):
-    out: Any  # swizzled tiles on their way to TMA
+    out: Any  # the slots of subtiles on their way to TMA, or None to store from registers
     slices: Any  # the other K slices' sums, and the barriers for when those are written and read
     splits: Any  # the other blocks' sums, and the barrier for their arrival
 
 
 @dataclasses.dataclass(frozen=True)
 class TransposedStore(Epilogue):
-    """Writes `[1, *shape]` in `dtype`. Each `k_slices` consecutive consumers share their outputs.
+    """Writes `[1, rows, outputs]`, or for a grouped GEMM `[rows, outputs]`, up to each group's `end`.
 
-    The splits of `tiling` must be the blocks of one cluster, which takes only one tile.
+    Each `k_slices` consecutive consumers share their outputs. The splits of a tile must be the blocks of one
+    cluster, which takes only that tile.
     """
 
-    shape: tuple[int, int]
-    dtype: DTypeLike
-    tiling: TileConfig
+    out: jax.ShapeDtypeStruct
     k_slices: int
     arrays: None = None
 
-    @property
-    def _warpgroups_n(self) -> int:
-        return self.tiling.consumers // self.k_slices
+    def out_type(self, problem: Problem, config: TileConfig) -> jax.ShapeDtypeStruct:
+        return self.out
 
-    @property
-    def _uses_tma(self) -> bool:
-        """Narrow tiles are not worth it, and a warp's float32 results fill whole sectors as they are."""
-        return self.tiling.n >= WGMMA_M and jnp.dtype(self.dtype).itemsize == 2
+    def scratch_type(self, config: TileConfig) -> _TransposedScratch:
+        def sums(count: int, **barrier: Any) -> Any:
+            smem = plgpu.SMEM((count, *config.accumulator), jnp.float32, transforms=_SUM_TILES)
+            return (smem, plgpu.Barrier(**barrier)) if count else None
 
-    def out_type(self, problem: Problem) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((1, *self.shape), self.dtype)
-
-    def scratch_type(self) -> _TransposedScratch:
-        t, across = self.tiling, self._warpgroups_n
-
-        def sums(count: int, **barrier: int) -> Any:
-            smem = plgpu.SMEM((count, *t.accumulator), jnp.float32, transforms=_SUM_TILES)
-            return smem, plgpu.Barrier(**barrier)  # pyright: ignore[reportArgumentType]
-
-        out, senders = (across, t.out_slots, WGMMA_M, SWIZZLE_COLUMNS), (t.k_splits - 1) * across
+        across = config.consumers // self.k_slices
+        slots, senders = (across, config.out_slots, WGMMA_M, SWIZZLE_COLUMNS), (config.k_splits - 1) * across
+        # Narrow tiles are not worth TMA, and a warp's float32 results fill whole sectors as they are.
+        uses_tma = config.n >= WGMMA_M and self.out.dtype.itemsize == 2
         return _TransposedScratch(
-            plgpu.SMEM(out, self.dtype, transforms=wgmma.SWIZZLED) if self._uses_tma else None,
-            sums(t.consumers - across, num_arrivals=t.consumers, num_barriers=2)
-            if self.k_slices > 1
-            else None,
-            sums(senders, num_arrivals=senders) if senders else None,
+            plgpu.SMEM(slots, self.out.dtype, transforms=wgmma.SWIZZLED) if uses_tma else None,
+            sums(config.consumers - across, num_arrivals=config.consumers, num_barriers=2),
+            sums(senders, num_arrivals=senders),
         )
 
-    def fragments(self, ctx: EpilogueContext, acc: jax.Array, preloaded: None) -> list[jax.Array]:
-        return [acc]
-
-    def store(self, ctx: EpilogueContext, i: int, fragment: jax.Array) -> None:
-        (n_index, k_slice), others = divide(ctx.consumer_index, self.k_slices), self.k_slices - 1
+    def store(self, ctx: EpilogueContext, i: int, fragment: Any) -> None:
+        (acc, _), others = fragment, self.k_slices - 1
+        n_index, k_slice = divide(ctx.consumer_index, self.k_slices)
         if not others:
-            return self._reduce_splits(ctx, n_index, fragment)
+            return self._reduce_splits(ctx, n_index, acc)
         (sums_smem, barriers), first = ctx.smem.slices, n_index * others
-        pl.when(k_slice > 0)(lambda: sums_smem.__setitem__(first + k_slice - 1, fragment))
+        pl.when(k_slice > 0)(lambda: sums_smem.__setitem__(first + k_slice - 1, acc))
         arrive_and_wait(barriers.at[0])  # The first slice reads what the others wrote.
-        pl.when(k_slice == 0)(
-            lambda: self._reduce_splits(ctx, n_index, _add(fragment, sums_smem, first, others))
-        )
-        return arrive_and_wait(
-            barriers.at[1]
-        )  # The next tile's sums must not overwrite these before they are read.
+        pl.when(k_slice == 0)(lambda: self._reduce_splits(ctx, n_index, _add(acc, sums_smem, first, others)))
+        return arrive_and_wait(barriers.at[1])  # The next tile's sums must wait until these are read.
 
     def _reduce_splits(self, ctx: EpilogueContext, n_index: jax.Array, total: Any) -> None:
-        if not (others := self.tiling.k_splits - 1):
+        if not (others := ctx.config.k_splits - 1):
             return self._write(ctx, n_index, total)
         (sums_smem, arrived), first = ctx.smem.splits, n_index * others
 
@@ -117,18 +99,17 @@ class TransposedStore(Epilogue):
         return lax.cond(ctx.work.split > 0, send, receive)
 
     def _write(self, ctx: EpilogueContext, n_index: jax.Array, total: jax.Array) -> None:
-        column = ctx.work.m * self._warpgroups_n + n_index
-        if not self._uses_tma:
-            block = warp.transpose(
-                plgpu.layout_cast(total, wgmma.IN_FLIGHT), wgmma.IN_FLIGHT, wgmma.TRANSPOSED
-            )
-            masked.store(ctx.out_gmem.at[0], (ctx.work.n, column), block.astype(self.dtype), wgmma.TRANSPOSED)
+        work, dtype = ctx.work, self.out.dtype
+        column = work.m * (ctx.config.consumers // self.k_slices) + n_index
+        if ctx.smem.out is None:
+            total = plgpu.layout_cast(total, wgmma.IN_FLIGHT)
+            block = warp.transpose(total, wgmma.IN_FLIGHT, wgmma.TRANSPOSED).astype(dtype)
+            masked.store(ctx.out_gmem.at[0], (work.n, column), block, wgmma.TRANSPOSED)
             return
-        for i in range(self.tiling.n // WGMMA_M):
-            tile = total[:, i * WGMMA_M : (i + 1) * WGMMA_M].astype(self.dtype)
-            self.store_tile(ctx.out_gmem, ctx.smem.out.at[n_index], ctx.work, column, i, tile)
-
-    def store_tile(self, out_gmem: Ref, slots_smem: Ref, work: Any, column: Any, i: int, tile: Any) -> None:
-        """Stores the transpose of a consumer's 64×64 tile number `i`, by TMA."""
-        at = (work.n * (self.tiling.n // WGMMA_M) + i, column)
-        store.store_subtile(out_gmem, slots_smem, jnp.int32(0), at, i, tile, transposed=True)
+        for i in range(ctx.config.n // WGMMA_M):
+            subtile = total[:, i * WGMMA_M : (i + 1) * WGMMA_M].astype(dtype)
+            subtile_smem = store.stage_subtile(ctx.smem.out.at[n_index], i, subtile, transposed=True)
+            if work.row is None:
+                store.send_subtile(subtile_smem, ctx.out_gmem, jnp.int32(0), (ctx.column_block(i), column))
+            else:
+                store.send_rows(subtile_smem, ctx.out_gmem, work.row + i * WGMMA_M, work.end, column)

@@ -45,20 +45,18 @@ class WarpSpecializedEpilogue(Epilogue):
 
     warpgroups: ClassVar[int] = 1
 
-    tiling: TileConfig
     finish: Callable[..., Sequence[jax.Array]]
     arrays: tuple[jax.Array, Sequence[jax.Array]]
     outputs: Sequence[jax.ShapeDtypeStruct]
 
-    def out_type(self, problem: Problem) -> Any:
-        sums = jax.ShapeDtypeStruct((pl.cdiv(problem.n, self.tiling.n), len(self.arrays[0])), jnp.float32)
+    def out_type(self, problem: Problem, config: TileConfig) -> Any:
+        sums = jax.ShapeDtypeStruct((pl.cdiv(problem.n, config.n), len(self.arrays[0])), jnp.float32)
         return list(self.outputs), sums
 
-    def scratch_type(self) -> Any:
+    def scratch_type(self, config: TileConfig) -> Any:
         """Each consumer's half of the tile, and its full and empty barriers."""
-        t = self.tiling
-        shape, dtype = (t.consumers, t.n // SUBTILE, SUBTILE, SUBTILE), self.outputs[0].dtype
-        barriers = [plgpu.Barrier(num_barriers=t.consumers) for _ in range(2)]
+        shape, dtype = (config.consumers, config.n // SUBTILE, SUBTILE, SUBTILE), self.outputs[0].dtype
+        barriers = [plgpu.Barrier(num_barriers=config.consumers) for _ in range(2)]
         return plgpu.SMEM(shape, dtype, transforms=wgmma.SWIZZLED), *barriers
 
     def preload(self, ctx: EpilogueContext) -> jax.Array:
@@ -74,13 +72,13 @@ class WarpSpecializedEpilogue(Epilogue):
             smem_tiles.write(tile_smem.at[half, j], fragment[:, j * SUBTILE : (j + 1) * SUBTILE])
         plgpu.barrier_arrive(full.at[half])
 
-    def run_warpgroup(self, gmem: Any, out_gmem: Any, smem: Any, each_work: Callable[..., Any]) -> None:
-        t, (tile_smem, full, empty), (outputs_gmem, sums_gmem) = self.tiling, smem, out_gmem
-        strips, in_half = t.m // ROWS, SUBTILE // ROWS
+    def run_warpgroup(self, ctx: EpilogueContext, each_work: Callable[..., Any]) -> None:
+        config, (tile_smem, full, empty), (outputs_gmem, sums_gmem) = ctx.config, ctx.smem, ctx.out_gmem
+        strips, in_half = config.m // ROWS, SUBTILE // ROWS
 
         def load(work: WorkTile, i: jax.Array) -> list[jax.Array]:
             row = jnp.where(i < strips, work.m * strips + i, sums_gmem.shape[1])  # else past the end
-            return [masked.load(ref, (row, work.n), (ROWS, t.n), LAYOUT) for ref in _parts(gmem[1])]
+            return [masked.load(ref, (row, work.n), (ROWS, config.n), LAYOUT) for ref in _parts(ctx.gmem[1])]
 
         def take(i: jax.Array) -> jax.Array:
             half, strip = divide(i, in_half)
@@ -96,17 +94,16 @@ class WarpSpecializedEpilogue(Epilogue):
                 *results, sums = self.finish(*(x.astype(jnp.float32) for x in (take(i), *loaded[0])))
                 for ref, result in zip(_parts(outputs_gmem), results, strict=True):
                     masked.store(ref, (row, work.n), result.astype(ref.dtype), LAYOUT)
-                inside = (row * ROWS < sums_gmem.shape[1]) & (work.n < sums_gmem.shape[0])
-                pl.when(inside)(
-                    lambda: masked.store_vector(
-                        sums_gmem.at[work.n, pl.ds(row * ROWS, ROWS)], sums, LAYOUT.reduce(1)
-                    )
-                )
+
+                @pl.when((row * ROWS < sums_gmem.shape[1]) & (work.n < sums_gmem.shape[0]))
+                def _() -> None:
+                    masked.store_vector(sums_gmem.at[work.n, pl.ds(row * ROWS, ROWS)], sums, LAYOUT.reduce(1))
+
                 return [*loaded[1:], following]
 
             first = [load(work, jnp.int32(i)) for i in range(AHEAD)]
             lax.fori_loop(jnp.int32(0), jnp.int32(strips), finish_strip, first)
 
-        for half in range(t.consumers):  # Both halves start free.
+        for half in range(config.consumers):  # Both halves start free.
             plgpu.barrier_arrive(empty.at[half])
         each_work(finish_tile, None)

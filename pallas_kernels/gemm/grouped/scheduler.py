@@ -1,20 +1,26 @@
 """Tile schedulers for grouped GEMMs, whose groups of rows have traced `offsets`.
 
-Either the groups cut M, and tiles start at each group's first row, or they cut K.
+Either the groups cut M, and tiles start at each group's first row, or they cut K. The tile config comes from
+the dense cost model, on groups of the mean size.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import target
+from pallas_kernels.gemm.sm90 import heuristics
+from pallas_kernels.gemm.sm90.heuristics import Costs
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
-from pallas_kernels.gemm.tile_scheduler import SwizzledScheduler
+from pallas_kernels.gemm.tile_scheduler import TileScheduler, WorkTile
 from pallas_kernels.primitives.indexing import divide
-from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS
+from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WARPS, WGMMA_M
 
 
 class RowTiles(NamedTuple):
@@ -45,45 +51,32 @@ def tiles_before(offsets: jax.Array, height: int) -> jax.Array:
 
 def row_tiles(offsets: jax.Array, rows: int, height: int) -> RowTiles:
     """The tiles of the groups `offsets[i]:offsets[i + 1]`, which lie in order within `rows` rows."""
-    before, tile = (
-        tiles_before(offsets, height),
-        lax.iota(jnp.int32, max_row_tiles(rows, len(offsets) - 1, height)),
-    )
+    before = tiles_before(offsets, height)
+    tile = lax.iota(jnp.int32, max_row_tiles(rows, len(offsets) - 1, height))
     group = (tile[:, None] >= before[None, 1:-1]).sum(1, jnp.int32)
     end = offsets[group + 1]
-    return RowTiles(
-        group, jnp.minimum(offsets[group] + (tile - before[group]) * height, end), end, before[-1:]
-    )
+    row = jnp.minimum(offsets[group] + (tile - before[group]) * height, end)
+    return RowTiles(group, row, end, before[-1:])
 
 
-class GroupedWorkTile(NamedTuple):
-    """A `WorkTile` whose `batch` is a group. Its rows start at `row`, and the group's stop at `end`."""
-
-    batch: jax.Array
-    split: jax.Array
-    m: jax.Array
-    n: jax.Array
-    first: jax.Array
-    steps: jax.Array
-    row: jax.Array
-    end: jax.Array
+def all_tiles(offsets: jax.Array, rows: int, height: int) -> RowTiles:
+    """With tiles also for the rows before and after the groups, as groups −1 and one past the last."""
+    tiles = row_tiles(jnp.pad(offsets, 1, constant_values=(0, rows)), rows, height)
+    return tiles._replace(group=tiles.group - 1)
 
 
-@dataclasses.dataclass(frozen=True)
-class RaggedMScheduler:
-    """Each tile of rows by each tile of columns, in swizzled order. The tiling has no clusters.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RaggedMScheduler(TileScheduler):
+    """Each of the `RowTiles` in `arrays` by each tile of columns, in swizzled order, with no clusters.
 
     A tile of a group that does not exist takes one step past the end of K, where TMA reads zeros.
     """
 
-    arrays: RowTiles
     groups: int
-    problem: Problem
-    tiling: TileConfig
 
     @property
     def tiles_n(self) -> int:
-        return self.tiling.grid(self.problem)[-1]
+        return self.config.grid(self.problem)[-1]
 
     @property
     def max_tiles(self) -> int:
@@ -92,50 +85,55 @@ class RaggedMScheduler:
     def count(self, gmem: Any) -> jax.Array:
         return gmem.count[0] * self.tiles_n
 
-    def work(self, gmem: Any, index: jax.Array) -> GroupedWorkTile:
-        t, steps, zero = self.tiling, jnp.int32(self.problem.steps), jnp.int32(0)
-        if t.raster_width < self.tiles_n:
-            shape = (jnp.maximum(gmem.count[0], 1), self.tiles_n)
-            tile, column = plgpu.planar_snake(index, shape, minor_dim=1, tile_width=t.raster_width)  # pyright: ignore
+    def work(self, gmem: Any, index: jax.Array) -> WorkTile:
+        width, steps, zero = self.config.raster_width, jnp.int32(self.problem.steps), jnp.int32(0)
+        if width < self.tiles_n:
+            shape: Any = jnp.maximum(gmem.count[0], 1), self.tiles_n
+            m, n = plgpu.planar_snake(index, shape, minor_dim=1, tile_width=width)
         else:
-            tile, column = divide(index, self.tiles_n)
-        group = gmem.group[tile]
+            m, n = divide(index, self.tiles_n)
+        group = gmem.group[m]
         exists = (group >= 0) & (group < self.groups)
-        return GroupedWorkTile(
-            batch=jnp.where(exists, group, zero),
-            split=zero,
-            m=tile,
-            n=column,
-            first=jnp.where(exists, zero, steps),
-            steps=jnp.where(exists, steps, jnp.int32(1)),
-            row=gmem.row[tile],
-            end=gmem.end[tile],
-        )
+        group, first = jnp.where(exists, group, zero), jnp.where(exists, zero, steps)
+        steps = jnp.where(exists, steps, jnp.int32(1))
+        return WorkTile(group, zero, m, n, first, steps, row=gmem.row[m], end=gmem.end[m])
 
 
-@dataclasses.dataclass(frozen=True)
-class RaggedKScheduler:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RaggedKScheduler(TileScheduler):
     """A whole GEMM for each group, summed over its rows. `arrays` are the groups' starts and sizes.
 
     An empty group takes one step past the last of all the `rows`, where there are only zeros.
     """
 
-    arrays: tuple[jax.Array, jax.Array]
     rows: int
-    problem: Problem
-    tiling: TileConfig
 
-    @property
-    def max_tiles(self) -> int:
-        return SwizzledScheduler(self.problem, self.tiling).max_tiles
-
-    def count(self, gmem: Any) -> int:
-        return self.max_tiles
-
-    def work(self, gmem: Any, index: jax.Array) -> GroupedWorkTile:
-        work = SwizzledScheduler(self.problem, self.tiling).work(None, index)
+    def work(self, gmem: Any, index: jax.Array) -> WorkTile:
+        work = super().work(None, index)
         start, size = (ref[work.batch] for ref in gmem)
         steps, end = jnp.maximum(divide(size + (SWIZZLE_COLUMNS - 1), SWIZZLE_COLUMNS)[0], 1), start + size
-        return GroupedWorkTile(
-            *work._replace(steps=steps), row=jnp.where(start < end, start, jnp.int32(self.rows)), end=end
-        )
+        return work._replace(steps=steps, row=jnp.where(start < end, start, jnp.int32(self.rows)), end=end)
+
+
+def tile_rows(rows: int, groups: int) -> int:
+    """A tile's rows. A second consumer is of no use to groups that one mostly covers."""
+    return WGMMA_M if rows <= 48 * groups else 2 * WGMMA_M
+
+
+def ragged_m(problem: Problem, groups: int, costs: Costs, rows: int, *, gathers: bool = False) -> TileConfig:
+    """For groups that share `rows` rows. Neighbouring tiles may differ in group, so none multicast."""
+    m = tile_rows(rows, groups)
+    likely = problem._replace(m=m * max(pl.cdiv(rows + min(rows, groups) * m // 2, m), min(rows, groups)))
+    # The number of tiles is a guess, so the model cannot be trusted to fill its last wave with narrower ones.
+    widths = (64, 128, 256) if problem.n % 256 == 0 else (64, 128, 256, 192)
+    options: Any = {"consumers": m // WGMMA_M, "producer_warps": WARPS if gathers else 1}
+    shapes = (TileConfig(m, n, **options) for n in widths if n % (costs.fragment_width or n) == 0)
+    return heuristics.by_cost(likely, costs, shapes, target.current().num_sms)[0]
+
+
+def ragged_k(problem: Problem, costs: Costs, cluster: tuple[int, int] = (2, 1)) -> TileConfig:
+    """`problem` has the mean number of steps, and `cluster` is the multicast that the loaders allow."""
+    tile = functools.partial(TileConfig, producer_warps=WARPS)
+    pair = tile(128 * cluster[1], 128 * cluster[0], cluster=cluster)  # It shares the longer side.
+    shapes = tile(64, 64, consumers=1), tile(128, 128), tile(128, 256), pair
+    return heuristics.by_cost(problem, costs, shapes, target.current().num_sms)[0]

@@ -1,4 +1,4 @@
-"""How a quantised GEMM is tiled, and the cost model that picks a tiling from its shape.
+"""How a quantised GEMM is tiled, and the cost model that picks a plan from its shape.
 
 The weights take `wgmma`'s 64-row side, and the activations' rows the side that can be as narrow as 8. Sizes
 along the weights count blocks of 64: "inputs" are the axis that is summed, and "outputs" the other.
@@ -107,7 +107,7 @@ class QuantizedPlan:
         block = QUANT_BLOCK * (QUANT_BLOCK * shape.bits // 8 + 4 * shape.groups)
         return self.depth * (self.warpgroups_n * block + shape.terms * self.rows * SWIZZLE_BYTES)
 
-    def tiling(self, shape: QuantizedShape) -> TileConfig:
+    def config(self, shape: QuantizedShape) -> TileConfig:
         """With as many stages as fit beside the epilogue's memory."""
         sums = self.warpgroups_n * (self.k_slices + self.k_splits - 2) * QUANT_BLOCK * self.rows * 4
         slot = self.warpgroups_n * WGMMA_M * SWIZZLE_BYTES * (self.rows >= WGMMA_M)
@@ -133,12 +133,7 @@ def _warpgroup_configs(shape: QuantizedShape) -> list[tuple[int, int, int]]:
         counts = (1, 2, 3, 4) if shape.scales_factor_out else (1, 2)
         return [(few, consumers, 1) for consumers in counts] + [(64, 2, 1)] * (shape.rows > few)
     k_blocks = 4 if shape.scales_factor_out else 2
-    configs = [
-        (few, 1, k_blocks),
-        (few, 2, k_blocks),
-        (few, 3, k_blocks),
-        (few, 4, 2 if few > 16 else k_blocks),
-    ]
+    configs = [(few, consumers, 2 if consumers == 4 and few > 16 else k_blocks) for consumers in (1, 2, 3, 4)]
     return configs + [(64, 4, 2), (128, 2, 2), (128, 3, 2), (192, 3, 1), (256, 2, 1)] * (shape.rows > few)
 
 
@@ -160,7 +155,7 @@ def _is_possible(shape: QuantizedShape, plan: QuantizedPlan, num_sms: int) -> bo
     return (
         one_wave
         and pl.cdiv(steps, plan.k_splits) * (plan.k_splits - 1) < steps
-        and plan.tiling(shape).stages >= MIN_STAGES
+        and plan.config(shape).stages >= MIN_STAGES
         and (plan.depth if shape.transposed else plan.warpgroups_n) <= MAX_SCALE_BLOCKS
     )
 

@@ -1,4 +1,4 @@
-"""GEMMs with int4 or int8 weights, or their transpose, on the main loop.
+"""GEMMs with int4 or int8 weights, or their transpose, on the main loop: single and grouped.
 
 Codes, scales and activations all come by TMA. Each consumer unpacks its codes straight into the registers of
 `wgmma`'s A operand, so the result is computed transposed. The kernel is bound by the tensor cores, except
@@ -21,6 +21,9 @@ from pallas_kernels.formulas import int_packing, split_float
 from pallas_kernels.formulas.int_packing import QUANT_BLOCK, PackedInts
 from pallas_kernels.gemm.dense.matmul import Accuracy
 from pallas_kernels.gemm.epilogues.transposed import TransposedStore
+from pallas_kernels.gemm.grouped.matmul import ALIGNED
+from pallas_kernels.gemm.grouped.scheduler import RaggedMScheduler, all_tiles
+from pallas_kernels.gemm.protocols import Fill
 from pallas_kernels.gemm.quantized import heuristics
 from pallas_kernels.gemm.quantized.heuristics import QuantizedPlan, QuantizedShape
 from pallas_kernels.gemm.sm90 import k_loops
@@ -47,16 +50,14 @@ class _BoxLoader:
     box: tuple[int, int]
     corner: Callable[[jax.Array, jax.Array], tuple[Any, Any]]
 
-    def stage_type(self, tiling: TileConfig) -> Any:
+    def stage_type(self, config: TileConfig) -> Any:
         box = *[1] * self.stacked, *self.box, *self.arrays.shape[2 + self.stacked :]
-        return plgpu.SMEM((tiling.stages, *box), self.arrays.dtype)
+        return plgpu.SMEM((config.stages, *box), self.arrays.dtype)
 
-    def arrivals(self, tiling: TileConfig) -> int:
+    def arrivals(self, config: TileConfig) -> int:
         return 1
 
-    def fetch(
-        self, gmem: Ref, tiling: TileConfig, work: WorkTile, step: jax.Array
-    ) -> Callable[[Ref, Ref], None]:
+    def fetch(self, gmem: Ref, config: TileConfig, work: WorkTile, step: jax.Array) -> Fill:
         matrix = [pl.ds(work.batch, 1)] * self.stacked
         window = gmem.at[*matrix, *map(pl.ds, self.corner(work.m, step), self.box)]
         return lambda stage, barrier: plgpu.copy_gmem_to_smem(window, stage, barrier)
@@ -69,17 +70,16 @@ class _ActivationLoader:
     arrays: Sequence[jax.Array]
     depth: int
 
-    def stage_type(self, tiling: TileConfig) -> Any:
-        shape = (tiling.stages, len(self.arrays), self.depth, tiling.n, QUANT_BLOCK)
+    def stage_type(self, config: TileConfig) -> Any:
+        shape = (config.stages, len(self.arrays), self.depth, config.n, QUANT_BLOCK)
         return plgpu.SMEM(shape, self.arrays[0].dtype, transforms=wgmma.SWIZZLED)
 
-    def arrivals(self, tiling: TileConfig) -> int:
+    def arrivals(self, config: TileConfig) -> int:
         return len(self.arrays) * tma.arrivals(self.depth)
 
-    def fetch(
-        self, gmem: Any, tiling: TileConfig, work: WorkTile, step: jax.Array
-    ) -> Callable[[Ref, Ref], None]:
-        rows, first = pl.ds(getattr(work, "row", work.n * tiling.n), tiling.n), step * self.depth
+    def fetch(self, gmem: Any, config: TileConfig, work: WorkTile, step: jax.Array) -> Fill:
+        row, first = work.n * config.n, step * self.depth
+        rows = pl.ds(row if work.row is None else work.row, config.n)
 
         def fill(stage: Ref, barrier: Ref) -> None:
             for term, term_gmem in enumerate(gmem):
@@ -236,10 +236,8 @@ class QuantizedGemm:
             _BoxLoader(weights.scales, stacked, scales_box, scales_corner),
         )
 
-    def on_main_loop(
-        self, plan: QuantizedPlan, store: TransposedStore, scheduler: TileScheduler | None = None
-    ) -> jax.Array:
-        """What `store` writes. With stacked weights, `scheduler` gives each tile its `batch` and `row`."""
+    def on_main_loop(self, plan: QuantizedPlan, scheduler: TileScheduler, *out_shape: int) -> jax.Array:
+        """With stacked weights, `scheduler` gives each tile its `batch` and `row`."""
         weights = self.weights.regrouped(self.oriented(plan.depth, plan.warpgroups_n)[0])
         gemm, shape = dataclasses.replace(self, weights=weights), self.shape
         by_sums = plan.scales_sums(shape)
@@ -253,25 +251,43 @@ class QuantizedGemm:
             return acc
 
         name = f"gemm_int{shape.bits}_x{len(shape.pairs)}_{plan.rows}x{plan.warpgroups_n * QUANT_BLOCK}"
-        parts = plan.problem(shape), store.tiling, gemm._loaders(plan), multiply, store
+        store = TransposedStore(jax.ShapeDtypeStruct(out_shape, self.out_dtype), plan.k_slices)
         k_loop = k_loops.promoted if shape.exact and not by_sums else k_loops.synchronous
-        return MainLoop(name, *parts, scheduler=scheduler, k_loop=k_loop, multicast=False).run()
+        loaders = gemm._loaders(plan)
+        return MainLoop(name, scheduler, loaders, multiply, store, k_loop=k_loop, multicast=False).run()
 
     def run(self, plan: QuantizedPlan) -> jax.Array:
-        shape = len(self.x), self.outputs
-        store = TransposedStore(shape, self.out_dtype, plan.tiling(self.shape), plan.k_slices)
-        return self.on_main_loop(plan, store)[0]
+        scheduler = TileScheduler(plan.problem(self.shape), plan.config(self.shape))
+        return self.on_main_loop(plan, scheduler, 1, len(self.x), self.outputs)[0]
 
 
 def matmul(
-    x: jax.Array,
-    weights: PackedInts,
-    outputs: int,
-    *,
-    transposed: bool,
-    out_dtype: DTypeLike,
-    accuracy: Accuracy,
+    x: jax.Array, w: PackedInts, outputs: int, *, transposed: bool, out_dtype: DTypeLike, accuracy: Accuracy
 ) -> jax.Array:
     """`[rows, outputs]` from 16- or 32-bit `x`. Groups must be multiples of `MIN_GROUP`."""
-    gemm = QuantizedGemm(x, weights.regrouped(1), outputs, transposed, out_dtype, accuracy)
+    gemm = QuantizedGemm(x, w.regrouped(1), outputs, transposed, out_dtype, accuracy)
     return gemm.run(heuristics.choose(gemm.shape, target.current().num_sms))
+
+
+class _TransposedGroupScheduler(RaggedMScheduler):
+    """The GEMM is computed transposed. Rows of no group take a matrix past the last, which reads as zeros."""
+
+    @property
+    def tiles_n(self) -> int:
+        return self.config.grid(self.problem)[-2]
+
+    def work(self, gmem: Any, index: jax.Array) -> WorkTile:
+        work = super().work(gmem, index)
+        return work._replace(m=work.n, batch=jnp.where(work.first > 0, jnp.int32(self.groups), work.batch))
+
+
+def grouped(x: jax.Array, w: PackedInts, outputs: int, offsets: jax.Array, *, transposed: bool) -> jax.Array:
+    """The grouped GEMM of 16-bit `x` and a stack of weights, in the dtype of `x`."""
+    count, width = len(w.codes), pl.cdiv(outputs, ALIGNED) * ALIGNED
+    gemm = QuantizedGemm(x, w.regrouped(1), outputs, transposed, x.dtype)
+    plan = heuristics.choose_grouped(gemm.shape, count)
+    # The raster spans all columns, so the tiles of a group run together and read its weights once.
+    config = dataclasses.replace(plan.config(gemm.shape), raster_width=outputs)
+    problem, tiles = plan.problem(gemm.shape), all_tiles(offsets, len(x), plan.rows)
+    scheduler = _TransposedGroupScheduler(problem, config, tiles, groups=count)
+    return gemm.on_main_loop(plan, scheduler, len(x), width)[:, :outputs]

@@ -90,9 +90,8 @@ def _start_k_tile(gemm: SkinnyGemm, refs: SkinnyRefs, tile: SkinnyTile, k_tile: 
         for w, planes_by_chunk, scale in zip(refs.matrices, codes, scales, strict=True):
             acc, mixed = zeros, int_packing.planes(w.codes) == 1
             for i, planes in enumerate(planes_by_chunk):
-                values = dequantize.mma_operand(
-                    [*map(dequantize.to_stored_layout, planes)], dtype, mixed=mixed
-                )
+                stored = [dequantize.to_stored_layout(plane) for plane in planes]
+                values = dequantize.mma_operand(stored, dtype, mixed=mixed)
                 acc = jnp.where(chunk_of_row == i, mma_sync.multiply(zeros, values, rows, ADJACENT), acc)
             sums.append((mma_sync.unmix(acc) if mixed else acc) * scale)
         return sums + squares

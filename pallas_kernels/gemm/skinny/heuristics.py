@@ -21,7 +21,7 @@ INT4_WIDTHS = (48, 80, 96, 112, 128)  # With more choices, the tiles can divide 
 SMEM_BUDGET = target.H100.smem_bytes - 9 * 1024  # leaves room for the barriers, and for aligning each array
 PADDING = 4  # after each row of sums, which spreads a warp's stores over all banks
 
-# The most for which the register-direct kernel is quicker: in bytes of weights, and in a step's K chunks.
+# The register-direct kernel is faster up to so many bytes of weights, with so many K chunks in a step.
 DIRECT_DENSE_BYTES = 18 << 20
 DIRECT_CODES_BYTES = 9 << 20
 DIRECT_CHUNKS = 6
@@ -132,10 +132,10 @@ class SkinnyPlan:
 
 def _register_direct(shape: SkinnyShape, rows: int, width: int, num_sms: int) -> SkinnyPlan | None:
     """Enough warpgroups to fill the GPU, each with all its loads in flight at once if registers allow."""
-    dense, chunks = shape.bits == 16, pl.cdiv(shape.k, K_CHUNK)
-    max_bytes = (
-        DIRECT_DENSE_BYTES * 8 / rows * shape.k_minor if dense else DIRECT_CODES_BYTES / (1 + shape.rows / 8)
-    )
+    chunks = pl.cdiv(shape.k, K_CHUNK)
+    max_bytes = DIRECT_CODES_BYTES / (1 + shape.rows / 8)
+    if shape.bits == 16:
+        max_bytes = DIRECT_DENSE_BYTES * 8 / rows if shape.k_minor else 0
     if shape.batch or shape.bytes > max_bytes:
         return None
     k_slices = max(1, min(4, chunks, 4 * num_sms // pl.cdiv(shape.n, width)))
@@ -181,6 +181,6 @@ def _cycles(shape: SkinnyShape, plan: SkinnyPlan, num_sms: int) -> float:
 @functools.lru_cache(maxsize=256)
 def choose(shape: SkinnyShape, num_sms: int, widths: tuple[int, ...]) -> SkinnyPlan:
     rows = pl.cdiv(shape.rows, 8) * 8
-    return _register_direct(shape, rows, min(widths), num_sms) or min(
-        _pipelined(shape, rows, widths, num_sms), key=lambda plan: _cycles(shape, plan, num_sms)
-    )
+    if plan := _register_direct(shape, rows, min(widths), num_sms):
+        return plan
+    return min(_pipelined(shape, rows, widths, num_sms), key=lambda plan: _cycles(shape, plan, num_sms))

@@ -26,6 +26,8 @@ class DenseWeights:
 
 type Matrix = DenseWeights | PackedInts
 type Store = Callable[..., None]  # takes the output's refs, and then float32 tiles
+type SkinnyEpilogue = Callable[[SkinnyTile, Any], Store]
+type WeightTiles = Callable[[SkinnyTile], Sequence[jax.Array]] | None
 
 
 class WeightChunk(NamedTuple):
@@ -69,9 +71,9 @@ class SkinnyGemm:
     matrices: Sequence[Matrix]
     n: int
     out_type: Any
-    epilogue: Callable[[SkinnyTile, Any], Store]
+    epilogue: SkinnyEpilogue
     extras: Any = None
-    weight_tiles: Callable[[SkinnyTile], Sequence[jax.Array]] | None = None
+    weight_tiles: WeightTiles = None
     norm: Any = None
     matrix_ids: Any = None
     prefetch: Any = None

@@ -1,16 +1,17 @@
 """Reduces a tile across warps and K slices in shared memory, then across a cluster, in a fixed order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
+from pallas_kernels.gemm.skinny.problem import Store
 from pallas_kernels.gemm.tile_scheduler import CLUSTER_AXIS
+from pallas_kernels.primitives.barriers import arrive_and_wait
 from pallas_kernels.primitives.dsmem import DsmemBuffer
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import WARPS, Ref
@@ -33,12 +34,7 @@ class SkinnyReduction(NamedTuple):
         return SkinnyReduction(sums, barrier, barrier if reused else None, dsmem)
 
     def reduce(
-        self,
-        plan: SkinnyPlan,
-        warpgroup: jax.Array,
-        split: jax.Array,
-        acc: Sequence[jax.Array],
-        then: Callable,
+        self, plan: SkinnyPlan, warpgroup: Array, split: Array, acc: Sequence[Array], then: Store
     ) -> None:
         """Calls `then(*totals)` in the warpgroup that has the tile's first K slice of its first split."""
         n_index, k_slice = divide(warpgroup, plan.k_slices)
@@ -46,12 +42,12 @@ class SkinnyReduction(NamedTuple):
         def slots(i: int, warps: Any) -> Ref:
             return self.sums.at[n_index, i, warps, :, : plan.width]
 
-        def tree_sum(i: int, first: int, count: int) -> jax.Array:
+        def tree_sum(i: int, first: int, count: int) -> Array:
             if count == 1:
                 return plgpu.load(slots(i, first), layout=plan.layout, optimized=False)
             return tree_sum(i, first, count // 2) + tree_sum(i, first + count // 2, count - count // 2)
 
-        def across_cluster(dsmem: DsmemBuffer, totals: list[jax.Array]) -> None:
+        def across_cluster(dsmem: DsmemBuffer, totals: list[Array]) -> None:
             def send() -> None:
                 for i, total in enumerate(totals):
                     dsmem.send(total, plan.layout, slot=(split - 1) * len(acc) + i, axis=CLUSTER_AXIS)
@@ -78,5 +74,4 @@ class SkinnyReduction(NamedTuple):
             return across_cluster(self.dsmem, totals) if self.dsmem else then(*totals)
 
         if self.read is not None:  # The next tile's sums must not overwrite these before they are read.
-            plgpu.barrier_arrive(self.read.at[n_index])
-            plgpu.barrier_wait(self.read.at[n_index])
+            arrive_and_wait(self.read.at[n_index])

@@ -40,9 +40,9 @@ class SkinnyRefs(NamedTuple):
 def load_codes(codes_gmem: Ref, width: int, n: jax.Array, chunk: jax.Array, layout: Layout) -> list[Any]:
     """Each plane of a K chunk of tile number `n`."""
     per_block, shape = QUANT_BLOCK // width, (WARPS, 1, width // 16, 256)
-    block, piece = divide(n, per_block)
+    block, within = divide(n, per_block)
     return [
-        masked.load(codes_gmem, (chunk, block, plane * per_block + piece, 0), shape, layout)
+        masked.load(codes_gmem, (chunk, block, plane * per_block + within, 0), shape, layout)
         for plane in range(int_packing.planes(codes_gmem))
     ]
 
@@ -54,10 +54,8 @@ def _load_weights(plan: SkinnyPlan, w: Matrix, n: jax.Array, chunk: jax.Array, d
     def index_map(warp: Any, _: Any, column: Any, n: Any, k: Any) -> Any:
         return (k + warp * WARP_K) // w.group, n * plan.width + column
 
-    planes, shape = (
-        load_codes(w.codes, plan.width, n, chunk, dequantize.STORED),
-        (WARPS, plan.rows, plan.width),
-    )
+    planes = load_codes(w.codes, plan.width, n, chunk, dequantize.STORED)
+    shape = WARPS, plan.rows, plan.width
     scales = [
         gather(w.scales, shape, SUMS, index_map, n, chunk * K_CHUNK + k, broadcast_axis=1)
         for k in (range(0, WARP_K, math.gcd(w.group, WARP_K)) if w.group else ())
@@ -84,14 +82,14 @@ def launch(name: str, gemm: SkinnyGemm, plan: SkinnyPlan, start: Callable[..., A
         accumulate = start(refs, tile, k_slice)
         scales = [w.scales if isinstance(w, PackedInts) else None for w in refs.matrices]
         store = gemm.begin_epilogue(tile, scales, extras_gmem)
-        reduction.reduce(plan, warpgroup, zero, accumulate(), functools.partial(store, out_gmem[0]))
+        reduction.reduce(plan, warpgroup, zero, accumulate(), functools.partial(store, out_gmem))
 
     kernel = target.launch(
         body,
         name=name,
         auto_barriers=False,
         approx_math=True,
-        out_type=[[gemm.out_type]],
+        out_type=[gemm.out_type],
         scratch_types=[SkinnyReduction.scratch_type(plan, gemm.shape.accumulators)],
         grid=(pl.cdiv(gemm.n, plan.width * plan.warpgroups_n),),
         grid_names=("block",),
@@ -99,7 +97,7 @@ def launch(name: str, gemm: SkinnyGemm, plan: SkinnyPlan, start: Callable[..., A
         thread_name="warpgroup",
     )
     norm = None if gemm.norm is None else gemm.norm[None]
-    return kernel(SkinnyRefs(gemm.x, norm, list(gemm.matrices), gemm.prefetch), gemm.extras)[0][0]
+    return kernel(SkinnyRefs(gemm.x, norm, list(gemm.matrices), gemm.prefetch), gemm.extras)[0]
 
 
 def run(name: str, gemm: SkinnyGemm, plan: SkinnyPlan) -> Any:

@@ -1,13 +1,13 @@
 """The heuristic that picks a GEMM's `TileConfig` from its shape: the cheapest under a small cost model.
 
 The model counts cycles of one SM. Its constants are round figures from timing single k steps, epilogues and
-passes, and it needs only to rank the tilings of one GEMM.
+passes, and it needs only to rank the configs of one GEMM.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jax.experimental import pallas as pl
@@ -47,8 +47,8 @@ class Costs(NamedTuple):
     warp_specialized: bool = False  # whether the epilogue has a warpgroup of its own
     partial_bytes: int = 4  # of a split-K partial sum
 
-    def written_bytes(self, tiling: TileConfig) -> int:
-        return self.partial_bytes if tiling.k_splits > 1 else self.out_bytes
+    def written_bytes(self, config: TileConfig) -> int:
+        return self.partial_bytes if config.k_splits > 1 else self.out_bytes
 
 
 def loads_through_registers(problem: Problem) -> bool:
@@ -80,12 +80,7 @@ def _shapes(problem: Problem, costs: Costs) -> Iterator[TileConfig]:
     elif costs.warp_specialized:  # With four warpgroups, no instruction may take more than 128 registers.
         yield from (TileConfig(128, 128), TileConfig(128, 192))
     elif costs.fragment_width:
-        shapes = [
-            *(lone(64, n) for n in (64, 128, 256)),
-            TileConfig(128, 128),
-            TileConfig(128, 192),
-            TileConfig(128, 256),
-        ]
+        shapes = [lone(64, n) for n in (64, 128, 256)] + [TileConfig(128, n) for n in (128, 192, 256)]
         shapes += [TileConfig(128, 256, cluster=(2, 1)), TileConfig(192, 128, consumers=3)]
         yield from (shape for shape in shapes if shape.n % costs.fragment_width == 0)
     else:
@@ -96,9 +91,8 @@ def _shapes(problem: Problem, costs: Costs) -> Iterator[TileConfig]:
         yield TileConfig(192, 192, consumers=3, cluster=(1, 2))
 
 
-def complete(problem: Problem, costs: Costs, tiling: TileConfig, num_sms: int) -> TileConfig:
+def _complete(problem: Problem, costs: Costs, t: TileConfig, num_sms: int) -> TileConfig:
     """Fills in what follows from a tile and its splits: deferral, stages, output slots and raster width."""
-    t = tiling
     *_, columns = grid = t.grid(problem)
     floats = math.prod(t.accumulator) // WARPGROUP_SIZE
     registers = floats * (1 + costs.promote) + floats * costs.written_bytes(t) // 4 + costs.extra_registers
@@ -119,8 +113,8 @@ def complete(problem: Problem, costs: Costs, tiling: TileConfig, num_sms: int) -
     )
 
 
-def cycles(problem: Problem, costs: Costs, tiling: TileConfig, num_sms: int) -> float:
-    t, (a_terms, b_terms) = tiling, costs.terms
+def _cycles(problem: Problem, costs: Costs, t: TileConfig, num_sms: int) -> float:
+    a_terms, b_terms = costs.terms
     if costs.through_registers:
         step = 250 + 2.6 * (t.m * (1 + a_terms) + t.n * (1 + b_terms))
     else:
@@ -150,14 +144,19 @@ def _beside_output_tile(t: TileConfig) -> TileConfig:
     return dataclasses.replace(t, stages=stages, deferred=False)
 
 
+def by_cost(problem: Problem, costs: Costs, shapes: Iterable[TileConfig], num_sms: int) -> list[TileConfig]:
+    """The `shapes` that fit, with their stages and the rest filled in, the cheapest first."""
+    configs = (_complete(problem, costs, shape, num_sms) for shape in shapes)
+    return sorted((t for t in configs if t.stages >= 2), key=lambda t: _cycles(problem, costs, t, num_sms))
+
+
 @functools.lru_cache(maxsize=256)
 def ranked(problem: Problem, costs: Costs, num_sms: int) -> list[TileConfig]:
-    """Every tiling that fits, the cheapest first. No split is empty."""
+    """Every config that fits, the cheapest first. No split is empty."""
     limit = 1 if costs.fragment_width else MAX_SPLIT_K
     splits = sorted({pl.cdiv(problem.steps, pl.cdiv(problem.steps, s)) for s in range(1, limit + 1)})
     cuts = (dataclasses.replace(shape, k_splits=s) for shape in _shapes(problem, costs) for s in splits)
-    tilings = (complete(problem, costs, cut, num_sms) for cut in cuts)
-    best = sorted((t for t in tilings if t.stages >= 2), key=lambda t: cycles(problem, costs, t, num_sms))
+    best = by_cost(problem, costs, cuts, num_sms)
     return list(map(_beside_output_tile, best)) if costs.warp_specialized else best
 
 

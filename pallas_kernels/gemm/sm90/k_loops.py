@@ -29,37 +29,35 @@ def _at(stages: Any, slot: jax.Array) -> Any:
 class Producer:
     """What one producer warp or warpgroup sees. `each_work(visit, carry)` folds over the block's tiles."""
 
-    tiling: TileConfig
+    config: TileConfig
     pipeline: Pipeline
-    stages_smem: Sequence[Any]
-    loaders: Sequence[Loader]
-    operands_gmem: Sequence[Any]
+    operands: Sequence[tuple[Loader, Any, Any]]  # each loader, with the refs of its arrays and of its stages
     each_work: Callable[..., Any]
     index: jax.Array
 
 
 def fill_stages(producer: Producer) -> None:
     """Fills the stages in order. With several producers, each fills every stage that has its number."""
-    t, pipeline = producer.tiling, producer.pipeline
-    count = t.producers * t.producer_warps
+    config, pipeline = producer.config, producer.pipeline
+    count = config.producers * config.producer_warps
 
     def fill_stage(work: WorkTile, step: jax.Array, slot: jax.Array) -> jax.Array:
         @pl.when(count == 1 or divide(slot, count)[1] == producer.index)
         def _() -> None:
-            pairs = zip(producer.loaders, producer.operands_gmem, strict=True)
-            fills = [loader.fetch(gmem, t, work, work.first + step) for loader, gmem in pairs]
+            fills = [each.fetch(gmem, config, work, work.first + step) for each, gmem, _ in producer.operands]
             # A multicast writes to the whole cluster, so this waits for all of its consumers.
             full = pipeline.acquire(slot)
-            for fill, smem in zip(fills, producer.stages_smem, strict=True):
+            for fill, (*_, smem) in zip(fills, producer.operands, strict=True):
                 fill(_at(smem, slot), full)
 
         return pipeline.after(slot)
 
-    producer.each_work(
-        lambda work, slot: fori_loop(0, work.steps, functools.partial(fill_stage, work), slot), jnp.int32(0)
-    )
+    def fill_tile(work: WorkTile, slot: jax.Array) -> jax.Array:
+        return fori_loop(0, work.steps, functools.partial(fill_stage, work), slot)
+
+    producer.each_work(fill_tile, jnp.int32(0))
     # A block may not exit while another of its cluster has yet to arrive on these barriers.
-    for slot in range(0, t.stages, count):
+    for slot in range(0, config.stages, count):
         plgpu.barrier_wait(pipeline.empty.at[slot + producer.index])
 
 
@@ -74,7 +72,7 @@ class Consumer:
     `overlap(step, steps)` is other work, to be done while a step's MMAs run: the last tile's epilogue.
     """
 
-    tiling: TileConfig
+    config: TileConfig
     pipeline: Pipeline
     stages_smem: Sequence[Any]
     multiply: Multiply
@@ -82,7 +80,7 @@ class Consumer:
     overlap: Callable[[jax.Array, jax.Array], None] = idle
 
     def zeros(self) -> jax.Array:
-        return plgpu.layout_cast(jnp.zeros(self.tiling.accumulator, jnp.float32), plgpu.Layout.WGMMA)
+        return plgpu.layout_cast(jnp.zeros(self.config.accumulator, jnp.float32), plgpu.Layout.WGMMA)
 
     def start(self, slot: jax.Array, acc: Any) -> Any:
         self.pipeline.wait(slot)
@@ -113,7 +111,7 @@ def asynchronous(consumer: Consumer, work: WorkTile, slot: jax.Array, acc: Any =
         consumer.overlap(step, work.steps)
         return acc, slot, consumer.pipeline.after(slot)
 
-    acc = wgmma.zeros(consumer.tiling.accumulator) if acc is None else acc
+    acc = wgmma.zeros(consumer.config.accumulator) if acc is None else acc
     acc, last, slot = fori_loop(0, work.steps, k_step, (acc, slot, slot))
     return consumer.finish(last, acc), slot
 
@@ -133,7 +131,7 @@ def blocking(consumer: Consumer, work: WorkTile, slot: jax.Array, acc: Any) -> A
 
 def synchronous(consumer: Consumer, work: WorkTile, slot: jax.Array, acc: Any = None) -> Accumulated:
     """`blocking` on a wgmma accumulator, for a `multiply` that waits for its own wgmmas."""
-    acc = wgmma.zeros(consumer.tiling.accumulator) if acc is None else acc
+    acc = wgmma.zeros(consumer.config.accumulator) if acc is None else acc
     acc, slot = blocking(consumer, work, slot, acc)
     return wgmma.wait(acc), slot
 
@@ -146,7 +144,7 @@ def promoted(consumer: Consumer, work: WorkTile, slot: jax.Array) -> Accumulated
 
     def k_step(step: jax.Array, carry: Accumulated) -> Accumulated:
         total, slot = carry
-        acc = consumer.start(slot, wgmma.zeros(consumer.tiling.accumulator))
+        acc = consumer.start(slot, wgmma.zeros(consumer.config.accumulator))
         consumer.overlap(step, work.steps)
         return total + consumer.finish(slot, acc), consumer.pipeline.after(slot)
 

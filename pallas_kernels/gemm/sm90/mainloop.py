@@ -23,10 +23,9 @@ from pallas_kernels import target
 from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext, Loader, Multiply
 from pallas_kernels.gemm.sm90 import k_loops
 from pallas_kernels.gemm.sm90.k_loops import Consumer, KLoop, Producer
-from pallas_kernels.gemm.tile_config import Problem, TileConfig
-from pallas_kernels.gemm.tile_scheduler import CLUSTER_AXIS, SwizzledScheduler, TileScheduler, WorkTile
+from pallas_kernels.gemm.tile_scheduler import CLUSTER_AXIS, GRID_AXIS, TileScheduler, WorkTile
 from pallas_kernels.primitives.barriers import Pipeline, arrive_across_cluster
-from pallas_kernels.primitives.indexing import divide, fori_loop
+from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE
 
 SM_REGISTERS = 65536
@@ -38,29 +37,27 @@ class MainLoop:
     """A GEMM kernel, made of the parts that are plugged in here.
 
     Attributes:
+      scheduler: has the problem and its tile config, and hands out the tiles.
       loaders: fill a stage, one for each operand.
       multiply: adds one stage to the accumulator.
-      scheduler: hands out the tiles. By default it is a `SwizzledScheduler`.
       k_loop, produce: the consumers' loop over one tile's stages, and the producers' over all tiles.
       multicast: whether loaders may multicast. If not, each thread releases a stage within its own block,
         and so `multiply` may read the stage with plain loads.
     """
 
     name: str
-    problem: Problem
-    tiling: TileConfig
+    scheduler: TileScheduler
     loaders: Sequence[Loader]
     multiply: Multiply
     epilogue: Epilogue
-    scheduler: TileScheduler | None = None
     approx_math: bool = False
     k_loop: KLoop = k_loops.asynchronous
     produce: Callable[[Producer], None] = k_loops.fill_stages
     multicast: bool = True
 
     def run(self) -> Any:
-        t = self.tiling
-        arrivals = sum(loader.arrivals(t) for loader in self.loaders)
+        config = self.scheduler.config
+        arrivals = sum(loader.arrivals(config) for loader in self.loaders)
         across_cluster = partial(plgpu.ClusterBarrier, collective_axes=(CLUSTER_AXIS,))
         empty = across_cluster if self.multicast else plgpu.Barrier
         kernel = target.launch(
@@ -68,85 +65,71 @@ class MainLoop:
             name=self.name,
             auto_barriers=False,
             approx_math=self.approx_math,
-            out_type=[self.epilogue.out_type(self.problem)],
+            out_type=[self.epilogue.out_type(self.scheduler.problem, config)],
             scratch_types=(
-                [loader.stage_type(t) for loader in self.loaders],
-                self.epilogue.scratch_type(),
-                plgpu.Barrier(num_arrivals=arrivals, num_barriers=t.stages),
-                empty(num_arrivals=t.consumers, num_barriers=t.stages),
+                [loader.stage_type(config) for loader in self.loaders],
+                self.epilogue.scratch_type(config),
+                plgpu.Barrier(num_arrivals=arrivals, num_barriers=config.stages),
+                empty(num_arrivals=config.consumers, num_barriers=config.stages),
             ),
-            grid=(self._clusters,),
-            grid_names=("cluster",),
-            cluster=(t.cluster_size,),
+            grid=(self.scheduler.clusters,),
+            grid_names=(GRID_AXIS,),
+            cluster=(config.cluster_size,),
             cluster_names=(CLUSTER_AXIS,),
-            num_threads=t.consumers + t.producers + self.epilogue.warpgroups,
+            num_threads=config.consumers + config.producers + self.epilogue.warpgroups,
             thread_name="warpgroup",
         )
         operands = [loader.arrays for loader in self.loaders]
-        return kernel(self._scheduler.arrays, operands, self.epilogue.arrays)[0]
-
-    @property
-    def _scheduler(self) -> TileScheduler:
-        return self.scheduler or SwizzledScheduler(self.problem, self.tiling)
-
-    @property
-    def _clusters(self) -> int:
-        return min(self._scheduler.max_tiles, target.current().num_sms // self.tiling.cluster_size)
-
-    def _each_work[T](self, scheduler_gmem: Any, visit: Callable[[WorkTile, T], T], carry: T) -> T:
-        """Folds `visit` over this block's tiles."""
-        first, work = lax.axis_index("cluster"), partial(self._scheduler.work, scheduler_gmem)
-        count = divide(self._scheduler.count(scheduler_gmem) - first + self._clusters - 1, self._clusters)[0]
-        return fori_loop(0, count, lambda i, carry: visit(work(first + i * self._clusters), carry), carry)
+        return kernel(self.scheduler.arrays, operands, self.epilogue.arrays)[0]
 
     def _body(self, scheduler_gmem: Any, operands_gmem: Any, gmem: Any, out_gmem: Any, *scratch: Any) -> None:
         """Gives each warpgroup its role: consumers first, then producers, then the epilogue's own."""
-        t, warpgroup = self.tiling, lax.axis_index("warpgroup")
-        stages_smem, smem, *barriers = scratch
-        pipeline = Pipeline(
-            *barriers, arrive=arrive_across_cluster if self.multicast else plgpu.barrier_arrive
-        )
-        each_work = partial(self._each_work, scheduler_gmem)
+        config, warpgroup = self.scheduler.config, lax.axis_index("warpgroup")
+        stages_smem, smem, full, empty = scratch
+        pipeline = Pipeline(full, empty, arrive_across_cluster if self.multicast else plgpu.barrier_arrive)
+        operands = list(zip(self.loaders, operands_gmem, stages_smem, strict=True))
+        each_work = partial(self.scheduler.each_work, scheduler_gmem)
+        ctx = EpilogueContext(gmem, out_gmem, smem, config, warpgroup)
         # A lone producer only issues copies. It gives its registers to the epilogue warpgroup if there is
         # one, and else to the consumers.
-        rebalance, extra = t.producers == 1 and t.consumers > 1, self.epilogue.warpgroups
+        rebalance, extra = config.producers == 1 and config.consumers > 1, self.epilogue.warpgroups
 
         def take_registers(takers: int) -> None:
-            at_launch = SM_REGISTERS // WARPGROUP_SIZE // (t.consumers + 1 + extra) // 8 * 8
+            at_launch = SM_REGISTERS // WARPGROUP_SIZE // (config.consumers + 1 + extra) // 8 * 8
             gained = (at_launch - PRODUCER_REGISTERS) // takers // 8 * 8
             plgpu.set_max_registers(at_launch + gained, action="increase")
 
         def produce(index: jax.Array) -> None:
-            self.produce(Producer(t, pipeline, stages_smem, self.loaders, operands_gmem, each_work, index))
+            self.produce(Producer(config, pipeline, operands, each_work, index))
 
         def producer() -> None:
             if rebalance:
                 plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
-            if t.producers == 1:  # One warp is enough for TMA, and arrives on barriers a quarter as often.
-                plgpu.warp_map(lambda warp: pl.when(warp < t.producer_warps)(lambda: produce(warp)))
+            if config.producers == 1:  # One warp is enough for TMA, and arrives a quarter as often.
+                plgpu.warp_map(lambda warp: pl.when(warp < config.producer_warps)(lambda: produce(warp)))
             else:
-                produce(warpgroup - t.consumers)
+                produce(warpgroup - config.consumers)
 
         def consumer() -> None:
             if rebalance and not extra:
-                take_registers(t.consumers)
-            own = Consumer(t, pipeline, stages_smem, self.multiply, warpgroup)
-            self._consume(own, scheduler_gmem, gmem, out_gmem, smem)
+                take_registers(config.consumers)
+            own = Consumer(config, pipeline, stages_smem, self.multiply, warpgroup)
+            self._consume(own, scheduler_gmem, ctx)
 
         def epilogue() -> None:
             take_registers(1)
-            self.epilogue.run_warpgroup(gmem, out_gmem, smem, each_work)
+            self.epilogue.run_warpgroup(ctx, each_work)
 
-        others = partial(lax.cond, warpgroup > t.consumers, epilogue, producer) if extra else producer
-        lax.cond(warpgroup >= t.consumers, others, consumer)
+        others = partial(lax.cond, warpgroup > config.consumers, epilogue, producer) if extra else producer
+        lax.cond(warpgroup >= config.consumers, others, consumer)
 
-    def _consume(self, consumer: Consumer, scheduler_gmem: Any, gmem: Any, out_gmem: Any, smem: Any) -> None:
-        t, epilogue = self.tiling, self.epilogue
+    def _consume(self, consumer: Consumer, scheduler_gmem: Any, block: EpilogueContext) -> None:
+        scheduler, epilogue = self.scheduler, self.epilogue
         consumer.pipeline.open()
-        epilogue.enter(smem)
+        epilogue.enter(block.smem)
 
         def context(work: WorkTile) -> EpilogueContext:
-            return EpilogueContext(gmem, out_gmem, smem, work, consumer.index, t.consumers)
+            return block._replace(work=work)
 
         def store_all(work: WorkTile, fragments: Sequence[Any]) -> None:
             for i, fragment in enumerate(fragments):
@@ -169,7 +152,7 @@ class MainLoop:
             def store_last(step: jax.Array, steps: jax.Array) -> None:
                 """Spreads the stores over the steps, staggered so that some consumer always multiplies."""
                 gap = jnp.maximum(divide(steps, len(fragments))[0], 1)
-                first = divide(gap * consumer.index, t.consumers)[0]
+                first = divide(gap * consumer.index, block.config.consumers)[0]
 
                 def at(moment: jax.Array) -> Callable[[Callable[[], None]], None]:
                     return pl.when((step == jnp.minimum(moment, steps - 1)) & (last.steps > 0))
@@ -183,12 +166,12 @@ class MainLoop:
             slot, fresh = compute(dataclasses.replace(consumer, overlap=store_last), work, slot)
             return slot, work, fresh
 
-        if t.deferred:
-            none = jax.tree.map(jnp.zeros_like, self._scheduler.work(scheduler_gmem, jnp.int32(0)))
+        if block.config.deferred:
+            none = jax.tree.map(jnp.zeros_like, scheduler.work(scheduler_gmem, jnp.int32(0)))
             preloaded = epilogue.preload(context(none))
             blank = epilogue.fragments(context(none), consumer.zeros(), preloaded)
-            _, last, fragments = self._each_work(scheduler_gmem, deferred, (jnp.int32(0), none, blank))
+            _, last, fragments = scheduler.each_work(scheduler_gmem, deferred, (jnp.int32(0), none, blank))
             pl.when(last.steps > 0)(lambda: store_all(last, fragments))
         else:
-            self._each_work(scheduler_gmem, immediate, jnp.int32(0))
+            scheduler.each_work(scheduler_gmem, immediate, jnp.int32(0))
         plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the copies that read it.

@@ -19,8 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.hijax import ShapedArray
 
-from pallas_kernels.cross_entropy.head import FusedHead, Head, LossVjp
-from pallas_kernels.cross_entropy.head_fp8 import Fp8Head
+from pallas_kernels.cross_entropy.head import Fp8Head, FusedHead, Head, LossVjp
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions

@@ -15,7 +15,7 @@ from jax.experimental.hijax import ShapedArray
 
 from pallas_kernels.formulas import fp8_scaling
 from pallas_kernels.formulas.fp8_scaling import E4M3, E5M2, Fp8Rows
-from pallas_kernels.gemm.fp8 import linear as kernels
+from pallas_kernels.gemm.fp8 import matmul as kernels
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import as_matrix, not_hopper
 from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.gemm.skinny.heuristics import MAX_ROWS
+from pallas_kernels.gemm.skinny.problem import DenseWeights
 from pallas_kernels.layers import fp8 as fp8_kernels
 from pallas_kernels.layers import sixteen_bit
 from pallas_kernels.layers.decode import SkinnyLinear
@@ -128,10 +129,9 @@ def _queued(w: Any) -> Queued:
 def skinny_linear(x: jax.Array, weight: Any, **options: Any) -> SkinnyLinear:
     queued = _queued(weight)
     w = operand(queued.matrix)
+    w = w if is_quantized(queued.matrix) else DenseWeights(w, queued.transposed)
     options |= dict(outputs=queued.shape[1], prefetch=jax.tree.leaves(queued.following))
-    if is_quantized(queued.matrix):
-        return SkinnyLinear(x, w.codes, scales=w.scales, group=w.group, **options)
-    return SkinnyLinear(x, w, k_minor=queued.transposed, **options)
+    return SkinnyLinear(x, w, **options)
 
 
 @dataclasses.dataclass(frozen=True)

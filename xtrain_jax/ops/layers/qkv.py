@@ -99,7 +99,7 @@ class NormQkv(FusedLayer):
     def decode_kernel(self, *args: Any) -> Sequence[jax.Array]:
         x, _, positions, norm_weight, w, bias, q_norm, k_norm = args
         normed = skinny_linear(x, w, bias=bias, norm=norm_weight, eps=self.eps)
-        norms = None if q_norm is None else decode.HeadNorms(q_norm, k_norm)
+        norms = None if q_norm is None else (q_norm, k_norm)
         return *decode.qkv(normed, positions, self.angle_table(), norms, kv_heads=self.kv_heads), x
 
 

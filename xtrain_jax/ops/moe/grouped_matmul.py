@@ -17,7 +17,7 @@ from jaxtyping import Array, ArrayLike, Float, Integer
 
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.gemm.grouped import matmul
-from pallas_kernels.gemm.quantized import grouped
+from pallas_kernels.gemm.quantized import matmul as quantized
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch.checks import FLOATS, check_integers, float_dtype, not_hopper
@@ -90,7 +90,7 @@ class GroupedMatmul(_Grouped):
 
     def kernel(self, x: jax.Array, edges: jax.Array, w: Stack) -> Arrays:
         if is_quantized(w) and suits_kernels(w) and self.dtype == x.dtype:
-            return (grouped.matmul(x, operand(w), self._columns(w), edges, transposed=self.transposed),)
+            return (quantized.grouped(x, operand(w), self._columns(w), edges, transposed=self.transposed),)
         return (matmul.matmul(x, dense(w, x.dtype), edges, transposed=self.transposed, dtype=self.dtype),)
 
     def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:

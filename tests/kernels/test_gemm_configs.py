@@ -1,4 +1,4 @@
-"""The main loop under each kind of tiling, on shapes that leave every tile edge and the last split ragged."""
+"""The main loop under each kind of tile config, on shapes with ragged tiles and a ragged last split."""
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.primitives import smem_tiles
 from tests.support.hardware import ON_HOPPER
 
-TILINGS = [
+CONFIGS = [
     TileConfig(128, 256, stages=4, cluster=(2, 1), deferred=True),
     TileConfig(256, 128, stages=3, cluster=(1, 2), k_splits=2),
     TileConfig(192, 192, stages=4, consumers=3, out_slots=1),
@@ -24,16 +24,16 @@ TILINGS = [
 
 
 @pytest.mark.must
-@pytest.mark.parametrize("tiling", TILINGS, ids=lambda t: f"{t.m}x{t.n}")
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda t: f"{t.m}x{t.n}")
 @pytest.mark.parametrize(("k_minor", "n"), [(True, 267), (False, 264)])
-def test_small_integers_multiply_exactly(monkeypatch, tiling, k_minor, n):
+def test_small_integers_multiply_exactly(monkeypatch, config, k_minor, n):
     m, k = (2600, 1352) if ON_HOPPER else (264, 264)
     n += 4096 * ON_HOPPER
     random = np.random.default_rng(0)
     a, b = random.integers(-3, 4, (2, m, k)), random.integers(-3, 4, (1, n, k))
     if not ON_HOPPER:
         a = a[:1]
-    monkeypatch.setattr(heuristics, "choose", lambda *_: tiling)
+    monkeypatch.setattr(heuristics, "choose", lambda *_: config)
 
     def gemm(a, b):
         return matmul.matmul(*(matmul.Operand(x if k_minor else x.mT, k_minor) for x in (a, b)), jnp.float16)
@@ -57,9 +57,9 @@ def test_the_interpreter_stages_an_accumulating_store_through_shared_memory(monk
 def test_few_tiles_and_a_long_sum_are_split_to_fill_the_gpu():
     problem = Problem(1, 576, 576, 512)
     with target.assume(target.H100):
-        tiling = heuristics.choose(problem, heuristics.Costs())
-    assert np.prod(tiling.grid(problem)) * tiling.cluster_size > 100
-    assert (tiling.k_splits - 1) * tiling.steps_per_split(problem) < problem.steps  # no split is empty
+        config = heuristics.choose(problem, heuristics.Costs())
+    assert np.prod(config.grid(problem)) * config.cluster_size > 100
+    assert (config.k_splits - 1) * config.steps_per_split(problem) < problem.steps  # no split is empty
 
 
 @pytest.mark.lowering

@@ -1,0 +1,53 @@
+"""The residual and SwiGLU epilogues, which the 16-bit, fp8 and expert layers share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.formulas.activations import swiglu
+from pallas_kernels.gemm.dense.gemm import DenseGemm
+from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, Fragment, Subtile, in_strips, pad_to_subtiles
+
+
+def linear(gemm: DenseGemm, bias: Any, residual: Any, *, measures: bool) -> tuple[jax.Array, jax.Array]:
+    """`gemm + bias + residual`, and the mean square of each row of it, which the next norm needs.
+
+    Unless the kernel `measures` the rows, XLA does, and only if something reads the result.
+    """
+    _, rows, width, _ = gemm.problem
+
+    def added(*terms: jax.Array) -> list[jax.Array]:
+        y = sum(terms[1:], terms[0])
+        return [y, (y * y).sum(1)] if measures else [y]
+
+    def finish(fragment: Fragment) -> None:
+        shifts = [] if bias is None else [fragment.columns("bias", fragment.column)]
+        y, *squares = in_strips(added, fragment.acc, *shifts, *fragment.inputs)
+        fragment.write(y, Subtile("y", fragment.column))
+        if measures:
+            fragment.write_rows("squares", *squares)
+
+    outputs = {"y": jax.ShapeDtypeStruct((rows, width), gemm.dtype)}
+    out = gemm.fused(
+        "linear",
+        finish,
+        {"bias": None if bias is None else pad_to_subtiles(bias), "residual": residual},
+        outputs | {"squares": gemm.row_sums_type()} if measures else outputs,
+        reads=lambda column: [] if residual is None else [Subtile("residual", column)],
+    )
+    squares = out["squares"].sum(0)[:rows] if measures else jnp.square(out["y"].astype(jnp.float32)).sum(1)
+    return out["y"], squares / width
+
+
+def finish_swiglu(fragment: Fragment) -> None:
+    """Writes "hidden" and, if there is such an output, "gate_up". There may be an input "bias"."""
+    halves = [fragment.acc[:, :SUBTILE], fragment.acc[:, SUBTILE:]]
+    for part, half in enumerate(halves):
+        if fragment.gmem.get("bias") is not None:
+            bias = fragment.columns("bias", fragment.column, part)
+            halves[part] = (half.astype(jnp.float32) + bias).astype(half.dtype)
+        if "gate_up" in fragment.gmem:
+            fragment.write(halves[part], Subtile("gate_up", fragment.column, part))
+    gate, up = (half.astype(jnp.float32) for half in halves)
+    fragment.write(swiglu(gate, up), Subtile("hidden", fragment.column))
