@@ -24,7 +24,7 @@ from pallas_kernels.attention.softmax import LOG2_E, MIN_SCALE
 from pallas_kernels.primitives import masked
 from pallas_kernels.primitives.barriers import NamedBarrier, Pipeline, emulation_scratch
 from pallas_kernels.primitives.indexing import divide, fori_loop
-from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WARPGROUP_SIZE, WGMMA_M, Ref
+from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WARPGROUP_SIZE, WGMMA, WGMMA_M, Ref
 from pallas_kernels.primitives.wgmma import Tile, multiply_unrolled, wait_unrolled
 
 
@@ -153,7 +153,7 @@ class _ForwardKernel:
         if self.outputs.low_bits is not None:
             (batch, row, head), words = coords, output_low_bits.pack(out, self.outputs.out.dtype)
             words_gmem = self.outputs.low_bits.at[batch, head]
-            masked.store(words_gmem, (divide(row, WGMMA_M)[0], 0), words, tiles.LAYOUT)
+            masked.store(words_gmem, (divide(row, WGMMA_M)[0], 0), words, WGMMA)
         tiles.store(out, self.staging.at[consumer], self.outputs.out, coords)
 
     def _run(self, consumer: jax.Array, work: WorkInfo, carry: Any) -> Any:

@@ -16,9 +16,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.tiles import COLUMNS, LAYOUT, ROWS, Coords
+from pallas_kernels.attention.tiles import COLUMNS, ROWS, Coords
 from pallas_kernels.primitives.indexing import iota
-from pallas_kernels.primitives.layouts import WGMMA_M, Ref
+from pallas_kernels.primitives.layouts import WGMMA, WGMMA_M, Ref
 
 type Integers = Any  # NumPy's while they depend on shapes alone, so that they cost nothing at run time
 
@@ -157,7 +157,7 @@ class RowMask(NamedTuple):
     def apply(self, start: jax.Array, slot: jax.Array, fill: float, scores: jax.Array) -> jax.Array:
         """`scores` of the columns from `start`, with `fill` for those that a row does not see."""
         row = self.first + iota((WGMMA_M,), 0, ROWS)
-        column = iota(scores.shape, 1, LAYOUT)
+        column = iota(scores.shape, 1, WGMMA)
         # Two bits of a column's number come from the thread. The rest is constant, and needs no register.
         fixed, own = column & ~6, column & 6
         tests = [

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.attention import tiles
 from pallas_kernels.primitives.indexing import broadcast_rows
+from pallas_kernels.primitives.layouts import WGMMA
 from pallas_kernels.primitives.warp import any_in_warp
 
 # More would fit. But a probability that dwarfs the rest should be 1, which rounding leaves exact.
@@ -65,7 +65,7 @@ def update(
         return p, scale_rows(acc, shrink), SoftmaxState(row_max, scale_rows(state.row_sum, shrink) + row_sum)
 
     p, row_sum = _exponentiate(scores, factor, dtype, state.row_max)
-    too_large = any_in_warp(row_sum > RESCALE_THRESHOLD, tiles.LAYOUT)
+    too_large = any_in_warp(row_sum > RESCALE_THRESHOLD, WGMMA)
     return lax.cond(too_large, rescale, lambda: (p, acc, state._replace(row_sum=state.row_sum + row_sum)))
 
 

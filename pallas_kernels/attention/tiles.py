@@ -15,12 +15,11 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.primitives import masked, smem_tiles
 from pallas_kernels.primitives.indexing import divide
-from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA_M, Ref
+from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA, WGMMA_M, Ref
 from pallas_kernels.primitives.wgmma import SWIZZLED
 
 WIDTHS = (64, 128, 256)  # the head sizes that the kernels compute at
-LAYOUT = plgpu.Layout.WGMMA
-ROWS, COLUMNS = LAYOUT.reduce(1), LAYOUT.reduce(0)  # of vectors with an entry for each
+ROWS, COLUMNS = WGMMA.reduce(1), WGMMA.reduce(0)  # of vectors with an entry for each
 
 type Coords = tuple[jax.Array, jax.Array, jax.Array]  # a batch, a first row and a head
 
@@ -36,7 +35,7 @@ def buffers(count: Sequence[int], rows: int, columns: int, dtype: DTypeLike) -> 
 
 
 def zeros(*shape: int) -> jax.Array:
-    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), LAYOUT if len(shape) == 2 else ROWS)
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), WGMMA if len(shape) == 2 else ROWS)
 
 
 def _window(gmem: Ref, coords: Coords, rows: int, subtile: jax.Array | int) -> Ref:
@@ -63,7 +62,7 @@ def store(value: jax.Array, staging: Ref, gmem: Ref, coords: Coords, first: jax.
     count, slots = value.shape[1] // SWIZZLE_COLUMNS, staging.shape[0]
     if gmem.dtype == jnp.float32:  # Partial sums, which are few, go straight from the registers.
         (batch, row, head), column = coords, divide(jnp.int32(first), count)[0]
-        return masked.store(gmem.at[batch, :, head], (divide(row, WGMMA_M)[0], column), value, LAYOUT)
+        return masked.store(gmem.at[batch, :, head], (divide(row, WGMMA_M)[0], column), value, WGMMA)
     for start in range(0, count, slots):
         group = range(start, min(start + slots, count))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # TMA must have read the previous contents.

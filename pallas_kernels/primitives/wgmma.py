@@ -38,7 +38,7 @@ IN_FLIGHT = plgpu.Layout.TILED(plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,
 TRANSPOSED = plgpu.Layout.TILED(plgpu.Tiling(((8, 64), (8, 16), (2, 8), (1,))), (-6,), (-2, -5), -1)
 
 BIAS_TERMS = 4  # the room for the bfloat16 terms of one bias
-TWO_HALVES = 0x3F003F00  # in bfloat16
+_BF16_HALVES = 0x3F003F00  # 0.5 twice
 
 
 def subtile_width(dtype: DTypeLike) -> int:
@@ -192,7 +192,7 @@ def _selector(which: int) -> ir.Value:
     """
     half = arith.andi(ptx.warpgroup_thread(), ptx.int32(2))
     is_mine = arith.cmpi(arith.CmpIPredicate.eq, half, ptx.int32(2 * which))
-    return arith.select(is_mine, ptx.int32(TWO_HALVES), ptx.int32(0))
+    return arith.select(is_mine, ptx.int32(_BF16_HALVES), ptx.int32(0))
 
 
 def multiply_unrolled(

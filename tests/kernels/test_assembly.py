@@ -28,7 +28,7 @@ SPILLING = {
     "rowwise_layer_norm_wide": 1,
     "rowwise_rms_norm_l2_prefetch": 1,
 }
-MOST_SPILLED_BYTES = 256  # of each thread, in those kernels
+MAX_SPILLED_BYTES = 256  # of each thread, in those kernels
 MODULES = reach.modules_of(pallas_kernels)
 
 
@@ -57,7 +57,7 @@ def test_a_program_compiles_with_no_new_spills(assembly, name):
     report = assembly.reports[name].result()
     spills = [kernel.spill_store_bytes for kernel in report if kernel.spill_store_bytes]
     assert report.kernels
-    assert len(spills) <= SPILLING.get(name, 0) and max(spills, default=0) <= MOST_SPILLED_BYTES, report
+    assert len(spills) <= SPILLING.get(name, 0) and max(spills, default=0) <= MAX_SPILLED_BYTES, report
     # ptxas says so when it has to wait for each wgmma before it issues the next.
     assert [kernel.name for kernel in report if "Performance Loss" in kernel.log] == []
 
