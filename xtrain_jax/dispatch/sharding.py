@@ -27,14 +27,10 @@ _forget_varying.def_abstract_eval(lambda x: x.update(manual_axis_type=jax.shardi
 mlir.register_lowering(_forget_varying, lambda _, x: [x])
 
 
-def _mesh_axes(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    return (entry,) if isinstance(entry, str) else tuple(entry or ())
-
-
 def pieces(aval: ShapedArray, axis: int) -> int:
     """How many pieces Explicit mesh axes cut one axis of an array into."""
     sharding = aval.sharding
-    return math.prod(sharding.mesh.shape[name] for name in _mesh_axes(sharding.spec.partitions[axis]))
+    return math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec.partitions[axis]))
 
 
 def is_split(avals: Any, axes: slice = slice(None)) -> bool:
@@ -65,7 +61,7 @@ def _place(rule: ShardingRule, specs: Sequence[jax.P]) -> Placement:
     splits: dict[Hashable, list[tuple[str, ...]]] = {}
     for axes, spec in zip(rule.inputs, specs, strict=True):
         for name, entry in zip(axes, spec.partitions, strict=True):
-            splits.setdefault(name, []).append(_mesh_axes(entry))
+            splits.setdefault(name, []).append(tuple(jax.tree.leaves(entry)))
     splits.pop(None, None)
 
     placement: Placement = {}
@@ -121,7 +117,7 @@ def on_shards(function: Callable[..., Args], rule: Callable[[], ShardingRule | N
     """
     leaves, tree = jax.tree.flatten(args)
     specs = [jax.typeof(x).sharding.spec for x in leaves]
-    used = {axis for spec in specs for entry in spec.partitions for axis in _mesh_axes(entry)}
+    used = set(jax.tree.leaves([spec.partitions for spec in specs]))
     if any(spec.reduced for spec in specs):  # which `shard_map` takes only over the whole mesh
         used = set(mesh_of(leaves).explicit_axes)
     if not used or (names := rule()) is None:

@@ -49,9 +49,9 @@ class _Chunked(Op):
 
     options: HeadOptions
 
-    @abc.abstractmethod
     def _run(self, head: Head, scan: Callable[..., Any], *args: jax.Array) -> Arrays:
-        """The outputs. `scan(step, carry)` is `lax.scan` over chunks of all the arguments but the table."""
+        """By default the scores. `scan(step, carry)` scans chunks of all the arguments but the table."""
+        return scan(lambda _, x, labels, *given: (None, head.scores(x, labels)), None)[1]
 
     def _chunks(self, head: Head, x: jax.Array) -> tuple[int, int]:
         """The number of chunks and the tokens in each. XLA copies the logits unless 16 divides those."""
@@ -120,10 +120,6 @@ class _Chunked(Op):
         return operands + "ᵀ" * (not self.options.transposed) + " in fp8" * self.options.fp8
 
 
-def _scores(head: Head, scan: Callable[..., Any]) -> Arrays:
-    return scan(lambda _, x, labels, *given: (None, head.scores(x, labels)), None)[1]
-
-
 def _weighted_sum(losses: jax.Array, weights: jax.Array) -> jax.Array:
     return (losses.astype(weights.dtype) * weights).sum(keepdims=True)
 
@@ -134,9 +130,6 @@ class Scores(_Chunked):
 
     name = "linear_cross_entropy"
     own_backward = True  # JAX's would sum the chunks' table gradients in the table's dtype.
-
-    def _run(self, head: Head, scan: Callable[..., Any], *args: jax.Array) -> Arrays:
-        return _scores(head, scan)
 
     def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         op = _ScoresBackward(self.options, (wanted[0], wanted[1]))
@@ -160,7 +153,7 @@ class Total(_Chunked):
     z_loss: float
 
     def _run(self, head: Head, scan: Callable[..., Any], *args: jax.Array) -> Arrays:
-        return (_weighted_sum(token_losses(*_scores(head, scan), z_loss=self.z_loss), args[3]),)
+        return (_weighted_sum(token_losses(*super()._run(head, scan), z_loss=self.z_loss), args[3]),)
 
     def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
         inputs, outputs = super().sharding_rule(*avals)
@@ -207,7 +200,7 @@ class _ChunkedGradients(_Chunked):
 
         empty = args[0].ravel()[:0]
         if not any(self.wanted):
-            return *_scores(head, scan), empty, empty
+            return *super()._run(head, scan), empty, empty
         acc, (scores, dx) = scan(step, head.start(self._chunks(head, args[0])[0]) if self.wanted[1] else None)
         d_table = empty if acc is None else _saved(head.finish(acc), args[1])
         return *scores, empty if dx is None else dx, d_table
