@@ -40,8 +40,10 @@ class Fp8Norm(NamedTuple):
     def gradients(self, dz: RowsOrCodes, residual_grad: jax.Array) -> tuple[jax.Array, ...]:
         """`residual_grad` plus that of `x`; and those of `weight` and `w`."""
         dnormed, dw = gradients(self._rows, self.w, dz, self.x.dtype)
-        options: Any = {"eps": self.eps, "subtract_mean": False, "sums": 1}
-        return *rms_norm.backward(self.x, self.weight, dnormed, residual_grad, **options), dw
+        dx, dweight = rms_norm.backward(
+            self.x, self.weight, dnormed, residual_grad, eps=self.eps, subtract_mean=False, sums=1
+        )
+        return dx, dweight, dw
 
 
 def norm(x: jax.Array, mean_square: jax.Array, weight: jax.Array, w: MatrixOrCodes, eps: float) -> Fp8Norm:

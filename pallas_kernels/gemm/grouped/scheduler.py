@@ -126,8 +126,8 @@ def ragged_m(problem: Problem, groups: int, costs: Costs, rows: int, *, gathers:
     likely = problem._replace(m=m * max(pl.cdiv(rows + min(rows, groups) * m // 2, m), min(rows, groups)))
     # The number of tiles is a guess, so the model cannot be trusted to fill its last wave with narrower ones.
     widths = (64, 128, 256) if problem.n % 256 == 0 else (64, 128, 256, 192)
-    options: Any = {"consumers": m // WGMMA_M, "producer_warps": WARPS if gathers else 1}
-    shapes = (TileConfig(m, n, **options) for n in widths if n % (costs.fragment_width or n) == 0)
+    tile = functools.partial(TileConfig, m, consumers=m // WGMMA_M, producer_warps=WARPS if gathers else 1)
+    shapes = (tile(n) for n in widths if n % (costs.fragment_width or n) == 0)
     return heuristics.by_cost(likely, costs, shapes, target.current().num_sms)[0]
 
 
