@@ -14,7 +14,9 @@ import pytest
 import xtrain_jax as xt
 from pallas_kernels import target
 from pallas_kernels.multi_tensor.apply_fp8 import MAX_LEAVES
+from xtrain_jax import training
 from xtrain_jax.models.params import in_fp8_products
+from xtrain_jax.weights import fp8 as fp8_weights
 from xtrain_jax.weights.fp8 import Fp8Weight, codes_as_leaves, codes_hidden
 
 gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
@@ -199,12 +201,56 @@ def test_arithmetic_leaves_no_stale_codes(change):
     np.testing.assert_array_equal(changed, copies["w"].values * 0.5)
 
 
-@pytest.mark.parametrize("mean", [lambda a, b: (a + b) / 2, lambda a, b: 0.9 * a + 0.1 * b])
-def test_an_average_of_states_leaves_no_stale_codes(mean):
+def on_floats(function, *trees):
+    return jax.tree.map(lambda x, *y: function(x, *y) if jnp.issubdtype(x.dtype, jnp.floating) else x, *trees)
+
+
+def thirds(state):
+    return on_floats(lambda x: x / 3, state)
+
+
+EDITS = {
+    "floats": lambda a, b: thirds(a),
+    "one dtype": lambda a, b: jax.tree.map(lambda x: x + 1 if x.dtype == jnp.bfloat16 else x, a),
+    "all but the values": lambda a, b: jax.tree.map(lambda x: x if x.dtype == jnp.bfloat16 else x * 2, a),
+    "mean of floats": lambda a, b: on_floats(lambda x, y: (x + y) / 2, a, b),
+    "mean": lambda a, b: jax.tree.map(lambda x, y: 0.9 * x + 0.1 * y, a, b),
+    "sum": lambda a, b: jax.tree.map(jnp.add, a, b),
+    "jit": lambda a, b: jax.jit(thirds)(a),
+    "closure": lambda a, b: jax.jit(lambda c: on_floats(lambda x: x * c, a))(0.3),
+    "scan": lambda a, b: jax.lax.scan(lambda state, _: (thirds(state), None), a, length=2)[0],
+    "host": lambda a, b: on_floats(np.negative, jax.device_get(a)),
+    "replace": lambda a, b: thirds(a._replace(compute_params=b.compute_params)),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_an_edit_of_the_state_leaves_no_stale_codes(edit):
     states = [optimizer().init(normal(i, (16, 16)) * 4**i) for i in range(2)]
-    copy = jax.tree.map(mean, *states).compute_params
-    assert isinstance(copy, jax.Array)
-    np.testing.assert_array_equal(copy, mean(*(state.compute_params.values for state in states)))
+    edited = edit(*states)
+    assert jax.tree.structure(edited) == jax.tree.structure(states[0])
+    assert_holds_its_codes(edited.compute_params)
+    want = edit(*xt.without_codes(states)).compute_params
+    np.testing.assert_array_equal(edited.compute_params.values, want)
+
+
+def test_the_kernels_see_an_edit_of_the_states_floats(kernel_route):
+    x, w = normal(0, (8, 16), "bfloat16"), normal(1, (16, 16))
+    state = thirds(optimizer().init(w))
+    got = jax.jit(lambda state: xt.linear(x, state.compute_params, fp8=True))(state)
+    np.testing.assert_array_equal(got, xt.linear(x, w.astype(x.dtype) / 3, fp8=True))
+
+
+def test_a_state_that_only_passes_through_jit_is_not_rounded_again(monkeypatch):
+    tx, params = optimizer(max_grad_norm=1.0), normal(0, (16, 16))
+    state, x = training.init_state(tx, params), normal(1, (8, 16), "bfloat16")
+    step = jax.jit(
+        functools.partial(training.train_step, lambda w, x: (xt.linear(x, w, fp8=True).sum(), 1), tx)
+    )
+    assert "_codes_of" not in xt.testing.lower_for_hopper(step, state, x).as_text()
+    state, _ = step(state, x)
+    monkeypatch.setattr(fp8_weights, "_codes_of", lambda _: pytest.fail("It was rounded again."))
+    assert_holds_its_codes(step(state, x)[0].optimizer.compute_params)
 
 
 def test_a_tree_of_specs_like_the_state_has_one_for_each_copy():

@@ -18,7 +18,7 @@ from xtrain_jax.optim.clipping import AxisName
 from xtrain_jax.optim.multi_tensor import takes_codes
 from xtrain_jax.optim.update import AdamWState as AdamWState
 from xtrain_jax.optim.update import StepOptions, advance
-from xtrain_jax.weights.fp8 import RoundedMatrix, codes_as_leaves
+from xtrain_jax.weights.fp8 import RoundedMatrix
 
 type Rate = ArrayLike | Callable[[jax.Array], ArrayLike]
 
@@ -86,7 +86,7 @@ class _Optimizer:
             )
         norm = jnp.zeros((), accumulation_dtype(*(p.dtype for p in leaves)))
         count, skipped = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-        return AdamWState(count, zeros(), zeros(), norm, skipped, codes_as_leaves(copies))
+        return AdamWState(count, zeros(), zeros(), norm, skipped, None)._replace(compute_params=copies)
 
     def __call__(
         self,

@@ -20,7 +20,7 @@ from xtrain_jax.optim import packing
 from xtrain_jax.optim.clipping import AxisName, clip_factor, norm_from, scaled_norm
 from xtrain_jax.optim.multi_tensor import MultiTensorFp8, MultiTensorOp, over_leaves
 from xtrain_jax.optim.packing import Packed
-from xtrain_jax.weights.fp8 import Fp8Weight, codes_as_leaves, codes_hidden, is_rounded, without_codes
+from xtrain_jax.weights.fp8 import StoredWeight, codes_as_leaves, codes_hidden, is_rounded
 
 
 class _Fields(NamedTuple):
@@ -50,12 +50,10 @@ class AdamWState(_Fields):
     @property
     def compute_params(self) -> Any:  # pyright: ignore[reportIncompatibleVariableOverride]
         """The tuple holds the fp8 codes as leaves, so that they pass through `jit`. A reader must not."""
-        # Arithmetic on the whole state, such as an average, spoils the codes and makes `count` a float.
-        is_intact = getattr(self.count, "dtype", jnp.int32) == jnp.int32
-        return codes_hidden(self[-1]) if is_intact else without_codes(self[-1])
+        return codes_hidden(self[-1])
 
     def _replace(self, **fields: Any) -> "AdamWState":
-        return super()._replace(**codes_as_leaves(fields))
+        return super()._replace(**codes_as_leaves(fields, StoredWeight))
 
     def unpacked(self) -> "AdamWState":
         """This state with `mu` and `nu` as trees like the parameters. Steps take either form, and keep it."""
@@ -201,7 +199,7 @@ def advance(
     for i, (output, *copy) in results.items():
         outputs[i] = _sharded_like(output, params[i])
         if i in guesses:
-            copies[i] = Fp8Weight(copy[0], Fp8Matrix(*copy[1:]))
+            copies[i] = StoredWeight(copy[0], Fp8Matrix(*copy[1:]))
         elif copy:
             copies[i] = _sharded_like(copy[0], copies[i], params[i])
     norm = norm_from(sums, options.axis_name) if norm is None else norm

@@ -2,7 +2,8 @@
 
 The codes only repeat what the values say, so they must never outlive a change to the values. A user therefore
 holds a `RoundedMatrix`, whose codes are no leaves of the pytree, and which loses them to any function of its
-values. Only inside our own `jit`s, and in AdamW's state, do they travel as leaves, in an `Fp8Weight`.
+values. They travel as leaves only into our own `jit`s, in an `Fp8Weight`, and in AdamW's state, in a
+`StoredWeight`, which rounds its values again if a leaf is changed.
 """
 
 import dataclasses
@@ -12,7 +13,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.core import Tracer
+from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
 from pallas_kernels.formulas.fp8_scaling import E4M3, Fp8Matrix
@@ -81,7 +85,7 @@ class RoundedMatrix(_WithCodes):
 class _Origin:
     """The matrix that was flattened. JAX caches tree structures, so it is held weakly, and all are equal."""
 
-    matrix: weakref.ref[RoundedMatrix] = dataclasses.field(compare=False, repr=False)
+    matrix: weakref.ref[_WithCodes] = dataclasses.field(compare=False, repr=False)
 
 
 def _primal(x: Any) -> Any:
@@ -97,8 +101,41 @@ def _unflatten(origin: _Origin, leaves: Any) -> Any:
 
 jax.tree_util.register_pytree_with_keys(
     RoundedMatrix,
-    lambda w: ([(jax.tree_util.GetAttrKey("values"), w.values)], _Origin(weakref.ref(w))),
+    lambda w: ([(GetAttrKey("values"), w.values)], _Origin(weakref.ref(w))),
     _unflatten,
+)
+
+
+class StoredWeight(_WithCodes):
+    """A matrix in AdamW's state. Its codes pass through `jit`, and follow a `jax.tree.map` of its values."""
+
+
+def _may_be_edited(old: _WithCodes | None, values: Any, codes: Any) -> bool:
+    """Whether the leaves are other than `old`'s, and not just those entering or leaving a `jit`."""
+    if old is None or (isinstance(old.values, Tracer) and not isinstance(values, Tracer)):
+        return False  # They are the results of a trace that has ended.
+    is_argument = getattr(values, "parent", True) is None  # No equation of the trace made it.
+    return not is_argument and any(
+        a is not b for a, b in zip((values, *codes), (old.values, *old.codes), strict=True)
+    )
+
+
+def _unflatten_stored(origin: _Origin, children: Any) -> StoredWeight:
+    values, codes = children
+    is_matrix = isinstance(values, jax.Array | np.ndarray) and values.ndim == 2
+    if (
+        is_matrix
+        and values.dtype in (jnp.bfloat16, jnp.float16)
+        and _may_be_edited(origin.matrix(), *children)
+    ):
+        codes = _codes_of(values) if isinstance(values, jax.Array) else jax.device_get(_codes_of(values))
+    return StoredWeight(values, codes)
+
+
+jax.tree_util.register_pytree_with_keys(
+    StoredWeight,
+    lambda w: ([(GetAttrKey("values"), w.values), (GetAttrKey("codes"), w.codes)], _Origin(weakref.ref(w))),
+    _unflatten_stored,
 )
 
 
@@ -115,13 +152,13 @@ def without_codes(tree: Any) -> Any:
     return _map_rounded(lambda w: w.values, tree)
 
 
-def codes_as_leaves(tree: Any) -> Any:
-    """`tree` with each `RoundedMatrix` as an `Fp8Weight`, to be passed into a `jit`."""
-    return _map_rounded(lambda w: Fp8Weight(w.values, w.codes), tree)
+def codes_as_leaves(tree: Any, form: type[_WithCodes] = Fp8Weight) -> Any:
+    """`tree` with each `RoundedMatrix` in a `form` whose codes pass into a `jit`."""
+    return _map_rounded(lambda w: form(w.values, w.codes), tree)
 
 
 def codes_hidden(tree: Any) -> Any:
-    """`tree` with each `Fp8Weight` as a `RoundedMatrix`, to be given to a user."""
+    """`tree` with each matrix that has codes as a `RoundedMatrix`, to be given to a user."""
 
     def hidden(w: _WithCodes) -> Any:
         was_cast = [getattr(x, "dtype", None) for x in w.codes] != [jnp.float32, E4M3, E4M3]
