@@ -45,6 +45,10 @@ def implementation(setting: Setting) -> contextlib.AbstractContextManager[None]:
     """
     if setting not in (settings := get_args(Setting.__value__)):
         raise ValueError(f"implementation must be one of {', '.join(map(repr, settings))}; got {setting!r}.")
+    if setting == "interpret":  # Now, since importing the interpreter changes `jit`'s cache key.
+        from xtrain_jax.testing import jax_patches
+
+        jax_patches.patch_interpreter()
     return _setting(setting)
 
 
@@ -71,12 +75,7 @@ def current_request() -> Request:
     setting = _setting.value
     if isinstance(setting, Request):
         return setting
-    if setting != "interpret":
-        return Request(setting, targets.detect())
-    from xtrain_jax.testing import jax_patches
-
-    jax_patches.patch_interpreter()
-    return Request(setting, targets.INTERPRETER)
+    return Request(setting, targets.INTERPRETER if setting == "interpret" else targets.detect())
 
 
 def on_cpu() -> bool:

@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax._src import dispatch
 from jax._src.interpreters import mlir
+from jax._src.pallas import fuser  # noqa: F401, or the first kernel imports it, and changes `jit`'s cache key
 from jax._src.pallas.mosaic.interpret import race_detection_state as shared_races
 from jax._src.pallas.mosaic.interpret import thread_map
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, interpret_pallas_call, jaxpr_interpret
