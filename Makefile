@@ -13,8 +13,8 @@ PLUGIN := $(or $(CUDA),cuda13)
 unexport PYTHONDONTWRITEBYTECODE
 
 # On a GPU, each worker keeps the most memory that any of its tests took.
-MOST_WORKERS := $(if $(DRIVER),4,16)
-WORKERS ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < $(MOST_WORKERS) ? n : $(MOST_WORKERS))))
+MAX_WORKERS := $(if $(DRIVER),4,16)
+WORKERS ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < $(MAX_WORKERS) ? n : $(MAX_WORKERS))))
 
 comma := ,
 # $(call install,EXTRA) puts the project in .venv with that extra, and with CUDA's if there is a GPU.

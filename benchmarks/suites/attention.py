@@ -82,7 +82,7 @@ def cases():
     ]
 
 
-def least_speedup(group):
+def min_speedup(group):
     return lambda rows, _: min(speedup(row) for row in rows if row["group"] == group)
 
 
@@ -90,11 +90,11 @@ TARGETS = [
     Goal(
         "Attention with backward, over the faster peer on the worst of three shapes",
         1.1,
-        least_speedup(CAUSAL),
+        min_speedup(CAUSAL),
     ),
     Goal(
         "Attention on documents of about 512 tokens packed into 8192, over cuDNN",
         2.0,
-        least_speedup(DOCUMENTS),
+        min_speedup(DOCUMENTS),
     ),
 ]

@@ -16,8 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.cross_entropy.exp_epilogue import LOWEST, ExpGemm, ExpOutputs
-from pallas_kernels.cross_entropy.grad_accumulator import GradAccumulator
+from pallas_kernels.cross_entropy.epilogues import LOWEST, ExpGemm, ExpOutputs, GradAccumulator
 from pallas_kernels.formulas import fp8_scaling
 from pallas_kernels.gemm.dense import matmul
 from pallas_kernels.gemm.dense.gemm import DenseGemm
@@ -53,7 +52,7 @@ class Head(Protocol):
 
     def finish(self, acc: Any) -> jax.Array:
         """The table's gradient."""
-        ...
+        return acc
 
 
 class LogitsGradient(NamedTuple):
@@ -178,7 +177,7 @@ class FusedHead(Head):
         return dx, acc
 
     def finish(self, acc: GradAccumulator | jax.Array) -> jax.Array:
-        whole = acc.result if isinstance(acc, GradAccumulator) else acc
+        whole = acc.halves[0][0] if isinstance(acc, GradAccumulator) else acc
         return whole[:, : self.vocab if self.transposed else self.d]
 
 

@@ -32,15 +32,6 @@ class Coefficients(NamedTuple):
     skip: Any
 
 
-class Tables(NamedTuple):
-    """The stacked `Coefficients`, the step as uint32[1], and each leaf's number and 1 if it decays."""
-
-    coefficients: Any
-    step: Any
-    numbers: Any
-    decays: Any
-
-
 def noise(*counters: jax.Array) -> jax.Array:
     """32 bits that look random, from uint32 counters. Put an array last: each is mixed into the next."""
     bits = jnp.uint32(0x9E3779B9)
@@ -74,6 +65,8 @@ def round_stochastically(x: jax.Array, dtype: DTypeLike, bits: jax.Array) -> jax
 class AdamWRule(ElementwiseRule):
     """`(mu, nu, param, grad)` to `(mu, nu, param)`, computed in the dtype of the moments.
 
+    Its tables are the stacked `Coefficients`, the step as uint32[1], each leaf's number, and 1 if it decays.
+
     Attributes:
       gives_update: the third result is the change of the parameter, and the parameter is left as it is.
       copy_dtype: a fourth result is the new parameter in this dtype.
@@ -86,12 +79,12 @@ class AdamWRule(ElementwiseRule):
     sums_squares: bool
 
     @property
-    def overwrites(self) -> int:
+    def overwrites(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
         return 2 if self.gives_update else 3
 
     def __call__(self, place: ElementIndex, tables: Sequence[Any], *arrays: jax.Array) -> RuleResult:
         old_mu, old_nu, param, grad = arrays
-        table, step, numbers, decays = Tables(*tables)
+        table, step, numbers, decays = tables
         acc_dtype, dtype = old_mu.dtype, param.dtype
         given = Coefficients._make(table[i] for i in range(len(Coefficients._fields)))
         c = Coefficients._make(x.astype(acc_dtype) for x in given)

@@ -36,11 +36,7 @@ class ElementwiseRule(abc.ABC):
     """An elementwise function of a leaf's arrays, in `jax.numpy`. Equal rules share a kernel."""
 
     name: ClassVar[str]
-
-    @property
-    def overwrites(self) -> int:
-        """How many of the first results take the place of the first arrays, and so of their memory."""
-        return 0
+    overwrites: ClassVar[int] = 0  # how many of the first results take the first arrays' memory
 
     @abc.abstractmethod
     def __call__(self, place: ElementIndex, tables: Sequence[Any], *arrays: jax.Array) -> RuleResult:
@@ -93,7 +89,4 @@ class Clip(Scale):
     """`Scale`, in the place of `x`."""
 
     name = "clip_by_global_norm"
-
-    @property
-    def overwrites(self) -> int:
-        return 1
+    overwrites = 1

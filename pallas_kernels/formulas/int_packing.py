@@ -38,7 +38,7 @@ class PackedInts:
 
     codes: Any
     scales: Any
-    group: int | None = dataclasses.field(metadata={"static": True})
+    group: int | None = jax.tree.static()
 
     def regrouped(self, blocks: int) -> "PackedInts":
         """The same weights in groups of a power of two, each within or a multiple of `blocks` along k."""

@@ -14,17 +14,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.formulas import activations, angles
-from pallas_kernels.gemm.skinny import matmul
+from pallas_kernels.gemm.skinny import matmul, problem
 from pallas_kernels.gemm.skinny.heuristics import WIDTHS
-from pallas_kernels.gemm.skinny.problem import (
-    Matrix,
-    SkinnyEpilogue,
-    SkinnyGemm,
-    SkinnyTile,
-    Store,
-    WeightTiles,
-)
-from pallas_kernels.layers.qkv import Halves
+from pallas_kernels.gemm.skinny.problem import SkinnyEpilogue, SkinnyGemm, SkinnyTile, Store, WeightTiles
+from pallas_kernels.layers.epilogues import Halves
 from pallas_kernels.primitives.indexing import broadcast_along, divide
 from pallas_kernels.primitives.layouts import Ref
 
@@ -39,7 +32,7 @@ class SkinnyLinear:
     """
 
     x: Any
-    w: Matrix
+    w: problem.Matrix
     outputs: int
     norm: Any = None
     bias: Any = None

@@ -14,9 +14,8 @@ from pallas_kernels.gemm.epilogues.elementwise import pad_to_subtiles
 from pallas_kernels.gemm.fp8 import quantize_rows
 from pallas_kernels.gemm.fp8.matmul import Fp8Gemm, MatrixOrCodes, RowsOrCodes, gemm, gradients
 from pallas_kernels.layers import epilogues
-from pallas_kernels.layers import qkv as qkv_forward
 from pallas_kernels.layers import qkv_backward as qkv_pass
-from pallas_kernels.layers.qkv import Heads
+from pallas_kernels.layers.epilogues import Heads
 from pallas_kernels.layers.sixteen_bit import Arrays, Gradients
 from pallas_kernels.rowwise import norm as rms_norm
 
@@ -72,7 +71,7 @@ def mlp_backward(
 
 
 def qkv(norm: Fp8Norm, bias: Any, heads: Heads, *, keep: bool) -> Arrays:
-    return qkv_forward.forward(norm.gemm, None, bias, heads, keep=keep)
+    return epilogues.qkv(norm.gemm, None, bias, heads, keep=keep)
 
 
 def qkv_backward(

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 
 from pallas_kernels.formulas.activations import swiglu
 from pallas_kernels.formulas.int_packing import PackedInts
+from pallas_kernels.gemm.dense.matmul import Operand
 from pallas_kernels.gemm.skinny import matmul
-from pallas_kernels.gemm.skinny.problem import DenseWeights, SkinnyGemm, SkinnyTile, Store
+from pallas_kernels.gemm.skinny.problem import SkinnyGemm, SkinnyTile, Store
 
 MAX_TOKENS = 16
 
@@ -28,7 +29,7 @@ def _batched_gemm(
     def epilogue(tile: SkinnyTile, _: None) -> Store:
         return lambda out_gmem, *sums: tile.store(out_gmem.at[tile.batch], tile.n, combine(*sums))
 
-    matrices = [stack if isinstance(stack, PackedInts) else DenseWeights(stack) for stack in stacks]
+    matrices = [stack if isinstance(stack, PackedInts) else Operand(stack) for stack in stacks]
     out_type = jax.ShapeDtypeStruct((len(experts) - 1, x.shape[1], n), dtype)
     return matmul.run(name, SkinnyGemm(x, matrices, n, out_type, epilogue, matrix_ids=experts))
 

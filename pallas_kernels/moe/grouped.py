@@ -19,8 +19,7 @@ from pallas_kernels.formulas.activations import swiglu, swiglu_gradients
 from pallas_kernels.gemm.epilogues.elementwise import ElementwiseEpilogue, Fragment, Subtile, in_strips
 from pallas_kernels.gemm.epilogues.store import StoreEpilogue
 from pallas_kernels.gemm.grouped import matmul, scheduler
-from pallas_kernels.gemm.grouped.gather_loader import GatherLoader
-from pallas_kernels.gemm.grouped.matmul import ALIGNED, RowsLoader, RowsStore
+from pallas_kernels.gemm.grouped.matmul import ALIGNED, GatherLoader, RowsLoader, RowsStore
 from pallas_kernels.gemm.grouped.scheduler import RaggedKScheduler, RaggedMScheduler
 from pallas_kernels.gemm.protocols import Fill
 from pallas_kernels.gemm.sm90.heuristics import Costs
@@ -111,10 +110,6 @@ class _ConcatenatedLoader(TmaLoader):
         return lambda *into: lax.cond(step < half, lambda: gate(*into), lambda: up(*into))
 
 
-def _reads_backward(column: jax.Array) -> list[Subtile]:
-    return [Subtile("gate_up", column, part) for part in range(2)]
-
-
 def _finish_backward(fragment: Fragment) -> None:
     """The accumulator is the hidden values' gradient before routing weights, so it gives the weight's."""
     weights = fragment.rows("weights")
@@ -167,7 +162,9 @@ def backward(
         "dgate_up": jax.ShapeDtypeStruct(gate_up.shape, dtype),
         "dweights": jax.ShapeDtypeStruct((f // SWIZZLE_COLUMNS, rows), jnp.float32),
     }
-    epilogue = ElementwiseEpilogue(dtype, _finish_backward, inputs, outputs, reads=_reads_backward)
+    epilogue = ElementwiseEpilogue(
+        dtype, _finish_backward, inputs, outputs, reads=lambda n: [Subtile("gate_up", n, i) for i in range(2)]
+    )
     tiles = order.ragged_m(d, f, epilogue.costs, gathers=True)
     # Beside the next accumulator this epilogue would spill, and a narrower tile costs more than the wait.
     tiles = dataclasses.replace(tiles, config=dataclasses.replace(tiles.config, deferred=False))

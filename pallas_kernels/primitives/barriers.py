@@ -22,8 +22,7 @@ class Pipeline:
 
     full: Ref
     empty: Ref
-    # How a consumer arrives on `empty`.
-    arrive: Callable[[Ref], None] = dataclasses.field(default=plgpu.barrier_arrive, metadata={"static": True})
+    arrive: Callable[[Ref], None] = jax.tree.static(default=plgpu.barrier_arrive)  # on `empty`, by a consumer
 
     @staticmethod
     def scratch_type(stages: int, copies: int, consumers: int) -> "Pipeline":
@@ -68,8 +67,8 @@ class NamedBarrier:
     They cost no shared-memory traffic. The interpreter has none, and uses `mbarriers`, one for each.
     """
 
-    first: int = dataclasses.field(metadata={"static": True})
-    threads: int = dataclasses.field(metadata={"static": True})
+    first: int = jax.tree.static()
+    threads: int = jax.tree.static()
     mbarriers: Ref
 
     def arrive(self, which: jax.Array | int = 0) -> None:

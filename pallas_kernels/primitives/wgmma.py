@@ -131,11 +131,6 @@ def wait(acc: jax.Array, pending: int = 0) -> jax.Array:
     return read(acc)
 
 
-def rescaled(acc: jax.Array, factor: float) -> jax.Array:
-    """Waits for all wgmmas, and gives the accumulator times `factor`, ready for more."""
-    return resumed(wait(acc) * factor)
-
-
 def resumed(sums: jax.Array) -> jax.Array:
     """An accumulator that starts from `sums`."""
     if target.current().interpreted:

@@ -12,9 +12,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import xtrain_jax as xt
 from pallas_kernels import target
 from pallas_kernels.formulas.int_packing import PackedInts
+from pallas_kernels.gemm.dense.matmul import Operand
 from pallas_kernels.gemm.quantized import heuristics
 from pallas_kernels.gemm.quantized.matmul import QuantizedGemm
-from pallas_kernels.gemm.skinny.problem import DenseWeights
 from pallas_kernels.layers.decode import SkinnyLinear, project
 
 pytestmark = pytest.mark.oldest
@@ -61,7 +61,7 @@ def test_the_heuristics_choose_cluster_split_k_for_the_interpreter_too(kernel):
 
     def launch(x, w):
         if kernel == "skinny":
-            return project(SkinnyLinear(x, DenseWeights(jnp.zeros(w.shape, x.dtype)), 16), None)
+            return project(SkinnyLinear(x, Operand(jnp.zeros(w.shape, x.dtype)), 16), None)
         gemm = QuantizedGemm(x, PackedInts(w.codes, w.scales, w.group_size), 16, False, x.dtype)
         return gemm.run(heuristics.choose(gemm.shape, target.current().num_sms))
 

@@ -8,9 +8,10 @@ import pytest
 
 import xtrain_jax as xt
 from pallas_kernels.formulas.int_packing import PackedInts
+from pallas_kernels.gemm.dense.matmul import Operand
 from pallas_kernels.gemm.skinny import pipelined, register
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
-from pallas_kernels.gemm.skinny.problem import DenseWeights, SkinnyGemm
+from pallas_kernels.gemm.skinny.problem import SkinnyGemm
 from tests.support.quantized_inputs import grouped
 
 bf16, f16 = jnp.bfloat16, jnp.float16
@@ -23,7 +24,7 @@ def matrix_of(kind, k, n, dtype):
         w, matrix = grouped(k, n, *kind)
         return PackedInts(w.codes, w.scales, w.group_size), matrix
     w = np.random.default_rng(1).normal(size=(k, n)).astype(dtype)
-    return DenseWeights(w.T if kind == "nk" else w, k_minor=kind == "nk"), np.float64(w)
+    return Operand(w.T if kind == "nk" else w, k_minor=kind == "nk"), np.float64(w)
 
 
 def matmul_and_squares(plan, n, x, weight, w):

@@ -12,7 +12,8 @@ from safetensors.numpy import load_file, save_file
 
 import xtrain_jax as xt
 from tests.support.textbook import random_params, textbook_logits
-from xtrain_jax.models.gptq import input_grams, quantize_for_inputs
+from xtrain_jax.models.gptq import quantize_for_inputs
+from xtrain_jax.models.quantization import input_grams
 
 # Only two shapes of matrix, to compile little. Their 9 rows fill neither a byte nor a group.
 CONFIG = xt.ModelConfig(

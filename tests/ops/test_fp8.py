@@ -11,7 +11,7 @@ import xtrain_jax as xt
 from pallas_kernels import target
 from pallas_kernels.gemm.fp8 import matmul, quantize_rows
 from pallas_kernels.layers import qkv_backward
-from pallas_kernels.layers.qkv import Heads
+from pallas_kernels.layers.epilogues import Heads
 from xtrain_jax.dispatch import routing
 
 UNIT = 2.0**-4  # e4m3's largest relative rounding error
@@ -57,8 +57,8 @@ def operands(tokens=72, d=48, outputs=144):
 def test_each_gemm_is_within_the_rounding_bound(route):
     x, w, dy = wide(narrow(*operands()))
     for got, want, (a, b) in zip(*gemms(x, w, dy), [(x, w), (dy, w.T), (x.T, dy)], strict=True):
-        most_a, most_b = (abs(z) * (1 + UNIT) + 4 * FLOOR * abs(z).max() for z in (a, b))
-        assert (abs(got - want) <= most_a @ most_b - abs(a) @ abs(b) + 2**-8 * abs(want)).all()
+        max_a, max_b = (abs(z) * (1 + UNIT) + 4 * FLOOR * abs(z).max() for z in (a, b))
+        assert (abs(got - want) <= max_a @ max_b - abs(a) @ abs(b) + 2**-8 * abs(want)).all()
         assert NOISE / 2 < distance(got, want) < NOISE
 
 

@@ -9,7 +9,8 @@ import pytest
 
 import xtrain_jax as xt
 from pallas_kernels import target
-from pallas_kernels.scatter import add, sort
+from pallas_kernels.scatter import rows as kernels
+from pallas_kernels.scatter import sort
 from tests.support.rowwise_checks import on_gpu
 from xtrain_jax.ops.embedding import reference
 
@@ -89,17 +90,17 @@ def test_skewed_negative_and_dropped_rows(route, dtype, width):
 
 
 def test_a_segment_longer_than_one_iteration_of_the_fix_up(kernel_route, monkeypatch):
-    monkeypatch.setattr(add, "FIXUP_DEPTH", 1)  # four chunks an iteration, of the seven here
-    monkeypatch.setattr(add, "BLOCKS_PER_SM", 1)  # so that an interpreted block examines three
+    monkeypatch.setattr(kernels, "FIXUP_DEPTH", 1)  # four chunks an iteration, of the seven here
+    monkeypatch.setattr(kernels, "BLOCKS_PER_SM", 1)  # so that an interpreted block examines three
     x, rows, values = problem(5, 100, 128)
     rows[10:], values[10:] = 3, np.nan_to_num(values[10:])
     with target.assume(target.INTERPRETER if kernel_route == "interpret" else None):
-        assert_close(jax.jit(add.rows_add)(x, rows, values), added(x, rows, values))
+        assert_close(jax.jit(kernels.rows_add)(x, rows, values), added(x, rows, values))
 
 
 def test_the_zeros_of_a_tables_gradient_reach_its_last_element(kernel_route):
     with target.assume(target.INTERPRETER if kernel_route == "interpret" else None):
-        zeros, _ = jax.jit(add.zeros, static_argnums=(0, 1))((37, 7), jnp.bfloat16, np.int32([0]))
+        zeros, _ = jax.jit(kernels.zeros, static_argnums=(0, 1))((37, 7), jnp.bfloat16, np.int32([0]))
     assert_same(zeros, np.zeros((37, 7)))
 
 

@@ -72,7 +72,7 @@ def textbook_logits(config, params, tokens, window=None, imbalances=None):
             x if weight is None else x / np.sqrt((x * x).mean(-1, keepdims=True) + config.norm_eps) * weight
         )
 
-    def turned(x):
+    def rotated(x):
         return (x[:, : dim // 2] + 1j * x[:, dim // 2 :]) * turns
 
     def affine(x, matrix, bias):
@@ -84,7 +84,7 @@ def textbook_logits(config, params, tokens, window=None, imbalances=None):
         heads, mixed = np.split(qkv, qkv.shape[1] // dim, axis=1), []
         for h in range(config.heads):
             k, v = heads[config.heads + h * config.kv_heads // config.heads :: config.kv_heads]
-            scores = (turned(norm(heads[h], layer.q_norm)) @ turned(norm(k, layer.k_norm)).conj().T).real
+            scores = (rotated(norm(heads[h], layer.q_norm)) @ rotated(norm(k, layer.k_norm)).conj().T).real
             weights = np.triu(np.tril(np.exp(scores / np.sqrt(dim))), 1 - (window or len(tokens)))
             mixed.append(weights / weights.sum(1, keepdims=True) @ v)
         x = x + affine(np.hstack(mixed), layer.out, layer.out_bias)

@@ -69,9 +69,9 @@ def test_on_hopper_every_product_of_a_step_is_in_fp8(monkeypatch, fully_sharded)
         task, Placement(jax.devices("cpu")[:2], fully_sharded), micro_batches=1 if fully_sharded else 2
     )
     text = xt.testing.lower_for_hopper(programs.advance, programs.state, programs.batch).as_text()
-    products = set(re.findall(r"\\00(\w+)_\d+x\d+_mosaic_gpu", text))
+    gemms = set(re.findall(r"\\00(\w+)_\d+x\d+_mosaic_gpu", text))
     names = "qkv linear gate_up dx dw loss_exp_logits head_dx"
-    assert products == {f"fp8_{name}" for name in names.split()}
+    assert gemms == {f"fp8_{name}" for name in names.split()}
     assert "fp8_dqkv" in text
     assert ("fp8_weights" in text, "adamw_fp8" in text) == (fully_sharded, not fully_sharded)
 

@@ -14,12 +14,11 @@ from xtrain_jax.weights.prefetched import Queued
 # A larger matrix fills the GPU with wide tiles, and a second copy of it would matter.
 MAX_TRANSPOSED_BYTES = 16 << 20
 
+_transposed = jax.jit(lambda matrices: jax.tree.map(lambda w: Queued(w.T, transposed=True), matrices))
+
 
 def _is_small(w: Any) -> bool:
     return isinstance(w, jax.Array) and w.dtype == jnp.bfloat16 and w.nbytes <= MAX_TRANSPOSED_BYTES
-
-
-_transposed = jax.jit(lambda matrices: jax.tree.map(lambda w: Queued(w.T, transposed=True), matrices))
 
 
 def with_small_matrices_transposed(params: Params, rows: int) -> Params:

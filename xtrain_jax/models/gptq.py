@@ -6,8 +6,6 @@ one after another, each compensating for the errors before it, as in GPTQ.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,31 +13,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from xtrain_jax.models.config import ModelConfig
-from xtrain_jax.models.params import MATRICES, ROUTER, Params, map_weights
-from xtrain_jax.models.transformer import hidden_states
-from xtrain_jax.models.weights import CalibrationObserver
 from xtrain_jax.weights.quantized import QuantizedArray, best_scales, nearest
 
 REACHES = (0.85, 1.25, 12)  # where a group's extreme may land, as fractions of the range: from, to, how many
 BLOCK = 32  # rows whose errors are propagated to the rest by one matmul
 DAMPING = 0.2  # added to the diagonal of the inputs' correlations, which a short text gives only roughly
-
-
-def input_grams(
-    config: ModelConfig, params: Params, texts: Sequence[np.ndarray], *, diagonal: bool
-) -> list[dict[str, jax.Array]]:
-    """For each layer's matrices and router by name, `xᵀ·x` of their inputs as the model reads `texts`."""
-    grams: list[dict[str, Any]] = [{} for _ in params.layers]
-
-    def observe(layer: int, name: str, w: jax.Array) -> CalibrationObserver:
-        grams[layer][name] = jax.new_ref(jnp.zeros((len(w),) * (1 if diagonal else 2), jnp.float32))
-        return CalibrationObserver(w, grams[layer][name])
-
-    observed = map_weights(observe, params, (*MATRICES, ROUTER))
-    for tokens in texts:
-        hidden_states(config, observed, jnp.asarray(tokens[None]))
-    return jax.tree.map(jax.freeze, grams)
 
 
 def _feedback(gram: jax.Array, power: jax.Array) -> jax.Array:

@@ -2,15 +2,17 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from xtrain_jax.models.config import ModelConfig, checked_ids
-from xtrain_jax.models.gptq import input_grams, quantize_for_inputs
+from xtrain_jax.models.gptq import quantize_for_inputs
 from xtrain_jax.models.params import MATRICES, ROUTER, STACKS, Params, check_params, map_weights
+from xtrain_jax.models.transformer import hidden_states
+from xtrain_jax.models.weights import CalibrationObserver
 from xtrain_jax.weights.fp8 import without_codes
 from xtrain_jax.weights.protocol import dense, is_weight
 from xtrain_jax.weights.quantized import QuantizedArray, quantize
@@ -28,6 +30,22 @@ def _calibration_rows(config: ModelConfig, tokens: Sequence[int] | None) -> list
     if not ids.size:
         raise ValueError("calibration is empty. Give the ids of a few thousand tokens of text, or None.")
     return np.split(ids, range(seq, ids.size, seq))
+
+
+def input_grams(
+    config: ModelConfig, params: Params, texts: Sequence[np.ndarray], *, diagonal: bool
+) -> list[dict[str, jax.Array]]:
+    """For each layer's matrices and router by name, `xᵀ·x` of their inputs as the model reads `texts`."""
+    grams: list[dict[str, Any]] = [{} for _ in params.layers]
+
+    def observe(layer: int, name: str, w: jax.Array) -> CalibrationObserver:
+        grams[layer][name] = jax.new_ref(jnp.zeros((len(w),) * (1 if diagonal else 2), jnp.float32))
+        return CalibrationObserver(w, grams[layer][name])
+
+    observed = map_weights(observe, params, (*MATRICES, ROUTER))
+    for tokens in texts:
+        hidden_states(config, observed, jnp.asarray(tokens[None]))
+    return jax.tree.map(jax.freeze, grams)
 
 
 def quantize_params(

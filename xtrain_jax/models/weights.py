@@ -24,10 +24,6 @@ class Adapted(Matrix):
     b: Float[Array, "rank n"]
     scale: float = jax.tree.static(default=1.0)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
-
     def dense(self, dtype: DTypeLike) -> jax.Array:
         """Merged in at least float32, and then rounded once."""
         wide = jnp.promote_types(dtype, jnp.float32)
@@ -50,13 +46,6 @@ class CalibrationObserver(Matrix):
 
     base: Float[Array, "k n"]
     gram: Any
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
-
-    def dense(self, dtype: DTypeLike) -> jax.Array:
-        return self.base.astype(dtype)
 
     def record(self, x: jax.Array) -> None:
         rows = x.reshape(-1, x.shape[-1])

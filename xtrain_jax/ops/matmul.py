@@ -20,12 +20,12 @@ from pallas_kernels.gemm.skinny import matmul as skinny
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch import routing
+from xtrain_jax.dispatch.checks import FLOATS
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule, describe
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.rowwise import RowOp
 from xtrain_jax.weights.quantized import QuantizedArray, suits_kernels
 
-KERNEL_DTYPES = ("bfloat16", "float16", "float32", "float64")
 TILE = 64
 QUANTIZED_DTYPES = ("bfloat16", "float16", "float32")
 MAX_SKINNY_ROWS = 16  # With more rows, quantised weights take the `wgmma` kernel and not the skinny GEMM.
@@ -65,8 +65,8 @@ class Matmul(Op):
             return (multiply(a, b, precision=self.precision),)
 
     def unsupported_reason(self, target: Target, a: ShapedArray, b: ShapedArray) -> str | None:
-        if any(dtype.name not in KERNEL_DTYPES for dtype in (a.dtype, b.dtype, self.dtype)):
-            return f"the kernel takes only {', '.join(KERNEL_DTYPES)}"
+        if any(dtype not in FLOATS for dtype in (a.dtype, b.dtype, self.dtype)):
+            return f"the kernel takes only {', '.join(map(str, FLOATS))}"
         return precisions.unsupported_reason(self.precision, target)
 
     def slower_reason(self, a: ShapedArray, b: ShapedArray) -> str | None:
@@ -279,7 +279,7 @@ def matmul(
 
     promoted = jnp.result_type(a, b)
     # The kernel takes floats of different widths as they are: the narrower needs fewer split-float terms.
-    a, b = (x if x.dtype.name in KERNEL_DTYPES and not x.weak_type else x.astype(promoted) for x in (a, b))
+    a, b = (x if x.dtype in FLOATS and not x.weak_type else x.astype(promoted) for x in (a, b))
     dtype = jax.dtypes.canonicalize_dtype(preferred_element_type or promoted)
     transposed = transpose_a and a.ndim > 1, transpose_b and b.ndim > 1
     op = Matmul(transposed, precisions.resolve(precision), dtype)

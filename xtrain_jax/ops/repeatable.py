@@ -12,11 +12,6 @@ import jax
 COMPILER_OPTIONS = {"xla_gpu_exclude_nondeterministic_ops": True}
 
 
-def compile_lowered(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    """`lowered.compile()`, so that it is repeatable."""
-    return lowered.compile(COMPILER_OPTIONS)
-
-
 def compile_for(function: Callable[..., Any], *args: Any, **jit_options: Any) -> jax.stages.Compiled:
     """`jax.jit(function, **jit_options)`, compiled for arguments like `args` so that it is repeatable."""
-    return compile_lowered(jax.jit(function, **jit_options).lower(*args))
+    return jax.jit(function, **jit_options).lower(*args).compile(COMPILER_OPTIONS)

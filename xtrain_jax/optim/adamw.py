@@ -16,6 +16,7 @@ from xtrain_jax.dispatch.checks import FLOATS, check_real, check_scalar
 from xtrain_jax.optim import packing
 from xtrain_jax.optim.clipping import AxisName
 from xtrain_jax.optim.multi_tensor import takes_codes
+from xtrain_jax.optim.packing import Packed
 from xtrain_jax.optim.update import AdamWState as AdamWState
 from xtrain_jax.optim.update import StepOptions, advance
 from xtrain_jax.weights.fp8 import RoundedMatrix
@@ -108,7 +109,9 @@ class _Optimizer:
     ) -> tuple[PyTree, AdamWState]:
         self._check_state(state)
         check_scalar("pre_scale", pre_scale)
-        structure = packing.structure_of(state.mu)
+        structure = (
+            state.mu.layout.structure if isinstance(state.mu, Packed) else jax.tree.structure(state.mu)
+        )
         old, gradients = _entries("params", params, structure), _entries("grads", grads, structure)
         decays = _flags("mask", True if self.mask is None else self.mask, structure.unflatten(old))
         options = StepOptions(decays, gives_update, self.compute_dtype, self.axis_name)

@@ -41,7 +41,7 @@ class Packed:
     """Stands for a tree, whose leaves lie end to end in `buffers`."""
 
     buffers: tuple[jax.Array, ...]
-    layout: PackLayout = dataclasses.field(metadata=dict(static=True))
+    layout: PackLayout = jax.tree.static()
 
 
 def _members(leaves: Sequence[jax.Array]) -> tuple[tuple[int, ...], ...]:
@@ -60,11 +60,6 @@ def zeros(params: Any) -> Packed:
         jnp.zeros(layout.bounds(m)[-1], accumulation_dtype(leaves[m[0]].dtype)) for m in layout.members
     )
     return Packed(tuple(buffers), layout)
-
-
-def structure_of(tree: Any) -> Any:
-    """The structure of `unpack(tree)`."""
-    return tree.layout.structure if isinstance(tree, Packed) else jax.tree.structure(tree)
 
 
 def unpack(tree: Any) -> Any:

@@ -62,14 +62,6 @@ def _stored_type(x: Any) -> tuple[tuple[int, ...], Any]:
     return x.shape, x.dtype
 
 
-def _from_arrays(saved: dict[str, jax.Array], like: State) -> State:
-    state = jax.tree.structure(_without_copies(like)).unflatten(
-        saved[name] if x.size else jnp.zeros(x.shape, x.dtype, device=x.sharding)
-        for name, x in _named(like).items()
-    )
-    return with_fresh_copies(state, like)
-
-
 def _cause(error: BaseException) -> str:
     """The operating system's words, out of the pages that TensorStore wraps them in."""
     number = checksums.os_error_number(error)
@@ -192,7 +184,12 @@ class Checkpoints(contextlib.AbstractContextManager):
                     "Use a new folder."
                 )
         with _reading(path):
-            return _from_arrays(self._orbax.restore(self._path(step), arrays(like)), like)
+            saved = self._orbax.restore(self._path(step), arrays(like))
+            state = jax.tree.structure(_without_copies(like)).unflatten(
+                saved[name] if x.size else jnp.zeros(x.shape, x.dtype, device=x.sharding)
+                for name, x in _named(like).items()
+            )
+            return with_fresh_copies(state, like)
 
     def __exit__(self, *_: object) -> None:
         try:

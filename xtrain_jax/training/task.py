@@ -88,7 +88,7 @@ def _lowered(function: Callable[..., Any], *args: PyTree, **jit_options: Any) ->
 def compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     """One of the `Programs`, so compiled that it gives the same bits on every run."""
     with compiling.kernels_in_parallel(lowered):
-        return repeatable.compile_lowered(lowered)
+        return lowered.compile(repeatable.COMPILER_OPTIONS)
 
 
 def _learning_rate(task: Task, before: step.State, after: step.State) -> jax.Array | None:

@@ -30,22 +30,12 @@ class _WithCodes(Matrix):
     codes: Fp8Matrix
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
-
-    @property
     def dtype(self) -> Any:
         return self.values.dtype
 
     def astype(self, dtype: DTypeLike) -> Any:
         """In another dtype it is a plain array."""
         return self if dtype == self.dtype else self.dense(dtype)
-
-    def dense(self, dtype: DTypeLike) -> jax.Array:
-        return self.values.astype(dtype)
-
-    def applied_to(self, x: jax.Array, matmul: Callable[..., jax.Array]) -> jax.Array:
-        return matmul(x, self.values)
 
     def operand(self) -> Fp8Matrix:
         return self.codes
@@ -100,9 +90,7 @@ def _unflatten(origin: _Origin, leaves: Any) -> Any:
 
 
 jax.tree_util.register_pytree_with_keys(
-    RoundedMatrix,
-    lambda w: ([(GetAttrKey("values"), w.values)], _Origin(weakref.ref(w))),
-    _unflatten,
+    RoundedMatrix, lambda w: ([(GetAttrKey("values"), w.values)], _Origin(weakref.ref(w))), _unflatten
 )
 
 
@@ -129,7 +117,7 @@ def _unflatten_stored(origin: _Origin, children: Any) -> StoredWeight:
         and _may_be_edited(origin.matrix(), *children)
     ):
         codes = _codes_of(values) if isinstance(values, jax.Array) else jax.device_get(_codes_of(values))
-    return StoredWeight(values, codes)
+    return StoredWeight(children[0], codes)
 
 
 jax.tree_util.register_pytree_with_keys(

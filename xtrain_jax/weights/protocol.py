@@ -3,7 +3,6 @@
 A plain array follows it through the functions here, and every other form by subclassing `Matrix`.
 """
 
-import abc
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -13,28 +12,34 @@ from jax.typing import DTypeLike
 from xtrain_jax.dispatch import op
 
 
-class Matrix(abc.ABC):
-    """A pytree that stands for a matrix. Ops take it whole, as one argument."""
+class Matrix:
+    """A pytree that stands for a matrix. Ops take it whole, as one argument.
+
+    By default it behaves as the matrix that it wraps, which is its first child.
+    """
 
     @property
-    @abc.abstractmethod
-    def shape(self) -> tuple[int, ...]: ...
+    def _wrapped(self) -> Any:
+        return jax.tree.leaves(self, lambda x: x is not self and is_weight(x))[0]
 
-    @abc.abstractmethod
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._wrapped.shape
+
     def dense(self, dtype: DTypeLike) -> jax.Array:
         """The matrix as a plain array."""
+        return dense(self._wrapped, dtype)
 
-    @abc.abstractmethod
     def applied_to(self, x: jax.Array, matmul: Callable[..., jax.Array]) -> jax.Array:
         """`x @ self`, from calls of `xt.matmul`."""
+        return matmul(x, self._wrapped)
 
     def operand(self) -> Any:
         """What a kernel is given for it."""
         raise NotImplementedError(type(self).__name__)
 
     def describe(self) -> str:
-        """By default, as the matrix that it wraps."""
-        return op.describe(jax.tree.leaves(self, lambda x: x is not self and is_weight(x))[0])
+        return op.describe(self._wrapped)
 
 
 type Weight = jax.Array | Matrix

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from pallas_kernels.formulas import int_packing as layout
 from pallas_kernels.formulas.int_packing import QUANT_BLOCK
 from pallas_kernels.gemm.quantized.matmul import MIN_GROUP
+from pallas_kernels.primitives.indexing import padded
 from xtrain_jax.dispatch.sharding import pieces
 from xtrain_jax.weights.protocol import Matrix
 
@@ -165,10 +166,6 @@ def _check_split(x: jax.Array, axis: int, unit: int, what: str) -> None:
         )
 
 
-def _padded(x: jax.Array, rows: int, columns: int) -> jax.Array:
-    return jnp.pad(x, [(0, rows), (0, columns)]) if rows or columns else x
-
-
 def _grouped(x: jax.Array, group_size: int | None) -> jax.Array:
     """`[groups, group_size, n]`, with zeros to fill the last of several groups."""
     if group_size is None:
@@ -176,7 +173,7 @@ def _grouped(x: jax.Array, group_size: int | None) -> jax.Array:
     _check_split(x, 0, group_size, "group")
     if 0 < len(x) < group_size:
         return x[None]
-    x = _padded(x, -len(x) % group_size, 0)
+    x = padded(x, group_size, 1)
     return x.reshape(len(x) // group_size, group_size, x.shape[1])
 
 
@@ -188,8 +185,8 @@ def _stored(integers: jax.Array, scales: jax.Array, bits: int, group_size: int |
     for axis in 0, 1:
         _check_split(integers, axis, QUANT_BLOCK, "block")
     rows, columns = (-size % QUANT_BLOCK for size in integers.shape)
-    codes = layout.pack(_padded(integers, rows, columns), bits)
-    return QuantizedArray(codes, _padded(scales.astype(jnp.float32), 0, columns), group_size, (rows, columns))
+    codes = layout.pack(padded(integers, QUANT_BLOCK, QUANT_BLOCK), bits)
+    return QuantizedArray(codes, padded(scales.astype(jnp.float32), QUANT_BLOCK), group_size, (rows, columns))
 
 
 def nearest(x: jax.Array, bits: int) -> jax.Array:

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,11 +35,16 @@ class Accuracy(enum.Enum):
     BF16 = "one MMA on operands rounded to bfloat16"
 
 
-class Operand(NamedTuple):
-    """`[batch, extent, k]` if `k_minor`, else `[batch, k, extent]`. A batch of 1 is broadcast."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """`[batch, extent, k]` if `k_minor`, else `[batch, k, extent]`. A batch of 1 is broadcast.
 
-    array: jax.Array
-    k_minor: bool
+    A skinny GEMM's weights may lack the batch axis, and in its kernel they are a ref.
+    """
+
+    array: Any
+    k_minor: bool = jax.tree.static(default=False)
 
     @property
     def k_axis(self) -> int:
@@ -76,7 +81,8 @@ class _SplitFloatGemm:
         return Problem(max(len(a.array), len(b.array)), a.extent, b.extent, steps)
 
     def _loader(self, i: int, side: Side, config: TileConfig) -> RegisterLoader | TmaLoader:
-        (array, k_minor), convert, count = self.operands[i], self.converts[i], self.counts[i]
+        operand, convert, count = self.operands[i], self.converts[i], self.counts[i]
+        array, k_minor = operand.array, operand.k_minor
         if config.producers > 1:
             return RegisterLoader(side, k_minor, [array], count, convert=convert, element=self.element)
         terms = [x if tma_takes(x) else padded(x, wgmma.subtile_width(x.dtype)) for x in convert(array)]

@@ -67,10 +67,6 @@ def _load_scales(scales_gmem: Ref, group: int, width: int, n: jax.Array, k_tile:
     return gather(scales_gmem, (WARPS, 8, width), SUMS, index_map, n, k_tile)
 
 
-def _sum_rows(acc: jax.Array) -> jax.Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(acc.sum(1), acc.shape, (0, 2)), SUMS)
-
-
 def _start_k_tile(gemm: SkinnyGemm, refs: SkinnyRefs, tile: SkinnyTile, k_tile: jax.Array) -> Deferred:
     width, dtype = tile.plan.width, gemm.x.dtype
     x, norm = _load_segments(refs.x, k_tile), None if refs.norm is None else _load_segments(refs.norm, k_tile)
@@ -107,7 +103,8 @@ def run(name: str, gemm: SkinnyGemm, plan: SkinnyPlan) -> Any:
 
         def accumulate() -> list[jax.Array]:
             by_matrix = zip(*(multiply() for multiply in pending), strict=True)
-            return [_sum_rows(functools.reduce(jnp.add, each)) for each in by_matrix]
+            sums = (functools.reduce(jnp.add, each) for each in by_matrix)
+            return [plgpu.layout_cast(lax.broadcast_in_dim(x.sum(1), x.shape, (0, 2)), SUMS) for x in sums]
 
         return accumulate
 

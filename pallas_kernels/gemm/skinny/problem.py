@@ -10,21 +10,12 @@ import jax.numpy as jnp
 
 from pallas_kernels.formulas import int_packing
 from pallas_kernels.formulas.int_packing import PackedInts
+from pallas_kernels.gemm.dense.matmul import Operand
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan, SkinnyShape
 from pallas_kernels.primitives import masked, mma_sync
 from pallas_kernels.primitives.layouts import Layout, Ref
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class DenseWeights:
-    """16-bit weights `[k, n]`, or `[n, k]` if `k_minor`. In a kernel they are a ref."""
-
-    array: Any
-    k_minor: bool = dataclasses.field(default=False, metadata={"static": True})
-
-
-type Matrix = DenseWeights | PackedInts
+type Matrix = Operand | PackedInts
 type Store = Callable[..., None]  # takes the output's refs, and then float32 tiles
 type SkinnyEpilogue = Callable[[SkinnyTile, Any], Store]
 type WeightTiles = Callable[[SkinnyTile], Sequence[jax.Array]] | None

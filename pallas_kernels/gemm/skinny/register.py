@@ -18,8 +18,9 @@ from jax.experimental import pallas as pl
 from pallas_kernels import target
 from pallas_kernels.formulas import int_packing
 from pallas_kernels.formulas.int_packing import QUANT_BLOCK, PackedInts
+from pallas_kernels.gemm.dense.matmul import Operand
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
-from pallas_kernels.gemm.skinny.problem import DenseWeights, Matrix, SkinnyGemm, SkinnyTile, WeightChunk
+from pallas_kernels.gemm.skinny.problem import Matrix, SkinnyGemm, SkinnyTile, WeightChunk
 from pallas_kernels.gemm.skinny.reduce import SkinnyReduction
 from pallas_kernels.primitives import dequantize, masked, tma
 from pallas_kernels.primitives.indexed import gather
@@ -48,7 +49,7 @@ def load_codes(codes_gmem: Ref, width: int, n: jax.Array, chunk: jax.Array, layo
 
 
 def _load_weights(plan: SkinnyPlan, w: Matrix, n: jax.Array, chunk: jax.Array, dtype: Any) -> WeightChunk:
-    if isinstance(w, DenseWeights):
+    if isinstance(w, Operand):
         return WeightChunk(masked.load(w.array, (n, chunk), (plan.width, K_CHUNK), ADJACENT))
 
     def index_map(warp: Any, _: Any, column: Any, n: Any, k: Any) -> Any:

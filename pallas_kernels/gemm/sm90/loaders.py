@@ -70,7 +70,7 @@ def dense_mma(a: DenseLoader, b: DenseLoader, config: TileConfig, lift: float = 
             tiles = ((a.tile(stages[0], i, *share), b.tile(stages[1], j)) for i, j in alike)
             acc = wgmma.multiply(acc, *tiles)
             if scale != 1:
-                acc = wgmma.rescaled(acc, 1 / lift)
+                acc = wgmma.resumed(wgmma.wait(acc) * (1 / lift))
         return acc
 
     return multiply

@@ -83,11 +83,9 @@ def _as_floats(x: jax.Array, table: jax.Array | QuantizedArray) -> Arrays:
     return as_floats(x, table)
 
 
-@functools.partial(jax.jit, static_argnums=range(6))
+@functools.partial(jax.jit, static_argnums=range(4))
 def _loss(
-    transpose_table: bool,
-    chunk_tokens: int | None,
-    fp8: bool,
+    options: HeadOptions,
     ignore_index: int | None,
     reduction: Reduction,
     z_loss: float,
@@ -96,7 +94,6 @@ def _loss(
     labels: jax.Array,
     weights: Any,
 ) -> jax.Array:
-    options = HeadOptions(transpose_table, chunk_tokens, precisions.resolve(None), fp8)
     table = without_codes(given)
     _check(options, x, table, reduction)
     counted = _counted(labels, x.shape[:-1], ignore_index)
@@ -157,5 +154,5 @@ def linear_cross_entropy(
       chunk_tokens: the most tokens in a chunk, on each device. Fewer save memory and cost time.
       fp8: rounds the operands of all three GEMMs to 8 bits.
     """
-    options = transpose_table, chunk_tokens, fp8, ignore_index, reduction, z_loss
-    return _loss(*options, x, for_gemm(table, fp8), labels, weights)
+    options = HeadOptions(transpose_table, chunk_tokens, precisions.resolve(None), fp8)
+    return _loss(options, ignore_index, reduction, z_loss, x, for_gemm(table, fp8), labels, weights)

@@ -93,9 +93,6 @@ class LogitsHead(Head):
             acc += (part / scale).astype(acc.dtype)
         return scores, dx, acc
 
-    def finish(self, acc: jax.Array) -> jax.Array:
-        return acc
-
 
 class Fp8LogitsHead(LogitsHead):
     """The plain-JAX form of `Fp8Head`."""

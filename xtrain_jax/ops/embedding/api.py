@@ -13,8 +13,7 @@ from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, ArrayLike, Float, Integer
 
 from pallas_kernels.primitives.indexed import normalize_indices
-from pallas_kernels.scatter import add as add_kernel
-from pallas_kernels.scatter import embed as embed_kernel
+from pallas_kernels.scatter import rows as kernels
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import routing
 from xtrain_jax.dispatch.checks import FLOATS, broadcasts_to, check_integers, float_dtype, too_old
@@ -72,7 +71,7 @@ class Embed(_Indexed):
         return (table.at[ids].get(mode="fill", fill_value=self.fill),)
 
     def kernel(self, ids: jax.Array, table: jax.Array) -> Arrays:
-        return (embed_kernel.embed(table.reshape(len(table), -1), ids.ravel(), self.fill),)
+        return (kernels.embed(table.reshape(len(table), -1), ids.ravel(), self.fill),)
 
     def sharding_rule(self, ids: ShapedArray, table: ShapedArray) -> ShardingRule:
         lead, row = axis_names(table, ids)
@@ -117,8 +116,8 @@ class RowsAdd(_Indexed):
     def kernel(self, x: jax.Array, rows: jax.Array, values: jax.Array) -> Arrays:
         flat, rows = x.reshape(len(x), -1), rows.ravel()
         if self.into_zeros and x.size >= _LARGE_TABLE:
-            flat, rows = add_kernel.zeros((len(x), flat.shape[1]), x.dtype, rows)
-        return (add_kernel.rows_add(flat, rows, values.reshape(rows.size, -1)),)
+            flat, rows = kernels.zeros((len(x), flat.shape[1]), x.dtype, rows)
+        return (kernels.rows_add(flat, rows, values.reshape(rows.size, -1)),)
 
     def sharding_rule(self, x: ShapedArray, rows: ShapedArray, values: ShapedArray) -> ShardingRule:
         whole, (_, row) = (None,) * rows.ndim, axis_names(x, rows)

@@ -11,21 +11,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.primitives.indexed import normalize_indices
+from xtrain_jax.dispatch.routing import spans_auto_mesh
 from xtrain_jax.dispatch.sharding import mesh_of
 
 
 def add_rows(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     """The form that suits the platform. With `x` donated, each of them works in place on one device."""
     values = values.astype(jnp.result_type(x, values, jnp.float32))
-    if _auto_axes(x, rows, values):
+    if spans_auto_mesh((x, rows, values)):
         return lax.platform_dependent(x, rows, values, cpu=_add_upcast, default=add_by_device)
     serial = _add_upcast if x.dtype == values.dtype else _add_at_first_occurrence
     return lax.platform_dependent(x, rows, values, cpu=serial, default=add_sorted)
-
-
-def _auto_axes(*arrays: jax.Array) -> tuple[str, ...]:
-    mesh = mesh_of(arrays)
-    return tuple(axis for axis in mesh.auto_axes if mesh.shape[axis] > 1)
 
 
 def _add_upcast(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
@@ -59,7 +55,8 @@ def add_by_device(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array
 
     How the arguments are split cannot be seen there, so each device takes an equal share of the values.
     """
-    mesh, axes = mesh_of((x, rows, values)), _auto_axes(x, rows, values)
+    mesh = mesh_of((x, rows, values))
+    axes = tuple(axis for axis in mesh.auto_axes if mesh.shape[axis] > 1)
     spare = -len(rows) % math.prod(mesh.shape[axis] for axis in axes)
     rows = jnp.pad(rows, (0, spare), constant_values=len(x))
     values = jnp.pad(values, [(0, spare)] + [(0, 0)] * (values.ndim - 1))

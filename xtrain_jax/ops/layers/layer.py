@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.gemm.dense.matmul import Operand
 from pallas_kernels.gemm.skinny.heuristics import MAX_ROWS
-from pallas_kernels.gemm.skinny.problem import DenseWeights
 from pallas_kernels.layers import fp8 as fp8_kernels
 from pallas_kernels.layers import sixteen_bit
 from pallas_kernels.layers.decode import SkinnyLinear
@@ -129,7 +129,7 @@ def _queued(w: Any) -> Queued:
 def skinny_linear(x: jax.Array, weight: Any, **options: Any) -> SkinnyLinear:
     queued = _queued(weight)
     w = operand(queued.matrix)
-    w = w if is_quantized(queued.matrix) else DenseWeights(w, queued.transposed)
+    w = w if is_quantized(queued.matrix) else Operand(w, queued.transposed)
     options |= dict(outputs=queued.shape[1], prefetch=jax.tree.leaves(queued.following))
     return SkinnyLinear(x, w, **options)
 

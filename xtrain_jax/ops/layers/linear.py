@@ -17,12 +17,7 @@ from xtrain_jax.dispatch.checks import as_matrix, check_shapes
 from xtrain_jax.dispatch.op import Args, Arrays
 from xtrain_jax.dispatch.primitive import CompositeOp, apply
 from xtrain_jax.dispatch.sharding import is_split
-from xtrain_jax.ops.layers.layer import (
-    FusedLayer,
-    check_matrix,
-    skinny_linear,
-    tiles_unsupported_reason,
-)
+from xtrain_jax.ops.layers.layer import FusedLayer, check_matrix, skinny_linear, tiles_unsupported_reason
 from xtrain_jax.ops.layers.stream import Parts, Stream, from_parts, mean_square
 from xtrain_jax.ops.matmul import Matmul
 from xtrain_jax.weights.fp8 import for_gemm

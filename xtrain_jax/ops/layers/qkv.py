@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Real
 from pallas_kernels.formulas import angles
 from pallas_kernels.formulas.angles import Rotation
 from pallas_kernels.layers import decode
-from pallas_kernels.layers.qkv import HEAD_SIZES, Heads
+from pallas_kernels.layers.epilogues import HEAD_SIZES, Heads
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import check_shapes, constant
 from xtrain_jax.dispatch.op import Args, Arrays

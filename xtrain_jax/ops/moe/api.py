@@ -68,7 +68,7 @@ def _in_parts(
     return (results.astype(weights.dtype) * weights[..., None]).sum(-2).astype(x.dtype)
 
 
-class _Experts(RowOp):
+class _MoeOp(RowOp):
     """An op of `x`, the ids, the routing weights and the three stacks of matrices."""
 
     name = "moe"
@@ -90,7 +90,7 @@ def _are_few(x: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class QuantizedMoe(_Experts, CompositeOp):
+class QuantizedMoe(_MoeOp, CompositeOp):
     """Its kernels are for decoding. More tokens, and the backward pass, take the grouped GEMMs."""
 
     def composed(self, *args: Any) -> Args:
@@ -103,7 +103,7 @@ class QuantizedMoe(_Experts, CompositeOp):
 
 
 @dataclasses.dataclass(frozen=True)
-class Moe(_Experts, WithBackwardKernel):
+class Moe(_MoeOp, WithBackwardKernel):
     """The one residual is the first GEMM's result, in the slots' sorted order."""
 
     residuals_by_row = False

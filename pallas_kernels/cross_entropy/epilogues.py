@@ -1,7 +1,12 @@
-"""The GEMM `x · tableᵀ`, whose epilogue exponentiates the logits so that they are never stored.
+"""The epilogues of a head's GEMMs: one exponentiates the logits, and one sums the table's gradient.
 
-It is bound by the tensor cores, which wait for each tile's exponentials. A tile also stores each row's sum
-and maximum, which leave out the row's label and the columns past the vocabulary.
+`ExpGemm` is `x · tableᵀ`, whose logits are never stored. It is bound by the tensor cores, which wait for each
+tile's exponentials. A tile also stores each row's sum and maximum, which leave out the row's label and the
+columns past the vocabulary.
+
+`GradAccumulator` is a float32 sum of several GEMMs that ends as bfloat16, in no more memory than the float32
+takes. The first GEMM stores into a `gmem_accumulator`, and later ones add in L2, so no thread waits for
+memory. The last reads the sum and rounds it into the first half. No pass clears it or casts it.
 """
 
 import dataclasses
@@ -16,18 +21,13 @@ from jax.typing import ArrayLike
 
 from pallas_kernels import target
 from pallas_kernels.gemm.dense.gemm import DenseGemm
+from pallas_kernels.gemm.epilogues import store
 from pallas_kernels.gemm.epilogues.elementwise import SUBTILE
-from pallas_kernels.gemm.epilogues.store import (
-    load_vector,
-    pad_to_tiles,
-    send_subtile,
-    slots_type,
-    stage_subtile,
-)
 from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext
 from pallas_kernels.gemm.sm90 import heuristics
 from pallas_kernels.gemm.tile_config import TileConfig
 from pallas_kernels.gemm.tile_scheduler import TileScheduler, WorkTile
+from pallas_kernels.primitives import gmem_accumulator
 from pallas_kernels.primitives.indexing import broadcast_rows
 from pallas_kernels.primitives.warp import any_in_warp
 
@@ -55,10 +55,10 @@ class _ExpEpilogue(Epilogue):
     arrays: tuple[jax.Array, jax.Array | None, ExpOutputs]
 
     def scratch_type(self, config: TileConfig) -> Any:
-        return slots_type(config, jnp.bfloat16)
+        return store.slots_type(config, jnp.bfloat16)
 
     def preload(self, ctx: EpilogueContext) -> Any:
-        return jax.tree.map(lambda ref: load_vector(ref, ctx.row_block * SUBTILE, SUBTILE, 0), ctx.gmem[:2])
+        return jax.tree.map(lambda x: store.load_vector(x, ctx.row_block * SUBTILE, SUBTILE, 0), ctx.gmem[:2])
 
     def _masked(self, logits: jax.Array, labels: jax.Array, work: WorkTile) -> jax.Array:
         """Masking costs as much as all the rest, and most warps have nothing to mask in most tiles."""
@@ -87,8 +87,8 @@ class _ExpEpilogue(Epilogue):
     def store(self, ctx: EpilogueContext, i: int, fragment: Any) -> None:
         (subtile, stats), block, work, outputs_gmem = fragment, ctx.row_block, ctx.work, ctx.gmem[2]
         if subtile is not None:
-            at = block, ctx.column_block(i)
-            send_subtile(stage_subtile(ctx.own_smem, i, subtile), outputs_gmem.exp_logits, work.batch, at)
+            at, subtile_smem = (block, ctx.column_block(i)), store.stage_subtile(ctx.own_smem, i, subtile)
+            store.send_subtile(subtile_smem, outputs_gmem.exp_logits, work.batch, at)
         for ref, values in zip(outputs_gmem, stats, strict=False):
             ref[work.n, pl.ds(block * SUBTILE, SUBTILE)] = values
 
@@ -123,7 +123,54 @@ class ExpGemm:
     def run(self, outputs: ExpOutputs, shifts: jax.Array | None, needed: ArrayLike = True) -> ExpOutputs:
         """Overwrites `outputs` for `exp(logits − shifts)`. Unless `needed`, the kernel ends at once."""
         refs = jax.tree.map(target.ref_to, outputs)
-        epilogue = _ExpEpilogue(self.vocab, (*jax.tree.map(pad_to_tiles, (self.labels, shifts)), refs))
+        epilogue = _ExpEpilogue(self.vocab, (*jax.tree.map(store.pad_to_tiles, (self.labels, shifts)), refs))
         scheduler = _ConditionalScheduler(self.gemm.problem, self._config, jnp.int32(needed)[None])
         self.gemm.main_loop("loss_sums" if shifts is None else "loss_exp_logits", scheduler, epilogue).run()
         return jax.tree.map(target.value_of, refs)
+
+
+class GradAccumulator(NamedTuple):
+    """Two arrays `[1, m, n]`, and the counts of GEMMs added so far and still to come."""
+
+    halves: tuple[Any, ...]
+    counts: jax.Array
+
+    @classmethod
+    def empty(cls, m: int, n: int, *, gemms: int) -> "GradAccumulator":
+        """For two or more `gemms`."""
+        halves = tuple(lax.empty((1, m, n + -n % gmem_accumulator.ALIGNMENT), jnp.bfloat16) for _ in range(2))
+        return cls(halves, jnp.int32([0, gemms]))
+
+    def plus(self, gemm: DenseGemm) -> "GradAccumulator":
+        """Adds `gemm` in place, and drops any of its rows and columns beyond the accumulator's."""
+        config = gemm.plan(heuristics.Costs(fragment_width=SUBTILE))
+        config = dataclasses.replace(config, deferred=False)  # No registers are left to hold float32 in.
+        refs = GradAccumulator(tuple(map(target.ref_to, self.halves)), self.counts)
+        gemm.run("loss_table", config, _AccumulateEpilogue(refs))
+        return GradAccumulator(tuple(map(target.value_of, refs.halves)), self.counts + jnp.int32([1, -1]))
+
+
+@dataclasses.dataclass(frozen=True)
+class _AccumulateEpilogue(Epilogue):
+    arrays: GradAccumulator
+
+    def scratch_type(self, config: TileConfig) -> Any:
+        return store.slots_type(config, jnp.bfloat16)
+
+    def preload(self, ctx: EpilogueContext) -> tuple[jax.Array, jax.Array]:
+        return ctx.gmem.counts[0] == 0, ctx.gmem.counts[1] == 1
+
+    def store(self, ctx: EpilogueContext, i: int, fragment: Any) -> None:
+        (acc, (is_first, is_last)), halves = fragment, [half.at[0] for half in ctx.gmem.halves]
+        at = ctx.row_block, ctx.work.n
+        pl.when(is_first)(lambda: gmem_accumulator.store(halves, at, acc, add=False))
+        pl.when(~is_first & ~is_last)(lambda: gmem_accumulator.store(halves, at, acc, add=True))
+
+        @pl.when(is_last)
+        def _() -> None:
+            # All of the block is read before any is overwritten: `stage_subtile` synchronises the warps.
+            total = (acc + gmem_accumulator.load(halves, at, acc.shape)).astype(jnp.bfloat16)
+            for j in range(ctx.config.n // SUBTILE):
+                subtile, place = total[:, j * SUBTILE : (j + 1) * SUBTILE], (at[0], ctx.column_block(j))
+                subtile_smem = store.stage_subtile(ctx.own_smem, j, subtile)
+                store.send_subtile(subtile_smem, ctx.gmem.halves[0], ctx.work.batch, place)

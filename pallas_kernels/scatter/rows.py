@@ -1,4 +1,4 @@
-"""`x[rows] += values`, in place and in a fixed order. Memory bounds it.
+"""The gather `table[ids]`, and `x[rows] += values` in place and in a fixed order. Memory bounds them.
 
 The additions are sorted by row, and the sorted list is cut into chunks of equal length whatever the rows
 are, so that skew cannot unbalance the work. That leaves a segmented reduction, in which a segment is all the
@@ -24,9 +24,26 @@ from pallas_kernels.scatter.sort import sort_rows
 
 BLOCKS_PER_SM = 4  # as many as are resident at once: further chunks would only leave more segments to fix up
 DEPTH = 8  # rows whose loads a thread has in flight
-FIXUP_DEPTH = 16
+EMBED_DEPTH, FIXUP_DEPTH = 4, 16
 MAX_FIXUPS = 8  # chunks that one block examines
 MIN_CHUNK = 2 * DEPTH  # so that a thousand additions to one row are fixed up in one iteration
+
+
+def embed(table: jax.Array, ids: jax.Array, fill: float) -> jax.Array:
+    """Rows int32 `ids [count]` of `table [size, width]`, and rows of `fill` for the ids out of range."""
+    size, width = table.shape
+    strips = Strips.fit(width, table.dtype)
+    height = EMBED_DEPTH * strips.groups
+
+    def body(table_gmem: Ref, ids_gmem: Ref, out_gmem: Ref) -> None:
+        block, strip = strips.locate()
+        position = block * height + strips.iota(height)
+        rows = indexed.normalize_indices(indexed.take(ids_gmem, position, strips.per_row, fill=size), size)
+        found = strips.load(table_gmem, rows, strip)
+        strips.store(out_gmem, position, strip, jnp.where(strips.spread(rows == size), fill, found))
+
+    out_type = jax.ShapeDtypeStruct((len(ids), width), table.dtype)
+    return strips.launch(body, pl.cdiv(len(ids), height), name="embed", out_type=out_type)(table, ids)
 
 
 def rows_add(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
