@@ -47,10 +47,10 @@ def random_tree(shapes, dtype, start=0):
     return jax.device_put([values[i : i + x.size].reshape(x.shape) for i, x in enumerate(shapes, start)])
 
 
-def case(name, shapes, compute_dtype=None):
+def case(name, shapes, compute_dtype=None, pack_moments=False):
     """With a `compute_dtype`, the gradients are in it, and so is a copy of the weights that both keep."""
     # An eps of the size of a clipped gradient makes the first step, which is checked, depend on the clipping.
-    ours = xt.adamw(1e-3, eps=1e-4, max_grad_norm=1.0, compute_dtype=compute_dtype)
+    ours = xt.adamw(1e-3, eps=1e-4, max_grad_norm=1.0, compute_dtype=compute_dtype, pack_moments=pack_moments)
     peer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3, eps=1e-4))
 
     def inputs():
@@ -94,9 +94,11 @@ def case(name, shapes, compute_dtype=None):
 
 def cases():
     qwen, smol = (jax.tree.leaves(abstract_params(PRESETS[name].model)) for name in (QWEN, SMOL))
+    many = [jax.ShapeDtypeStruct((4096,), jnp.float32)] * 1000
     return [
         case(QWEN, qwen),
         case(f"{QWEN}, bfloat16 gradients and copy", qwen, jnp.bfloat16),
         case(SMOL, smol),
-        case(MANY, [jax.ShapeDtypeStruct((4096,), jnp.float32)] * 1000),
+        case(MANY, many),
+        case(f"{MANY}, packed moments", many, pack_moments=True),
     ]

@@ -1,7 +1,7 @@
 """Generation through `xt.generate`, beside the same model's decoding loop in plain JAX.
 
 A token's time is the difference between two calls, for 129 tokens and for one, over 128. The weights are
-random, and tests/test_generate.py holds what these kernels generate to the textbook's.
+random, and tests/generation/test_generate.py holds what these kernels generate to the textbook's.
 """
 
 import dataclasses
