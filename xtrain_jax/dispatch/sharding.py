@@ -15,6 +15,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 from jax.typing import DTypeLike
 
+from pallas_kernels.formulas.varying import vary, vary_alike, varying
 from xtrain_jax.dispatch.op import Args, Arrays, Axes, ShardingRule
 
 type Placement = dict[Hashable, tuple[str, ...]]
@@ -77,32 +78,14 @@ def _place(rule: ShardingRule, specs: Sequence[jax.P]) -> Placement:
     return placement
 
 
-def _varying(x: jax.Array) -> frozenset[str]:
-    return jax.typeof(x).manual_axis_type.varying
-
-
-def _vary(x: jax.Array, axes: frozenset[str]) -> jax.Array:
-    missing = tuple(sorted(axes - _varying(x)))
-    return lax.pcast(x, missing, to="varying") if missing else x
-
-
-def _vary_alike(args: Sequence[jax.Array]) -> Arrays:
-    """Inside `shard_map`, casts all arguments to vary over the same axes, as JAX's primitives do.
-
-    The cast transposes to a `psum`, which is what sums a replicated weight's gradient, once.
-    """
-    everywhere = frozenset().union(*map(_varying, args))
-    return tuple(_vary(x, everywhere) for x in args)
-
-
 def as_replicated(kernel: Callable[..., Arrays], *args: jax.Array) -> Arrays:
     """`kernel(*args)` with the arguments typed as replicated, and its outputs as varying like them.
 
     Pallas refuses refs that vary over `shard_map`'s axes, and types its outputs as replicated, which would
     multiply their gradients by the number of devices.
     """
-    axes = _varying(args[0])
-    return tuple(_vary(y, axes) for y in kernel(*(_forget_varying.bind(x) if axes else x for x in args)))
+    axes = varying(args[0])
+    return tuple(vary(y, axes) for y in kernel(*(_forget_varying.bind(x) if axes else x for x in args)))
 
 
 def mesh_of(args: Sequence[jax.Array]) -> jax.sharding.AbstractMesh:
@@ -121,7 +104,7 @@ def on_shards(function: Callable[..., Args], rule: Callable[[], ShardingRule | N
     if any(spec.reduced for spec in specs):  # which `shard_map` takes only over the whole mesh
         used = set(mesh_of(leaves).explicit_axes)
     if not used or (names := rule()) is None:
-        return function(*tree.unflatten(_vary_alike(leaves)))
+        return function(*tree.unflatten(vary_alike(leaves)))
     placement, mesh, out_trees = _place(names, specs), mesh_of(leaves), []
 
     def spec(axes: Axes) -> jax.P:
@@ -133,7 +116,7 @@ def on_shards(function: Callable[..., Args], rule: Callable[[], ShardingRule | N
         return lax.psum(result, tuple(sorted(partial))) if partial else result
 
     def on_one_device(*shards: jax.Array) -> Arrays:
-        results, out_tree = jax.tree.flatten(function(*tree.unflatten(_vary_alike(shards))))
+        results, out_tree = jax.tree.flatten(function(*tree.unflatten(vary_alike(shards))))
         out_trees.append(out_tree)
         return tuple(summed(*each) for each in zip(results, names.outputs, strict=True))
 
