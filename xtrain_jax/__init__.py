@@ -18,9 +18,9 @@ from xtrain_jax.models.tokenizer import load_tokenizer as load_tokenizer
 from xtrain_jax.models.transformer import forward as forward
 from xtrain_jax.models.transformer import hidden_states as hidden_states
 from xtrain_jax.models.transformer import loss as loss
-from xtrain_jax.ops.attention import attention as attention
+from xtrain_jax.ops.attention.api import attention as attention
+from xtrain_jax.ops.attention.decode import decode_attention as decode_attention
 from xtrain_jax.ops.cross_entropy.api import linear_cross_entropy as linear_cross_entropy
-from xtrain_jax.ops.decode_attention import decode_attention as decode_attention
 from xtrain_jax.ops.embedding.api import embed as embed
 from xtrain_jax.ops.embedding.api import rows_add as rows_add
 from xtrain_jax.ops.layers.linear import accumulate_gradient as accumulate_gradient

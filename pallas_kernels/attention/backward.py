@@ -10,6 +10,7 @@ It is bound by the bandwidth of shared memory, and almost as much by the tensor 
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,14 +19,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention import dq_reduce, masks, persistent, tiles, work_order
-from pallas_kernels.attention.backward_preprocess import DELTA, LSE, invertible, preprocess
+from pallas_kernels.attention import dq_reduce, masks, persistent, softmax, tiles, work_order
+from pallas_kernels.attention.backward_preprocess import DELTA, LSE, Statistics, invertible
+from pallas_kernels.attention.block_mask import BlockMask
 from pallas_kernels.attention.dq_reduce import DqContribution, DqReducer
 from pallas_kernels.attention.masks import CausalWindow
-from pallas_kernels.attention.persistent import DynamicScheduler, WorkInfo
+from pallas_kernels.attention.mods import BlockMods, Mods, first_of, for_kernel, keys_down
+from pallas_kernels.attention.persistent import DynamicScheduler, Visit, WorkInfo
 from pallas_kernels.attention.softmax import LOG2_E
 from pallas_kernels.primitives import barriers, smem_tiles
 from pallas_kernels.primitives.barriers import NamedBarrier, Pipeline, fence_proxy_async
+from pallas_kernels.primitives.block_map import Index
 from pallas_kernels.primitives.gmem_accumulator import BLOCK
 from pallas_kernels.primitives.indexing import divide, fori_loop
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WARPGROUP_SIZE, WGMMA_M, Ref
@@ -54,12 +58,13 @@ class _BackwardInputs(NamedTuple):
     dout: Ref
     stats: Ref
     ids: Ref | None = None  # In shared memory they are in the scheduler's `spare` rows.
+    operands: Sequence[Ref] = ()
 
 
 class _QueryBlock(NamedTuple):
     """A block of queries, where it lies, and its number among those of all heads."""
 
-    block: jax.Array
+    visit: Visit
     coords: tiles.Coords
     tile: jax.Array
 
@@ -71,6 +76,8 @@ class _BackwardKernel:
     mask: CausalWindow
     config: BackwardConfig
     scale: float
+    mods: Mods
+    lists: Ref | None
     gmem: _BackwardInputs
     gradients: Any
     reducer: DqReducer
@@ -92,14 +99,13 @@ class _BackwardKernel:
 
     def _step(self, work: WorkInfo, i: jax.Array) -> _QueryBlock:
         back, in_group = divide(i, self._group)
-        block, head = work.stop - 1 - back, work.head * self._group + in_group
+        visit, head = work.visit(self.lists, back), work.head * self._group + in_group
         blocks = pl.cdiv(self.mask.queries, self.config.queries)
-        tile = (work.batch * self.gmem.q.shape[2] + head) * blocks + block
-        return _QueryBlock(block, (work.batch, block * self.config.queries, head), tile)
+        tile = (work.batch * self.gmem.q.shape[2] + head) * blocks + visit.block
+        return _QueryBlock(visit, (work.batch, visit.block * self.config.queries, head), tile)
 
-    def _dq_term(self, work: WorkInfo, step: _QueryBlock, writer: jax.Array) -> DqContribution:
-        is_first, is_last = step.block >= work.previous_stop, step.block < work.next_start
-        return DqContribution(step.tile, work.block, is_first, is_last, writer)
+    def _dq_term(self, step: _QueryBlock, writer: jax.Array) -> DqContribution:
+        return DqContribution(step.tile, step.visit.rank, step.visit.is_first, step.visit.is_last, writer)
 
     def load(self) -> None:
         """The producer warp."""
@@ -116,7 +122,10 @@ class _BackwardKernel:
             barrier = self.q_pipe.acquire(slot)
             tiles.load(gmem.q, step.coords, smem.q.at[slot], barrier)
             tiles.load(gmem.dout, step.coords, smem.dout.at[slot], barrier)
-            plgpu.copy_gmem_to_smem(gmem.stats.at[step.tile], smem.stats.at[slot], barrier)
+            rows = work.batch, step.coords[2], slice(3), pl.ds(step.coords[1], config.queries)
+            plgpu.copy_gmem_to_smem(
+                gmem.stats.at[step.tile if self.mods.is_linear else rows], smem.stats.at[slot], barrier
+            )
             masks.load_ids(gmem.ids, step.coords, self.scheduler.spare, slot, barrier)
 
             @pl.when(i == 0)
@@ -136,7 +145,7 @@ class _BackwardKernel:
 
         def visit(work: WorkInfo, first: jax.Array) -> jax.Array:
             def write_step(i: jax.Array) -> jax.Array:
-                self.reducer.write(self._dq_term(work, self._step(work, i), jnp.int32(writer)))
+                self.reducer.write(self._dq_term(self._step(work, i), jnp.int32(writer)))
                 return i + dq_reduce.WRITERS
 
             return lax.while_loop(lambda i: i < self._steps(work), write_step, first) - self._steps(work)
@@ -174,8 +183,8 @@ class _BackwardKernel:
         def run_step(i: jax.Array, carry: Any) -> Any:
             slot, parity, dk, dv = carry
             step = self._step(work, i)
-            term = self._dq_term(work, step, parity)
-            p, ds = self._p_and_ds(work, step, mask, consumer, slot)
+            term = self._dq_term(step, parity)
+            p, ds = self._p_and_ds(step, mask, consumer, slot)
 
             @pl.when(self.config.keys > WGMMA_M or consumer == 0)
             def _() -> None:
@@ -199,29 +208,60 @@ class _BackwardKernel:
         zeros = tiles.zeros(WGMMA_M, columns.size * SWIZZLE_COLUMNS)
         slot, parity, dk, dv = fori_loop(0, self._steps(work), run_step, (slot, parity, zeros, zeros))
         self.kv_pipe.release(0)
-        for gradient, gmem in zip((dk * self.scale, dv), self.gradients[1:], strict=True):
+        for gradient, gmem in zip((dk * self.scale, dv * self._survivors), self.gradients[1:], strict=True):
             tiles.store(gradient, self.staging.at[consumer], gmem, coords, columns.start)
         return slot, parity
 
+    @property
+    def _survivors(self) -> float:
+        """The factor by which dropout scales what it keeps."""
+        return 1 / (1 - self.mods.dropout)
+
+    def _mods_at(self, coords: tiles.Coords, key: jax.Array) -> BlockMods:
+        (batch, queries, heads, _), keys, step = self.gmem.q.shape, self.mask.keys, self.config.queries
+        firsts = first_of(coords[1], queries, step, step), first_of(key, keys, self.config.keys, WGMMA_M)
+        indices = Index(coords[0], batch), Index(coords[2], heads), *firsts
+        return BlockMods(self.mods, self.gmem.operands, queries, keys, keys_down, indices)
+
     def _p_and_ds(
-        self, work: WorkInfo, step: _QueryBlock, mask: masks.RowMask, consumer: jax.Array, slot: jax.Array
+        self, step: _QueryBlock, mask: masks.RowMask, consumer: jax.Array, slot: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """A step's P and dS, as `[keys, queries]`. dS still lacks the scale."""
-        smem, factor = self.smem, invertible(self.scale) * LOG2_E
+        smem, is_linear, here = self.smem, self.mods.is_linear, self._mods_at(step.coords, mask.first)
         k, v = (Tile(x.at[:, self._share(consumer)[0]], True) for x in (smem.k, smem.v))
         self.q_pipe.wait(slot)
         # The second consumer starts behind the first, so that its GEMMs overlap the other's arithmetic.
         pl.when(consumer == 1)(self.stagger.wait)
-        lse, delta = (ColumnBias(smem.stats.at[slot], which) for which in (LSE, DELTA))
+        lse, delta = (ColumnBias(smem.stats.at[slot], which) if is_linear else None for which in (LSE, DELTA))
         scores = multiply_unrolled(k, Tile(smem.q.at[slot], True), bias=lse)
         dp = multiply_unrolled(v, Tile(smem.dout.at[slot], True), bias=delta)
         pl.when(consumer == 0)(self.stagger.arrive)
-
         (scores,) = wait_unrolled(scores, pending=1)
-        apply_mask = functools.partial(mask.apply, step.coords[1], slot, -jnp.inf * factor)
-        p = jnp.exp2(lax.cond(work.needs_mask(step.block), apply_mask, lambda x: x, scores) * factor)
-        (dp,) = wait_unrolled(dp)
-        return p.astype(smem.q.dtype), (p * dp).astype(smem.q.dtype)
+
+        def masked(fill: float, scores: jax.Array) -> jax.Array:
+            # Past the last query, q and dout are 0. That is harmless, unless a score function gives NaN.
+            edges = not is_linear and self.mask.queries % self.config.queries > 0
+            overhangs = edges and step.coords[1] + self.config.queries > self.mask.queries
+
+            def apply_mask(scores: jax.Array) -> jax.Array:
+                return mask.apply(step.coords[1], slot, fill, here.masked(fill, scores, edges=edges))
+
+            return lax.cond(step.visit.needs_mask | overhangs, apply_mask, lambda x: x, scores)
+
+        def statistic(i: int) -> jax.Array:
+            row = plgpu.load(smem.stats.at[slot, i], layout=tiles.COLUMNS, optimized=False)
+            return lax.broadcast_in_dim(row, scores.shape, (1,))
+
+        if is_linear:
+            factor = invertible(self.scale) * LOG2_E
+            p = jnp.exp2(masked(-jnp.inf * factor, scores) * factor)
+            ds = p * wait_unrolled(dp)[0]
+        else:
+            scores *= self.scale
+            p = softmax.recompute(masked(-jnp.inf, here.modified(scores)), statistic(0), statistic(1))
+            ds = p * (here.dropped(*wait_unrolled(dp)) * self._survivors - statistic(2))
+            p, ds = here.dropped(p), here.pulled_back(scores, p, ds)
+        return p.astype(smem.q.dtype), ds.astype(smem.q.dtype)
 
     @property
     def _dq_subtiles(self) -> int:
@@ -254,18 +294,19 @@ def backward(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    out: jax.Array,
-    lse: jax.Array,
-    low_bits: jax.Array,
     dout: jax.Array,
+    statistics: Statistics,
     segment_ids: jax.Array | None = None,
     kv_lengths: jax.Array | None = None,
     *,
     scale: float,
     is_causal: bool,
     window: int | None = None,
+    mods: Mods = Mods(),
+    operands: Sequence[jax.Array] = (),
+    blocks: BlockMask | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The gradients of `q`, `k` and `v`, from `forward`'s arguments and results. All must be finite."""
+    """The gradients of `q`, `k` and `v`, from `forward`'s arguments and `preprocess`. All must be finite."""
     (batch, _, heads, _), width = q.shape, tiles.width_for(q, v)
     config, mask = CONFIGS[width], CausalWindow.of(q, k, kv_lengths, is_causal, window)
     queries, keys, stages = config
@@ -274,22 +315,25 @@ def backward(
     dkv_dtype = jnp.float32 if copies > 1 else k.dtype
     k, v = (jnp.repeat(x, copies, 2) if copies > 1 else x for x in (k, v))
     ids = None if segment_ids is None else masks.padded_ids(segment_ids, max(queries, keys))
-    work_list = work_order.for_backward(mask, queries, keys, batch, heads, k.shape[2], kv_lengths, ids)
-    stats, semaphores = preprocess(out, lse, low_bits, dout, scale, queries)
+    work_list = work_order.for_backward(
+        mask, queries, keys, batch, heads, k.shape[2], kv_lengths, ids, blocks
+    )
+    stats, query_blocks = statistics.packed if mods.is_linear else statistics.rows, len(statistics.packed)
     subtiles, arrivals = queries * width // math.prod(BLOCK), 2 * width // SWIZZLE_COLUMNS
 
     def body(gmem: _BackwardInputs, table: Any, semaphores: Ref, gradients: Any, *refs: Any) -> None:
         dq_acc, *scratch, (*dq_scratch, lock) = refs
         reducer = DqReducer(dq_acc, Semaphores(semaphores, lock), *dq_scratch)
-        block = _BackwardKernel(mask, config, scale, gmem, gradients, reducer, *scratch)
-        counter = semaphores.at[pl.ds(len(stats), 1)]
+        *table, lists = table
+        block = _BackwardKernel(mask, config, scale, mods, lists, gmem, gradients, reducer, *scratch)
+        counter = semaphores.at[pl.ds(query_blocks, 1)]
         schedule = functools.partial(block.scheduler.schedule, counter, *table, k.shape[2])
         writers = (functools.partial(block.write_dq, i) for i in range(dq_reduce.WRITERS))
         persistent.run(CONSUMERS, block.consume, block.load, schedule, *writers)
 
     queries_smem = tiles.buffers((stages,), queries, width, q.dtype)
     keys_smem = tiles.buffers((), keys, width, q.dtype)
-    stats_smem = plgpu.SMEM((stages, *stats.shape[1:]), stats.dtype)
+    stats_smem = plgpu.SMEM((stages, *(stats.shape[1:] if mods.is_linear else (3, queries))), stats.dtype)
     scratch = (
         _BackwardInputs(queries_smem, keys_smem, keys_smem, queries_smem, stats_smem),
         tiles.buffers((2,), keys, queries, q.dtype),
@@ -302,10 +346,10 @@ def backward(
         DqReducer.scratch_type(subtiles, CONSUMERS),
     )
     gradients = [*map(jax.ShapeDtypeStruct, (q.shape, k.shape, v.shape), (q.dtype, dkv_dtype, dkv_dtype))]
-    outputs = gradients, jax.ShapeDtypeStruct((len(stats), subtiles, *BLOCK), jnp.float32)
+    outputs = gradients, jax.ShapeDtypeStruct((query_blocks, subtiles, *BLOCK), jnp.float32)
     kernel = persistent.launch(body, CONSUMERS, len(work_list.order), outputs, scratch, "attention_backward")
-    inputs = _BackwardInputs(q, k, v, dout, stats, ids)
-    (dq, dk, dv), _ = kernel(inputs, work_list.arrays(), jax.new_ref(semaphores))
+    inputs = _BackwardInputs(q, k, v, dout, stats, ids, for_kernel(operands))
+    (dq, dk, dv), _ = kernel(inputs, work_list.arrays(), jax.new_ref(statistics.semaphores))
     if copies > 1:
         dk, dv = (x.reshape(*x.shape[:2], -1, copies, x.shape[3]).sum(3).astype(q.dtype) for x in (dk, dv))
     return dq, dk, dv

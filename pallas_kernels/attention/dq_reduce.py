@@ -33,7 +33,7 @@ class DqContribution(NamedTuple):
     """One key block's term in the sum of one tile, and the writer warp that takes it."""
 
     tile: jax.Array
-    key_block: jax.Array
+    rank: jax.Array
     is_first: jax.Array
     is_last: jax.Array
     writer: jax.Array
@@ -101,8 +101,8 @@ class DqReducer:
 
     def write(self, term: DqContribution) -> None:
         """For a writer, at each of its steps."""
-        tile, key_block, is_first, is_last, writer = term
-        with self.semaphores.hold(writer, tile, key_block, is_first, is_last):
+        tile, rank, is_first, is_last, writer = term
+        with self.semaphores.hold(writer, tile, rank, is_first, is_last):
             pl.when(is_last)(lambda: plgpu.barrier_arrive(self.acquired.at[writer]))
             self.full.wait(writer)
             pl.when(~is_last)(lambda: reduce_add(self.dq_smem.at[:], self.acc_gmem.at[tile], is_first))

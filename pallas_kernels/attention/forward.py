@@ -10,6 +10,7 @@ key head, heads first, so that its consumers need nearly the same keys. It visit
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,11 +19,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.attention import masks, output_low_bits, persistent, softmax, tiles, work_order
+from pallas_kernels.attention.block_mask import BlockMask
 from pallas_kernels.attention.masks import CausalWindow
+from pallas_kernels.attention.mods import BlockMods, Mods, first_of, for_kernel, queries_down
 from pallas_kernels.attention.persistent import DynamicScheduler, WorkInfo
 from pallas_kernels.attention.softmax import LOG2_E, MIN_SCALE
 from pallas_kernels.primitives import masked
 from pallas_kernels.primitives.barriers import NamedBarrier, Pipeline, emulation_scratch
+from pallas_kernels.primitives.block_map import Index
 from pallas_kernels.primitives.indexing import divide, fori_loop
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WARPGROUP_SIZE, WGMMA, WGMMA_M, Ref
 from pallas_kernels.primitives.wgmma import Tile, multiply_unrolled, wait_unrolled
@@ -49,11 +53,13 @@ class _ForwardInputs(NamedTuple):
     k: Ref
     v: Ref
     ids: Ref | None = None  # In shared memory they are in the scheduler's `spare` rows.
+    sinks: Ref | None = None
+    operands: Sequence[Ref] = ()
 
 
 class _ForwardOutputs(NamedTuple):
     out: Ref
-    lse: Ref
+    stats: Ref
     low_bits: Ref | None
 
 
@@ -74,7 +80,9 @@ class _ForwardKernel:
     mask: CausalWindow
     config: ForwardConfig
     scale: float
+    mods: Mods
     masks_later_steps: bool
+    lists: Ref | None
     gmem: _ForwardInputs
     outputs: _ForwardOutputs
     smem: _ForwardInputs
@@ -106,7 +114,7 @@ class _ForwardKernel:
                 for consumer in range(config.consumers):
                     tiles.load(gmem.q, self._coords(work, consumer)[0], smem.q.at[q_slot, consumer], barrier)
 
-            coords = work.batch, (work.stop - 1 - i) * config.keys, work.head
+            coords = work.batch, work.visit(self.lists, i).block * config.keys, work.head
             barrier = self.k_pipe.acquire(slot)
             tiles.load(gmem.k, coords, smem.k.at[slot], barrier)
             masks.load_ids(gmem.ids, coords, self.scheduler.spare, slot, barrier)
@@ -121,7 +129,7 @@ class _ForwardKernel:
     @property
     def _scales_late(self) -> bool:
         """Only a scale that is positive, in float32 too, can wait until after the mask and the maximum."""
-        return self.scale > MIN_SCALE
+        return self.scale > MIN_SCALE and self.mods.score is None
 
     def _zeros(self) -> jax.Array:
         return tiles.zeros(WGMMA_M, self.smem.v.shape[1] * SWIZZLE_COLUMNS)
@@ -156,41 +164,59 @@ class _ForwardKernel:
             masked.store(words_gmem, (divide(row, WGMMA_M)[0], 0), words, WGMMA)
         tiles.store(out, self.staging.at[consumer], self.outputs.out, coords)
 
+    def _mods_at(self, coords: tiles.Coords, key: jax.Array) -> BlockMods:
+        (batch, queries, heads, _), keys, step = self.gmem.q.shape, self.mask.keys, self.config.keys
+        firsts = first_of(coords[1], queries, WGMMA_M, WGMMA_M), first_of(key, keys, step, step)
+        indices = Index(coords[0], batch), Index(coords[2], heads), *firsts
+        return BlockMods(self.mods, self.gmem.operands, queries, keys, queries_down, indices)
+
     def _run(self, consumer: jax.Array, work: WorkInfo, carry: Any) -> Any:
         """One work tile. Its first step also finishes the `last`, a `_PendingTile`."""
         config, (q_slot, slot, last), (coords, is_own) = self.config, carry, self._coords(work, consumer)
-        factor, dtype = LOG2_E * (self.scale if self._scales_late else 1), self.smem.v.dtype
+        factor, dtype = LOG2_E * self.scale if self._scales_late else None, self.smem.v.dtype
         mask = masks.RowMask.at(self.mask.keys_of, work.length, self.gmem.ids, self.scheduler.spare, coords)
         self.q_pipe.wait(q_slot)
         q_smem = self.smem.q.at[q_slot, consumer]
         q = tiles.in_registers(q_smem) if config.q_in_registers else Tile(q_smem, True)
 
-        def apply_mask(block: jax.Array, slot: jax.Array) -> Any:
-            return functools.partial(mask.apply, block * config.keys, slot, -jnp.inf)
+        def scores_of(i: Any, slot: jax.Array, p: jax.Array, acc: jax.Array, is_first: bool) -> Any:
+            visit = work.visit(self.lists, i)
+            here = self._mods_at(coords, visit.block * config.keys)
+            scores, acc = self._multiply(consumer, q, slot, p, acc)
+
+            def apply_mask(scores: jax.Array) -> jax.Array:
+                return mask.apply(visit.block * config.keys, slot, -jnp.inf, here.masked(-jnp.inf, scores))
+
+            scores = here.modified(scores)
+            if is_first and self.lists is None:
+                scores = apply_mask(scores)
+            elif self.masks_later_steps:
+                scores = lax.cond(visit.needs_mask, apply_mask, lambda x: x, scores)
+            self.k_pipe.release(slot)  # only now, because the stage has the keys' segment ids too
+            return scores, acc, here
 
         def later_step(i: jax.Array, carry: Any) -> Any:
-            (slot, p, acc, state), block = carry, work.stop - 1 - i
-            scores, acc = self._multiply(consumer, q, slot, p, acc)
-            if self.masks_later_steps:
-                scores = lax.cond(work.needs_mask(block), apply_mask(block, slot), lambda x: x, scores)
-            self.k_pipe.release(slot)  # only now, because the stage has the keys' segment ids too
-            return self.k_pipe.after(slot), *softmax.update(scores, factor, dtype, acc, state)
+            slot, p, acc, state = carry
+            scores, acc, here = scores_of(i, slot, p, acc, is_first=False)
+            p, acc, state = softmax.update(scores, factor, dtype, acc, state)
+            return self.k_pipe.after(slot), here.dropped(p), acc, state
 
-        scores, acc = self._multiply(consumer, q, slot, last.p, last.acc)
-        scores = apply_mask(work.stop - 1, slot)(scores)
-        self.k_pipe.release(slot)
+        scores, acc, here = scores_of(0, slot, last.p, last.acc, is_first=True)
         pl.when(last.is_due)(lambda: self._store(consumer, acc, last))
 
         p, state = softmax.start(scores, factor, dtype)
-        start = (self.k_pipe.after(slot), p, self._zeros(), state)
+        start = (self.k_pipe.after(slot), here.dropped(p), self._zeros(), state)
         slot, p, acc, state = fori_loop(1, work.stop - work.start, later_step, start)
         self.q_pipe.release(q_slot)
-        factors, lse = softmax.finalize(state)
+        sink = None if self.gmem.sinks is None else self.gmem.sinks[coords[0], coords[2]]
+        factors, *stats = softmax.finalize(state, factor, sink)
 
         @pl.when(is_own)
         def _() -> None:
-            self.outputs.lse[coords[0], coords[2], pl.ds(coords[1], WGMMA_M)] = lse
+            for i, term in enumerate(stats):
+                self.outputs.stats[coords[0], coords[2], i, pl.ds(coords[1], WGMMA_M)] = term
 
+        factors *= 1 / (1 - self.mods.dropout)
         return self.q_pipe.after(q_slot), slot, _PendingTile(acc, p, factors, coords, is_own)
 
 
@@ -204,23 +230,32 @@ def forward(
     scale: float,
     is_causal: bool,
     window: int | None = None,
+    sinks: jax.Array | None = None,
+    mods: Mods = Mods(),
+    operands: Sequence[jax.Array] = (),
+    blocks: BlockMask | None = None,
     residuals: bool = False,
 ) -> tuple[jax.Array, ...]:
-    """The output, and the log-sum-exp of the scores as `[batch, heads, queries]`: 0 where there are none.
+    """The output, and the two terms of each query's log-sum-exp, as `[batch, heads, 2, queries]`.
 
     With `residuals`, the `output_low_bits` follow, as `[batch, heads, queries, words]`.
 
     The arrays are `[batch, seq, heads, dim]`, not empty, of one 16-bit dtype. Head sizes are multiples of 8
     up to 256. `kv_lengths` is int32 from 0 to the number of keys. Values that no query sees must be finite.
+    `sinks` is `[batch, heads]`. A mask in `mods` must be the only one, and `blocks` its summary.
     """
     (batch, queries, heads, _), width = q.shape, tiles.width_for(q, v)
     config, mask = CONFIGS[width], CausalWindow.of(q, k, kv_lengths, is_causal, window)
     consumers, keys, stages, query_stages, _ = config
     ids = None if segment_ids is None else masks.padded_ids(segment_ids, keys)
-    work_list = work_order.for_forward(mask, consumers, keys, batch, heads, k.shape[2], kv_lengths, ids)
+    work_list = work_order.for_forward(
+        mask, consumers, keys, batch, heads, k.shape[2], kv_lengths, ids, blocks
+    )
 
     def body(gmem: _ForwardInputs, table: Any, counter: Ref, outputs: _ForwardOutputs, *scratch: Any) -> None:
-        block = _ForwardKernel(mask, config, scale, work_list.masks_later_steps, gmem, outputs, *scratch)
+        *table, lists = table
+        options = mask, config, scale, mods, work_list.masks_later_steps
+        block = _ForwardKernel(*options, lists, gmem, outputs, *scratch)
         schedule = functools.partial(block.scheduler.schedule, counter, *table, k.shape[2], reverse=True)
         persistent.run(consumers, block.consume, block.load, schedule)
 
@@ -229,7 +264,7 @@ def forward(
     words = (batch, heads, queries, width // output_low_bits.DIGITS)
     out_types = _ForwardOutputs(
         jax.ShapeDtypeStruct((batch, queries, heads, v.shape[-1]), v.dtype),
-        jax.ShapeDtypeStruct((batch, heads, queries + -queries % WGMMA_M), jnp.float32),
+        jax.ShapeDtypeStruct((batch, heads, 2, queries + -queries % WGMMA_M), jnp.float32),
         jax.ShapeDtypeStruct(words, output_low_bits.DTYPE) if residuals else None,
     )
     scratch = (
@@ -243,5 +278,7 @@ def forward(
     )
     kernel = persistent.launch(body, consumers, len(work_list.order), [out_types], scratch, "attention")
     table, counter = work_list.arrays(), jax.new_ref(jnp.zeros(1, jnp.int32))
-    [(out, lse, low_bits)] = kernel(_ForwardInputs(q, k, v, ids), table, counter)
-    return (out, lse[..., :queries], low_bits)[: 2 + residuals]
+    [(out, stats, low_bits)] = kernel(
+        _ForwardInputs(q, k, v, ids, sinks, for_kernel(operands)), table, counter
+    )
+    return (out, stats[..., :queries], low_bits)[: 2 + residuals]

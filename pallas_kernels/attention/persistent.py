@@ -27,6 +27,25 @@ PINGPONG = 5  # The forward kernel has one for each consumer.
 DS_FULL, DQ_FULL, STAGGER = 5, 9, 11  # The backward kernel has four, two and one.
 
 
+# With a mask function, each work tile has a list of the column blocks to visit. An entry's bits are these.
+VISIT_BLOCK, VISIT_RANK, VISIT_IS_LAST, VISIT_NEEDS_MASK = 16, 2, 1, 0
+MAX_BLOCKS = 2 ** (VISIT_BLOCK - VISIT_RANK)
+
+
+class Visit(NamedTuple):
+    """A work tile's step to a column block. In the backward pass, `rank` orders the tiles that visit it."""
+
+    block: jax.Array
+    needs_mask: jax.Array
+    rank: jax.Array
+    is_first: jax.Array
+    is_last: jax.Array
+
+
+def _of_head(table: Ref, batch: jax.Array, head: jax.Array, *index: Any) -> jax.Array:
+    return table[batch if table.shape[0] > 1 else 0, head if table.shape[1] > 1 else 0, *index]
+
+
 class WorkInfo(NamedTuple):
     """`block` counts blocks of rows, and the `BlockRanges` those of columns. `length` keys are valid.
 
@@ -45,8 +64,16 @@ class WorkInfo(NamedTuple):
     previous_stop: jax.Array
     next_start: jax.Array
 
-    def needs_mask(self, column: jax.Array) -> jax.Array:
-        return (column < self.full_start) | (column >= self.full_stop)
+    def visit(self, lists: Ref | None, i: jax.Array) -> Visit:
+        """Number `i` from the last, in the range of blocks or, if there are `lists`, in this tile's list."""
+        at = self.stop - 1 - i
+        if lists is None:
+            needs_mask = (at < self.full_start) | (at >= self.full_stop)
+            return Visit(at, needs_mask, self.block, at >= self.previous_stop, at < self.next_start)
+        entry = _of_head(lists, self.batch, self.head, self.block, at)
+        rank = entry >> VISIT_RANK & MAX_BLOCKS - 1
+        needs_mask, is_last = (entry & 1 << bit != 0 for bit in (VISIT_NEEDS_MASK, VISIT_IS_LAST))
+        return Visit(entry >> VISIT_BLOCK, needs_mask, rank, rank == 0, is_last)
 
 
 class DynamicScheduler(NamedTuple):
@@ -74,7 +101,7 @@ class DynamicScheduler(NamedTuple):
 
         With `reverse`, the `order` counts a head's blocks from the last.
         """
-        (count,), (batches, blocks, fields) = order.shape, table.shape
+        (count,), (*_, blocks, fields) = order.shape, table.shape
 
         def post(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             slot = state[1]
@@ -84,7 +111,7 @@ class DynamicScheduler(NamedTuple):
             outer, block = divide(order[jnp.minimum(ticket, count - 1)], blocks)
             batch, head = divide(outer, heads)
             block = blocks - 1 - block if reverse else block
-            length, start, stop, *rest = (table[batch if batches > 1 else 0, block, i] for i in range(fields))
+            length, start, stop, *rest = (_of_head(table, batch, head, block, i) for i in range(fields))
             stop = jnp.where(is_valid, stop, start + 1)
             work = (is_valid.astype(jnp.int32), batch, head, block, length, start, stop, *rest)
             for i, field in enumerate(work):

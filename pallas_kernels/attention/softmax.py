@@ -3,6 +3,9 @@
 The unnormalised probabilities are `2^(factor · score − row_max)`. `row_max` need not be the maximum, only
 near enough that nothing overflows. So it is computed for the first block, and again only when a warp's
 probabilities come out too large, which is seldom. Other blocks need no maximum, and rescale nothing.
+
+A score function may give huge scores, such as a bias of −1e9 that stands for a mask. With no `factor`, the
+probabilities are `exp(score − row_max)`, which takes one more instruction but subtracts exactly.
 """
 
 import functools
@@ -37,31 +40,32 @@ def scale_rows(x: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _exponentiate(
-    scores: jax.Array, factor: float, dtype: DTypeLike, row_max: jax.Array
+    scores: jax.Array, factor: float | None, dtype: DTypeLike, row_max: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    p = jnp.exp2(scores * factor - broadcast_rows(row_max, scores))
+    row_max = broadcast_rows(row_max, scores)
+    p = jnp.exp2((scores - row_max) * LOG2_E if factor is None else scores * factor - row_max)
     row_sum = functools.reduce(jnp.add, (p[:, i : i + 8] for i in range(0, p.shape[1], 8)))
     # Rounded here and now, or the compiler would hold them in float32 beside the scores.
     return lax.optimization_barrier(p.astype(dtype)), row_sum
 
 
-def start(scores: jax.Array, factor: float, dtype: DTypeLike) -> tuple[jax.Array, SoftmaxState]:
+def start(scores: jax.Array, factor: float | None, dtype: DTypeLike) -> tuple[jax.Array, SoftmaxState]:
     """The probabilities of the first block, where `factor` is positive and masked scores are −∞."""
     # The finite floor gives a fully masked row probabilities of 0, not NaN.
-    row_max = jnp.maximum(scores.max(1) * factor, float(jnp.finfo(jnp.float32).min))
+    row_max = jnp.maximum(scores.max(1) * (factor or 1), float(jnp.finfo(jnp.float32).min))
     p, row_sum = _exponentiate(scores, factor, dtype, row_max)
     return p, SoftmaxState(row_max, row_sum)
 
 
 def update(
-    scores: jax.Array, factor: float, dtype: DTypeLike, acc: jax.Array, state: SoftmaxState
+    scores: jax.Array, factor: float | None, dtype: DTypeLike, acc: jax.Array, state: SoftmaxState
 ) -> tuple[jax.Array, jax.Array, SoftmaxState]:
     """The probabilities of a further block, and `acc`, rescaled if `row_max` has risen."""
 
     def rescale() -> tuple[jax.Array, jax.Array, SoftmaxState]:
-        row_max = jnp.maximum(scores.max(1) * factor, state.row_max)
+        row_max = jnp.maximum(scores.max(1) * (factor or 1), state.row_max)
         p, row_sum = _exponentiate(scores, factor, dtype, row_max)
-        shrink = jnp.exp2(state.row_max - row_max)
+        shrink = jnp.exp2((state.row_max - row_max) * (1 if factor else LOG2_E))
         return p, scale_rows(acc, shrink), SoftmaxState(row_max, scale_rows(state.row_sum, shrink) + row_sum)
 
     p, row_sum = _exponentiate(scores, factor, dtype, state.row_max)
@@ -69,9 +73,19 @@ def update(
     return lax.cond(too_large, rescale, lambda: (p, acc, state._replace(row_sum=state.row_sum + row_sum)))
 
 
-def finalize(state: SoftmaxState) -> tuple[jax.Array, jax.Array]:
-    """Each row's normalising factor, and its log-sum-exp, which is 0 for a fully masked row."""
-    row_sum = state.row_sum.sum(1)
-    fully_masked = row_sum == 0
-    row_sum = jnp.where(fully_masked, 1, row_sum)
-    return 1 / row_sum, jnp.where(fully_masked, 0, state.row_max * math.log(2) + jnp.log(row_sum))
+def finalize(state: SoftmaxState, factor: float | None, sink: jax.Array | None) -> tuple[jax.Array, ...]:
+    """Each row's normalising factor, and its log-sum-exp as two terms. The second is −∞ if it sees nothing.
+
+    Beside a huge first term, the sum of the two would lose the second. A `sink` is one more score.
+    """
+    row_sum, row_max, shrink = state.row_sum.sum(1), state.row_max * (math.log(2) if factor else 1), 1
+    if sink is not None:
+        shrink = jnp.exp(jnp.minimum(row_max - sink, 0))
+        row_max = jnp.maximum(row_max, sink)
+        row_sum = row_sum * shrink + jnp.exp(sink - row_max)
+    return shrink / jnp.where(row_sum == 0, 1, row_sum), row_max, jnp.log(row_sum)
+
+
+def recompute(scores: jax.Array, row_max: jax.Array, log2_sum: jax.Array) -> jax.Array:
+    """The probabilities, from the terms of the log-sum-exp."""
+    return jnp.exp2((scores - row_max) * LOG2_E - log2_sum)

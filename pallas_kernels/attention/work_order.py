@@ -1,6 +1,6 @@
-"""Each kernel's work tiles and their order. Without `segment_ids` or `kv_lengths` they are constants."""
+"""Each kernel's work tiles and their order. They are constants unless a mask depends on an array."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import target
-from pallas_kernels.attention import masks
+from pallas_kernels.attention import masks, persistent
+from pallas_kernels.attention.block_mask import BlockMask, grouped
 from pallas_kernels.attention.masks import BlockRanges, CausalWindow, Integers, namespace
 from pallas_kernels.primitives.layouts import WGMMA_M
 
@@ -22,22 +23,43 @@ DOCUMENT = 512  # a guess at the length of a segment
 
 
 class WorkList(NamedTuple):
-    """`table` is `[batch or 1, blocks, fields]`, with the fields of a `WorkInfo` from `length` on."""
+    """`table` is `[batch or 1, key heads or 1, blocks, fields]`, with those of a `WorkInfo` from `length` on.
 
-    order: np.ndarray
+    `lists` has the same first axes, and then each tile's visits.
+    """
+
+    order: Integers
     table: Integers
+    lists: Integers | None = None
     masks_later_steps: bool = True  # or else only a tile's first step ever needs a mask
 
-    def arrays(self) -> tuple[jax.Array, jax.Array]:
-        return jnp.asarray(self.order), jnp.asarray(self.table)
+    def arrays(self) -> tuple[Any, ...]:
+        return jax.tree.map(jnp.asarray, (self.order, self.table, self.lists))
 
 
 def _table(*fields: Integers) -> Integers:
     xp = namespace(*fields)
-    return xp.stack(xp.broadcast_arrays(*fields), axis=-1).astype(np.int32)
+    table = xp.stack(xp.broadcast_arrays(*fields), axis=-1).astype(np.int32)
+    return table[:, None] if table.ndim == 3 else table
 
 
-def _in_order(costs: np.ndarray, heads: int, raster_width: int) -> np.ndarray:
+def _running_max(x: Integers) -> Integers:
+    return lax.cummax(x, axis=x.ndim - 1) if isinstance(x, jax.Array) else np.maximum.accumulate(x, axis=-1)
+
+
+def _indices(x: Integers) -> tuple[np.ndarray, ...]:
+    return np.indices(x.shape, np.int32, sparse=True)
+
+
+def _listed(some: Integers, full: Integers, keys: int, more: Integers = 0) -> tuple[Integers, ...]:
+    """The table and the lists for tiles that visit the column blocks of `some`, and each one's mean count."""
+    xp, count = namespace(some), some.sum(-1)
+    entries = _indices(some)[3] << persistent.VISIT_BLOCK | ~full * (1 << persistent.VISIT_NEEDS_MASK) | more
+    lists = xp.sort(xp.where(some, entries, np.iinfo(np.int32).max).astype(np.int32))
+    return _table(keys, 0, count), lists, count.mean((0, 1))
+
+
+def _in_order(costs: Integers, heads: int, raster_width: int) -> Integers:
     """The tiles as `head · blocks + block`, given what each block costs. A head's blocks stay in order.
 
     Heads go `raster_width` at a time, so that the running tiles share their columns in L2. But so that all
@@ -47,10 +69,12 @@ def _in_order(costs: np.ndarray, heads: int, raster_width: int) -> np.ndarray:
     tiles = np.lexsort((head, block, head // raster_width))
     block, num_sms, bucket = block[tiles], target.current().num_sms, costs.max() / LENGTH_CLASSES
     # Neighbours of much the same length move together, and no block counts as shorter than a later one.
-    length = np.ceil(np.maximum.accumulate(costs[::-1])[::-1] / bucket)[block] * bucket
+    xp = namespace(costs)
+    length = xp.ceil(_running_max(costs[::-1])[::-1] / bucket)[block] * bucket
     is_short, end = length <= SHORT * costs.max(), costs.sum() * heads / num_sms
-    start = np.minimum(np.cumsum(costs[block] * ~is_short) / num_sms, end - MARGIN * length)
-    return tiles[np.argsort(np.where(is_short, 2 * end - length, start), kind="stable")].astype(np.int32)
+    # XLA's running sum rounds in another order, and so might fall.
+    start = xp.minimum(_running_max(xp.cumsum(costs[block] * ~is_short)) / num_sms, end - MARGIN * length)
+    return xp.asarray(tiles, np.int32)[xp.argsort(xp.where(is_short, 2 * end - length, start), stable=True)]
 
 
 def _key_ranges(
@@ -77,22 +101,30 @@ def for_forward(
     kv_heads: int,
     kv_lengths: jax.Array | None,
     ids: jax.Array | None,
+    blocks: BlockMask | None = None,
 ) -> WorkList:
     """For steps of `keys` keys. The order counts blocks from the last, which a causal mask makes longest."""
     row_tiles = pl.cdiv(mask.queries, WGMMA_M) * heads // kv_heads
     held = np.minimum(np.arange(row_tiles + -row_tiles % consumers), row_tiles - 1).reshape(-1, consumers)
     length = mask.keys if kv_lengths is None else kv_lengths[:, None]
-    query_tiles = held // (heads // kv_heads)
+    query_tiles, in_group = np.divmod(held, heads // kv_heads)
+    if blocks is not None:
+
+        def of_tiles(x: Integers, reduction: str) -> Integers:
+            x = grouped(x, 3, keys // WGMMA_M, reduction)
+            x = x.reshape(len(x), min(x.shape[1], kv_heads), -1, *x.shape[2:])
+            return getattr(x[:, :, in_group % x.shape[2], query_tiles], reduction)(3)
+
+        some = of_tiles(blocks.some, "any")
+        some |= ~some.any(3, keepdims=True) & (_indices(some)[3] == 0)  # Each tile needs a step.
+        table, lists, costs = _listed(some, of_tiles(blocks.full, "all"), mask.keys)
+        return WorkList(_in_order(costs[::-1] + 0.5, batch * kv_heads, raster_width=1), table, lists)
     ranges = _key_ranges(mask, query_tiles, keys, length, ids)
     widest = _key_ranges(mask, query_tiles, keys, mask.keys, None)
     order = _in_order((widest.stop - widest.start)[0, ::-1] + 0.5, batch * kv_heads, raster_width=1)
     is_full = (widest.full_start <= widest.start) & (widest.full_stop >= widest.stop - 1)
     masks_later_steps = ids is not None or kv_lengths is not None or not is_full.all()
-    return WorkList(order, _table(length, *ranges), masks_later_steps)
-
-
-def _running_max(x: Integers) -> Integers:
-    return lax.cummax(x, axis=1) if isinstance(x, jax.Array) else np.maximum.accumulate(x, axis=1)
+    return WorkList(order, _table(length, *ranges), None, masks_later_steps)
 
 
 def _query_ranges(
@@ -130,6 +162,23 @@ def key_copies(mask: CausalWindow, queries: int, keys: int, batch: int, heads: i
     return best if steps(best) < 0.8 * steps(1) else 1
 
 
+def _query_lists(mask: CausalWindow, queries: int, keys: int, kv_heads: int, blocks: BlockMask) -> Any:
+    """`_listed` for key blocks. Each visits some query block, and some key block visits each of those."""
+
+    def of_tiles(x: Integers, reduction: str) -> Integers:
+        for axis, size in enumerate((1, max(x.shape[1] // kv_heads, 1), queries // WGMMA_M, keys // WGMMA_M)):
+            x = grouped(x, axis, size, reduction)
+        return x.mT
+
+    some = of_tiles(blocks.some, "any")
+    (key, query), (down, across) = _indices(some)[2:], some.shape[2:]
+    some |= ~some.any(3, keepdims=True) & (query == key * across // down)
+    some |= ~some.any(2, keepdims=True) & (key == query * down // across)
+    count = some.cumsum(2)
+    order = count - 1 << persistent.VISIT_RANK | (count == count[:, :, -1:]) * (1 << persistent.VISIT_IS_LAST)
+    return _listed(some, of_tiles(blocks.full, "all"), mask.keys, order)
+
+
 def for_backward(
     mask: CausalWindow,
     queries: int,
@@ -139,13 +188,20 @@ def for_backward(
     kv_heads: int,
     kv_lengths: jax.Array | None,
     ids: jax.Array | None,
+    blocks: BlockMask | None = None,
 ) -> WorkList:
     """For work tiles of `keys` keys, and steps of `queries` queries."""
     length = mask.keys if kv_lengths is None else kv_lengths[:, None]
     ranges, *neighbours = _query_ranges(mask, queries, keys, length, ids)
     widest, *_ = _query_ranges(mask, queries, keys, mask.keys, None)
-    costs = (widest.stop - widest.start)[0] * (heads // kv_heads) + 1.0
-    typical = costs.mean() if ids is None else min(costs.mean(), DOCUMENT / queries * heads / kv_heads)
+    table, lists, steps = _table(length, *ranges, *neighbours), None, (widest.stop - widest.start)[0]
+    if blocks is not None:
+        table, lists, steps = _query_lists(mask, queries, keys, kv_heads, blocks)
+    costs = steps * (heads // kv_heads) + 1.0
+    guess = min(DOCUMENT, mask.queries) / queries * heads / kv_heads
+    typical = (
+        guess if isinstance(costs, jax.Array) else costs.mean() if ids is None else min(costs.mean(), guess)
+    )
     # Every SM starts a tile in the time of a typical one, so this many start during `LAG` steps.
     raster_width = max(round(LAG * target.current().num_sms / typical), 1)
-    return WorkList(_in_order(costs, batch * kv_heads, raster_width), _table(length, *ranges, *neighbours))
+    return WorkList(_in_order(costs, batch * kv_heads, raster_width), table, lists)

@@ -81,6 +81,17 @@ X, WEIGHT = Arg("x", "... d"), Arg("weight", "d")
 POSITIONS = Arg("positions", "... s", below=5000)
 LEAVES = (Arg("tree", "... d"), Arg("tree", "f"))
 
+
+def programmed_attention(q, k, v, bias, sinks):
+    return xt.attention(
+        *(q, k, v),
+        bias=bias,
+        sinks=sinks,
+        score_mod=lambda score, batch, head, query, key: jnp.sin(score) * jnp.asarray(sinks)[head],
+        mask_mod=lambda batch, head, query, key: (head + query + key) % 3 > 0,
+    )
+
+
 OPS = [
     Entry(
         "matmul", xt.matmul, jnp.matmul, (Arg("a", "... d"), Arg("b", "d f")), tensor_cores=True, split="f"
@@ -162,6 +173,22 @@ OPS = [
         split="h",
         nonempty="h",
         padding=past_kv_lengths,
+    ),
+    Entry(
+        "attention, programmed",
+        programmed_attention,
+        textbook.programmed_attention,
+        (
+            Arg("q", "... s 2h e"),
+            Arg("k", "... t h e"),
+            Arg("v", "... t h e"),
+            Arg("bias", "... 2h s t"),
+            Arg("sinks", "2h"),
+        ),
+        sixteen_bits={},
+        tensor_cores=True,
+        split="h",
+        nonempty="h",
     ),
     Entry(
         "decode_attention",

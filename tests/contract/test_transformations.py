@@ -1,7 +1,5 @@
 """Every op composes with JAX's transformations."""
 
-import contextlib
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -15,21 +13,7 @@ import xtrain_jax as xt
 from tests.contract.entry import TINY
 from tests.contract.oracle import check, of_floats, on_the_cpu
 from tests.contract.table import OPS, on_each_route, routes_of
-
-
-@contextlib.contextmanager
-def compilations():
-    events = []
-
-    def listen(event, seconds, **_):
-        if event.endswith("backend_compile_duration"):
-            events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+from tests.support.compilations import compilations
 
 
 def test_a_compilation_is_heard():

@@ -78,6 +78,15 @@ def attention(q, k, v, kv_lengths):
     return jnp.einsum("...hqk,...khd->...qhd", weights / jnp.where(total > 0, total, 1), v)
 
 
+def programmed_attention(q, k, v, bias, sinks):
+    """The sinks also multiply the sine of each score, and a third of the scores are masked."""
+    k, v = (jnp.repeat(x, 2, axis=-2) for x in (k, v))
+    scores = jnp.einsum("...qhd,...khd->...hqk", q, k) / max(q.shape[-1], 1) ** 0.5 + bias
+    weights = jnp.exp(jnp.sin(scores) * sinks[:, None, None]) * (jnp.indices(bias.shape[-3:]).sum(0) % 3 > 0)
+    weights /= weights.sum(-1, keepdims=True) + jnp.exp(sinks)[:, None, None]
+    return jnp.einsum("...hqk,...khd->...qhd", weights, v)
+
+
 def decode_attention(q, k, v, keys, values, lengths):
     newest = (jnp.arange(keys.shape[-2]) == lengths[..., None])[..., None, :, None]
     keys, values = (jnp.where(newest, new[..., None, :], old) for new, old in ((k, keys), (v, values)))

@@ -12,6 +12,7 @@ import pytest
 
 import xtrain_jax as xt
 from pallas_kernels.attention import backward, work_order
+from pallas_kernels.attention.backward_preprocess import preprocess
 from tests.support.attention_masks import documents, seen
 
 pytestmark = pytest.mark.usefixtures("kernel_route")
@@ -135,10 +136,14 @@ def test_the_interpreter_catches_a_key_block_that_adds_to_dq_out_of_order(monkey
     in_order, order = work_order.for_backward, np.int32([1, 0, 2])
     monkeypatch.setattr(work_order, "for_backward", lambda *a: in_order(*a)._replace(order=order))
     q, k, v, _ = inputs(1, 8, 300, 1, 1, 8)
-    lse, low_bits = np.zeros((1, 1, 8), np.float32), np.zeros((1, 1, 8, 16), np.int16)
-    gradients = functools.partial(backward.backward, scale=1.0, is_causal=False)
+    stats, low_bits = np.zeros((1, 1, 2, 8), np.float32), np.zeros((1, 1, 8, 16), np.int16)
+
+    def gradients(q, k, v):
+        statistics = preprocess(q, stats, low_bits, q, None, 1.0, backward.CONFIGS[64].queries)
+        return backward.backward(q, k, v, q, statistics, scale=1.0, is_causal=False)
+
     with pytest.raises(xt.testing.KernelError, match=r"Deadlock: .* semaphore 0 to be 1"):
-        xt.testing.interpret(gradients, q, k, v, q, lse, low_bits, q)
+        xt.testing.interpret(gradients, q, k, v)
 
 
 @gpu

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pallas_kernels.attention import masks, work_order
+from pallas_kernels.attention import block_mask, masks, persistent, work_order
 from tests.support.attention_masks import documents, seen
+from xtrain_jax.ops.attention.options import read_options, to_mods
 
 
 def by_block(reduce, mask, rows, columns):
@@ -27,9 +28,8 @@ def within(start, stop, count):
 def tables(causal_window, lengths, ids):
     ids = None if ids is None else masks.padded_ids(ids, 128)
     forward = work_order.for_forward(causal_window, 2, 128, 1, 1, 1, lengths, ids)
-    return forward.table[0].T, work_order.for_backward(causal_window, 64, 128, 1, 1, 1, lengths, ids).table[
-        0
-    ].T
+    backward = work_order.for_backward(causal_window, 64, 128, 1, 1, 1, lengths, ids)
+    return forward.table[0, 0].T, backward.table[0, 0].T
 
 
 def check(causal_window, lengths=None, ids=None):
@@ -119,4 +119,106 @@ def test_key_heads_are_copied_only_where_a_few_work_tiles_would_leave_the_gpu_id
             masks.CausalWindow(length, length, True, None), 128, 128, batch, heads, kv_heads
         )
         == copies
+    )
+
+
+def visits(work_list):
+    """Of each batch, head, tile and column block: whether it is visited, and the fields of that `Visit`."""
+    table, lists = np.asarray(work_list.table), np.asarray(work_list.lists)
+    is_used = np.arange(lists.shape[3]) < table[..., 2:3]
+    tiles, entries = np.nonzero(is_used)[:3], lists[is_used]
+    by_column = np.full(lists.shape, -1)
+    by_column[*tiles, entries >> persistent.VISIT_BLOCK] = entries
+    assert not table[..., 1].any() and (by_column >= 0).sum() == is_used.sum()  # None is visited twice.
+    needs_mask, is_last = (
+        by_column >> bit & 1 > 0 for bit in (persistent.VISIT_NEEDS_MASK, persistent.VISIT_IS_LAST)
+    )
+    return by_column >= 0, needs_mask, by_column >> persistent.VISIT_RANK & persistent.MAX_BLOCKS - 1, is_last
+
+
+def work_lists(blocks, queries, keys):
+    """For two rows of four heads, and two key heads."""
+    rest = 2, 4, 2, None, None, blocks
+    window = masks.CausalWindow(queries, keys, False, None)
+    return work_order.for_forward(window, 2, 128, *rest), work_order.for_backward(window, 64, 128, *rest)
+
+
+def summary(mask):
+    some, full = (np.array([[by_block(f, x, 64, 64) for x in row] for row in mask]) for f in (np.any, np.all))
+    return block_mask.BlockMask(some, full, mask.any(3), mask.any(2))
+
+
+def random_mask(seed, queries, keys):
+    """Of squares that do not line up with the blocks. It may be the same for all rows, or for all heads."""
+    random = np.random.default_rng(seed)
+    squares = (
+        random.random((*random.choice([1, 2], 1), *random.choice([1, 4], 1), 7, 7)) < random.random() ** 2
+    )
+    return squares.repeat(150, 2).repeat(150, 3)[..., :queries, :keys]
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 1000), SIZES, SIZES)
+def test_lists_cover_any_mask_skip_its_empty_blocks_and_order_the_terms_of_dq(seed, queries, keys):
+    blocks = summary(mask := random_mask(seed, queries, keys))
+    forward, backward = work_lists(blocks, queries, keys)
+    by_key_head = np.broadcast_to(mask, (2, 4, queries, keys)).reshape(2, 2, 2, queries, keys)
+    for work_list in (forward, backward):
+        visited, needs_mask, rank, is_last = (
+            np.broadcast_to(x, (2, 2, *x.shape[2:])) for x in visits(work_list)
+        )
+        for head in np.ndindex(2, 2):
+            # A forward tile is 64 queries of both heads, so the two kernels' blocks are the same here.
+            needed, full = (
+                f([by_block(f, x, 64, 128) for x in by_key_head[head]], 0) for f in (np.any, np.all)
+            )
+            own, unmasked = (
+                x[head] if work_list is forward else x[head].T for x in (visited, visited & ~needs_mask)
+            )
+            assert (own >= needed).all() and visited[head].any(1).all()
+            np.testing.assert_array_equal(unmasked, full)
+            # An empty block is visited only so that each row or column of blocks has one.
+            assert (own & ~needed).sum() <= (~needed.any(0)).sum() + (~needed.any(1)).sum()
+
+    count = visited.cumsum(2)
+    np.testing.assert_array_equal(rank[visited], count[visited] - 1)
+    np.testing.assert_array_equal((visited & is_last).sum(2), 1)
+    np.testing.assert_array_equal(is_last[visited], (count == count[:, :, -1:])[visited])
+    np.testing.assert_array_equal(np.sort(forward.order), np.arange(4 * forward.table.shape[2]))
+    np.testing.assert_array_equal(np.sort(backward.order), np.arange(4 * backward.table.shape[2]))
+    assert (np.diff(np.argsort(backward.order).reshape(4, -1)) > 0).all()
+
+
+def test_a_traced_mask_gives_the_lists_of_a_static_one_and_keeps_a_heads_blocks_in_order():
+    traced = jax.jit(
+        lambda blocks: [x._replace(masks_later_steps=None) for x in work_lists(blocks, 900, 800)]
+    )
+    for seed in range(20):
+        blocks = summary(np.broadcast_to(random_mask(seed, 900, 800), (2, 4, 900, 800)))
+        for got, want in zip(traced(blocks), work_lists(blocks, 900, 800), strict=True):
+            np.testing.assert_array_equal(visits(got), visits(want))
+            np.testing.assert_array_equal(np.sort(got.order), np.sort(want.order))
+        assert (np.diff(np.argsort(got.order).reshape(4, -1)) > 0).all()
+
+
+@pytest.mark.parametrize("reach", [70, jax.numpy.int32(70)], ids=["static", "traced"])
+def test_a_functions_blocks_are_those_of_its_mask_written_out(reach, monkeypatch):
+    monkeypatch.setattr(block_mask, "SPAN_SCORES", 128 * 330)  # two spans and a part
+
+    def band(batch, head, query, key):
+        return (abs(query - key) < 2 * reach) & (key != 200) & (query != 5)
+
+    q, unused = np.zeros((1, 300, 1, 8), np.float32), "scale window soft_cap key score_mod bias mask sinks"
+    options = read_options(
+        q, q.dtype, (1, 1, 300, 330), "", mask_mod=band, dropout=0, **dict.fromkeys(unused.split())
+    )
+
+    @jax.jit
+    def blocks(options):
+        return block_mask.summarize(*to_mods(options, q, 330), 300, 330)
+
+    jax.tree.map(
+        np.testing.assert_array_equal,
+        blocks(options),
+        summary(np.asarray(band(*np.indices((1, 1, 300, 330))))),
     )

@@ -86,6 +86,30 @@ def attention(q, k, dim, dtype=bf16, *, heads=8, kv_heads=2, lengths=False, **op
     return both_passes(attend, dtype(2, q, heads, dim), keys, keys, i32(2))
 
 
+def programmed_attention():
+    def attend(q, k, v, slopes, sinks, prefixes):
+        return xt.attention(
+            *(q, k, v),
+            score_mod=lambda score, batch, head, query, key: score + slopes[head] * (key - query),
+            mask_mod=lambda batch, head, query, key: (key <= query) | (key < prefixes[batch]),
+            sinks=sinks,
+            return_lse=True,
+        )
+
+    q, keys = bf16(2, 1000, 8, 128), bf16(2, 1000, 2, 128)
+    return both_passes(attend, q, keys, keys, f32(8), f32(8), i32(2))
+
+
+def programmed_decode_attention():
+    def attend(sinks, key, *args):
+        options = dict(soft_cap=30.0, sinks=sinks, dropout=0.1, key=key, return_lse=True)
+        return xt.decode_attention(
+            *args, mask_mod=lambda batch, head, query, key: abs(key - head) > 1, **options
+        )
+
+    return Program(attend, (f32(32), jax.eval_shape(jax.random.key, 0), *decode_attention(1, 4096, 64).args))
+
+
 def experts(tokens, matrix, passes):
     stacks = matrix(8, 1024, 512), matrix(8, 1024, 512), matrix(8, 512, 1024)
     return passes(xt.moe, bf16(tokens, 1024), i32(tokens, 2), f32(tokens, 2), *stacks)
@@ -135,8 +159,10 @@ PROGRAMS = {
     "skinny_layer_int8_8": lambda: decoder_layer(8, int8),
     "decode_attention_1": lambda: decode_attention(1, 4096, 64),
     "decode_attention_32": lambda: decode_attention(32, 512, 128, window=256),
+    "decode_attention_programmed": programmed_decode_attention,
     "attention_lengths": lambda: attention(500, 1000, 128, f16, lengths=True, is_causal=True),
     "attention_window_256": lambda: attention(2048, 2048, 256, kv_heads=1, window=512),
+    "attention_programmed": programmed_attention,
     "moe": lambda: experts(4096, bf16, both_passes),
     "moe_int4": lambda: experts(4096, int4, forward),
     "moe_decode": lambda: experts(1, int4, forward),

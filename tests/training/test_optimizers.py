@@ -119,7 +119,7 @@ def test_the_value_is_the_mean_loss():
 
 @pytest.mark.parametrize("tx", [optax.adamw(0.1), xt.adamw(0.1, max_grad_norm=1.0)], ids=["optax", "ours"])
 def test_a_step_with_no_tokens_has_no_loss_and_changes_no_weight(tx):
-    state, metrics = stepped(tx, loss=lambda params, x: (0 * loss(params, x)[0], 0))
+    state, metrics = stepped(tx, loss=lambda params, x: (0 * loss(params, x)[0], jnp.isnan(x).sum()))
     assert np.isnan(metrics.loss) and not metrics.skipped and state.updates == 0
     chex.assert_trees_all_equal(state.params, params())
 

@@ -11,7 +11,7 @@ from xtrain_jax.generation.weights import with_prefetch_hints
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.params import Params
 from xtrain_jax.models.transformer import attention_setting, causal_attention, head_logits, run_layers
-from xtrain_jax.ops.decode_attention import decode_attention
+from xtrain_jax.ops.attention.decode import decode_attention
 
 # Heads come before slots, as attention's GEMMs want them. XLA would otherwise transpose the whole cache.
 type KeysValues = tuple[Float[Array, "batch kv_heads slots dim"], Float[Array, "batch kv_heads slots dim"]]

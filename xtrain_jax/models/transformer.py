@@ -21,7 +21,7 @@ from xtrain_jax.dispatch.routing import current_request, implementation
 from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.experts import Routing, aux_loss_gradient, norm_experts
 from xtrain_jax.models.params import Layer, Params, check_params
-from xtrain_jax.ops.attention import attention
+from xtrain_jax.ops.attention.api import attention
 from xtrain_jax.ops.cross_entropy.api import Reduction, linear_cross_entropy
 from xtrain_jax.ops.embedding.api import embed
 from xtrain_jax.ops.layers.linear import linear

@@ -1,0 +1,1 @@
+"""Attention over a sequence, and of one new token over a KV cache."""
