@@ -10,7 +10,7 @@ import numpy as np
 
 import xtrain_jax as xt
 from benchmarks.harness.case import Case, Goal, normal, share_of_copy, speedup, with_flags
-from benchmarks.peers import tokamax_peer, torch_grouped
+from benchmarks.peers import tokamax_peer, torch_timer
 
 FORWARD, BOTH = "Grouped GEMMs", "Grouped GEMMs with their gradients"
 SUSTAINED, FEW = "Experts with their gradients, sustained", "int4 experts, few tokens"
@@ -57,7 +57,7 @@ def grouped_cases(kind):
     contestants = {"ours": xt.grouped_matmul}
     if tokamax_peer.INSTALLED:
         contestants["tokamax"] = lambda *args: tokamax_peer.library().ragged_dot(*args)
-    torch = {"PyTorch": functools.partial(torch_grouped.start, K, N, sizes)}
+    torch = {"PyTorch": functools.partial(torch_timer.start, "benchmarks.peers.torch_grouped", K, N, *sizes)}
     yield Case(
         name,
         inputs,
