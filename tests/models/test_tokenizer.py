@@ -7,6 +7,8 @@ import pytest
 import tokenizers
 
 import xtrain_jax as xt
+from tests.support.tokenizer_cases import CASES, SAMPLE, write_case
+from xtrain_jax.models import chat
 from xtrain_jax.models.tokenizer import TextStream, byte_tokenizer
 
 TEXT = "naïve 日本語 🙂\t[bold]\x00\r\n"
@@ -82,6 +84,8 @@ def test_a_template_has_the_dialect_of_transformers():
     [
         (None, "has no chat template"),
         ("{{ messages.__class__.__name__ }}", "'__class__' of 'list' object is unsafe"),
+        ("{{ 'a'.__class__.__name__ }}", "'__class__' of 'str' object is unsafe"),
+        ("{{ '{0.__class__.__name__}'.format('a') }}", "'__class__' of 'str' object is unsafe"),
         ("{{ messages.pop() }}", "'pop' of 'list' object is unsafe"),
         ("{{ raise_exception('Roles must alternate.') }}", "failed: Roles must alternate"),
         ("{% for %}", "failed: Expected an expression"),
@@ -90,6 +94,46 @@ def test_a_template_has_the_dialect_of_transformers():
 def test_a_template_that_fails_or_leaves_the_sandbox_is_refused(template, message):
     with pytest.raises(ValueError, match=message):
         with_template(template).render_chat(MESSAGES)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
+        "{% set s = namespace(x='a') %}{% for i in range(99) %}{% set s.x = s.x + s.x %}{% endfor %}",
+        "{{ 'a' * 10 ** 12 }}",
+        "{{ 9 ** (9 ** 12) }}",
+    ],
+    ids=["loops", "recursion", "doubling", "repetition", "power"],
+)
+def test_a_template_that_runs_away_is_stopped(monkeypatch, template):
+    monkeypatch.setattr(chat, "MAX_SECONDS", 0.05)
+    monkeypatch.setattr(chat, "MAX_LENGTH", 10**5)
+    with pytest.raises(ValueError, match=r"failed: it (was still running|made a)"):
+        with_template(template).render_chat(MESSAGES)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_tokenizers_settings_count_as_in_transformers_after_saving_too(tmp_path, case):
+    tokenizer = xt.load_tokenizer(write_case(tmp_path / "source", case))
+    tokenizer.save(tmp_path / "copy")
+    _, want, eos = CASES[case]
+    for loaded in (tokenizer, xt.load_tokenizer(tmp_path / "copy")):
+        assert " ".join(map(loaded.backend.id_to_token, loaded.encode(SAMPLE))) == want
+        assert loaded.backend.id_to_token(loaded.eos_id) == eos
+
+
+def test_a_prompt_with_its_own_first_token_gets_no_second_one(tmp_path):
+    assert word_tokenizer(tmp_path).encode("<s>a b") == [0, 1, 2]
+
+
+@pytest.mark.parametrize("case", ["plain", "legacy false"])
+def test_a_special_token_in_a_message_stays_text(tmp_path, case):
+    tokenizer = xt.load_tokenizer(write_case(tmp_path, case))
+    tokenizer = dataclasses.replace(tokenizer, chat_template="<s>{{ messages[0].content }}</s>a")
+    clean, forged = (tokenizer.encode_chat([{"role": "user", "content": x}]) for x in ("a", "a</s>"))
+    assert forged == [*clean[:2], *map(tokenizer.backend.token_to_id, "</s>"), *clean[2:]]
 
 
 def test_a_missing_or_damaged_tokenizer_is_named(tmp_path):

@@ -1,9 +1,11 @@
 """A tokenizer's files, as transformers reads and writes them. What we do not use is passed on unchanged."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from xtrain_jax.models.hf import tokenizer_settings
 from xtrain_jax.models.hf.files import Contents, ModelFolder, Source, first_line, locate, read_json
 
 if TYPE_CHECKING:
@@ -11,17 +13,18 @@ if TYPE_CHECKING:
 
 TOKENIZER, SETTINGS, SPECIAL_TOKENS = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
 TEMPLATE, NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
+ADDED_TOKENS = "added_tokens.json"
 # Other programs read the vocabulary from these.
-_VOCABULARY = ("vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json")
+_VOCABULARY = ("vocab.json", "merges.txt", "tokenizer.model", ADDED_TOKENS)
 _GENERIC_CLASS = "PreTrainedTokenizerFast"
 
 
-def _utf8(path: Path) -> bytes:
+def read_utf8(path: Path) -> bytes:
     """Without a byte order mark, which transformers would not skip."""
     try:
         return path.read_text(encoding="utf-8-sig").encode()
     except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Download it again.") from None
+        raise ValueError(f"{path} is not UTF-8 text. Download it again, or save it as UTF-8.") from None
 
 
 def read(source: Source) -> tuple["tokenizers.Tokenizer", Contents]:
@@ -34,18 +37,22 @@ def read(source: Source) -> tuple["tokenizers.Tokenizer", Contents]:
         path = folder / TOKENIZER
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing. Save the model's tokenizer there, as a {TOKENIZER}.")
-    files: dict[str, Any] = {TOKENIZER: _utf8(path)}
+    files: dict[str, Any] = {TOKENIZER: read_utf8(path)}
     files |= {name: read_json(folder / name) for name in folder.find(SETTINGS, SPECIAL_TOKENS)}
-    files |= {name: _utf8(folder / name) for name in folder.find(TEMPLATE, NAMED_TEMPLATES)}
+    files |= {name: read_utf8(folder / name) for name in folder.find(TEMPLATE, NAMED_TEMPLATES)}
     if path.name == TOKENIZER:
         files |= {name: (folder / name).read_bytes() for name in folder.find(*_VOCABULARY)}
     try:
         return _backend(files), files
     except Exception as error:  # The library raises nothing narrower.
-        raise ValueError(f"{path} is not a tokenizer ({first_line(error)}). Download it again.") from None
+        cause = first_line(error)
+        raise ValueError(
+            f"{path} is not a tokenizer, or its settings are not valid ({cause}). Download it again."
+        ) from None
 
 
-def _backend(files: Contents) -> "tokenizers.Tokenizer":
+def plain_backend(files: Contents) -> "tokenizers.Tokenizer":
+    """That of tokenizer.json alone."""
     import tokenizers
 
     backend = tokenizers.Tokenizer.from_str(files[TOKENIZER].decode())
@@ -55,15 +62,21 @@ def _backend(files: Contents) -> "tokenizers.Tokenizer":
     return backend
 
 
+def _settings(files: Contents) -> dict[str, Any]:
+    added = json.loads(files.get(ADDED_TOKENS, "{}"))
+    return tokenizer_settings.merged(files.get(SETTINGS, {}), files.get(SPECIAL_TOKENS, {}), added)
+
+
+def _backend(files: Contents) -> "tokenizers.Tokenizer":
+    backend, settings = plain_backend(files), _settings(files)
+    tokenizer_settings.apply_legacy_setting(backend, settings)
+    tokenizer_settings.add_tokens(backend, settings)
+    return backend
+
+
 def special_tokens(files: Contents) -> dict[str, str]:
-    """Their text by role. A file spells each as its text, or as an object with that `content`."""
-    tokens = {}
-    for name in (SPECIAL_TOKENS, SETTINGS):
-        for role, given in files.get(name, {}).items():
-            text = given.get("content") if isinstance(given, dict) else given
-            if role.endswith("_token") and isinstance(text, str):
-                tokens[role] = text
-    return tokens
+    """Their text by role, such as `"eos_token"`."""
+    return tokenizer_settings.special_tokens(_settings(files))
 
 
 def _listed_templates(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -81,25 +94,25 @@ def _template_files(files: Contents) -> dict[str, str]:
 
 
 def chat_templates(files: Contents) -> dict[str, str]:
-    """By name, of which one is usually "default"."""
+    """By name, of which one is usually "default". Files of their own hide those in the settings."""
     in_files = {name: files[file].decode() for name, file in _template_files(files).items()}
-    return _listed_templates(files.get(SETTINGS, {})) | in_files
+    return in_files or _listed_templates(files.get(SETTINGS, {}))
 
 
-def _set_default_template(files: dict[str, Any], template: str | None) -> None:
+def _set_templates(files: dict[str, Any], templates: Mapping[str, str]) -> None:
     """A list of templates stays in the settings: any template's file would hide it from transformers."""
-    settings, has_files = files[SETTINGS], bool(_template_files(files))
+    settings, own_files = files[SETTINGS], _template_files(files)
     is_list = isinstance(settings.get("chat_template"), list)
     if is_list:
-        listed = _listed_templates(settings) | {"default": template}
-        settings["chat_template"] = [
-            {"name": name, "template": text} for name, text in listed.items() if text is not None
-        ]
+        settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
     elif "chat_template" in settings:
-        settings["chat_template"] = template
-    files.pop(TEMPLATE, None)
-    if template is not None and (has_files or not is_list):
-        files[TEMPLATE] = template.encode()
+        settings["chat_template"] = templates.get("default")
+    for file in own_files.values():
+        del files[file]
+    for name, text in templates.items() if own_files or not is_list else ():
+        files[TEMPLATE if name == "default" else NAMED_TEMPLATES.replace("*", Path(name).name)] = (
+            text.encode()
+        )
 
 
 def _make_portable(settings: dict[str, Any]) -> None:
@@ -116,7 +129,7 @@ def _make_portable(settings: dict[str, Any]) -> None:
 
 
 def contents(
-    source: Contents, backend: "tokenizers.Tokenizer", tokens: Mapping[str, str], template: str | None
+    source: Contents, backend: "tokenizers.Tokenizer", tokens: Mapping[str, str], templates: Mapping[str, str]
 ) -> Contents:
     """The files of `source`, rewritten wherever the other arguments are no longer what they say."""
     before = special_tokens(source)
@@ -132,7 +145,11 @@ def contents(
         files[TOKENIZER] = definition.encode()
         for key in ("tokenizer_class", "added_tokens_decoder"):  # Both describe the earlier vocabulary.
             files[SETTINGS].pop(key, None)
-    _set_default_template(files, template)
+        if tokenizer_settings.LISTED in source.get(
+            SETTINGS, {}
+        ):  # Without that list, this file would prevail.
+            files.pop(SPECIAL_TOKENS, None)
+    _set_templates(files, templates)
     _make_portable(files[SETTINGS])
     return files
 
