@@ -13,10 +13,13 @@ import pytest
 from typer.testing import CliRunner
 
 import xtrain_jax as xt
-from xtrain_jax import cli
+from tests.support.corpora import write
+from xtrain_jax import cli, training
 from xtrain_jax.commands.output import printable
 from xtrain_jax.models.tokenizer import byte_tokenizer
 from xtrain_jax.training.display import Display
+from xtrain_jax.training.metrics import PendingRecord, Recorder
+from xtrain_jax.training.step import Metrics
 from xtrain_jax.training.task import Programs
 
 QUICK = "--steps 6 --eval-every 4 --batch-size 2 --seq-len 64 --devices 1 --sample-tokens 0"
@@ -109,7 +112,7 @@ def test_the_same_command_finds_its_finished_run_even_after_the_text_is_saved_an
         ("sums.txt --model small --learning-rate 4e-3", "model.width was 128 and is now 256"),
         ("sums.txt --model RUN/model", 'pretrained weights was null and is now "digest'),
         ("sums.txt --tokenizer other", 'tokenizer was "256 tokens, digest'),
-        ("sums.txt sums.txt", 'data was "1,925 tokens, digest'),
+        ("sums.txt more.txt", 'data was "1,925 tokens, digest'),
         ("sums.txt --seed 1", "seed was 0 and is now 1"),
     ],
 )
@@ -117,6 +120,7 @@ def test_a_changed_run_is_refused_by_name(run, no_compiling, options, difference
     other = byte_tokenizer()
     other.backend.add_tokens(["make"])
     other.save("other")
+    Path("more.txt").write_text("More.")
     before = metrics(run)
     result = xtrain(f"train {options.replace('RUN', str(run))} {QUICK} --out {run}")
     assert (result.exit_code, metrics(run)) == (1, before)
@@ -131,15 +135,43 @@ def test_lora_over_int4_learns_replies_and_exports_the_merged_model(run):
     )
     assert result.exit_code == 0, result.output
     lines = metrics("b")
-    assert {line["tokens"] for line in lines} == {2 * len("Four, I think.\n")}
+    assert {line["tokens"] for line in lines} == {2 * len("Four, I think.\x04")}
     assert lines[-1]["held_out_loss"] < lines[0]["initial_held_out_loss"] - 0.25
 
     (_, base), (config, tuned) = xt.load_pretrained(run), xt.load_pretrained("b/model")
     np.testing.assert_array_equal(tuned.embedding, base.embedding)
-    text = np.array(xt.load_tokenizer("b/model").encode_chat(messages, add_generation_prompt=False))
+    text = np.array(xt.load_tokenizer("b/model").encode_chat(messages, add_generation_prompt=False))[:-1]
+    assert config.stop_tokens == (text[-1],) == (4,)
     logits = np.float64(xt.forward(config, tuned, text[None, :-1]))[0, -15:]
     want = np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(15), text[-15:]])
     assert lines[-1]["held_out_loss"] == pytest.approx(want, rel=2e-2)  # bfloat16
+
+
+def test_a_step_with_no_labels_has_no_loss(capsys):
+    recorder, nan = Recorder(None, None), np.float32("nan")
+    recorder.add(PendingRecord(1, Metrics(nan, np.float32(0), nan, np.False_), None, [(6.0, 3)], []))
+    (record,) = recorder.drain(keep=0)
+    assert (record.loss, json.loads(record.to_json())["loss"], record.skipped) == (None, None, False)
+    with Display().training("Run", 1) as (started, report):
+        started(0)
+        report(record)
+    assert "step 1  no labels  held-out loss 2.000" in capsys.readouterr().out
+
+
+def test_options_for_the_data_reach_it_and_the_run_says_what_it_read(monkeypatch):
+    def train(task, *args, started, **options):
+        started(0)
+        assert b"[terse]" in bytes(task.batch(1).tokens[0].tolist())
+
+    monkeypatch.setattr(training, "train", train)
+    records = [{"q": f"{n}?", "a": f"{n}.", "id": n} for n in range(50)]
+    template = "{{ style }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    write(Path(), {"set/train.jsonl": records, "set/test.jsonl": records[:9], "t.jinja": template})
+    options = "--field q,a --eval-data set --chat-template t.jinja --template-option style=[terse]"
+    output = xtrain(f"train set {options} {QUICK}").stdout
+    assert "Data: set (train split), 630 tokens in 50 chats, 1 epoch" in output
+    assert "Passed over test.jsonl: the test split.\n  Fields not read: id." in output
+    assert "Evaluation: set (test split), 99 tokens in 9 chats" in output
 
 
 def test_a_checkpoint_without_checksums_never_replaces_its_own_export(run, no_compiling):
@@ -205,6 +237,8 @@ def test_escape_codes_in_a_sample_are_not_obeyed():
         ("--tokenizer a.txt", b"words", "a.txt is not a tokenizer"),
         ("--processes 2", b"", "give --coordinator HOST:PORT"),
         ("--implementation fast", b"", "implementation must be one of"),
+        ("--template-option thinking", b"", "--template-option must be NAME=VALUE"),
+        ("a.txt --field body", b"text", "--field applies to nothing in a.txt"),
         ("--cache a.txt", b"mine", "cannot keep the tokens in a.txt"),
         (
             "missing.txt --out gs://bucket/run",

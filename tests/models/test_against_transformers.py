@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 import xtrain_jax as xt
-from tests.support import killed_saves, source_model
+from tests.support import corpora, killed_saves, source_model, tokenizer_cases
 from tests.support.hardware import ON_HOPPER
 from tests.support.textbook import LLAMA, random_params
 from xtrain_jax.models import transformer
@@ -223,3 +223,24 @@ def test_smollm2_by_name_and_its_export_have_the_logits_and_greedy_text_of_trans
         theirs = ask("generate", source=source, prompt=MESSAGES, max_new_tokens=32)
         assert (theirs["prompt"].tolist(), theirs["reply"].tolist()) == (prompt, greedy)
         assert tokenizer.decode(greedy) == theirs["text"].item()
+
+
+@pytest.mark.parametrize("case", tokenizer_cases.CASES)
+def test_a_tokenizers_settings_give_the_same_tokens(ask, tmp_path, case):
+    tokenizer = xt.load_tokenizer(tokenizer_cases.write_case(tmp_path, case))
+    want = ask("tokenize", source=tmp_path, prompt=tokenizer_cases.SAMPLE)
+    if case == "legacy false" and str(want["version"]).startswith("4."):
+        pytest.skip("transformers 4 applies that setting only when it converts a SentencePiece model")
+    assert (tokenizer.encode(tokenizer_cases.SAMPLE), tokenizer.eos_id) == (want["ids"].tolist(), want["eos"])
+
+
+@pytest.mark.parametrize("enable_thinking", [True, False])
+def test_a_chat_with_tools_and_reasoning_is_trained_on_the_same_tokens(ask, tmp_path, enable_thinking):
+    corpora.bpe().save(tmp_path)
+    call = corpora.reply("Wait.", reasoning_content="Ask.", tool_calls=[corpora.CALL])
+    messages = [corpora.user("Marée ?"), call, {"role": "tool", "content": "06:10"}, corpora.reply("Six.")]
+    options = {"enable_thinking": enable_thinking}
+    record = {"messages": messages, "tools": corpora.TOOLS}
+    corpus = corpora.load(tmp_path, [record], tokenizer=xt.load_tokenizer(tmp_path), template_options=options)
+    want = ask("tokenize", source=tmp_path, prompt=messages, tools=corpora.TOOLS, **options)
+    assert corpora.ids(corpus) == want["ids"].tolist()

@@ -58,6 +58,18 @@ def generate(source, prompt, **options):
     return {"prompt": ids, "reply": reply, "text": tokenizer.decode(reply, skip_special_tokens=True)}
 
 
+def tokenize(source, prompt, **options):
+    """The ids of a text or a chat."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    if isinstance(prompt, str):
+        return {
+            "ids": tokenizer.encode(prompt),
+            "eos": tokenizer.eos_token_id,
+            "version": transformers.__version__,
+        }
+    return {"ids": tokenizer.apply_chat_template(prompt, return_dict=False, **options)}
+
+
 def describe(source):
     """All that is read from a folder, as JSON, or else why it is refused."""
     try:

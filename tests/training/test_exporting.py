@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 from types import SimpleNamespace
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -30,7 +31,7 @@ def resave(source, **changes):
 
 def export(source, has_chats=False):
     model, settings = training.open_model(str(source))
-    corpus, task = SimpleNamespace(has_chats=has_chats), SimpleNamespace(frozen=())
+    corpus, task = SimpleNamespace(has_chats=has_chats, tokenizer=model.tokenizer), SimpleNamespace(frozen=())
     state = SimpleNamespace(params=xt.load_pretrained(source)[1])
     training.export(out := source.with_name("out"), model, settings, corpus, task, state)
     return out
@@ -143,6 +144,14 @@ def test_an_export_after_chats_adds_the_end_of_turn_to_the_stop_tokens(source):
         ("{{ raise_exception('No.') if messages[0].role != 'system' }}{{ m.content }}<end>", (END,)),
         ("{{ raise_exception('No.') if loop.index > 2 }}{{ m.content }}<end>", (END,)),
         ("{{ m.content }}\x04\n", (4,)),
+        (
+            "{{ m.content }}{{ m.tool_calls | tojson + '<start><eos>' if m.tool_calls else '<end>' }}",
+            (END, EOS),
+        ),
+        (
+            "{{ m.thinking + '<end>' if m.thinking }}{{ m.content }}{{ '<eos>' if loop.last else '<end>' }}",
+            (EOS,),
+        ),
         ("{{ m.content }}\n<|not a token|>", ()),
         ("{{ raise_exception('No.') }}", ()),
     ],
@@ -150,6 +159,21 @@ def test_an_export_after_chats_adds_the_end_of_turn_to_the_stop_tokens(source):
 def test_the_end_of_turn_is_a_token_that_no_reply_contains(source, turn, wanted):
     template = "{% for m in messages %}" + turn + "{% endfor %}"
     assert dataclasses.replace(xt.load_tokenizer(source), chat_template=template).end_of_turn_ids() == wanted
+
+
+def test_an_export_refuses_a_url():
+    with pytest.raises(ValueError, match="folder must be a folder on a file system; got a gs:// URL"):
+        training.export("gs://bucket/model", *[None] * 5)
+
+
+@pytest.mark.slow
+def test_a_model_of_bytes_with_the_plain_template_stops_after_its_reply(tmp_path):
+    config = dataclasses.replace(source_model.CONFIG, vocab_size=256)
+    xt.save_pretrained(tmp_path / "base", config, xt.init_params(config, jax.random.key(0)), byte_tokenizer())
+    out = source_model.tune_on_chats(tmp_path, tmp_path / "base")
+    (config, params), tokenizer = xt.load_pretrained(out, dtype=jnp.float32), xt.load_tokenizer(out)
+    reply = xt.generate(config, params, [tokenizer.encode_chat(PING)], max_tokens=12, temperature=0)
+    assert reply == [list(b"Pong\x04")]
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from xtrain_jax.models.tokenizer import byte_tokenizer
 from xtrain_jax.training import folder, identity
 from xtrain_jax.training.settings import PRESETS
 
-CORPUS = mock.Mock(tokens=1000, digest="0123456789abcdef")
+DATA = "1,000 tokens, digest 0123456789abcdef"
 SCALING = RopeScaling(factor=8.0, low_turns=1.0, high_turns=4.0, original_context=64)
 CONFIG = dataclasses.replace(PRESETS["tiny-moe"].model, rope_scaling=SCALING)
 SETTINGS = PRESETS["tiny-moe"].settings
@@ -36,13 +36,13 @@ NAMES = {
 
 
 def described(config=CONFIG, settings=SETTINGS):
-    return identity.describe(config, byte_tokenizer(), None, settings, CORPUS)
+    return identity.describe(config, byte_tokenizer(), None, settings, DATA)
 
 
 def test_default_folders_keep_the_names_of_the_first_release():
     """If this fails, users' commands start again from step 0. Never change these names."""
     presets = {name: described(*PRESETS[name]) for name in NAMES if name in PRESETS}
-    tuned = identity.describe(xt.load_pretrained(SMALL)[0], byte_tokenizer(), str(SMALL), SETTINGS, CORPUS)
+    tuned = identity.describe(xt.load_pretrained(SMALL)[0], byte_tokenizer(), str(SMALL), SETTINGS, DATA)
     entries = presets | {"nested": described(), "tuned": tuned}
     assert {name: identity.digest(entry, 100) for name, entry in entries.items()} == NAMES
 
@@ -92,6 +92,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     Path("text.txt").write_text("".join(f"{n} and {n} make {2 * n}.\n" for n in range(20)))
+    Path("other.txt").write_text("Another text.")
     config, params = xt.load_pretrained(SMALL)
     xt.save_pretrained(FIRST, config, params, tokenizer := byte_tokenizer())
     xt.save_pretrained(SECOND, config, jax.tree.map(lambda x: -x, params), tokenizer)
@@ -132,7 +133,11 @@ def test_a_command_keeps_the_commit_that_its_run_began_with(hub, source, out):
     assert first[1:] == ([f"owner/name@{FIRST}"], {source.split()[1]: f"owner/name@{FIRST}"})
     hub.update(dict.fromkeys(hub, SECOND))
     assert xtrain(f"{source} {out}") == first
-    assert xtrain(f"{source} --seed 1")[1] == xtrain(f"text.txt {source}")[1] == [f"owner/name@{SECOND}"]
+    assert (
+        xtrain(f"{source} --seed 1")[1]
+        == xtrain(f"--eval-data other.txt {source}")[1]
+        == [f"owner/name@{SECOND}"]
+    )
 
 
 def test_a_run_that_recorded_no_commit_is_found_and_records_one(hub):

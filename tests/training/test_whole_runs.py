@@ -23,6 +23,7 @@ import xtrain_jax as xt
 from benchmarks import corpus_costs
 from tests.support import command_process
 from tests.support.command_process import run, started
+from tests.support.corpora import reply, user, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -277,3 +278,31 @@ def test_fine_tuning_smollm2_lowers_the_held_out_loss(tmp_path, options):
     print(f"held-out loss: {before:.3f} to {after:.3f}")
     assert after < before - 0.02 < math.log(49152) / 2
     assert weights(tmp_path / "run")
+
+
+def tool_chat(city, i):
+    name, question = [("weather", "How is the weather in {}?"), ("time", "What time is it in {}?")][i % 2]
+    call = {"type": "function", "function": {"name": name, "arguments": {"city": city}}}
+    return {
+        "tools": [{"type": "function", "function": {"name": x}} for x in ("weather", "time")],
+        "messages": [user(question.format(city)), reply(None, tool_calls=[call])],
+    }
+
+
+@pytest.mark.network
+def test_smollm2_tuned_on_tool_calls_makes_one_for_a_new_prompt_and_stops(tmp_path):
+    cities = """Paris Rome Oslo Lima Cairo Tokyo Delhi Dublin Madrid Boston Sydney Vienna Seoul Berlin Quito
+    Accra Hanoi Prague Havana Zagreb Tunis Manila Warsaw Bogota Helsinki Kampala Montevideo Tallinn Dakar"""
+    write(tmp_path, {"calls.jsonl": [tool_chat(x, i) for i, x in enumerate(2 * cities.split())]})
+    command = "train calls.jsonl --model HuggingFaceTB/SmolLM2-135M --steps 30 --batch-size 2 --seq-len 96"
+    run(f"{command} --learning-rate 5e-5 --eval-batches 1 --sample-tokens 0 --out run", tmp_path)
+
+    config, params = xt.load_pretrained(tmp_path / "run", dtype="float32")
+    tokenizer, chats = xt.load_tokenizer(tmp_path / "run"), [tool_chat("Nairobi", 0), tool_chat("Lisbon", 1)]
+    prompts = [tokenizer.encode_chat(chat["messages"][:1], tools=chat["tools"]) for chat in chats]
+    for chat, tokens in zip(
+        chats, xt.generate(config, params, prompts, max_tokens=40, temperature=0), strict=True
+    ):
+        print(text := tokenizer.decode(tokens, skip_special_tokens=False))
+        call = re.fullmatch(r"<tool_call>(.*)</tool_call><\|endoftext\|>", text)
+        assert json.loads(call[1]) == chat["messages"][1]["tool_calls"][0]["function"]

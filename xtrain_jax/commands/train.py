@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import logging
 import signal
 import sys
@@ -85,21 +86,32 @@ def _find_run(
         if earlier == folder.default_folder(name, recorded | identity.of_settings(settings), settings.steps):
             tried.append(revisions)
             corpus, task = load(*(opened := open_model(run=earlier)))
-            if (found := folder.default_folder(name, task.identity, task.steps)).exists():
+            if (found := folder.find(name, task.identity, task.steps)).exists():
                 return found, *opened, corpus, task
             del corpus, task  # It holds the weights.
     corpus, task = load(model, settings)
-    return out or folder.default_folder(name, task.identity, task.steps), model, settings, corpus, task
+    return out or folder.find(name, task.identity, task.steps), model, settings, corpus, task
 
 
-def _introduction(name: str, model: Model, corpus: Corpus, options: Options, out: Path) -> str:
+def _template_options(given: list[str]) -> dict[str, Any]:
+    """A value is read as JSON if it is JSON, or Python's `True` or `False`, and is otherwise a string."""
+    options = {}
+    for name, equals, value in (option.partition("=") for option in given):
+        if not equals:
+            raise ValueError(
+                f"--template-option must be NAME=VALUE, as in enable_thinking=false; got {name!r}."
+            )
+        options[name] = value
+        with contextlib.suppress(ValueError):
+            options[name] = json.loads(value.lower() if value in ("True", "False") else value)
+    return options
+
+
+def _introduction(name: str, model: Model, data: str, options: Options, out: Path) -> str:
     devices = options.placement().devices
     where = f"{len(devices)} × " * (len(devices) > 1) + devices[0].device_kind
-    documents = f" in {corpus.documents:,} documents" * (corpus.documents > 1)
     return (
-        f"Model: {name}, {count_params(model.config):,} parameters, on {where}\n"
-        f"Text: {corpus.source}, {corpus.tokens:,} tokens{documents}\n"
-        f"Run: {out}"
+        f"Model: {name}, {count_params(model.config):,} parameters, on {where}\n{printable(data)}\nRun: {out}"
     )
 
 
@@ -115,14 +127,16 @@ def _sample(model: Model, settings: Settings, exported: Path, length: int) -> st
         vocab_size=model.tokenizer.vocab_size,
         window=settings.seq_len,
     )
-    return model.tokenizer.decode(tokens)
+    return model.tokenizer.decode(token for token in tokens if token not in config.stop_tokens)
 
 
 def train(
     files: Annotated[
-        list[Path] | None,
+        list[str] | None,
         typer.Argument(
-            help="Text, JSON Lines, or folders. With none, Python's help topics.", show_default=False
+            help="Files, folders, or data sets on the hub, each with any options of its own, as in "
+            "code.jsonl::weight=3::field=body. With none, Python's help topics.",
+            show_default=False,
         ),
     ] = None,
     out: Annotated[Path | None, _option("The run's folder.", "runs/MODEL-DIGEST")] = None,
@@ -143,8 +157,25 @@ def train(
     lora_rank: Annotated[int | None, _option("Train LoRA adapters of this rank.", "all weights")] = None,
     lora_alpha: Annotated[float, _option("Adapters count alpha / rank times.")] = Settings.lora_alpha,
     bits: Annotated[int | None, _option("Quantise the model under LoRA to 4 or 8 bits.")] = None,
-    encoding: Annotated[str, _option("The files' encoding.")] = "utf-8",
-    field: Annotated[str, _option("Where a line of JSON has its text.")] = "text",
+    eval_data: Annotated[
+        list[str] | None, _option("A source for the held-out loss; may be repeated.", "a part of the data")
+    ] = None,
+    subset: Annotated[str | None, _option("A data set's configuration.", "its default")] = None,
+    split: Annotated[str | None, _option("The split of a data set to train on.", "train")] = None,
+    field: Annotated[
+        str | None, _option("Where a record has its text or chat, or PROMPT,REPLY.", "any usual form")
+    ] = None,
+    encoding: Annotated[str | None, _option("Of text, JSON and CSV.", "utf-8")] = None,
+    delimiter: Annotated[
+        str | None, _option("Between the cells of CSV.", "a comma, or in .tsv a tab")
+    ] = None,
+    token_dtype: Annotated[str | None, _option("Of the ids in .bin files, such as uint16.")] = None,
+    chat_template: Annotated[
+        str | None, _option("One of the model's by name, plain, raw or a Jinja file.", "the model's")
+    ] = None,
+    template_option: Annotated[
+        list[str] | None, _option("NAME=VALUE for the chat template; may be repeated.")
+    ] = None,
     mask_documents: Annotated[bool, _option("Keep attention within each document.")] = True,
     cache: Annotated[Path | None, _option("Where tokens are kept.", "~/.cache/xtrain")] = None,
     save_every: Annotated[int | None, _option("Steps between checkpoints.", "five minutes")] = None,
@@ -176,7 +207,7 @@ def train(
         bool, typer.Option("--explain", help="Print the route of each op in a step, and do not train.")
     ] = False,
 ) -> None:
-    """Train or fine-tune a model on text. The same command again resumes."""
+    """Train or fine-tune a model on text or chats. The same command again resumes."""
     with _stopping_cleanly(), routing.implementation(implementation):  # pyright: ignore[reportArgumentType]
         if sample_tokens < 0:
             raise ValueError(f"sample_tokens must be at least 0; got {sample_tokens}.")
@@ -202,9 +233,23 @@ def train(
 
         def load(opened: Model, settings: Settings) -> tuple[Corpus, Task]:
             language_model.check(opened, settings)
-            reading: Any = dict(seq_len=settings.seq_len, encoding=encoding, field=field, cache=cache)
             with display.tokenising() as progress:
-                corpus = training.load_corpus(files or [], opened.tokenizer, progress=progress, **reading)
+                corpus = training.load_corpus(
+                    files or [],
+                    opened.tokenizer,
+                    seq_len=settings.seq_len,
+                    eval_data=eval_data or [],
+                    subset=subset,
+                    split=split,
+                    field=field,
+                    encoding=encoding,
+                    delimiter=delimiter,
+                    token_dtype=token_dtype,
+                    chat_template=chat_template,
+                    template_options=_template_options(template_option or []),
+                    cache=cache,
+                    progress=progress,
+                )
             return corpus, training.make_task(opened, settings, corpus, options, eval_batches=eval_batches)
 
         with together():
@@ -214,7 +259,8 @@ def train(
             display.print(str(explain_step(task, options)))
             return
 
-        exported, introduction = out / folder.MODEL, _introduction(model, opened, corpus, options, out)
+        data = training.describe_corpus(corpus, settings)
+        exported, introduction = out / folder.MODEL, _introduction(model, opened, data, options, out)
         keeps_export = folder.must_keep_export(out, task.steps)
 
         def export(state: training.State) -> None:

@@ -1,6 +1,8 @@
 """Training: a pure step, and a loop that checkpoints and resumes, for our transformer or for any loss."""
 
 from xtrain_jax.training.data.corpus import load_corpus as load_corpus
+from xtrain_jax.training.data.report import describe_corpus as describe_corpus
+from xtrain_jax.training.data.sources import DataSource as DataSource
 from xtrain_jax.training.display import Display as Display
 from xtrain_jax.training.exporting import export as export
 from xtrain_jax.training.language_model import Model as Model

@@ -10,7 +10,7 @@ from typing import Any, TextIO, cast
 from rich import progress
 from rich.console import Console
 
-from xtrain_jax.training.data.corpus import Progress
+from xtrain_jax.training.data.reading import Progress
 from xtrain_jax.training.metrics import Record
 
 
@@ -99,7 +99,7 @@ class Display:
                 bar.start()
 
             def show(record: Record) -> None:
-                loss = f"loss {record.loss:.3f}"
+                loss = "no labels" if record.loss is None else f"loss {record.loss:.3f}"
                 bar.start_task(task)
                 bar.update(task, advance=1, description=f"{loss}  {record.tokens_per_second:,} tokens/s")
                 if record.initial_held_out_loss is not None:

@@ -14,11 +14,13 @@ import jax
 from xtrain_jax.models.hf.files import RUN_EXPORT, RUN_MANIFEST
 from xtrain_jax.training import checkpoints, checksums, processes
 from xtrain_jax.training.display import print_to_stderr
-from xtrain_jax.training.identity import REVISIONS, Identity, differences, digest
+from xtrain_jax.training.identity import REVISIONS, Identity, MigratingIdentity, differences, digest
 from xtrain_jax.training.locks import file_lock
 
 MANIFEST, METRICS, CHECKPOINTS, MODEL = RUN_MANIFEST, "metrics.jsonl", "checkpoints", RUN_EXPORT
 LOCK = "run.lock"
+# A manifest of version 0.1 has neither entry. Its first identity stays, as the folder may be named after it.
+_IDENTITY_FORMAT, _MIGRATED = {"identity format": 2}, "migrated identity"
 _ELSEWHERE = "give --out a new or empty folder"
 
 
@@ -36,6 +38,31 @@ def default_folder(model: str, identity: Identity, steps: int) -> Path:
 def default_folders(model: str) -> list[Path]:
     """The default folders of the runs that have been started from `model`."""
     return sorted(Path("runs").glob(f"{_stem(model)}-*"))
+
+
+def find(model: str, identity: Identity, steps: int) -> Path:
+    """The default folder, unless the run began in the one that an earlier version would have named."""
+    default = default_folder(model, identity, steps)
+    found: list[tuple[Path, Identity]] = []
+    for folder in [] if default.exists() else default_folders(model):
+        if folder == default_folder(model, recorded := recorded_identity(folder), steps):
+            manifest = _read_manifest(folder)
+            if not differences(_latest_identity(manifest), identity) or _migration(manifest, identity):
+                found.append((folder, recorded))
+    if len(found) > 1 and isinstance(identity, MigratingIdentity):  # Two commands may now give the same data.
+        found.sort(key=lambda item: identity.migrate(item[1]) is None)
+    return found[0][0] if found else default
+
+
+def _latest_identity(manifest: dict[str, Any]) -> Identity:
+    return manifest.get(_MIGRATED) or manifest.get("identity", {})
+
+
+def _migration(manifest: dict[str, Any], identity: Identity) -> str | None:
+    """What has changed, if the manifest is an earlier version's for this run."""
+    if isinstance(identity, MigratingIdentity) and not manifest.keys() & {*_IDENTITY_FORMAT, _MIGRATED}:
+        return identity.migrate(manifest["identity"])
+    return None
 
 
 def require_local(path: Path, option: str) -> None:
@@ -104,7 +131,11 @@ def _adopt(folder: Path, identity: Identity) -> None:
     checkpoints.check_format(manifest["format"], folder / MANIFEST)
     recorded = manifest["identity"]
     began_with, revisions = recorded.get(REVISIONS, {}), identity.get(REVISIONS, {})
-    if found := differences(recorded, identity):
+    found = differences(_latest_identity(manifest), identity)
+    if found and (changes := _migration(manifest, identity)):
+        _update_manifest(folder, **{_MIGRATED: dict(identity)})
+        print_to_stderr(f"{folder} was begun by an earlier version. {changes}")
+    elif found:
         shown = "; ".join([*found[:3], *[f"and {len(found) - 3} more"] * (len(found) > 3)])
         moved = " and ".join(was for name, was in began_with.items() if revisions.get(name, was) != was)
         hint = f" It began with {moved}, which `open_model(..., run=FOLDER)` keeps." if moved else ""
@@ -145,9 +176,8 @@ def claim(folder: Path, identity: Identity) -> Iterator[None]:
             else:
                 stack.callback(_remove_if_unused, folder)
                 (folder / MANIFEST).unlink(missing_ok=True)
-                _update_manifest(
-                    folder, written_by="xtrain-jax", format=checkpoints.FORMAT, identity=dict(identity)
-                )
+                formats = {"format": checkpoints.FORMAT, **_IDENTITY_FORMAT}
+                _update_manifest(folder, written_by="xtrain-jax", **formats, identity=dict(identity))
         except TimeoutError:
             raise ValueError(
                 f"another process is training in {folder}. Stop it, or {_ELSEWHERE}. "

@@ -8,13 +8,12 @@ an entry only where it differs from its default. That default must mean what run
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.hf import shards
 from xtrain_jax.models.tokenizer import Tokenizer
-from xtrain_jax.training.data.corpus import Corpus
 from xtrain_jax.training.settings import Settings
 
 type Identity = Mapping[str, Any]
@@ -34,6 +33,17 @@ _ALWAYS = {
 }
 # The fields that may change when a run resumes.
 _NEVER = {"settings.steps", "settings.recompute", "settings.fp8"}
+
+
+class MigratingIdentity(dict[str, Any]):
+    """An identity that an earlier version would have recorded otherwise.
+
+    `migrate` takes a recorded identity. If that is this run's, it says what has changed since, and else None.
+    """
+
+    def __init__(self, entries: Identity, migrate: Callable[[Identity], str | None]) -> None:
+        super().__init__(entries)
+        self.migrate = migrate
 
 
 def _default(field: dataclasses.Field[Any]) -> Any:
@@ -69,22 +79,22 @@ def of_settings(settings: Settings) -> dict[str, Any]:
     return _recorded(settings, "settings")
 
 
-def of_data(corpus: Corpus) -> str:
-    return f"{corpus.tokens:,} tokens, digest {corpus.digest}"
+def of_tokenizer(tokenizer: Tokenizer) -> str:
+    # Each version of the tokenizers library spells the whole file anew. The data shows other changes to it.
+    vocabulary = _json_digest(sorted(tokenizer.backend.get_vocab().items()))[:16]
+    return f"{tokenizer.vocab_size:,} tokens, digest {vocabulary}"
 
 
 def describe(
-    config: ModelConfig, tokenizer: Tokenizer, pretrained: str | None, settings: Settings, corpus: Corpus
+    config: ModelConfig, tokenizer: Tokenizer, pretrained: str | None, settings: Settings, data: str
 ) -> dict[str, Any]:
     """The likeliest cause of a difference comes first: another tokenizer, say, changes the data too."""
-    # Each version of the tokenizers library spells the whole file anew. The data shows other changes to it.
-    vocabulary = _json_digest(sorted(tokenizer.backend.get_vocab().items()))[:16]
     return {
         "pretrained weights": pretrained and f"digest {_weights_digest(pretrained)}",
-        "tokenizer": f"{tokenizer.vocab_size:,} tokens, digest {vocabulary}",
+        "tokenizer": of_tokenizer(tokenizer),
         **of_settings(settings),
         **{f"model.{name}": value for name, value in _recorded(config, "model").items()},
-        DATA: of_data(corpus),
+        DATA: data,
     }
 
 

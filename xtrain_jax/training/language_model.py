@@ -29,7 +29,7 @@ from xtrain_jax.models.quantization import dequantize_params
 from xtrain_jax.models.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
 from xtrain_jax.ops.cross_entropy.api import IGNORE_INDEX
 from xtrain_jax.optim.adamw import AdamW, adamw
-from xtrain_jax.training import folder, identity, lora, memory
+from xtrain_jax.training import folder, identity, lora, memory, migration
 from xtrain_jax.training.data.batches import Batch, Batches
 from xtrain_jax.training.data.corpus import Corpus
 from xtrain_jax.training.placement import abstract
@@ -102,7 +102,8 @@ def open_model(
 def check(model: Model, settings: Settings) -> None:
     """Refuses settings that do not suit the model."""
     config = model.config
-    if model.tokenizer.vocab_size > config.vocab_size:
+    # Settings may add a token, such as one for padding, that the model has no row for. Few texts hold it.
+    if model.tokenizer.backend.get_vocab_size(with_added_tokens=False) > config.vocab_size:
         raise ValueError(
             f"{model.tokenizer.origin} has {model.tokenizer.vocab_size:,} tokens, but the model's vocab_size "
             f"is {config.vocab_size:,}. Use the tokenizer that came with the model."
@@ -222,6 +223,12 @@ def make_task(
     options = options or Options()
     if corpus.seq_len != settings.seq_len:
         raise ValueError(f"corpus must be loaded with seq_len={settings.seq_len}; got {corpus.seq_len}.")
+    largest = max(pool.largest_id for pool in (*corpus.pools, *corpus.evaluation))
+    if largest >= model.config.vocab_size:
+        raise ValueError(
+            f"The data holds {model.tokenizer.backend.id_to_token(largest)!r}, whose id is {largest:,}, but "
+            f"the model's vocab_size is {model.config.vocab_size:,}. Use the tokenizer that came with it."
+        )
     if eval_batches < 1:
         raise ValueError(f"eval_batches must be a whole number of at least 1; got {eval_batches!r}.")
     if options.micro_batches > settings.batch_size:
@@ -236,8 +243,8 @@ def make_task(
     parts = len(placement.devices) * options.micro_batches
     batches = Batches(corpus, settings.batch_size, settings.seed, parts, settings.mask_documents)
     task = bare_task(model, settings)
-    entries = identity.describe(model.config, model.tokenizer, model.pretrained, settings, corpus)
+    entries = identity.describe(model.config, model.tokenizer, model.pretrained, settings, batches.identity)
     if model.revisions:
         entries[identity.REVISIONS] = dict(model.revisions)
-    held_out = batches.held_out(eval_batches)
+    held_out, entries = batches.held_out(eval_batches), migration.migrating(entries, model.tokenizer, corpus)
     return dataclasses.replace(task, batch=batches.training, held_out=held_out, identity=entries)

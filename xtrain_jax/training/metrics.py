@@ -20,10 +20,13 @@ type Sums = Sequence[tuple[jax.Array, jax.Array]]
 
 
 class Record(NamedTuple):
-    """One step, counted from 1. Losses are in nats a token, and `held_out_loss` is from after the update."""
+    """One step, counted from 1. Losses are in nats a token, and `held_out_loss` is from after the update.
+
+    A step with no labels has None as its `loss`.
+    """
 
     step: int
-    loss: float
+    loss: float | None
     grad_norm: float
     learning_rate: float | None
     tokens: float
@@ -84,4 +87,5 @@ class Recorder:
             speed = (after - before) / (end - start)
             share = self._token_share and round(speed * self._token_share, 4)
             rate, tokens = None if rate is None else float(rate), int(tokens) if tokens % 1 == 0 else tokens
+            loss = loss if tokens or skipped else None
             yield Record(step, loss, grad_norm, rate, tokens, bool(skipped), round(speed), share, *held_out)

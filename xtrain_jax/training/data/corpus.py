@@ -1,166 +1,202 @@
-"""A corpus: tokenised once into a cache, and from then on memory-mapped."""
+"""A corpus: sources that are tokenised once into a cache, and from then on memory-mapped."""
 
 import dataclasses
-import fcntl
-import hashlib
-import json
-import mmap
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import numpy as np
+from typing import Any
 
 from xtrain_jax.models.tokenizer import Tokenizer
-from xtrain_jax.training.data import sources
-from xtrain_jax.training.data.encoding import Encoded, Encoder, WordFormat
+from xtrain_jax.training.data import formats, sources, templates
+from xtrain_jax.training.data.cache import default_cache
+from xtrain_jax.training.data.cache import digest as digest_of
+from xtrain_jax.training.data.pool import Pool, PoolLoader, PoolSource
+from xtrain_jax.training.data.reading import Progress, help_topics
+from xtrain_jax.training.data.sources import DataSource, Selection, SourceLike
 
-CACHE_FORMAT = 1
+HELP_TOPICS = "Python's help topics"
 
-type Progress = Callable[[int, int], None]
+
+def _has_file(selection: Selection, suffixes: Sequence[str]) -> bool:
+    return any(formats.suffix(path) in suffixes for path in selection.files)
+
+
+def _has_text(selection: Selection) -> bool:
+    return any(formats.suffix(path) not in (*formats.TABLES, *formats.SHARDS) for path in selection.files)
+
+
+# What each option is for, and whether a source has any such thing.
+_USES: dict[str, tuple[str, Callable[[Selection], bool]]] = {
+    "subset": ("a data set whose card declares configurations", lambda x: x.has_subsets),
+    "split": ("a data set's folder or name", lambda x: x.split is not None),
+    "field": ("records that have that field", lambda x: _has_file(x, formats.RECORDS)),
+    "encoding": ("text, JSON and CSV", _has_text),
+    "delimiter": ("CSV", lambda x: _has_file(x, list(formats.DELIMITERS))),
+    "token_dtype": (".bin files", lambda x: _has_file(x, [".bin"])),
+}
+
+type _Scope = tuple[str, list[Selection]]  # an option, and the sources that it was given for
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """Documents end to end, as the words of `encoding`.
+    """Made by `load_corpus`.
 
     Attributes:
-      source: where the text came from, for messages.
-      digest: of the words, so it stays the same when a file is only moved or touched.
-      has_chats: if so, padding makes each chat that fits in a sequence lie within one.
+      source: where the data came from, for messages.
+      tokenizer: with the chat template that wrote the chats, if there are any.
+      pools: the tokens to train on: all in one, or if the sources have weights, one for each.
+      weights: of the pools.
+      evaluation: the tokens of `eval_data`, if that was given.
     """
 
     source: str
     seq_len: int
-    format: WordFormat
-    digest: str
-    tokens: int
-    documents: int
-    has_chats: bool
-    memory: mmap.mmap
+    tokenizer: Tokenizer
+    pools: list[Pool]
+    weights: list[float]
+    evaluation: list[Pool]
 
-    def rows(self, starts: Sequence[int]) -> np.ndarray:
-        """The `seq_len + 1` words from each of `starts`."""
-        words = np.frombuffer(self.memory, self.format.dtype)
-        rows = np.stack([words[start : start + self.seq_len + 1] for start in starts])
-        self.memory.madvise(mmap.MADV_DONTNEED)  # Pages once read would otherwise stay resident.
-        return rows
+    @property
+    def tokens(self) -> int:
+        """With the padding between chats."""
+        return sum(pool.tokens for pool in self.pools)
 
+    @property
+    def documents(self) -> int:
+        return sum(pool.documents for pool in self.pools)
 
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "xtrain")
+    @property
+    def has_chats(self) -> bool:
+        return any(pool.has_chats for pool in self.pools)
 
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
-
-
-def _read_all(
-    files: list[Path], encoding: str, field: str, progress: Progress
-) -> Iterator[sources.Piece | sources.Chat]:
-    sizes = [path.stat().st_size for path in files]
-    done, shown, total = 0, -1, sum(sizes)
-    for path, size in zip(files, sizes, strict=True):
-        for item, position in sources.read(path, encoding=encoding, field=field):
-            if (now := done + position) >> 20 != shown >> 20:
-                progress(shown := now, total)
-            yield item
-        done += size
-    progress(total, total)
+    @property
+    def digest(self) -> str:
+        """Of the tokens to train on, their labels and their weights."""
+        digests = [pool.digest for pool in self.pools]
+        return digests[0] if len(digests) == 1 else digest_of([digests, self.weights])[:16]
 
 
-def _write(file: BinaryIO, documents: Iterator[Encoded], format: WordFormat, seq_len: int) -> dict[str, Any]:
-    """Writes the words, and returns what a `Corpus` knows of them."""
-    digest, tokens, count, has_chats, first = hashlib.sha256(), 0, 0, False, format.first
-
-    def put(words: np.ndarray, turn_ends: Sequence[int] = ()) -> None:
-        nonlocal tokens
-        digest.update(words.data)  # Stored runs recorded it, so it leaves out what follows from the rest.
-        for place in turn_ends:
-            words[place] &= format.given - 1
-        file.write(words.data)
-        tokens += len(words)
-
-    for words, is_chat, turn_ends in documents:
-        if is_chat and len(words) > (room := -tokens % seq_len):
-            put(np.full(room, format.given, format.dtype))
-        put(words, turn_ends)
-        has_chats |= is_chat
-        count += bool(len(words) and words[0] >= first)
-    if has_chats:
-        put(np.full(-tokens % seq_len + 1, format.given, format.dtype))
-    return dict(digest=digest.hexdigest()[:16], tokens=tokens, documents=count, has_chats=has_chats)
+def name_of(selection: Selection) -> str:
+    return HELP_TOPICS if selection.source.path == help_topics() else os.fspath(selection.source.path)
 
 
-def _cached(index: Path, words: Path, stamp: str, seq_len: int, itemsize: int) -> dict[str, Any] | None:
-    """What `_write` returned, if the entry is whole and was made from the files as they are now."""
-    try:
-        entry = json.loads(index.read_bytes())
-        facts, size = entry["facts"], words.stat().st_size
-        fits = entry["seq_len"] == seq_len or not facts["has_chats"]
-        return facts if entry["stamp"] == stamp and fits and size == facts["tokens"] * itemsize else None
-    except (FileNotFoundError, ValueError):
-        return None
+def _names(selections: Sequence[Selection]) -> str:
+    more = len(selections) - 3
+    return ", ".join([*map(name_of, selections[:3]), *[f"and {more:,} more"] * (more > 0)])
+
+
+def _unused(option: str, use: str, selections: Sequence[Selection]) -> ValueError:
+    among = f"in {_names(selections)}" if selections else "here, as each source has its own"
+    return ValueError(
+        f"--{option.replace('_', '-')} applies to nothing {among}: it is for {use}. Leave it out."
+    )
+
+
+def _select(
+    training: Sequence[SourceLike], evaluation: Sequence[SourceLike], shared: dict[str, Any], cache: Path
+) -> tuple[list[Selection], list[Selection], list[_Scope]]:
+    """The files to train on and to evaluate on. A source gets each `shared` option that it does not set."""
+    selected: dict[bool, list[Selection]] = {False: [], True: []}
+    own_scopes: list[_Scope] = []
+    shared_scopes: dict[str, list[Selection]] = {x: [] for x, value in shared.items() if value is not None}
+    for held_out, given in ((False, training), (True, evaluation)):
+        for source in map(sources.parse, given):
+            if held_out and source.weight:
+                raise ValueError("A weight is for a source to train on. Leave it out of --eval-data.")
+            own = [option for option in shared if getattr(source, option) is not None]
+            inherited = {x: shared[x] for x in shared_scopes if x not in own + ["split"] * held_out}
+            selection = sources.select(dataclasses.replace(source, **inherited), cache, held_out=held_out)
+            selected[held_out].append(selection)
+            own_scopes += [(option, [selection]) for option in own]
+            for option in inherited:
+                shared_scopes[option].append(selection)
+    scopes = [*own_scopes, *shared_scopes.items()]
+    for option, selections in scopes:
+        use, applies = _USES[option]
+        if not any(map(applies, selections)):
+            raise _unused(option, use, selections)
+    sources.drop_repeats(selected[True] + selected[False])  # So no file for evaluation is trained on.
+    return selected[False], selected[True], scopes
+
+
+def _check_part(part: PoolSource, seq_len: int) -> None:
+    (selection, counts), name = part, name_of(part.selection)
+    lost, kept = counts["lost characters"], counts["kept characters"]
+    if lost > kept:
+        raise ValueError(
+            f"{name} would lose {lost / (lost + kept):.0%} of its labels: {counts['dropped']:,} of its "
+            f"{counts['chats']:,} chats have no reply within {seq_len:,} tokens, and {counts['shortened']:,} "
+            "have only some. Give a larger --seq-len."
+        )
+    if counts["unlabelled"] and not counts["tokens"]:
+        raise ValueError(f"{name} has no reply to learn. Give some a weight of 1.")
+    if selection.source.weight and not selection.files:
+        raise ValueError(f"{name} has a weight, but its files are read as another source. Name them once.")
+
+
+def _check_pools(pools: Sequence[Pool], scopes: Sequence[_Scope], seq_len: int) -> None:
+    parts = [part for pool in pools for part in pool.parts]
+    for part in parts:
+        _check_part(part, seq_len)
+    for pool in pools:
+        if not pool.tokens:
+            cause = "is empty" if any(x.files for x, _ in pool.parts) else "has only files of --eval-data"
+            raise ValueError(f"{name_of(pool.parts[0].selection)} {cause}. Name a file with text in it.")
+    with_field = {id(selection) for selection, counts in parts if counts["field"] or not selection.files}
+    for option, selections in scopes:
+        if option == "field" and with_field.isdisjoint(map(id, selections)):
+            raise _unused(option, _USES[option][0], selections)
 
 
 def load_corpus(
-    paths: Sequence[str | os.PathLike[str]],
+    paths: Sequence[SourceLike],
     tokenizer: Tokenizer,
     *,
     seq_len: int,
-    encoding: str = "utf-8",
-    field: str = "text",
+    eval_data: Sequence[SourceLike] = (),
+    subset: str | None = None,
+    split: str | None = None,
+    field: str | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    token_dtype: str | None = None,
+    chat_template: str | None = None,
+    template_options: Mapping[str, Any] | None = None,
     cache: str | os.PathLike[str] | None = None,
     progress: Progress = lambda done, total: None,
 ) -> Corpus:
-    """The tokens of files and folders, or if there are none, of the help topics that come with Python.
+    """The tokens of files, folders and data sets, or if there are none, of Python's help topics.
+
+    The options from `subset` to `token_dtype` are as in `DataSource`, for each source that has none of its
+    own. `split` is not for `eval_data`. An option that applies to nothing is refused.
 
     Args:
-      field: where a line of JSON has its text. A line without it may have chat `messages`.
-      cache: a folder, by default `~/.cache/xtrain`. An entry is made again when a file's size or times
-        change, and takes the place of the old one.
+      eval_data: sources for the held-out loss, in place of a part of the others.
+      chat_template: the name of one of the tokenizer's templates, `"plain"`, `"raw"` or a Jinja file.
+      template_options: variables for the template, such as `{"enable_thinking": False}`.
+      cache: a folder, by default `~/.cache/xtrain`.
       progress: is given the bytes read and their total, while there is tokenising to do.
     """
-    folder = default_cache() if cache is None else Path(cache)
-    names = [*map(str, paths[:3]), *[f"and {len(paths) - 3:,} more"] * (len(paths) > 3)]
-    source, encoder = ", ".join(names) or "Python's help topics", Encoder(tokenizer)
-    files = sources.find_files(paths)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        files = files or [sources.builtin_text(folder)]
-        key = _digest(
-            [
-                CACHE_FORMAT,
-                [os.path.abspath(path) for path in paths or files],
-                encoding,
-                field,
-                encoder.digest,
-            ]
-        )
-        index, words, partial = (folder / f"{key}.{suffix}" for suffix in ("json", "tokens", "partial"))
-        with index.open("a", encoding="utf-8") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # Of several processes, one tokenises and the others wait.
-            states = ((os.path.abspath(path), path.stat()) for path in files)
-            stamp = _digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in states])
-            if not (facts := _cached(index, words, stamp, seq_len, encoder.format.dtype.itemsize)):
-                lock.truncate(0)
-                try:
-                    with partial.open("wb", buffering=1 << 20) as file:
-                        documents = encoder.words(_read_all(files, encoding, field, progress))
-                        facts = _write(file, documents, encoder.format, seq_len)
-                        file.flush()
-                        os.fsync(file.fileno())
-                    partial.replace(words)  # A run that has the old file mapped keeps it.
-                finally:
-                    partial.unlink(missing_ok=True)
-                lock.write(json.dumps(dict(stamp=stamp, seq_len=seq_len, facts=facts)))
-            if facts["tokens"] == 0:
-                raise ValueError(f"{source} is empty. Name a file with text in it.")
-            with words.open("rb") as file:
-                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        raise ValueError(
-            f"cannot keep the tokens in {folder}: {error.strerror}. Give --cache another folder."
-        ) from None
-    return Corpus(source, seq_len, encoder.format, memory=memory, **facts)
+    folder = default_cache() if cache is None else Path(cache).expanduser()
+    options, with_template = template_options or {}, templates.with_chat_template(tokenizer, chat_template)
+    templates.check_options(with_template, options)
+    for name, given in dict(paths=paths, eval_data=eval_data).items():
+        if isinstance(given, str | os.PathLike | DataSource):
+            raise TypeError(f"{name} must be a list of sources; got {given!r}. Put it in one.")
+    shared = dict(subset=subset, split=split, field=field)
+    shared |= dict(encoding=encoding, delimiter=delimiter, token_dtype=token_dtype)
+    training, for_evaluation, scopes = _select(paths or [help_topics()], eval_data, shared, folder)
+
+    loader = PoolLoader(with_template, options, seq_len, folder, progress)
+    evaluation = [loader.load(for_evaluation)] if for_evaluation else []
+    groups = [[x] for x in training] if any(x.source.weight for x in training) else [training]
+    pools = [loader.load(group) for group in groups]
+    _check_pools(evaluation + pools, scopes, seq_len)
+    has_chats = any(pool.has_chats for pool in evaluation + pools)
+    if not has_chats and (chat_template or options):
+        raise _unused("chat_template" if chat_template else "template_option", "chats", training)
+    weights = [float(group[0].source.weight or 1) for group in groups]
+    return Corpus(
+        _names(training), seq_len, with_template if has_chats else tokenizer, pools, weights, evaluation
+    )

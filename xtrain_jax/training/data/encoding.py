@@ -1,160 +1,228 @@
-"""From documents to words: a word is a token's id, with two flags in its top bits."""
+"""From chunks of text and chat examples to flagged ids."""
 
-import dataclasses
-import datetime
-import hashlib
+import array
+import bisect
+import collections
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from xtrain_jax.models.tokenizer import Tokenizer, byte_tokenizer
+from xtrain_jax.training.data.labels import Example
+from xtrain_jax.training.data.long_text import Chunk, Joiner
 from xtrain_jax.training.data.prefetch import prefetched
-from xtrain_jax.training.data.sources import Chat, Piece
+from xtrain_jax.training.data.storage import DOCUMENT_START, NO_LOSS, PADDING
 
-GROUP = 1 << 21  # characters that go to the tokenizer at once
-# Some templates write today's date. With the real one, a run's data would differ when it is resumed.
-TODAY = datetime.datetime(2025, 1, 1)
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}"
-    "{{ message.role + ':\\n' + message.content + (eos_token or '') + '\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
-)
+GROUP_LENGTH = 1 << 20  # characters that go to the tokenizer at once
+MAX_HEADER_LENGTH = 64  # characters at the start of a turn whose ids are cached
+
+type Counts = collections.Counter[str]  # what is counted of one source
+type Item = Chunk | list[Example] | Counts
 
 
-@dataclasses.dataclass(frozen=True)
-class WordFormat:
-    """`first` flags the first token of a document, and `given` a token that the model need not predict."""
+class _Group(NamedTuple):
+    """Items, and what must be tokenised for them.
 
-    bits: int
+    Attributes:
+      texts: for each chunk, its overlap if it has one, and then that and its text together.
+      cut_examples: each example's text, cut before its special tokens.
+      distinct: the parts that result. System prompts, tools and the ends of turns recur.
+    """
 
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype(f"<u{self.bits // 8}")
-
-    @property
-    def first(self) -> int:
-        return 1 << self.bits - 1
-
-    @property
-    def given(self) -> int:
-        return 1 << self.bits - 2
+    items: list[Item]
+    texts: list[str]
+    cut_examples: list[list[str]]
+    distinct: dict[str, Any]
 
 
-class Encoded(NamedTuple):
-    """A chat or a piece of text. The words at `turn_ends` are to be learnt too, though flagged `given`."""
-
-    words: np.ndarray
-    is_chat: bool = False
-    turn_ends: Sequence[int] = ()
+def _as_array(ids: list[int]) -> np.ndarray:
+    return np.frombuffer(array.array("I", ids), np.uint32)  # `np.array` converts a list more slowly.
 
 
-@dataclasses.dataclass(frozen=True)
-class _Rendered:
-    """A chat as text. `replies` has the start and the end of each reply, in characters."""
-
-    text: str
-    replies: list[tuple[int, int]]
+def _characters(replies: Iterable[list[tuple[int, int]]]) -> int:
+    return sum(end - start for spans in replies for start, end in spans)
 
 
-def with_chat_template(tokenizer: Tokenizer) -> Tokenizer:
-    """`tokenizer`, with a plain template if it has none of its own."""
-    if tokenizer.chat_template:
-        return tokenizer
-    return dataclasses.replace(tokenizer, chat_template=PLAIN_TEMPLATE)
-
-
-def _render(tokenizer: Tokenizer, chat: Chat) -> _Rendered:
-    """The replies go through the template between NULs, inside any space that it may trim."""
-
-    def marked(message: dict[str, Any]) -> dict[str, Any]:
-        text = message["content"]
-        start = len(text) - len(text.lstrip())
-        end = max(start, len(text.rstrip()))
-        return message | {"content": "\0".join((text[:start], text[start:end], text[end:]))}
-
-    messages = [marked(m) if m["role"] == "assistant" else m for m in chat.messages]
-    try:
-        text = tokenizer.render_chat(messages, add_generation_prompt=False, strftime_now=TODAY.strftime)
-    except ValueError as error:
-        raise ValueError(f"{chat.where} does not suit the chat template: {error}") from None
-    parts = text.split("\0")
-    if len(parts) != 1 + 2 * sum(m["role"] == "assistant" for m in messages):
-        raise ValueError(
-            f"{chat.where} has a reply that the chat template rewrites, so its tokens cannot be found. "
-            'Give this record as "text".'
-        )
-    ends = list(itertools.accumulate(map(len, parts)))
-    return _Rendered("".join(parts), list(zip(ends[:-1:2], ends[1::2], strict=True)))
+def _tokens_before(offsets: list[tuple[int, int]], position: int, is_end: bool) -> int:
+    """A token that straddles either end of a reply belongs to the reply."""
+    if is_end:
+        return bisect.bisect_left(offsets, (position, 0))
+    return bisect.bisect_right(offsets, position, key=lambda span: span[1])
 
 
 class Encoder:
-    """Tokenises on one thread, which the tokenizer spreads over all cores, while the caller's reads."""
+    """Tokenises on one thread, which the tokenizer spreads over all cores, while the caller's reads.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, backend = with_chat_template(tokenizer), tokenizer.backend
-        definition = backend.to_str()
-        self._is_bytes = definition == byte_tokenizer().backend.to_str()
-        with tokenizer.encoding_errors():
-            probe = backend.encode("a")
-        self._opening = probe.ids[: sum(itertools.takewhile(bool, probe.special_tokens_mask))]
-        self._closing = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-        self._special = {i for i, token in backend.get_added_tokens_decoder().items() if token.special}
-        self.format = WordFormat(16 if tokenizer.vocab_size <= WordFormat(16).given else 32)
-        described = (definition, tokenizer.eos_id, self._tokenizer.chat_template)
-        self.digest = hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+    Attributes:
+      source_counts: those of the sources so far. The encoder adds each source's `start`, its `tokens`
+        and `documents`, and what its chats lose by being too long.
+    """
 
-    def _groups(self, items: Iterable[Piece | Chat]) -> Iterator[list[Piece | _Rendered]]:
-        group, size = [], 0
+    def __init__(self, tokenizer: Tokenizer, seq_len: int) -> None:
+        self._tokenizer, self._seq_len, backend = tokenizer, seq_len, tokenizer.backend
+        self._is_bytes = (
+            backend.get_vocab_size() == 256 and backend.to_str() == byte_tokenizer().backend.to_str()
+        )
+        self._opening, closing = tokenizer.affixes
+        self._closing = closing + ([] if tokenizer.eos_id in (None, *closing) else [tokenizer.eos_id])
+        self._closing_text = tokenizer.spelling(self._closing)
+        self._header_ids = functools.lru_cache(1024)(self._encode)
+        self._joiner, self._starts_document = Joiner(tokenizer, "", []), False
+        self._runs: list[np.ndarray] = []
+        self._count = 0
+        self.source_counts: list[Counts] = []
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    @functools.cached_property
+    def _max_characters(self) -> int:
+        """No more of a chat's characters than this need to be tokenised to fill a sequence."""
+        return (self._seq_len + 64) * max(64, *map(len, self._tokenizer.backend.get_vocab()))
+
+    def _cut(self, text: str) -> list[str]:
+        cuts = [0, *(match.start() for match in self._tokenizer.special.safe_cuts.finditer(text, 1)), None]
+        return [text[start:end] for start, end in itertools.pairwise(cuts)]
+
+    def _groups(self, items: Iterable[Item]) -> Iterator[_Group]:
+        group, size = _Group([], [], [], {}), 0
         for item in items:
-            group.append(_render(self._tokenizer, item) if isinstance(item, Chat) else item)
-            if (size := size + len(group[-1].text) + 64) >= GROUP:  # Even the shortest takes some memory.
+            group.items.append(item)
+            if isinstance(item, Chunk):
+                group.texts.extend([item.overlap, item.overlap + item.text] if item.overlap else [item.text])
+                size += len(item.text)
+            elif isinstance(item, list):
+                for example in item:
+                    group.cut_examples.append(parts := self._cut(example.text[: self._max_characters]))
+                    group.distinct.update(dict.fromkeys(parts))
+                    size += len(example.text)
+            if (size := size + 64) >= GROUP_LENGTH:  # Even the shortest takes some memory.
                 yield group
-                group, size = [], 0
+                group, size = _Group([], [], [], {}), 0
         yield group
 
-    def _tokenise(self, group: list[Piece | _Rendered]) -> Iterable[tuple[Piece | _Rendered, Any]]:
-        backend, has_chat = self._tokenizer.backend, any(isinstance(item, _Rendered) for item in group)
-        if self._is_bytes and not has_chat:
-            return zip(group, itertools.repeat(None))
-        encode = backend.encode_batch if has_chat else backend.encode_batch_fast  # Only chats need offsets.
+    def _tokenise(self, group: _Group) -> tuple[_Group, list[Any]]:
+        texts = [] if self._is_bytes else [*group.texts, *group.distinct]
         with self._tokenizer.encoding_errors():
-            return zip(group, encode([item.text for item in group], add_special_tokens=False), strict=True)
+            return group, self._tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
 
-    def _text_words(self, piece: Piece, encoding: Any) -> np.ndarray:
-        if encoding is None:
-            words = np.frombuffer(piece.text.encode(), np.uint8).astype(self.format.dtype)
+    def _text_ids(self, chunk: Chunk, encodings: Iterator[Any]) -> list[int]:
+        """A text that has its own first or last tokens gets no second ones."""
+        ids = next(encodings).ids
+        if chunk.overlap:
+            ids = self._joiner.add(chunk, ids, next(encodings).ids)
+            ids += self._joiner.rest() if chunk.ends else []
         else:
-            ids = self._opening * piece.starts + encoding.ids + self._closing * piece.ends
-            words = np.array(ids, self.format.dtype)
-        if piece.starts:
-            words[:1] |= self.format.first
-        return words
+            if ids[: len(self._opening)] != self._opening:
+                ids = self._opening + ids
+            if not chunk.ends:
+                self._joiner = Joiner(self._tokenizer, chunk.text, ids)
+                return []
+        if chunk.ends and not chunk.text.rstrip().endswith(self._closing_text):
+            ids += self._closing
+        return ids
 
-    def _chat_words(self, chat: _Rendered, encoding: Any) -> Encoded:
-        """The model learns each reply and the token after it, which ends the turn.
+    def _add_text(self, chunk: Chunk, encodings: Iterator[Any]) -> None:
+        if self._is_bytes:
+            ids = np.frombuffer(chunk.text.encode(), np.uint8).astype(np.uint32)
+        else:
+            ids = _as_array(self._text_ids(chunk, encodings))
+        self._starts_document |= not chunk.overlap
+        if len(ids):
+            self._add(ids, self._starts_document)
+            self._starts_document = False
 
-        If only white space lies between a reply and a special token, the turn runs on through that token.
-        """
-        ids = np.array(encoding.ids, self.format.dtype)
-        starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
-        words, turn_ends = ids | self.format.given, []
-        for start, end in chat.replies:
-            after = int(np.searchsorted(starts, end))
-            reply = slice(np.searchsorted(ends, start, "right"), after + 1)
-            words[reply] = ids[reply]
-            visible = (i for i in range(after, len(ids)) if chat.text[starts[i] : ends[i]].strip())
-            if (last := next(visible, None)) is not None and ids[last] in self._special:
-                turn_ends += range(after + 1, last + 1)
-        words[:1] |= self.format.first
-        return Encoded(words, is_chat=True, turn_ends=turn_ends)
+    def _example_ids(
+        self, example: Example, parts: list[str], distinct: dict[str, list[int]]
+    ) -> tuple[list[int], Callable[[int, bool], int]]:
+        """The ids, and `_tokens_before` for them."""
+        if example.aliased is not None:
+            ids, offsets = self._tokenizer.special.encode(example.aliased[: self._max_characters])
+            return ids, functools.partial(_tokens_before, offsets)
+        ids, counts, starts, offsets = [], [], [0, *itertools.accumulate(map(len, parts))], {}
+        for part in parts:
+            counts.append(len(ids))
+            ids += distinct[part]
 
-    def words(self, items: Iterable[Piece | Chat]) -> Iterator[Encoded]:
-        for group in prefetched(self._tokenise, self._groups(items), ahead=1):
-            for item, encoding in group:
-                if isinstance(item, Piece):
-                    yield Encoded(self._text_words(item, encoding))
+        def tokens_before(position: int, is_end: bool) -> int:
+            i = bisect.bisect_right(starts, position, hi=len(parts)) - 1
+            part, position = parts[i], position - starts[i]
+            if self._is_bytes:
+                return counts[i] + len(part[:position].encode())
+            if (
+                position <= MAX_HEADER_LENGTH
+                and distinct[part][: len(own := self._header_ids(part[:position]))] == own
+            ):
+                return counts[i] + len(own)
+            if i not in offsets:  # Offsets would slow the whole batch by a third, and are seldom needed.
+                offsets[i] = self._tokenizer.backend.encode(part, add_special_tokens=False).offsets
+            return counts[i] + _tokens_before(offsets[i], position, is_end)
+
+        return ids, tokens_before
+
+    def _add_example(self, example: Example, parts: list[str], distinct: dict[str, list[int]]) -> int:
+        """Adds it within one sequence, through the last reply that fits. Gives the number of those."""
+        ids, tokens_before = self._example_ids(example, parts, distinct)
+        learnt, count = [], 0
+        for spans in example.replies:
+            own = [(tokens_before(start, False), tokens_before(end, True)) for start, end in spans]
+            if own[-1][1] > self._seq_len or spans[-1][1] > self._max_characters:
+                break
+            learnt, count = learnt + own, count + 1
+        if not count:
+            return 0
+        fits = len(ids) <= self._seq_len and len(example.text) <= self._max_characters
+        flagged = _as_array(ids if fits else ids[: learnt[-1][1]]) | NO_LOSS
+        for start, stop in learnt:
+            flagged[max(start, 1) : stop] &= NO_LOSS - 1
+        if len(flagged) > (room := -self._count % self._seq_len):
+            self._runs.append(np.full(room, PADDING, np.uint32))
+            self._count += room
+        self._add(flagged, True)
+        self.source_counts[-1]["examples"] += 1
+        return count
+
+    def _add_chat(
+        self, examples: list[Example], cut: Iterator[list[str]], distinct: dict[str, list[int]]
+    ) -> None:
+        kept, lost, counts = 0, 0, self.source_counts[-1]
+        for example in examples:
+            count = self._add_example(example, next(cut), distinct)
+            kept += _characters(example.replies[:count])
+            lost += _characters(example.replies[count:])
+        counts["kept characters"] += kept
+        if lost:
+            counts["lost characters"] += lost
+            counts["shortened" if kept else "dropped"] += 1
+
+    def _add(self, flagged: np.ndarray, starts_document: bool) -> None:
+        if starts_document:
+            flagged[0] |= DOCUMENT_START
+            self.source_counts[-1]["documents"] += 1
+        self.source_counts[-1]["tokens"] += len(flagged)
+        self._runs.append(flagged)
+        self._count += len(flagged)
+
+    def encode(self, items: Iterable[Item]) -> Iterator[np.ndarray]:
+        for group, encodings in prefetched(self._tokenise, self._groups(items), ahead=1):
+            if self._is_bytes:
+                distinct = {part: list(part.encode()) for part in group.distinct}
+            else:
+                distinct = {
+                    part: x.ids for part, x in zip(group.distinct, encodings[len(group.texts) :], strict=True)
+                }
+            of_texts, cut = iter(encodings), iter(group.cut_examples)
+            for item in group.items:
+                if isinstance(item, Chunk):
+                    self._add_text(item, of_texts)
+                elif isinstance(item, list):
+                    self._add_chat(item, cut, distinct)
                 else:
-                    yield self._chat_words(item, encoding)
+                    item["start"] = self._count
+                    self.source_counts.append(item)
+            if self._runs:
+                yield np.concatenate(self._runs)
+                self._runs.clear()

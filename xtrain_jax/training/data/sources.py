@@ -1,41 +1,101 @@
-"""Text files, folders of them and JSON Lines, read a piece at a time so that memory stays flat."""
+"""Which files a source stands for: a file, a folder of documents, or a split of a data set."""
 
-import codecs
-import io
-import json
+import collections
+import dataclasses
+import hashlib
+import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+import stat
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any
 
-TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
-RECORD_SUFFIXES = (".jsonl", ".ndjson")
-ROLES = ("system", "developer", "user", "assistant", "tool")
-MAX_RECORD = 1 << 24  # characters in one line of JSON
-PIECE = 1 << 14  # characters; a longer document is tokenised in pieces, which run in parallel
+from xtrain_jax.training.data import formats, hub, splits
 
-# Tokenizers start a new token between a word and the space after it, so a cut there changes nothing.
-_CUTS = (re.compile(r".*\w(?=\s)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL))
-_JSON_TYPES = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
+# What describes a data set, and is none of its data.
+_DESCRIPTIONS = re.compile(r"(readme|licen[cs]e|notice|changelog)(\.\w+)?|(dataset_\w+|state|config)\.json")
 
 
-class Piece(NamedTuple):
-    """Some of a document's text, and whether the document starts or ends with it."""
+@dataclasses.dataclass(frozen=True)
+class DataSource:
+    """A file, a folder or `OWNER/NAME[@REVISION]` on the hub. Its options prevail over `load_corpus`'s.
 
-    text: str
-    starts: bool
-    ends: bool
+    Attributes:
+      weight: its share of the sequences, relative to the other sources'.
+      subset: the configuration of a data set that has several.
+      split: of a data set; by default `train`, or for evaluation, `validation` or else `test`.
+      field: where a record has its text or its messages, or as `"PROMPT,REPLY"`, a prompt and its reply.
+      encoding: of text, JSON and CSV; by default UTF-8.
+      delimiter: between the cells of CSV; by default a comma, or in a .tsv file a tab.
+      token_dtype: of the ids in a .bin file, such as `"uint16"`.
+    """
+
+    path: str | os.PathLike[str]
+    weight: float | None = None
+    subset: str | None = None
+    split: str | None = None
+    field: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    token_dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.weight is None or (isinstance(self.weight, int | float) and 0 < self.weight < math.inf)):
+            raise ValueError(f"The weight of {self.path} must be a number above 0; got {self.weight!r}.")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise ValueError(f"delimiter must be one character, such as ';'; got {self.delimiter!r}.")
 
 
-class Chat(NamedTuple):
-    """A conversation with at least one reply. `where` names its file and line."""
+OPTIONS = tuple(field.name for field in dataclasses.fields(DataSource))[1:]
 
-    messages: list[dict[str, Any]]
-    where: str
+type _Reasons = dict[str, str | None]  # by a file's name, why it is passed over, or None if it is read
+type SourceLike = DataSource | str | os.PathLike[str]
 
 
-def _files_under(folder: Path) -> Iterator[Path]:
+def parse(source: SourceLike) -> DataSource:
+    """A path may be followed by options.
+
+    >>> parse("chats.jsonl::weight=3::field=dialog") == DataSource("chats.jsonl", weight=3, field="dialog")
+    True
+    """
+    if isinstance(source, DataSource):
+        return source
+    if os.path.exists(source):
+        return DataSource(source)
+    path, *given = os.fspath(source).split("::")
+    options: dict[str, Any] = {}
+    for option in given:
+        name, _, value = option.partition("=")
+        if (name := name.replace("-", "_")) not in OPTIONS or not value:
+            raise ValueError(
+                f"{path} has the option {option!r}. Give NAME=VALUE for one of {', '.join(OPTIONS)}."
+            )
+        is_number = name == "weight" and re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?", value)
+        options[name] = float(value) if is_number else value
+    return DataSource(path, **options)
+
+
+@dataclasses.dataclass
+class Selection:
+    """The files of a source.
+
+    Attributes:
+      passed_over: the names of other files, by the reason.
+      split: the split that the files make up, if the source is a data set.
+      has_subsets: whether a data set's card declares configurations.
+      revision: `OWNER/NAME@COMMIT`, for a data set on the hub.
+    """
+
+    source: DataSource
+    files: list[Path]
+    passed_over: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    split: str | None = None
+    has_subsets: bool = False
+    revision: str | None = None
+
+
+def names_under(folder: Path) -> Iterator[str]:
     def refuse(error: OSError) -> None:
         raise error
 
@@ -43,160 +103,126 @@ def _files_under(folder: Path) -> Iterator[Path]:
         is_run = {"run.json", "metrics.jsonl"} <= set(names)  # its own output is no text to train on
         folders[:] = [] if is_run else sorted(name for name in folders if not name.startswith("."))
         for name in [] if is_run else sorted(names):
-            if not name.startswith(".") and name.lower().endswith(TEXT_SUFFIXES + RECORD_SUFFIXES):
-                yield parent / name
+            if not name.startswith("."):
+                yield (parent / name).relative_to(folder).as_posix()
 
 
-def find_files(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
-    """`paths`, with each folder replaced by the text and JSON Lines files under it, in order of name."""
-    files = []
+def _split_of(name: str) -> str | None:
+    """The name of a Markdown file, such as testing.md, tells its subject."""
+    return splits.of(os.path.dirname(name) if formats.suffix(name) in formats.PROSE else name)
+
+
+def _is_data_set(content: list[str]) -> bool:
+    """Not if most files are text in no split, unless one is Parquet, Arrow or a training split's data."""
+    documents = 0
+    for name in content:
+        suffix, split = formats.suffix(name), _split_of(name)
+        if suffix in formats.TABLES or (split == "train" and suffix not in formats.TEXT):
+            return True
+        documents += suffix in formats.TEXT and not split
+    return 2 * documents <= len(content)
+
+
+def _documents(names: list[str], held_out: bool) -> _Reasons:
+    """A stray table or package.json among documents is no data."""
+    reasons: _Reasons = {}
+    for name in names:
+        suffix, split = formats.suffix(name), _split_of(name)
+        if suffix in formats.JSON_LINES:
+            reasons[name] = f"the {split} split" if split and not held_out else None
+        else:
+            reasons[name] = None if suffix in formats.TEXT else "not text, in a folder of documents"
+    return reasons
+
+
+def _splits_by_name(content: list[str], asked: str | None, held_out: bool) -> dict[str, list[str]]:
+    """The files that name no split are the training split, unless others name that."""
+    by_split = collections.defaultdict(list)
+    for name in content:
+        split = _split_of(name)
+        is_asked = asked and splits.has_word(name, asked) and (held_out or split in (None, "train"))
+        by_split[asked if is_asked else split].append(name)
+    if unnamed := by_split.pop(None, None):
+        by_split.setdefault("train", unnamed)
+    return by_split
+
+
+def _choose(source: DataSource, listing: hub.Listing, held_out: bool) -> tuple[_Reasons, str | None]:
+    """What becomes of each file, and the split that is read, if the files are a data set."""
+    known = [name for name in listing.names if formats.suffix(name) in formats.SUFFIXES]
+    content = [name for name in known if not _DESCRIPTIONS.fullmatch(Path(name).name.lower())]
+    reasons: _Reasons = dict.fromkeys(listing.names, "of no known format")
+    if (by_split := listing.splits) is None:
+        if not content:
+            raise ValueError(
+                f"{source.path} has no file that ends in {', '.join(formats.SUFFIXES)}, other than a README "
+                "or the like. Name the files themselves."
+            )
+        if not _is_data_set(content):
+            return reasons | _documents(known, held_out), None
+        by_split = _splits_by_name(content, source.split, held_out)
+    split = splits.choose(source.path, list(by_split), source.split, held_out)
+    reasons |= dict.fromkeys(known, "about the data set") | dict.fromkeys(content, "in no split that is read")
+    for other, names in by_split.items():
+        reasons |= dict.fromkeys(names, f"the {other} split")
+    # A card's patterns may overlap, as `*.jsonl` and `test.jsonl` do.
+    for_evaluation = {x for name, own in by_split.items() if not splits.is_for_training(name) for x in own}
+    return reasons | dict.fromkeys(x for x in by_split[split] if held_out or x not in for_evaluation), split
+
+
+def select(source: DataSource, cache: Path, *, held_out: bool = False) -> Selection:
+    """With `held_out`, a data set gives its split for evaluation."""
+    path = Path(source.path).expanduser()
     try:
-        for path in map(Path, paths):
-            files += (found := list(_files_under(path)) if path.is_dir() else [path])
-            if not found:
-                suffixes = ", ".join(TEXT_SUFFIXES + RECORD_SUFFIXES)
-                raise ValueError(f"{path} has no file that ends in {suffixes}. Name the files themselves.")
-        for path in files:
-            if path.stat() and not path.is_file():
-                raise ValueError(f"{path} is not a regular file. Save its text to one, and name that.")
+        if path.is_dir():
+            listing = hub.list_folder(path, list(names_under(path)), source.subset)
+        elif not path.exists() and hub.is_name(os.fspath(source.path)):
+            listing = hub.list_repository(os.fspath(source.path), source.subset, cache)
+        else:
+            return Selection(source, [_regular(path)])
+        reasons, split = _choose(source, listing, held_out)
+        by_reason = collections.defaultdict(list)
+        for name, reason in reasons.items():
+            by_reason[reason].append(name)
+        chosen = by_reason.pop(None, [])
+        if unknown := [name for name in chosen if formats.suffix(name) not in formats.SUFFIXES]:
+            raise ValueError(f"{source.path} has its data in {unknown[0]}, a format that cannot be read.")
+        folder = path if listing.revision is None else hub.download(listing.revision, chosen)
+        files = [_regular(folder / name) for name in chosen]
     except OSError as error:
-        raise ValueError(f"cannot read {error.filename}: {error.strerror}. Name a text file.") from None
-    return files
+        raise ValueError(f"cannot read {error.filename}: {error.strerror}. Name a file of data.") from None
+    return Selection(source, files, dict(by_reason), split, listing.splits is not None, listing.revision)
 
 
-def builtin_text(folder: Path) -> Path:
-    """A file in `folder` with the help topics that come with Python."""
-    from pydoc_data.topics import topics  # half a megabyte, so only when needed
-
-    text = "\n".join(topics.values()).encode()
-    path = folder / f"python-help-topics-{len(text)}.txt"
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        (partial := path.with_suffix(f".{os.getpid()}")).write_bytes(text)
-        partial.replace(path)
+def _regular(path: Path) -> Path:
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise ValueError(f"{path} is not a regular file. Save its data to one, and name that.")
+    formats.check_uncompressed(path)
     return path
 
 
-def _pieces(blocks: Iterator[str]) -> Iterator[Piece]:
-    """The document that `blocks` make up. Only its last piece may be empty."""
-    held, starts = next(blocks, ""), True
-    for block in blocks:
-        if block.strip() or len(held) > MAX_RECORD:  # Blank lines that end a file stay with its last piece.
-            cut = next((match.end() for pattern in _CUTS if (match := pattern.match(held))), 0)
-            cut = cut if cut > len(held) - PIECE else len(held)
-            yield Piece(held[:cut], starts, False)
-            held, starts = held[cut:], False
-        held += block
-    yield Piece(held, starts, True)
+def _contents(size: int | None) -> Callable[[Path], Hashable]:
+    def key(path: Path) -> bytes:
+        with path.open("rb") as file:
+            return file.read(size) if size else hashlib.file_digest(file, "sha256").digest()
+
+    return key
 
 
-def _text(file: TextIO) -> Iterator[Piece]:
-    """One document, without the blank lines at either end, and with a final newline."""
-
-    def blocks() -> Iterator[str]:
-        line = 1
-        while (block := file.readline(PIECE)).isspace():
-            line += block.count("\n")
-        block += file.read(PIECE - len(block))
-        while block:
-            if "\0" in block:
-                line += block.partition("\0")[0].count("\n")
-                raise UnicodeError(f"line {line} holds a NUL character")
-            line += block.count("\n")
-            yield block
-            block = file.read(PIECE)
-
-    for piece in _pieces(blocks()):
-        if not piece.ends:
-            yield piece
-        elif piece.text:
-            yield piece._replace(text=piece.text.rstrip() + "\n")
-
-
-def _kind(value: Any) -> str:
-    return _JSON_TYPES.get(type(value), "a number")
-
-
-def _string(record: Any, field: str, where: str, advice: str = "") -> str:
-    if not isinstance(record, dict):
-        raise ValueError(f'{where} is {_kind(record)}, but must be an object with "{field}".')
-    if field not in record:
-        fields = ", ".join(json.dumps(name[:40], ensure_ascii=False) for name in list(record)[:8]) or "none"
-        raise ValueError(f'{where} has no "{field}" field; it has {fields}.{advice}')
-    if not isinstance(text := record[field], str):
-        raise ValueError(f'{where} has {_kind(text)} as its "{field}", which must be a string.')
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        half = ascii(text[error.start])
-        raise ValueError(f'{where} has half of a surrogate pair, {half}, in "{field}". Remove it.') from None
-    return text
-
-
-def _chat(messages: Any, where: str) -> Chat:
-    if not isinstance(messages, list):
-        raise ValueError(f'{where} has {_kind(messages)} as its "messages", which must be a list.')
-    for number, message in enumerate(messages, 1):
-        place = f"{where} message {number},"
-        if (role := _string(message, "role", place)) not in ROLES:  # A misspelt reply would not be learnt.
-            raise ValueError(f"{place} has the role {role[:40]!r}, which must be one of {', '.join(ROLES)}.")
-        if "\0" in _string(message, "content", place):
-            raise ValueError(f"{place} holds a NUL character. Remove it.")
-    if not any(message["role"] == "assistant" for message in messages):
-        raise ValueError(f'{where} has no message whose role is "assistant", so it has no reply to learn.')
-    return Chat(messages, where)
-
-
-def _records(path: Path, file: TextIO, field: str) -> Iterator[Piece | Chat]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
-        where = f"{path}, line {number},"
-        if len(line) > MAX_RECORD and not line.endswith("\n"):
-            raise ValueError(f"{where} is over the limit of {MAX_RECORD:,} characters a record. Split it.")
-        if not (line := line.removeprefix("\ufeff").rstrip()):  # Files that were joined have a mark each.
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            if "\0" in line:
-                raise UnicodeError(f"line {number} holds a NUL character") from None
-            cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise ValueError(f"{where} is not JSON ({cause}). Each line must be one JSON object.") from None
-        if isinstance(record, dict) and field not in record and "messages" in record:
-            yield _chat(record["messages"], where)
-        elif text := _string(record, field, where, ' Name one with --field, or give chats as "messages".'):
-            yield from _pieces(text[start : start + PIECE] for start in range(0, len(text), PIECE))
-
-
-def _undecodable_line(path: Path, encoding: str) -> int:
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    with path.open("rb") as file:
-        try:
-            while block := file.read(PIECE):
-                line += decoder.decode(block).count("\n")
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(encoding, "replace").count("\n")
-    return line
-
-
-def read(path: Path, *, encoding: str = "utf-8", field: str = "text") -> Iterator[tuple[Piece | Chat, int]]:
-    """The documents of a file, each piece with the number of bytes read so far.
-
-    A file that ends in .jsonl, .ndjson or .json has a document on each line, and any other is one document.
-    """
-    advice = "Name its encoding with --encoding."
-    try:
-        with path.open("rb") as raw, io.TextIOWrapper(raw, encoding) as file:
-            if file.read(1) != "\ufeff":
-                file.seek(0)
-            has_records = path.suffix.lower() in (*RECORD_SUFFIXES, ".json")
-            for item in _records(path, file, field) if has_records else _text(file):
-                yield item, raw.tell()
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}. Name a text file.") from None
-    except LookupError:
-        raise ValueError(f"encoding must name a text encoding, such as utf-8; got {encoding!r}.") from None
-    except UnicodeDecodeError as error:
-        line = _undecodable_line(path, encoding)
-        raise ValueError(f"{path}, line {line}, is not {encoding} ({error.reason}). {advice}") from None
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not {encoding} text: {error}. {advice}") from None
+def drop_repeats(selections: Sequence[Selection]) -> None:
+    """Passes over each file that has come before, by any name or as a copy, and with the same field."""
+    groups = [[(selection, i) for selection in selections for i in range(len(selection.files))]]
+    for key in (os.path.getsize, _contents(256), _contents(None)):  # Few files are read far.
+        finer = collections.defaultdict(list)
+        for number, group in enumerate(groups):
+            for selection, i in group:
+                finer[number, selection.source.field, key(selection.files[i])].append((selection, i))
+        groups = [group for group in finer.values() if len(group) > 1]
+    repeats = {(id(selection), i) for group in groups for selection, i in group[1:]}
+    for selection in selections:
+        files, selection.files = selection.files, []
+        for i, path in enumerate(files):
+            if (id(selection), i) in repeats:
+                selection.passed_over.setdefault("the same as a file that is read", []).append(path.name)
+            else:
+                selection.files.append(path)
