@@ -17,6 +17,7 @@ from xtrain_jax import training
 from xtrain_jax.commands.output import one_line_errors, printable
 from xtrain_jax.dispatch import routing
 from xtrain_jax.generation.loop import generate
+from xtrain_jax.models.hf.atomic import require_local
 from xtrain_jax.models.hf.pretrained import load_pretrained
 from xtrain_jax.models.params import compute_dtype, count_params
 from xtrain_jax.training import Model, Options, Settings, Task, folder, identity, language_model
@@ -214,7 +215,7 @@ def train(
         if out:
             folder.check_path(out)
         if cache:
-            folder.require_local(cache, "--cache")
+            require_local(cache, "--cache")
         options = Options(
             micro_batches=micro_batches,
             devices=devices,

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import jax
 
+from xtrain_jax.models.hf.atomic import require_local
 from xtrain_jax.models.hf.files import Source
 from xtrain_jax.models.hf.pretrained import save_pretrained
 from xtrain_jax.training.data.corpus import Corpus
-from xtrain_jax.training.folder import require_local
 from xtrain_jax.training.language_model import Model, whole_model
 from xtrain_jax.training.placement import to_host
 from xtrain_jax.training.processes import together

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from xtrain_jax.models.hf.atomic import require_local
 from xtrain_jax.models.hf.files import RUN_EXPORT, RUN_MANIFEST
 from xtrain_jax.training import checkpoints, checksums, processes
 from xtrain_jax.training.display import print_to_stderr
@@ -63,15 +64,6 @@ def _migration(manifest: dict[str, Any], identity: Identity) -> str | None:
     if isinstance(identity, MigratingIdentity) and not manifest.keys() & {*_IDENTITY_FORMAT, _MIGRATED}:
         return identity.migrate(manifest["identity"])
     return None
-
-
-def require_local(path: Path, option: str) -> None:
-    """`Path` reads `gs://bucket` as `gs:/bucket`, a local folder that would be lost with the machine."""
-    if found := re.match(r"([a-zA-Z][a-zA-Z\d+.-]+):(/|$)", str(path)):
-        raise ValueError(
-            f"{option} must be a folder on a file system; got a {found[1]}:// URL. "
-            "Mount the storage, or use a local folder and copy it there."
-        )
 
 
 def check_path(folder: Path) -> None:
