@@ -13,26 +13,32 @@ from xtrain_jax.models.params import abstract_params
 from xtrain_jax.training.settings import PRESETS
 
 QWEN, SMOL, MANY = "qwen3-0.6b", "smol-135m", "1000 leaves of 4096"
+PACKED = ", packed moments"
 
 
 def row(rows, name):
     return next(row for row in rows if row["name"] == name)
 
 
-TARGETS = [
-    Goal(
-        f"Clip + AdamW on {QWEN}, as a share of copy bandwidth",
-        0.92,
-        lambda rows, limits: share_of_copy(row(rows, QWEN), limits),
-    ),
-    Goal(f"Clip + AdamW on {SMOL}, over optax", 2.0, lambda rows, _: speedup(row(rows, SMOL))),
-    Goal(f"Clip + AdamW on {MANY}, over optax", 2.0, lambda rows, _: speedup(row(rows, MANY))),
-    Goal(
-        f"10 s over the time to compile clip + AdamW on {MANY}",
-        1.0,
-        lambda rows, _: 10 / row(rows, MANY)["compile_s"]["ours"],
-    ),
-]
+def goals(form):
+    qwen, smol, many = (name + form for name in (QWEN, SMOL, MANY))
+    return [
+        Goal(
+            f"Clip + AdamW on {qwen}, as a share of copy bandwidth",
+            0.92,
+            lambda rows, limits: share_of_copy(row(rows, qwen), limits),
+        ),
+        Goal(f"Clip + AdamW on {smol}, over optax", 2.0, lambda rows, _: speedup(row(rows, smol))),
+        Goal(f"Clip + AdamW on {many}, over optax", 2.0, lambda rows, _: speedup(row(rows, many))),
+        Goal(
+            f"10 s over the time to compile clip + AdamW on {many}",
+            1.0,
+            lambda rows, _: 10 / row(rows, many)["compile_s"]["ours"],
+        ),
+    ]
+
+
+TARGETS = goals("") + goals(PACKED)
 
 
 @functools.cache
@@ -95,10 +101,14 @@ def case(name, shapes, compute_dtype=None, pack_moments=False):
 def cases():
     qwen, smol = (jax.tree.leaves(abstract_params(PRESETS[name].model)) for name in (QWEN, SMOL))
     many = [jax.ShapeDtypeStruct((4096,), jnp.float32)] * 1000
+    trees = [
+        (QWEN, qwen),
+        (f"{QWEN}, bfloat16 gradients and copy", qwen, jnp.bfloat16),
+        (SMOL, smol),
+        (MANY, many),
+    ]
     return [
-        case(QWEN, qwen),
-        case(f"{QWEN}, bfloat16 gradients and copy", qwen, jnp.bfloat16),
-        case(SMOL, smol),
-        case(MANY, many),
-        case(f"{MANY}, packed moments", many, pack_moments=True),
+        case(name + PACKED * packed, *rest, pack_moments=packed)
+        for name, *rest in trees
+        for packed in (False, True)
     ]

@@ -81,9 +81,9 @@ class _GradientKernel:
         row_sums = [(p * dp).sum(1), pulled_back(p).sum(1)] if self.line == "row" else []
         return [pulled_back(p * (dp - delta)), *row_sums]
 
-    def _walk(self, batch: Any, head: Any, top: Any, left: Any, count: Any, total: jax.Array) -> jax.Array:
-        """Adds one head's `count` tiles, from row `top` and column `left` on."""
-        some = self.gmem.some
+    def _walk(self, batch: Any, head: Any, extent: Sequence[Any], total: jax.Array) -> jax.Array:
+        """Adds one head's tiles. `extent` has the row and the column of the first, and their number."""
+        some, (top, left, count) = self.gmem.some, extent
 
         def step(i: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
             row, column = top + i * int(self.line != "row"), left + i * int(self.line != "column")
@@ -115,7 +115,8 @@ class _GradientKernel:
         }[self.line]
 
         def walk(i: jax.Array, total: jax.Array) -> jax.Array:
-            return self._walk(*map(jnp.add, first, divide(i, shared_heads)), *extent, total)
+            row, head = map(jnp.add, first, divide(i, shared_heads))
+            return self._walk(row, head, extent, total)
 
         shared = jnp.int32(batch // self.own[0] * shared_heads)
         total = fori_loop(0, shared, walk, tiles.zeros(WGMMA_M, WGMMA_M))
