@@ -217,3 +217,9 @@ def test_ten_million_newlines_are_not_held_in_memory(tmp_path, name):
 def test_pythons_help_topics_are_the_text_when_none_is_named(tmp_path):
     (text,) = texts(load_corpus([], BYTES, seq_len=8, cache=tmp_path))
     assert "assert" in text[:100] and len(text) > 100_000
+
+
+@pytest.mark.parametrize(("written", "stated"), [("<u4", "uint16"), ("<i8", "int32"), ("<i8", "uint16")])
+def test_token_ids_that_are_read_too_narrow_are_refused(tmp_path, written, stated):
+    with pytest.raises(ValueError, match="Give a wider --token-dtype"):
+        load(tmp_path, np.arange(256, dtype=written).tobytes(), "a.bin", token_dtype=stated)

@@ -140,3 +140,24 @@ def test_a_named_field_may_lie_beside_other_text_and_among_chats(tmp_path):
 def test_a_bad_record_is_named_by_file_line_and_cause(tmp_path, record, message):
     with pytest.raises(ValueError, match=f"a.jsonl, line 2, {message}"):
         load(tmp_path, [{"text": "fine"}, record])
+
+
+def test_messages_that_python_printed_into_a_csv_cell_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="line 2, has messages as Python prints them"):
+        load(tmp_path, f'prompt,completion\n"{[user("a")]}","{[reply("b")]}"\n', "a.csv")
+
+
+def test_a_misspelt_field_between_the_prompt_and_the_reply_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="--field applies to nothing"):
+        load(tmp_path, [{"q": "a", "context": "b", "r": "c"}], field="q,contxt,r")
+
+
+def test_the_nulls_that_a_table_adds_to_tools_and_calls_are_not_learnt(tmp_path):
+    def text(schemas, arguments):
+        tool = {"name": "tide", "parameters": {"properties": {"port": {"type": "string"}} | schemas}}
+        call = {"name": "tide", "arguments": {"port": "Brest"} | arguments}
+        record = {"messages": [user("a"), reply(None, tool_calls=[call])], "tools": [{"function": tool}]}
+        return texts(load(tmp_path, [record]))[0]
+
+    assert text({"city": None}, {"city": None}) == text({}, {})
+    assert '"city": null' in text({"city": {"type": "null"}}, {"city": None})

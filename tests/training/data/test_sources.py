@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import pyarrow.feather
 import pytest
 
 from tests.support import loopback_hub
@@ -199,3 +200,29 @@ def test_a_data_set_on_the_hub_is_fetched_by_split_and_is_then_there_offline(tmp
             command = [sys.executable, "-c", CLIENT, *sources]
             assert subprocess.check_output(command, env=environment | offline, text=True).splitlines() == want
     assert set(server.downloads) - {"README.md"} == set(want[:3])
+
+
+def test_what_the_datasets_library_leaves_beside_a_saved_data_set_is_not_read(tmp_path):
+    import datasets
+
+    datasets.Dataset.from_dict({"text": ["a", "b"]}).save_to_disk("set")
+    datasets.load_from_disk("set").map(lambda row: {"text": row["text"].upper()})
+    assert len(list(tmp_path.glob("set/cache-*"))) == 1
+    assert read(corpus("set")) == "a b"
+
+
+@pytest.mark.parametrize("name", ["{}/data-00000-of-00001.arrow", "data/{}-00000-of-00001.arrow"])
+def test_saved_splits_keep_their_whole_names(tmp_path, name):
+    for split in ("train_sft", "train_gen", "holdout"):
+        (path := tmp_path / "set" / name.format(split)).parent.mkdir(parents=True, exist_ok=True)
+        pyarrow.feather.write_feather(pyarrow.table({"text": [split]}), path)
+    with pytest.raises(ValueError, match="has several splits"):
+        corpus("set")
+    both = corpus("set", split="train_sft", eval_data=["set::split=holdout"])
+    assert (read(both), read(both, both.evaluation[0])) == ("train_sft", "holdout")
+
+
+def test_naming_a_field_neither_repeats_a_file_nor_trains_on_one_for_evaluation(tmp_path):
+    write(tmp_path, {"a.jsonl": [{"text": "a", "title": "A"}], "b.txt": "b"})
+    assert read(corpus("a.jsonl", "a.jsonl::field=text", "a.jsonl::field=title")) == "a A"
+    assert read(corpus("a.jsonl", "b.txt", eval_data=["a.jsonl::field=title"])) == "b"

@@ -116,7 +116,7 @@ def _select(
         use, applies = _USES[option]
         if not any(map(applies, selections)):
             raise _unused(option, use, selections)
-    sources.drop_repeats(selected[True] + selected[False])  # So no file for evaluation is trained on.
+    sources.drop_repeats(selected[True], selected[False])
     return selected[False], selected[True], scopes
 
 
@@ -141,8 +141,10 @@ def _check_pools(pools: Sequence[Pool], scopes: Sequence[_Scope], seq_len: int) 
         _check_part(part, seq_len)
     for pool in pools:
         if not pool.tokens:
-            cause = "is empty" if any(x.files for x, _ in pool.parts) else "has only files of --eval-data"
-            raise ValueError(f"{name_of(pool.parts[0].selection)} {cause}. Name a file with text in it.")
+            name = name_of(pool.parts[0].selection)
+            if any(selection.files for selection, _ in pool.parts):
+                raise ValueError(f"{name} is empty. Name a file with text in it.")
+            raise ValueError(f"{name} has only files of --eval-data. Leave that out, and a part is held out.")
     with_field = {id(selection) for selection, counts in parts if counts["field"] or not selection.files}
     for option, selections in scopes:
         if option == "field" and with_field.isdisjoint(map(id, selections)):

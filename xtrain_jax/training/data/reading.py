@@ -44,12 +44,12 @@ def _records(
     ):
         form = records.form_of(record, named, where)
         if is_csv and form != ("text",):  # Only here is a list of messages written as a string.
-            record |= {field: records.from_csv(record[field]) for field in form if field in record}
+            record |= {field: records.from_csv(record[field], where) for field in form if field in record}
         content = records.parse(record, form, where)
         if fields != (fields := (form, type(content), *record)):
             read = form if isinstance(content, str) else (*form, *records.CHAT_FIELDS)
             counts.update(UNREAD + x for x in record if x not in read and len(counts) < _MAX_COUNTS)
-            counts["field"] += form == named
+            counts["field"] += form == named and (form in records.FORMS or record.keys() >= set(form))
         if isinstance(content, str):
             yield from [Chunk("", content, True)] if 0 < len(content) <= CHUNK_LENGTH else chunks([content])
             continue

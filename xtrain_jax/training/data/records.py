@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple, cast
 
@@ -17,6 +18,7 @@ CHAT_FIELDS = ("system", "history", "tools", "functions", "documents", "chat_tem
 _WEIGHT_FIELDS = ("weight", "loss", "train")
 _MESSAGE_FIELDS = {"role", "from", "content", "value", "tool_calls", "function_call"}
 _MESSAGE_FIELDS |= {*REASONING_FIELDS, *_WEIGHT_FIELDS}
+_PRINTED_MESSAGES = re.compile(r"\[\{'(role|from|content|value)': ")
 _JSON_TYPES = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
 
 
@@ -125,8 +127,13 @@ def _message(given: Any, where: str) -> tuple[dict[str, Any], bool]:
     return message, role == "assistant" and weight != 0
 
 
-def from_csv(cell: str) -> Any:
+def from_csv(cell: str, where: str) -> Any:
     """The cell's text, or if that is the JSON of a list of messages, that list."""
+    if _PRINTED_MESSAGES.match(cell):
+        raise ValueError(
+            f"{where} has messages as Python prints them, which is not JSON. Save the data with to_json or "
+            "to_parquet instead of to_csv."
+        )
     if cell.startswith("["):
         with contextlib.suppress(ValueError, RecursionError):
             match json.loads(cell):
@@ -164,7 +171,26 @@ def _variables(record: dict[str, Any], where: str) -> dict[str, Any]:
     return variables
 
 
+def _has_null_schema(tools: Any) -> bool:
+    """No schema is null. Such a record was a table's row, in which each object has the keys of all rows."""
+    for tool in tools if isinstance(tools, list) else ():
+        match tool.get("function", tool) if isinstance(tool, dict) else None:
+            case {"parameters": None | {"properties": None}}:
+                return True
+            case {"parameters": {"properties": dict(schemas)}} if None in schemas.values():
+                return True
+    return False
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 def _chat(record: dict[str, Any], form: tuple[str, ...], where: str) -> Chat:
+    if _has_null_schema(record.get("tools") or record.get("functions")):
+        record = {field: _without_nulls(value) for field, value in record.items()}
     prompt, completion = _exchange(record, form, where)
     if len(form) > 1 and record.get("label") is False:
         raise ValueError(f'{where} has "label": false, which marks a reply to avoid. Leave such records out.')

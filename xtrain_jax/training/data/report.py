@@ -27,7 +27,7 @@ def _notes(part: PoolSource, seq_len: int) -> Iterator[str]:
     for reason, names in selection.passed_over.items():
         yield f"Passed over {_some(names)}: {reason}."
     if unread := _after(UNREAD, counts):
-        yield f"Fields not read: {_some(list(unread))}."
+        yield f"Fields not read: {_some([name or 'one with no name' for name in unread])}."
     if lost := counts["lost characters"]:
         share = lost / (lost + counts["kept characters"])
         yield (

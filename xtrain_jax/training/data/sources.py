@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import itertools
 import math
 import os
 import re
@@ -11,10 +12,14 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from xtrain_jax.training.data import formats, hub, splits
+from xtrain_jax.training.data import formats, hub, records, splits
 
-# What describes a data set, and is none of its data.
-_DESCRIPTIONS = re.compile(r"(readme|licen[cs]e|notice|changelog)(\.\w+)?|(dataset_\w+|state|config)\.json")
+# What describes a data set, and is none of its data. The datasets library leaves what `map` and `shuffle`
+# make beside a saved data set, in cache-*.arrow.
+_DESCRIPTIONS = re.compile(
+    r"(readme|licen[cs]e|notice|changelog)(\.\w+)?|(dataset_\w+|state|config)\.json"
+    r"|cache-[0-9a-f]{16}\w*\.arrow"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,7 +165,7 @@ def _choose(source: DataSource, listing: hub.Listing, held_out: bool) -> tuple[_
             )
         if not _is_data_set(content):
             return reasons | _documents(known, held_out), None
-        by_split = _splits_by_name(content, source.split, held_out)
+        by_split = splits.as_saved(content) or _splits_by_name(content, source.split, held_out)
     split = splits.choose(source.path, list(by_split), source.split, held_out)
     reasons |= dict.fromkeys(known, "about the data set") | dict.fromkeys(content, "in no split that is read")
     for other, names in by_split.items():
@@ -209,16 +214,35 @@ def _contents(size: int | None) -> Callable[[Path], Hashable]:
     return key
 
 
-def drop_repeats(selections: Sequence[Selection]) -> None:
-    """Passes over each file that has come before, by any name or as a copy, and with the same field."""
+def _same_field(a: str | None, b: str | None) -> bool:
+    """With no field, a record is read in whichever of the usual forms it has."""
+    return a == b or (not (a and b) and tuple((a or b or "").split(",")) in records.FORMS)
+
+
+def drop_repeats(evaluation: Sequence[Selection], training: Sequence[Selection]) -> None:
+    """Passes over each file that has come before, by any name or as a copy.
+
+    Another field of it may still be read, but no field of a file for evaluation is trained on.
+    """
+    selections, held_out = [*evaluation, *training], set(map(id, evaluation))
+
+    def covers(first: Selection, later: Selection) -> bool:
+        would_leak = id(first) in held_out and id(later) not in held_out
+        return would_leak or _same_field(first.source.field, later.source.field)
+
     groups = [[(selection, i) for selection in selections for i in range(len(selection.files))]]
     for key in (os.path.getsize, _contents(256), _contents(None)):  # Few files are read far.
         finer = collections.defaultdict(list)
         for number, group in enumerate(groups):
             for selection, i in group:
-                finer[number, selection.source.field, key(selection.files[i])].append((selection, i))
+                finer[number, key(selection.files[i])].append((selection, i))
         groups = [group for group in finer.values() if len(group) > 1]
-    repeats = {(id(selection), i) for group in groups for selection, i in group[1:]}
+    repeats = {
+        (id(selection), i)
+        for group in groups
+        for place, (selection, i) in enumerate(group)
+        if any(covers(first, selection) for first, _ in itertools.islice(group, place))
+    }
     for selection in selections:
         files, selection.files = selection.files, []
         for i, path in enumerate(files):

@@ -9,6 +9,18 @@ WORDS = {
     "test": "test|testing|eval|evaluation",
     "train": "train|training",
 }
+# The files of the datasets library's `save_to_disk` and `push_to_hub`, with the split's whole name.
+_SAVED = re.compile(r"(\w+)/data-\d{5}-of-\d{5}\.arrow|data/(\w+)-\d{5}-of-\d{5}[^/]*")
+
+
+def as_saved(names: Sequence[str]) -> dict[str, list[str]]:
+    """The files of each split, if all are named as the datasets library saves them, and otherwise none."""
+    by_split: dict[str, list[str]] = {}
+    for name in names:
+        if not (match := _SAVED.fullmatch(name)):
+            return {}
+        by_split.setdefault(match[1] or match[2], []).append(name)
+    return by_split
 
 
 def has_word(name: str, words: str) -> bool:

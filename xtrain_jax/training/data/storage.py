@@ -18,6 +18,7 @@ PADDING = NO_LOSS
 TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int16", "int32", "int64")
 _MAX_16_BIT_VOCAB = 1 << 14  # A vocabulary of at most so many is stored in 16 bits, flags included.
 _SCAN_TOKENS = 1 << 22  # tokens at once
+_MIN_WIDTH_CHECK = 256  # Fewer ids than this may alternate by chance.
 
 
 def stored_dtype(vocab_size: int) -> np.dtype:
@@ -73,7 +74,7 @@ class Shard:
         if self.token_dtype not in TOKEN_DTYPES:
             raise ValueError(
                 f"{self.path} does not say what type its tokens have. Give --token-dtype one of "
-                f"{', '.join(TOKEN_DTYPES)}; got {self.token_dtype}."
+                f"{', '.join(TOKEN_DTYPES)}{f'; got {self.token_dtype}' if self.token_dtype else ''}."
             )
         dtype = np.dtype(self.token_dtype).newbyteorder("<")
         count, rest = divmod(self.path.stat().st_size, dtype.itemsize)
@@ -103,6 +104,16 @@ class Shard:
             (start, min(start + _SCAN_TOKENS, self.tokens)) for start in range(0, self.tokens, _SCAN_TOKENS)
         )
 
+    def _check_width(self, ids: np.ndarray, vocab_size: int) -> None:
+        """Ids that are read at half their width are all in the vocabulary, but every other is a top half."""
+        if self.path.suffix.lower() != ".bin" or len(ids) < _MIN_WIDTH_CHECK:
+            return
+        if ids[1::2].max() <= (vocab_size - 1) >> max(16, 8 * ids.itemsize) < ids[::2].max():
+            raise ValueError(
+                f"Every other id of {self.path} is 0 or nearly so when read as {self.token_dtype}. "
+                "Give a wider --token-dtype."
+            )
+
     def scan(self, vocab_size: int) -> dict[str, Any]:
         """Its digest, number of documents and largest id. An id that the tokenizer lacks is refused."""
         digest, documents, largest_id = hashlib.sha256(), 0, 0
@@ -114,6 +125,8 @@ class Shard:
                     f"{self.path} has the id {ids[place]} at place {start + place:,}, but the tokenizer has "
                     f"{vocab_size:,} tokens. Check --tokenizer and --token-dtype; a .bin may have no header."
                 )
+            if not start:
+                self._check_width(ids, vocab_size)
             flagged = self.read(start, stop)
             digest.update(stored(flagged, stored_dtype(vocab_size)).data)
             documents += int(np.count_nonzero(flagged >= DOCUMENT_START))
