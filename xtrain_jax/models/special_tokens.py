@@ -32,7 +32,6 @@ class SpecialTokens:
         spellings = [token.content for token in self.by_id.values()]
         self.pattern = any_of(spellings)
         self.spellings = tuple(spellings)
-        self._in_repr = any_of({*spellings, *(repr(text)[1:-1] for text in spellings)})
         self._aliases = {text: chr(_FIRST_ALIAS + i) * len(text) for i, text in enumerate(sorted(spellings))}
 
     @functools.cached_property
@@ -44,7 +43,17 @@ class SpecialTokens:
         return any_of({token.content for token in plain} - inner)
 
     def are_spelt_in(self, value: Any) -> bool:
-        return self._in_repr.search(repr(value)) is not None
+        """Whether any string or key of JSON data has a special token."""
+        values, texts = [value], []
+        for item in values:
+            if isinstance(item, str):
+                texts.append(item)
+            elif isinstance(item, dict):
+                values += item
+                values += item.values()
+            elif isinstance(item, list | tuple):
+                values += item
+        return self.pattern.search("\0".join(texts)) is not None
 
     def blanked(self, value: Any, keep: tuple[str, ...] = ()) -> Any:
         """JSON data with other text, of the same length even when escaped, for each special token."""

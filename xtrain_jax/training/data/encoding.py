@@ -20,6 +20,9 @@ GROUP_LENGTH = 1 << 20  # characters that go to the tokenizer at once
 MAX_HEADER_LENGTH = 64  # characters at the start of a turn whose ids are cached
 
 type Counts = collections.Counter[str]  # what is counted of one source
+type _Ids = array.array[
+    int
+]  # Unlike lists, these are joined by a copy, and cost the garbage collector nothing.
 type Item = Chunk | list[Example] | Counts
 
 
@@ -38,8 +41,10 @@ class _Group(NamedTuple):
     distinct: dict[str, Any]
 
 
-def _as_array(ids: list[int]) -> np.ndarray:
-    return np.frombuffer(array.array("I", ids), np.uint32)  # `np.array` converts a list more slowly.
+def _packed(ids: list[int]) -> _Ids:
+    packed = array.array("I")
+    packed.fromlist(ids)  # faster than the constructor, and than `np.array`
+    return packed
 
 
 def _characters(replies: Iterable[list[tuple[int, int]]]) -> int:
@@ -75,8 +80,8 @@ class Encoder:
         self._count = 0
         self.source_counts: list[Counts] = []
 
-    def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+    def _encode(self, text: str) -> _Ids:
+        return _packed(self._tokenizer.encode(text, add_special_tokens=False))
 
     @functools.cached_property
     def _max_characters(self) -> int:
@@ -129,20 +134,20 @@ class Encoder:
         if self._is_bytes:
             ids = np.frombuffer(chunk.text.encode(), np.uint8).astype(np.uint32)
         else:
-            ids = _as_array(self._text_ids(chunk, encodings))
+            ids = np.frombuffer(_packed(self._text_ids(chunk, encodings)), np.uint32)
         self._starts_document |= not chunk.overlap
         if len(ids):
             self._add(ids, self._starts_document)
             self._starts_document = False
 
     def _example_ids(
-        self, example: Example, parts: list[str], distinct: dict[str, list[int]]
-    ) -> tuple[list[int], Callable[[int, bool], int]]:
+        self, example: Example, parts: list[str], distinct: dict[str, _Ids]
+    ) -> tuple[_Ids, Callable[[int, bool], int]]:
         """The ids, and `_tokens_before` for them."""
         if example.aliased is not None:
             ids, offsets = self._tokenizer.special.encode(example.aliased[: self._max_characters])
-            return ids, functools.partial(_tokens_before, offsets)
-        ids, counts, starts, offsets = [], [], [0, *itertools.accumulate(map(len, parts))], {}
+            return _packed(ids), functools.partial(_tokens_before, offsets)
+        ids, counts, starts, offsets = _packed([]), [], [0, *itertools.accumulate(map(len, parts))], {}
         for part in parts:
             counts.append(len(ids))
             ids += distinct[part]
@@ -163,7 +168,7 @@ class Encoder:
 
         return ids, tokens_before
 
-    def _add_example(self, example: Example, parts: list[str], distinct: dict[str, list[int]]) -> int:
+    def _add_example(self, example: Example, parts: list[str], distinct: dict[str, _Ids]) -> int:
         """Adds it within one sequence, through the last reply that fits. Gives the number of those."""
         ids, tokens_before = self._example_ids(example, parts, distinct)
         learnt, count = [], 0
@@ -175,7 +180,7 @@ class Encoder:
         if not count:
             return 0
         fits = len(ids) <= self._seq_len and len(example.text) <= self._max_characters
-        flagged = _as_array(ids if fits else ids[: learnt[-1][1]]) | NO_LOSS
+        flagged = np.frombuffer(ids if fits else ids[: learnt[-1][1]], np.uint32) | NO_LOSS
         for start, stop in learnt:
             flagged[max(start, 1) : stop] &= NO_LOSS - 1
         if len(flagged) > (room := -self._count % self._seq_len):
@@ -185,9 +190,7 @@ class Encoder:
         self.source_counts[-1]["examples"] += 1
         return count
 
-    def _add_chat(
-        self, examples: list[Example], cut: Iterator[list[str]], distinct: dict[str, list[int]]
-    ) -> None:
+    def _add_chat(self, examples: list[Example], cut: Iterator[list[str]], distinct: dict[str, _Ids]) -> None:
         kept, lost, counts = 0, 0, self.source_counts[-1]
         for example in examples:
             count = self._add_example(example, next(cut), distinct)
@@ -209,10 +212,11 @@ class Encoder:
     def encode(self, items: Iterable[Item]) -> Iterator[np.ndarray]:
         for group, encodings in prefetched(self._tokenise, self._groups(items), ahead=1):
             if self._is_bytes:
-                distinct = {part: list(part.encode()) for part in group.distinct}
+                distinct = {part: _packed(list(part.encode())) for part in group.distinct}
             else:
                 distinct = {
-                    part: x.ids for part, x in zip(group.distinct, encodings[len(group.texts) :], strict=True)
+                    part: _packed(x.ids)
+                    for part, x in zip(group.distinct, encodings[len(group.texts) :], strict=True)
                 }
             of_texts, cut = iter(encodings), iter(group.cut_examples)
             for item in group.items:

@@ -100,6 +100,7 @@ class _RenderedChat:
     ) -> None:
         self._tokenizer, self._messages = tokenizer, messages
         self._variables, self._prompts = variables, prompts
+        self._options = repr({name: name == "tools" or value for name, value in variables.items()})
         self._text, self._turns, self._generated = self._render(messages)
 
     def _render(self, messages: list[Message], **changes: Any) -> Rendering:
@@ -109,8 +110,7 @@ class _RenderedChat:
         """It depends on the options, the system message and the last role, so few renderings are needed."""
         before = self._messages[:i] or [{"role": "user", "content": "?"}]
         system = before[0]["content"] if before[0]["role"] == "system" else None
-        options = repr({name: name == "tools" or value for name, value in self._variables.items()})
-        if (key := (system, before[-1]["role"], options)) not in self._prompts:
+        if (key := (system, before[-1]["role"], self._options)) not in self._prompts:
             if len(self._prompts) >= 1024:
                 self._prompts.clear()
             text, turns, _ = self._render(before, add_generation_prompt=True)
