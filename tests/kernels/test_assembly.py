@@ -3,6 +3,7 @@
 If a launch or a block is reported as not reached, add a program that uses it to tests/support/programs.py.
 """
 
+import inspect
 import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -12,6 +13,7 @@ import pytest
 
 import pallas_kernels
 import xtrain_jax as xt
+from pallas_kernels.primitives import barriers
 from tests.support import reach
 from tests.support.programs import PROGRAMS
 from xtrain_jax.testing.kernels import compile_text
@@ -65,6 +67,13 @@ def test_a_program_compiles_with_no_new_spills(assembly, name):
 def test_the_programs_reach_every_launch_and_inline_block(assembly):
     sites = {site for module in MODULES for site in reach.sites(module)}
     assert len(sites) > 100
+    if jax.__version_info__ >= (
+        0,
+        12,
+        2,
+    ):  # Only older versions need this one, and `make test-oldest` has it.
+        lines, first = inspect.getsourcelines(barriers.arrive_across_cluster)
+        sites = {x for x in sites if x.file != barriers.__file__ or not 0 <= x.line - first < len(lines)}
     assert sorted(map(str, sites - assembly.reached)) == []
 
 

@@ -29,7 +29,7 @@ def test_collective_instructions_are_convergent(text, is_convergent):
     with mlir.make_ir_context(), ir.Location.unknown():
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
-            ptx.statement(text)
+            ptx.asm(text)
         assert ("convergent" in str(module)) == is_convergent
 
 
