@@ -92,6 +92,7 @@ def test_json_in_a_string_is_text_except_in_a_csv_cell(tmp_path):
         texts(load(tmp_path, [{"text": cell}])) == texts(load(tmp_path, [{"x": cell}], field="x")) == [cell]
     )
     assert learnt(load(tmp_path, [{"prompt": "Write one.", "completion": cell}])) == [[f"{cell}\x04"]]
+    assert "learnt as plain text in 1 document" in said(load(tmp_path, [{"x": cell}], field="x"))
     quoted = cell.replace('"', '""')
     assert learnt(load(tmp_path, f'x\n"{quoted}"\n', "a.csv", field="x")) == [["b\x04"]]
 

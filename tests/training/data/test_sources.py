@@ -226,3 +226,8 @@ def test_naming_a_field_neither_repeats_a_file_nor_trains_on_one_for_evaluation(
     write(tmp_path, {"a.jsonl": [{"text": "a", "title": "A"}], "b.txt": "b"})
     assert read(corpus("a.jsonl", "a.jsonl::field=text", "a.jsonl::field=title")) == "a A"
     assert read(corpus("a.jsonl", "b.txt", eval_data=["a.jsonl::field=title"])) == "b"
+
+
+def test_a_saved_split_that_is_named_itself_is_reported_by_its_name(tmp_path):
+    write(tmp_path, contents("set/dataset_dict.json set/train/a.jsonl set/test/a.jsonl"))
+    assert "Evaluation: set/test (test split)" in said(corpus("set/train", eval_data=["set/test"]))

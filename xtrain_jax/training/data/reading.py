@@ -51,6 +51,8 @@ def _records(
             counts.update(UNREAD + x for x in record if x not in read and len(counts) < _MAX_COUNTS)
             counts["field"] += form == named and (form in records.FORMS or record.keys() >= set(form))
         if isinstance(content, str):
+            if records.JSON_MESSAGES.match(content):  # It may be meant as text, as among source files.
+                counts["messages as text"] += 1
             yield from [Chunk("", content, True)] if 0 < len(content) <= CHUNK_LENGTH else chunks([content])
             continue
         examples, absent = labeller.examples(content) if content.learnt else ([], ())

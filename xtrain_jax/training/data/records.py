@@ -18,6 +18,7 @@ CHAT_FIELDS = ("system", "history", "tools", "functions", "documents", "chat_tem
 _WEIGHT_FIELDS = ("weight", "loss", "train")
 _MESSAGE_FIELDS = {"role", "from", "content", "value", "tool_calls", "function_call"}
 _MESSAGE_FIELDS |= {*REASONING_FIELDS, *_WEIGHT_FIELDS}
+JSON_MESSAGES = re.compile(r'\[\s*\{\s*"(role|from|content|value)"\s*:')
 _PRINTED_MESSAGES = re.compile(r"\[\{'(role|from|content|value)': ")
 _JSON_TYPES = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
 

@@ -36,6 +36,11 @@ def _notes(part: PoolSource, seq_len: int) -> Iterator[str]:
         )
     if count := counts["unlabelled"]:
         yield f"Passed over {_counted(count, 'chat')} with no reply to learn."
+    if count := counts["messages as text"]:
+        yield (
+            f"The JSON of a chat is learnt as plain text in {_counted(count, 'document')}. "
+            'To learn its replies, store it as a list or name its field "messages".'
+        )
     if count := counts["further examples"]:
         yield f"Replies that the template later rewrites are learnt in {_counted(count, 'further example')}."
     for name, count in _after(ABSENT, counts).items():

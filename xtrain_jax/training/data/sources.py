@@ -186,6 +186,8 @@ def select(source: DataSource, cache: Path, *, held_out: bool = False) -> Select
         else:
             return Selection(source, [_regular(path)])
         reasons, split = _choose(source, listing, held_out)
+        if split and (path.parent / "dataset_dict.json").is_file():  # One saved split is named itself.
+            split = path.name
         by_reason = collections.defaultdict(list)
         for name, reason in reasons.items():
             by_reason[reason].append(name)
