@@ -231,3 +231,13 @@ def test_naming_a_field_neither_repeats_a_file_nor_trains_on_one_for_evaluation(
 def test_a_saved_split_that_is_named_itself_is_reported_by_its_name(tmp_path):
     write(tmp_path, contents("set/dataset_dict.json set/train/a.jsonl set/test/a.jsonl"))
     assert "Evaluation: set/test (test split)" in said(corpus("set/train", eval_data=["set/test"]))
+
+
+@pytest.mark.parametrize("names", ["d/train-0.jsonl d/test-0.jsonl", "d/train/a.txt d/val/a.txt"])
+def test_a_pattern_that_names_every_split_trains_on_the_training_split_alone(tmp_path, names):
+    write(tmp_path, contents(names))
+    train, other = names.split()
+    both = corpus(other, train)
+    assert read(both) == train and re.search("Passed over .*: the (test|validation) split", said(both))
+    assert read(corpus(other)) == other
+    assert corpus(train, f"{other}::weight=1").documents == 2

@@ -116,6 +116,7 @@ def _select(
         use, applies = _USES[option]
         if not any(map(applies, selections)):
             raise _unused(option, use, selections)
+    sources.drop_other_splits(selected[False])
     sources.drop_repeats(selected[True], selected[False])
     return selected[False], selected[True], scopes
 

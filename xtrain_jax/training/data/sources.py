@@ -201,6 +201,17 @@ def select(source: DataSource, cache: Path, *, held_out: bool = False) -> Select
     return Selection(source, files, dict(by_reason), split, listing.splits is not None, listing.revision)
 
 
+def drop_other_splits(training: Sequence[Selection]) -> None:
+    """A shell's `data/*` names every split. So beside a training split's file, the others' need a weight."""
+    named = [x for x in training if x.files == [Path(x.source.path).expanduser()]]
+    paths = [x.files[0].absolute() for x in named]
+    parent = os.path.commonpath([path.parent for path in paths]) if paths else ""
+    found = [_split_of(path.relative_to(parent).as_posix()) for path in paths]
+    for selection, split in zip(named, found, strict=True):
+        if "train" in found and split not in (None, "train") and not selection.source.weight:
+            selection.passed_over[f"the {split} split"] = [selection.files.pop().name]
+
+
 def _regular(path: Path) -> Path:
     if not stat.S_ISREG(path.stat().st_mode):
         raise ValueError(f"{path} is not a regular file. Save its data to one, and name that.")
