@@ -1,24 +1,13 @@
-"""Times PyTorch's int4 GEMM, in a process of its own so that its CUDA libraries do not meet JAX's.
+"""PyTorch's int4 GEMM, with each of so many copies of the weights: `ROWS K N COPIES`.
 
 It takes groups of 128 and bfloat16 scales. The figure is the wall time of a replayed CUDA graph.
 """
 
-import subprocess
 import sys
 import time
-from collections.abc import Callable
 
 GROUP = 128
 REPLAYS = 50
-
-
-def start(rows: int, k: int, n: int, copies: int) -> Callable[[], float]:
-    """Loads PyTorch now. What it returns gives the µs for one GEMM with each of `copies` weights."""
-    command = [sys.executable, __file__, *map(str, (rows, k, n, copies))]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    assert process.stdout is not None
-    process.stdout.readline()
-    return lambda: float(process.communicate("\n")[0])
 
 
 def main(rows: int, k: int, n: int, copies: int) -> None:

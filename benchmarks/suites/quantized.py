@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import xtrain_jax as xt
 from benchmarks.harness.case import Case, Goal, normal, share_of_copy, speedup
-from benchmarks.peers import torch_int4
+from benchmarks.peers import torch_int4, torch_timer
 
 FEW, MANY = "Quantised weights, few rows, not in cache", "Quantised weights, many rows"
 SMALL, LARGE = (6144, 2048), (8192, 28672)
@@ -54,7 +54,9 @@ def _few_rows(rows, k, n, group):
         bytes=k * n // 2 + 4 * n * (k // (group or k)),
         prepare={"ours": lambda x, w, _: rotated(x, w), "XLA": lambda x, w, q: rotated(x, q, w.scales)},
         compare=dict.fromkeys(contestants, lambda outputs: outputs[-1]),
-        foreign={"PyTorch": functools.partial(torch_int4.start, rows, k, n, copies)} if with_torch else {},
+        foreign={"PyTorch": functools.partial(torch_timer.start, torch_int4.__name__, rows, k, n, copies)}
+        if with_torch
+        else {},
         repeats=copies,
         group=FEW,
     )
