@@ -65,6 +65,13 @@ def _broadcast(column: jax.Array, width: int, layout: Layout) -> jax.Array:
     return broadcast_along(plgpu.layout_cast(column, layout.reduce(1)), (len(column), width), 0, layout)
 
 
+def filled_and_next(lengths: jax.Array, capacity: int, *, ring: bool) -> tuple[jax.Array, jax.Array]:
+    """How many slots hold a token after `lengths` of them, and the slot that the next one takes."""
+    if not ring:
+        return (clipped := jnp.clip(lengths, 0, capacity - 1)), clipped
+    return jnp.clip(lengths, 0, capacity), lax.rem(jnp.maximum(lengths, 0), jnp.int32(capacity))
+
+
 class _DecodeInputs(NamedTuple):
     q: Ref
     new: Sequence[Ref]
@@ -80,6 +87,7 @@ class _DecodeKernel:
     scale: float
     window: int | None
     mods: Mods
+    ring: bool
 
     def _split(self) -> Any:
         return lax.axis_index("split") if self.plan.splits > 1 else 0
@@ -139,10 +147,10 @@ class _DecodeKernel:
         return _PartialAttention(output / jnp.maximum(total, 1), self._lse(row_max, total))
 
     def _online_softmax(
-        self, gmem: _DecodeInputs, q_gmem: Ref, keys_gmem: Ref, values_gmem: Ref, length: jax.Array
+        self, gmem: _DecodeInputs, q_gmem: Ref, caches: Sequence[Ref], length: jax.Array, place: jax.Array
     ) -> _PartialAttention:
-        """Each warp's result, as `[ROWS, dim]` and `[ROWS]`."""
-        plan, capacity, dim = self.plan, keys_gmem.shape[0], self.dim
+        """Each warp's result over `length` slots less the one at `place`, as `[ROWS, dim]` and `[ROWS]`."""
+        (keys_gmem, values_gmem), plan, capacity, dim = caches, self.plan, caches[0].shape[0], self.dim
         shape = WARPS * plan.slots, dim
         warpgroup = self._split() * plan.warpgroups + lax.axis_index("warpgroup")
         first = 0 if self.window is None else jnp.maximum(length + 1 - self.window, 0)
@@ -156,6 +164,7 @@ class _DecodeKernel:
             row, column = (iota((ROWS, plan.slots), axis, SCORES) for axis in (0, 1))
             slot = block * shape[0] + (row >> 3) * plan.slots + column
             visible = slot < length if self.window is None else (slot < length) & (slot >= first)
+            visible = visible & (slot != place) if self.ring else visible
             corner = lax.axis_index("heads") * HEADS, block * shape[0]
             here = self._mods_at(
                 gmem, capacity, corner, lambda *at: (at[0] & HEADS - 1, self._slot(*at)), SCORES
@@ -199,10 +208,10 @@ class _DecodeKernel:
         caches, shape = [cache.at[head] for cache in caches], (HEADS, self.dim)
         if dsmem:
             dsmem.init()
-        length = jnp.clip(lengths_gmem[head[0]], 0, caches[0].shape[0] - 1)
+        length, place = filled_and_next(lengths_gmem[head[0]], caches[0].shape[0], ring=self.ring)
         q = masked.load(q_gmem.at[head], (heads, 0), shape, _MERGED)
         k, v = (masked.load(ref.at[head], (0, 0), shape, _MERGED, broadcast=True) for ref in new)
-        part = self._online_softmax(gmem, q_gmem.at[head], caches[0], caches[1], length)
+        part = self._online_softmax(gmem, q_gmem.at[head], caches, length, place)
         rows = pl.ds(lax.axis_index("warpgroup") * ROWS, ROWS)
         warps_smem.output[rows, : self.dim] = part.output
         for term_smem, term in zip(warps_smem.lse, part.lse, strict=True):
@@ -216,7 +225,7 @@ class _DecodeKernel:
                 dsmem.send(value, _MERGED, slot=(1 + self._terms) * (self._split() - 1) + i, axis="split")
 
         def finish() -> None:
-            corner = heads * HEADS, length
+            corner = heads * HEADS, place
             here = self._mods_at(gmem, caches[0].shape[0], corner, lambda row, _: (row, 0), _MERGED)
             product = _broadcast((q.astype(jnp.float32) * k.astype(jnp.float32)).sum(1), self.dim, _MERGED)
             own = here.dropped(here.masked(0, v.astype(jnp.float32))), [self._scores(here, product)]
@@ -242,7 +251,7 @@ class _DecodeKernel:
             @pl.when(heads == 0)
             def _() -> None:
                 for cache, token in zip(caches, (k, v), strict=True):
-                    masked.store(cache.at[pl.ds(length, 1)], (0, 0), token, _MERGED)
+                    masked.store(cache.at[pl.ds(place, 1)], (0, 0), token, _MERGED)
 
         @pl.when(lax.axis_index("warpgroup") == 0)
         def _() -> None:
@@ -287,6 +296,7 @@ def decode_attention(
     window: int | None,
     mods: Mods = Mods(),
     return_lse: bool = False,
+    ring: bool = False,
 ) -> tuple[jax.Array, ...]:
     """The output, the keys and the values, and if asked the log-sum-exp. Values may differ in `dim`.
 
@@ -294,13 +304,13 @@ def decode_attention(
       q: `[batch, kv_heads, group, dim]`, of a 16-bit type, with `dim` up to `MAX_HEAD_DIM`.
       new: the token's key and value, each `[batch, kv_heads, 1, dim]`.
       caches: the keys and the values, each `[batch, kv_heads, capacity, dim]`.
-      lengths: int32, the slots that each row has filled.
+      lengths: int32, the tokens that each row has had. In a `ring`, they may be more than its slots.
       sinks: float32, `[batch or 1, heads]`.
     """
     (batch, kv_heads, group, dim), v_dim = q.shape, new[1].shape[-1]
     grid, dim = (batch, kv_heads, pl.cdiv(group, HEADS)), pl.cdiv(max(dim, v_dim), 64) * 64
     plan = choose(math.prod(grid), caches[0].shape[2], dim)
-    kernel = _DecodeKernel(plan, dim, scale, window, mods)
+    kernel = _DecodeKernel(plan, dim, scale, window, mods, ring)
     refs = [target.ref_to(cache) for cache in caches]
     lse_type = jax.ShapeDtypeStruct((*q.shape[:3], 1), jnp.float32)
     if sinks is not None:

@@ -75,6 +75,24 @@ def test_the_interpreter_merges_the_warps_of_a_block_and_then_the_blocks_of_a_cl
     assert_matches((output[:, 0], *caches), args)
 
 
+@pytest.mark.parametrize("slots", [6, pytest.param(512, marks=pytest.mark.gpu)])
+def test_a_ring_loses_its_oldest_token_to_the_new_one(route, slots):
+    lengths = [2, slots, 3 * slots - 2]
+    q, k, v, keys, values, lengths = inputs(lengths, heads=2, kv_heads=1, slots=slots, dim=8)
+    oldest = np.arange(3), slice(None), lengths % slots
+    keys[oldest] = values[oldest] = np.nan
+    output, *caches = xt.decode_attention(q, k, v, keys, values, lengths, ring=True)
+
+    def in_order(ring):
+        pairs = zip(ring, lengths, strict=True)
+        return np.stack([np.roll(x, -max(n + 1 - slots, 0), axis=1) for x, n in pairs])
+
+    args = q, k, v, in_order(keys), in_order(values), lengths
+    assert_matches((output, *map(in_order, caches)), args)
+    with pytest.raises(ValueError, match="a ring's slots are its window"):
+        xt.decode_attention(*args, ring=True, window=3)
+
+
 def test_float32_keeps_its_precision():
     check(inputs([4, 11], heads=4, kv_heads=2, slots=12, dim=8, dtype="float32"), window=6)
 

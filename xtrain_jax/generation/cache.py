@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Integer, PyTree
 
 from xtrain_jax.generation.weights import with_prefetch_hints
@@ -51,16 +50,6 @@ def empty(config: ModelConfig, like: jax.Array, batch: int, tokens: int, window:
     return [of_layer(mixer) for mixer in config.layer_mixers]
 
 
-def _put_in_ring(new: jax.Array, ring: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """What the last slot in use holds once `new` is in the ring, and that ring.
-
-    `decode_attention` writes to the last slot that it reads, so it is given what is there already.
-    """
-    slots = ring.shape[2]
-    ring = jax.vmap(functools.partial(lax.dynamic_update_index_in_dim, axis=1))(ring, new, lengths % slots)
-    return jnp.where((lengths < slots)[:, None, None], new, ring[:, :, -1]), ring
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _NextToken:
@@ -76,14 +65,10 @@ class _NextToken:
     def attend(self, mixer: MixerConfig, *qkv: jax.Array, **options: Any) -> tuple[jax.Array, Self]:
         (q, k, v), (keys, values), lengths = (x[:, 0] for x in qkv), self.kept, self.lengths
         slots, window = keys.shape[2], window_of(mixer, self.window)
-        if mixer.window and window == slots:
-            (k, keys), (v, values) = _put_in_ring(k, keys, lengths), _put_in_ring(v, values, lengths)
-            lengths, window = jnp.minimum(lengths, slots - 1), None
-        modified = score_mod(mixer, lambda batch, query, key: (self.lengths[batch] - key) % slots)
+        options |= dict(ring=True) if mixer.window and window == slots else dict(window=window)
+        modified = score_mod(mixer, lambda batch, query, key: (query - key) % slots)
         with attention_setting(q):
-            out, *kv = decode_attention(
-                q, k, v, keys, values, lengths, window=window, score_mod=modified, **options
-            )
+            out, *kv = decode_attention(q, k, v, keys, values, lengths, score_mod=modified, **options)
         return out[:, None], dataclasses.replace(self, kept=tuple(kv))
 
     def recur(self, scan: Scan) -> tuple[jax.Array, Self]:

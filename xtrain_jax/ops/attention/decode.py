@@ -56,16 +56,18 @@ class DecodeAttention(RowOp):
     window: int | None
     mods: Mods = Mods()
     return_lse: bool = False
+    ring: bool = False
 
     def reference(self, *args: Any) -> Arrays:
         q, k, v, keys, values, lengths, sinks, *operands = args
         (*batch, heads, _), (kv_heads, slots, _) = q.shape, keys.shape[-3:]
-        lengths, groups = jnp.clip(lengths, 0, slots - 1), (*batch, kv_heads, heads // kv_heads)
+        filled, place = decode.filled_and_next(lengths, slots, ring=self.ring)
+        groups = *batch, kv_heads, heads // kv_heads
         put = functools.partial(lax.dynamic_update_index_in_dim, axis=1)
         for _ in lengths.shape:
             put = jax.vmap(put)
-        keys, values = put(keys, k, lengths), put(values, v, lengths)
-        age = lengths[..., None, None, None] - score_grid.positions(slots, -1, keys.ndim)
+        keys, values = put(keys, k, place), put(values, v, place)
+        age = filled[..., None, None, None] - score_grid.positions(slots, -1, keys.ndim)
         visible = age >= 0 if self.window is None else (age >= 0) & (age < self.window)
         programmed = Programmed(self.mods, operands, score_grid.positions(1, -2, keys.ndim), visible)
         seen = programmed.visible
@@ -135,8 +137,10 @@ def _check(*args: jax.Array) -> None:
     check_integers("decode_attention", "lengths", lengths)
 
 
-@functools.partial(jax.jit, static_argnames="return_lse")
-def _decode(arrays: Arrays, lengths: jax.Array, options: ScoreOptions, return_lse: bool) -> Arrays:
+@functools.partial(jax.jit, static_argnames=("return_lse", "ring"))
+def _decode(
+    arrays: Arrays, lengths: jax.Array, options: ScoreOptions, return_lse: bool, ring: bool
+) -> Arrays:
     dtype, slots = jnp.result_type(*arrays), arrays[-1].shape[-2]
     (q, *rest), lengths, window = (x.astype(dtype) for x in arrays), lengths.astype(jnp.int32), options.window
 
@@ -147,9 +151,12 @@ def _decode(arrays: Arrays, lengths: jax.Array, options: ScoreOptions, return_ls
     bias, mask = (
         None if x is None else jnp.atleast_1d(x)[..., None, :] for x in (options.bias, options.mask)
     )
-    options, positions = options._replace(bias=bias, mask=mask), jnp.clip(lengths, 0, slots - 1)
+    options, (_, positions) = (
+        options._replace(bias=bias, mask=mask),
+        decode.filled_and_next(lengths, slots, ring=ring),
+    )
     mods, operands = to_mods(options, q[..., None, :, :], slots, visible, positions)
-    op = DecodeAttention(options.static_scale, window.static, mods, return_lse)
+    op = DecodeAttention(options.static_scale, window.static, mods, return_lse, ring)
     return apply(op, q, *rest, lengths, options.sinks_for(lengths.ndim, dtype), *operands)
 
 
@@ -172,6 +179,7 @@ def decode_attention(
     dropout: float = 0.0,
     key: jax.Array | None = None,
     return_lse: bool = False,
+    ring: bool = False,
 ) -> Arrays:
     """Puts each row's `k` and `v` in slot `lengths` of its cache, and attends `q` up to that slot.
 
@@ -186,7 +194,14 @@ def decode_attention(
 
     The options are those of `attention`, for a query at position `lengths`. `window` is how many of the
     latest slots are seen, the new one included. With `return_lse`, a fourth result is `[*batch, heads]`.
+
+    With `ring`, the cache is a ring buffer of the latest tokens. The new one takes slot `lengths % slots`,
+    which is then the query's position, and sees every slot in use.
     """
+    if ring and window is not None:
+        raise ValueError(
+            f"decode_attention: a ring's slots are its window; got window={window}. Leave it out."
+        )
     _check(q, k, v, keys, values, lengths := jnp.asarray(lengths))
     options = read_options(
         q,
@@ -204,4 +219,4 @@ def decode_attention(
         mask=mask,
         sinks=sinks,
     )
-    return _decode((q, k, v, keys, values), lengths, options, return_lse)
+    return _decode((q, k, v, keys, values), lengths, options, return_lse, ring)
