@@ -106,6 +106,8 @@ def test_the_mlp_norms_gates_and_adds(kernel_route, tokens, d, f, bits):
         (3, 40, 2, 1, 32, 16, True),
         (1, 64, 1, 1, 64, 8, False),
         (17, 40, 1, 1, 128, 16, True),
+        (2, 40, 1, 1, 48, 16, True),
+        gpu(1, 1152, 4, 1, 256, 16, True),
         gpu(1, 576, 9, 3, 64, 16, False),
         gpu(2, 1024, 16, 8, 128, 4, True),
         gpu(1, 2048, 32, 8, 64, 4, False),
@@ -143,8 +145,7 @@ def test_a_queued_matrix_may_be_transposed_and_ignores_the_one_it_prefetches(ker
         new.array("x", 1, k),
         xt.Queued(new.matrix("w", k, n).T, jnp.full((n, 999), jnp.nan), transposed=True),
     )
-    got, e = run(xt.linear, x, w, new.array("bias", n)), new.exact
-    assert_close(got, e["x"] @ e["w"] + e["bias"])
+    assert_close(run(xt.linear, x, w), new.exact["x"] @ new.exact["w"])
 
 
 def test_a_queued_matrix_may_be_both_quantised_and_transposed(kernel_route):

@@ -1,6 +1,7 @@
 """The skinny QKV GEMM for decoding, with the heads' norms and RoPE in its epilogue.
 
 With either of those, a block computes two tiles of a head, and so holds both elements of its RoPE pairs.
+Heads that no two tiles hold are finished by a second launch.
 """
 
 import functools
@@ -17,6 +18,7 @@ from pallas_kernels.formulas import angles
 from pallas_kernels.gemm.skinny import matmul
 from pallas_kernels.gemm.skinny.problem import SkinnyTile, Store
 from pallas_kernels.layers.decode import SkinnyLinear, widths_dividing
+from pallas_kernels.layers.qkv.forward import finished_in_pass
 from pallas_kernels.layers.qkv.heads import Heads, Pieces
 from pallas_kernels.primitives.indexing import broadcast_along, divide
 from pallas_kernels.primitives.layouts import Ref
@@ -30,11 +32,13 @@ class Angles(NamedTuple):
     positions: jax.Array
     table: jax.Array
 
+    def rotations(self) -> jax.Array:
+        """As `Heads` has them."""
+        return jnp.concatenate(_ROTATION.cos_sin(self.positions[:, None], [*self.table[:, None]]), 1)
 
-def tile_widths(counts: Sequence[int], dim: int, pairs: int, *, normed: bool) -> tuple[int, ...]:
+
+def _tile_widths(dim: int, pairs: int, *, normed: bool) -> tuple[int, ...]:
     """Those with which the epilogue can finish such heads. A norm needs the whole head in its two tiles."""
-    if not pairs and not normed:
-        return widths_dividing(dim * math.gcd(*counts))
     widths = widths_dividing(math.gcd(pairs, dim // 2))
     return tuple(width for width in widths if 2 * width == dim or not normed)
 
@@ -56,7 +60,16 @@ def _rotation(tile: SkinnyTile, refs: Any, n: jax.Array, pairs: int) -> Callable
     return lambda: [tile.load(refs, n + i * (pairs // tile.plan.width)) for i in range(2)]
 
 
-def _split(linear: SkinnyLinear, out_type: Sequence[Any], widths: tuple[int, ...]) -> tuple[jax.Array, ...]:
+def split_widths(counts: Sequence[int], dim: int) -> tuple[int, ...]:
+    """Those with which no tile spans two of the parts that have so many heads."""
+    return widths_dividing(dim * math.gcd(*counts))
+
+
+def _out_types(linear: SkinnyLinear, counts: Sequence[int], dim: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return tuple(jax.ShapeDtypeStruct((len(linear.x), count * dim), linear.x.dtype) for count in counts)
+
+
+def _split(linear: SkinnyLinear, counts: Sequence[int], dim: int) -> tuple[jax.Array, ...]:
     def epilogue(tile: SkinnyTile, _: None) -> Store:
         def store(outs: Sequence[Ref], y: jax.Array) -> None:
             n = tile.n
@@ -67,17 +80,21 @@ def _split(linear: SkinnyLinear, out_type: Sequence[Any], widths: tuple[int, ...
 
         return store
 
-    return matmul.run("skinny_qkv_split", linear.gemm(out_type, epilogue), widths)
+    gemm = linear.gemm(_out_types(linear, counts, dim), epilogue)
+    return matmul.run("skinny_qkv_split", gemm, split_widths(counts, dim))
 
 
 def qkv(linear: SkinnyLinear, heads: Heads, by_position: Angles | None) -> tuple[jax.Array, ...]:
-    """The three parts of `linear`, as `[rows, heads · dim]`, of which there must be `tile_widths`."""
-    counts, half, rows = heads.counts, heads.dim // 2, len(linear.x)
+    """The three parts of `linear`, as `[rows, heads · dim]`, of which there must be `split_widths`."""
+    counts, half = heads.counts, heads.dim // 2
     pairs = heads.pairs if by_position is None else by_position.table.shape[1]
-    out_type = tuple(jax.ShapeDtypeStruct((rows, count * heads.dim), linear.x.dtype) for count in counts)
-    widths = tile_widths(counts, heads.dim, pairs, normed=bool(heads.norms))
     if not pairs and not heads.norms:
-        return _split(linear, out_type, widths)
+        return _split(linear, counts, heads.dim)
+    if not (widths := _tile_widths(heads.dim, pairs, normed=bool(heads.norms))):
+        raw, v = _split(linear, (counts[0] + counts[1], counts[2]), heads.dim)
+        heads = heads if by_position is None else heads._replace(rotations=by_position.rotations())
+        return *finished_in_pass(raw, heads), v
+    out_type = _out_types(linear, counts, heads.dim)
     firsts, partial = (0, counts[0], counts[0] + counts[1]), 0 < pairs < half
 
     def locate(tile: SkinnyTile) -> tuple[jax.Array, jax.Array]:

@@ -130,7 +130,7 @@ def _finished_in_epilogue(
     return [out[name] for name in outputs]
 
 
-def _finished_in_pass(raw: jax.Array, heads: Heads) -> Sequence[jax.Array]:
+def finished_in_pass(raw: jax.Array, heads: Heads) -> Sequence[jax.Array]:
     """`q` and `k`. A warpgroup takes a few tokens, and loads each head while it works on the one before."""
     blocks = HeadBlocks(heads)
 
@@ -171,4 +171,4 @@ def qkv(
     if heads.dim in EPILOGUE_DIMS and heads.pairs % WGMMA_COLUMNS == 0:
         return _finished_in_epilogue(gemm, scale, bias, heads, keep)
     raw, values = _split(gemm, scale, bias, {"raw": q + k, "v": v})
-    return [*_finished_in_pass(raw, heads), values, *[raw] * keep]
+    return [*finished_in_pass(raw, heads), values, *[raw] * keep]

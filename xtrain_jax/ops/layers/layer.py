@@ -155,7 +155,7 @@ class DecodeVariant(CompositeOp):
         if {w.dtype.name for w in plain} != {"bfloat16"} or any(leaf.dtype.itemsize > 4 for leaf in leaves):
             return "it takes bfloat16, which has the range to be normed after the GEMM"
         if not all(suits_kernels(w.matrix) for w in queued) or not self.layer.fits_decode_tiles(*avals):
-            return "it takes groups, half heads and MLP widths that are multiples of 16"
+            return "it takes groups, and widths of q, k, v and the MLP, that are multiples of 16"
         if any(w.transposed and is_quantized(w.matrix) for w in queued):
             return "it takes quantised matrices only as [in, out]"
         return self.layer.split_reason(*avals)

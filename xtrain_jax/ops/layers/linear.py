@@ -30,6 +30,7 @@ from xtrain_jax.ops.layers.stream import Parts, Stream, from_parts, measured
 from xtrain_jax.ops.matmul import Matmul, matmul
 from xtrain_jax.ops.norm import rms_norm
 from xtrain_jax.weights.fp8 import for_gemm
+from xtrain_jax.weights.prefetched import Queued
 from xtrain_jax.weights.protocol import LowRankSum, Matrix, Weight, low_rank_sum, operand
 from xtrain_jax.weights.quantized import is_quantized
 
@@ -103,7 +104,7 @@ def _linear(fp8: bool, measures: bool, x: jax.Array, w: Weight, bias: Any, resid
     check_matrix("linear", "w", w, x)
     op, shape = Linear(measures, fp8=fp8), (*x.shape[:-1], w.shape[1])
     check_shapes("linear", f"x @ w is {shape}", bias=(bias, shape[-1:]), residual=(residual, shape))
-    if bias is None and residual is None:
+    if bias is None and residual is None and not isinstance(w, Queued):
         return project(x, w, fp8=fp8), None
     outputs = apply(op, x, residual, w, bias)
     return outputs[0], outputs[1] if measures else None

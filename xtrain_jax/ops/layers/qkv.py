@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Array, Float, Real
 
 from pallas_kernels.formulas import angles
-from pallas_kernels.formulas.angles import Rotation
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.layers.qkv import decode, gemms
 from pallas_kernels.layers.qkv.heads import DIM_MULTIPLE, MAX_DIM, Heads
@@ -95,13 +94,15 @@ class NormQkv(FusedLayer):
     def _pairs(self, a: QkvArgs) -> int:
         return len(self.frequencies) if a.rotations is None else a.rotations.shape[-1] // 2
 
-    def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
-        a = QkvArgs(*avals)
+    def _heads_reason(self, a: QkvArgs) -> str | None:
         if self.dim % DIM_MULTIPLE or 2 * self._pairs(a) % DIM_MULTIPLE:
             return f"it takes heads, and a rotary_dim, that are multiples of {DIM_MULTIPLE}"
         if self.dim > MAX_DIM and (self._pairs(a) or a.q_norm is not None):
             return f"it norms and rotates heads of up to {MAX_DIM}"
-        return super().unsupported_reason(target, *avals)
+        return None
+
+    def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
+        return self._heads_reason(QkvArgs(*avals)) or super().unsupported_reason(target, *avals)
 
     def residual_types(self, *args: Any) -> Sequence[jax.ShapeDtypeStruct]:
         a, columns = QkvArgs(*args), sum(self.counts[:2]) * self.dim
@@ -118,12 +119,7 @@ class NormQkv(FusedLayer):
         )
 
     def _kernel_args(self, a: QkvArgs) -> tuple[Any, Any, Heads]:
-        rotations = a.rotations
-        if a.positions is not None:
-            positions, table = self._angles(a.positions)
-            rotations = jnp.concatenate(
-                Rotation(0, False, False).cos_sin(positions[:, None], [*table[:, None]]), 1
-            )
+        rotations = a.rotations if a.positions is None else self._angles(a.positions).rotations()
         heads = self._heads(a, rotations).regrouped()
         return self.kernels.norm(a.x, a.mean_square, a.gain, operand(a.w), self.eps), a.bias, heads
 
@@ -145,8 +141,7 @@ class NormQkv(FusedLayer):
         return dx, None, None, None, *dweights, *[None] * (5 - len(dweights))
 
     def fits_decode_tiles(self, *avals: Any) -> bool:
-        a = QkvArgs(*avals)
-        return bool(decode.tile_widths(self.counts, self.dim, self._pairs(a), normed=a.q_norm is not None))
+        return bool(decode.split_widths(self.counts, self.dim)) and not self._heads_reason(QkvArgs(*avals))
 
     def decode_kernel(self, *args: Any) -> Sequence[jax.Array]:
         a = QkvArgs(*args)
