@@ -44,7 +44,7 @@ def _load(tile: RowTile, rows_gmem: Mapping[str, Ref]) -> Readers:
 
 @dataclasses.dataclass(frozen=True)
 class _NormInputs:
-    """`rows` has `x`; forward any `residual`; and backward the `cotangent` and any `residual_grad`."""
+    """`rows` has `x`, forward any `residual`, backward the `cotangent`, and any `addend` to the result."""
 
     rows: Mapping[str, jax.Array]
     weights: Sequence[jax.Array]
@@ -76,7 +76,7 @@ class _NormInputs:
     ) -> Moments:
         """The `moments` of a tile that is read for nothing else."""
         weights = tile.load_weights(weights_gmem if "cotangent" in self.rows else [])
-        return self.moments(tile, _load(tile, _without_residual_grad(rows_gmem)), weights)
+        return self.moments(tile, _load(tile, _without_addend(rows_gmem)), weights)
 
     def wide_moments(self, tiler: RowTiler) -> Moments:
         """The moments of each row as `[rows, 1]`, by a kernel of their own, if a row has several segments."""
@@ -92,7 +92,7 @@ class _NormInputs:
                 masked.store(moments_gmem[name].at[tile.column], (tile.row, 0), moment, tiler.layout)
 
         out_types = dict.fromkeys(names, jax.ShapeDtypeStruct((tiler.segments, tiler.rows, 1), tiler.dtype))
-        inputs = _without_residual_grad(self.rows), weights
+        inputs = _without_addend(self.rows), weights
         moments = tiler.run(body, inputs, out_types, name="norm_moments")
 
         edges = np.minimum(np.arange(tiler.segments + 1) * tiler.shape[1], tiler.width)
@@ -105,8 +105,8 @@ class _NormInputs:
         return {name: (fractions * moment).sum(0) for name, moment in moments.items()}
 
 
-def _without_residual_grad[T](rows: Mapping[str, T]) -> dict[str, T]:
-    return {key: x for key, x in rows.items() if key != "residual_grad"}
+def _without_addend[T](rows: Mapping[str, T]) -> dict[str, T]:
+    return {key: x for key, x in rows.items() if key != "addend"}
 
 
 def _tiler(
@@ -192,12 +192,18 @@ def forward(
     weights: Sequence[jax.Array],
     residual: jax.Array | None = None,
     *,
+    addend: jax.Array | None = None,
     eps: float,
     subtract_mean: bool,
     dtype: jnp.dtype,
 ) -> Sequence[jax.Array]:
-    """The norm of `x` under a weight and any bias. With a `residual`: that of their sum, and the sum."""
+    """The norm of `x` under a weight and any bias, plus any `addend`.
+
+    With a `residual` in place of that: the norm of their sum, and the sum.
+    """
     rows, outputs = {"x": x}, [jax.ShapeDtypeStruct(x.shape, dtype)]
+    if addend is not None:
+        rows["addend"] = addend
     if residual is not None:
         rows["residual"] = residual
         outputs.append(jax.ShapeDtypeStruct(x.shape, jnp.result_type(x, residual)))
@@ -205,7 +211,8 @@ def forward(
 
     def epilogue(tile: RowTile, readers: Readers, weights: Any, moments: Moments, out_gmem: Any) -> tuple[()]:
         x = norm.read_x(readers)
-        for ref, value in zip(out_gmem, (normalise(x, moments, eps, weights), x), strict=False):
+        y = normalise(x, moments, eps, weights)
+        for ref, value in zip(out_gmem, (y if addend is None else y + readers["addend"](), x), strict=False):
             tile.store(ref, value)
         return ()
 
@@ -218,16 +225,16 @@ def backward(
     x: jax.Array,
     weight: jax.Array,
     cotangent: jax.Array,
-    residual_grad: jax.Array | None = None,
+    addend: jax.Array | None = None,
     *,
     eps: float,
     subtract_mean: bool,
     sums: int,
 ) -> Sequence[jax.Array]:
-    """`dx + residual_grad`, and then the first `sums` of the weight's and the bias's gradients, unrounded."""
+    """`dx + addend`, and then the first `sums` of the weight's and the bias's gradients, unrounded."""
     rows = {"x": x, "cotangent": cotangent}
-    if residual_grad is not None:
-        rows["residual_grad"] = residual_grad
+    if addend is not None:
+        rows["addend"] = addend
     norm, name = _NormInputs(rows, [weight], subtract_mean), "norm_backward"
 
     def epilogue(tile: RowTile, readers: Readers, weights: Any, known: Moments, dx_gmem: Ref) -> Any:
@@ -235,7 +242,7 @@ def backward(
         rstd = tile.mask(0, lax.rsqrt(moments["variance"] + eps))  # With no eps, padding has 1 / 0.
         x_hat, dy = deviation(readers["x"](), moments) * rstd, readers["cotangent"]()
         dx = (dy * weights[0] - moments.get("mean_g", 0) - x_hat * (moments["mean_g_x"] * rstd)) * rstd
-        tile.store(dx_gmem, dx if residual_grad is None else dx + readers["residual_grad"]())
+        tile.store(dx_gmem, dx if addend is None else dx + readers["addend"]())
         return (dy * x_hat, dy)[:sums]
 
     if tiler := _split_row_tiler([x, cotangent], [weight]):

@@ -10,7 +10,7 @@ import pytest
 import xtrain_jax as xt
 from pallas_kernels import target
 from tests.support.rowwise_checks import assert_close, on_gpu, precision, random, value_and_vjp
-from xtrain_jax.ops.norm import pre_norm
+from xtrain_jax.ops.norm import post_norm, pre_norm
 
 
 def oracle(x, weight, bias=None, *, cotangent, subtract_mean, eps=1e-5):
@@ -191,6 +191,22 @@ def test_a_pre_norm_adds_the_gradient_of_the_input_that_it_returns(route, shape)
     np.testing.assert_array_equal(same, x)
     assert_close([y], [want], jnp.bfloat16)
     assert_close(gradients, (through_norm + dx, *dweights), jnp.float32)
+
+
+@pytest.mark.parametrize(
+    ("shape", "subtract_mean"),
+    [((3, 16), True), ((40, 24), False), on_gpu((9001, 1152), False), on_gpu((1, 1152), False)],
+    ids=str,
+)
+def test_a_post_norm_is_added_to_the_residual(route, shape, subtract_mean):
+    x, residual, dy = (random(i, shape, jnp.bfloat16) for i in range(3))
+    weights = random(3, shape[1:]), random(4, shape[1:]) if subtract_mean else None
+    norm = functools.partial(post_norm, eps=1e-5, subtract_mean=subtract_mean)
+    y, (dx, dresidual, *dweights) = value_and_vjp(norm, (x, residual, *weights), dy)
+    want, (want_dx, *wanted) = oracle(x, *weights, cotangent=dy, subtract_mean=subtract_mean)
+    assert_close([y, dx], [want + np.float64(residual), want_dx], jnp.bfloat16)
+    assert_close(dweights[: 1 + subtract_mean], wanted[: 1 + subtract_mean], jnp.float32)
+    np.testing.assert_array_equal(dresidual, dy)
 
 
 @pytest.mark.parametrize("argument", [0, 2])

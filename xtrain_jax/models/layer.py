@@ -27,7 +27,7 @@ from xtrain_jax.ops.layers.linear import linear
 from xtrain_jax.ops.layers.mlp import norm_mlp
 from xtrain_jax.ops.layers.qkv import norm_qkv
 from xtrain_jax.ops.layers.stream import Parts, Stream, from_parts, parts_of
-from xtrain_jax.ops.norm import layer_norm, pre_norm, rms_norm
+from xtrain_jax.ops.norm import layer_norm, post_norm, pre_norm, rms_norm
 from xtrain_jax.ops.rope import rope
 
 SWIGLU_LIMIT, SWIGLU_ALPHA = 7.0, 1.702
@@ -174,12 +174,19 @@ class _BranchEnd:
     keys: RowKeys
 
     @property
+    def drops(self) -> bool:
+        return self.keys is not None and self.config.residual_dropout > 0
+
+    @property
     def is_plain(self) -> bool:
         """With neither, and no sum over devices, the branch's last GEMM adds the stream in its epilogue."""
-        drops = self.keys is not None and self.config.residual_dropout
-        return self.norm_weight is None and not drops and not tensor_parallel.is_split()
+        return self.norm_weight is None and not self.drops and not tensor_parallel.is_split()
 
     def add(self, stream: Stream, y: jax.Array) -> Stream:
+        if self.norm_weight is not None and not self.drops:
+            options: Any = dict(eps=self.config.norm_eps, subtract_mean=self.config.norm == "layer")
+            gain = _gain(self.config, self.norm_weight)
+            return Stream.of(post_norm(y, stream.values, gain, self.norm_bias, **options))
         y = normed(self.config, y, self.norm_weight, self.norm_bias)
         return Stream.of(stream.values + dropped(y, self.config.residual_dropout, self.keys))
 

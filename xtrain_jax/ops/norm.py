@@ -92,6 +92,32 @@ class PreLayerNorm(PreRmsNorm, LayerNorm):
     pass
 
 
+class PostRmsNorm(RmsNorm):
+    """Takes `x`, a residual that is added to its norm, the weight and, optionally, a bias."""
+
+    first_weight = 2
+
+    def _alone(self, dtype: DTypeLike) -> RmsNorm:
+        return (LayerNorm if self.subtract_mean else RmsNorm)(self.eps, jnp.dtype(dtype))
+
+    def reference(self, *args: jax.Array) -> Arrays:
+        (normed,) = self._alone(accumulation_dtype(self.dtype)).reference(args[0], *args[2:])
+        return ((normed + args[1]).astype(self.dtype),)
+
+    def kernel(self, *args: jax.Array) -> Sequence[jax.Array]:
+        options: Any = dict(eps=self.eps, subtract_mean=self.subtract_mean, dtype=self.dtype)
+        return kernels.forward(args[0], args[2:], addend=args[1], **options)
+
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+        x, residual, *weights = args
+        dx, *dweights = self._alone(self.dtype).bwd((x, *weights), (), cotangents, (wanted[0], *wanted[2:]))
+        return dx, cotangents[0].astype(residual.dtype), *dweights
+
+
+class PostLayerNorm(PostRmsNorm, LayerNorm):
+    pass
+
+
 class _RmsNormOfSum(RmsNorm):
     """`AddRmsNorm` as a function of the sum, so that the backward pass reads one array and not two."""
 
@@ -251,3 +277,17 @@ def pre_norm(
     weight = jnp.ones(x.shape[-1:], x.dtype) if weight is None else weight
     normed, x = _norm(kind, constant("eps", eps), dtype, x, None, weight, bias)
     return normed, x
+
+
+def post_norm(
+    x: Float[Array, "*rows d"],
+    residual: Float[Array, "*rows d"],
+    weight: Float[Array, " d"],
+    bias: Float[Array, " d"] | None,
+    *,
+    eps: float,
+    subtract_mean: bool,
+) -> Float[Array, "*rows d"]:
+    """The norm at the end of a residual branch, and the sum, in one pass: `residual + norm(x)`."""
+    kind = PostLayerNorm if subtract_mean else PostRmsNorm
+    return _norm(kind, constant("eps", eps), jnp.result_type(x, residual), x, residual, weight, bias)[0]
