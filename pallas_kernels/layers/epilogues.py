@@ -43,11 +43,16 @@ def linear(gemm: DenseGemm, bias: Any, residual: Any, *, measures: bool) -> tupl
 
 
 def finish_activation(activation: Activation, fragment: Fragment) -> None:
-    """Writes "hidden" and, if they are outputs, "z" or the activation's "derivative". It may add a "bias"."""
+    """Writes "hidden" and, if they are outputs, "z" or the activation's "derivative".
+
+    It may add a "bias", which has a row for each part of each of the GEMM's matrices.
+    """
     parts = [fragment.acc[:, i * SUBTILE : (i + 1) * SUBTILE] for i in range(activation.parts)]
     for i, part in enumerate(parts):
         if fragment.gmem.get("bias") is not None:
-            bias = fragment.columns("bias", fragment.column, i, dtype=None)
+            bias = fragment.columns(
+                "bias", fragment.column, fragment.ctx.work.batch * len(parts) + i, dtype=None
+            )
             is_packed = bias.dtype == part.dtype  # One instruction then adds two.
             parts[i] = part + bias if is_packed else in_strips(lambda z, b: [z + b], part, bias)[0]
         if "z" in fragment.gmem:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
 from pallas_kernels.formulas.activations import Activation
 from pallas_kernels.formulas.int_packing import PackedInts
@@ -29,11 +30,18 @@ def _batched_gemm(
     stacks: Sequence[Stack],
     n: int,
     activation: Activation | None,
+    biases: Sequence[jax.Array] = (),
 ) -> jax.Array:
     """For each of `experts`, `x` times its matrix in each stack: their `activation`, or one in float32."""
 
-    def epilogue(tile: SkinnyTile, _: None) -> Store:
+    def epilogue(tile: SkinnyTile, refs: Any) -> Store:
+        shifts = []
+        if biases:
+            expert = jnp.minimum(refs[0][tile.batch], len(biases[0]) - 1)
+            shifts = [tile.load(bias_gmem.at[pl.ds(expert, 1)], tile.n) for bias_gmem in refs[1:]]
+
         def store(out_gmem: Any, *sums: jax.Array) -> None:
+            sums = tuple(y + b.astype(y.dtype) for y, b in zip(sums, shifts, strict=False)) or sums
             (y,) = map_elements(activation.forward, sums, tile.plan.layout) if activation else sums
             tile.store(out_gmem.at[tile.batch], tile.n, y)
 
@@ -41,7 +49,8 @@ def _batched_gemm(
 
     matrices = [stack if isinstance(stack, PackedInts) else Operand(stack) for stack in stacks]
     out_type = jax.ShapeDtypeStruct((len(experts) - 1, x.shape[1], n), x.dtype if activation else jnp.float32)
-    return matmul.run(name, SkinnyGemm(x, matrices, n, out_type, epilogue, matrix_ids=experts))
+    extras = (experts, *biases) if biases else None
+    return matmul.run(name, SkinnyGemm(x, matrices, n, out_type, epilogue, extras, matrix_ids=experts))
 
 
 def _distinct(ids: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
@@ -54,13 +63,20 @@ def _distinct(ids: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
 
 
 def forward(
-    x: jax.Array, ids: jax.Array, weights: jax.Array, *stacks: Stack, activation: Activation, hidden: int
+    x: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array,
+    stacks: Sequence[Stack],
+    biases: Sequence[jax.Array],
+    *,
+    activation: Activation,
+    hidden: int,
 ) -> jax.Array:
     """For 16-bit `x[tokens, d]`, and `stacks` that end with `down`. An unused slot's id is past the last."""
     count, (tokens, d) = len(jax.tree.leaves(stacks)[0]), x.shape
     # One token seldom takes an expert twice, and finding the distinct ones is two launches more.
     chosen, rank = (jnp.append(ids, jnp.int32(ids.size)), None) if tokens == 1 else _distinct(ids, count)
-    inner = _batched_gemm("moe_decode_activation", x[None], chosen, stacks[:-1], hidden, activation)
+    inner = _batched_gemm("moe_decode_activation", x[None], chosen, stacks[:-1], hidden, activation, biases)
     results = _batched_gemm("moe_decode_down", inner, chosen, stacks[-1:], d, None)
     own = results.swapaxes(0, 1) if rank is None else results[rank, jnp.arange(tokens)[:, None]]
     return jnp.where((ids < count)[..., None], own * weights[..., None], 0).sum(1).astype(x.dtype)

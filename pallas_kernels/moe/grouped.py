@@ -34,14 +34,16 @@ from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA, Ref
 
 
 class Matrices(NamedTuple):
-    """`first` is the gate's matrices, if there is a gate, and `up`'s."""
+    """`first` is the gate's matrices, if there is a gate, and `up`'s. `biases` are for both, or none."""
 
     first: Sequence[jax.Array]
     down: jax.Array
+    biases: Sequence[jax.Array] = ()
 
     def aligned(self) -> "Matrices":
         first = tuple(padded(w, ALIGNED, SWIZZLE_COLUMNS) for w in self.first)
-        return Matrices(first, padded(self.down, SWIZZLE_COLUMNS, ALIGNED))
+        biases = tuple(padded(bias, SWIZZLE_COLUMNS) for bias in self.biases)
+        return Matrices(first, padded(self.down, SWIZZLE_COLUMNS, ALIGNED), biases)
 
 
 def residual_shape(slots: int, experts: int, width: int, parts: int) -> tuple[int, int, int]:
@@ -90,6 +92,14 @@ class _SortedSlots:
         if weights is not None:
             terms = (term * weights[:, k, None] for k, term in enumerate(terms))
         return sum(terms, jnp.float32(0)).astype(rows.dtype)
+
+    def sums_by_expert(self, rows: jax.Array) -> jax.Array:
+        """For each expert, the float32 sum of its padded `rows`. The tiles past the last hold anything."""
+        tiles = len(self.tiles.row)
+        is_used = lax.iota(jnp.int32, tiles) < self.tiles.count
+        sums = jnp.where(is_used[:, None], rows.reshape(tiles, -1, rows.shape[1]).sum(1, jnp.float32), 0)
+        is_own = self.tiles.group[None] == lax.iota(jnp.int32, self.experts)[:, None]
+        return jnp.where(is_own[..., None], sums[None], 0).sum(1)
 
 
 class _GateUpLoader(TmaLoader):
@@ -152,7 +162,8 @@ def forward(
         outputs["z"] = jax.ShapeDtypeStruct(residual_shape(ids.size, experts, f, parts), dtype)
 
     finish = functools.partial(epilogues.finish_activation, activation)
-    epilogue = ElementwiseEpilogue(dtype, finish, {}, outputs, width=parts)
+    bias = jnp.stack(w.biases, 1).reshape(-1, f) if w.biases else None
+    epilogue = ElementwiseEpilogue(dtype, finish, {"bias": bias}, outputs, width=parts)
     first = (_GateUpLoader if parts == 2 else TmaLoader)("n", False, w.first)
     tiles = order.ragged_m(d, parts * f, epilogue.costs, gathers=True)
     out = matmul.run("experts_activation", tiles, GatherLoader("m", True, (x, order.tokens)), first, epilogue)
@@ -169,8 +180,8 @@ def backward(
     z: jax.Array,
     dy: jax.Array,
 ) -> tuple[jax.Array, ...]:
-    """The gradients of `x`, the weights and each stack of matrices."""
-    likes, dtype, w = (x, weights, *matrices.first, matrices.down), x.dtype, matrices.aligned()
+    """The gradients of `x`, the weights, each stack of matrices and any biases."""
+    likes, dtype, w = (x, weights, *jax.tree.leaves(matrices)), x.dtype, matrices.aligned()
     x, dy = (padded(rows, ALIGNED) for rows in (x, dy))
     (_, f, d), order, (rows, parts, _) = w.down.shape, _SortedSlots(ids, len(w.down)), z.shape
 
@@ -200,5 +211,6 @@ def backward(
     loaders = RowsLoader("m", False, [out["hidden"]]), GatherLoader("n", False, (dy, order.tokens))
     ddown = matmul.run("experts_ddown", order.ragged_k(f, d, (1, 2)), *loaders, store)
 
-    gradients = dx, order.by_slot(out["dweights"].sum(0)), *dfirst, ddown
+    dbiases = jnp.split(order.sums_by_expert(dz).astype(dtype), parts, 1) if w.biases else ()
+    gradients = dx, order.by_slot(out["dweights"].sum(0)), *dfirst, ddown, *dbiases
     return tuple(g[tuple(map(slice, like.shape))] for g, like in zip(gradients, likes, strict=True))

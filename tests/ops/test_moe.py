@@ -163,6 +163,35 @@ def test_unused_slots_and_experts_are_inert_on_a_mesh_with_auto_axes():
         assert_close(with_gradients(*args), wanted)
 
 
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param((20, 25, 72, 3, 2), marks=slow),
+        *(pytest.param((tokens, 513, 328, 16, 4), marks=gpu) for tokens in (1, 7, 3000)),
+    ],
+    ids=str,
+)
+def test_the_kernels_add_each_experts_biases_and_sum_their_gradients(kernel_route, sizes):
+    """Against matrices with the biases as their last rows, for an input that ends in one."""
+    x, ids, weights, gate, up, down, dy = draw("some experts empty", *sizes)
+    x[:, -1], dy[:, -1] = 1, 0
+    gate[:, -1], up[:, -1] = 4 * gate[:, -1], 4 * up[:, -1]
+    y, dx, dweights, dgate, dup, _ = by_loop(x, ids, weights, gate, up, down, dy)
+    gate[-1], up[-1] = np.nan, np.nan  # Nobody chose it.
+
+    def layer(x, weights, gate_bias, up_bias):
+        stacks = gate[:, :-1], up[:, :-1], down[..., :-1]
+        return xt.moe(x, ids, weights, *stacks, gate_bias=gate_bias, up_bias=up_bias)
+
+    args = x[:, :-1], weights, gate[:, -1], up[:, -1]
+    assert [entry.op for entry in xt.explain(layer, *args)] == ["moe"]
+    got, pull_back = jax.vjp(layer, *args)
+    assert_close([got, *pull_back(dy[:, :-1])], [y[:, :-1], dx[:, :-1], dweights, dgate[:, -1], dup[:, -1]])
+    few = min(len(x), 7)  # These take the decoding kernels.
+    x, ids = x[:few], ids[:few]
+    assert_close([layer(x[:, :-1], weights[:few], *args[2:])], [y[:few, :-1]])
+
+
 @pytest.mark.lowering
 @pytest.mark.parametrize("axes", [None, "Explicit", "Auto"])
 def test_biases_act_as_the_matrices_rows_for_an_input_of_one(axes):

@@ -124,9 +124,12 @@ def programmed_decode_attention():
     return Program(attend, (f32(32), jax.eval_shape(jax.random.key, 0), *decode_attention(1, 4096, 64).args))
 
 
-def experts(tokens, matrix, passes):
+def experts(tokens, matrix, passes, bias=None):
+    def layer(bias, *args):
+        return xt.moe(*args, gate_bias=bias, up_bias=bias)
+
     stacks = matrix(8, 1024, 512), matrix(8, 1024, 512), matrix(8, 512, 1024)
-    return passes(xt.moe, bf16(tokens, 1024), i32(tokens, 2), f32(tokens, 2), *stacks)
+    return passes(layer, bias, bf16(tokens, 1024), i32(tokens, 2), f32(tokens, 2), *stacks)
 
 
 def in_float64(make, *args, **options):
@@ -189,7 +192,7 @@ PROGRAMS = {
     "skinny_layer_32": lambda: decoder_layer(32, bf16, head_norms=True),
     "skinny_layer_int4_1": lambda: decoder_layer(1, int4),
     "skinny_layer_int8_8": lambda: decoder_layer(8, int8),
-    "decode_attention_1": lambda: decode_attention(1, 4096, 64),
+    "decode_attention_1": lambda: decode_attention(1, 4096, 64, ring=True),
     "decode_attention_32": lambda: decode_attention(32, 512, 128, window=256),
     "decode_attention_programmed": programmed_decode_attention,
     "attention_lengths": lambda: attention(500, 1000, 128, f16, lengths=True, is_causal=True),
@@ -197,7 +200,8 @@ PROGRAMS = {
     "attention_programmed": programmed_attention,
     "moe": lambda: experts(4096, bf16, both_passes),
     "moe_int4": lambda: experts(4096, int4, forward),
-    "moe_decode": lambda: experts(1, int4, forward),
+    "moe_biases": lambda: experts(4096, bf16, forward, bf16(8, 512)),
+    "moe_decode": lambda: experts(1, int4, forward, bf16(8, 512)),
     "cross_entropy_by_token": lambda: both_passes(
         xt.linear_cross_entropy,
         bf16(4096, 512),

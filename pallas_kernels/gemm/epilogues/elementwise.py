@@ -99,7 +99,7 @@ class Fragment:
         self,
         name: str,
         column: jax.Array | int,
-        part: int | None = None,
+        part: jax.Array | int | None = None,
         dtype: DTypeLike | None = jnp.float32,
     ) -> jax.Array:
         """A subtile's values from a vector `[n]` or `[parts, n]`, the same in each row.

@@ -91,19 +91,30 @@ def _in_parts(
 
 @dataclasses.dataclass(frozen=True)
 class _MoeOp(RowOp):
-    """An op of `x`, the ids, the routing weights and the stacks: any gate's, `up`'s and `down`'s."""
+    """An op of `x`, the ids, the routing weights and the stacks: any gate's, `up`'s and `down`'s.
+
+    A bias for each stack before `down` may follow.
+    """
 
     name = "moe"
     first_weight = 3
 
     activation: Activation
 
+    def _stacks_and_biases(self, args: Args) -> tuple[Args, Args]:
+        return args[3 : 4 + self.activation.parts], args[4 + self.activation.parts :]
+
+    def _from_other_ops(self, *args: Any) -> Args:
+        stacks, biases = self._stacks_and_biases(args)
+        return (_in_parts(_expert(self.activation), *args[:3], *stacks, biases=biases),)
+
     def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
         return unsupported_reason(target, avals[1].size, avals[0])
 
     def kernel(self, *args: Any) -> Args:
         """The decoding kernels."""
-        return (decode.forward(*map(operand, args), activation=self.activation, hidden=args[3].shape[2]),)
+        weights = self._stacks_and_biases(tuple(map(operand, args)))
+        return (decode.forward(*args[:3], *weights, activation=self.activation, hidden=args[3].shape[2]),)
 
     def describe(self, *avals: Any) -> str:
         return f"{describe(avals[0])}, top {avals[1].shape[-1]} of {describe(avals[3])}"
@@ -118,10 +129,10 @@ class QuantizedMoe(_MoeOp, CompositeOp):
     """Its kernels are for decoding. More tokens, and the backward pass, take the grouped GEMMs."""
 
     def composed(self, *args: Any) -> Args:
-        return (_in_parts(_expert(self.activation), *args),)
+        return self._from_other_ops(*args)
 
     def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
-        if not _are_few(avals[0]) or not all(map(suits_kernels, avals[3:])):
+        if not _are_few(avals[0]) or not all(map(suits_kernels, self._stacks_and_biases(avals)[0])):
             return "it takes a few tokens, and groups that are multiples of 16"
         return super().unsupported_reason(target, *avals)
 
@@ -134,7 +145,7 @@ class Moe(_MoeOp, WithBackwardKernel):
 
     def reference(self, *args: jax.Array) -> Arrays:
         with implementation("xla"):
-            return (_in_parts(_expert(self.activation), *args),)
+            return self._from_other_ops(*args)
 
     def residual_types(self, *args: Any) -> Sequence[jax.ShapeDtypeStruct]:
         x, ids, _, first, *_ = args
@@ -142,8 +153,8 @@ class Moe(_MoeOp, WithBackwardKernel):
         return [jax.ShapeDtypeStruct(shape, x.dtype)]
 
     def _kernel_args(self, args: Args) -> tuple[Any, Any, Any, kernels.Matrices, Activation]:
-        x, ids, weights = args[:3]
-        return x, ids, weights, kernels.Matrices(args[3:-1], args[-1]), self.activation
+        (x, ids, weights), ((*first, down), biases) = args[:3], self._stacks_and_biases(args)
+        return x, ids, weights, kernels.Matrices(first, down, biases), self.activation
 
     def kernel(self, *args: Any, keep: bool = False) -> Sequence[jax.Array]:
         if _are_few(args[0]) and not keep:
@@ -215,6 +226,8 @@ def _moe(
     ids = jnp.where((ids >= 0) & (ids <= limit), ids.astype(jnp.int32), -1)
     has_quantized = any(map(is_quantized, matrices))
     *biases, down_bias = _checked_biases(biases, given, x.dtype)
+    present = jax.tree.leaves(biases)
+    biases = [jnp.zeros_like(present[0]) if bias is None else bias for bias in biases] if present else []
 
     def on_one_device(
         x: jax.Array,
@@ -228,14 +241,14 @@ def _moe(
         ids -= first_index(experts)
         ids = jnp.where(ids < 0, len(experts), jnp.minimum(ids, len(experts)))
         weights = jnp.where(ids < len(experts), weights, 0)
-        if activations.unsupported_reason(activation) or jax.tree.leaves(biases):
+        if activations.unsupported_reason(activation):
             return (_in_parts(_expert(activation, captured), x, ids, weights, *own, biases=biases),)
-        return apply((QuantizedMoe if has_quantized else Moe)(activation), x, ids, weights, *own)
+        return apply((QuantizedMoe if has_quantized else Moe)(activation), x, ids, weights, *own, *biases)
 
     rows, f = (*range(x.ndim - 1), None), None if has_quantized else "f"
     stacks = [*(axes(w, "group", None, f) for w in matrices[:-1]), axes(matrices[-1], "group", f, None)]
     inputs = [rows, *[(*rows[:-1], "slot")] * 2, ("group",), *itertools.chain(*stacks), *unsplit(captured)]
-    inputs += [("group", f)] * len(jax.tree.leaves(biases))
+    inputs += [("group", f)] * len(biases)
     args = x, ids, weights, indices_along(matrices[0]), matrices, captured, biases
     (y,) = on_shards(on_one_device, lambda: ShardingRule(inputs, [rows]), args)
     return y if down_bias is None else y + _mixed_bias(ids, weights, down_bias)
@@ -257,8 +270,7 @@ def moe(
     """For each token, `Σ weight · (activation(x @ w_gate[id]) * (x @ w_up[id])) @ w_down[id]` over its ids.
 
     `activation` is as for `norm_mlp`. With None as `w_gate`, it is applied to `x @ w_up[id]` alone.
-    A bias is added to its GEMM's result, in that dtype. With `gate_bias` or `up_bias`, the activation is a
-    pass between grouped GEMMs and not an epilogue.
+    A bias is added to its GEMM's result, in that dtype.
 
     Experts have no capacity, so any routing is served in full. An id that is negative or too large adds
     nothing, whatever its weight: that is how to skip a padding token, or an expert on another device.
