@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 
 import xtrain_jax as xt
+from pallas_kernels import target
 from tests.support.decoding import prefilled
+from tests.support.families import QWEN3_5, SMALL, config_of
 from tests.support.textbook import ORNATE, random_params, textbook_greedy, textbook_logits
 from xtrain_jax.generation import cache, decoder
 from xtrain_jax.generation.sampler import Sampler
+from xtrain_jax.generation.weights import for_decoding
 
 CONFIG = dataclasses.replace(ORNATE, context=40)
 PARAMS = random_params(CONFIG, seed=11, scale=1.0, dtype=np.float32)
@@ -90,6 +93,16 @@ def test_in_bfloat16_on_the_kernels_decoding_follows_the_full_pass(kernel_route)
     for got, row, start in zip(np.asarray(logits), tokens, lengths, strict=True):
         want = textbook_logits(WIDE, jax.tree.map(np.float64, params), row)[start : start + 3]
         assert np.linalg.norm(got - want) < 3e-2 * np.linalg.norm(want)  # about 30 roundings to 8 bits
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_text"])
+def test_a_norm_offset_may_be_added_before_decoding(tmp_path, kind):
+    config = config_of(tmp_path, (SMALL | QWEN3_5)[kind])
+    params, tokens = random_params(config, scale=0.15, dtype=np.float32), np.arange(6)[None]
+    with target.assume(target.H100):
+        arranged = for_decoding(config, params, rows=1, room=0)
+    assert (config.norm_offset, arranged[0].norm_offset) == (1, 0)
+    np.testing.assert_allclose(xt.forward(*arranged, tokens), xt.forward(config, params, tokens), atol=1e-5)
 
 
 def test_greedy_rows_follow_the_textbook_whatever_their_batch_mates():

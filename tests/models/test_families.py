@@ -126,6 +126,27 @@ def test_a_real_config_has_its_models_number_of_parameters(tmp_path, kind, publi
     assert count_params(config_of(tmp_path, REAL[kind])) == published
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["gpt2", "gemma3_text", "gpt_oss"])
+def test_at_its_real_widths_a_familys_greedy_tokens_are_the_full_pass_s_best(tmp_path, kind):
+    """Past a window of 16. The best of 512 logits is three deviations above their mean."""
+    config = config_of(tmp_path, REAL[kind])
+    mixers = [dataclasses.replace(x, window=x.window and 16) for x in config.layer_mixers[-2:]]
+    experts = config.experts and dataclasses.replace(config.experts, count=4, mlp_width=512)
+    config = dataclasses.replace(
+        config, layers=2, mixers=mixers, experts=experts, vocab_size=512, stop_tokens=()
+    )
+    params, prompt = (
+        jax.device_put(random_params(config, scale=0.04, dtype=jnp.bfloat16)),
+        TOKENS[0, :9].tolist(),
+    )
+    (row,) = xt.generate(config, params, [prompt], max_tokens=40, temperature=0)
+    with xt.implementation("xla"):
+        exact = jax.tree.map(lambda x: x.astype(jnp.float32), params)
+        logits = np.asarray(xt.forward(config, exact, jnp.array([prompt + row[:-1]])))[0, -40:]
+    assert np.all(logits.max(-1) - logits[np.arange(40), row] < 0.15 * logits.std(-1))
+
+
 @each("gemma3_text", of=REAL)
 def test_at_its_real_sizes_a_family_trains_and_decodes_on_the_kernels(tmp_path, kind):
     config = config_of(tmp_path, REAL[kind])

@@ -25,7 +25,7 @@ from xtrain_jax.generation.rows import CacheRows
 from xtrain_jax.generation.sampler import Penalties, Sampler
 from xtrain_jax.generation.scheduler import Scheduler
 from xtrain_jax.generation.sizes import MAX_ROWS, default_memory
-from xtrain_jax.generation.weights import with_small_matrices_transposed
+from xtrain_jax.generation.weights import for_decoding
 from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.params import Params
 from xtrain_jax.models.tokenizer import Tokenizer
@@ -181,8 +181,8 @@ def generate(
         read = functools.partial(prefilling.prefill, config, window, params) if prefill else None
         stops = np.isin(np.arange(config.vocab_size)[:vocab_size], list(ends))
         sampler, stops = jax.device_put((_sampler(temperature, top_k, top_p, min_p, penalties), stops))
-        arranged = with_small_matrices_transposed(params, len(wanted), scheduler.spare_memory)
-        decoder = Decoder(config, window, details, arranged, sampler, stops, rows, not prefill)
+        model = for_decoding(config, params, len(wanted), scheduler.spare_memory)
+        decoder = Decoder(model[0], window, details, model[1], sampler, stops, rows, not prefill)
         _run(scheduler, PromptReader(rows, read, saved), decoder, endings, stream, finish, cache)
     for request in requests:
         if not request.budget and finish is not None:
