@@ -80,7 +80,9 @@ def store(ref: Ref, index: Index, block: jax.Array, layout: Layout) -> None:
         width, locate = _addressing(ref, given, index, value.shape, layout)
         for register, pieces in zip(value.registers.flat, _pieces(value.shape, layout, width), strict=True):
             for i, at in enumerate(pieces):
-                ptx.store(mgpu.utils.vector_slice(register, slice(i * width, (i + 1) * width)), *locate(at))
+                if at[-1] < ref.shape[-1]:
+                    piece = mgpu.utils.vector_slice(register, slice(i * width, (i + 1) * width))
+                    ptx.store(piece, *locate(at))
 
     return write(operand, plgpu.layout_cast(block, layout), [*map(jnp.int32, index)])
 
