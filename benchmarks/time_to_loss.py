@@ -92,7 +92,7 @@ def prepare(recipe: Recipe, steps: int, batch: Batch) -> Callable[..., dict]:
 
     def train(peak: float, held_out: list, trained_on: list) -> dict:
         state, curve, seconds = start(), {}, []
-        for done in range(EVERY, steps + 1, EVERY):
+        for done in range(EVERY, len(trained_on) + 1, EVERY):
             began = time.perf_counter()
             for batch in trained_on[done - EVERY : done]:
                 state = advance(state, batch, np.float32(peak))
@@ -100,7 +100,7 @@ def prepare(recipe: Recipe, steps: int, batch: Batch) -> Callable[..., dict]:
             seconds.append(time.perf_counter() - began)
             total, count = np.sum(jax.device_get([summed_loss(state, batch) for batch in held_out]), 0)
             curve[done] = round(float(total / count), 4)
-        print(recipe, peak, curve[steps], file=sys.stderr)
+        print(recipe, peak, curve[len(trained_on)], file=sys.stderr)
         return dict(rate=peak, held_out=curve, step_ms=round(1e3 * float(np.median(seconds)) / EVERY, 3))
 
     return train
@@ -182,7 +182,7 @@ def main() -> None:
         for name, recipe in RECIPES.items():
             steps = options.muon_steps if recipe.optimizer == "muon" else len(trained_on)
             train = prepare(recipe, steps, held_out[0])
-            record["runs"][name] = [train(rate, held_out, trained_on) for rate in recipe.rates]
+            record["runs"][name] = [train(rate, held_out, trained_on[:steps]) for rate in recipe.rates]
             RECORD.write_text(json.dumps(record) + "\n")
     record = json.loads(RECORD.read_text())
     PLOT.write_text(plot(record))

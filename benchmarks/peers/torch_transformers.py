@@ -1,8 +1,8 @@
 """A model of transformers, with `torch.compile` on each layer and on the head, and fused AdamW.
 
 It is given what a careful user would add: attention with no dense masks and with block masks made once, a
-vocabulary padded to whole tiles, and for Qwen3.5 FLA and a convolution that Inductor fuses. Its weights and
-moments are bfloat16, which favours it too: ours are float32.
+vocabulary padded to whole tiles, and for Qwen3.5 FLA and a convolution that Inductor fuses. It computes in
+bfloat16, the residual stream included, whatever its weights and moments are kept in.
 """
 
 import functools
@@ -61,13 +61,15 @@ def require_fla():
 
 @torch.compile(dynamic=False)
 def head_loss(x, table, labels):
-    return functional.cross_entropy(functional.linear(x, table).float().flatten(0, 1), labels.flatten())
+    return functional.cross_entropy(
+        functional.linear(x, table.bfloat16()).float().flatten(0, 1), labels.flatten()
+    )
 
 
 class TransformersModel(nn.Module):
-    """`shape.model` has config.json as `settings`, and as `flex` the windows whose layers take FlexAttention.
+    """`shape.model` has config.json as `settings`, and the `dtype` of the weights and moments.
 
-    The window of a layer that has none is None.
+    Its `flex` are the windows whose layers take FlexAttention. The window of a layer that has none is None.
     """
 
     def __init__(self, shape, depth):
@@ -87,9 +89,11 @@ class TransformersModel(nn.Module):
         transformers.AttentionInterface.register("fastest", attend)
         experts = dict(experts_implementation="grouped_mm") if hasattr(config, "num_local_experts") else {}
         self.model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16, attn_implementation="fastest", **experts
+            config, dtype=getattr(torch, shape.model["dtype"]), attn_implementation="fastest", **experts
         ).train()
         body = self.model.base_model
+        for table in (module for module in body.children() if isinstance(module, nn.Embedding)):
+            table.register_forward_hook(lambda module, ids, rows: rows.bfloat16())
         for layer in body.h if config.model_type == "gpt2" else body.layers:
             layer.compile(dynamic=False)
         self.has_layers = depth > 0
@@ -97,8 +101,9 @@ class TransformersModel(nn.Module):
     def hidden(self):
         if not self.has_layers:
             return self.model.get_input_embeddings()(self.tokens[:, :-1])
-        with sdpa_kernel(BACKENDS, set_priority=True):
-            return self.model.base_model(self.tokens[:, :-1]).last_hidden_state
+        casts = torch.autocast("cuda", torch.bfloat16, enabled=self.model.dtype != torch.bfloat16)
+        with casts, sdpa_kernel(BACKENDS, set_priority=True):
+            return self.model.base_model(self.tokens[:, :-1]).last_hidden_state.bfloat16()
 
     def loss(self):
         return head_loss(self.hidden(), self.model.lm_head.weight, self.tokens[:, 1:])

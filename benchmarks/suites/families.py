@@ -63,6 +63,8 @@ STEPS = {
     "gpt-oss-20b-4-layers": ((2, 4096), {FLEX: [128, None]}),
     "qwen3.5-0.8b": ((2, 4096), {FLA: []}),
 }
+# transformers at its fastest keeps these weights and moments in bfloat16. Ours are always float32.
+LEAN_PEERS = ("gpt-oss-20b-4-layers", "qwen3.5-0.8b")
 FLA_SECONDS = 420  # Its autotuning takes about three minutes.
 LOSS_TOLERANCE = 0.15  # from a uniform guess, since the contestants have other random weights
 
@@ -96,7 +98,9 @@ def _step_row(name: str) -> dict:
     config = config_from(MODELS[name])
 
     def shape(flex: list) -> StepShape:
-        return StepShape(dict(settings=MODELS[name], layers=config.layers, flex=flex), batch_size, seq_len)
+        dtype = "bfloat16" if name in LEAN_PEERS else "float32"
+        model = dict(settings=MODELS[name], layers=config.layers, flex=flex, dtype=dtype)
+        return StepShape(model, batch_size, seq_len)
 
     entries = {(name, who): ("peers.torch_transformers", shape(flex)) for who, flex in peers.items()}
     ours = {(name, "ours"): ("steps.ours_from_json", shape([]))}
