@@ -18,12 +18,12 @@ from jax.experimental.mosaic.gpu import profiler
 
 from benchmarks.harness import workers
 from benchmarks.harness.case import Case
+from benchmarks.peers.torch_timer import CHAIN_SECONDS
 
 # The GPU throttles on power, which favours whoever goes first. So contestants take turns, in an order that
 # reverses each round, and the first round only brings the GPU to its working state.
 ROUNDS = 5
 CALLS = 5
-CHAIN_SECONDS = 0.4
 
 
 @dataclasses.dataclass

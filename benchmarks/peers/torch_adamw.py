@@ -13,7 +13,7 @@ def main(layers: int, *sizes: int) -> None:
     params = [torch.nn.Parameter(torch.randn(shape, device="cuda")) for shape in shapes]
     for param in params:
         param.grad = torch.randn_like(param)
-    torch_timer.serve(torch.optim.AdamW(params, fused=True).step)
+    torch_timer.serve(torch.optim.AdamW(params, fused=True).step, chained=True)
 
 
 if __name__ == "__main__":

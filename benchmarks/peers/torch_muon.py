@@ -32,7 +32,7 @@ def main(layers: int, *sizes: int) -> None:
         for weight, grad in zip(weights, grads, strict=True):
             params.append(torch.nn.Parameter(weight))
             params[-1].grad = grad
-    torch_timer.serve(torch.optim.Muon(params).step, lambda: [step(*stack) for stack in stacks])
+    torch_timer.serve(torch.optim.Muon(params).step, lambda: [step(*stack) for stack in stacks], chained=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Times PyTorch in a process of its own, so that its CUDA libraries do not meet JAX's.
 
-The figure is the device's time for a call, in short bursts as the harness times ours.
+The figure is the device's time for a call, in bursts as long as those in which the harness times ours.
 """
 
 import itertools
@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 BURSTS, CALLS = 5, 5
+CHAIN_SECONDS = 0.4  # for which a case with a state runs on end
 
 
 def start(module: str, *args: object) -> Callable[[], float]:
@@ -23,12 +24,12 @@ def start(module: str, *args: object) -> Callable[[], float]:
     return lambda: float(process.communicate("\n")[0])
 
 
-def serve(*forms: Callable[[], object]) -> None:
+def serve(*forms: Callable[[], object], chained: bool = False) -> None:
     """Prints the time of whichever form of the work is the fastest."""
     import torch  # pyright: ignore[reportMissingImports]
 
-    def burst(form) -> float:
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(CALLS + 1)]
+    def burst(form, calls: int = CALLS) -> float:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(calls + 1)]
         time.sleep(0.02)
         for event in events:  # Each call is queued while the last one runs, so the first is not timed.
             form()
@@ -40,4 +41,10 @@ def serve(*forms: Callable[[], object]) -> None:
         burst(form)
     print("ready", flush=True)
     input()  # until the GPU is free
-    print(min(statistics.median(burst(form) for _ in range(BURSTS)) for form in forms))
+    if chained:
+        us, form = min(((burst(form), form) for form in forms), key=lambda pair: pair[0])
+        print(
+            statistics.median(burst(form, max(CALLS, round(CHAIN_SECONDS * 1e6 / us))) for _ in range(BURSTS))
+        )
+    else:
+        print(min(statistics.median(burst(form) for _ in range(BURSTS)) for form in forms))

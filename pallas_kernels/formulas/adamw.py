@@ -43,10 +43,11 @@ def noise(*counters: jax.Array) -> jax.Array:
     """32 bits that look random, from uint32 counters. Put an array last: each is mixed into the next."""
     bits = jnp.uint32(0x9E3779B9)
     for counter in counters:
-        bits = bits + counter
-        for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):  # MurmurHash3's finaliser
-            bits = (bits ^ (bits >> shift)) * np.uint32(multiplier)
-        bits = bits ^ (bits >> 16)
+        # MurmurHash3's finaliser. An array's counters are added to mixed bits, and need only its middle.
+        is_scalar, bits = jnp.ndim(counter) == 0, bits + counter
+        bits = (bits ^ (bits >> 16) if is_scalar else bits) * np.uint32(0x85EBCA6B)
+        bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+        bits = bits ^ (bits >> 16) if is_scalar else bits
     return bits
 
 

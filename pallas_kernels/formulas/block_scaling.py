@@ -30,14 +30,14 @@ def _float(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def _magnitude(x: jax.Array) -> jax.Array:
-    return _float(jnp.minimum(_bits(x) & np.uint32(0x7FFFFFFF), _LARGEST))
+def _magnitude(x: jax.Array, *, signed: bool) -> jax.Array:
+    return _float(jnp.minimum(_bits(x) & np.uint32(0x7FFFFFFF) if signed else _bits(x), _LARGEST))
 
 
 def exponents_for(x: jax.Array, block_max: Callable[[jax.Array], jax.Array], *, signed: bool) -> jax.Array:
     """For each element, the least exponent under which its whole block has codes, even if rounded up."""
     span = 14 if signed else 30  # The largest code is 1.875 · 2^span.
-    top = (_bits(block_max(_magnitude(x))) + (2**_DROPPED - 1)) >> 23
+    top = (_bits(block_max(_magnitude(x, signed=signed))) + (2**_DROPPED - 1)) >> 23
     return jnp.maximum(top, span + _MIN_EXPONENT) - span
 
 
@@ -46,14 +46,13 @@ def encode(x: jax.Array, exponents: jax.Array, noise: jax.Array, *, signed: bool
 
     Without a sign only zero becomes zero, since AdamW divides by these values.
     """
-    magnitude = _magnitude(x)
-    y = magnitude * _float((254 - exponents) << 23)
-    if not signed:
-        y = jnp.where(magnitude > 0, jnp.maximum(y, 1 / 8), y)
+    magnitude, factor = _magnitude(x, signed=signed), _float((254 - exponents) << 23)
     # Subnormal codes lie in [0, 1). This moves them to [1, 2), and the others up by one binade.
-    lifted = jnp.maximum(y + y, y + 1)
+    lifted = jnp.maximum(magnitude * (factor + factor), magnitude * factor + 1)
     codes = (_bits(lifted) - _ONE + (noise >> (32 - _DROPPED))) >> _DROPPED
-    return (codes | (_bits(x) >> 24) & 0x80 if signed else codes).astype(jnp.uint8)
+    if signed:
+        return (codes | (_bits(x) >> 24) & 0x80).astype(jnp.uint8)
+    return jnp.maximum(codes, jnp.minimum(_bits(magnitude), 1)).astype(jnp.uint8)
 
 
 def decode(codes: jax.Array, exponents: jax.Array, *, signed: bool) -> jax.Array:

@@ -13,7 +13,9 @@ from optax.contrib import MuonDimensionNumbers
 
 import xtrain_jax as xt
 from tests.support.hardware import ON_HOPPER
+from tests.support.rowwise_checks import on_gpu
 from xtrain_jax.models.params import abstract_params, in_fp8_products
+from xtrain_jax.optim.muon_momentum import Momentum
 from xtrain_jax.training.settings import PRESETS
 
 SHAPES = dict(a=(24, 40), b=(24, 40), tall=(40, 16), bias=(40,))
@@ -41,9 +43,9 @@ def assert_close(got, want, tolerance=0.01):
 @pytest.mark.slow_interpreted
 def test_updates_are_optax_s(route):
     shapes = (
-        dict(a=(570, 1531), b=(570, 1531), c=(1024, 256), d=(7,))
+        dict(a=(570, 1531), b=(570, 1531), c=(1024, 256), d=(1024, 256), e=(7,))
         if ON_HOPPER
-        else dict(a=(24, 40), b=(24, 40))
+        else dict(a=(24, 64), b=(24, 64))
     )
     with jax.default_matmul_precision("highest"):
         want = last_updates(optax.contrib.muon(0.1), shapes, 2)
@@ -98,6 +100,38 @@ def test_our_model_s_matrices_are_separate_and_the_rest_is_adamw_s(preset):
     assert_close(matrices(updates), jax.jit(peer.update)(apart, peer.init(apart), apart)[0])
     signs = jax.tree.map(lambda g: -np.sign(g) * (1 + 0.9 / 1.9), others(grads))  # Nesterov Adam's first step
     assert_close(others(updates), signs)
+
+
+@pytest.mark.must
+@pytest.mark.parametrize(
+    ("shape", "count", "dtype"),
+    [
+        ((2, 3, 192), 2, "float32"),
+        on_gpu((1, 577, 192), 81, "bfloat16"),
+        on_gpu((8, 1000, 1536), 3, "float32"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("size", [1e-9, 1e30])
+def test_the_momentum_s_kernel_normalises_each_matrix_whatever_its_size(
+    kernel_route, shape, count, dtype, size
+):
+    random, third = np.random.default_rng(0), shape[2] // 3
+    spread = size * 10.0 ** random.uniform(-4, 0, (count, 2, *shape[:2], 1))
+    leaves = (spread * random.standard_normal((count, 2, *shape))).astype(jnp.dtype(dtype))
+    leaves[0, :, 0, :, 2 * third :] = 0
+    op = Momentum(xt.MuonLayout(1, 2, (2 * third, third)), "frobenius")
+    args = np.float32([0.5, 0.75, 0.25, 0.625, 2.0, 0]), np.float32(0), [*map(tuple, leaves)]
+    assert [entry.op for entry in xt.explain(op, *args)] == ["muon_momentum"]
+    mus, stacks, squares = jax.jit(op)(*args)
+
+    mu, grad = np.float64(leaves[:, 0]), 0.5 * np.float64(leaves[:, 1])
+    assert_close([np.float64(mus)], [0.75 * mu + 0.25 * grad], float(jnp.finfo(dtype).eps))
+    blends = np.split((0.625 * mu + 2 * grad).reshape(-1, *shape[1:]), [2 * third], 2)
+    for got, want in zip(stacks, blends, strict=True):
+        want /= np.linalg.norm(want, axis=(1, 2), keepdims=True) + 2.27e-13
+        assert np.linalg.norm(np.float64(got) - want, axis=(1, 2)).max() < 3e-4  # float16's own is 2e-4
+    np.testing.assert_allclose(squares, np.sum(grad**2) if size < 1 else np.inf, rtol=1e-5)
 
 
 def test_normuon_evens_out_the_outputs_and_keeps_the_norm():

@@ -1,5 +1,7 @@
 """A cache to start `cache.decode` from, for tests of the logits that it gives."""
 
+import inspect
+
 import jax.numpy as jnp
 
 from xtrain_jax.generation.prefill import PrefillPiece, prefill
@@ -12,5 +14,5 @@ def prefilled(config, params, tokens, lengths, slots):
     cache.resize(len(tokens), slots, [])
     for row, (ids, length) in enumerate(zip(tokens, lengths, strict=True)):
         piece = PrefillPiece(ids, places, jnp.where(places < length, row, -1), jnp.full_like(places, length))
-        cache.write(piece, prefill(config, None, params, False, piece, None))
+        cache.write(piece, inspect.unwrap(prefill)(config, None, params, False, piece, None))
     return cache.arrays

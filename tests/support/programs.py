@@ -14,6 +14,7 @@ import xtrain_jax as xt
 from tests.support.activations import erf_gelu
 from xtrain_jax.models.params import in_fp8_products
 from xtrain_jax.models.transformer import loss
+from xtrain_jax.optim.muon_momentum import Momentum
 from xtrain_jax.training.settings import PRESETS
 
 
@@ -232,6 +233,9 @@ PROGRAMS = {
     "scatter_few_rows": lambda: forward(xt.rows_add, bf16(7, 6144), i32(3), bf16(3, 6144)),
     "orthogonalize_wide": lambda: forward(xt.orthogonalize, f16(16, 2048, 8192)),
     "orthogonalize_tall": lambda: forward(xt.orthogonalize, bf16(30, 1531, 570)),
+    "muon_momentum": lambda: forward(
+        Momentum(xt.MuonLayout(), "frobenius"), f32(6), f32(), [(f32(577, 192), bf16(577, 192))] * 3
+    ),
     "multi_tensor_adamw": lambda: adamw([bf16(1000 + i) for i in range(5)]),
     "multi_tensor_float64": lambda: in_float64(adamw, [f64(1000), f64(64, 33)]),
     "multi_tensor_packed": lambda: adamw([f32(8 * i + 8, 64) for i in range(40)], pack_moments=True),

@@ -11,7 +11,7 @@ from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.gemm.skinny.heuristics import MAX_ROWS
 from xtrain_jax.dispatch import routing
 from xtrain_jax.models.config import ModelConfig
-from xtrain_jax.models.params import Layer, Params, map_weights
+from xtrain_jax.models.params import MATRICES, ROUTER, Layer, Params, map_weights
 from xtrain_jax.weights.prefetched import Queued
 
 # A larger matrix fills the GPU with wide tiles, and a second copy of it would matter.
@@ -26,11 +26,14 @@ def _is_small(w: Any) -> bool:
 
 
 def _with_small_matrices_transposed(params: Params, room: float) -> Params:
-    small = [{name: w for name, w in layer.matrices.items() if _is_small(w)} for layer in params.layers]
+    def matrices(layer: Layer) -> dict[str, Any]:
+        return layer.matrices | ({ROUTER: layer.experts.router} if layer.experts else {})
+
+    small = [{name: w for name, w in matrices(layer).items() if _is_small(w)} for layer in params.layers]
     if not 0 < sum(w.nbytes for w in jax.tree.leaves(small)) <= room:
         return params
     copies = _transposed(small)
-    return map_weights(lambda layer, name, w: copies[layer].get(name, w), params)
+    return map_weights(lambda layer, name, w: copies[layer].get(name, w), params, (*MATRICES, ROUTER))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -20,6 +20,7 @@ from xtrain_jax.ops.activation import ActivationFunction
 from xtrain_jax.ops.cross_entropy.api import IGNORE_INDEX, Reduction
 from xtrain_jax.ops.matmul import matmul
 from xtrain_jax.ops.moe.api import moe
+from xtrain_jax.weights.prefetched import Queued
 
 
 class Routing(NamedTuple):
@@ -114,7 +115,8 @@ def mix_experts(
         router.record(x)
         router = router.base
     # In 16 bits, many logits would tie.
-    logits = matmul(x, router, preferred_element_type=accumulation_dtype(x.dtype))
+    multiply = functools.partial(matmul, preferred_element_type=accumulation_dtype(x.dtype))
+    logits = router.applied_to(x, multiply) if isinstance(router, Queued) else multiply(x, router)
     if experts.router_bias is not None:
         logits += jnp.broadcast_to(experts.router_bias.astype(logits.dtype), logits.shape)
     routing = top_k_router(logits, config.top_k, scoring=config.scoring, normalize=config.normalize)

@@ -16,6 +16,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Integer, PRNGKeyArray
 
 from pallas_kernels.formulas.dtypes import accumulation_dtype
+from xtrain_jax.dispatch import routing
+from xtrain_jax.dispatch.sharding import mesh_of
 from xtrain_jax.models import tensor_parallel
 from xtrain_jax.models.config import MixerConfig, ModelConfig, checked_ids
 from xtrain_jax.models.context_parallel import split_attention
@@ -35,7 +37,7 @@ from xtrain_jax.models.params import Params, check_params
 from xtrain_jax.models.recompute import Recompute, recomputed
 from xtrain_jax.models.recurrent import Scan
 from xtrain_jax.ops.cross_entropy.api import IGNORE_INDEX, Reduction, linear_cross_entropy
-from xtrain_jax.ops.embedding.api import embed
+from xtrain_jax.ops.embedding.api import embed, tied_embed
 from xtrain_jax.ops.layers.linear import linear
 from xtrain_jax.ops.layers.stream import Stream
 from xtrain_jax.ops.matmul import matmul
@@ -68,9 +70,11 @@ class Documents:
         return scan(None, segment_ids=self.segment_ids, lengths=None)[0], self
 
 
-def _embedded(config: ModelConfig, params: Params, tokens: jax.Array, context: AttentionContext) -> jax.Array:
+def _embedded(
+    config: ModelConfig, params: Params, tokens: jax.Array, context: AttentionContext, rows: jax.Array | None
+) -> jax.Array:
     tokens = context_share(tokens)
-    x = tensor_parallel.embedded(config, params.embedding, tokens)
+    x = tensor_parallel.embedded(config, params.embedding, tokens) if rows is None else rows
     if config.embedding_scale != 1:
         x *= float(config.embedding_scale)
     if params.positions is not None:
@@ -94,22 +98,26 @@ def run_layers[C: AttentionContext](
     recompute: bool | Recompute,
     fp8: bool,
     key: PRNGKeyArray | None = None,
+    rows: jax.Array | None = None,
 ) -> tuple[jax.Array, list[C], list[Routing]]:
-    """Given a context for each layer: the hidden states, those contexts afterwards, and the routings."""
+    """Given a context for each layer: the hidden states, those contexts afterwards, and the routings.
+
+    `rows` are the tokens' in the embedding, if the caller has read them.
+    """
     _check_tokens(tokens)
     plain = without_codes(params)
     if axis_size(TENSOR) == axis_size(EXPERT) == 1:  # Under these, a device has pieces of the weights.
         check_params(config, plain)
-    keys, x = row_keys(key, tokens.shape[:-1]), _embedded(config, plain, tokens, contexts[0])
+    keys, x = row_keys(key, tokens.shape[:-1]), _embedded(config, plain, tokens, contexts[0], rows)
     stream = tuple(Stream.of(dropped(x, config.embedding_dropout, folded(keys, config.layers))))
     kept, routings = [], []
     run = recomputed(run_layer, recompute)
     for i, (layer, context) in enumerate(zip(codes_as_leaves(params.layers), contexts, strict=True)):
-        stream, context, routing = run(
+        stream, context, chosen = run(
             config, config.mixer_of(i), fp8, layer, stream, context, folded(keys, i)
         )
         kept.append(context)
-        routings += [] if routing is None else [routing]
+        routings += [] if chosen is None else [chosen]
     return normed(config, stream[0], params.final_norm, params.final_norm_bias), kept, routings
 
 
@@ -160,6 +168,16 @@ def head_of(params: Params) -> tuple[Any, bool]:
     """The head's table, and whether it is `[width, vocab]`, as one that is no plain array is."""
     head = params.embedding if params.head is None else params.head
     return head, is_weight(without_codes(head))
+
+
+def _tied_rows(params: Params, tokens: jax.Array) -> tuple[jax.Array | None, Params]:
+    """The tokens' rows, and weights for the head, such that a tied table's gradient is made in one buffer."""
+    _check_tokens(tokens)
+    (table, *codes), structure = jax.tree.flatten(params.embedding)
+    if params.head is not None or routing.on_cpu() or not mesh_of([table, tokens]).empty:
+        return None, params
+    rows, table = tied_embed(table, tokens)
+    return rows, dataclasses.replace(params, embedding=structure.unflatten([table, *codes]))
 
 
 def head_logits(
@@ -222,8 +240,8 @@ def loss(
     With `balanced`, the gradient is that of this plus the experts' load-balancing loss. The value stays.
     `fp8` is as for `hidden_states`, and applies to the head too. Dropout needs a `key`, as it does there.
     """
-    contexts = _documents(config, tokens, segment_ids)
-    x, _, routings = run_layers(config, params, tokens, contexts, recompute, fp8, key)
+    contexts, (rows, params) = _documents(config, tokens, segment_ids), _tied_rows(params, tokens)
+    x, _, routings = run_layers(config, params, tokens, contexts, recompute, fp8, key, rows)
     head, transposed = head_of(params)
     options: Any = dict(soft_cap=config.logit_cap, fp8=fp8)
     if tensor_parallel.splits_vocabulary(config, axis_size(TENSOR)):

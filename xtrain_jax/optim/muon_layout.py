@@ -45,6 +45,10 @@ class MuonLayout:
         """The batch, the inputs and all the outputs."""
         return tuple(math.prod(shape[axis] for axis in axes) for axes in self._axes(len(shape)))
 
+    def is_row_major(self, ndim: int) -> bool:
+        """Whether `flatten` moves nothing."""
+        return [*itertools.chain(*self._axes(ndim))] == [*range(ndim)]
+
     def check(self, name: str, shape: Sequence[int]) -> None:
         axes, ndim = np.append(self.reduction_axis, self.output_axis), len(shape)
         if ndim < 2 or not all(-ndim <= axis < ndim for axis in axes) or len(set(axes % ndim)) < len(axes):

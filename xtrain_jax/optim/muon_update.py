@@ -1,8 +1,4 @@
-"""One step of Muon over its leaves: the momentum, like matrices orthogonalised together, and the update.
-
-XLA makes three passes of it: for the norms, for the momentum with the normalised float16 matrices, and for
-the update with its copy in the compute dtype. The barriers keep it from storing more in between.
-"""
+"""One step of Muon over its leaves: the momentum, like matrices orthogonalised together, and the update."""
 
 import dataclasses
 import functools
@@ -18,18 +14,16 @@ from jax import lax
 
 from pallas_kernels.formulas.adamw import noise, round_stochastically
 from pallas_kernels.formulas.dtypes import accumulation_dtype
+from pallas_kernels.formulas.momentum import MomentumFactors, MomentumRule
 from pallas_kernels.gemm.dense.newton_schulz import Quintic
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.sharding import mesh_of
 from xtrain_jax.ops.orthogonalize import (
     Orthogonalize,
     Preconditioning,
-    frobenius,
-    normalized,
-    reciprocal,
-    row_squares,
 )
 from xtrain_jax.optim.muon_layout import MuonLayout
+from xtrain_jax.optim.muon_momentum import Momentum
 from xtrain_jax.optim.update import bias_correction
 
 NORMUON_EPS = 1e-10
@@ -73,6 +67,14 @@ class MuonLeaf:
     decays: bool = jax.tree.static()
 
 
+class _Stack(NamedTuple):
+    """The matrices that are one `part` of the leaves at these `places`."""
+
+    matrices: jax.Array
+    part: int
+    places: list[int]
+
+
 def _grouped[T](items: Iterable[T], kind: Callable[[T], Hashable]) -> Iterable[list[T]]:
     groups: dict[Hashable, list[T]] = {}
     for item in items:
@@ -86,64 +88,32 @@ def _unstacked(stack: jax.Array, like: Sequence[jax.Array]) -> list[jax.Array]:
     return [stack[start:end] for start, end in itertools.pairwise(ends)]
 
 
-def _blend(options: MuonOptions, c: MuonScalars, leaf: MuonLeaf) -> jax.Array:
-    """What is orthogonalised, from the old momentum and the gradient."""
-    dtype, step = accumulation_dtype(leaf.param.dtype), jnp.asarray(optax.safe_increment(c.count))
+def _factors(options: MuonOptions, c: MuonScalars, param: jax.Array) -> jax.Array:
+    """The stacked `MomentumFactors`, in the dtype of the parameter's arithmetic."""
+    dtype, step = accumulation_dtype(param.dtype), jnp.asarray(optax.safe_increment(c.count))
     rate = c.one_minus_beta.astype(dtype)
     now, ahead = (bias_correction(rate, t) for t in (step, step.astype(dtype) + 1))
     of_mu, of_grad = ((1 - rate) * ahead, rate * now) if options.nesterov else (now, 0)
-    of_grad = (of_mu * rate + of_grad) * c.grad_scale.astype(dtype)
-    return of_mu * (1 - rate) * leaf.mu.astype(dtype) + of_grad * leaf.grad.astype(dtype)
+    factors = MomentumFactors(
+        c.grad_scale, 1 - rate, rate, of_mu * (1 - rate), of_mu * rate + of_grad, c.skip
+    )
+    return jnp.stack([x.astype(dtype) for x in factors])
 
 
-def _in_rows(layout: MuonLayout, x: jax.Array) -> jax.Array:
-    """`[batch, inputs, rows, unit]`, in which no row spans two matrices."""
-    batch, inputs, outputs = layout.sizes(x.shape)
-    return layout.flatten(x).reshape(batch, inputs, -1, layout.unit or outputs)
+def _momenta(options: MuonOptions, c: MuonScalars, leaves: list[MuonLeaf]) -> tuple[dict, list[_Stack], Any]:
+    """Each new `mu` by the leaf's place, the stacks to orthogonalise, and the gradients' squared norm."""
 
+    def kind(i: int) -> Hashable:
+        return leaves[i].layout, *map(jax.typeof, (leaves[i].param, leaves[i].mu, leaves[i].grad))
 
-@functools.partial(jax.jit, static_argnums=0)
-def _squares(options: MuonOptions, c: MuonScalars, leaf: MuonLeaf) -> tuple[jax.Array, ...]:
-    """The blend's `row_squares`, and the gradient's. Sums over rows of one shape share a pass."""
-    blend = _in_rows(leaf.layout, _blend(options, c, leaf))
-    grad = _in_rows(leaf.layout, leaf.grad).astype(blend.dtype) * c.grad_scale.astype(blend.dtype)
-    return *row_squares(blend), jnp.sum(grad * grad, -1)
-
-
-def _scales(options: MuonOptions, c: MuonScalars, leaves: list[MuonLeaf]) -> tuple[list[tuple], Any]:
-    """Each leaf with one over the norm for each of its rows; and the gradients' squared norm."""
-    scaled, total = {}, 0
-    for places in _grouped(range(len(leaves)), lambda i: (leaves[i].layout, jax.typeof(leaves[i].param))):
-        sums = list(zip(*(_squares(options, c, leaves[i]) for i in places), strict=True))
-        layout = leaves[places[0]].layout
-        plain, shrunk, squares = lax.optimization_barrier([jnp.concatenate(each) for each in sums])
-        parts = []
-        for pair in zip(layout.cut(plain, layout.unit), layout.cut(shrunk, layout.unit), strict=True):
-            norm = frobenius(*(x.reshape(len(x), -1) for x in pair))
-            parts.append(jnp.tile(reciprocal(norm, c.eps), pair[0].shape[2]))
-        # The momentum changes in place, so it must wait until the sums have read it.
-        mus, stack = lax.optimization_barrier(([leaves[i].mu for i in places], jnp.concatenate(parts, 2)))
-        for i, mu, scale in zip(places, mus, _unstacked(stack[..., None], sums[0]), strict=True):
-            scaled[i] = dataclasses.replace(leaves[i], mu=mu), scale
-        total += squares.sum()
-    return [scaled[i] for i in range(len(leaves))], total
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _momentum(
-    options: MuonOptions, c: MuonScalars, leaf: MuonLeaf, scale: jax.Array
-) -> tuple[jax.Array, list]:
-    """The new momentum, and the matrices as the iteration takes them."""
-    old, layout, blend = leaf.mu, leaf.layout, _blend(options, c, leaf)
-    dtype, narrow = blend.dtype, blend.dtype if blend.dtype == jnp.float64 else jnp.float16
-    rate = c.one_minus_beta.astype(dtype)
-    mu = (1 - rate) * old.astype(dtype) + rate * c.grad_scale.astype(dtype) * leaf.grad.astype(dtype)
-    mu = jnp.where(c.skip, old, mu.astype(old.dtype))
-    if options.preconditioning != "frobenius":
-        return mu, [normalized(x, options.preconditioning, c.eps).astype(narrow) for x in layout.split(blend)]
-    x = (_in_rows(layout, blend) * scale).astype(narrow).reshape(layout.sizes(old.shape))
-    mu, x = lax.optimization_barrier((mu, x))
-    return mu, layout.cut(x)
+    mus, stacks, total = {}, [], 0
+    for places in _grouped(range(len(leaves)), kind):
+        first, arrays = leaves[places[0]], [(leaves[i].mu, leaves[i].grad) for i in places]
+        op = Momentum(first.layout, options.preconditioning)
+        new, parts, squares = op(_factors(options, c, first.param), c.eps, arrays)
+        mus, total = mus | dict(zip(places, new, strict=True)), total + squares
+        stacks += [_Stack(x, part, places) for part, x in enumerate(parts)]
+    return mus, stacks, total
 
 
 def _per_output(c: MuonScalars, x: jax.Array, nu: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -168,7 +138,9 @@ def _update(
         parts = [x for x, _ in pairs]
         nu = jnp.where(c.skip, nu, jnp.concatenate([new for _, new in pairs], -1).ravel())
     if options.adaptive:
-        blends = leaf.layout.split(_blend(options, c, leaf))
+        blends = leaf.layout.split(
+            MomentumRule().blend([_factors(options, c, leaf.param)], leaf.mu, leaf.grad)
+        )
         parts = [jnp.sum(blend * x) * x for blend, x in zip(blends, parts, strict=True)]
 
     def scale(inputs: int, outputs: int) -> Any:
@@ -189,15 +161,15 @@ def _update(
 
 
 def _advance(options: MuonOptions, c: MuonScalars, leaves: list[MuonLeaf], orthogonalize: Callable) -> Any:
-    scaled, squares = _scales(options, c, leaves)
-    mus, matrices = zip(*(_momentum(options, c, *each) for each in scaled), strict=True)
-    places = [(i, j, x) for i, parts in enumerate(matrices) for j, x in enumerate(parts)]
-    for group in _grouped(places, lambda place: (place[2].shape[1:], place[2].dtype)):
-        alike = [x for *_, x in group]
-        for (i, j, _), x in zip(group, _unstacked(orthogonalize(jnp.concatenate(alike)), alike), strict=True):
-            matrices[i][j] = x
-    moved = (_update(options, c, *each) for each in zip(leaves, matrices, strict=True))
-    return [(output, mu, nu) for (output, nu), mu in zip(moved, mus, strict=True)], squares
+    mus, stacks, squares = _momenta(options, c, leaves)
+    results: list[list[Any]] = [[None] * max(len(leaf.layout.widths), 1) for leaf in leaves]
+    for group in _grouped(stacks, lambda stack: (stack.matrices.shape[1:], stack.matrices.dtype)):
+        alike = [stack.matrices for stack in group]
+        for stack, x in zip(group, _unstacked(orthogonalize(jnp.concatenate(alike)), alike), strict=True):
+            for i, own in zip(stack.places, jnp.split(x, len(stack.places)), strict=True):
+                results[i][stack.part] = own
+    moved = (_update(options, c, *each) for each in zip(leaves, results, strict=True))
+    return [(output, mus[i], nu) for i, (output, nu) in enumerate(moved)], squares
 
 
 @functools.partial(jax.jit, static_argnums=0)

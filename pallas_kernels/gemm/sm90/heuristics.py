@@ -85,6 +85,8 @@ def _shapes(problem: Problem, costs: Costs) -> Iterator[TileConfig]:
         yield from (lone(64, 64), lone(64, 128), TileConfig(128, 64), TileConfig(128, 128))
     elif costs.warp_specialized:  # With four warpgroups, no instruction may take more than 128 registers.
         yield from (TileConfig(128, 128), TileConfig(128, 192))
+    elif costs.triangular:  # The power saved by wasting less of the diagonal outweighs a wider tile's.
+        yield from (lone(64, 64), lone(64, 128), TileConfig(128, 128))
     elif costs.fragment_width:
         shapes = [lone(64, n) for n in (64, 128, 256)] + [TileConfig(128, n) for n in (128, 192, 256)]
         shapes += [TileConfig(128, 256, cluster=(2, 1)), TileConfig(192, 128, consumers=3)]

@@ -92,6 +92,26 @@ class Embed(_Indexed):
         return _on_batch(look_up, args, mapped, ids.ndim - mapped[0] + tables.ndim - 1)
 
 
+class _EmbedPassing(Embed):
+    """Also gives the table itself, to whose cotangent the backward pass adds in place."""
+
+    def reference(self, ids: jax.Array, table: jax.Array) -> Arrays:
+        return *super().reference(ids, table), table
+
+    def kernel(self, ids: jax.Array, table: jax.Array) -> Arrays:
+        return *super().kernel(ids, table), table
+
+    def sharding_rule(self, ids: ShapedArray, table: ShapedArray) -> ShardingRule:
+        inputs, outputs = super().sharding_rule(ids, table)
+        return ShardingRule(inputs, [*outputs, inputs[1]])
+
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+        return None, *apply(RowsAdd(), cotangents[1], args[0], cotangents[0])
+
+    def batch(self, args: Args, mapped: Sequence[bool]) -> Arrays:
+        return *Embed(self.nan_outside).batch(args, mapped), broadcast_unmapped(args, mapped)[1]
+
+
 class _SerialEmbed(Embed):
     """For a table of 32 bits or more on a CPU, where JAX's own gradient adds in order, just as ours does.
 
@@ -193,6 +213,16 @@ def embed(table: Float[Array, "size ..."], ids: Integer[ArrayLike, "..."]) -> Fl
     if table.dtype.itemsize < 4 and (any(spec_of(ids)) or ids_axes - table_axes):
         return _look_up_with_float32_gradient(table, ids)
     return _look_up(table, ids)
+
+
+def tied_embed(table: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`embed`; and `table` again, for a head that is tied to it.
+
+    The rows' gradient is then added to the head's in place, where otherwise it takes a table of its own and
+    a pass for the sum. It is for one device.
+    """
+    rows, table = apply(_EmbedPassing(nan_outside=True), _as_index("embed", "ids", ids, len(table)), table)
+    return rows, table
 
 
 @jax.jit
