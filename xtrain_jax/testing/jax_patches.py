@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-import threading
+import operator
 import time
 import types
 from collections.abc import Callable
@@ -18,24 +18,28 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax._src import callback as host_callbacks
 from jax._src import dispatch
 from jax._src.interpreters import mlir
 from jax._src.pallas import fuser  # noqa: F401, or the first kernel imports it, and changes `jit`'s cache key
 from jax._src.pallas.mosaic.interpret import race_detection_state as shared_races
-from jax._src.pallas.mosaic.interpret import thread_map
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, interpret_pallas_call, jaxpr_interpret
+from jax._src.pallas.mosaic.interpret import thread_map, vector_clock
+from jax._src.pallas.mosaic_gpu.interpret import (
+    gpu_callbacks,
+    interpret_pallas_call,
+    jaxpr_interpret,
+    shared_memory,
+)
 from jax._src.pallas.mosaic_gpu.interpret import race_detection_state as gpu_races
 from jax._src.pallas.mosaic_gpu.interpret.jaxpr_interpret import JaxprInterpreter
 from jax._src.pallas.mosaic_gpu.primitives import async_store_smem_p, inline_mgpu_p
 from jax.experimental import io_callback
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
-from jaxlib import xla_client
 
-MAX_WARPGROUPS = 64  # that wait at once, on all devices
-_compiling = threading.Lock()  # A block's warpgroups share one program: the first compiles it for all.
+from xtrain_jax.testing import stepping
 
 _add_callback = mlir.ModuleContext.add_host_callback
+_call_back = host_callbacks.io_callback_impl
 _copy_out = gpu_callbacks.copy_smem_to_gmem
 _bind = JaxprInterpreter._interpret_arithmetic_primitive
 _expand = interpret_pallas_call.interpret_pallas_call
@@ -76,22 +80,38 @@ def _add_callback_keeping_x64(module: mlir.ModuleContext, callback: Any) -> None
     _add_callback(module, _keeping_x64(callback) if jax.enable_x64.value and callable(callback) else callback)
 
 
+def _call_back_on_numpy(*args: Any, callback: Any, **params: Any) -> Any:
+    """Other callbacks than those of the interpreter's memory are still given JAX arrays."""
+    function = getattr(callback.callback_func, "func", callback.callback_func)
+    if getattr(function, "__module__", None) in (gpu_callbacks.__name__, __name__):
+        return stepping.call_back(callback, *args)
+    return _call_back(*args, callback=callback, **params)
+
+
+def _to_int(x: Any) -> Any:
+    return x if isinstance(x, jax.core.Tracer) else int(x)
+
+
+def _is_earlier(clock: Any, other: Any) -> bool:
+    first, second = clock.clock.tolist(), other.clock.tolist()
+    return first != second and all(map(operator.le, first, second))
+
+
 class _WarpgroupPool(futures.ThreadPoolExecutor):
     def submit(self, function: Callable[..., Any], /, *args: Any) -> futures.Future[Any]:  # type: ignore[override]
         return super().submit(_keeping_x64(function), *args)
 
 
-@functools.cache
-def _warpgroup_device() -> Any:
-    """A CPU client has a thread for each core, or for each device if those are more."""
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=MAX_WARPGROUPS).devices()[0]
+def _map_threads(body: Any, count: int, token: Any, *args: Any, on_exception: Any, **options: Any) -> Any:
+    """As JAX's, which however would make a lone warpgroup a part of the caller's program."""
 
+    def thread(index: Any, *args: Any) -> Any:
+        return body(index, jnp.int32(thread_map.NESTED_TOKEN_VALUE), *args)
 
-def _run_warpgroup(jaxpr: Any, *args: Any) -> None:
-    args = jax.tree.map(np.asarray, args)
-    with _compiling, jax.default_device(_warpgroup_device()):
-        program = jax.jit(thread_map._run, static_argnums=0).trace(jaxpr, *args).lower().compile()
-    program(*args)
+    jaxpr, ordered = jax.make_jaxpr(thread)(jnp.int32(0), *args), options.get("use_ordered_callback", False)
+    return thread_map._call_threadmap_callback(
+        token, options.get("device_id"), jaxpr, count, jaxpr.consts, args, ordered, on_exception
+    )
 
 
 @gpu_callbacks.fail_on_exception
@@ -164,11 +184,18 @@ PATCHES = [
     # `with jax.enable_x64()` holds for one thread, but memory accesses and warpgroups run in others.
     (mlir.ModuleContext, "add_host_callback", _add_callback_keeping_x64),
     (thread_map, "futures", types.SimpleNamespace(ThreadPoolExecutor=_WarpgroupPool)),
-    # A warpgroup that waits on a barrier holds one of XLA's threads, and with few cores none is left.
-    (thread_map, "_run_jaxpr", _run_warpgroup),
+    # It would compile each warpgroup, which takes longer than running it. And one that waited on a barrier
+    # would hold one of XLA's threads, so that with few cores none was left.
+    (thread_map, "_run_jaxpr", stepping.run),
+    (thread_map, "thread_map", _map_threads),
+    # Each access is a callback, and would spend most of its time on making JAX arrays of its arguments.
+    (host_callbacks, "io_callback_impl", _call_back_on_numpy),
+    (shared_memory, "_to_int", _to_int),
+    # Each access is compared with all before it, by clocks that are too short for NumPy to pay.
+    (vector_clock.NpVectorClock, "lt", _is_earlier),
     # The end of a block resets the race detector of every device, so none may be in the middle of one.
     (gpu_callbacks, "cluster_finished", _finish_cluster_on_all_devices),
-    # It would trace a kernel, and compile its warpgroups, again for each program that launches it.
+    # It would trace a kernel, and prepare its warpgroups, again for each program that launches it.
     (interpret_pallas_call, "interpret_pallas_call", _expand_once),
     # It lacks `mma`, dependent launch, and the predicated copy behind `emit_pipeline`'s `out_specs`.
     (JaxprInterpreter, "_interpret_arithmetic_primitive", _bind_or_emulate),
