@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 from jax._src import callback as host_callbacks
 from jax._src import dispatch
+from jax._src.core import Tracer
 from jax._src.interpreters import mlir
 from jax._src.pallas import fuser  # noqa: F401, or the first kernel imports it, and changes `jit`'s cache key
 from jax._src.pallas.mosaic.interpret import race_detection_state as shared_races
@@ -89,7 +90,7 @@ def _call_back_on_numpy(*args: Any, callback: Any, **params: Any) -> Any:
 
 
 def _to_int(x: Any) -> Any:
-    return x if isinstance(x, jax.core.Tracer) else int(x)
+    return x if isinstance(x, Tracer) else int(x)
 
 
 def _is_earlier(clock: Any, other: Any) -> bool:

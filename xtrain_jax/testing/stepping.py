@@ -79,7 +79,7 @@ def _device() -> Any:
 
 
 def _is_key(aval: Any) -> bool:
-    return jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
+    return not isinstance(aval.dtype, np.dtype)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -95,7 +95,7 @@ def _on_xla(primitive: Any, params: Any, avals: Any, x64: bool) -> Step:
         with jax.default_device(_device()):
             return jax.jit(bind).trace(*(jax.ShapeDtypeStruct(*each) for each in avals)).lower().compile()
 
-    def step(*args: Any) -> list[Any]:
+    def step(*args: Any) -> Sequence[Any]:
         with _preparing:
             program = compiled()
         return [x if _is_key(x) else np.asarray(x) for x in program(*args)]
@@ -193,7 +193,7 @@ def _open(jaxpr: core.Jaxpr) -> Step:
     steps = [(_step(each), [*map(slot, each.invars)], [*map(slot, each.outvars)]) for each in jaxpr.eqns]
     outputs = [*map(slot, jaxpr.outvars)]
 
-    def program(*args: Any) -> list[Any]:
+    def program(*args: Any) -> Sequence[Any]:
         values = [*args, *rest]
         for step, operands, results in steps:
             for i, value in zip(results, step(*[values[i] for i in operands]), strict=True):
@@ -204,7 +204,7 @@ def _open(jaxpr: core.Jaxpr) -> Step:
     return program
 
 
-def run(jaxpr: Any, consts: Sequence[Any], *args: Any) -> list[Any]:
+def run(jaxpr: Any, consts: Sequence[Any], *args: Any) -> Sequence[Any]:
     """`jax.core.eval_jaxpr`, on NumPy arrays."""
     with _preparing:
         program = _open(jaxpr.jaxpr)
