@@ -1,7 +1,7 @@
 """Compiles the StableHLO on standard input for a GPU that is only described: `MAJOR MINOR NUM_SMS`.
 
 `compile_for_hopper` runs this as a process of its own, because the CUDA plugin keeps to the first
-architecture that it compiles for, and takes the folder for its reports from the environment.
+architecture that it compiles for, and prints its reports only if the environment asks.
 """
 
 import importlib.util
