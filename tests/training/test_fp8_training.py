@@ -22,7 +22,7 @@ from xtrain_jax.weights.fp8 import without_codes
 
 CONFIG = xt.ModelConfig(vocab_size=256, width=64, layers=1, heads=1, kv_heads=1, head_dim=64, mlp_width=80)
 MODEL = training.Model(CONFIG, byte_tokenizer())
-SETTINGS = training.Settings(steps=4, batch_size=8, seq_len=64, learning_rate=1e-2, fp8=True)
+SETTINGS = training.Settings(steps=4, batch_size=2, seq_len=64, learning_rate=1e-2, fp8=True)
 
 
 @pytest.mark.slow_interpreted
