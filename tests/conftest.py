@@ -14,6 +14,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu
 import hypothesis
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 import xtrain_jax as xt
 from tests.support.hardware import GPU, KERNEL_ROUTE, ON_HOPPER
@@ -25,12 +26,15 @@ hypothesis.settings.load_profile("quick")
 
 # On a CPU the tests compile for far longer than they run.
 jax.config.update("jax_disable_most_optimizations", GPU is None)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 collect_ignore = ["support/transformers_oracle.py"]  # a script, for whichever interpreter has transformers
 
 # `make test` holds the interpreted kernels to their values and gradients, and `make test-slow` to these.
 SLOW_INTERPRETED = tuple(
     f"tests/contract/test_{x}.py" for x in ("transformations", "sharding", "gradient_sweep")
 )
+# These start the same run again and again. Elsewhere few programs recur, and storing one adds to its time.
+SHARING_PROGRAMS = ("tests/training/", "tests/commands/")
 
 
 def pytest_configure(config):
@@ -64,6 +68,18 @@ def pytest_runtest_setup(item):
 
 def pytest_exception_interact():
     jax_patches.reset_interpreter()  # or one failed kernel would fail the next test too
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_programs(request, tmp_path_factory):
+    """Not on a GPU, where a run that repeats its bits also shows that two compilations agree."""
+    if GPU is not None:
+        return
+    is_sharing = request.node.nodeid.startswith(SHARING_PROGRAMS)
+    folder = str(tmp_path_factory.getbasetemp() / "compiled") if is_sharing else None
+    if folder != jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", folder)
+        compilation_cache.reset_cache()
 
 
 @pytest.fixture(params=["xla", KERNEL_ROUTE])
