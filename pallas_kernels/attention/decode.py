@@ -8,7 +8,6 @@ split-K), always in the same order.
 
 import dataclasses
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -33,6 +32,7 @@ from pallas_kernels.primitives.layouts import WARPS, Layout, Ref
 MAX_HEAD_DIM = 256
 MAX_GRID_ROWS = 65535  # and key heads: CUDA's limit on a grid's outer axes
 _MERGED = layouts.row_layout(16, 2)  # of `[HEADS, dim]`
+_TERM_COLUMNS = 32  # One vector for each lane: all that a block sends of a row's log-sum-exp.
 _EMPTY_MAX = float(jnp.finfo(jnp.float32).min)  # The maximum of no scores. A difference of two is not NaN.
 _CLUSTER_SIZES = (8, 4, 3, 2, 1)
 
@@ -221,8 +221,14 @@ class _DecodeKernel:
             dsmem.wait_for_init()
 
         def send() -> None:
-            for i, value in enumerate(jax.tree.leaves(self._merge(self._warp_parts(warps_smem)))):
-                dsmem.send(value, _MERGED, slot=(1 + self._terms) * (self._split() - 1) + i, axis="split")
+            output, lse = self._merge(self._warp_parts(warps_smem))
+            value = jnp.concatenate([output, *(term[:, :_TERM_COLUMNS] for term in lse)], 1)
+            dsmem.send(value, _MERGED, slot=self._split() - 1, axis="split")
+
+        def received(value: jax.Array) -> _PartialAttention:
+            starts = range(self.dim, value.shape[1], _TERM_COLUMNS)
+            terms = ([value[:, i : i + _TERM_COLUMNS]] * (self.dim // _TERM_COLUMNS) for i in starts)
+            return _PartialAttention(value[:, : self.dim], [jnp.concatenate(term, 1) for term in terms])
 
         def finish() -> None:
             corner = heads * HEADS, place
@@ -235,8 +241,7 @@ class _DecodeKernel:
                 parts.append(_PartialAttention(0, [sink * LOG2_E ** (2 - self._terms)]))
             merged = self._merge(parts)
             if dsmem:
-                others = itertools.batched(dsmem.receive(_MERGED), 1 + self._terms)
-                merged = self._merge([merged, *(_PartialAttention(x, lse) for x, *lse in others)])
+                merged = self._merge([merged, *map(received, dsmem.receive(_MERGED))])
             output = merged.output * (1 / (1 - self.mods.dropout))
             masked.store(out_gmem.at[head], (heads, 0), output.astype(q.dtype), _MERGED)
             if lse_gmem is not None:
@@ -264,7 +269,7 @@ class _DecodeKernel:
         return [
             _PartialAttention(outputs_smem, [plgpu.SMEM((rows,), jnp.float32)] * self._terms),
             barriers.emulation_scratch(arrivals=self.plan.warpgroups),
-            DsmemBuffer.scratch_type((1 + self._terms) * others, (HEADS, self.dim)),
+            DsmemBuffer.scratch_type(others, (HEADS, self.dim + self._terms * _TERM_COLUMNS)),
         ]
 
 

@@ -20,7 +20,7 @@ from pallas_kernels.primitives.indexing import broadcast_along, iota
 from pallas_kernels.primitives.layouts import Ref, row_layout, vector_length
 
 MAX_LEAVES = 56  # as `apply.MAX_LEAVES`, with eight arrays to a leaf
-TILE = (32, BLOCK_SIZE)  # 16 elements to a thread
+TILE = (16, BLOCK_SIZE)  # 8 elements to a thread
 
 
 def map_blocks(

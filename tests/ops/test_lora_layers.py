@@ -40,7 +40,8 @@ def test_in_fp8_only_the_base_is_rounded():
     def apart(x, a, b):
         return xt.linear(x, w, fp8=True) + 0.5 * x @ a @ b
 
-    got, want = (jax.jit(values_and_gradients, static_argnums=0)(f, args) for f in (ours, apart))
+    with jax.default_matmul_precision("highest"):
+        got, want = (jax.jit(values_and_gradients, static_argnums=0)(f, args) for f in (ours, apart))
     assert max(errors(got, want).values()) < 1e-6
 
 

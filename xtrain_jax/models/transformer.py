@@ -71,7 +71,11 @@ class Documents:
 
 
 def _embedded(
-    config: ModelConfig, params: Params, tokens: jax.Array, context: AttentionContext, rows: jax.Array | None
+    config: ModelConfig,
+    params: Params,
+    tokens: jax.Array,
+    context: AttentionContext,
+    rows: jax.Array | None = None,
 ) -> jax.Array:
     tokens = context_share(tokens)
     x = tensor_parallel.embedded(config, params.embedding, tokens) if rows is None else rows

@@ -72,4 +72,4 @@ def zeros(param: jax.Array, asked: jnp.dtype | None, *, signed: bool) -> jax.Arr
     if (dtype := stored_dtype(param, asked)) != EIGHT_BITS:
         return jnp.zeros_like(param, dtype)
     codes = jnp.zeros_like(param, jnp.uint8)
-    return BlockScaled(codes, _in_blocks(codes).max(-1), signed)
+    return BlockScaled(codes, _in_blocks(codes)[..., 0], signed)

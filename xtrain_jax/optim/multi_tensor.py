@@ -20,10 +20,12 @@ from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import FLOATS, not_hopper, too_old
 from xtrain_jax.dispatch.op import Arrays, Op, ShardingRule, unsplit
 from xtrain_jax.dispatch.primitive import apply
-from xtrain_jax.dispatch.sharding import is_whole
+from xtrain_jax.dispatch.sharding import is_whole, mesh_of
 from xtrain_jax.ops.layers.fp8 import WIDTH_MULTIPLE
 from xtrain_jax.optim.donation import if_donated
 from xtrain_jax.weights.fp8 import RoundedMatrix
+
+_SUMMED = 128  # terms to a partial sum. With longer rows, XLA's pass that also writes results is 4% slower.
 
 
 def _row_max(x: jax.Array) -> jax.Array:
@@ -34,12 +36,23 @@ def _row_max(x: jax.Array) -> jax.Array:
 def _on_leaf(
     rule: ElementwiseRule, position: int, tables: Arrays, leaf: Leaf
 ) -> tuple[Leaf, jax.Array | None]:
-    """The rule on a whole leaf, traced once for each shape."""
+    """The rule on a whole leaf, traced once for each shape, and partial sums of its terms."""
     shape, index = leaf[0].shape, jnp.uint32(0)
     for axis, size in enumerate(shape):
         index = index * np.uint32(size % 2**32) + lax.broadcasted_iota(jnp.uint32, shape, axis)
     arrays, terms = rule(ElementIndex(jnp.int32(position), index, _row_max), tables, *leaf)
-    return arrays, None if terms is None else jnp.sum(terms)
+    if terms is None or not arrays or terms.size % _SUMMED or not mesh_of(leaf).empty:
+        return arrays, None if terms is None else jnp.sum(terms)
+    return arrays, terms.reshape(-1, _SUMMED).sum(1)
+
+
+def _total(sums: Sequence[jax.Array]) -> jax.Array:
+    """The barriers keep XLA from merging this with each leaf's own sums."""
+    if all(x.ndim == 0 for x in sums):
+        return jnp.sum(jnp.stack(sums))
+    return lax.optimization_barrier(
+        jnp.concatenate([x.ravel() for x in lax.optimization_barrier(sums)])
+    ).sum()
 
 
 def _replace_parts(buffer: jax.Array, offsets: Sequence[int], parts: Sequence[jax.Array]) -> jax.Array:
@@ -78,7 +91,7 @@ class MultiTensorOp(Op):
 
         results, sums = zip(*itertools.starmap(on_leaf, enumerate(leaves)), strict=True)
         new = tuple(_replace_parts(b, self.offsets, [r[i] for r in results]) for i, b in enumerate(buffers))
-        total = None if sums[0] is None else jnp.sum(jnp.stack(sums))
+        total = None if sums[0] is None else _total(sums)
         return MultiTensorOutputs(new, [result[len(buffers) :] for result in results], total)
 
     def unsupported_reason(self, target: Target, tables: Any, *avals: Any) -> str | None:

@@ -113,8 +113,10 @@ class _MoeOp(RowOp):
 
     def kernel(self, *args: Any) -> Args:
         """The decoding kernels."""
-        weights = self._stacks_and_biases(tuple(map(operand, args)))
-        return (decode.forward(*args[:3], *weights, activation=self.activation, hidden=args[3].shape[2]),)
+        (x, ids, weights), experts = args[:3], self._stacks_and_biases(tuple(map(operand, args)))
+        return (
+            decode.forward(x, ids, weights, *experts, activation=self.activation, hidden=args[3].shape[2]),
+        )
 
     def describe(self, *avals: Any) -> str:
         return f"{describe(avals[0])}, top {avals[1].shape[-1]} of {describe(avals[3])}"
