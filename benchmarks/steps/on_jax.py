@@ -31,16 +31,19 @@ class Trainer(NamedTuple):
     moments: Callable
 
 
-def setting(shape: StepShape) -> tuple[ModelConfig, Settings]:
-    settings = Settings(steps=1000, batch_size=shape.batch_size, seq_len=shape.seq_len, learning_rate=1e-4)
+def setting(shape: StepShape, **options: Any) -> tuple[ModelConfig, Settings]:
+    settings = Settings(
+        steps=1000, batch_size=shape.batch_size, seq_len=shape.seq_len, learning_rate=1e-4, **options
+    )
     return ModelConfig(**shape.model), settings
 
 
 def random_start(config: ModelConfig, settings: Settings, start: Callable) -> Callable[[], tuple]:
     """Compiles now what makes a state and a batch later. Every vector of weights is ones."""
     shapes, structure = jax.tree.flatten(abstract_params(config))
+    shapes = [x.update(dtype=jnp.dtype(settings.weight_dtype)) for x in shapes]
     matrices = {
-        shape: jax.jit(functools.partial(normal, shape=shape, dtype=jnp.float32, scale=INIT_SCALE))
+        shape: jax.jit(functools.partial(normal, shape=shape, dtype=settings.weight_dtype, scale=INIT_SCALE))
         .lower(0)
         .compile()
         for shape in {x.shape for x in shapes if x.ndim > 1}
@@ -105,6 +108,9 @@ def _samples(mu: Any) -> list[list[float]]:
     ]
 
 
-def stages(make_trainer: Callable[[ModelConfig, Settings], Trainer], shape: StepShape) -> Iterator[dict]:
-    trainer = make_trainer(*setting(shape))
-    return measured(trainer, random_start(*setting(shape), trainer.start), _samples)
+def stages(
+    make_trainer: Callable[[ModelConfig, Settings], Trainer], shape: StepShape, **options: Any
+) -> Iterator[dict]:
+    """`options` are further `Settings`."""
+    trainer = make_trainer(*(given := setting(shape, **options)))
+    return measured(trainer, random_start(*given, trainer.start), _samples)

@@ -1,4 +1,4 @@
-"""Our step, for a model that is given as its config.json."""
+"""Our step, for a model that is given as its config.json, with the `dtype` of its weights and moments."""
 
 import json
 import pathlib
@@ -17,7 +17,10 @@ def config_from(settings: dict) -> ModelConfig:
 
 
 def stages(shape: turns.StepShape) -> Iterator[dict]:
-    return on_jax.stages(ours.trainer, shape._replace(model=vars(config_from(shape.model["settings"]))))
+    config, dtype = config_from(shape.model["settings"]), shape.model["dtype"]
+    return on_jax.stages(
+        ours.trainer, shape._replace(model=vars(config)), weight_dtype=dtype, moment_dtype=dtype
+    )
 
 
 if __name__ == "__main__":

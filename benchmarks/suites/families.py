@@ -1,7 +1,8 @@
-"""GPT-2, Gemma 3, gpt-oss and Qwen3.5: a step beside transformers compiled, and decoding beside plain JAX.
+"""GPT-2, Gemma 3 and gpt-oss: a step beside transformers compiled, and decoding beside plain JAX.
 
 Steps are timed as in `train_step`, and tokens as in `decode`. The weights are random, and tests/models holds
 these kernels to transformers. Run as a module, this times the steps that you name and records nothing.
+That is also how to time Qwen3.5, whose peer needs flash-linear-attention.
 """
 
 import argparse
@@ -63,7 +64,7 @@ STEPS = {
     "gpt-oss-20b-4-layers": ((2, 4096), {FLEX: [128, None]}),
     "qwen3.5-0.8b": ((2, 4096), {FLA: []}),
 }
-# transformers at its fastest keeps these weights and moments in bfloat16. Ours are always float32.
+# transformers at its fastest keeps these weights and moments in bfloat16.
 LEAN_PEERS = ("gpt-oss-20b-4-layers", "qwen3.5-0.8b")
 FLA_SECONDS = 420  # Its autotuning takes about three minutes.
 LOSS_TOLERANCE = 0.15  # from a uniform guess, since the contestants have other random weights
@@ -93,26 +94,16 @@ def cases():
         )
 
 
-def _step_row(name: str) -> dict:
-    (batch_size, seq_len), peers = STEPS[name]
-    config = config_from(MODELS[name])
-
-    def shape(flex: list) -> StepShape:
-        dtype = "bfloat16" if name in LEAN_PEERS else "float32"
-        model = dict(settings=MODELS[name], layers=config.layers, flex=flex, dtype=dtype)
-        return StepShape(model, batch_size, seq_len)
-
-    entries = {(name, who): ("peers.torch_transformers", shape(flex)) for who, flex in peers.items()}
-    ours = {(name, "ours"): ("steps.ours_from_json", shape([]))}
-    # FLA picks its kernels by timing them, so it has the GPU to itself.
-    timed = (
-        compete(entries, patience=FLA_SECONDS) | compete(ours) if FLA in peers else compete(entries | ours)
-    )
-    results = {who: result for (_, who), result in timed.items()}
+def _step_row(name: str, suffix: str, results: dict[str, dict]) -> dict:
+    config, (batch_size, seq_len) = config_from(MODELS[name]), STEPS[name][0]
     settings = Settings(steps=1, batch_size=batch_size, seq_len=seq_len, learning_rate=1.0)
     flops = batch_size * seq_len * token_flops(config, settings)
     row = dict(
-        suite="families", group="Training other families", name=f"{name}, a step", flops=flops, bytes=0
+        suite="families",
+        group="Training other families",
+        name=f"{name}, a step{suffix}",
+        flops=flops,
+        bytes=0,
     )
     if failures := [f"{who}: {result['failure']}" for who, result in results.items() if "failure" in result]:
         return row | dict(correct=False, failure="\n".join(failures))
@@ -122,9 +113,30 @@ def _step_row(name: str) -> dict:
     return row | dict(correct=correct, error={who: float(f"{e:.2g}") for who, e in errors.items()}, **figures)
 
 
-def rows(names: Sequence[str] = tuple(MODELS)) -> list[dict]:
+def step_rows(name: str) -> list[dict]:
+    """Our default step, and beside a peer in bfloat16 also ours in that."""
+    (batch, peers), layers = STEPS[name], config_from(MODELS[name]).layers
+    theirs = "bfloat16" if name in LEAN_PEERS else "float32"
+    suffixes = {theirs: " with bfloat16 weights and moments"} | {"float32": ""}
+
+    def shape(dtype: str, flex: Sequence = ()) -> StepShape:
+        return StepShape(dict(settings=MODELS[name], layers=layers, flex=flex, dtype=dtype), *batch)
+
+    entries = {(who,): ("peers.torch_transformers", shape(theirs, flex)) for who, flex in peers.items()}
+    ours = {(dtype,): ("steps.ours_from_json", shape(dtype)) for dtype in suffixes}
+    # FLA picks its kernels by timing them, so it has the GPU to itself.
+    timed = (
+        compete(entries, patience=FLA_SECONDS) | compete(ours) if FLA in peers else compete(entries | ours)
+    )
+    results = {who: timed[who,] for who in peers}
+    return [
+        _step_row(name, suffixes[dtype], results | {"ours": timed[dtype,]}) for dtype in reversed(suffixes)
+    ]
+
+
+def rows(names: Sequence[str] = DECODED) -> list[dict]:
     """One model at a time, since gpt-oss fills the GPU."""
-    return list(map(_step_row, names))
+    return [row for name in names for row in step_rows(name)]
 
 
 def _speed(name: str) -> Callable:
@@ -134,7 +146,7 @@ def _speed(name: str) -> Callable:
 TARGETS = [
     *(
         Goal(f"Training step, {name}: speed over transformers compiled", goal, _speed(f"{name}, a step"))
-        for name, goal in zip(MODELS, (1.3, 1.3, 1.5, 1.5), strict=True)
+        for name, goal in zip(DECODED, (1.3, 1.3, 1.5), strict=True)
     ),
     *(Goal(f"Decoding {name}: speed over plain JAX", 1.5, _speed(f"{name}, a token")) for name in DECODED),
 ]
