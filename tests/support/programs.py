@@ -171,7 +171,7 @@ PROGRAMS = {
     "fp8_matmul": lambda: both_passes(xt.linear, bf16(1000, 4112), bf16(4112, 528), fp8=True),
     "qkv_layer_norm": lambda: qkv_layer(32768, 64, norm="layer"),
     "qkv_partial_rope": lambda: qkv_layer(4096, 80, norm="layer", rotary_dim=32, head_norms=True),
-    "qkv_decode": lambda: qkv_layer(4, 80, forward),
+    "qkv_decode": lambda: qkv_layer(4, 80, forward, rotary_dim=32, head_norms=True),
     "gemm_16_bits": lambda: both_passes(xt.matmul, f16(4096, 4096), f16(4096, 4096)),
     "gemm_unaligned": lambda: both_passes(xt.matmul, bf16(1001, 515), bf16(515, 259)),
     "gemm_split_k": lambda: forward(xt.matmul, bf16(128, 65536), bf16(65536, 128)),

@@ -7,7 +7,7 @@ whole subtiles. Heads of other sizes are normed and rotated by one memory-bound 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -131,28 +131,44 @@ def _finished_in_epilogue(
 
 
 def finished_in_pass(raw: jax.Array, heads: Heads) -> Sequence[jax.Array]:
-    """`q` and `k`. A warpgroup takes a few tokens, and loads each head while it works on the one before."""
-    blocks = HeadBlocks(heads)
+    """`q` and `k`. A warpgroup takes a few tokens, and loads each head while it works on the one before.
+
+    With too few tokens to fill the GPU, it takes one head.
+    """
+    blocks, firsts = HeadBlocks(heads), (0, heads.counts[0], sum(heads.counts[:2]))
+    row_blocks = pl.cdiv(len(raw), blocks.shape[0])
+    by_head = row_blocks < target.current().num_sms
 
     def body(raw_gmem: Ref, table_gmem: Ref, norms_gmem: Sequence[Ref], *outs_gmem: Ref) -> None:
-        rows = lax.axis_index("block")
-        rotation = blocks.rotation(table_gmem, rows)
+        rows, own = lax.axis_index("block"), lax.axis_index("head")
+        rotation, y = blocks.rotation(table_gmem, rows), blocks.load(raw_gmem, rows, own if by_head else 0)
 
-        def one_head(out_gmem: Ref, first: int, weight: Pieces, head: jax.Array, y: Pieces) -> Pieces:
-            following, y = blocks.load(raw_gmem, rows, first + head + 1), in_float32(y)
-            y = _normed(y, unit_factor(y, heads.dim, heads.eps, blocks.layout), weight) if weight else y
-            for i, piece in enumerate(rotated(y, *rotation) if rotation else y):
-                blocks.store(out_gmem, rows, head, i, piece)
+        def finisher(part: int) -> Callable[[jax.Array, Pieces], None]:
+            weight = in_float32(blocks.load(norms_gmem[part], rows, broadcast=True)) if norms_gmem else []
+
+            def finish(head: jax.Array, y: Pieces) -> None:
+                y = in_float32(y)
+                y = _normed(y, unit_factor(y, heads.dim, heads.eps, blocks.layout), weight) if weight else y
+                for i, piece in enumerate(rotated(y, *rotation) if rotation else y):
+                    blocks.store(outs_gmem[part], rows, head - firsts[part], i, piece)
+
+            return finish
+
+        def in_turn(finish: Callable[[jax.Array, Pieces], None], head: jax.Array, y: Pieces) -> Pieces:
+            following = blocks.load(raw_gmem, rows, head + 1)
+            finish(head, y)
             return following
 
-        y = blocks.load(raw_gmem, rows)
-        for part, out_gmem in enumerate(outs_gmem):
-            weight = in_float32(blocks.load(norms_gmem[part], rows, broadcast=True)) if norms_gmem else []
-            each_head = functools.partial(one_head, out_gmem, sum(heads.counts[:part]), weight)
-            y = fori_loop(0, heads.counts[part], each_head, y)
+        if by_head:
+            return lax.cond(
+                own < firsts[1], *(functools.partial(finisher(part), own, y) for part in range(2))
+            )
+        for part in range(2):
+            y = fori_loop(firsts[part], firsts[part + 1], functools.partial(in_turn, finisher(part)), y)
+        return None
 
     out_type = [jax.ShapeDtypeStruct((len(raw), count * heads.dim), raw.dtype) for count in heads.counts[:2]]
-    grid: dict[str, Any] = dict(grid=(pl.cdiv(len(raw), blocks.shape[0]),), grid_names=("block",))
+    grid: dict[str, Any] = dict(grid=(firsts[2] if by_head else 1, row_blocks), grid_names=("head", "block"))
     kernel = target.launch(body, name="qk_heads", approx_math=True, out_type=out_type, **grid)
     return kernel(raw, heads.table(raw.dtype), [weight[None] for weight in heads.norms or ()])
 
