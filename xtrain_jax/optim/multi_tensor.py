@@ -50,9 +50,10 @@ def _total(sums: Sequence[jax.Array]) -> jax.Array:
     """The barriers keep XLA from merging this with each leaf's own sums."""
     if all(x.ndim == 0 for x in sums):
         return jnp.sum(jnp.stack(sums))
-    return lax.optimization_barrier(
-        jnp.concatenate([x.ravel() for x in lax.optimization_barrier(sums)])
-    ).sum()
+    by_size: dict[int, Any] = {}
+    for x in lax.optimization_barrier(sums):
+        by_size[x.size] = by_size.get(x.size, 0) + x.ravel()
+    return lax.optimization_barrier(jnp.concatenate(list(by_size.values()))).sum()
 
 
 def _replace_parts(buffer: jax.Array, offsets: Sequence[int], parts: Sequence[jax.Array]) -> jax.Array:

@@ -19,6 +19,7 @@ from pallas_kernels.gemm.dense.symmetric import symmetric_matmul
 from pallas_kernels.primitives.indexing import padded
 
 type Quintic = tuple[float, float, float]  # the coefficients of x, x³ and x⁵
+SQUARE = 9 / 8  # Up to this aspect ratio, a restart at every step costs less than the GEMMs that it spares.
 
 
 def _is_wide(x: jax.Array) -> bool:
@@ -64,6 +65,7 @@ def newton_schulz(x: jax.Array, quintics: Sequence[Quintic]) -> jax.Array:
     """Each quintic in turn, on the singular values of the float16 `[batch, rows, columns]`, which are ≤ 1."""
     _, rows, columns = x.shape
     x = padded(x, 8, 8)  # for TMA
-    for run in (quintics[:2], *itertools.batched(quintics[2:], 3)):
+    first, later = (1, 1) if max(rows, columns) <= SQUARE * min(rows, columns) else (2, 3)
+    for run in (quintics[:first], *itertools.batched(quintics[first:], later)):
         x = _steps(x, run)
     return x[:, :rows, :columns]
