@@ -46,7 +46,8 @@ def encode(x: jax.Array, exponents: jax.Array, noise: jax.Array, *, signed: bool
 
     Without a sign only zero becomes zero, since AdamW divides by these values.
     """
-    magnitude, factor = _magnitude(x, signed=signed), _float((254 - exponents) << 23)
+    # A new state's exponents are 0, and twice their factor would be infinite.
+    magnitude, factor = _magnitude(x, signed=signed), _float((254 - jnp.maximum(exponents, 1)) << 23)
     # Subnormal codes lie in [0, 1). This moves them to [1, 2), and the others up by one binade.
     lifted = jnp.maximum(magnitude * (factor + factor), magnitude * factor + 1)
     codes = (_bits(lifted) - _ONE + (noise >> (32 - _DROPPED))) >> _DROPPED

@@ -128,6 +128,12 @@ def test_a_skipped_step_keeps_every_bit(route):
     assert_same_bits((after, state.mu, state.nu, state.skipped), (params, before.mu, before.nu, 1))
 
 
+def test_a_skipped_first_step_leaves_the_codes_at_zero(route):
+    tx, params = lean("int8", 0.1, max_grad_norm=1.0), normal(0, (2, 64))
+    _, state = tx.step(params, params * np.inf, before := tx.init(params))
+    assert_same_bits((state.mu, state.nu, state.skipped), (before.mu, before.nu, 1))
+
+
 def test_only_matrices_of_whole_blocks_get_8_bits():
     params = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(2, 3, 128), (128,), (4, 65), (0, 64)]]
     state = jax.eval_shape(lean("int8", 0.1).init, params)
