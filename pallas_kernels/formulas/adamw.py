@@ -42,12 +42,12 @@ class Coefficients(NamedTuple):
 def noise(*counters: jax.Array) -> jax.Array:
     """32 bits that look random, from uint32 counters. Put an array last: each is mixed into the next."""
     bits = jnp.uint32(0x9E3779B9)
-    for counter in counters:
-        # MurmurHash3's finaliser. An array's counters are added to mixed bits, and need only its middle.
-        is_scalar, bits = jnp.ndim(counter) == 0, bits + counter
-        bits = (bits ^ (bits >> 16) if is_scalar else bits) * np.uint32(0x85EBCA6B)
+    for number, counter in enumerate(counters, 1):
+        # MurmurHash3's finaliser. The last counter is added to mixed bits, and needs only its middle.
+        is_last, bits = number == len(counters), bits + counter
+        bits = (bits if is_last else bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
         bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-        bits = bits ^ (bits >> 16) if is_scalar else bits
+        bits = bits if is_last else bits ^ (bits >> 16)
     return bits
 
 

@@ -107,6 +107,14 @@ def test_changes_below_the_last_bit_add_up(dtype):
     assert abs(np.corrcoef(mu.ravel(), nu.ravel())[0, 1]) < 0.06
 
 
+def test_a_scalar_is_rounded_by_the_same_noise_as_an_array_of_one():
+    """The kernel sees every leaf as flat."""
+    tx = lean("bfloat16", 1e-3)
+    scalars, arrays = ([jnp.ones(shape, "bfloat16")] * 8 for shape in ((), (1,)))
+    got, want = (jax.tree.map(np.ravel, tx.step(x, x, tx.init(x))) for x in (scalars, arrays))
+    assert_same_bits(got, want)
+
+
 @pytest.mark.parametrize("size", [1e-5, 1.0, 1e18, 1e30])
 def test_an_outlier_cannot_make_its_neighbours_take_large_steps(size):
     tx, zeros = lean("int8", 1.0, eps=1e-30, weight_decay=0.0), jnp.zeros((2, 64))
