@@ -107,6 +107,14 @@ def test_changes_below_the_last_bit_add_up(dtype):
     assert abs(np.corrcoef(mu.ravel(), nu.ravel())[0, 1]) < 0.06
 
 
+def test_a_scalar_is_rounded_by_the_same_noise_as_an_array_of_one():
+    """The kernel sees every leaf as flat."""
+    tx = lean("bfloat16", 1e-3)
+    scalars, arrays = ([jnp.ones(shape, "bfloat16")] * 8 for shape in ((), (1,)))
+    got, want = (jax.tree.map(np.ravel, tx.step(x, x, tx.init(x))) for x in (scalars, arrays))
+    assert_same_bits(got, want)
+
+
 @pytest.mark.parametrize("size", [1e-5, 1.0, 1e18, 1e30])
 def test_an_outlier_cannot_make_its_neighbours_take_large_steps(size):
     tx, zeros = lean("int8", 1.0, eps=1e-30, weight_decay=0.0), jnp.zeros((2, 64))
@@ -126,6 +134,12 @@ def test_a_skipped_step_keeps_every_bit(route):
         _, before = tx.step(params, params, tx.init(params))
     after, state = tx.step(params, [params[0], params[1] * np.inf], before)
     assert_same_bits((after, state.mu, state.nu, state.skipped), (params, before.mu, before.nu, 1))
+
+
+def test_a_skipped_first_step_leaves_the_codes_at_zero(route):
+    tx, params = lean("int8", 0.1, max_grad_norm=1.0), normal(0, (2, 64))
+    _, state = tx.step(params, params * np.inf, before := tx.init(params))
+    assert_same_bits((state.mu, state.nu, state.skipped), (before.mu, before.nu, 1))
 
 
 def test_only_matrices_of_whole_blocks_get_8_bits():
