@@ -14,11 +14,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """What a kernel needs to know of the GPU: its architecture and how many SMs to fill."""
+    """What a kernel needs to know of the GPU: its architecture and how many SMs to fill.
+
+    With `shares_sms`, kernels of another stream, such as NCCL's, may hold some of those SMs.
+    """
 
     capability: tuple[int, int]
     num_sms: int
     interpreted: bool = False
+    shares_sms: bool = False
 
     @property
     def smem_bytes(self) -> int:

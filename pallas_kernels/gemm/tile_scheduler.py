@@ -14,6 +14,7 @@ from pallas_kernels import target
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.primitives.indexing import divide, fori_loop
 from pallas_kernels.primitives.layouts import Ref
+from pallas_kernels.primitives.work_queue import WorkQueue
 
 GRID_AXIS = "cluster"
 CLUSTER_AXIS = "block_in_cluster"
@@ -43,6 +44,10 @@ class TileScheduler:
     The order is a threadblock swizzle: tiles are taken a few columns at a time, to share their operands in
     L2. A subclass with another order or a traced count is given its `arrays` as the refs `gmem`.
     Each tile has at least one k step, unless the k loop is `blocking` and the epilogue is not `deferred`.
+
+    The schedule is static, an equal share for each cluster, unless the target `shares_sms`. There a cluster
+    may start only when another ends, which would double the time, so clusters draw their tiles from an atomic
+    counter. A tile's result must not depend on the cluster that takes it.
     """
 
     problem: Problem
@@ -75,8 +80,34 @@ class TileScheduler:
         first, left = split * share, self.problem.steps - split * share
         return WorkTile(batch, split, m, n, first, jnp.minimum(share, left))
 
-    def each_work[T](self, gmem: Any, visit: Callable[[WorkTile, T], T], carry: T) -> T:
-        """Folds `visit` over this block's tiles."""
-        first, stride = lax.axis_index(GRID_AXIS), self.clusters
-        count = divide(self.count(gmem) - first + stride - 1, stride)[0]
-        return fori_loop(0, count, lambda i, carry: visit(self.work(gmem, first + i * stride), carry), carry)
+    def queue(self) -> WorkQueue | None:
+        """A new queue if the schedule is dynamic, for one launch."""
+        is_dynamic = target.current().shares_sms and self.max_tiles > self.clusters
+        return WorkQueue.create(self.max_tiles, self.clusters) if is_dynamic else None
+
+    def each_work[T](
+        self,
+        gmem: Any,
+        queue: WorkQueue | None,
+        visit: Callable[[WorkTile, T], T],
+        carry: T,
+        *,
+        producer: jax.Array | None = None,
+    ) -> T:
+        """Folds `visit` over this block's tiles. A `producer` gives its index, as the first draws them."""
+        first, count = lax.axis_index(GRID_AXIS), self.count(gmem)
+        if queue is None:
+            share = divide(count - first + self.clusters - 1, self.clusters)[0]
+            return fori_loop(
+                0, share, lambda i, x: visit(self.work(gmem, first + i * self.clusters), x), carry
+            )
+
+        def take(state: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+            index, carry = state
+            if producer is not None:  # It runs ahead of the other warps, so they seldom wait for the draw.
+                queue.draw(index, (producer == 0) & (lax.axis_index(CLUSTER_AXIS) == 0))
+            successor = queue.successor(index)
+            carry = visit(self.work(gmem, index), carry)
+            return successor(), carry
+
+        return lax.while_loop(lambda state: state[0] < count, take, (first, carry))[1]

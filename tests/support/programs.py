@@ -138,6 +138,13 @@ def in_float64(make, *args, **options):
         return make(*args, **options)._replace(x64=True)
 
 
+def on_a_mesh(program):
+    """Each of two devices runs all of `program`."""
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
+    args = (x.update(sharding=jax.NamedSharding(mesh, jax.P())) for x in program.args)
+    return Program(program.function, tuple(args))
+
+
 def adamw(params, **options):
     tx = xt.adamw(1e-3, **options)
     return Program(jax.jit(tx.step, donate_argnums=(0, 2)), (params, params, jax.eval_shape(tx.init, params)))
@@ -173,6 +180,7 @@ PROGRAMS = {
     "qkv_partial_rope": lambda: qkv_layer(4096, 80, norm="layer", rotary_dim=32, head_norms=True),
     "qkv_decode": lambda: qkv_layer(4, 80, forward, rotary_dim=32, head_norms=True),
     "gemm_16_bits": lambda: both_passes(xt.matmul, f16(4096, 4096), f16(4096, 4096)),
+    "gemm_dynamic": lambda: on_a_mesh(forward(xt.matmul, bf16(4096, 4096), bf16(4096, 4096))),
     "gemm_unaligned": lambda: both_passes(xt.matmul, bf16(1001, 515), bf16(515, 259)),
     "gemm_split_k": lambda: forward(xt.matmul, bf16(128, 65536), bf16(65536, 128)),
     "gemm_float32": lambda: forward(xt.matmul, f32(4096, 4096), f32(4096, 4096)),

@@ -6,6 +6,7 @@ a `Call` if the op has its `own_backward`.
 """
 
 import abc
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -76,6 +77,8 @@ def _kernel(op: Op, target: targets.Target, tree: Any, shapes: Any, *leaves: jax
         outputs = _leaves(op.kernel(*op.operands(tree.unflatten(leaves))))
         return tuple(y.reshape(shape) for y, shape in zip(outputs, shapes, strict=True))
 
+    if jax.sharding.get_abstract_mesh().size > 1:  # Collectives may then run beside the kernel.
+        target = dataclasses.replace(target, shares_sms=True)
     with targets.assume(target), jax.numpy_dtype_promotion("standard"):
         return as_replicated(launch, *leaves)
 

@@ -57,6 +57,9 @@ class _SkinnyScheduler(TileScheduler):
     def count(self, gmem: Any) -> Any:
         return self.max_tiles if gmem is None else gmem[gmem.shape[0] - 1] * self.tiles_n
 
+    def queue(self) -> None:
+        """Always static: clearing a queue takes a launch, which is much of the time of so short a kernel."""
+
     def work(self, gmem: Any, index: jax.Array) -> _SkinnyWork:
         zero, steps = jnp.int32(0), jnp.int32(self.config.steps_per_split(self.problem))
         split = lax.axis_index(CLUSTER_AXIS) if self.config.cluster_split_k else zero

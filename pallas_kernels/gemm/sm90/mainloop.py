@@ -80,15 +80,15 @@ class MainLoop:
             thread_name="warpgroup",
         )
         operands = [loader.arrays for loader in self.loaders]
-        return kernel(self.scheduler.arrays, operands, self.epilogue.arrays)[0]
+        return kernel((self.scheduler.arrays, self.scheduler.queue()), operands, self.epilogue.arrays)[0]
 
-    def _body(self, scheduler_gmem: Any, operands_gmem: Any, gmem: Any, out_gmem: Any, *scratch: Any) -> None:
+    def _body(self, schedule: Any, operands_gmem: Any, gmem: Any, out_gmem: Any, *scratch: Any) -> None:
         """Gives each warpgroup its role: consumers first, then producers, then the epilogue's own."""
         config, warpgroup = self.scheduler.config, lax.axis_index("warpgroup")
         stages_smem, smem, full, empty = scratch
         pipeline = Pipeline(full, empty, arrive_across_cluster if self.multicast else plgpu.barrier_arrive)
         operands = list(zip(self.loaders, operands_gmem, stages_smem, strict=True))
-        each_work = partial(self.scheduler.each_work, scheduler_gmem)
+        each_work = partial(self.scheduler.each_work, *schedule)
         ctx = EpilogueContext(gmem, out_gmem, smem, config, warpgroup)
         # A lone producer only issues copies. It gives its registers to the epilogue warpgroup if there is
         # one, and else to the consumers.
@@ -100,7 +100,7 @@ class MainLoop:
             plgpu.set_max_registers(at_launch + gained, action="increase")
 
         def produce(index: jax.Array) -> None:
-            self.produce(Producer(config, pipeline, operands, each_work, index))
+            self.produce(Producer(config, pipeline, operands, partial(each_work, producer=index), index))
 
         def producer() -> None:
             if rebalance:
@@ -114,7 +114,7 @@ class MainLoop:
             if rebalance and not extra:
                 take_registers(config.consumers)
             own = Consumer(config, pipeline, stages_smem, self.multiply, warpgroup)
-            self._consume(own, scheduler_gmem, ctx)
+            self._consume(own, schedule, ctx)
 
         def epilogue() -> None:
             take_registers(1)
@@ -123,7 +123,7 @@ class MainLoop:
         others = partial(lax.cond, warpgroup > config.consumers, epilogue, producer) if extra else producer
         lax.cond(warpgroup >= config.consumers, others, consumer)
 
-    def _consume(self, consumer: Consumer, scheduler_gmem: Any, block: EpilogueContext) -> None:
+    def _consume(self, consumer: Consumer, schedule: tuple[Any, Any], block: EpilogueContext) -> None:
         scheduler, epilogue = self.scheduler, self.epilogue
         consumer.pipeline.open()
         epilogue.enter(block.smem)
@@ -167,11 +167,11 @@ class MainLoop:
             return slot, work, fresh
 
         if block.config.deferred:
-            none = jax.tree.map(jnp.zeros_like, scheduler.work(scheduler_gmem, jnp.int32(0)))
+            none = jax.tree.map(jnp.zeros_like, scheduler.work(schedule[0], jnp.int32(0)))
             preloaded = epilogue.preload(context(none))
             blank = epilogue.fragments(context(none), consumer.zeros(), preloaded)
-            _, last, fragments = scheduler.each_work(scheduler_gmem, deferred, (jnp.int32(0), none, blank))
+            _, last, fragments = scheduler.each_work(*schedule, deferred, (jnp.int32(0), none, blank))
             pl.when(last.steps > 0)(lambda: store_all(last, fragments))
         else:
-            scheduler.each_work(scheduler_gmem, immediate, jnp.int32(0))
+            scheduler.each_work(*schedule, immediate, jnp.int32(0))
         plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the copies that read it.
