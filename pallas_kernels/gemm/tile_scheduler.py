@@ -106,8 +106,7 @@ class TileScheduler:
             index, carry = state
             if producer is not None:  # It runs ahead of the other warps, so they seldom wait for the draw.
                 queue.draw(index, (producer == 0) & (lax.axis_index(CLUSTER_AXIS) == 0))
-            successor = queue.successor(index)
             carry = visit(self.work(gmem, index), carry)
-            return successor(), carry
+            return queue.successor(index), carry
 
         return lax.while_loop(lambda state: state[0] < count, take, (first, carry))[1]

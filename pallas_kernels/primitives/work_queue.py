@@ -1,8 +1,6 @@
 """A queue in global memory, from which the clusters of a persistent kernel draw their work tiles."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +19,10 @@ _DRAW = (
     "@draws atom.relaxed.gpu.global.add.u32 tile, [$0], 1; @draws add.u32 tile, tile, $3;"
     "@draws st.relaxed.gpu.global.b32 [$1], tile; }"
 )
-_PEEK = "ld.relaxed.gpu.global.b32 $0, [$1];"
 # The shuffle tells ptxas that the tile is the same throughout the warp, so that it can use uniform registers.
 _WAIT = (
-    "{ .reg .pred drawn; .reg .b32 tile; mov.b32 tile, $2;"
-    "POLL: setp.ne.b32 drawn, tile, 0; @!drawn ld.relaxed.gpu.global.b32 tile, [$1]; @!drawn bra.uni POLL;"
+    "{ .reg .pred drawn; .reg .b32 tile;"
+    "POLL: ld.relaxed.gpu.global.b32 tile, [$1]; setp.ne.b32 drawn, tile, 0; @!drawn bra.uni POLL;"
     "shfl.sync.idx.b32 $0, tile, 0, 31, -1; }"
 )
 
@@ -65,18 +62,13 @@ class WorkQueue:
 
         add(self.links.at[pl.ds(self.links.shape[0] - 1, 1)], self.links.at[pl.ds(tile, 1)], is_leader)
 
-    def successor(self, tile: jax.Array) -> Callable[[], jax.Array]:
-        """Starts to load the link of `tile`. The function that it returns waits until that has been drawn."""
+    def successor(self, tile: jax.Array) -> jax.Array:
+        """The tile that follows `tile`, once that has been drawn."""
         if target.current().interpreted:
-            return lambda: self.links[tile]
-        link, scalar = self.links.at[pl.ds(tile, 1)], ptx.array((), jnp.int32, SCALAR)
+            return self.links[tile]
 
-        @inline(WRITE, returns=scalar)
-        def peek(link: ir.Value) -> ir.Value:
-            return ptx.asm(_PEEK, "=r,l", ptx.pointer(link))[0]
+        @inline(WRITE, returns=ptx.array((), jnp.int32, SCALAR))
+        def wait(link: ir.Value) -> ir.Value:
+            return ptx.asm(_WAIT, "=r,l", ptx.pointer(link))[0]
 
-        @inline(WRITE, SCALAR, returns=scalar)
-        def wait(link: ir.Value, seen: ir.Value) -> ir.Value:
-            return ptx.asm(_WAIT, "=r,l,r", ptx.pointer(link), seen)[0]
-
-        return functools.partial(wait, link, peek(link))
+        return wait(self.links.at[pl.ds(tile, 1)])

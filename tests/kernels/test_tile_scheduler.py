@@ -31,7 +31,7 @@ def random_like(x, rng):
 
 
 SMALL = {
-    "gemm": lambda: forward(xt.matmul, bf16(520, 72), bf16(72, 520)),
+    "gemm": lambda: forward(xt.matmul, bf16(1100, 8), bf16(8, 136)),
     "grouped": lambda: forward(xt.grouped_matmul, bf16(300, 64), bf16(3, 64, 64), i32(3)),
 }
 # Between them: every kind of producer, of epilogue and of scheduler, and clusters.

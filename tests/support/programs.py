@@ -139,7 +139,7 @@ def in_float64(make, *args, **options):
 
 
 def on_a_mesh(program):
-    """Each of two devices runs all of `program`."""
+    """Each of two devices runs all of `program`, whose GEMMs then have the dynamic tile schedule."""
     mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
     args = (x.update(sharding=jax.NamedSharding(mesh, jax.P())) for x in program.args)
     return Program(program.function, tuple(args))
@@ -179,8 +179,7 @@ PROGRAMS = {
     "qkv_layer_norm": lambda: qkv_layer(32768, 64, norm="layer"),
     "qkv_partial_rope": lambda: qkv_layer(4096, 80, norm="layer", rotary_dim=32, head_norms=True),
     "qkv_decode": lambda: qkv_layer(4, 80, forward, rotary_dim=32, head_norms=True),
-    "gemm_16_bits": lambda: both_passes(xt.matmul, f16(4096, 4096), f16(4096, 4096)),
-    "gemm_dynamic": lambda: on_a_mesh(forward(xt.matmul, bf16(4096, 4096), bf16(4096, 4096))),
+    "gemm_16_bits": lambda: on_a_mesh(both_passes(xt.matmul, f16(4096, 4096), f16(4096, 4096))),
     "gemm_unaligned": lambda: both_passes(xt.matmul, bf16(1001, 515), bf16(515, 259)),
     "gemm_split_k": lambda: forward(xt.matmul, bf16(128, 65536), bf16(65536, 128)),
     "gemm_float32": lambda: forward(xt.matmul, f32(4096, 4096), f32(4096, 4096)),
