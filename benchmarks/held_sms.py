@@ -23,7 +23,7 @@ from pallas_kernels import target
 
 HELD_SMS = 16
 MAX_SLOWDOWN = 1.25
-ROUNDS = 4  # The first only warms up.
+ROUNDS = 7  # The first only warms up.
 BURST_SECONDS = 0.012  # of calls on a free GPU, which is too short for it to throttle
 HOLD_SECONDS = 4 * BURST_SECONDS
 
