@@ -1,4 +1,4 @@
-"""RMSNorm and, with `subtract_mean`, LayerNorm, of the rows of a 2-D array. Memory bounds them.
+"""RMSNorm and, with `subtract_mean`, LayerNorm, of a 2-D array's rows, with any gate. Memory bounds them.
 
 Up to four warpgroups hold a whole row on chip, so it is read from memory once. The backward pass recomputes
 the row's moments from that read, and sums the weights' gradients as it goes. A wider row is read twice: a
@@ -21,6 +21,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import target
+from pallas_kernels.formulas.activations import swiglu, swiglu_gradients
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.formulas.norm import Moments, deviation, normalise, row_moments
 from pallas_kernels.primitives import masked, tma
@@ -42,9 +43,13 @@ def _load(tile: RowTile, rows_gmem: Mapping[str, Ref]) -> Readers:
     return _readers(jax.tree.map(tile.load, rows_gmem))
 
 
+def _gated(readers: Readers, y: jax.Array) -> jax.Array:
+    return swiglu(readers["gate"](), y) if "gate" in readers else y
+
+
 @dataclasses.dataclass(frozen=True)
 class _NormInputs:
-    """`rows` has `x`, forward any `residual`, backward the `cotangent`, and any `addend` to the result."""
+    """`rows` has `x`, forward any `residual`, backward the `cotangent`, and any `gate` or `addend`."""
 
     rows: Mapping[str, jax.Array]
     weights: Sequence[jax.Array]
@@ -68,7 +73,11 @@ class _NormInputs:
             sums = tile.row_sums(list(terms.values()))
             return {name: total * (1 / count) for name, total in zip(terms, sums, strict=True)}
 
-        read_g = (lambda: readers["cotangent"]() * weights[0]) if "cotangent" in self.rows else None
+        read_g = (
+            (lambda: _gated(readers, readers["cotangent"]()) * weights[0])
+            if "cotangent" in self.rows
+            else None
+        )
         return row_moments(functools.partial(self.read_x, readers), means, self.subtract_mean, read_g)
 
     def load_moments(
@@ -76,7 +85,7 @@ class _NormInputs:
     ) -> Moments:
         """The `moments` of a tile that is read for nothing else."""
         weights = tile.load_weights(weights_gmem if "cotangent" in self.rows else [])
-        return self.moments(tile, _load(tile, _without_addend(rows_gmem)), weights)
+        return self.moments(tile, _load(tile, _for_moments(rows_gmem)), weights)
 
     def wide_moments(self, tiler: RowTiler) -> Moments:
         """The moments of each row as `[rows, 1]`, by a kernel of their own, if a row has several segments."""
@@ -92,7 +101,7 @@ class _NormInputs:
                 masked.store(moments_gmem[name].at[tile.column], (tile.row, 0), moment, tiler.layout)
 
         out_types = dict.fromkeys(names, jax.ShapeDtypeStruct((tiler.segments, tiler.rows, 1), tiler.dtype))
-        inputs = _without_addend(self.rows), weights
+        inputs = _for_moments(self.rows), weights
         moments = tiler.run(body, inputs, out_types, name="norm_moments")
 
         edges = np.minimum(np.arange(tiler.segments + 1) * tiler.shape[1], tiler.width)
@@ -105,8 +114,13 @@ class _NormInputs:
         return {name: (fractions * moment).sum(0) for name, moment in moments.items()}
 
 
-def _without_addend[T](rows: Mapping[str, T]) -> dict[str, T]:
-    return {key: x for key, x in rows.items() if key != "addend"}
+def _for_moments[T](rows: Mapping[str, T]) -> dict[str, T]:
+    unused = ["addend"] if "cotangent" in rows else ["addend", "gate"]
+    return {key: x for key, x in rows.items() if key not in unused}
+
+
+def _given(**rows: jax.Array | None) -> dict[str, jax.Array]:
+    return {key: x for key, x in rows.items() if x is not None}
 
 
 def _tiler(
@@ -190,35 +204,34 @@ def _run_tiles(tiler: RowTiler, epilogue: NormEpilogue, norm: _NormInputs, outpu
 def forward(
     x: jax.Array,
     weights: Sequence[jax.Array],
-    residual: jax.Array | None = None,
     *,
+    residual: jax.Array | None = None,
+    gate: jax.Array | None = None,
     addend: jax.Array | None = None,
     eps: float,
     subtract_mean: bool,
     dtype: jnp.dtype,
 ) -> Sequence[jax.Array]:
-    """The norm of `x` under a weight and any bias, plus any `addend`.
+    """The norm of `x` under a weight and any bias, times `silu` of any `gate`, plus any `addend`.
 
-    With a `residual` in place of that: the norm of their sum, and the sum.
+    With a `residual` in place of those: the norm of their sum, and the sum.
     """
-    rows, outputs = {"x": x}, [jax.ShapeDtypeStruct(x.shape, dtype)]
-    if addend is not None:
-        rows["addend"] = addend
+    rows = _given(x=x, residual=residual, gate=gate, addend=addend)
+    outputs = [jax.ShapeDtypeStruct(x.shape, dtype)]
     if residual is not None:
-        rows["residual"] = residual
         outputs.append(jax.ShapeDtypeStruct(x.shape, jnp.result_type(x, residual)))
-    norm = _NormInputs(rows, weights, subtract_mean)
+    norm, arrays = _NormInputs(rows, weights, subtract_mean), jax.tree.leaves((x, gate, outputs))
 
     def epilogue(tile: RowTile, readers: Readers, weights: Any, moments: Moments, out_gmem: Any) -> tuple[()]:
         x = norm.read_x(readers)
-        y = normalise(x, moments, eps, weights)
+        y = _gated(readers, normalise(x, moments, eps, weights))
         for ref, value in zip(out_gmem, (y if addend is None else y + readers["addend"](), x), strict=False):
             tile.store(ref, value)
         return ()
 
-    if tiler := _split_row_tiler([x, *outputs], weights):
+    if tiler := _split_row_tiler(arrays, weights):
         return _run_split_rows(tiler, epilogue, norm, outputs, sums=0, name="norm")[0]
-    return _run_tiles(_tiler([x, *outputs], weights, row_registers=64), epilogue, norm, outputs)
+    return _run_tiles(_tiler(arrays, weights, row_registers=64), epilogue, norm, outputs)
 
 
 def backward(
@@ -227,28 +240,36 @@ def backward(
     cotangent: jax.Array,
     addend: jax.Array | None = None,
     *,
+    gate: jax.Array | None = None,
     eps: float,
     subtract_mean: bool,
     sums: int,
 ) -> Sequence[jax.Array]:
-    """`dx + addend`, and then the first `sums` of the weight's and the bias's gradients, unrounded."""
-    rows = {"x": x, "cotangent": cotangent}
-    if addend is not None:
-        rows["addend"] = addend
+    """`dx + addend` and any gate's gradient; then the first `sums` of the weight's and the bias's, unrounded.
+
+    A gated norm has no bias.
+    """
+    rows = _given(x=x, cotangent=cotangent, gate=gate, addend=addend)
+    outputs, arrays = jax.tree.leaves((x, gate)), jax.tree.leaves((x, cotangent, gate))
     norm, name = _NormInputs(rows, [weight], subtract_mean), "norm_backward"
 
-    def epilogue(tile: RowTile, readers: Readers, weights: Any, known: Moments, dx_gmem: Ref) -> Any:
+    def epilogue(tile: RowTile, readers: Readers, weights: Any, known: Moments, out_gmem: Any) -> Any:
+        if gate is not None:  # Read once, so that its sigmoid is computed once.
+            readers = {**readers, "gate": functools.cache(readers["gate"])}
         moments = known or norm.moments(tile, readers, weights)
         rstd = tile.mask(0, lax.rsqrt(moments["variance"] + eps))  # With no eps, padding has 1 / 0.
         x_hat, dy = deviation(readers["x"](), moments) * rstd, readers["cotangent"]()
+        if gate is not None:
+            dgate, dy = swiglu_gradients(readers["gate"](), x_hat * weights[0], dy)
+            tile.store(out_gmem[1], dgate)
         dx = (dy * weights[0] - moments.get("mean_g", 0) - x_hat * (moments["mean_g_x"] * rstd)) * rstd
-        tile.store(dx_gmem, dx if addend is None else dx + readers["addend"]())
+        tile.store(out_gmem[0], dx if addend is None else dx + readers["addend"]())
         return (dy * x_hat, dy)[:sums]
 
-    if tiler := _split_row_tiler([x, cotangent], [weight]):
-        dx, dweights = _run_split_rows(tiler, epilogue, norm, x, sums=sums, name=name)
+    if tiler := _split_row_tiler(arrays, [weight]):
+        drows, totals = _run_split_rows(tiler, epilogue, norm, outputs, sums=sums, name=name)
     else:
-        tiler = _tiler([x, cotangent], [weight], row_registers=32, hold_weights=True)
+        tiler = _tiler(arrays, [weight], row_registers=32, hold_weights=True)
         known = norm.wide_moments(tiler)
-        dx, dweights = persistent.run(tiler, epilogue, rows, [weight], known, x, sums=sums, name=name)
-    return dx, *dweights
+        drows, totals = persistent.run(tiler, epilogue, rows, [weight], known, outputs, sums=sums, name=name)
+    return *drows, *totals

@@ -18,7 +18,7 @@ from pallas_kernels.formulas.norm import Moments, normalise, row_moments
 from pallas_kernels.rowwise import norm as kernels
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import as_floats, check_shapes, constant, float_dtype
-from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule
+from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.rowwise import WithBackwardKernel
 from xtrain_jax.dispatch.sharding import is_split, is_whole
@@ -44,21 +44,21 @@ class RmsNorm(WithBackwardKernel):
         moments = row_moments(lambda: x, means, self.subtract_mean)
         return (normalise(x, moments, self.eps, weights).astype(self.dtype),)
 
+    def _options(self, args: Args) -> dict[str, Any]:
+        """The keywords of both kernels."""
+        second = {self.second_name: args[1]} if self.first_weight == 2 else {}
+        return dict(eps=self.eps, subtract_mean=self.subtract_mean, **second)
+
     def kernel(self, *args: jax.Array) -> Sequence[jax.Array]:
-        (x, *residual), weights = args[: self.first_weight], args[self.first_weight :]
-        return kernels.forward(
-            x, weights, *residual, eps=self.eps, subtract_mean=self.subtract_mean, dtype=self.dtype
-        )
+        return kernels.forward(args[0], args[self.first_weight :], dtype=self.dtype, **self._options(args))
 
     def backward_kernel(
         self, args: Args, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[jax.Array]:
-        x, *weights = args
-        summed = weights if any(wanted[1:]) else []
-        dx, *sums = kernels.backward(
-            x, weights[0], *cotangents, eps=self.eps, subtract_mean=self.subtract_mean, sums=len(summed)
-        )
-        return dx, *(total.astype(w.dtype) for total, w in zip(sums, summed, strict=True))
+        weights = args[self.first_weight :]
+        sums = len(weights) * any(wanted[self.first_weight :])
+        gradients = kernels.backward(args[0], weights[0], *cotangents, sums=sums, **self._options(args))
+        return [gradient.astype(x.dtype) for gradient, x in zip(gradients, args, strict=False)]
 
     def _splits_rows(self, avals: Args) -> bool:
         """Whether devices hold parts of one row. JAX's own rules then all-reduce the row sums."""
@@ -149,7 +149,7 @@ class AddRmsNorm(RmsNorm):
 
 
 class GatedRmsNorm(RmsNorm):
-    """Takes `x`, the gate and the weight. XLA fuses it, where the norm's and the gate's kernels are two."""
+    """Takes `x`, the gate and the weight."""
 
     name = "gated_rms_norm"
     first_weight = 2
@@ -163,8 +163,6 @@ class GatedRmsNorm(RmsNorm):
             return swiglu(gate.astype(wide), normed, jax.nn.sigmoid).astype(self.dtype)
 
         return (gated(*args),)
-
-    unsupported_reason = Op.unsupported_reason
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
