@@ -78,6 +78,7 @@ class Entry:
       float64: the kernels take it. Otherwise it goes to XLA, and they are checked in float32.
       sixteen_bits: if its own kernels take only 16-bit inputs, the sizes that they need beyond TINY. The
         tests of test_sixteen_bits.py then stand in for the others on the kernels' route.
+      interpreted: whether every test runs in the interpreter. If not, only those that ask `always` do.
       tensor_cores: the kernels are for Hopper alone. Otherwise they serve sm_80 to sm_120.
       rowwise: each index of the leading axes is computed by itself.
       split: the axis that is split over a mesh's "model" axis, as the first is over "data".
@@ -96,6 +97,7 @@ class Entry:
     kernels: str = "both"
     float64: bool = True
     sixteen_bits: dict | None = None
+    interpreted: bool = True
     tensor_cores: bool = False
     rowwise: bool = True
     split: str | None = None

@@ -154,7 +154,7 @@ OPS = [
         xt.gated_rms_norm,
         textbook.gated_rms_norm,
         (X, Arg("gate", "... d"), WEIGHT),
-        kernels="none",
+        interpreted=False,
     ),
     Entry("layer_norm", xt.layer_norm, textbook.layer_norm, (X, WEIGHT, Arg("bias", "d"))),
     Entry("rope", xt.rope, textbook.rope, (Arg("x", "... s h 2e"), POSITIONS), split="h"),
@@ -272,14 +272,14 @@ OPS = [
         textbook.causal_conv,
         (
             Arg("x", "... t d"),
-            Arg("weight", "s+1 d"),
+            Arg("weight", "h+1 d"),
             Arg("bias", "d"),
-            Arg("initial_state", "... s d"),
+            Arg("initial_state", "... h d"),
             *DOCUMENTS,
         ),
-        kernels="none",
+        interpreted=False,
         split="d",
-        odd="s",
+        odd="h",
         padding=past_lengths(1),
     ),
     Entry(
@@ -436,7 +436,8 @@ def routes_of(op, *, always=False):
     GPU, which differs from the CPU's in its numbers alone.
     """
     xla = always or KERNEL_ROUTE == "interpret" or op not in ANY_DTYPE
-    kernels = op in ANY_DTYPE and (always or "," not in op.name)
+    is_dear = "," in op.name or (KERNEL_ROUTE == "interpret" and not op.interpreted)
+    kernels = op in ANY_DTYPE and (always or not is_dear)
     return ["xla"] * xla + [KERNEL_ROUTE] * kernels
 
 

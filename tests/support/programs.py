@@ -133,6 +133,21 @@ def experts(tokens, matrix, passes, bias=None):
     return passes(layer, bias, bf16(tokens, 1024), i32(tokens, 2), f32(tokens, 2), *stacks)
 
 
+def convolution():
+    def convolve(x, weight, segment_ids):
+        return xt.causal_conv(x, weight, segment_ids=segment_ids, split=(2048, 4096))[0]
+
+    return both_passes(convolve, bf16(4, 4096, 8192), bf16(4, 8192), i32(4, 4096))
+
+
+def delta_rule_step():
+    def step(*args):
+        return xt.gated_delta_rule(*args[:-1], initial_state=args[-1], normalize_qk=True)
+
+    keys, gates = bf16(8, 1, 16, 128), f32(8, 1, 32)
+    return forward(step, keys, keys, bf16(8, 1, 32, 128), gates, gates, f32(8, 32, 128, 128))
+
+
 def in_float64(make, *args, **options):
     with jax.enable_x64():
         return make(*args, **options)._replace(x64=True)
@@ -236,6 +251,8 @@ PROGRAMS = {
     "rowwise_rope": lambda: both_passes(xt.rope, bf16(4, 512, 8, 192), i32(4, 512), pairing="interleaved"),
     "rowwise_rope_qkv": lambda: both_passes(xt.rope_qkv, bf16(4, 512, 12, 64), i32(4, 512), kv_heads=2),
     "rowwise_silu_mul": lambda: both_passes(xt.silu_mul, bf16(4096, 2048)),
+    "causal_conv": convolution,
+    "delta_rule_step": delta_rule_step,
     "scatter_rows_add": lambda: both_passes(xt.rows_add, f32(32000, 1001), i32(5000), bf16(5000, 1001)),
     "scatter_few_rows": lambda: forward(xt.rows_add, bf16(7, 6144), i32(3), bf16(3, 6144)),
     "orthogonalize_wide": lambda: forward(xt.orthogonalize, f16(16, 2048, 8192)),

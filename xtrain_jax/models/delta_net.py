@@ -86,16 +86,14 @@ class GatedDeltaNet(RecurrentMixer):
         assert gate is not None
         g, beta = _decay_and_beta(weights, x)
         extent: Any = dict(segment_ids=segment_ids, lengths=lengths)
-        # These ops have no kernels, and the rest of a model must still run under "pallas".
+        keys = self.key_heads * self.key_dim
+        (q, k, v), recent = causal_conv(
+            qkv, weights["conv"], initial_state=recent, split=(keys, 2 * keys), dtype=x.dtype, **extent
+        )
+        q, k = (y.reshape(*x.shape[:-1], self.key_heads, self.key_dim) for y in (q, k))
+        v = v.reshape(*x.shape[:-1], self.heads, self.value_dim)
+        # The rule has no kernel for several tokens, and the rest of a model must still run under "pallas".
         with implementation("xla" if current_request().setting == "xla" else "auto"):
-            qkv, recent = causal_conv(qkv, weights["conv"], initial_state=recent, dtype=x.dtype, **extent)
-            q, k, v = self._heads(qkv)
             y, memory = gated_delta_rule(q, k, v, g, beta, initial_state=memory, normalize_qk=True, **extent)
-            y = gated_rms_norm(y, gate.reshape(y.shape), weights["norm"], eps=eps, dtype=x.dtype)
+        y = gated_rms_norm(y, gate.reshape(y.shape), weights["norm"], eps=eps, dtype=x.dtype)
         return lax.collapse(y, -2), (recent, memory)
-
-    def _heads(self, qkv: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        tokens, keys = qkv.shape[:-1], self.key_heads * self.key_dim
-        q, k, v = jnp.split(qkv, [keys, 2 * keys], axis=-1)
-        q, k = (y.reshape(*tokens, self.key_heads, self.key_dim) for y in (q, k))
-        return q, k, v.reshape(*tokens, self.heads, self.value_dim)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Integer
 
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.formulas.varying import vary_alike
+from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import check_shapes, constant, float_dtype
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule
 from xtrain_jax.dispatch.primitive import apply, explaining
@@ -18,6 +19,7 @@ from xtrain_jax.dispatch.rowwise import broadcast_unmapped
 from xtrain_jax.dispatch.sharding import pieces
 from xtrain_jax.ops.delta.reference import TOTAL_DECAY, in_chunks, one_token
 from xtrain_jax.ops.delta.segments import Segments, select
+from xtrain_jax.ops.delta.step import DeltaRuleStep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +47,9 @@ class GatedDeltaRule(Op):
     def reference(self, *args: Any) -> Arrays:
         tokens, state, segments = self._inputs(args)
         return self._run(tokens, state, segments.is_token(tokens[0].shape[-3]))
+
+    def variants(self, target: Target) -> Sequence[Op]:
+        return DeltaRuleStep(self), self
 
     def sharding_rule(self, *avals: Any) -> ShardingRule:
         batch = tuple(range(avals[0].ndim - 3))
