@@ -163,17 +163,19 @@ class DynamicScheduler(NamedTuple):
 def run(consumers: int, consume: Callable[[jax.Array], None], *warps: Callable[[], None]) -> None:
     """Runs `consume` on the first warpgroups, with nearly all registers, and `warps` on the last one's."""
     warpgroup = lax.axis_index("warpgroup")
-    many, few = {2: (240, 24), 3: (160, 32)}[consumers]
+    many, few = {1: (0, 0), 2: (240, 24), 3: (160, 32)}[consumers]  # Two warpgroups have enough as it is.
 
     @pl.when(warpgroup < consumers)
     def _() -> None:
-        plgpu.set_max_registers(many, action="increase")
+        if many:
+            plgpu.set_max_registers(many, action="increase")
         consume(warpgroup)
         plgpu.wait_smem_to_gmem(0)  # Shared memory must outlive the copies that read it.
 
     @pl.when(warpgroup == consumers)
     def _() -> None:
-        plgpu.set_max_registers(few, action="decrease")
+        if few:
+            plgpu.set_max_registers(few, action="decrease")
 
         @plgpu.warp_map
         def _(warp: jax.Array) -> None:

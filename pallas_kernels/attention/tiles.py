@@ -38,23 +38,24 @@ def zeros(*shape: int) -> jax.Array:
     return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), WGMMA if len(shape) == 2 else ROWS)
 
 
-def _window(gmem: Ref, coords: Coords, rows: int, subtile: jax.Array | int) -> Ref:
+def window(gmem: Ref, coords: Coords, rows: int, subtile: jax.Array | int) -> Ref:
+    """One subtile of `[batch, seq, heads, dim]`."""
     batch, row, head = coords
     column = row * 0 + subtile * SWIZZLE_COLUMNS  # Pallas lets a slice overhang only if its start is traced.
     return gmem.at[batch, pl.ds(row, rows), head, pl.ds(column, SWIZZLE_COLUMNS)]
 
 
-def load(gmem: Ref, coords: Coords, smem: Ref, barrier: Ref) -> None:
-    """Starts copying a tile of `[batch, seq, heads, dim]`, with an arrival on `barrier` per subtile."""
+def load(gmem: Ref, coords: Coords, smem: Ref, barrier: Ref, first: jax.Array | int = 0) -> None:
+    """Starts copying a tile from subtile `first` on, with an arrival on `barrier` per subtile."""
     count, rows, _ = smem.shape
     for i in range(count):
-        plgpu.copy_gmem_to_smem(_window(gmem, coords, rows, i), smem.at[i], barrier)
+        plgpu.copy_gmem_to_smem(window(gmem, coords, rows, first + i), smem.at[i], barrier)
 
 
 def prefetch(gmem: Ref, coords: Coords, like: Ref) -> None:
     """Starts bringing a tile into L2."""
     for i in range(like.shape[0]):
-        plgpu.async_prefetch(_window(gmem, coords, like.shape[1], i))
+        plgpu.async_prefetch(window(gmem, coords, like.shape[1], i))
 
 
 def store(value: jax.Array, staging: Ref, gmem: Ref, coords: Coords, first: jax.Array | int = 0) -> None:
@@ -71,7 +72,7 @@ def store(value: jax.Array, staging: Ref, gmem: Ref, coords: Coords, first: jax.
             smem_tiles.write(staging.at[i - start], value[:, columns].astype(gmem.dtype))
         plgpu.commit_smem()  # TMA reads them next.
         for i in group:
-            plgpu.copy_smem_to_gmem(staging.at[i - start], _window(gmem, coords, WGMMA_M, first + i))
+            plgpu.copy_smem_to_gmem(staging.at[i - start], window(gmem, coords, WGMMA_M, first + i))
 
 
 def in_registers(smem: Ref) -> jax.Array:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -102,3 +103,34 @@ def read(subtile_smem: Ref) -> jax.Array:
         return values.flat
 
     return load(subtile_smem)
+
+
+def read_transposed(subtile_smem: Ref) -> jax.Array:
+    """`subtile_smem[...].T` in `Layout.WGMMA`, for one subtile of 64 by 64 in 16 bits."""
+    if target.current().interpreted:
+        return subtile_smem[...].T
+
+    @inline(ptx.read_only(SWIZZLED), returns=ptx.array(subtile_smem.shape, subtile_smem.dtype, WGMMA))
+    def load(subtile: ir.Value) -> Iterator[ir.Value]:
+        (own,) = ptx.asm(_TRANSPOSED_ADDRESS, "=r", pure=True)
+        address = arith.addi(ptx.shared_address(subtile), own)
+        for i in range(4):
+            for bits in ptx.load_matrices(address, 16 * i * SWIZZLE_BYTES, transposed=True):
+                yield llvm.bitcast(ptx.vector_type(2, subtile_smem.dtype), bits)
+
+    return load(subtile_smem)
+
+
+def to_float32(value: jax.Array) -> jax.Array:
+    """`astype`, in `Layout.WGMMA`. For a pair of bfloat16 this takes two instructions, and Mosaic three."""
+    if target.current().interpreted or value.dtype != jnp.bfloat16:
+        return value.astype(jnp.float32)
+
+    @inline(WGMMA, returns=ptx.array(value.shape, jnp.float32, WGMMA))
+    def widen(array: Block) -> Iterator[ir.Value]:
+        for pair in array.registers.flat:
+            word = llvm.bitcast(ptx.integer(32), pair)
+            halves = arith.shli(word, ptx.int32(16)), arith.andi(word, ptx.int32(-1 << 16))
+            yield ptx.from_words(halves, jnp.float32)
+
+    return widen(value)

@@ -1,0 +1,240 @@
+"""The gradients of `q`, `k`, `g` and `beta`, for all chunks at once, from what the two scans stored.
+
+Queries and keys read the state, with cotangents `dout` and `−dV`, and `β k` writes to it. Each of the three
+has a term through the chunk's state or its gradient, and a term through the other tokens of the chunk. The
+gradient of a token's summed log decay is `x · dx` for its two reads, less the same for its write.
+
+A thread block is one warpgroup with one chunk of one key head, and sums over the heads that share it. It is
+bound by memory. It takes 64 of a key's features at a time, so that two blocks fit an SM and one loads while
+the other computes.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.attention import tiles
+from pallas_kernels.delta import chunks
+from pallas_kernels.delta.chunks import CHUNK, SQUARE, by_column, by_row, columns, read_float32, rows
+from pallas_kernels.primitives import smem_tiles
+from pallas_kernels.primitives.indexing import fori_loop
+from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA_M, Ref
+from pallas_kernels.primitives.wgmma import Tile, multiply_unrolled, wait_unrolled
+
+_FRACTION, _ONE = 0x007FFFFF, 0x3F800000  # in the bits of a float32
+
+
+class GradientInputs(NamedTuple):
+    q: Ref
+    k: Ref
+    dout: Ref
+    dv: Ref
+    u: Ref
+    states: Ref
+    dstates: Ref
+
+
+class _Totals(NamedTuple):
+    """Over the heads so far: the subtiles of a gradient, with the norms held fixed, and `x · dx`."""
+
+    subtiles: list[jax.Array]
+    dots: jax.Array
+
+
+def _significand_and_power(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two factors of `x`: one in [1, 2), and a power of two with its sign, or 0."""
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    significand, power = (
+        lax.bitcast_convert_type(y, x.dtype) for y in (bits & _FRACTION | _ONE, bits & ~_FRACTION)
+    )
+    return significand, power
+
+
+def _add_dots(dots: jax.Array, x: jax.Array, subtile_smem: Ref) -> jax.Array:
+    """Adds the dot product of each row. Without the barrier, LLVM defers that and runs out of registers."""
+    return lax.optimization_barrier(dots + (x * read_float32(subtile_smem)).sum(1))
+
+
+def _add(total: jax.Array, x: jax.Array) -> jax.Array:
+    return lax.optimization_barrier((smem_tiles.to_float32(total) + x).astype(total.dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class _GradientKernel:
+    scale: float
+    coords: tiles.Coords  # of the queries and keys
+    chunk: jax.Array
+    gmem: GradientInputs
+    vectors: Ref
+    sums: Ref
+    smem: GradientInputs
+    scores_smem: Ref
+    values_loaded: Ref
+    subtile_loaded: Ref
+    inputs_loaded: Ref | None
+
+    def _values(self, smem: Ref) -> Ref:
+        """These buffers are also large enough to stage dQ and dK."""
+        return smem.at[pl.ds(0, chunks.subtiles(self.gmem.u))]
+
+    def _subtile_copies(self, head: jax.Array, i: int) -> list[tuple[Ref, Ref]]:
+        gmem, smem, at = self.gmem, self.smem, (self.coords[0], head, self.chunk, i)
+        sources = [gmem.states.at[at], gmem.dstates.at[at]]
+        sources += [tiles.window(x, self.coords, CHUNK, i) for x in (gmem.q, gmem.k)]
+        return [*zip(sources, (x.at[0] for x in (smem.states, smem.dstates, smem.q, smem.k)), strict=True)]
+
+    def _load_subtile(self, head: jax.Array, i: int) -> None:
+        for source, destination in self._subtile_copies(head, i):
+            plgpu.copy_gmem_to_smem(source, destination, self.subtile_loaded)
+        if i + 1 < chunks.subtiles(self.gmem.k):
+            for source, _ in self._subtile_copies(head, i + 1):
+                plgpu.async_prefetch(source)
+
+    def _score_gradients(self, vectors: Ref) -> jax.Array:
+        """Writes the gradients of `Q Kᵀ` and `K Kᵀ`, but for a power of two in each column, which it gives.
+
+        A read and a write must see the same rounding, or their terms would not cancel in the gradient of
+        `g`. But `beta` may be 0, so the write cannot have it as a factor.
+        """
+        smem, (i, j), dtype = self.smem, chunks.indices(), self.smem.q.dtype
+        significand, power = _significand_and_power(by_column(vectors.at[chunks.WRITE]))
+        weights = chunks.decays(vectors) * columns(significand)
+        factors = by_row(vectors.at[chunks.Q_NORM]) * self.scale, -by_row(vectors.at[chunks.K_NORM])
+        plgpu.barrier_wait(self.values_loaded)
+        for which, cotangent in enumerate((smem.dout, smem.dv)):
+            operands = (Tile(self._values(x), True) for x in (cotangent, smem.u))
+            scores = wait_unrolled(multiply_unrolled(*operands))[0] * weights * rows(factors[which])
+            scores = (jnp.where(j < i, scores, 0) if which else scores).astype(dtype)
+            smem_tiles.write(self.scores_smem.at[which, 0], scores)
+        plgpu.commit_smem()  # Every warp's wgmma reads all their rows.
+        return lax.optimization_barrier(power.astype(dtype))
+
+    def _through_state(self, x_smem: Ref, state_smem: Ref, factor: jax.Array) -> jax.Array:
+        gemm = multiply_unrolled(Tile(self._values(x_smem), True), Tile(state_smem, False))
+        return wait_unrolled(gemm)[0] * rows(factor)
+
+    def _read_gradient(self, which: int, factor: jax.Array, power: jax.Array) -> jax.Array:
+        """A subtile of the gradient of the queries, or if `which` is 1, of the keys as they read."""
+        smem = self.smem
+        total = self._through_state((smem.dout, smem.dv)[which], smem.states, factor)
+        scores = smem_tiles.read(self.scores_smem.at[which, 0]) * columns(power)
+        return wait_unrolled(multiply_unrolled(scores, Tile(smem.k, False), total))[0]
+
+    def run_head(self, head: jax.Array, dq: _Totals, dk: _Totals) -> tuple[_Totals, _Totals]:
+        gmem, smem, at = self.gmem, self.smem, (self.coords[0], head, self.chunk)
+        for source, destination in (gmem.dout, smem.dout), (gmem.dv, smem.dv), (gmem.u, smem.u):
+            tiles.load(source, (*self.coords[:2], head), self._values(destination), self.values_loaded)
+        self._load_subtile(head, 0)
+        vectors = self.vectors.at[at]
+        q_state, k_state, to_end, k_norm, write = (
+            by_row(vectors.at[i])
+            for i in (chunks.Q_STATE, chunks.K_STATE, chunks.TO_END, chunks.K_NORM, chunks.WRITE)
+        )
+        significand, power = _significand_and_power(write)
+        decay = vectors[chunks.FROM_START, CHUNK - 1]
+        column_power = self._score_gradients(vectors)
+        q_dots = k_dots = write_dots = end_dots = state_dots = tiles.zeros(CHUNK)
+        dq_subtiles, dk_subtiles = [], []
+        for i, (q_total, k_total) in enumerate(zip(dq.subtiles, dk.subtiles, strict=True)):
+            plgpu.barrier_wait(self.subtile_loaded)
+            read = self._read_gradient(0, q_state, column_power)
+            q_dots = _add_dots(q_dots, read, smem.q.at[0])
+            dq_subtiles.append(_add(q_total, read))
+
+            written = self._through_state(smem.u, smem.dstates, to_end * significand)
+            end_dots = _add_dots(end_dots, written, smem.k.at[0])
+            for which, reader in enumerate((smem.q, smem.k)):
+                written = multiply_unrolled(
+                    Tile(self.scores_smem.at[which], False), Tile(reader, False), written
+                )
+            (written,) = wait_unrolled(written)
+            write_dots = _add_dots(write_dots, written, smem.k.at[0])
+
+            read = self._read_gradient(1, -k_state, column_power)
+            k_dots = _add_dots(k_dots, read, smem.k.at[0])
+            dk_subtiles.append(_add(k_total, written * rows(power) + read))
+
+            for at_row in range(0, smem.states.shape[1], WGMMA_M):
+                state, dstate = (x.at[0, pl.ds(at_row, WGMMA_M)] for x in (smem.states, smem.dstates))
+                state_dots = _add_dots(state_dots, read_float32(state), dstate)
+            plgpu.commit_smem()  # Every warp is done with the buffers that TMA fills next.
+            if i + 1 < len(dq.subtiles):
+                self._load_subtile(head, i + 1)
+        dend = end_dots * power + state_dots * decay
+        sums = q_dots + k_dots - write_dots * power, dend, write_dots * k_norm / significand
+        for i, each in enumerate(sums):
+            self.sums[i, *at] = each
+        return _Totals(dq_subtiles, dq.dots + q_dots), _Totals(
+            dk_subtiles, dk.dots + k_dots + write_dots * power
+        )
+
+    def store(self, totals: Sequence[_Totals], outputs: Sequence[Ref], head: jax.Array) -> None:
+        """Takes dQ and dK back through the norms, if there are any, which are the same for each `head`."""
+        stagings = [x.at[pl.ds(0, chunks.subtiles(self.gmem.k))] for x in (self.smem.dout, self.smem.dv)]
+        factors = []
+        if self.inputs_loaded is not None:
+            for source, staging in zip(self.gmem[:2], stagings, strict=True):
+                tiles.load(source, self.coords, staging, self.inputs_loaded)
+            vectors = self.vectors.at[self.coords[0], head, self.chunk]
+            norms = (by_row(vectors.at[i]) for i in (chunks.Q_NORM, chunks.K_NORM))
+            factors = [total.dots * norm * norm for total, norm in zip(totals, norms, strict=True)]
+            plgpu.barrier_wait(self.inputs_loaded)
+        for which, (total, staging) in enumerate(zip(totals, stagings, strict=True)):
+            for i, subtile in enumerate(total.subtiles):
+                if factors:
+                    subtile = smem_tiles.to_float32(subtile) - rows(factors[which]) * read_float32(
+                        staging.at[i]
+                    )
+                smem_tiles.write(staging.at[i], subtile.astype(staging.dtype))
+            plgpu.commit_smem()  # TMA reads them next.
+            for i in range(staging.shape[0]):
+                plgpu.copy_smem_to_gmem(staging.at[i], tiles.window(outputs[which], self.coords, CHUNK, i))
+        plgpu.wait_smem_to_gmem(0)
+
+
+def _log_decay_gradient(dsums: jax.Array, dend: jax.Array, resets: jax.Array) -> jax.Array:
+    """A token's `g` is in the running sums from it to the next total decay. `dend` adds up to the last's."""
+    position = jnp.arange(CHUNK, dtype=jnp.float32).reshape(1, 1, 1, CHUNK)
+    dsums += jnp.where(position == CHUNK - 1, dend.sum(-1, keepdims=True), 0)
+    own, later = position[..., None, :], position[..., None]
+    return jnp.where((resets[..., None] < own) & (own <= later), dsums[..., None], 0).sum(-2)
+
+
+def gradients(
+    inputs: GradientInputs, vectors: jax.Array, scale: float, normalize_qk: bool
+) -> tuple[jax.Array, ...]:
+    """Those of `q`, `k`, `g` and `beta`."""
+    (batch, seq, key_heads, _), (_, heads, count), dtype = inputs.k.shape, vectors.shape[:3], inputs.k.dtype
+    across, down, group = chunks.subtiles(inputs.k), chunks.subtiles(inputs.u), heads // key_heads
+
+    def body(gmem: GradientInputs, vectors: Ref, dq: Ref, dk: Ref, sums: Ref, *scratch: Any) -> None:
+        row, chunk, key_head = chunks.block_index(count, key_heads)
+        block = _GradientKernel(scale, (row, chunk * CHUNK, key_head), chunk, gmem, vectors, sums, *scratch)
+        first, zeros = (
+            key_head * group,
+            _Totals([tiles.zeros(*SQUARE).astype(dtype)] * across, tiles.zeros(CHUNK)),
+        )
+        totals = fori_loop(0, group, lambda i, totals: block.run_head(first + i, *totals), (zeros, zeros))
+        block.store(totals, (dq, dk), first)
+
+    square, state = (tiles.buffers((), height, SWIZZLE_COLUMNS, dtype) for height in (CHUNK, down * WGMMA_M))
+    wide, values = (tiles.buffers((), CHUNK, n * SWIZZLE_COLUMNS, dtype) for n in (max(across, down), down))
+    scratch = (
+        GradientInputs(square, square, wide, wide, values, state, state),
+        tiles.buffers((2,), *SQUARE, dtype),
+        plgpu.Barrier(num_arrivals=3 * down),
+        plgpu.Barrier(num_arrivals=4),
+        plgpu.Barrier(num_arrivals=2 * across) if normalize_qk else None,
+    )
+    keys = jax.ShapeDtypeStruct(inputs.k.shape, dtype)
+    outputs = keys, keys, jax.ShapeDtypeStruct((3, batch, heads, count, CHUNK), jnp.float32)
+    kernel = chunks.launch(body, "delta_gradients", batch * count * key_heads, outputs, scratch)
+    dq, dk, (dsums, dend, dbeta) = kernel(inputs, vectors)
+    dg = _log_decay_gradient(dsums, dend, vectors[..., chunks.RESET, :])
+    return dq, dk, *(lax.collapse(x, 2)[..., :seq].mT for x in (dg, dbeta))
