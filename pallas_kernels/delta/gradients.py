@@ -47,6 +47,26 @@ class _Totals(NamedTuple):
     dots: jax.Array
 
 
+class _Factors(NamedTuple):
+    """Of one head's terms through the state; then the write's power of two, by row and by column."""
+
+    q_state: jax.Array
+    k_state: jax.Array
+    to_end: jax.Array
+    power: jax.Array
+    column_power: jax.Array
+
+
+class _Dots(NamedTuple):
+    """`x · dx` of the two reads, of the write and of its term through the state; and terms of `⟨S, dS⟩`."""
+
+    q: jax.Array
+    k: jax.Array
+    write: jax.Array
+    end: jax.Array
+    state: jax.Array
+
+
 def _significand_and_power(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Two factors of `x`: one in [1, 2), and a power of two with its sign, or 0."""
     bits = lax.bitcast_convert_type(x, jnp.int32)
@@ -79,6 +99,15 @@ class _GradientKernel:
     subtile_loaded: Ref
     inputs_loaded: Ref | None
 
+    def _afresh(self, salt: jax.Array) -> "_GradientKernel":
+        """The same buffers, at an offset that the compiler cannot tell is 0.
+
+        Otherwise ptxas computes each wgmma's descriptors once for all subtiles and heads, and spills them.
+        """
+        zero = lax.optimization_barrier(lax.axis_index("block") + salt) >> 30
+        *smem, scores = (x.at[pl.ds(zero, x.shape[0])] for x in (*self.smem, self.scores_smem))
+        return dataclasses.replace(self, smem=GradientInputs(*smem), scores_smem=scores)
+
     def _values(self, smem: Ref) -> Ref:
         """These buffers are also large enough to stage dQ and dK."""
         return smem.at[pl.ds(0, chunks.subtiles(self.gmem.u))]
@@ -109,9 +138,9 @@ class _GradientKernel:
         plgpu.barrier_wait(self.values_loaded)
         for which, cotangent in enumerate((smem.dout, smem.dv)):
             operands = (Tile(self._values(x), True) for x in (cotangent, smem.u))
-            scores = wait_unrolled(multiply_unrolled(*operands))[0] * weights * rows(factors[which])
-            scores = (jnp.where(j < i, scores, 0) if which else scores).astype(dtype)
-            smem_tiles.write(self.scores_smem.at[which, 0], scores)
+            scores = multiply_unrolled(*operands)
+            factor = (jnp.where(j < i, weights, 0) if which else weights) * rows(factors[which])
+            smem_tiles.write(self.scores_smem.at[which, 0], (wait_unrolled(scores)[0] * factor).astype(dtype))
         plgpu.commit_smem()  # Every warp's wgmma reads all their rows.
         return lax.optimization_barrier(power.astype(dtype))
 
@@ -126,53 +155,50 @@ class _GradientKernel:
         scores = smem_tiles.read(self.scores_smem.at[which, 0]) * columns(power)
         return wait_unrolled(multiply_unrolled(scores, Tile(smem.k, False), total))[0]
 
+    def _run_subtile(self, factors: _Factors, dots: _Dots, dq: jax.Array, dk: jax.Array) -> Any:
+        """Adds one head's terms to a subtile of dQ and of dK."""
+        smem, q_smem, k_smem = self.smem, self.smem.q.at[0], self.smem.k.at[0]
+        plgpu.barrier_wait(self.subtile_loaded)
+        read = self._read_gradient(0, factors.q_state, factors.column_power)
+        q_dots, dq = _add_dots(dots.q, read, q_smem), _add(dq, read)
+
+        written = self._through_state(smem.u, smem.dstates, factors.to_end)
+        end_dots = _add_dots(dots.end, written, k_smem)
+        for which, reader in enumerate((smem.q, smem.k)):
+            written = multiply_unrolled(Tile(self.scores_smem.at[which], False), Tile(reader, False), written)
+        (written,) = wait_unrolled(written)
+        write_dots = _add_dots(dots.write, written, k_smem)
+
+        read = self._read_gradient(1, -factors.k_state, factors.column_power)
+        k_dots, dk = _add_dots(dots.k, read, k_smem), _add(dk, written * rows(factors.power) + read)
+
+        state_dots = dots.state
+        for first in range(0, smem.states.shape[1], WGMMA_M):
+            state, dstate = (x.at[0, pl.ds(first, WGMMA_M)] for x in (smem.states, smem.dstates))
+            state_dots = _add_dots(state_dots, read_float32(state), dstate)
+        plgpu.commit_smem()  # Every warp is done with the buffers that TMA fills next.
+        return _Dots(q_dots, k_dots, write_dots, end_dots, state_dots), dq, dk
+
     def run_head(self, head: jax.Array, dq: _Totals, dk: _Totals) -> tuple[_Totals, _Totals]:
         gmem, smem, at = self.gmem, self.smem, (self.coords[0], head, self.chunk)
         for source, destination in (gmem.dout, smem.dout), (gmem.dv, smem.dv), (gmem.u, smem.u):
             tiles.load(source, (*self.coords[:2], head), self._values(destination), self.values_loaded)
         self._load_subtile(head, 0)
         vectors = self.vectors.at[at]
-        q_state, k_state, to_end, k_norm, write = (
-            by_row(vectors.at[i])
-            for i in (chunks.Q_STATE, chunks.K_STATE, chunks.TO_END, chunks.K_NORM, chunks.WRITE)
-        )
-        significand, power = _significand_and_power(write)
-        decay = vectors[chunks.FROM_START, CHUNK - 1]
-        column_power = self._score_gradients(vectors)
-        q_dots = k_dots = write_dots = end_dots = state_dots = tiles.zeros(CHUNK)
-        dq_subtiles, dk_subtiles = [], []
-        for i, (q_total, k_total) in enumerate(zip(dq.subtiles, dk.subtiles, strict=True)):
-            plgpu.barrier_wait(self.subtile_loaded)
-            read = self._read_gradient(0, q_state, column_power)
-            q_dots = _add_dots(q_dots, read, smem.q.at[0])
-            dq_subtiles.append(_add(q_total, read))
-
-            written = self._through_state(smem.u, smem.dstates, to_end * significand)
-            end_dots = _add_dots(end_dots, written, smem.k.at[0])
-            for which, reader in enumerate((smem.q, smem.k)):
-                written = multiply_unrolled(
-                    Tile(self.scores_smem.at[which], False), Tile(reader, False), written
-                )
-            (written,) = wait_unrolled(written)
-            write_dots = _add_dots(write_dots, written, smem.k.at[0])
-
-            read = self._read_gradient(1, -k_state, column_power)
-            k_dots = _add_dots(k_dots, read, smem.k.at[0])
-            dk_subtiles.append(_add(k_total, written * rows(power) + read))
-
-            for at_row in range(0, smem.states.shape[1], WGMMA_M):
-                state, dstate = (x.at[0, pl.ds(at_row, WGMMA_M)] for x in (smem.states, smem.dstates))
-                state_dots = _add_dots(state_dots, read_float32(state), dstate)
-            plgpu.commit_smem()  # Every warp is done with the buffers that TMA fills next.
-            if i + 1 < len(dq.subtiles):
-                self._load_subtile(head, i + 1)
-        dend = end_dots * power + state_dots * decay
-        sums = q_dots + k_dots - write_dots * power, dend, write_dots * k_norm / significand
-        for i, each in enumerate(sums):
-            self.sums[i, *at] = each
-        return _Totals(dq_subtiles, dq.dots + q_dots), _Totals(
-            dk_subtiles, dk.dots + k_dots + write_dots * power
-        )
+        wanted = chunks.Q_STATE, chunks.K_STATE, chunks.TO_END, chunks.K_NORM, chunks.WRITE
+        q_state, k_state, to_end, k_norm, write = (by_row(vectors.at[i]) for i in wanted)
+        (significand, power), decay = _significand_and_power(write), vectors[chunks.FROM_START, CHUNK - 1]
+        column_power = self._afresh(head)._score_gradients(vectors)
+        factors = _Factors(q_state, k_state, to_end * significand, power, column_power)
+        dots, dqs, dks = _Dots(*[tiles.zeros(CHUNK)] * 5), list(dq.subtiles), list(dk.subtiles)
+        for i in range(len(dqs)):
+            if i:
+                self._load_subtile(head, i)
+            dots, dqs[i], dks[i] = self._afresh(head + 1 + i)._run_subtile(factors, dots, dqs[i], dks[i])
+        self.sums[0, *at] = dots.q + dots.k - dots.write * power
+        self.sums[1, *at] = dots.end * power + dots.state * decay
+        self.sums[2, *at] = dots.write * k_norm / significand
+        return _Totals(dqs, dq.dots + dots.q), _Totals(dks, dk.dots + dots.k + dots.write * power)
 
     def store(self, totals: Sequence[_Totals], outputs: Sequence[Ref], head: jax.Array) -> None:
         """Takes dQ and dK back through the norms, if there are any, which are the same for each `head`."""
@@ -220,7 +246,7 @@ def gradients(
             key_head * group,
             _Totals([tiles.zeros(*SQUARE).astype(dtype)] * across, tiles.zeros(CHUNK)),
         )
-        totals = fori_loop(0, group, lambda i, totals: block.run_head(first + i, *totals), (zeros, zeros))
+        totals = fori_loop(0, group, lambda i, x: block.run_head(first + i, *x), (zeros, zeros))
         block.store(totals, (dq, dk), first)
 
     square, state = (tiles.buffers((), height, SWIZZLE_COLUMNS, dtype) for height in (CHUNK, down * WGMMA_M))
