@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from pallas_kernels import target
 from pallas_kernels.attention import tiles
@@ -29,7 +30,6 @@ from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA, WGMMA_M, R
 CHUNK = WGMMA_M
 SQUARE = CHUNK, CHUNK
 MAX_HEAD_SIZE = 256
-NORM_EPS = 1e-6
 
 
 # The float32 vectors of a chunk and a head, each with an entry for every token.
@@ -52,6 +52,14 @@ class Prepared(NamedTuple):
     t: Ref
     p: Ref
     vectors: Ref
+
+    @staticmethod
+    def types(shape: tuple[int, ...], dtype: DTypeLike) -> "Prepared":
+        """For gates of this `shape`, and queries of this `dtype`."""
+        *batch, seq, heads = shape
+        leading = *batch, heads, pl.cdiv(seq, CHUNK)
+        square = jax.ShapeDtypeStruct((*leading, *SQUARE), dtype)
+        return Prepared(square, square, jax.ShapeDtypeStruct((*leading, VECTORS, CHUNK), jnp.float32))
 
 
 def subtiles(x: Ref) -> int:

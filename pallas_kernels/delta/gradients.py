@@ -137,8 +137,7 @@ class _GradientKernel:
         factors = by_row(vectors.at[chunks.Q_NORM]) * self.scale, -by_row(vectors.at[chunks.K_NORM])
         plgpu.barrier_wait(self.values_loaded)
         for which, cotangent in enumerate((smem.dout, smem.dv)):
-            operands = (Tile(self._values(x), True) for x in (cotangent, smem.u))
-            scores = multiply_unrolled(*operands)
+            scores = multiply_unrolled(Tile(self._values(cotangent), True), Tile(self._values(smem.u), True))
             factor = (jnp.where(j < i, weights, 0) if which else weights) * rows(factors[which])
             smem_tiles.write(self.scores_smem.at[which, 0], (wait_unrolled(scores)[0] * factor).astype(dtype))
         plgpu.commit_smem()  # Every warp's wgmma reads all their rows.

@@ -34,9 +34,11 @@ def _sum_decays(g: jax.Array, vectors_smem: Ref) -> None:
     vectors_smem[chunks.FROM_START] = jnp.where(reset < 0, jnp.exp2(log2_decay), 0)
 
 
-def _inverse_norms(x_smem: Ref) -> jax.Array:
+def _inverse_norms(x_smem: Ref, eps: float | None) -> jax.Array:
+    if eps is None:
+        return tiles.zeros(CHUNK) + 1
     squares = sum(jnp.square(chunks.read_float32(x_smem.at[i])) for i in range(x_smem.shape[0]))
-    return lax.rsqrt(jnp.sum(squares, 1) + chunks.NORM_EPS)
+    return lax.rsqrt(jnp.sum(squares, 1) + eps)
 
 
 def _write_factors(vectors_smem: Ref, scale: float) -> None:
@@ -79,7 +81,7 @@ def _invert(n: jax.Array, n_smem: Ref, t_smem: Ref, refine: bool) -> jax.Array:
         tn = multiply_unrolled(rounded, n_tile)
         plgpu.commit_smem()  # Every warp is done with the previous `t`.
         publish(t_smem, rounded)
-        t = plus_times_t(t, jnp.where((i >> level) ^ 1 == j >> level, *wait_unrolled(tn), 0))
+        t = plus_times_t(t, jnp.where((i >> level) ^ 1 == j >> level, wait_unrolled(tn)[0], 0))
     if not refine:
         return t
     rounded = _rounded(t)
@@ -98,7 +100,7 @@ def _by_chunk(x: jax.Array) -> jax.Array:
 
 
 def prepare(
-    q: jax.Array, k: jax.Array, g: jax.Array, beta: jax.Array, scale: float, normalize_qk: bool
+    q: jax.Array, k: jax.Array, g: jax.Array, beta: jax.Array, scale: float, norm_eps: float | None
 ) -> Prepared:
     (batch, seq, heads), dtype = g.shape, q.dtype
     count, group = pl.cdiv(seq, CHUNK), heads // k.shape[2]
@@ -112,9 +114,7 @@ def prepare(
         _sum_decays(by_column(g_gmem.at[row, head, chunk]), vectors_smem)
 
         plgpu.barrier_wait(loaded)
-        q_norm, k_norm = (
-            _inverse_norms(x) if normalize_qk else tiles.zeros(CHUNK) + 1 for x in (q_smem, k_smem)
-        )
+        q_norm, k_norm = (_inverse_norms(x, norm_eps) for x in (q_smem, k_smem))
         qk, kk = (multiply_unrolled(Tile(x, True), Tile(k_smem, True)) for x in (q_smem, k_smem))
         vectors_smem[chunks.Q_NORM], vectors_smem[chunks.K_NORM] = q_norm, k_norm
         vectors_smem[chunks.WRITE] = beta * k_norm
@@ -132,14 +132,12 @@ def prepare(
             plgpu.copy_smem_to_gmem(smem, gmem.at[row, head, chunk])
         plgpu.wait_smem_to_gmem(0)
 
-    square = jax.ShapeDtypeStruct((batch, heads, count, *SQUARE), dtype)
-    vectors = jax.ShapeDtypeStruct((batch, heads, count, chunks.VECTORS, CHUNK), jnp.float32)
     scratch = (
         *[tiles.buffers((), CHUNK, chunks.subtiles(k) * SWIZZLE_COLUMNS, dtype)] * 2,
         *[tiles.buffers((), *SQUARE, jnp.float16)] * 2,
-        plgpu.SMEM(vectors.shape[-2:], jnp.float32),
+        plgpu.SMEM((chunks.VECTORS, CHUNK), jnp.float32),
         plgpu.Barrier(num_arrivals=2 * chunks.subtiles(k)),
     )
-    outputs = [Prepared(square, square, vectors)]
+    outputs = [Prepared.types(g.shape, dtype)]
     kernel = chunks.launch(body, "delta_prepare", batch * count * heads, outputs, scratch)
     return kernel(q, k, _by_chunk(g), _by_chunk(beta))[0]

@@ -7,7 +7,6 @@ side by side. The state's gradient has the transpose of the same `M`.
 """
 
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from pallas_kernels.delta import chunks
 from pallas_kernels.delta.chunks import CHUNK, Prepared
 from pallas_kernels.delta.gradients import GradientInputs, gradients
 from pallas_kernels.delta.prepare import prepare
-from pallas_kernels.delta.scan import scan
+from pallas_kernels.delta.scan import ScanInputs, ScanOutputs, scan
 from pallas_kernels.primitives.indexing import padded
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS
 
@@ -34,34 +33,33 @@ def count_spans(v: jax.Array) -> int:
     return pl.cdiv(count, pl.cdiv(count, spans)) if spans >= MIN_SPANS else 1
 
 
-def _transitions(k: jax.Array, prepared: Prepared, spans: int) -> jax.Array:
+def _transitions(k: jax.Array, v: jax.Array, prepared: Prepared) -> jax.Array | None:
+    """Each span's `M`, or None if there is one span."""
+    if (spans := count_spans(v)) == 1:
+        return None
     size = chunks.subtiles(k) * SWIZZLE_COLUMNS
     identity = lax.broadcast(jnp.eye(size, dtype=jnp.float32), (*prepared.t.shape[:2], spans))
-    return scan(None, k, None, prepared, identity, spans=spans).last
+    return scan(ScanInputs(None, k, None, *prepared), identity, spans=spans).last
 
 
-def _chain(first: jax.Array | None, transitions: jax.Array, offsets: jax.Array, reverse: bool) -> jax.Array:
-    """The state with which each span starts."""
-    found = [jnp.zeros_like(offsets[:, :, :1]) if first is None else first]
-    order = range(offsets.shape[2])[:: -1 if reverse else 1]
+def _starts(
+    state: jax.Array, transitions: jax.Array | None, inputs: ScanInputs, reverse: bool = False
+) -> jax.Array:
+    """The state with which each span starts, as `scan` takes it."""
+    found = [padded(state.mT[:, :, None], SWIZZLE_COLUMNS, SWIZZLE_COLUMNS)]
+    if transitions is None:
+        return found[0]
+    offsets = scan(inputs, None, spans=transitions.shape[2], reverse=reverse).last
+    order = range(transitions.shape[2])[:: -1 if reverse else 1]
     for i in order[:-1]:
-        moved = jnp.matmul(found[-1], transitions[:, :, i : i + 1], precision=lax.Precision.HIGHEST)
+        transition = transitions[:, :, i : i + 1]
+        moved = jnp.matmul(found[-1], transition.mT if reverse else transition, precision="highest")
         found.append(moved + offsets[:, :, i : i + 1])
     return jnp.concatenate(found[:: order.step], 2)
 
 
-def _to_scan(state: jax.Array | None) -> jax.Array | None:
-    return None if state is None else padded(state.mT[:, :, None], SWIZZLE_COLUMNS, SWIZZLE_COLUMNS)
-
-
-def _from_scan(state: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    return state.mT[..., : k.shape[-1], : v.shape[-1]]
-
-
-class Residuals(NamedTuple):
-    prepared: Prepared
-    transitions: jax.Array | None  # of each span, if there are several
-    starts: jax.Array | None
+def _like(state: jax.Array, scanned: jax.Array) -> jax.Array:
+    return scanned.mT[..., : state.shape[-2], : state.shape[-1]]
 
 
 def forward(
@@ -70,44 +68,43 @@ def forward(
     v: jax.Array,
     g: jax.Array,
     beta: jax.Array,
-    state: jax.Array | None,
+    state: jax.Array,
     *,
     scale: float,
-    normalize_qk: bool,
-    spans: int,
-) -> tuple[jax.Array, jax.Array, Residuals]:
-    """The outputs and the last state.
+    norm_eps: float | None,
+) -> tuple[jax.Array, jax.Array, Prepared]:
+    """The outputs, the last state and the residuals. With a `norm_eps`, `q` and `k` are normalised.
 
     `q`, `k` and `v` are `[batch, seq, heads, dim]`, not empty, of one 16-bit dtype. Head sizes are multiples
-    of 8 up to `MAX_HEAD_SIZE`. The rest is float32, and a `state` of None is 0.
+    of 8 up to `MAX_HEAD_SIZE`. The rest is float32.
     """
-    prepared, starts, transitions = prepare(q, k, g, beta, scale, normalize_qk), _to_scan(state), None
-    if spans > 1:
-        transitions = _transitions(k, prepared, spans)
-        starts = _chain(starts, transitions, scan(None, k, v, prepared, None, spans=spans).last, False)
-    last, out, _ = scan(q, k, v, prepared, starts, spans=spans, tokens=True)
-    return out, _from_scan(last[:, :, -1], k, v), Residuals(prepared, transitions, starts)
+    prepared = prepare(q, k, g, beta, scale, norm_eps)
+    starts = _starts(state, _transitions(k, v, prepared), ScanInputs(None, k, v, *prepared))
+    last, out, _ = scan(ScanInputs(q, k, v, *prepared), starts, spans=starts.shape[2], tokens=True)
+    return out, _like(state, last[:, :, -1]), prepared
 
 
 def backward(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    residuals: Residuals,
+    state: jax.Array,
+    prepared: Prepared,
     dout: jax.Array,
     dstate: jax.Array,
     *,
     scale: float,
-    normalize_qk: bool,
+    norm_eps: float | None,
 ) -> tuple[jax.Array, ...]:
     """The gradients of `forward`'s six arrays. It recomputes each chunk's state."""
-    (prepared, transitions, starts), ends = residuals, _to_scan(dstate)
-    spans = 1 if transitions is None else transitions.shape[2]
-    if transitions is not None:
-        offsets = scan(q, k, dout, prepared, None, spans=spans, reverse=True).last
-        ends = _chain(ends, transitions.mT, offsets, True)
-    _, u, states = scan(None, k, v, prepared, starts, spans=spans, tokens=True, states=True)
-    first, dv, dstates = scan(q, k, dout, prepared, ends, spans=spans, reverse=True, tokens=True, states=True)
+    transitions = _transitions(k, v, prepared)
+
+    def stored(inputs: ScanInputs, first: jax.Array, reverse: bool) -> ScanOutputs:
+        starts = _starts(first, transitions, inputs, reverse)
+        return scan(inputs, starts, spans=starts.shape[2], reverse=reverse, tokens=True, states=True)
+
+    _, u, states = stored(ScanInputs(None, k, v, *prepared), state, reverse=False)
+    first, dv, dstates = stored(ScanInputs(q, k, dout, *prepared), dstate, reverse=True)
     inputs = GradientInputs(q, k, dout, dv, u, states, dstates)
-    dq, dk, dg, dbeta = gradients(inputs, prepared.vectors, scale, normalize_qk)
-    return dq, dk, dv, dg, dbeta, _from_scan(first[:, :, 0], k, v)
+    dq, dk, dg, dbeta = gradients(inputs, prepared.vectors, scale, norm_eps is not None)
+    return dq, dk, dv, dg, dbeta, _like(state, first[:, :, 0])

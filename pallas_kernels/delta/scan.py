@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import target
 from pallas_kernels.attention import persistent, tiles
 from pallas_kernels.delta import chunks
-from pallas_kernels.delta.chunks import CHUNK, Prepared
+from pallas_kernels.delta.chunks import CHUNK
 from pallas_kernels.primitives import masked, smem_tiles
 from pallas_kernels.primitives.barriers import Pipeline
 from pallas_kernels.primitives.indexing import divide, fori_loop
@@ -28,7 +28,7 @@ MAX_STAGES = 4
 MAX_OPERAND_SUBTILES = 2  # of a state that has a whole 16-bit copy beside it in the registers
 
 
-class _ScanInputs(NamedTuple):
+class ScanInputs(NamedTuple):
     q: Ref | None
     k: Ref
     x: Ref | None
@@ -38,11 +38,11 @@ class _ScanInputs(NamedTuple):
 
 
 class ScanOutputs(NamedTuple):
-    """States are transposed, and their sizes are rounded up to whole subtiles."""
+    """States are transposed, and their sizes are rounded up to whole subtiles. What is not asked for is None."""
 
     last: Ref  # `[batch, heads, spans, dv, dk]`: the state after each span
-    tokens: Ref | None  # shaped like the values
-    states: Ref | None  # `[batch, heads, chunks, dk / 64, dv, 64]` in 16 bits: the state before each chunk
+    tokens: Ref  # shaped like the values
+    states: Ref  # `[batch, heads, chunks, dk / 64, dv, 64]` in 16 bits: the state before each chunk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,10 +55,10 @@ class _ScanKernel:
     head: jax.Array
     span: jax.Array
     first_subtile: jax.Array
-    gmem: _ScanInputs
+    gmem: ScanInputs
     initial: Ref | None
     outputs: ScanOutputs
-    smem: _ScanInputs
+    smem: ScanInputs
     staging: ScanOutputs
     pipe: Pipeline
 
@@ -102,7 +102,7 @@ class _ScanKernel:
         shape = WGMMA_M, self.outputs.last.shape[-1]
 
         def step(chunk: jax.Array, slot: jax.Array, state: jax.Array) -> jax.Array:
-            stage = _ScanInputs(*(None if x is None else x.at[slot] for x in self.smem))
+            stage = ScanInputs(*(None if x is None else x.at[slot] for x in self.smem))
             self.pipe.wait(slot)
             state = (self._backward if self.reverse else self._forward)(consumer, chunk, stage, state)
             self.pipe.release(slot)
@@ -116,7 +116,8 @@ class _ScanKernel:
     def _start_reads(self, consumer: jax.Array, chunk: jax.Array, state: jax.Array, *readers: Ref) -> Any:
         """Starts `Sᵀ Xᵀ` for each of the `readers`, and stores the rounded state if that is wanted."""
         count, staging = self.smem.k.shape[1], self.staging.states
-        size, results = count if count <= MAX_OPERAND_SUBTILES else 1, [None] * len(readers)
+        size = count if count <= MAX_OPERAND_SUBTILES else 1
+        results: Any = [None] * len(readers)
         for first in range(0, count, size):
             if first:
                 results = wait_unrolled(*results)
@@ -130,7 +131,7 @@ class _ScanKernel:
                 for i in range(size):
                     subtile = part[:, i * SWIZZLE_COLUMNS : (i + 1) * SWIZZLE_COLUMNS]
                     smem_tiles.write(staging.at[consumer, first + i], subtile)
-        if staging is not None and self.outputs.states is not None:
+        if staging is not None:
             plgpu.commit_smem()  # TMA reads it next.
             own = pl.ds((self.first_subtile + consumer) * WGMMA_M, WGMMA_M)
             for i in range(count):
@@ -181,11 +182,11 @@ class _ScanKernel:
         return wait_unrolled(dstate)[0]
 
 
-def _factor(stage: _ScanInputs, which: int) -> jax.Array:
+def _factor(stage: ScanInputs, which: int) -> jax.Array:
     return chunks.columns(chunks.by_column(stage.vectors.at[which]))
 
 
-def _decayed(stage: _ScanInputs, state: jax.Array) -> jax.Array:
+def _decayed(stage: ScanInputs, state: jax.Array) -> jax.Array:
     return state * stage.vectors[chunks.FROM_START, CHUNK - 1]
 
 
@@ -194,10 +195,7 @@ def _bytes(buffers: Any) -> int:
 
 
 def scan(
-    q: jax.Array | None,
-    k: jax.Array,
-    x: jax.Array | None,
-    prepared: Prepared,
+    inputs: ScanInputs,
     initial: jax.Array | None,
     *,
     spans: int,
@@ -211,7 +209,8 @@ def scan(
     the values are 0 and the state is square. In `reverse`, the state is its own gradient, `x` is that of the
     outputs, and the `tokens` are that of the values. `states` needs `tokens`.
     """
-    (batch, heads, count), dtype, gpu = prepared.t.shape[:3], k.dtype, target.current()
+    q, k, x, t, *_ = inputs
+    (batch, heads, count), dtype, gpu = t.shape[:3], k.dtype, target.current()
     across, down = chunks.subtiles(k), chunks.subtiles(k if x is None else x)
     dk, dv, sequences = across * SWIZZLE_COLUMNS, down * WGMMA_M, batch * heads * spans
     # Two consumers share their loads, but one alone on an SM finishes sooner.
@@ -219,15 +218,15 @@ def scan(
         2 if down % 2 == 0 and across <= MAX_OPERAND_SUBTILES and sequences * down > gpu.num_sms else 1
     )
 
-    def stage_buffers(stages: int) -> _ScanInputs:
+    def stage_buffers(stages: int) -> ScanInputs:
         keys, square = (tiles.buffers((stages,), CHUNK, width, dtype) for width in (dk, CHUNK))
         values = None if x is None else tiles.buffers((stages,), CHUNK, consumers * WGMMA_M, dtype)
         vectors = plgpu.SMEM((stages, chunks.SCAN_VECTORS, CHUNK), jnp.float32)
-        return _ScanInputs(
+        return ScanInputs(
             None if q is None else keys, keys, values, square, None if q is None else square, vectors
         )
 
-    def body(gmem: _ScanInputs, initial: Ref | None, outputs: ScanOutputs, *scratch: Any) -> None:
+    def body(gmem: ScanInputs, initial: Ref | None, outputs: ScanOutputs, *scratch: Any) -> None:
         row, span, head, part = chunks.block_index(spans, heads, down // consumers)
         place = row, head, span, part * consumers
         block = _ScanKernel(reverse, consumers, *place, gmem, initial, outputs, *scratch)
@@ -250,4 +249,4 @@ def scan(
     kernel = chunks.launch(
         body, name, blocks, [outputs], scratch, num_threads=consumers + 1, thread_name="warpgroup"
     )
-    return kernel(_ScanInputs(q, k, x, *prepared), initial)[0]
+    return kernel(inputs, initial)[0]

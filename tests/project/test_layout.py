@@ -11,7 +11,7 @@ import pytest
 ROOT = pathlib.Path(__file__).parents[2]
 KERNELS = """target formulas primitives rowwise scatter multi_tensor
 gemm.tile_config gemm.tile_scheduler gemm.protocols gemm.sm90 gemm.epilogues
-gemm.dense gemm.fp8 gemm.grouped gemm.quantized gemm.skinny attention layers cross_entropy moe"""
+gemm.dense gemm.fp8 gemm.grouped gemm.quantized gemm.skinny attention delta layers cross_entropy moe"""
 LIBRARY = """table testing.jax_patches dispatch weights ops rewrite optim models generation evaluation
 training testing commands cli __init__"""
 # A layer may import only itself and those before it.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,11 +11,13 @@ from jaxtyping import Array, Float, Integer
 
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.formulas.varying import vary_alike
+from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import check_shapes, constant, float_dtype
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule
 from xtrain_jax.dispatch.primitive import apply, explaining
 from xtrain_jax.dispatch.rowwise import broadcast_unmapped
 from xtrain_jax.dispatch.sharding import pieces
+from xtrain_jax.ops.delta.chunked import ChunkedDeltaRule
 from xtrain_jax.ops.delta.reference import TOTAL_DECAY, in_chunks, one_token
 from xtrain_jax.ops.delta.segments import Segments, select
 
@@ -27,6 +29,7 @@ class GatedDeltaRule(Op):
     name = "gated_delta_rule"
     scale: float
     normalize_qk: bool
+    in_chunks: Callable[[Arrays, jax.Array, float, bool], Arrays] = in_chunks
 
     def _inputs(self, args: Args) -> tuple[Arrays, jax.Array, Segments]:
         q, k, v, g, beta, state, *rest = args
@@ -39,12 +42,15 @@ class GatedDeltaRule(Op):
         if not (seq := tokens[0].shape[-3]):
             return tokens[2], state
         tokens = tuple(select(is_used, x, 0) for x in tokens)
-        out, state = (one_token if seq == 1 else in_chunks)(tokens, state, self.scale, self.normalize_qk)
+        out, state = (one_token if seq == 1 else self.in_chunks)(tokens, state, self.scale, self.normalize_qk)
         return select(is_used, out, 0), state
 
     def reference(self, *args: Any) -> Arrays:
         tokens, state, segments = self._inputs(args)
         return self._run(tokens, state, segments.is_token(tokens[0].shape[-3]))
+
+    def variants(self, target: Target) -> Sequence[Op]:
+        return (ChunkedDeltaRule(self),)
 
     def sharding_rule(self, *avals: Any) -> ShardingRule:
         batch = tuple(range(avals[0].ndim - 3))

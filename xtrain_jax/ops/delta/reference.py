@@ -31,7 +31,7 @@ NORM_EPS = 1e-6
 _exact_matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
-def _unit(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
+def unit(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
     x = x.astype(dtype)
     return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + NORM_EPS)
 
@@ -39,7 +39,7 @@ def _unit(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
 def one_token(tokens: Arrays, state: jax.Array, scale: float, normalize_qk: bool) -> Arrays:
     """The recurrence itself, in the state's dtype. One pass reads the state, and a second updates it."""
     q, k, v, g, beta = (x.astype(state.dtype).squeeze(state.ndim - 3) for x in tokens)
-    q, k = (_unit(x, state.dtype) if normalize_qk else x for x in (q, k))
+    q, k = (unit(x, state.dtype) if normalize_qk else x for x in (q, k))
     q, k = (jnp.repeat(x, v.shape[-2] // x.shape[-2], -2) for x in (q, k))
     decay = jnp.exp(g)[..., None]
     read, recalled = decay[None] * (jnp.stack([q, k])[..., None] * state[None]).sum(-2)
@@ -74,7 +74,7 @@ def _decays(g: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _span(state: jax.Array, tokens: Arrays, scale: float, normalize_qk: bool) -> tuple[jax.Array, jax.Array]:
     """Several chunks, which are the first axis. GEMMs take operands in the dtype of `v`."""
     q, k, v, g, beta = tokens
-    q, k = (_unit(x, state.dtype).astype(v.dtype) if normalize_qk else x for x in (q, k))
+    q, k = (unit(x, state.dtype).astype(v.dtype) if normalize_qk else x for x in (q, k))
 
     def gemm(subscripts: str, x: jax.Array, y: jax.Array) -> jax.Array:
         return wide_einsum(subscripts, x.astype(v.dtype), y.astype(v.dtype)).astype(state.dtype)
