@@ -38,7 +38,7 @@ class ScanInputs(NamedTuple):
 
 
 class ScanOutputs(NamedTuple):
-    """States are transposed, and their sizes are rounded up to whole subtiles. What is not asked for is None."""
+    """States are transposed, and rounded up to whole subtiles. What is not asked for is None."""
 
     last: Ref  # `[batch, heads, spans, dv, dk]`: the state after each span
     tokens: Ref  # shaped like the values
