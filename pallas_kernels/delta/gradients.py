@@ -10,6 +10,7 @@ the other computes.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from pallas_kernels.attention import tiles
 from pallas_kernels.delta import chunks
 from pallas_kernels.delta.chunks import CHUNK, SQUARE, by_column, by_row, columns, read_float32, rows
 from pallas_kernels.primitives import smem_tiles
+from pallas_kernels.primitives.barriers import compute_now
 from pallas_kernels.primitives.indexing import fori_loop
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA_M, Ref
 from pallas_kernels.primitives.wgmma import Tile, multiply_unrolled, wait_unrolled
@@ -67,6 +69,9 @@ class _Dots(NamedTuple):
     state: jax.Array
 
 
+_multiply = functools.partial(multiply_unrolled, hoist=False)  # Its dozens of GEMMs share a few buffers.
+
+
 def _significand_and_power(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Two factors of `x`: one in [1, 2), and a power of two with its sign, or 0."""
     bits = lax.bitcast_convert_type(x, jnp.int32)
@@ -77,12 +82,12 @@ def _significand_and_power(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _add_dots(dots: jax.Array, x: jax.Array, subtile_smem: Ref) -> jax.Array:
-    """Adds the dot product of each row. Without the barrier, LLVM defers that and runs out of registers."""
-    return lax.optimization_barrier(dots + (x * read_float32(subtile_smem)).sum(1))
+    """Adds the dot product of each row."""
+    return compute_now(dots + (x * read_float32(subtile_smem)).sum(1))
 
 
 def _add(total: jax.Array, x: jax.Array) -> jax.Array:
-    return lax.optimization_barrier((smem_tiles.to_float32(total) + x).astype(total.dtype))
+    return compute_now((smem_tiles.to_float32(total) + x).astype(total.dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,15 +103,6 @@ class _GradientKernel:
     values_loaded: Ref
     subtile_loaded: Ref
     inputs_loaded: Ref | None
-
-    def _afresh(self, salt: jax.Array) -> "_GradientKernel":
-        """The same buffers, at an offset that the compiler cannot tell is 0.
-
-        Otherwise ptxas computes each wgmma's descriptors once for all subtiles and heads, and spills them.
-        """
-        zero = lax.optimization_barrier(lax.axis_index("block") + salt) >> 30
-        *smem, scores = (x.at[pl.ds(zero, x.shape[0])] for x in (*self.smem, self.scores_smem))
-        return dataclasses.replace(self, smem=GradientInputs(*smem), scores_smem=scores)
 
     def _values(self, smem: Ref) -> Ref:
         """These buffers are also large enough to stage dQ and dK."""
@@ -133,18 +129,19 @@ class _GradientKernel:
         """
         smem, (i, j), dtype = self.smem, chunks.indices(), self.smem.q.dtype
         significand, power = _significand_and_power(by_column(vectors.at[chunks.WRITE]))
-        weights = chunks.decays(vectors) * columns(significand)
+        weights, power = compute_now((chunks.decays(vectors) * columns(significand), power.astype(dtype)))
         factors = by_row(vectors.at[chunks.Q_NORM]) * self.scale, -by_row(vectors.at[chunks.K_NORM])
         plgpu.barrier_wait(self.values_loaded)
         for which, cotangent in enumerate((smem.dout, smem.dv)):
-            scores = multiply_unrolled(Tile(self._values(cotangent), True), Tile(self._values(smem.u), True))
-            factor = (jnp.where(j < i, weights, 0) if which else weights) * rows(factors[which])
-            smem_tiles.write(self.scores_smem.at[which, 0], (wait_unrolled(scores)[0] * factor).astype(dtype))
+            scores = _multiply(Tile(self._values(cotangent), True), Tile(self._values(smem.u), True))
+            scores = wait_unrolled(scores)[0] * weights * rows(factors[which])
+            scores = compute_now(jnp.where(j < i, scores, 0) if which else scores)
+            smem_tiles.write(self.scores_smem.at[which, 0], scores.astype(dtype))
         plgpu.commit_smem()  # Every warp's wgmma reads all their rows.
-        return lax.optimization_barrier(power.astype(dtype))
+        return power
 
     def _through_state(self, x_smem: Ref, state_smem: Ref, factor: jax.Array) -> jax.Array:
-        gemm = multiply_unrolled(Tile(self._values(x_smem), True), Tile(state_smem, False))
+        gemm = _multiply(Tile(self._values(x_smem), True), Tile(state_smem, False))
         return wait_unrolled(gemm)[0] * rows(factor)
 
     def _read_gradient(self, which: int, factor: jax.Array, power: jax.Array) -> jax.Array:
@@ -152,7 +149,7 @@ class _GradientKernel:
         smem = self.smem
         total = self._through_state((smem.dout, smem.dv)[which], smem.states, factor)
         scores = smem_tiles.read(self.scores_smem.at[which, 0]) * columns(power)
-        return wait_unrolled(multiply_unrolled(scores, Tile(smem.k, False), total))[0]
+        return wait_unrolled(_multiply(scores, Tile(smem.k, False), total))[0]
 
     def _run_subtile(self, factors: _Factors, dots: _Dots, dq: jax.Array, dk: jax.Array) -> Any:
         """Adds one head's terms to a subtile of dQ and of dK."""
@@ -164,17 +161,16 @@ class _GradientKernel:
         written = self._through_state(smem.u, smem.dstates, factors.to_end)
         end_dots = _add_dots(dots.end, written, k_smem)
         for which, reader in enumerate((smem.q, smem.k)):
-            written = multiply_unrolled(Tile(self.scores_smem.at[which], False), Tile(reader, False), written)
+            written = _multiply(Tile(self.scores_smem.at[which], False), Tile(reader, False), written)
         (written,) = wait_unrolled(written)
-        write_dots = _add_dots(dots.write, written, k_smem)
+        write_dots, dk = _add_dots(dots.write, written, k_smem), _add(dk, written * rows(factors.power))
 
         read = self._read_gradient(1, -factors.k_state, factors.column_power)
-        k_dots, dk = _add_dots(dots.k, read, k_smem), _add(dk, written * rows(factors.power) + read)
+        k_dots, dk = _add_dots(dots.k, read, k_smem), _add(dk, read)
 
-        state_dots = dots.state
-        for first in range(0, smem.states.shape[1], WGMMA_M):
-            state, dstate = (x.at[0, pl.ds(first, WGMMA_M)] for x in (smem.states, smem.dstates))
-            state_dots = _add_dots(state_dots, read_float32(state), dstate)
+        (both,) = wait_unrolled(_multiply(Tile(smem.states, False), Tile(smem.dstates, False)))
+        state_dots = dots.state + jnp.where(jnp.equal(*chunks.indices()), both, 0).sum(1)
+        state_dots = compute_now(state_dots)
         plgpu.commit_smem()  # Every warp is done with the buffers that TMA fills next.
         return _Dots(q_dots, k_dots, write_dots, end_dots, state_dots), dq, dk
 
@@ -187,13 +183,13 @@ class _GradientKernel:
         wanted = chunks.Q_STATE, chunks.K_STATE, chunks.TO_END, chunks.K_NORM, chunks.WRITE
         q_state, k_state, to_end, k_norm, write = (by_row(vectors.at[i]) for i in wanted)
         (significand, power), decay = _significand_and_power(write), vectors[chunks.FROM_START, CHUNK - 1]
-        column_power = self._afresh(head)._score_gradients(vectors)
+        column_power = self._score_gradients(vectors)
         factors = _Factors(q_state, k_state, to_end * significand, power, column_power)
         dots, dqs, dks = _Dots(*[tiles.zeros(CHUNK)] * 5), list(dq.subtiles), list(dk.subtiles)
         for i in range(len(dqs)):
             if i:
                 self._load_subtile(head, i)
-            dots, dqs[i], dks[i] = self._afresh(head + 1 + i)._run_subtile(factors, dots, dqs[i], dks[i])
+            dots, dqs[i], dks[i] = self._run_subtile(factors, dots, dqs[i], dks[i])
         self.sums[0, *at] = dots.q + dots.k - dots.write * power
         self.sums[1, *at] = dots.end * power + dots.state * decay
         self.sums[2, *at] = dots.write * k_norm / significand

@@ -14,6 +14,10 @@ from pallas_kernels.primitives import ptx
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
 from pallas_kernels.primitives.ptx import inline
 
+# ptxas moves no load past a barrier, and no arithmetic above a loop, which it cannot know to be idle.
+_HOLD = """{ .reg .pred rarely; .reg .u32 now;
+again: bar.warp.sync -1; mov.u32 now, %clock; setp.eq.u32 rarely, now, 0; @rarely bra again; }"""
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -122,3 +126,14 @@ def fence_proxy_async() -> None:
     if target.current().interpreted:
         return plgpu.commit_smem()
     return ptx.execute("fence.proxy.async.shared::cta;")
+
+
+def end_basic_block() -> None:
+    ptx.execute(_HOLD, "~{memory}")
+
+
+def compute_now[T](values: T) -> T:
+    """Has `values` computed here. LLVM and ptxas would defer that, and keep its operands in registers."""
+    values = jax.lax.optimization_barrier(values)
+    end_basic_block()
+    return values

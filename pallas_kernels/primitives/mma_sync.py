@@ -17,6 +17,7 @@ from jaxlib.mlir.dialects import arith, math
 
 from pallas_kernels import target
 from pallas_kernels.primitives import layouts, ptx
+from pallas_kernels.primitives.barriers import end_basic_block
 from pallas_kernels.primitives.indexing import iota
 from pallas_kernels.primitives.layouts import WARPS, Layout
 from pallas_kernels.primitives.ptx import Block, inline
@@ -30,10 +31,6 @@ IN_ORDER = layouts.tiled_layout(((8, K_CHUNK), (8, 64), (8, 8), (2,)), (-6,), (-
 ADJACENT = layouts.tiled_layout(((8, K_CHUNK), (8, 64), (16,)), (-4,), (-3, -2))
 SUMS = layouts.tiled_layout(((WARPS, 8, 8), (2, 8), (1,)), (-6,), (-2, -5))  # for `[warp, m, n]`
 
-# ptxas moves no load past a barrier, and no arithmetic above a loop, which it cannot know to be idle.
-_HOLD = """{ .reg .pred rarely; .reg .u32 now;
-again: bar.warp.sync -1; mov.u32 now, %clock; setp.eq.u32 rarely, now, 0; @rarely bra again; }"""
-
 
 def zeros(rows: int, outputs: int) -> jax.Array:
     return plgpu.layout_cast(jnp.zeros((WARPS, rows, outputs), jnp.float32), SUMS)
@@ -41,7 +38,7 @@ def zeros(rows: int, outputs: int) -> jax.Array:
 
 def hold_loads() -> None:
     """Keeps the loads so far above this point. To save registers, ptxas would put each next to its use."""
-    ptx.execute(_HOLD, "~{memory}")
+    end_basic_block()
 
 
 def transpose_lanes(word: ir.Value) -> ir.Value:

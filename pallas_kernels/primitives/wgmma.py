@@ -39,6 +39,9 @@ TRANSPOSED = plgpu.Layout.TILED(plgpu.Tiling(((8, 64), (8, 16), (2, 8), (1,))), 
 
 BIAS_TERMS = 4  # the room for the bfloat16 terms of one bias
 _BF16_HALVES = 0x3F003F00  # 0.5 twice
+# A copy whose value ptxas cannot know, though it knows that a warp's lanes agree.
+_OPAQUE = """{ .reg .b32 t; mov.u32 t, %tid.x; shr.u32 t, t, 31; add.u32 t, t, $1;
+shfl.sync.idx.b32 $0, t, 0, 31, -1; }"""
 
 
 def subtile_width(dtype: DTypeLike) -> int:
@@ -191,12 +194,20 @@ def _selector(which: int) -> ir.Value:
 
 
 def multiply_unrolled(
-    a: Tile | jax.Array, b: Tile, acc: jax.Array | None = None, bias: ColumnBias | None = None
+    a: Tile | jax.Array,
+    b: Tile,
+    acc: jax.Array | None = None,
+    bias: ColumnBias | None = None,
+    *,
+    hoist: bool = True,
 ) -> jax.Array:
     """Starts `acc + a·bᵀ` for 64 rows, as one group. Only `wait_unrolled` may read the result.
 
     `bias` adds a number to each column. The tensor cores do that too, as one more k step, because loading
     the numbers into every thread takes far more of shared memory's bandwidth.
+
+    ptxas computes equal descriptors once, before any loop, and spills them if they are many. Without `hoist`
+    it cannot tell that they are equal.
     """
     if target.current().interpreted:
         result = _matmul(a, b) if bias is None else _matmul(a, b) + bias.read()
@@ -219,7 +230,8 @@ def multiply_unrolled(
     @inline(left_type, shared, WGMMA, READ, returns=ptx.array((WGMMA_M, n), jnp.float32, WGMMA))
     def issue(left: Any, right: ir.Value, sums: Block | None, packed: Any) -> list[ir.Value]:
         def units(memref: ir.Value) -> ir.Value:
-            return arith.shrui(arith.andi(ptx.shared_address(memref), ptx.int32(0x3FFFF)), ptx.int32(4))
+            start = arith.shrui(arith.andi(ptx.shared_address(memref), ptx.int32(0x3FFFF)), ptx.int32(4))
+            return start if hoist else ptx.asm(_OPAQUE, "=r,r", start)[0]
 
         operands = [units(right), *([units(left)] if isinstance(a, Tile) else _words(left))]
         text = ["{ .reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
