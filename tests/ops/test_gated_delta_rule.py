@@ -14,6 +14,7 @@ import xtrain_jax as xt
 from benchmarks.peers import plain_delta
 from tests.contract import textbook
 from tests.contract.oracle import cotangents_for, on_the_cpu, program
+from tests.support.hardware import ON_HOPPER
 
 SEQ = 9 * 64  # two spans, the second with a chunk of padding
 
@@ -68,13 +69,21 @@ def assert_within_twice_the_plain_error(case, args):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
 def test_the_error_is_within_twice_the_plain_chunked_forms(dtype):
-    with jax.default_matmul_precision("highest" if dtype == "float32" else None):
+    with jax.default_matmul_precision("highest" if dtype == "float32" else None), xt.implementation("xla"):
         for case in CASES:
             assert_within_twice_the_plain_error(case, draw(SEQ, dtype))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow_interpreted)])
+def test_and_so_it_is_on_the_kernels(kernel_route, dtype):
+    sizes = dict(seq=SEQ, dk=128, dv=128) if ON_HOPPER else dict(seq=128)
+    for case in CASES:
+        assert_within_twice_the_plain_error(case, draw(dtype=dtype, **sizes))
+
+
 @pytest.mark.slow
 def test_and_so_it_is_at_32768_tokens():
+    """On Hopper, this is on the kernels."""
     for case in ("ordinary", "no decay"):
         assert_within_twice_the_plain_error(case, draw(32768, "bfloat16", dk=8, dv=4))
 
@@ -181,7 +190,8 @@ def test_decoding_continues_a_padded_prompt_in_place():
 
 def test_the_backward_pass_keeps_far_less_than_a_state_a_chunk():
     args = draw(4096, "bfloat16", dk=128, dv=128)
-    residuals = jax.eval_shape(lambda *args: jax.vjp(ours, *args)[1], *args)
+    with xt.implementation("xla"):
+        residuals = jax.eval_shape(lambda *args: jax.vjp(ours, *args)[1], *args)
     kept = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(residuals)) - sum(x.nbytes for x in args)
     assert kept < 4096 // 64 * args[5].nbytes / 4
 

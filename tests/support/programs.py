@@ -100,6 +100,13 @@ def attention(q, k, dim, dtype=bf16, *, heads=8, kv_heads=2, lengths=False, **op
     return both_passes(attend, dtype(2, q, heads, dim), keys, keys, i32(2))
 
 
+def delta_rule(batch, seq, key_heads, heads, dim, dtype=bf16, **options):
+    keys, gates = dtype(batch, seq, key_heads, dim), f32(batch, seq, heads)
+    return both_passes(
+        xt.gated_delta_rule, keys, keys, dtype(batch, seq, heads, dim), gates, gates, **options
+    )
+
+
 def programmed_attention():
     def attend(q, k, v, slopes, sinks, prefixes):
         return xt.attention(
@@ -198,6 +205,7 @@ PROGRAMS = {
     "attention_lengths": lambda: attention(500, 1000, 128, f16, lengths=True, is_causal=True),
     "attention_window_256": lambda: attention(2048, 2048, 256, kv_heads=1, window=512),
     "attention_programmed": programmed_attention,
+    "delta_rule": lambda: delta_rule(4, 4096, 16, 32, 128, normalize_qk=True),
     "moe": lambda: experts(4096, bf16, both_passes),
     "moe_int4": lambda: experts(4096, int4, forward),
     "moe_biases": lambda: experts(4096, bf16, forward, bf16(8, 512)),
