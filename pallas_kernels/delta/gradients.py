@@ -29,6 +29,7 @@ from pallas_kernels.primitives.indexing import fori_loop
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA_M, Ref
 from pallas_kernels.primitives.wgmma import Tile, multiply_unrolled, wait_unrolled
 
+MIN_DIVISOR = 2**-4  # With a smaller `beta`, `dv` may be subnormal in float16.
 _FRACTION, _ONE = 0x007FFFFF, 0x3F800000  # in the bits of a float32
 
 
@@ -86,6 +87,10 @@ def _add_dots(dots: jax.Array, x: jax.Array, subtile_smem: Ref) -> jax.Array:
     return compute_now(dots + (x * read_float32(subtile_smem)).sum(1))
 
 
+def _diagonal(square: jax.Array) -> jax.Array:
+    return compute_now(jnp.where(jnp.equal(*chunks.indices()), square, 0).sum(1))
+
+
 def _add(total: jax.Array, x: jax.Array) -> jax.Array:
     return compute_now((smem_tiles.to_float32(total) + x).astype(total.dtype))
 
@@ -121,24 +126,35 @@ class _GradientKernel:
             for source, _ in self._subtile_copies(head, i + 1):
                 plgpu.async_prefetch(source)
 
-    def _score_gradients(self, vectors: Ref) -> jax.Array:
-        """Writes the gradients of `Q Kᵀ` and `K Kᵀ`, but for a power of two in each column, which it gives.
+    def _score_gradients(self, vectors: Ref) -> tuple[jax.Array, jax.Array]:
+        """Writes the gradients of `Q Kᵀ` and `K Kᵀ`, but for a power of two in each column.
 
         A read and a write must see the same rounding, or their terms would not cancel in the gradient of
-        `g`. But `beta` may be 0, so the write cannot have it as a factor.
+        `g`. But `beta` may be 0, so the write cannot have it as a factor. Gives the powers, and `dv · u`.
         """
         smem, (i, j), dtype = self.smem, chunks.indices(), self.smem.q.dtype
         significand, power = _significand_and_power(by_column(vectors.at[chunks.WRITE]))
         weights, power = compute_now((chunks.decays(vectors) * columns(significand), power.astype(dtype)))
-        factors = by_row(vectors.at[chunks.Q_NORM]) * self.scale, -by_row(vectors.at[chunks.K_NORM])
+        q_factor, k_factor = (
+            by_row(vectors.at[chunks.Q_NORM]) * self.scale,
+            -by_row(vectors.at[chunks.K_NORM]),
+        )
+
+        def times_u(cotangent: Ref) -> jax.Array:
+            return wait_unrolled(
+                _multiply(Tile(self._values(cotangent), True), Tile(self._values(smem.u), True))
+            )[0]
+
+        def write(which: int, scores: jax.Array) -> None:
+            smem_tiles.write(self.scores_smem.at[which, 0], compute_now(scores).astype(dtype))
+
         plgpu.barrier_wait(self.values_loaded)
-        for which, cotangent in enumerate((smem.dout, smem.dv)):
-            scores = _multiply(Tile(self._values(cotangent), True), Tile(self._values(smem.u), True))
-            scores = wait_unrolled(scores)[0] * weights * rows(factors[which])
-            scores = compute_now(jnp.where(j < i, scores, 0) if which else scores)
-            smem_tiles.write(self.scores_smem.at[which, 0], scores.astype(dtype))
+        write(0, times_u(smem.dout) * weights * rows(q_factor))
+        scores = times_u(smem.dv)
+        dots = _diagonal(scores)
+        write(1, jnp.where(j < i, scores * weights * rows(k_factor), 0))
         plgpu.commit_smem()  # Every warp's wgmma reads all their rows.
-        return power
+        return power, dots
 
     def _through_state(self, x_smem: Ref, state_smem: Ref, factor: jax.Array) -> jax.Array:
         gemm = _multiply(Tile(self._values(x_smem), True), Tile(state_smem, False))
@@ -169,8 +185,7 @@ class _GradientKernel:
         k_dots, dk = _add_dots(dots.k, read, k_smem), _add(dk, read)
 
         (both,) = wait_unrolled(_multiply(Tile(smem.states, False), Tile(smem.dstates, False)))
-        state_dots = dots.state + jnp.where(jnp.equal(*chunks.indices()), both, 0).sum(1)
-        state_dots = compute_now(state_dots)
+        state_dots = dots.state + _diagonal(both)
         plgpu.commit_smem()  # Every warp is done with the buffers that TMA fills next.
         return _Dots(q_dots, k_dots, write_dots, end_dots, state_dots), dq, dk
 
@@ -183,7 +198,7 @@ class _GradientKernel:
         wanted = chunks.Q_STATE, chunks.K_STATE, chunks.TO_END, chunks.K_NORM, chunks.WRITE
         q_state, k_state, to_end, k_norm, write = (by_row(vectors.at[i]) for i in wanted)
         (significand, power), decay = _significand_and_power(write), vectors[chunks.FROM_START, CHUNK - 1]
-        column_power = self._score_gradients(vectors)
+        column_power, value_dots = self._score_gradients(vectors)
         factors = _Factors(q_state, k_state, to_end * significand, power, column_power)
         dots, dqs, dks = _Dots(*[tiles.zeros(CHUNK)] * 5), list(dq.subtiles), list(dk.subtiles)
         for i in range(len(dqs)):
@@ -192,7 +207,9 @@ class _GradientKernel:
             dots, dqs[i], dks[i] = self._run_subtile(factors, dots, dqs[i], dks[i])
         self.sums[0, *at] = dots.q + dots.k - dots.write * power
         self.sums[1, *at] = dots.end * power + dots.state * decay
-        self.sums[2, *at] = dots.write * k_norm / significand
+        # `dv` is `beta` times the gradient of the written value. The long way round, repeated keys cancel.
+        is_small = abs(write) < MIN_DIVISOR * k_norm
+        self.sums[2, *at] = k_norm * jnp.where(is_small, dots.write / significand, value_dots / write)
         return _Totals(dqs, dq.dots + dots.q), _Totals(dks, dk.dots + dots.k + dots.write * power)
 
     def store(self, totals: Sequence[_Totals], outputs: Sequence[Ref], head: jax.Array) -> None:
