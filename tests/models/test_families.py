@@ -161,7 +161,7 @@ def test_at_its_real_sizes_a_family_trains_and_decodes_on_the_kernels(tmp_path, 
         step = xt.explain(jax.grad(lambda params: xt.loss(config, params, tokens, tokens)), params)
         entries = [*step, *xt.explain(decode, params)]
     assert {"attention", "decode_attention", "linear_cross_entropy with gradients"} <= {x.op for x in entries}
-    recurrent = {"causal_conv", "gated_delta_rule", "gated_rms_norm", "gated_rms_norm backward"}
+    recurrent = {"causal_conv", "gated_rms_norm", "gated_rms_norm backward"}
     plain = recurrent if kind in ("qwen3_next", "qwen3_5_text") else set()  # These ops have no kernels.
     assert {x.op for x in step if x.route != "pallas"} == plain
     reasons = {x.reason for x in entries if x.route != "pallas" and x.op not in plain}

@@ -61,10 +61,10 @@ def errors(args):
         yield np.array([norm(x - y) / (norm(y) or 1) for x, y in zip(got, want, strict=True)])
 
 
-def assert_within_twice_the_plain_error(case, args):
+def assert_within_twice_the_plain_error(case, args, floor=0):
     args[1], args[3], args[4] = CASES[case](args[1], args[3], args[4])
     found, plain = errors(args)
-    np.testing.assert_array_less(found, 2 * plain + np.finfo(np.float32).eps, err_msg=case)
+    np.testing.assert_array_less(found, np.maximum(2 * plain + np.finfo(np.float32).eps, floor), err_msg=case)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
@@ -76,9 +76,11 @@ def test_the_error_is_within_twice_the_plain_chunked_forms(dtype):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow_interpreted)])
 def test_and_so_it_is_on_the_kernels(kernel_route, dtype):
-    sizes = dict(seq=SEQ, dk=128, dv=128) if ON_HOPPER else dict(seq=128)
+    sizes = dict(seq=SEQ, dk=128, dv=128) if ON_HOPPER else dict(seq=192, dk=32, dv=32)
     for case in CASES:
-        assert_within_twice_the_plain_error(case, draw(dtype=dtype, **sizes))
+        # With nothing written the plain form's state is exact, but the kernels round it for g's gradient.
+        floor = np.eye(8)[3] * float(jnp.finfo(dtype).eps) / 2 * (case == "beta 0")
+        assert_within_twice_the_plain_error(case, draw(dtype=dtype, **sizes), floor)
 
 
 @pytest.mark.slow
