@@ -93,7 +93,7 @@ def test_packed_documents_match_the_plain_form_and_a_nan_stays_in_its_own(kernel
     assert all(np.isnan(x[:, 64:100]).all() for x in found[0])
 
 
-@pytest.mark.slow_interpreted
+@pytest.mark.gpu
 def test_packed_documents_equal_separate_ones(kernel_route):
     args, whole, (dout, dstate) = packed()
     parts = [
@@ -103,7 +103,8 @@ def test_packed_documents_equal_separate_ones(kernel_route):
     assert_close(whole, (joined(parts), parts[-1][1], parts[0][2]))
 
 
-@pytest.mark.parametrize("cut", [101, *(pytest.param(x, marks=pytest.mark.gpu) for x in (1, 64, 149))])
+@pytest.mark.gpu
+@pytest.mark.parametrize("cut", [1, 64, 101, 149])
 def test_a_sequence_split_anywhere_equals_the_whole(kernel_route, cut):
     args = draw(*SHAPE)
     whole, cotangents = check(args)

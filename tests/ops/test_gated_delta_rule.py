@@ -74,7 +74,7 @@ def test_the_error_is_within_twice_the_plain_chunked_forms(dtype):
             assert_within_twice_the_plain_error(case, draw(SEQ, dtype))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow_interpreted)])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.gpu)])
 def test_and_so_it_is_on_the_kernels(kernel_route, dtype):
     sizes = dict(seq=SEQ, dk=128, dv=128) if ON_HOPPER else dict(seq=192, dk=32, dv=32)
     for case in CASES:
