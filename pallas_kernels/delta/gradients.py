@@ -102,7 +102,7 @@ class _GradientKernel:
     chunk: jax.Array
     gmem: GradientInputs
     vectors: Ref
-    sums: Ref
+    sums: Ref  # by token: the gradient of the summed log decay; terms of the last one's; that of `beta`
     smem: GradientInputs
     scores_smem: Ref
     values_loaded: Ref
@@ -110,8 +110,11 @@ class _GradientKernel:
     inputs_loaded: Ref | None
 
     def _values(self, smem: Ref) -> Ref:
-        """These buffers are also large enough to stage dQ and dK."""
+        """The part of a buffer that a tile of values fills. It may be wider, to stage dQ or dK."""
         return smem.at[pl.ds(0, chunks.subtiles(self.gmem.u))]
+
+    def _by_token(self, smem: Ref) -> Tile:
+        return Tile(self._values(smem), True)
 
     def _subtile_copies(self, head: jax.Array, i: int) -> list[tuple[Ref, Ref]]:
         gmem, smem, at = self.gmem, self.smem, (self.coords[0], head, self.chunk, i)
@@ -135,29 +138,24 @@ class _GradientKernel:
         smem, (i, j), dtype = self.smem, chunks.indices(), self.smem.q.dtype
         significand, power = _significand_and_power(by_column(vectors.at[chunks.WRITE]))
         weights, power = compute_now((chunks.decays(vectors) * columns(significand), power.astype(dtype)))
-        q_factor, k_factor = (
-            by_row(vectors.at[chunks.Q_NORM]) * self.scale,
-            -by_row(vectors.at[chunks.K_NORM]),
-        )
+        q_norm, k_norm = (by_row(vectors.at[which]) for which in (chunks.Q_NORM, chunks.K_NORM))
 
         def times_u(cotangent: Ref) -> jax.Array:
-            return wait_unrolled(
-                _multiply(Tile(self._values(cotangent), True), Tile(self._values(smem.u), True))
-            )[0]
+            return wait_unrolled(_multiply(self._by_token(cotangent), self._by_token(smem.u)))[0]
 
         def write(which: int, scores: jax.Array) -> None:
             smem_tiles.write(self.scores_smem.at[which, 0], compute_now(scores).astype(dtype))
 
         plgpu.barrier_wait(self.values_loaded)
-        write(0, times_u(smem.dout) * weights * rows(q_factor))
+        write(0, times_u(smem.dout) * weights * rows(q_norm * self.scale))
         scores = times_u(smem.dv)
         dots = _diagonal(scores)
-        write(1, jnp.where(j < i, scores * weights * rows(k_factor), 0))
+        write(1, jnp.where(j < i, scores * weights * rows(-k_norm), 0))
         plgpu.commit_smem()  # Every warp's wgmma reads all their rows.
         return power, dots
 
     def _through_state(self, x_smem: Ref, state_smem: Ref, factor: jax.Array) -> jax.Array:
-        gemm = _multiply(Tile(self._values(x_smem), True), Tile(state_smem, False))
+        gemm = _multiply(self._by_token(x_smem), Tile(state_smem, False))
         return wait_unrolled(gemm)[0] * rows(factor)
 
     def _read_gradient(self, which: int, factor: jax.Array, power: jax.Array) -> jax.Array:
@@ -207,7 +205,7 @@ class _GradientKernel:
             dots, dqs[i], dks[i] = self._run_subtile(factors, dots, dqs[i], dks[i])
         self.sums[0, *at] = dots.q + dots.k - dots.write * power
         self.sums[1, *at] = dots.end * power + dots.state * decay
-        # `dv` is `beta` times the gradient of the written value. The long way round, repeated keys cancel.
+        # `dv` is `beta` times the gradient of the written value. The terms of `dots.write` may cancel.
         is_small = abs(write) < MIN_DIVISOR * k_norm
         self.sums[2, *at] = k_norm * jnp.where(is_small, dots.write / significand, value_dots / write)
         return _Totals(dqs, dq.dots + dots.q), _Totals(dks, dk.dots + dots.k + dots.write * power)
@@ -226,9 +224,8 @@ class _GradientKernel:
         for which, (total, staging) in enumerate(zip(totals, stagings, strict=True)):
             for i, subtile in enumerate(total.subtiles):
                 if factors:
-                    subtile = smem_tiles.to_float32(subtile) - rows(factors[which]) * read_float32(
-                        staging.at[i]
-                    )
+                    radial = rows(factors[which]) * read_float32(staging.at[i])
+                    subtile = smem_tiles.to_float32(subtile) - radial
                 smem_tiles.write(staging.at[i], subtile.astype(staging.dtype))
             plgpu.commit_smem()  # TMA reads them next.
             for i in range(staging.shape[0]):
@@ -254,10 +251,8 @@ def gradients(
     def body(gmem: GradientInputs, vectors: Ref, dq: Ref, dk: Ref, sums: Ref, *scratch: Any) -> None:
         row, chunk, key_head = chunks.block_index(count, key_heads)
         block = _GradientKernel(scale, (row, chunk * CHUNK, key_head), chunk, gmem, vectors, sums, *scratch)
-        first, zeros = (
-            key_head * group,
-            _Totals([tiles.zeros(*SQUARE).astype(dtype)] * across, tiles.zeros(CHUNK)),
-        )
+        first = key_head * group
+        zeros = _Totals([tiles.zeros(*SQUARE).astype(dtype)] * across, tiles.zeros(CHUNK))
         totals = fori_loop(0, group, lambda i, x: block.run_head(first + i, *x), (zeros, zeros))
         block.store(totals, (dq, dk), first)
 

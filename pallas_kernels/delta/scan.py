@@ -25,10 +25,13 @@ from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA, WGMMA_M, R
 from pallas_kernels.primitives.wgmma import Tile, multiply_unrolled, wait_unrolled
 
 MAX_STAGES = 4
+BARRIER_BYTES = 1024
 MAX_OPERAND_SUBTILES = 2  # of a state that has a whole 16-bit copy beside it in the registers
 
 
 class ScanInputs(NamedTuple):
+    """Three of `[batch, seq, heads, dim]`, and what `Prepared` holds. `scan` says what `x` is."""
+
     q: Ref | None
     k: Ref
     x: Ref | None
@@ -88,7 +91,7 @@ class _ScanKernel:
                 coords = self.row, chunk * CHUNK, self.head
                 tiles.load(gmem.x, coords, smem.x.at[slot], barrier, self.first_subtile)
             for source, stages in (gmem.t, smem.t), (gmem.p, smem.p):
-                if source is not None and stages is not None:
+                if stages is not None:
                     plgpu.copy_gmem_to_smem(source.at[at], stages.at[slot, 0], barrier)
             vectors = gmem.vectors.at[*at, : chunks.SCAN_VECTORS]
             plgpu.copy_gmem_to_smem(vectors, smem.vectors.at[slot], barrier)
@@ -151,6 +154,7 @@ class _ScanKernel:
         plgpu.copy_smem_to_gmem(staging, tiles.window(self.outputs.tokens, coords, CHUNK, subtile))
 
     def _forward(self, consumer: jax.Array, chunk: jax.Array, stage: Any, state: jax.Array) -> jax.Array:
+        """One chunk. `read` and `out` are empty without `q`."""
         dtype, readers = stage.k.dtype, [x for x in (stage.k, stage.q) if x is not None]
         recalled, *read = self._start_reads(consumer, chunk, state, *readers)
         v = 0 if stage.x is None else smem_tiles.to_float32(smem_tiles.read_transposed(stage.x.at[consumer]))
@@ -166,6 +170,7 @@ class _ScanKernel:
         return wait_unrolled(state)[0]
 
     def _backward(self, consumer: jax.Array, chunk: jax.Array, stage: Any, dstate: jax.Array) -> jax.Array:
+        """`dV = Tᵀ (Pᵀ dout + e β · K dS)`, and `dS ← d[-1] dS + Qᵀ (scale d · dout) − Kᵀ (d · dV)`."""
         dtype = stage.k.dtype
         (from_state,) = self._start_reads(consumer, chunk, dstate, stage.k)
         dout = smem_tiles.read_transposed(stage.x.at[consumer])
@@ -214,17 +219,15 @@ def scan(
     across, down = chunks.subtiles(k), chunks.subtiles(k if x is None else x)
     dk, dv, sequences = across * SWIZZLE_COLUMNS, down * WGMMA_M, batch * heads * spans
     # Two consumers share their loads, but one alone on an SM finishes sooner.
-    consumers = (
-        2 if down % 2 == 0 and across <= MAX_OPERAND_SUBTILES and sequences * down > gpu.num_sms else 1
-    )
+    pairs = sequences * down > gpu.num_sms and down % 2 == 0 and across <= MAX_OPERAND_SUBTILES
+    consumers = 2 if pairs else 1
 
     def stage_buffers(stages: int) -> ScanInputs:
         keys, square = (tiles.buffers((stages,), CHUNK, width, dtype) for width in (dk, CHUNK))
         values = None if x is None else tiles.buffers((stages,), CHUNK, consumers * WGMMA_M, dtype)
         vectors = plgpu.SMEM((stages, chunks.SCAN_VECTORS, CHUNK), jnp.float32)
-        return ScanInputs(
-            None if q is None else keys, keys, values, square, None if q is None else square, vectors
-        )
+        buffers = ScanInputs(keys, keys, values, square, square, vectors)
+        return buffers._replace(q=None, p=None) if q is None else buffers
 
     def body(gmem: ScanInputs, initial: Ref | None, outputs: ScanOutputs, *scratch: Any) -> None:
         row, span, head, part = chunks.block_index(spans, heads, down // consumers)
@@ -237,7 +240,7 @@ def scan(
         tiles.buffers((), CHUNK, consumers * WGMMA_M, dtype) if tokens else None,
         tiles.buffers((consumers,), WGMMA_M, dk, dtype) if states else None,
     )
-    stages = min((gpu.smem_bytes - 1024 - _bytes(staging)) // _bytes(stage_buffers(1)), MAX_STAGES)
+    stages = min((gpu.smem_bytes - BARRIER_BYTES - _bytes(staging)) // _bytes(stage_buffers(1)), MAX_STAGES)
     copies = (across + 1) * (1 + (q is not None)) + consumers * (x is not None) + 1
     outputs = ScanOutputs(
         jax.ShapeDtypeStruct((batch, heads, spans, dv, dk), jnp.float32),
@@ -246,7 +249,5 @@ def scan(
     )
     scratch = stage_buffers(stages), staging, Pipeline.scratch_type(stages, copies, consumers)
     name, blocks = "delta_scan_reverse" if reverse else "delta_scan", sequences * down // consumers
-    kernel = chunks.launch(
-        body, name, blocks, [outputs], scratch, num_threads=consumers + 1, thread_name="warpgroup"
-    )
-    return kernel(inputs, initial)[0]
+    threads = dict(num_threads=consumers + 1, thread_name="warpgroup")
+    return chunks.launch(body, name, blocks, [outputs], scratch, **threads)(inputs, initial)[0]

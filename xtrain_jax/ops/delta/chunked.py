@@ -22,7 +22,7 @@ from xtrain_jax.ops.delta.reference import NORM_EPS, unit
 class ChunkedDeltaRule(WithBackwardKernel):
     """A variant of `op`, a `GatedDeltaRule`, which treats documents and padding as it does on XLA.
 
-    The residuals are what `Prepared` holds: half as many bytes as the values have, with heads of 128.
+    The residuals are what `Prepared` holds.
     """
 
     name = "gated_delta_rule"
