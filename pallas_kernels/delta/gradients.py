@@ -43,14 +43,14 @@ class GradientInputs(NamedTuple):
     dstates: Ref
 
 
-class _Totals(NamedTuple):
+class _HeadSums(NamedTuple):
     """Over the heads so far: the subtiles of a gradient, with the norms held fixed, and `x · dx`."""
 
     subtiles: list[jax.Array]
     dots: jax.Array
 
 
-class _Factors(NamedTuple):
+class _HeadFactors(NamedTuple):
     """Of one head's terms through the state; then the write's power of two, by row and by column."""
 
     q_state: jax.Array
@@ -96,7 +96,7 @@ def _add(total: jax.Array, x: jax.Array) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class _GradientKernel:
+class _ChunkGradients:
     scale: float
     coords: tiles.Coords  # of the queries and keys
     chunk: jax.Array
@@ -165,7 +165,7 @@ class _GradientKernel:
         scores = smem_tiles.read(self.scores_smem.at[which, 0]) * columns(power)
         return wait_unrolled(_multiply(scores, Tile(smem.k, False), total))[0]
 
-    def _run_subtile(self, factors: _Factors, dots: _Dots, dq: jax.Array, dk: jax.Array) -> Any:
+    def _run_subtile(self, factors: _HeadFactors, dots: _Dots, dq: jax.Array, dk: jax.Array) -> Any:
         """Adds one head's terms to a subtile of dQ and of dK."""
         smem, q_smem, k_smem = self.smem, self.smem.q.at[0], self.smem.k.at[0]
         plgpu.barrier_wait(self.subtile_loaded)
@@ -187,7 +187,7 @@ class _GradientKernel:
         plgpu.commit_smem()  # Every warp is done with the buffers that TMA fills next.
         return _Dots(q_dots, k_dots, write_dots, end_dots, state_dots), dq, dk
 
-    def run_head(self, head: jax.Array, dq: _Totals, dk: _Totals) -> tuple[_Totals, _Totals]:
+    def run_head(self, head: jax.Array, dq: _HeadSums, dk: _HeadSums) -> tuple[_HeadSums, _HeadSums]:
         gmem, smem, at = self.gmem, self.smem, (self.coords[0], head, self.chunk)
         for source, destination in (gmem.dout, smem.dout), (gmem.dv, smem.dv), (gmem.u, smem.u):
             tiles.load(source, (*self.coords[:2], head), self._values(destination), self.values_loaded)
@@ -197,7 +197,7 @@ class _GradientKernel:
         q_state, k_state, to_end, k_norm, write = (by_row(vectors.at[i]) for i in wanted)
         (significand, power), decay = _significand_and_power(write), vectors[chunks.FROM_START, CHUNK - 1]
         column_power, value_dots = self._score_gradients(vectors)
-        factors = _Factors(q_state, k_state, to_end * significand, power, column_power)
+        factors = _HeadFactors(q_state, k_state, to_end * significand, power, column_power)
         dots, dqs, dks = _Dots(*[tiles.zeros(CHUNK)] * 5), list(dq.subtiles), list(dk.subtiles)
         for i in range(len(dqs)):
             if i:
@@ -208,9 +208,9 @@ class _GradientKernel:
         # `dv` is `beta` times the gradient of the written value. The terms of `dots.write` may cancel.
         is_small = abs(write) < MIN_DIVISOR * k_norm
         self.sums[2, *at] = k_norm * jnp.where(is_small, dots.write / significand, value_dots / write)
-        return _Totals(dqs, dq.dots + dots.q), _Totals(dks, dk.dots + dots.k + dots.write * power)
+        return _HeadSums(dqs, dq.dots + dots.q), _HeadSums(dks, dk.dots + dots.k + dots.write * power)
 
-    def store(self, totals: Sequence[_Totals], outputs: Sequence[Ref], head: jax.Array) -> None:
+    def store(self, totals: Sequence[_HeadSums], outputs: Sequence[Ref], head: jax.Array) -> None:
         """Takes dQ and dK back through the norms, if there are any, which are the same for each `head`."""
         stagings = [x.at[pl.ds(0, chunks.subtiles(self.gmem.k))] for x in (self.smem.dout, self.smem.dv)]
         factors = []
@@ -250,9 +250,9 @@ def gradients(
 
     def body(gmem: GradientInputs, vectors: Ref, dq: Ref, dk: Ref, sums: Ref, *scratch: Any) -> None:
         row, chunk, key_head = chunks.block_index(count, key_heads)
-        block = _GradientKernel(scale, (row, chunk * CHUNK, key_head), chunk, gmem, vectors, sums, *scratch)
+        block = _ChunkGradients(scale, (row, chunk * CHUNK, key_head), chunk, gmem, vectors, sums, *scratch)
         first = key_head * group
-        zeros = _Totals([tiles.zeros(*SQUARE).astype(dtype)] * across, tiles.zeros(CHUNK))
+        zeros = _HeadSums([tiles.zeros(*SQUARE).astype(dtype)] * across, tiles.zeros(CHUNK))
         totals = fori_loop(0, group, lambda i, x: block.run_head(first + i, *x), (zeros, zeros))
         block.store(totals, (dq, dk), first)
 

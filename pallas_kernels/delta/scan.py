@@ -91,7 +91,7 @@ class _ScanKernel:
                 coords = self.row, chunk * CHUNK, self.head
                 tiles.load(gmem.x, coords, smem.x.at[slot], barrier, self.first_subtile)
             for source, stages in (gmem.t, smem.t), (gmem.p, smem.p):
-                if stages is not None:
+                if source is not None and stages is not None:
                     plgpu.copy_gmem_to_smem(source.at[at], stages.at[slot, 0], barrier)
             vectors = gmem.vectors.at[*at, : chunks.SCAN_VECTORS]
             plgpu.copy_gmem_to_smem(vectors, smem.vectors.at[slot], barrier)
