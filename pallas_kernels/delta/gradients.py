@@ -33,7 +33,7 @@ MIN_DIVISOR = 2**-4  # With a smaller `beta`, `dv` may be subnormal in float16.
 _FRACTION, _ONE = 0x007FFFFF, 0x3F800000  # in the bits of a float32
 
 
-class GradientInputs(NamedTuple):
+class ChunkOperands(NamedTuple):
     q: Ref
     k: Ref
     dout: Ref
@@ -100,10 +100,10 @@ class _ChunkGradients:
     scale: float
     coords: tiles.Coords  # of the queries and keys
     chunk: jax.Array
-    gmem: GradientInputs
+    gmem: ChunkOperands
     vectors: Ref
     sums: Ref  # by token: the gradient of the summed log decay; terms of the last one's; that of `beta`
-    smem: GradientInputs
+    smem: ChunkOperands
     scores_smem: Ref
     values_loaded: Ref
     subtile_loaded: Ref
@@ -242,13 +242,13 @@ def _log_decay_gradient(dsums: jax.Array, dend: jax.Array, resets: jax.Array) ->
 
 
 def gradients(
-    inputs: GradientInputs, vectors: jax.Array, scale: float, normalize_qk: bool
+    inputs: ChunkOperands, vectors: jax.Array, scale: float, normalize_qk: bool
 ) -> tuple[jax.Array, ...]:
     """Those of `q`, `k`, `g` and `beta`."""
     (batch, seq, key_heads, _), (_, heads, count), dtype = inputs.k.shape, vectors.shape[:3], inputs.k.dtype
     across, down, group = chunks.subtiles(inputs.k), chunks.subtiles(inputs.u), heads // key_heads
 
-    def body(gmem: GradientInputs, vectors: Ref, dq: Ref, dk: Ref, sums: Ref, *scratch: Any) -> None:
+    def body(gmem: ChunkOperands, vectors: Ref, dq: Ref, dk: Ref, sums: Ref, *scratch: Any) -> None:
         row, chunk, key_head = chunks.block_index(count, key_heads)
         block = _ChunkGradients(scale, (row, chunk * CHUNK, key_head), chunk, gmem, vectors, sums, *scratch)
         first = key_head * group
@@ -259,7 +259,7 @@ def gradients(
     square, state = (tiles.buffers((), height, SWIZZLE_COLUMNS, dtype) for height in (CHUNK, down * WGMMA_M))
     wide, values = (tiles.buffers((), CHUNK, n * SWIZZLE_COLUMNS, dtype) for n in (max(across, down), down))
     scratch = (
-        GradientInputs(square, square, wide, wide, values, state, state),
+        ChunkOperands(square, square, wide, wide, values, state, state),
         tiles.buffers((2,), *SQUARE, dtype),
         plgpu.Barrier(num_arrivals=3 * down),
         plgpu.Barrier(num_arrivals=4),

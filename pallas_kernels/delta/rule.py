@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import target
 from pallas_kernels.delta import chunks
 from pallas_kernels.delta.chunks import CHUNK, Prepared
-from pallas_kernels.delta.gradients import GradientInputs, gradients
+from pallas_kernels.delta.gradients import ChunkOperands, gradients
 from pallas_kernels.delta.prepare import prepare
 from pallas_kernels.delta.scan import ScanInputs, ScanOutputs, scan
 from pallas_kernels.primitives.indexing import padded
@@ -105,6 +105,6 @@ def backward(
 
     _, u, states = stored(ScanInputs(None, k, v, *prepared), state, reverse=False)
     first, dv, dstates = stored(ScanInputs(q, k, dout, *prepared), dstate, reverse=True)
-    inputs = GradientInputs(q, k, dout, dv, u, states, dstates)
+    inputs = ChunkOperands(q, k, dout, dv, u, states, dstates)
     dq, dk, dg, dbeta = gradients(inputs, prepared.vectors, scale, norm_eps is not None)
     return dq, dk, dv, dg, dbeta, _like(state, first[:, :, 0])
