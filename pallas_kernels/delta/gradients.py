@@ -237,8 +237,10 @@ def _log_decay_gradient(dsums: jax.Array, dend: jax.Array, resets: jax.Array) ->
     """A token's `g` is in the running sums from it to the next total decay. `dend` adds up to the last's."""
     position = jnp.arange(CHUNK, dtype=jnp.float32).reshape(1, 1, 1, CHUNK)
     dsums += jnp.where(position == CHUNK - 1, dend.sum(-1, keepdims=True), 0)
-    own, later = position[..., None, :], position[..., None]
-    return jnp.where((resets[..., None] < own) & (own <= later), dsums[..., None], 0).sum(-2)
+    for distance in (1 << step for step in range(CHUNK.bit_length() - 1)):
+        later, its_reset = (jnp.roll(x, -distance, -1) for x in (dsums, resets))
+        dsums += jnp.where((position < CHUNK - distance) & (its_reset == resets), later, 0)
+    return jnp.where(resets < position, dsums, 0)
 
 
 def gradients(

@@ -15,8 +15,8 @@ from pallas_kernels import target
 from pallas_kernels.delta import rule
 from tests.contract.oracle import cotangents_for, program
 
-# Of an array's norm. The plain form in the same dtype has about half of this error.
-TOLERANCE = {"bfloat16": 2**-7, "float16": 2**-9}
+# Of an array's norm. The plain form in the same dtype has about a third of this error.
+TOLERANCE = {"bfloat16": 3 * 2**-8, "float16": 3 * 2**-10}
 
 
 def draw(batch, seq, key_heads, heads, dk, dv, dtype="bfloat16"):

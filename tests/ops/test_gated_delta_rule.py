@@ -76,11 +76,12 @@ def test_the_error_is_within_twice_the_plain_chunked_forms(dtype):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.gpu)])
 def test_and_so_it_is_on_the_kernels(kernel_route, dtype):
-    sizes = dict(seq=SEQ, dk=128, dv=128) if ON_HOPPER else dict(seq=192, dk=32, dv=32)
+    # Most of g's gradient is one number a chunk, so its error is steady only over many rows.
+    sizes = dict(batch=16, dk=64, dv=64) if ON_HOPPER else dict(dk=32, dv=32)
     for case in CASES:
         # With nothing written the plain form's state is exact, but the kernels round it for g's gradient.
         floor = np.eye(8)[3] * float(jnp.finfo(dtype).eps) / 2 * (case == "beta 0")
-        assert_within_twice_the_plain_error(case, draw(dtype=dtype, **sizes), floor)
+        assert_within_twice_the_plain_error(case, draw(192, dtype, **sizes), floor)
 
 
 @pytest.mark.slow
