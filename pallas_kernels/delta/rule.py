@@ -1,0 +1,110 @@
+"""The gated delta rule's two passes, as launches of its kernels.
+
+Few heads would leave most SMs idle during a scan, so a long sequence is then cut into spans. A span's last
+state is an affine function of its first, `Sᵀ M + B`. A scan from the identity with no values gives `M`, and
+a scan from 0 gives `B`. Those give every span's first state, with no approximation, and the spans then run
+side by side. The state's gradient has the transpose of the same `M`.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import target
+from pallas_kernels.delta import chunks
+from pallas_kernels.delta.chunks import CHUNK, Prepared
+from pallas_kernels.delta.gradients import ChunkOperands, gradients
+from pallas_kernels.delta.prepare import prepare
+from pallas_kernels.delta.scan import ScanInputs, ScanOutputs, scan
+from pallas_kernels.primitives.indexing import padded
+from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS
+
+MIN_SPANS = 4  # Spans take three scans in the place of one.
+
+
+def count_spans(v: jax.Array) -> int:
+    """As many as there are idle SMs for, but few enough that chaining them takes less time than a scan."""
+    (batch, seq, heads, _), num_sms = v.shape, target.current().num_sms
+    count = pl.cdiv(seq, CHUNK)
+    spans = min(num_sms // (batch * heads * chunks.subtiles(v)), math.isqrt(count // 2))
+    return pl.cdiv(count, pl.cdiv(count, spans)) if spans >= MIN_SPANS else 1
+
+
+def _transitions(k: jax.Array, v: jax.Array, prepared: Prepared) -> jax.Array | None:
+    """Each span's `M`, or None if there is one span."""
+    if (spans := count_spans(v)) == 1:
+        return None
+    size = chunks.subtiles(k) * SWIZZLE_COLUMNS
+    identity = lax.broadcast(jnp.eye(size, dtype=jnp.float32), (*prepared.t.shape[:2], spans))
+    return scan(ScanInputs(None, k, None, *prepared), identity, spans=spans).last
+
+
+def _starts(
+    state: jax.Array, transitions: jax.Array | None, inputs: ScanInputs, reverse: bool = False
+) -> jax.Array:
+    """The state with which each span starts, as `scan` takes it."""
+    found = [padded(state.mT[:, :, None], SWIZZLE_COLUMNS, SWIZZLE_COLUMNS)]
+    if transitions is None:
+        return found[0]
+    offsets = scan(inputs, None, spans=transitions.shape[2], reverse=reverse).last
+    order = range(transitions.shape[2])[:: -1 if reverse else 1]
+    for i in order[:-1]:
+        transition = transitions[:, :, i : i + 1]
+        moved = jnp.matmul(found[-1], transition.mT if reverse else transition, precision="highest")
+        found.append(moved + offsets[:, :, i : i + 1])
+    return jnp.concatenate(found[:: order.step], 2)
+
+
+def _like(state: jax.Array, scanned: jax.Array) -> jax.Array:
+    return scanned.mT[..., : state.shape[-2], : state.shape[-1]]
+
+
+def forward(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    g: jax.Array,
+    beta: jax.Array,
+    state: jax.Array,
+    *,
+    scale: float,
+    norm_eps: float | None,
+) -> tuple[jax.Array, jax.Array, Prepared]:
+    """The outputs, the last state and the residuals. With a `norm_eps`, `q` and `k` are normalised.
+
+    `q`, `k` and `v` are `[batch, seq, heads, dim]`, not empty, of one 16-bit dtype. Head sizes are multiples
+    of 8 up to `MAX_HEAD_SIZE`. The rest is float32.
+    """
+    prepared = prepare(q, k, g, beta, scale, norm_eps)
+    starts = _starts(state, _transitions(k, v, prepared), ScanInputs(None, k, v, *prepared))
+    last, out, _ = scan(ScanInputs(q, k, v, *prepared), starts, spans=starts.shape[2], tokens=True)
+    return out, _like(state, last[:, :, -1]), prepared
+
+
+def backward(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    state: jax.Array,
+    prepared: Prepared,
+    dout: jax.Array,
+    dstate: jax.Array,
+    *,
+    scale: float,
+    norm_eps: float | None,
+) -> tuple[jax.Array, ...]:
+    """The gradients of `forward`'s six arrays. It recomputes each chunk's state."""
+    transitions = _transitions(k, v, prepared)
+
+    def stored(inputs: ScanInputs, first: jax.Array, reverse: bool) -> ScanOutputs:
+        starts = _starts(first, transitions, inputs, reverse)
+        return scan(inputs, starts, spans=starts.shape[2], reverse=reverse, tokens=True, states=True)
+
+    _, u, states = stored(ScanInputs(None, k, v, *prepared), state, reverse=False)
+    first, dv, dstates = stored(ScanInputs(q, k, dout, *prepared), dstate, reverse=True)
+    inputs = ChunkOperands(q, k, dout, dv, u, states, dstates)
+    dq, dk, dg, dbeta = gradients(inputs, prepared.vectors, scale, norm_eps is not None)
+    return dq, dk, dv, dg, dbeta, _like(state, first[:, :, 0])
