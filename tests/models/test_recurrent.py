@@ -11,6 +11,7 @@ import xtrain_jax as xt
 from tests.support.textbook import LLAMA, random_params
 from xtrain_jax import training
 from xtrain_jax.models.hf.config_file import export_family
+from xtrain_jax.models.recurrent import MixerInputs
 from xtrain_jax.training import config_values
 
 DELTA_NET = xt.GatedDeltaNet(key_heads=1, heads=2, key_dim=4, value_dim=8)
@@ -78,3 +79,21 @@ def test_a_window_limits_attention_alone_so_a_result_may_pass_the_context():
     windowed = dataclasses.replace(config, mixers=(Shift(), xt.MixerConfig(window=4)), context=None)
     assert xt.forward(windowed, params, [[3, 1, *tokens]])[0, 1:-1].argmax(-1).tolist() == tokens
     assert len(tokens) == 12
+
+
+@pytest.mark.parametrize(
+    ("dtype", "seq", "rule"),
+    [("bfloat16", 8, "interpret"), ("float32", 1, "interpret"), ("float32", 8, "xla")],
+)
+def test_a_demand_for_kernels_reaches_the_delta_rule_wherever_it_has_one(dtype, seq, rule):
+    mixer = xt.GatedDeltaNet(key_heads=1, heads=1, key_dim=8, value_dim=8)
+    weights = jax.eval_shape(lambda key: mixer.init(key, 8), jax.random.key(0))
+    x, qkv = (jax.ShapeDtypeStruct((1, seq, width), dtype) for width in (8, 24))
+
+    def mix(weights, x, qkv):
+        return mixer.mix(weights, MixerInputs(x, qkv, x, None, None, 1e-6), None)
+
+    with jax.default_device(jax.devices("cpu")[0]), xt.implementation("interpret"):
+        routes = {entry.op: entry.route for entry in xt.explain(mix, weights, x, qkv)}
+    assert routes.pop("gated_delta_rule") == rule
+    assert routes["causal_conv"] == routes["gated_rms_norm"] == "interpret"

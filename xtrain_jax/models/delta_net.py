@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from pallas_kernels.delta.chunks import MAX_HEAD_SIZE
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from xtrain_jax.dispatch.routing import current_request, implementation
 from xtrain_jax.models.recurrent import MixerInputs, MixerWidths, RecurrentMixer
@@ -92,8 +94,13 @@ class GatedDeltaNet(RecurrentMixer):
         )
         q, k = (y.reshape(*x.shape[:-1], self.key_heads, self.key_dim) for y in (q, k))
         v = v.reshape(*x.shape[:-1], self.heads, self.value_dim)
-        # The rule has no kernel for several tokens, and the rest of a model must still run under "pallas".
-        with implementation("xla" if current_request().setting == "xla" else "auto"):
+        with self._rule_setting(v):
             y, memory = gated_delta_rule(q, k, v, g, beta, initial_state=memory, normalize_qk=True, **extent)
         y = gated_rms_norm(y, gate.reshape(y.shape), weights["norm"], eps=eps, dtype=x.dtype)
         return lax.collapse(y, -2), (recent, memory)
+
+    def _rule_setting(self, v: jax.Array) -> AbstractContextManager[None]:
+        """Falls back to "auto" where the rule has no kernel, so that a float32 model runs under "pallas"."""
+        setting, fits = current_request().setting, max(self.key_dim, self.value_dim) <= MAX_HEAD_SIZE
+        has_kernels = fits and (v.dtype.itemsize == 2 or v.shape[-3] == 1)
+        return implementation(setting if has_kernels or setting == "xla" else "auto")
