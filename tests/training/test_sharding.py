@@ -15,7 +15,7 @@ import xtrain_jax as xt
 from pallas_kernels import target
 from tests.support.textbook import random_params
 from xtrain_jax.models.tokenizer import byte_tokenizer
-from xtrain_jax.training import Model, Options, Settings, Task, estimates, gathering, language_model
+from xtrain_jax.training import Model, Options, Settings, Task, estimates, gathering, language_model, train
 from xtrain_jax.training.data.batches import Batch
 from xtrain_jax.training.placement import Placement, put, shardings_of
 from xtrain_jax.training.task import Programs, compiled, explain_step
@@ -107,6 +107,18 @@ def test_a_mesh_follows_one_device(config, settings, mesh, micro_batches, tolera
     np.testing.assert_allclose(got, want, rtol=tolerance)
     # Adam divides by the gradient's size, which magnifies the rounding of the smallest.
     chex.assert_trees_all_close(split_weights, weights, atol=20 * tolerance)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_moves_to_and_from_the_models_axes(tmp_path):
+    task = dataclasses.replace(bare(MIXTURE), batch=batch)
+    for steps, mesh in enumerate(["fsdp=8", "expert=2,tensor=2", "context=2,fsdp=4"], 1):
+        seen = []
+        state = train(
+            dataclasses.replace(task, steps=steps), tmp_path, Options(mesh=mesh), report=seen.append
+        )
+        assert [record.step for record in seen] == [steps]
+    chex.assert_trees_all_close(jax.device_get(state.params), trained(task, None)[1], atol=2e-4)
 
 
 def own_task(layers, checkpoint):
