@@ -53,6 +53,12 @@ def implementation(setting: Setting) -> contextlib.AbstractContextManager[None]:
     return _setting(setting)
 
 
+def auto_unless(has_kernels: bool) -> contextlib.AbstractContextManager[None]:
+    """Falls back to "auto" where an op has no kernel, so that a float32 model runs under "pallas"."""
+    setting = current_request().setting
+    return implementation(setting if has_kernels or setting == "xla" else "auto")
+
+
 class Request(NamedTuple):
     """The setting and the device in force at a call."""
 

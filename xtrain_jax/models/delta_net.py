@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from pallas_kernels.delta.chunks import MAX_HEAD_SIZE
 from pallas_kernels.formulas.dtypes import accumulation_dtype
-from xtrain_jax.dispatch.routing import current_request, implementation
+from xtrain_jax.dispatch.routing import auto_unless
 from xtrain_jax.models.recurrent import MixerInputs, MixerWidths, RecurrentMixer
 from xtrain_jax.models.validation import require_counts
 from xtrain_jax.ops.delta.api import gated_delta_rule
@@ -100,7 +100,5 @@ class GatedDeltaNet(RecurrentMixer):
         return lax.collapse(y, -2), (recent, memory)
 
     def _rule_setting(self, v: jax.Array) -> AbstractContextManager[None]:
-        """Falls back to "auto" where the rule has no kernel, so that a float32 model runs under "pallas"."""
-        setting, fits = current_request().setting, max(self.key_dim, self.value_dim) <= MAX_HEAD_SIZE
-        has_kernels = fits and (v.dtype.itemsize == 2 or v.shape[-3] == 1)
-        return implementation(setting if has_kernels or setting == "xla" else "auto")
+        fits = max(self.key_dim, self.value_dim) <= MAX_HEAD_SIZE
+        return auto_unless(fits and (v.dtype.itemsize == 2 or v.shape[-3] == 1))

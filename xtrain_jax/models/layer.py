@@ -12,7 +12,7 @@ from jax import lax
 
 from pallas_kernels.attention.tiles import WIDTHS
 from pallas_kernels.formulas.dtypes import accumulation_dtype
-from xtrain_jax.dispatch.routing import current_request, implementation
+from xtrain_jax.dispatch.routing import auto_unless
 from xtrain_jax.models import tensor_parallel
 from xtrain_jax.models.chunks import in_chunks
 from xtrain_jax.models.config import ActivationName, Mixer, MixerConfig, ModelConfig
@@ -63,9 +63,7 @@ class AttentionContext(Protocol):
 
 
 def attention_setting(q: jax.Array) -> AbstractContextManager[None]:
-    """Falls back to "auto" where attention has no kernel, so that a float32 model runs under "pallas"."""
-    setting, has_kernels = current_request().setting, q.dtype.itemsize == 2 and q.shape[-1] <= max(WIDTHS)
-    return implementation(setting if has_kernels or setting == "xla" else "auto")
+    return auto_unless(q.dtype.itemsize == 2 and q.shape[-1] <= max(WIDTHS))
 
 
 def score_mod(
