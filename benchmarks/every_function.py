@@ -9,7 +9,6 @@ import functools
 import json
 import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ from jax import lax
 
 import xtrain_jax as xt
 from benchmarks.harness import workers
+from benchmarks.harness.clock import seconds_a_call
 from benchmarks.suites import layers, loss, rowwise
 
 MODES = ("eager", "jitted", "eager with gradients", "jitted with gradients")
@@ -168,14 +168,6 @@ def calls(size: ProblemSize, dtype) -> Iterator[tuple[str, CallPair]]:
     )
 
 
-def _seconds(function: Callable, args: tuple, count: int) -> float:
-    start = time.perf_counter()
-    for _ in range(count):
-        result = function(*args)
-    jax.block_until_ready(result)
-    return (time.perf_counter() - start) / count
-
-
 def _in_mode(function: Callable, moving: int, mode: str) -> Callable:
     def with_gradients(*args):
         outputs, pull_back = jax.vjp(lambda *some: function(*some, *args[moving:]), *args[:moving])
@@ -194,10 +186,10 @@ def prepare(call: CallPair, mode: str, compilations: list) -> Callable[[], dict]
     def measure() -> dict:
         count, seconds = ROUNDS[jax.default_backend()]
         compilations.clear()
-        once = _seconds(both[0], call.args, 1)
+        once = seconds_a_call(both[0], call.args, 1)
         recompiles = bool(compilations)
-        counts = [max(1, round(seconds / each)) for each in (once, _seconds(both[1], call.args, 1))]
-        rounds = [[*map(_seconds, both, [call.args] * 2, counts)] for _ in range(count)]
+        counts = [max(1, round(seconds / each)) for each in (once, seconds_a_call(both[1], call.args, 1))]
+        rounds = [[*map(seconds_a_call, both, [call.args] * 2, counts)] for _ in range(count)]
         return dict(
             us=round(statistics.median(ours for ours, _ in rounds) * 1e6),
             speedup=round(statistics.median(plain / ours for ours, plain in rounds), 2),

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 
 import xtrain_jax as xt
 from benchmarks.harness.case import normal
+from benchmarks.harness.clock import seconds_a_call
 from pallas_kernels import target
 
 HELD_SMS = 16
@@ -113,15 +114,6 @@ def lower(name: str, *, shares_sms: bool) -> jax.stages.Lowered:
         return jax.jit(function).trace(*jax.eval_shape(inputs)).lower(lowering_platforms=("cuda",))
 
 
-def _seconds(executable: Callable, args: list, calls: int) -> float:
-    """By the wall clock, since the profiler would wait for the holder."""
-    start = time.perf_counter()
-    for _ in range(calls):
-        outputs = executable(*args)
-    jax.block_until_ready(outputs)
-    return (time.perf_counter() - start) / calls
-
-
 def measure(
     holder: Holder, executables: Mapping[str, Callable], args: list
 ) -> dict[str, tuple[float, float]]:
@@ -129,15 +121,16 @@ def measure(
     want, *others = (jax.tree.leaves(executable(*args)) for executable in executables.values())
     if not all(jnp.array_equal(x, y) for got in others for x, y in zip(got, want, strict=True)):
         raise RuntimeError("The schedules give different bits.")
-    calls = max(round(BURST_SECONDS / _seconds(next(iter(executables.values())), args, 3)), 1)
+    # By the wall clock, since the profiler would wait for the holder.
+    calls = max(round(BURST_SECONDS / seconds_a_call(next(iter(executables.values())), args, 3)), 1)
     free, held = ({name: [] for name in executables} for _ in range(2))
     for number in range(ROUNDS):
         for name, executable in list(executables.items())[:: (-1) ** number]:
             time.sleep(HOLD_SECONDS / 2)  # Both bursts follow a rest.
-            free[name].append(_seconds(executable, args, calls))
+            free[name].append(seconds_a_call(executable, args, calls))
             time.sleep(HOLD_SECONDS / 2)
             with holder.holding():
-                held[name].append(_seconds(executable, args, calls))
+                held[name].append(seconds_a_call(executable, args, calls))
     return {
         name: (statistics.median(free[name][1:]) * 1e6, statistics.median(held[name][1:]) * 1e6)
         for name in free
