@@ -5,7 +5,7 @@ several steps can run on these small square matrices alone, and `X` is multiplie
 their `P`s. All of them are polynomials in `R`. They therefore commute, and every product is symmetric.
 
 Rounding gives `R` small negative eigenvalues, which each step multiplies by `a²`. So after two steps, and
-every three from then on, the iteration restarts from `X`.
+every three from then on, the iteration restarts from `X`. On a nearly square `X` it does so at every step.
 """
 
 import itertools
