@@ -70,6 +70,15 @@ class _Dots(NamedTuple):
     state: jax.Array
 
 
+class _TokenSums(NamedTuple):
+    """Gradients, as `[batch, heads, chunks, CHUNK]`. The middle two are terms of that of a chunk's decay."""
+
+    summed_log_decay: jax.Array
+    written: jax.Array
+    kept: jax.Array
+    beta: jax.Array
+
+
 _multiply = functools.partial(multiply_unrolled, hoist=False)  # Its dozens of GEMMs share a few buffers.
 
 
@@ -102,7 +111,7 @@ class _ChunkGradients:
     chunk: jax.Array
     gmem: ChunkOperands
     vectors: Ref
-    sums: Ref  # by token: the gradient of the summed log decay; terms of the last one's; that of `beta`
+    sums: Ref  # the rows of `_TokenSums`
     smem: ChunkOperands
     scores_smem: Ref
     values_loaded: Ref
@@ -203,11 +212,12 @@ class _ChunkGradients:
             if i:
                 self._load_subtile(head, i)
             dots, dqs[i], dks[i] = self._run_subtile(factors, dots, dqs[i], dks[i])
-        self.sums[0, *at] = dots.q + dots.k - dots.write * power
-        self.sums[1, *at] = dots.end * power + dots.state * decay
         # `dv` is `beta` times the gradient of the written value. The terms of `dots.write` may cancel.
         is_small = abs(write) < MIN_DIVISOR * k_norm
-        self.sums[2, *at] = k_norm * jnp.where(is_small, dots.write / significand, value_dots / write)
+        dbeta = k_norm * jnp.where(is_small, dots.write / significand, value_dots / write)
+        sums = _TokenSums(dots.q + dots.k - dots.write * power, dots.end * power, dots.state * decay, dbeta)
+        for which, row in enumerate(sums):
+            self.sums[which, *at] = row
         return _HeadSums(dqs, dq.dots + dots.q), _HeadSums(dks, dk.dots + dots.k + dots.write * power)
 
     def store(self, totals: Sequence[_HeadSums], outputs: Sequence[Ref], head: jax.Array) -> None:
@@ -233,10 +243,26 @@ class _ChunkGradients:
         plgpu.wait_smem_to_gmem(0)
 
 
+def _end_products(sums: _TokenSums, resets: jax.Array, last: jax.Array | None) -> jax.Array:
+    """`⟨S, dS⟩` at each chunk's end, which is the gradient of the chunk's whole log decay.
+
+    From 16-bit states it has the error of a rounding of all that the state keeps. It is also `last`, the
+    same product after the last token, plus the later chunks' gradients, where the roundings of what they
+    write do not cancel. Each chunk takes the form with the smaller terms, but none across a total decay.
+    """
+    direct = (sums.written + sums.kept).sum(-1)
+    if last is None:
+        return direct
+    steps = jnp.concatenate([sums.summed_log_decay.sum(-1)[..., 1:], last[..., None]], -1)
+    written = jnp.where(resets[..., -1] < 0, jnp.square(sums.written).sum(-1), jnp.inf)
+    from_last, written = (lax.cumsum(x, 2, reverse=True) for x in (steps, written))
+    return jnp.where(written < jnp.square(sums.kept).sum(-1), from_last, direct)
+
+
 def _log_decay_gradient(dsums: jax.Array, dend: jax.Array, resets: jax.Array) -> jax.Array:
-    """A token's `g` is in the running sums from it to the next total decay. `dend` adds up to the last's."""
+    """A token's `g` is in the running sums from it to the next total decay. `dend` adds to the last's."""
     position = jnp.arange(CHUNK, dtype=jnp.float32).reshape(1, 1, 1, CHUNK)
-    dsums += jnp.where(position == CHUNK - 1, dend.sum(-1, keepdims=True), 0)
+    dsums += jnp.where(position == CHUNK - 1, dend[..., None], 0)
     for distance in (1 << step for step in range(CHUNK.bit_length() - 1)):
         later, its_reset = (jnp.roll(x, -distance, -1) for x in (dsums, resets))
         dsums += jnp.where((position < CHUNK - distance) & (its_reset == resets), later, 0)
@@ -244,9 +270,13 @@ def _log_decay_gradient(dsums: jax.Array, dend: jax.Array, resets: jax.Array) ->
 
 
 def gradients(
-    inputs: ChunkOperands, vectors: jax.Array, scale: float, normalize_qk: bool
+    inputs: ChunkOperands,
+    vectors: jax.Array,
+    last_product: jax.Array | None,
+    scale: float,
+    normalize_qk: bool,
 ) -> tuple[jax.Array, ...]:
-    """Those of `q`, `k`, `g` and `beta`."""
+    """Those of `q`, `k`, `g` and `beta`. `last_product` is each head's `⟨S, dS⟩` after the last token."""
     (batch, seq, key_heads, _), (_, heads, count), dtype = inputs.k.shape, vectors.shape[:3], inputs.k.dtype
     across, down, group = chunks.subtiles(inputs.k), chunks.subtiles(inputs.u), heads // key_heads
 
@@ -268,8 +298,13 @@ def gradients(
         plgpu.Barrier(num_arrivals=2 * across) if normalize_qk else None,
     )
     keys = jax.ShapeDtypeStruct(inputs.k.shape, dtype)
-    outputs = keys, keys, jax.ShapeDtypeStruct((3, batch, heads, count, CHUNK), jnp.float32)
+    outputs = (
+        keys,
+        keys,
+        jax.ShapeDtypeStruct((len(_TokenSums._fields), batch, heads, count, CHUNK), jnp.float32),
+    )
     kernel = chunks.launch(body, "delta_gradients", batch * count * key_heads, outputs, scratch)
-    dq, dk, (dsums, dend, dbeta) = kernel(inputs, vectors)
-    dg = _log_decay_gradient(dsums, dend, vectors[..., chunks.RESET, :])
-    return dq, dk, *(lax.collapse(x, 2)[..., :seq].mT for x in (dg, dbeta))
+    dq, dk, stacked = kernel(inputs, vectors)
+    sums, resets = _TokenSums(*stacked), vectors[..., chunks.RESET, :]
+    dg = _log_decay_gradient(sums.summed_log_decay, _end_products(sums, resets, last_product), resets)
+    return dq, dk, *(lax.collapse(x, 2)[..., :seq].mT for x in (dg, sums.beta))

@@ -95,6 +95,7 @@ def backward(
     *,
     scale: float,
     norm_eps: float | None,
+    starts_at_zero: bool,
 ) -> tuple[jax.Array, ...]:
     """The gradients of `forward`'s six arrays. It recomputes each chunk's state."""
     transitions = _transitions(k, v, prepared)
@@ -103,8 +104,10 @@ def backward(
         starts = _starts(first, transitions, inputs, reverse)
         return scan(inputs, starts, spans=starts.shape[2], reverse=reverse, tokens=True, states=True)
 
-    _, u, states = stored(ScanInputs(None, k, v, *prepared), state, reverse=False)
+    last, u, states = stored(ScanInputs(None, k, v, *prepared), state, reverse=False)
     first, dv, dstates = stored(ScanInputs(q, k, dout, *prepared), dstate, reverse=True)
     inputs = ChunkOperands(q, k, dout, dv, u, states, dstates)
-    dq, dk, dg, dbeta = gradients(inputs, prepared.vectors, scale, norm_eps is not None)
+    # All that a state from 0 holds came through 16-bit operands, so rounding it again loses little.
+    last_product = None if starts_at_zero else (_like(state, last[:, :, -1]) * dstate).sum((2, 3))
+    dq, dk, dg, dbeta = gradients(inputs, prepared.vectors, last_product, scale, norm_eps is not None)
     return dq, dk, dv, dg, dbeta, _like(state, first[:, :, 0])

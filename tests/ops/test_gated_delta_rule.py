@@ -45,6 +45,7 @@ CASES = {
     "total decay": lambda k, g, beta: (k, 0 * g - 1e4, beta),
     "some total decay": lambda k, g, beta: (k, np.where(beta > 0.95, -1e4, g), beta),
     "beta 0": lambda k, g, beta: (k, g, 0 * beta),
+    "beta near 0": lambda k, g, beta: (k, g, beta / 1000),
     "beta 1": lambda k, g, beta: (k, g, 0 * beta + 1),
     "repeated keys": lambda k, g, beta: (np.broadcast_to(k[:, :1], k.shape), 0 * g, 0 * beta + 1),
 }
@@ -61,10 +62,10 @@ def errors(args):
         yield np.array([norm(x - y) / (norm(y) or 1) for x, y in zip(got, want, strict=True)])
 
 
-def assert_within_twice_the_plain_error(case, args, floor=0):
+def assert_within_twice_the_plain_error(case, args):
     args[1], args[3], args[4] = CASES[case](args[1], args[3], args[4])
     found, plain = errors(args)
-    np.testing.assert_array_less(found, np.maximum(2 * plain + np.finfo(np.float32).eps, floor), err_msg=case)
+    np.testing.assert_array_less(found, 2 * plain + np.finfo(np.float32).eps, err_msg=case)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
@@ -79,9 +80,7 @@ def test_and_so_it_is_on_the_kernels(kernel_route, dtype):
     # Most of g's gradient is one number a chunk, so its error is steady only over many rows.
     sizes = dict(batch=16, dk=64, dv=64) if ON_HOPPER else dict(dk=32, dv=32)
     for case in CASES:
-        # With nothing written the plain form's state is exact, but the kernels round it for g's gradient.
-        floor = np.eye(8)[3] * float(jnp.finfo(dtype).eps) / 2 * (case == "beta 0")
-        assert_within_twice_the_plain_error(case, draw(192, dtype, **sizes), floor)
+        assert_within_twice_the_plain_error(case, draw(192, dtype, **sizes))
 
 
 @pytest.mark.slow

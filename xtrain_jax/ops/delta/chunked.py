@@ -80,7 +80,8 @@ class ChunkedDeltaRule(WithBackwardKernel):
 
             def pull_back(arrays: Arrays, cotangents: Arrays) -> Arrays:
                 q, k, v, _, _, state = arrays
-                return rule.backward(q, k, v, state, Prepared(*saved[2:]), *cotangents, **options)
+                given = q, k, v, state, Prepared(*saved[2:]), *cotangents
+                return rule.backward(*given, starts_at_zero=args[5] is None, **options)
 
             outputs = jax.custom_vjp(lambda *arrays: (arrays[2], arrays[5]))
             outputs.defvjp(lambda *arrays: (outputs(*arrays), arrays), pull_back)
