@@ -20,6 +20,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import target
 from pallas_kernels.attention import tiles
 from pallas_kernels.delta import chunks
 from pallas_kernels.delta.chunks import CHUNK, SQUARE, by_column, by_row, columns, read_float32, rows
@@ -29,6 +30,7 @@ from pallas_kernels.primitives.indexing import fori_loop
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA_M, Ref
 from pallas_kernels.primitives.wgmma import Tile, multiply_unrolled, wait_unrolled
 
+BLOCKS_PER_SM = 2
 MIN_DIVISOR = 2**-4  # With a smaller `beta`, `dv` may be subnormal in float16.
 _FRACTION, _ONE = 0x007FFFFF, 0x3F800000  # in the bits of a float32
 
@@ -138,6 +140,21 @@ class _ChunkGradients:
             for source, _ in self._subtile_copies(head, i + 1):
                 plgpu.async_prefetch(source)
 
+    def _prefetch_next(self, head: jax.Array) -> None:
+        """Brings into L2 the values for the next head, or for the block that will take this one's place."""
+        (batch, heads, count), key_heads = self.vectors.shape[:3], self.gmem.k.shape[2]
+        group, block = heads // key_heads, lax.axis_index("block")
+        within = head + 1 - self.coords[2] * group
+        later = (block + BLOCKS_PER_SM * target.current().num_sms) * group
+        row, chunk, head = chunks.unravel(
+            jnp.where(within < group, block * group + within, later), count, heads
+        )
+
+        @pl.when(row < batch)
+        def _() -> None:
+            for source in self.gmem.dout, self.gmem.dv, self.gmem.u:
+                tiles.prefetch(source, (row, chunk * CHUNK, head), self.smem.u)
+
     def _score_gradients(self, vectors: Ref) -> tuple[jax.Array, jax.Array]:
         """Writes the gradients of `Q Kᵀ` and `K Kᵀ`, but for a power of two in each column.
 
@@ -211,6 +228,8 @@ class _ChunkGradients:
         for i in range(len(dqs)):
             if i:
                 self._load_subtile(head, i)
+            if i == len(dqs) - 1:
+                self._prefetch_next(head)
             dots, dqs[i], dks[i] = self._run_subtile(factors, dots, dqs[i], dks[i])
         # `dv` is `beta` times the gradient of the written value. The terms of `dots.write` may cancel.
         is_small = abs(write) < MIN_DIVISOR * k_norm
@@ -281,7 +300,7 @@ def gradients(
     across, down, group = chunks.subtiles(inputs.k), chunks.subtiles(inputs.u), heads // key_heads
 
     def body(gmem: ChunkOperands, vectors: Ref, dq: Ref, dk: Ref, sums: Ref, *scratch: Any) -> None:
-        row, chunk, key_head = chunks.block_index(count, key_heads)
+        row, chunk, key_head = chunks.unravel(lax.axis_index("block"), count, key_heads)
         block = _ChunkGradients(scale, (row, chunk * CHUNK, key_head), chunk, gmem, vectors, sums, *scratch)
         first = key_head * group
         zeros = _HeadSums([tiles.zeros(*SQUARE).astype(dtype)] * across, tiles.zeros(CHUNK))
