@@ -114,7 +114,7 @@ def test_an_export_has_the_names_of_qwen3_moe_and_loads_to_the_bit(tmp_path):
 def test_quantised_experts_compute_with_their_rounded_weights_and_load_to_the_bit(tmp_path):
     config = with_experts(dataclasses.replace(CONFIG, layers=1, heads=2), dense_layers=())
     exact = random_params(config, dtype=np.float32)
-    params = xt.quantize_params(config, exact, group_size=4, head_bits=None)
+    params = xt.quantize_params(config, exact, group_size=4, last_layer_bits=4, head_bits=None)
     assert params.layers[0].experts.down.bits == 4
     rounded = jax.device_get(xt.dequantize_params(config, params))
     gain = exact.layers[0].mlp_norm[:, None]  # Rounding errors move to the smaller inputs.

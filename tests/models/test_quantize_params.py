@@ -27,7 +27,7 @@ DOWN = "model.layers.1.mlp.down_proj"
 
 @pytest.fixture(scope="module")
 def int4():
-    return xt.quantize_params(CONFIG, PARAMS, group_size=4)
+    return xt.quantize_params(CONFIG, PARAMS, group_size=4, last_layer_bits=4)
 
 
 def test_a_quantised_model_computes_with_its_rounded_weights(int4):
@@ -88,7 +88,7 @@ def test_it_can_be_traced(options):
     shapes = jax.eval_shape(
         lambda params: xt.quantize_params(CONFIG, params, group_size=4, **options), PARAMS
     )
-    assert shapes.layers[1].down.bits == options.get("bits", 4)
+    assert [layer.down.bits for layer in shapes.layers] == [options.get("bits", 4), 8]
 
 
 def test_knowing_more_of_the_inputs_lowers_the_error_of_a_product():
@@ -117,6 +117,7 @@ def test_knowing_more_of_the_inputs_lowers_the_error_of_a_product():
     [
         (dict(bits=3), "bits must be 4 or 8"),
         (dict(head_bits=16), "head_bits 4, 8 or None; got 4 and 16"),
+        (dict(last_layer_bits=None), "last_layer_bits must be 4 or 8"),
         (dict(group_size=0), "group_size must be"),
         (dict(calibration=[]), "calibration is empty"),
         (dict(calibration=[18]), "calibration must hold token ids from 0 to 17"),

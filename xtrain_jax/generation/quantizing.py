@@ -67,6 +67,7 @@ def quantize_params(
     *,
     bits: int = 4,
     group_size: int | Literal["auto"] | None = "auto",
+    last_layer_bits: int = 8,
     head_bits: int | None = 8,
     calibration: Sequence[int] | None = None,
 ) -> Params:
@@ -78,6 +79,7 @@ def quantize_params(
     Args:
       group_size: how many weights of a column share a scale, or None for all. `"auto"` is 32 for int4 and
         128 for int8.
+      last_layer_bits: for the last layer, if that is more than `bits`. No later one makes up for its errors.
       head_bits: for the head, which suffers most from rounding. A tied model gains a quantised copy of its
         embedding. None leaves the head a plain array.
       calibration: the ids of a few thousand tokens of text like that which the model will meet, in place of
@@ -85,17 +87,21 @@ def quantize_params(
     """
     if bits not in GROUP_SIZES or head_bits not in (*GROUP_SIZES, None):
         raise ValueError(f"bits must be 4 or 8, and head_bits 4, 8 or None; got {bits!r} and {head_bits!r}.")
-    size = GROUP_SIZES[bits] if group_size == "auto" else group_size
-    if size is not None and not (isinstance(size, int) and size >= 1):
+    if last_layer_bits not in GROUP_SIZES:
+        raise ValueError(f"last_layer_bits must be 4 or 8; got {last_layer_bits!r}.")
+    if (size := group_size) not in ("auto", None) and not (isinstance(size, int) and size >= 1):
         raise ValueError(f'group_size must be a whole number of at least 1, "auto" or None; got {size!r}.')
     tokens = None if calibration is None else _in_rows(config, calibration)
     params = dequantize_params(config, params)
-    options: Any = dict(bits=bits, group_size=size)
+    widths = [bits] * (config.layers - 1) + [max(bits, last_layer_bits)]
+    formats: Any = [dict(bits=x, group_size=GROUP_SIZES[x] if size == "auto" else size) for x in widths]
     if tokens is None and bits == 8:
-        layers = map_weights(lambda _, name, w: quantize_each(w, **options), params, MATRICES + STACKS).layers
+        layers = map_weights(
+            lambda _, name, w: quantize_each(w, **formats[0]), params, MATRICES + STACKS
+        ).layers
     else:
         tokens = _own_text(config, params) if tokens is None else tokens
-        layers = calibrated_layers(config, params, tokens, **options)
+        layers = calibrated_layers(config, params, tokens, formats)
 
     head = params.head
     if head_bits is not None:

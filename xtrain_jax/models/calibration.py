@@ -7,7 +7,7 @@ the quantised model's input. So it makes up for some of the error of those befor
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -107,11 +107,14 @@ def quantize_layer(
 
 
 def calibrated_layers(
-    config: ModelConfig, params: Params, tokens: Integer[Array, "rows seq"], **options: Any
+    config: ModelConfig,
+    params: Params,
+    tokens: Integer[Array, "rows seq"],
+    formats: Sequence[Mapping[str, Any]],
 ) -> tuple[Layer, ...]:
-    """Those of `params`, which are plain arrays. The `options` are `quantize_layer`'s."""
+    """Those of `params`, which are plain arrays. Each one's format is the options of `quantize_layer`."""
     x, layers = jnp.tile(_embedded(config, params, tokens, Documents(None)), (2, 1, 1)), []
-    for mixer, layer in zip(config.layer_mixers, params.layers, strict=True):
+    for mixer, layer, options in zip(config.layer_mixers, params.layers, formats, strict=True):
         layer, x = quantize_layer(config, mixer, layer, x, **options)
         layers.append(layer)
     return tuple(layers)
