@@ -12,7 +12,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import target
 from pallas_kernels.attention import tiles
 from pallas_kernels.attention.softmax import LOG2_E
 from pallas_kernels.delta import chunks
@@ -22,7 +21,6 @@ from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, Ref
 from pallas_kernels.primitives.wgmma import Tile, multiply_unrolled, wait_unrolled
 
-BLOCKS_PER_SM = 3  # that its registers allow
 MIN_LOG_DECAY = -126 * math.log(2)  # Below it the decay is no normal float32, and counts as total.
 
 
@@ -109,18 +107,11 @@ def prepare(
 
     def body(q_gmem: Ref, k_gmem: Ref, g_gmem: Ref, beta_gmem: Ref, outputs: Prepared, *scratch: Ref) -> None:
         q_smem, k_smem, n_smem, t_smem, vectors_smem, loaded = scratch
-        block = lax.axis_index("block")
-        row, chunk, head = chunks.unravel(block, count, heads)
+        row, chunk, head = chunks.unravel(lax.axis_index("block"), count, heads)
         for gmem, smem in (q_gmem, q_smem), (k_gmem, k_smem):
             tiles.load(gmem, (row, chunk * CHUNK, divide(head, group)[0]), smem, loaded)
         beta = by_row(beta_gmem.at[row, head, chunk])
         _sum_decays(by_column(g_gmem.at[row, head, chunk]), vectors_smem)
-
-        @pl.when((later := block + BLOCKS_PER_SM * target.current().num_sms) < batch * count * heads)
-        def _() -> None:  # for the block that will take this one's place
-            row, chunk, head = chunks.unravel(later, count, heads)
-            for gmem in q_gmem, k_gmem:
-                tiles.prefetch(gmem, (row, chunk * CHUNK, divide(head, group)[0]), q_smem)
 
         plgpu.barrier_wait(loaded)
         q_norm, k_norm = (_inverse_norms(x, norm_eps) for x in (q_smem, k_smem))
