@@ -33,11 +33,18 @@ type Offsets = tuple[int, ...]
 
 
 def load(
-    ref: Ref, index: Index, shape: tuple[int, ...], layout: Layout, *, broadcast: bool = False
+    ref: Ref,
+    index: Index,
+    shape: tuple[int, ...],
+    layout: Layout,
+    *,
+    broadcast: bool = False,
+    rows: jax.Array | None = None,
 ) -> jax.Array:
     """Block number `index` of `ref`, cut into blocks of `shape`, with zeros beyond the edge.
 
     With `broadcast`, an axis of `ref` of size 1 repeats without end, and is still read only once.
+    With `rows`, only so many of a matrix block's first rows are read, and the rest are zeros too.
     """
     repeated = [broadcast and size == 1 for size in ref.shape]
     index = [0 if repeats else i for i, repeats in zip(index, repeated, strict=True)]
@@ -49,19 +56,20 @@ def load(
         for applies, window, inside in _windows(ref.shape, index, distinct):
             padding = [(0, whole - part) for whole, part in zip(distinct, inside, strict=True)]
             block = jax.lax.cond(applies, lambda w=window, p=padding: jnp.pad(ref[w], p), lambda b=block: b)
-        return jnp.broadcast_to(block, shape)
+        block = jnp.broadcast_to(block, shape)
+        return block if rows is None else jnp.where(jnp.indices(shape)[0] < rows, block, 0)
 
     kind, operand = (SCALAR, ref.pointer) if isinstance(ref, DynamicRef) else (READ, ref)
 
-    @inline(kind, SCALAR, returns=ptx.array(shape, ref.dtype, layout))
-    def read(given: Any, index: Sequence[ir.Value]) -> Iterator[ir.Value]:
-        width, locate = _addressing(ref, given, index, shape, layout, repeated)
+    @inline(kind, SCALAR, SCALAR, returns=ptx.array(shape, ref.dtype, layout))
+    def read(given: Any, index: Sequence[ir.Value], rows: ir.Value | None) -> Iterator[ir.Value]:
+        width, locate = _addressing(ref, given, index, shape, layout, repeated, rows)
         fetch = functools.cache(lambda at: ptx.load(ptx.vector_type(width, ref.dtype), *locate(at)))
         for pieces in _pieces(shape, layout, width):
             distinct = (tuple(np.where(repeated, 0, at).tolist()) for at in pieces)
             yield mgpu.utils.vector_concat(list(map(fetch, distinct)))
 
-    return read(operand, [*map(jnp.int32, index)])
+    return read(operand, [*map(jnp.int32, index)], rows)
 
 
 def store(ref: Ref, index: Index, block: jax.Array, layout: Layout) -> None:
@@ -155,6 +163,7 @@ def _addressing(
     shape: Sequence[int],
     layout: Layout,
     repeated: Sequence[bool] = (),
+    rows: ir.Value | None = None,
 ) -> tuple[int, Callable[[Offsets], tuple[ir.Value, ir.Value]]]:
     """How many elements can move as one aligned piece, and a function for a piece's address and predicate.
 
@@ -181,6 +190,8 @@ def _addressing(
         first = mgpu.utils.getelementptr(first, [arith.muli(start, stride)], unit)
         left = arith.subi(lengths[axis] if lengths else mgpu.c(size, i64), start)
         room[axis] = arith.trunci(i32, left if size < 2**31 else arith.minsi(left, extent))
+        if rows is not None and not axis:
+            room[0] = arith.minsi(room[0], arith.subi(rows, arith.index_castui(i32, own)))
 
     def locate(offsets: Offsets) -> tuple[ir.Value, ir.Value]:
         inside = mgpu.c(1, ptx.integer(1))

@@ -9,7 +9,7 @@ import pytest
 
 import xtrain_jax as xt
 from pallas_kernels import target
-from pallas_kernels.attention import decode
+from pallas_kernels.attention import decode, decode_plan
 
 TOLERANCE = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5}  # the weights' rounding, then the output's
 
@@ -36,11 +36,15 @@ def textbook(*args, window=None):
     return output, keys, values
 
 
+def assert_close(got, want):
+    errors = np.linalg.norm(np.float64(got) - want, axis=-1) / np.linalg.norm(want, axis=-1)
+    assert errors.max() < TOLERANCE[got.dtype.name]
+
+
 def assert_matches(outputs, args, **options):
     (got, *caches), (want, *wanted) = outputs, textbook(*args, **options)
     assert got.dtype == args[0].dtype
-    errors = np.linalg.norm(np.float64(got) - want, axis=-1) / np.linalg.norm(want, axis=-1)
-    assert errors.max() < TOLERANCE[got.dtype.name]
+    assert_close(got, want)
     np.testing.assert_array_equal(np.float64(caches), wanted)
 
 
@@ -67,9 +71,11 @@ def test_the_interpreter_merges_the_warps_of_a_block_and_then_the_blocks_of_a_cl
 
     def attend(q, k, v, keys, values, lengths):
         with target.assume(dataclasses.replace(target.INTERPRETER, num_sms=4)):
-            assert decode.choose(clusters=1, capacity=384, dim=128) == (3, 2, 16)
+            assert decode_plan.choose(clusters=1, capacity=384, dim=128) == (3, 2, 16)
             new, caches = (k[:, None], v[:, None]), (keys, values)
-            return decode.decode_attention(q[:, None], new, caches, lengths, scale=72**-0.5, window=None)
+            return decode.decode_attention(
+                q[:, None], new, caches, lengths, capacity=384, scale=72**-0.5, window=None
+            )
 
     output, *caches = xt.testing.interpret(attend, *args)
     assert_matches((output[:, 0], *caches), args)
@@ -91,6 +97,78 @@ def test_a_ring_loses_its_oldest_token_to_the_new_one(route, slots):
     assert_matches((output, *map(in_order, caches)), args)
     with pytest.raises(ValueError, match="a ring's slots are its window"):
         xt.decode_attention(*args, ring=True, window=3)
+
+
+def paged(args, page=64, shared=()):
+    """`args` with its cache in shuffled pages, and their table. Row `r` has the first `shared[r]` of `r − 1`.
+
+    Pages past a row's token are −1, and so are all of a row of length 0.
+    """
+    q, k, v, *caches, lengths = args
+    batch, heads, slots, dim = caches[0].shape
+    caches = [x.reshape(batch, heads, -1, page, dim) for x in caches]
+    pages = np.random.default_rng(0).permutation(batch * slots // page).reshape(batch, -1)
+    for row, count in enumerate(shared):
+        pages[row, :count] = pages[row - 1, :count]
+        for x in caches:
+            x[row, :, :count] = x[row - 1, :, :count]
+    pages[(np.arange(slots // page) * page > lengths[:, None]) | (lengths[:, None] == 0)] = -1
+    return (q, k, v, *(in_pages(x, pages) for x in args[3:5]), lengths), pages
+
+
+def in_pages(cache, pages):
+    cache = cache.reshape(*cache.shape[:2], pages.shape[1], -1, cache.shape[-1]).swapaxes(0, 1)
+    pool = np.full((len(cache), pages.size, *cache.shape[3:]), np.nan, cache.dtype)
+    pool[:, pages[pages >= 0]] = cache[:, pages >= 0]
+    return pool
+
+
+def check_paged(args, shared=(), page=64, **options):
+    """In an fp8 cache, the textbook takes the rounded keys and values."""
+    pooled, pages = paged(args, page, shared)
+    output, *pools = xt.decode_attention(*pooled, pages=pages, **options)
+    new = (np.clip(np.float32(x), -448, 448).astype(args[3].dtype) for x in args[1:3])
+    want, *caches = textbook(args[0], *new, *args[3:], **options)
+    assert_close(output, want)
+    np.testing.assert_array_equal(np.float64(pools), [in_pages(x, pages) for x in caches])
+
+
+def in_fp8(args):
+    args[2][0, 0, 0] = 1000
+    return *args[:3], *(x.astype(jnp.float8_e4m3fn) for x in args[3:5]), args[5]
+
+
+@pytest.mark.must
+def test_pages_may_lie_in_any_order_and_a_row_with_none_stores_nothing(route):
+    check_paged(inputs([150, 0, 64], heads=2, kv_heads=1, slots=192, dim=24), window=70)
+
+
+def test_rows_that_share_pages_see_only_their_own_later_ones_in_fp8_too(route):
+    """With the interpreter's two SMs, these are cascades of three rows, one, one and two."""
+    args = inputs([140, 130, 70, 100, 0, 66, 191], heads=2, kv_heads=1, slots=192, dim=16)
+    check_paged(in_fp8(args), shared=[0, 2, 1, 1, 0, 0, 1])
+
+
+def test_a_cascade_is_a_run_of_rows_that_share_much_of_their_cache():
+    pages = np.array([[0, 1, 2], [0, 1, 3], [0, 4, 5], [0, 4, 6], [0, 4, 7], [8, 9, 10], [8, 11, 12]])
+    runs = np.asarray(decode_plan.cascades(pages, np.array([25, 25, 25, 25, 19, 29, 40]), page=10, most=3))
+    assert (runs[:, 0].tolist(), runs[[0, 3], 1].tolist()) == ([3, 0, 0, 2, 0, 1, 1], [10, 10])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "heads", "kv_heads", "dim", "page", "fp8"),
+    [
+        (3, 32, 8, 64, 128, False),
+        (70, 16, 8, 128, 64, False),
+        (70, 16, 8, 128, 64, True),
+        (99, 9, 3, 64, 64, True),
+    ],
+)
+def test_real_shapes_in_pages(kernel_route, rows, heads, kv_heads, dim, page, fp8):
+    rng = np.random.default_rng(1)
+    args = inputs(rng.integers(256, 512, rows), heads, kv_heads, 512, dim)
+    check_paged(in_fp8(args) if fp8 else args, [0, *rng.integers(256 // page + 1, size=rows - 1)], page)
 
 
 def test_float32_keeps_its_precision():
