@@ -8,7 +8,7 @@ import pytest
 
 import xtrain_jax as xt
 from tests.support.textbook import LLAMA, random_params, textbook_logits
-from xtrain_jax.generation import decoder, prefill, reader, scheduler
+from xtrain_jax.generation import budget, cache, decoder, prefill, reader
 from xtrain_jax.generation.prefixes import queued
 from xtrain_jax.generation.requests import SampleRequest
 from xtrain_jax.models.tokenizer import byte_tokenizer
@@ -41,7 +41,8 @@ BUDGETS = [9, 14, 3, 0, 20, 6, 1]
 def small_sizes(monkeypatch):
     monkeypatch.setattr(reader, "CPU_MAX_PIECE", 32)
     monkeypatch.setattr(reader, "MAX_PIECE", 32)
-    monkeypatch.setattr(scheduler, "MIN_TOKENS", 128)
+    monkeypatch.setattr(budget, "MIN_TOKENS", 128)
+    monkeypatch.setattr(cache, "PAGE", 8)
     monkeypatch.setattr("xtrain_jax.generation.prefixes.MIN_SAVED", 32)
 
 
@@ -51,7 +52,7 @@ def read(monkeypatch):
     counts, original = [], prefill.prefill
 
     def counted(*args):
-        counts.append(int((np.asarray(args[-2].rows) >= 0).sum()))
+        counts.append(int((np.asarray(args[-2].parts) >= 0).sum()))
         return original(*args)
 
     monkeypatch.setattr(prefill, "prefill", counted)

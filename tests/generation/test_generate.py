@@ -173,9 +173,10 @@ def test_new_prompts_and_settings_compile_nothing(caplog):
 
 def test_the_loop_updates_its_cache_in_place():
     config = dataclasses.replace(CONFIG, layers=8)
-    keys = jax.ShapeDtypeStruct((3, config.kv_heads, 1 << 17, config.head_dim), jnp.float32)
+    keys = jax.ShapeDtypeStruct((config.kv_heads, 1 << 13, cache.PAGE, config.head_dim), jnp.float32)
     model = config, None, False, random_params(config, dtype=np.float32), Sampler(), np.zeros(13, bool)
-    rows = [(keys, keys)] * 8, None, np.zeros((3, 2), np.uint32), np.zeros(11, np.int32)
+    pages = {kind: np.zeros((3, 4), np.int32) for kind in cache.kinds(config, None)}
+    rows = [(keys, keys)] * 8, pages, None, np.zeros((3, 2), np.uint32), np.zeros(11, np.int32)
     memory = decoder._advance.lower(*model, *rows).compile().memory_analysis()
     cache_bytes = 16 * keys.size * 4
     assert memory.alias_size_in_bytes >= cache_bytes

@@ -6,12 +6,14 @@ The cache of a layer with a window is a ring buffer once it has that many slots:
 
 import dataclasses
 import functools
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer, PyTree
 
+from pallas_kernels.attention import decode as decode_kernel
 from xtrain_jax.generation.weights import with_prefetch_hints
 from xtrain_jax.models.config import MixerConfig, ModelConfig
 from xtrain_jax.models.layer import attention_setting, score_mod
@@ -23,6 +25,24 @@ from xtrain_jax.ops.attention.decode import decode_attention
 # Heads come before slots, as attention's GEMMs want them. XLA would otherwise transpose the whole cache.
 type KeysValues = tuple[Float[Array, "batch kv_heads slots dim"], Float[Array, "batch kv_heads slots dim"]]
 type Cache = list[KeysValues | PyTree]  # for each layer
+type PageTables = Mapping["CacheKind", Integer[Array, "batch width"]]
+
+FP8 = decode_kernel.FP8
+PAGE = 64  # slots
+UNBOUNDED = 2**30
+
+
+class CacheKind(NamedTuple):
+    """The most slots that a layer keeps for a sequence, and the slots in a page."""
+
+    slots: int
+    page: int
+
+    def pages(self, tokens: int) -> int:
+        return -(-min(tokens, self.slots) // self.page)
+
+
+STATE = CacheKind(1, 1)  # of a recurrent layer, which each token overwrites
 
 
 def window_of(mixer: MixerConfig, window: int | None) -> int | None:
@@ -30,21 +50,22 @@ def window_of(mixer: MixerConfig, window: int | None) -> int | None:
     return min(filter(None, (mixer.window, window)), default=None)
 
 
-def slots_of(mixer: MixerConfig | RecurrentMixer, window: int | None, tokens: int) -> int | None:
-    """How many a layer needs for so many `tokens` a row. A recurrent one has none."""
-    if isinstance(mixer, RecurrentMixer):
-        return None
-    return min(tokens, mixer.window, window or tokens) if mixer.window else tokens
+def kinds(config: ModelConfig, window: int | None) -> tuple[CacheKind, ...]:
+    """Of each layer."""
+    return tuple(
+        STATE if isinstance(mixer, RecurrentMixer) else CacheKind(window_of(mixer, window) or UNBOUNDED, PAGE)
+        for mixer in config.layer_mixers
+    )
 
 
 def empty(config: ModelConfig, like: jax.Array, batch: int, tokens: int, window: int | None = None) -> Cache:
-    """A cache with room for so many `tokens` a row, in the dtype of `like`."""
+    """A cache without pages, with room for so many `tokens` a row, in the dtype of `like`."""
 
     @functools.cache
     def of_layer(mixer: MixerConfig | RecurrentMixer) -> KeysValues | PyTree:
         if isinstance(mixer, RecurrentMixer):
             return mixer.empty_state(batch, like.dtype)
-        shape = batch, config.kv_heads, slots_of(mixer, window, tokens), config.head_dim
+        shape = batch, config.kv_heads, min(tokens, window_of(mixer, window) or tokens), config.head_dim
         return (x := jnp.zeros(shape, like.dtype)), x
 
     return [of_layer(mixer) for mixer in config.layer_mixers]
@@ -57,6 +78,7 @@ class _NextToken:
 
     kept: Any
     lengths: Integer[Array, " batch"]
+    pages: Integer[Array, "batch width"] | None
     window: int | None = jax.tree.static()
 
     def positions(self, seq: int) -> jax.Array:
@@ -64,8 +86,10 @@ class _NextToken:
 
     def attend(self, mixer: MixerConfig, *qkv: jax.Array, **options: Any) -> tuple[jax.Array, Self]:
         (q, k, v), (keys, values), lengths = (x[:, 0] for x in qkv), self.kept, self.lengths
-        slots, window = keys.shape[2], window_of(mixer, self.window)
-        options |= dict(ring=True) if mixer.window and window == slots else dict(window=window)
+        slots = keys.shape[2] * (1 if self.pages is None else self.pages.shape[1])
+        if (window := window_of(mixer, self.window)) and window <= slots:
+            slots = options["ring"] = window
+        options |= dict(pages=self.pages)
         modified = score_mod(mixer, lambda batch, query, key: (query - key) % slots)
         with attention_setting(q):
             out, *kv = decode_attention(q, k, v, keys, values, lengths, score_mod=modified, **options)
@@ -83,12 +107,16 @@ def decode(
     tokens: Integer[Array, " batch"],
     lengths: Integer[Array, " batch"],
     window: int | None = None,
+    pages: PageTables | None = None,
 ) -> tuple[Float[Array, "batch vocab_size"], Cache]:
     """The logits, in at least float32, after each row's first `lengths` tokens and then its one of `tokens`.
 
-    The cache gains those tokens, in place if it is donated or is carried by a loop.
+    The cache gains those tokens, in place if it is donated or is carried by a loop. With `pages`, its keys
+    and values are paged. A recurrent layer has a state for each row in any case.
     """
-    params, contexts = with_prefetch_hints(params), [_NextToken(kept, lengths, window) for kept in cache]
+    tables = (pages and pages[kind] for kind in kinds(config, window))
+    contexts = [_NextToken(kept, lengths, table, window) for kept, table in zip(cache, tables, strict=True)]
+    params = with_prefetch_hints(params)
     x, contexts, _ = run_layers(config, params, tokens[:, None], contexts, recompute=False, fp8=False)
     logits = head_logits(config, params, x[:, 0], jnp.promote_types(x.dtype, jnp.float32))
     return logits, [context.kept for context in contexts]

@@ -1,4 +1,4 @@
-"""Generating: prompts are read into free rows of the cache, and a loop on the device continues them."""
+"""Generating: prompts are read into free pages of the cache, and a loop on the device continues them."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from xtrain_jax.generation import prefill as prefilling
-from xtrain_jax.generation.decoder import MAX_STEPS, Decoder, stride
+from xtrain_jax.generation.budget import MemoryBudget
+from xtrain_jax.generation.decoder import Decoder, stride
 from xtrain_jax.generation.options import (
     check_options,
     check_prompts,
@@ -18,13 +19,13 @@ from xtrain_jax.generation.options import (
     checked_key_data,
     checked_stop_strings,
 )
+from xtrain_jax.generation.paged_cache import PagedCache
 from xtrain_jax.generation.prefixes import PromptCache, queued
 from xtrain_jax.generation.reader import PromptReader
 from xtrain_jax.generation.requests import Completion, Endings, SampleRequest, seeds
-from xtrain_jax.generation.rows import CacheRows
 from xtrain_jax.generation.sampler import Penalties, Sampler
-from xtrain_jax.generation.scheduler import Scheduler
-from xtrain_jax.generation.sizes import MAX_ROWS, default_memory
+from xtrain_jax.generation.scheduler import SHARED_STEPS, Scheduler
+from xtrain_jax.generation.sizes import MAX_ROWS, MAX_STEPS, default_memory, step_slots
 from xtrain_jax.generation.weights import for_decoding
 from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.params import Params
@@ -71,16 +72,22 @@ def _run(
     on_finish: Callable[[SampleRequest], object] | None,
     cache: PromptCache | None,
 ) -> None:
-    usual = max(STREAM_STEPS, stride()) if on_tokens or endings.stop_strings else MAX_STEPS
+    pages, most = decoder.cache, SHARED_STEPS if decoder.cache.is_shared else MAX_STEPS
+    usual = max(STREAM_STEPS, stride()) if on_tokens or endings.stop_strings else most
     steps, first = 1 if on_tokens else usual, scheduler.waiting[0]
+
+    def remember() -> None:
+        if cache is not None and first in scheduler.running:
+            cache._update(pages, first)
+
     while scheduler.has_work:
-        reader.read(scheduler.admit(), scheduler.waiting[0] if scheduler.waiting else None)
-        if cache is not None:
-            cache._update(decoder.cache, scheduler.running, first)
-        drawn = decoder.advance(scheduler.running, *scheduler.limits(steps, on_finish is not None))
+        admitted = scheduler.admit(steps)
+        reader.read(admitted, scheduler.held)
+        scheduler.keep_starts()
+        remember()
+        drawn = decoder.advance(scheduler.batch, scheduler.rows, steps, scheduler.fewest(bool(on_finish)))
         new = {request.index: endings.extend(request, *results) for request, results in drawn.items()}
-        if cache is not None:
-            cache._update(decoder.cache, scheduler.running, first)
+        remember()
         if new and on_tokens is not None:
             on_tokens(new)
             steps = usual
@@ -113,6 +120,7 @@ def generate(
     on_tokens: Callable[[list[list[int]]], object] | None = None,
     on_finish: Callable[[int, Completion], object] | None = None,
     cache: PromptCache | None = None,
+    fp8_cache: bool = False,
     max_rows: int = MAX_ROWS,
     max_memory: float | None = None,
     prefill: bool = True,
@@ -144,6 +152,7 @@ def generate(
       on_tokens: for streaming. It is called every few steps with a list of the newest ids for each result.
       on_finish: is called with each result's number and `Completion` as it ends, in any order.
       cache: keeps the cache of the one prompt for the next call.
+      fp8_cache: keys and values are rounded to `float8_e4m3fn`, which halves their memory and its traffic.
       max_rows: the most results that are decoded at once.
       max_memory: the bytes that the cache, and any transposed weights, may take. By default, most of what is
         free. A prompt that would not fit with all its `max_tokens` raises `MemoryError` before any work.
@@ -167,7 +176,6 @@ def generate(
     if stop_tokens is not None:
         ends = checked_ids("stop_tokens", stop_tokens, config.vocab_size).tolist()
     endings = Endings(set(ends), checked_stop_strings(stop_strings, tokenizer), tokenizer, details)
-    rows = CacheRows(config, jnp.asarray(params.embedding), window)
     if cache is not None and len(texts) != 1:
         raise ValueError(f"cache keeps one prompt; got {len(texts)}. Give each its own call and PromptCache.")
 
@@ -175,15 +183,19 @@ def generate(
     stream = on_tokens and (lambda new: on_tokens([new.get(i, []) for i in range(len(requests))]))
     finish = on_finish and (lambda request: on_finish(request.index, endings.completion(request)))
     if wanted := [request for request in requests if request.budget]:
-        saved = {} if cache is None else cache._recall((config, window), params, texts[0][:-1])
-        memory = max_memory or default_memory(jnp.asarray(params.embedding))
-        scheduler = Scheduler(queued(wanted, next(iter(saved), None)), rows, max_rows, memory)
-        read = functools.partial(prefilling.prefill, config, window, params) if prefill else None
+        saved = {} if cache is None else cache._recall((config, window, fp8_cache), params, texts[0][:-1])
+        queue, like = queued(wanted, next(iter(saved), None)), jnp.asarray(params.embedding)
+        pages = PagedCache(config, like, window, fp8_cache, is_shared=len(queue) > 1)
+        budget = MemoryBudget(
+            queue, pages, max_rows, max_memory or default_memory(like), step_slots(config, like)
+        )
+        scheduler = Scheduler(queue, pages, budget, None if prefill else saved)
+        read = functools.partial(prefilling.prefill, config, window, fp8_cache, params)
         stops = np.isin(np.arange(config.vocab_size)[:vocab_size], list(ends))
         sampler, stops = jax.device_put((_sampler(temperature, top_k, top_p, min_p, penalties), stops))
-        model = for_decoding(config, params, len(wanted), scheduler.spare_memory)
-        decoder = Decoder(model[0], window, details, model[1], sampler, stops, rows, not prefill)
-        _run(scheduler, PromptReader(rows, read, saved), decoder, endings, stream, finish, cache)
+        model = for_decoding(config, params, len(wanted), budget.spare)
+        decoder = Decoder(model[0], window, details, model[1], sampler, stops, pages, not prefill)
+        _run(scheduler, PromptReader(pages, read, saved), decoder, endings, stream, finish, cache)
     for request in requests:
         if not request.budget and finish is not None:
             finish(request)

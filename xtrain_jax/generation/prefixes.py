@@ -2,19 +2,19 @@
 
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from xtrain_jax.generation.cache import Cache
+from xtrain_jax.generation.paged_cache import Contents, PagedCache
 from xtrain_jax.generation.requests import Prefix, SampleRequest
-from xtrain_jax.generation.rows import CacheRows
+from xtrain_jax.generation.sizes import MAX_STEPS
 
 # A start that only some of a prompt's ids share costs a pass of its own, which it must be worth.
 MIN_SHARED, MIN_SAVED = 16, 512
-MAX_DEPTH = 2  # of such starts within one another. Each may hold a copy of a row.
+MAX_DEPTH = 2  # of such starts within one another. Each holds pages of its own.
 
 
 def _common(a: np.ndarray, b: np.ndarray) -> int:
@@ -62,7 +62,7 @@ class PromptCache:
     """Keeps one prompt's cache from one call of `generate` to the next, as for the turns of a chat.
 
     Give each call the whole text. It reads only what follows the start that it shares with the last one.
-    Another config, other weights or another `window` start afresh.
+    Another config, other weights, another `window` or another `fp8_cache` start afresh.
 
     Attributes:
       reused: how many of its prompt's tokens the last call did not have to read.
@@ -70,11 +70,11 @@ class PromptCache:
 
     def __init__(self) -> None:
         self.reused = 0
-        self._kept: tuple[np.ndarray, Cache, bool] | None = None
+        self._kept: tuple[np.ndarray, Contents, bool] | None = None
         self._settings, self._weights = None, []
 
-    def _recall(self, settings: Any, params: Any, ids: np.ndarray) -> dict[Prefix, Cache]:
-        """The start of `ids` that it holds for this model, if any, with its row."""
+    def _recall(self, settings: Any, params: Any, ids: np.ndarray) -> dict[Prefix, Contents]:
+        """The start of `ids` that it holds for this model, if any, with its keys and values."""
         weights = jax.tree.leaves(params)
         settings = settings, jax.tree.structure(params)
         if settings != self._settings or not all(map(operator.is_, weights, self._weights)):
@@ -87,13 +87,16 @@ class PromptCache:
             self.reused = length
         return {Prefix(ids[:length]): row} if self.reused else {}
 
-    def _update(self, cache: CacheRows, running: Mapping[int, SampleRequest], request: SampleRequest) -> None:
-        """Takes the row of `request` at its end, or before its reply if the row could not be rewound later.
+    def _update(self, cache: PagedCache, request: SampleRequest) -> None:
+        """Copies the cache of `request` at its end if that can be rewound, and else before its reply.
 
         The next prompt may spell the reply differently, and a row runs on for some steps after its end.
         """
-        can_rewind = cache.can_rewind(request.length + request.left)
-        is_due = request.finish_reason if can_rewind else request.cached == len(request.prompt) - 1
-        for row in (row for row, other in running.items() if other is request and is_due):
-            length = min(request.cached, cache.tokens - 1) if can_rewind else request.cached
-            self._kept = request.ids[:length], cache.save(row), cache.can_rewind(length)
+        if request.finish_reason is not None:
+            is_due = cache.can_rewind(request.length + min(request.left, MAX_STEPS))
+        else:
+            is_due = request.cached == len(request.prompt) - 1
+            is_due &= not cache.can_rewind(request.length + request.left)
+        if is_due:
+            length = min(request.cached, cache.tokens - 1)
+            self._kept = request.ids[:length], cache.read(request.pages), cache.can_rewind(length)

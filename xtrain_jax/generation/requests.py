@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from xtrain_jax.generation.pages import PageTable
 from xtrain_jax.models.tokenizer import Tokenizer
 
 type FinishReason = Literal["stop_token", "stop_string", "max_tokens", "context"]
@@ -43,6 +44,11 @@ class Prefix:
     parent: "Prefix | None" = None
 
     @property
+    def start(self) -> int:
+        """The first position that it adds."""
+        return len(self.parent.ids) if self.parent else 0
+
+    @property
     def chain(self) -> list["Prefix"]:
         """From the shortest of its ancestors to itself."""
         return [*(self.parent.chain if self.parent else ()), self]
@@ -50,7 +56,7 @@ class Prefix:
 
 @dataclasses.dataclass(eq=False)
 class SampleRequest:
-    """The cache holds `cached` of its ids. The last is left for the decoding loop, as if it were drawn."""
+    """Its `pages` hold `cached` of its ids. The last is left for the decoding loop, as if it were drawn."""
 
     index: int
     prompt: np.ndarray
@@ -58,6 +64,7 @@ class SampleRequest:
     out_of_budget: FinishReason
     seed: np.ndarray
     prefix: Prefix | None = None
+    pages: PageTable = dataclasses.field(default_factory=dict)
     cached: int = 0
     tokens: list[int] = dataclasses.field(default_factory=list)
     log_probs: list[float] = dataclasses.field(default_factory=list)

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Integer, UInt32
 
 _DIGIT_BITS = 4
+_CHUNK = 128  # ids
 
 
 def _keep_top(scores: jax.Array, weights: jax.Array, allowed: ArrayLike) -> jax.Array:
@@ -33,6 +34,17 @@ def _keep_top(scores: jax.Array, weights: jax.Array, allowed: ArrayLike) -> jax.
     ties_before = (jnp.cumsum(tied, -1, jnp.int32) - 1).astype(weights.dtype)
     kept = (keys < threshold) | tied & (weight_above + ties_before * weights <= allowed)
     return jnp.where(kept, scores, -jnp.inf)
+
+
+def _categorical(key: jax.Array, scores: Float[Array, " vocab"]) -> jax.Array:
+    """A draw from the softmax of `scores`, of which none is above 0: a chunk of ids, and then an id in it.
+
+    Both are Gumbel-max draws. Noise for every id would take several times as long as reading the scores.
+    """
+    chunks = jnp.pad(scores, (0, -len(scores) % _CHUNK), constant_values=-jnp.inf).reshape(-1, _CHUNK)
+    noise = jax.random.gumbel(key, (_CHUNK + len(chunks),), scores.dtype)
+    chunk = lax.argmax(jnp.log(jnp.exp(chunks).sum(1)) + noise[_CHUNK:], 0, jnp.int32)
+    return chunk * _CHUNK + lax.argmax(chunks[chunk] + noise[:_CHUNK], 0, jnp.int32)
 
 
 class Penalties(NamedTuple):
@@ -100,4 +112,4 @@ class Sampler:
             scores = jnp.where(scores >= jnp.log(self.min_p), scores, -jnp.inf)
         # Under `vmap`, JAX's other generators take every row's bits from the first row's key.
         keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(seeds, impl="threefry2x32"), positions)
-        return jax.vmap(jax.random.categorical)(keys, scores).astype(jnp.int32)
+        return jax.vmap(_categorical)(keys, scores)

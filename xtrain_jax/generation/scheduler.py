@@ -1,107 +1,147 @@
-"""Continuous batching: which requests hold a row, the cache's size, and when the host looks again."""
+"""Continuous batching: which requests run, the pages that they hold, and when the host looks again."""
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from pallas_kernels.gemm.skinny.heuristics import MAX_ROWS as SKINNY_ROWS
-from xtrain_jax.generation.requests import SampleRequest
-from xtrain_jax.generation.rows import CacheRows
+from xtrain_jax.generation.budget import MemoryBudget
+from xtrain_jax.generation.paged_cache import PagedCache
+from xtrain_jax.generation.pages import PageTable
+from xtrain_jax.generation.requests import Prefix, SampleRequest
 from xtrain_jax.generation.sizes import bucket, row_bucket
 
-MIN_TOKENS = 256  # that a row has room for
-# Each size of the cache compiles a loop. So a row has room to double, or for so many more tokens alone or
-# among many, if its budget allows as much.
-ROOM_ALONE, ROOM = 4096, 1024
+SHARED_STEPS = 128  # the most for which a request among others takes pages in advance
 MIN_STEPS_TO_SHRINK = 64
-SMALL_BATCH = 8  # Up to so many rows run to the end, unless something waits for one of them.
 
 
-def _tokens_for(requests: Sequence[SampleRequest], ahead: float) -> int:
-    return bucket(max(x.length + int(min(x.left, max(ahead, x.length))) for x in requests), MIN_TOKENS)
+class Admission(NamedTuple):
+    """A request or a shared start, whose pages hold the ids of `prefix.parent` and must be given the rest."""
+
+    prefix: Prefix
+    pages: PageTable
+
+
+def _release(table: PageTable) -> None:
+    for own in table.values():
+        own.release()
 
 
 class Scheduler:
-    """Gives the waiting requests rows of `cache` in order, within `memory` bytes.
+    """Runs the waiting requests in order, as many at once as there are rows and pages for.
 
-    When the rows must grow and memory is short, the shortest give way. They are read again later.
+    When the pages run out, the latest requests give theirs back. They are read again later.
+
+    Attributes:
+      held: the pages of the shared starts that are being read, or that the next request will need.
+      rows: the batch size that the loop is compiled for.
     """
 
     def __init__(
-        self, queue: Sequence[SampleRequest], cache: CacheRows, max_rows: int, memory: float
+        self,
+        queue: Sequence[SampleRequest],
+        cache: PagedCache,
+        budget: MemoryBudget,
+        readable: Collection[Prefix] | None,
     ) -> None:
-        self.waiting, self._cache, self._memory = collections.deque(queue), cache, memory
-        self.running: dict[int, SampleRequest] = {}
-        # With more rows than this, the longest request would still end last.
-        useful = -(-sum(x.budget for x in queue) // max(x.budget for x in queue))
-        self._max_rows = min(max_rows, row_bucket(min(len(queue), max(useful, SKINNY_ROWS))))
-        # Rows are copied for a chunk's past, and for each level of shared starts.
-        self._copies = 1 + max(len(x.prefixes) for x in queue)
-
-        longest = max(queue, key=lambda x: x.length + x.left)
-        tokens = bucket(longest.length + longest.left, MIN_TOKENS)
-        if (needed := self._bytes(1, tokens)) > memory:
-            raise MemoryError(
-                f"A prompt of {len(longest.prompt):,} tokens with {longest.budget:,} more needs "
-                f"{needed / 2**20:,.2f} MiB for {1 + self._copies} copies of a cache of {tokens:,} tokens, "
-                f"but {memory / 2**20:,.2f} MiB may be used. Lower max_tokens, shorten the prompt, or free "
-                "some memory and raise any max_memory."
-            )
-        self.spare_memory = memory - self._bytes(self._max_rows, tokens)
-
-    def _bytes(self, rows: int, tokens: int) -> int:
-        return self._cache.bytes_for(rows + self._copies, tokens)
-
-    def _shape_for(self, queue: Sequence[SampleRequest], rows: int) -> tuple[int, int]:
-        """The most rows that fit, up to `rows`. If it can, it leaves room for the requests after those."""
-        for count in sorted({min(row_bucket(i + 1), rows) for i in range(rows)}, reverse=True):
-            for requests in (queue, queue[:count]):
-                tokens = _tokens_for(requests, max(ROOM, ROOM_ALONE / count))
-                if self._bytes(count, tokens) <= self._memory:
-                    return count, tokens
-        raise AssertionError("One row fits, as was checked at the start.")
-
-    def _new_shape(self, queue: Sequence[SampleRequest]) -> tuple[int, int] | None:
-        rows, wanted = self._cache.rows, min(self._max_rows, row_bucket(len(queue)))
-        if not rows or any(x.length >= self._cache.tokens for x in queue[:rows]):
-            return self._shape_for(queue, wanted)
-        if wanted >= 2 * rows and (shape := self._shape_for(queue, wanted))[0] >= 2 * rows:
-            return shape
-        if (
-            rows > SKINNY_ROWS
-            and 4 * len(queue) <= rows
-            and max(x.left for x in queue) >= MIN_STEPS_TO_SHRINK
-        ):
-            return max(wanted, SKINNY_ROWS), self._cache.tokens
-        return None
-
-    def admit(self) -> dict[int, SampleRequest]:
-        """Frees the rows that ended, resizes the cache if that is due, and returns the rows newly given."""
-        rows = {x: row for row, x in self.running.items() if x.finish_reason is None}
-        running = sorted(rows, key=lambda x: -x.length)
-        if shape := self._new_shape([*running, *itertools.islice(self.waiting, 4 * self._max_rows)]):
-            self.waiting.extendleft(reversed(running[shape[0] :]))
-            self._cache.resize(*shape, [rows[x] for x in running[: shape[0]]])
-            rows = {x: row for row, x in enumerate(running[: shape[0]])}
-        self.running = {row: x for x, row in rows.items()}
-        free = [row for row in range(self._cache.rows) if row not in self.running]
-        admitted = {row: self.waiting.popleft() for row in free[: len(self.waiting)]}
-        self.running |= admitted
-        return admitted
+        """Without prefill, only the `readable` starts can be shared."""
+        self.waiting, self._cache, self._budget = collections.deque(queue), cache, budget
+        self.running: list[SampleRequest] = []
+        self.held: dict[Prefix, PageTable] = {}
+        self.rows, self._readable, self._has_grown = 0, readable, False
 
     @property
     def has_work(self) -> bool:
-        return bool(self.waiting) or any(x.finish_reason is None for x in self.running.values())
+        return bool(self.waiting) or any(x.finish_reason is None for x in self.running)
 
-    def limits(self, steps: int, is_watched: bool) -> tuple[int, int]:
-        """The most steps before the next visit, and the count of live rows at which to come back sooner.
+    def _reserve(self, table: PageTable, start: int, stop: int) -> bool:
+        if stop <= self._cache.tokens and all(own.reserve(start, stop) for own in table.values()):
+            return True
+        if self._has_grown:
+            return False
+        self._has_grown = True
+        self._budget.grow([*self.running, *itertools.islice(self.waiting, 4 * self._budget.max_rows)])
+        return self._reserve(table, start, stop)
 
-        A row that has ended goes on reading its cache until then.
+    def keep_starts(self, wanted: Collection[Prefix] | None = None) -> None:
+        """Releases the held starts, but for those `wanted`: by default, the next request's."""
+        if wanted is None:
+            wanted = self.waiting[0].prefixes if self.waiting else ()
+        for prefix in [x for x in self.held if x not in wanted]:
+            _release(self.held.pop(prefix))
+
+    def _continue(self, steps: int) -> None:
+        """Finds pages for the running requests' next steps."""
+        done = 0
+        while done < len(self.running):
+            x, is_crowded = self.running[done], len(self.running) > self._budget.rows
+            if not is_crowded and self._reserve(x.pages, x.cached, x.length + min(x.left, steps)):
+                done += 1
+            elif self.held:
+                self.keep_starts(())
+            else:
+                assert len(self.running) > 1, "One request fits, as was checked at the start."
+                _release(self.running[-1].pages)
+                self.waiting.appendleft(self.running.pop())
+
+    def _start(self, request: SampleRequest, steps: int) -> list[Admission]:
+        """Those of its starts that are not yet held, and then itself; or nothing if they do not fit."""
+        chain = [x for x in request.prefixes if self._readable is None or x in self._readable]
+        parent = chain[-1] if chain else None
+        ids = request.ids[:-1] if self._readable is None else parent.ids if parent else request.prompt[:0]
+        new: dict[Prefix, PageTable] = {}
+        for prefix in [*(x for x in chain if x not in self.held), whole := Prefix(ids, parent)]:
+            new[prefix] = self._cache.fork(prefix.parent and (self.held | new)[prefix.parent])
+            stop = request.length + min(request.left, steps) if prefix is whole else len(prefix.ids)
+            if not self._reserve(new[prefix], prefix.start, stop) or len(self.running) >= self._budget.rows:
+                for table in new.values():
+                    _release(table)
+                return []
+        admitted = list(itertools.starmap(Admission, new.items()))
+        request.pages, request.cached = new.pop(whole), len(ids)
+        self.held |= new
+        return admitted
+
+    def _fit_rows(self) -> None:
+        """Each number of rows compiles a loop, so it changes only by much."""
+        count, most = len(self.running), self._budget.rows
+        if count > self.rows or self.rows > most:
+            self.rows = min(bucket(count, 2 * self.rows) if self.rows else row_bucket(count), most)
+        elif 4 * count <= self.rows and max(x.left for x in self.running) >= MIN_STEPS_TO_SHRINK:
+            self.rows = min(max(row_bucket(count), SKINNY_ROWS), self.rows)
+
+    def admit(self, steps: int) -> list[Admission]:
+        """Frees the pages of the requests that ended, and finds pages for `steps` more of as many as fit."""
+        for request in self.running:
+            if request.finish_reason is not None:
+                _release(request.pages)
+        self.running, self._has_grown = [x for x in self.running if x.finish_reason is None], False
+        self._continue(steps)
+        self._cache.copy_shared_pages([x.pages for x in self.running])
+        admitted = []
+        while self.waiting and len(self.running) < self._budget.rows:
+            if not (new := self._start(self.waiting[0], steps)):
+                break
+            admitted += new
+            self.running.append(self.waiting.popleft())
+        self._fit_rows()
+        return admitted
+
+    @property
+    def batch(self) -> list[SampleRequest]:
+        """The running requests in the order of their rows, which is that of attention's blocks.
+
+        The longest come first, so that the last blocks are short. Those that share pages are adjacent.
         """
-        rows, tokens = self._cache.rows, self._cache.tokens
-        steps = min(
-            [steps, *(tokens - x.length for x in self.running.values() if x.length + x.left > tokens)]
-        )
-        if rows <= SMALL_BATCH and not (self.waiting or is_watched):
-            return steps, 0
-        return steps, max(len(self.running) - max(rows // 16, 1), 0)
+        kind, longest = next(iter(self._cache.pools)), collections.Counter()
+        for x in self.running:
+            first = x.pages[kind].pages[0]
+            longest[first] = max(longest[first], x.cached)
+        return sorted(self.running, key=lambda x: (-longest[(own := x.pages[kind].pages)[0]], own))
+
+    def fewest(self, is_watched: bool) -> int:
+        """The count of live rows at which the loop should come back early."""
+        if not (self.waiting or is_watched):
+            return 0
+        return max(len(self.running) - max(self.rows // 16, 1), 0)

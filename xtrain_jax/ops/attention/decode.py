@@ -17,6 +17,7 @@ from pallas_kernels.attention import decode, score_grid
 from pallas_kernels.attention.decode_plan import MIN_PAGE
 from pallas_kernels.attention.mods import Mods
 from pallas_kernels.target import Target
+from xtrain_jax.dispatch import routing
 from xtrain_jax.dispatch.checks import check_integers, float_dtype, not_hopper
 from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule
 from xtrain_jax.dispatch.precision import wide_einsum
@@ -158,6 +159,13 @@ class DecodeAttention(RowOp):
 
     def batch(self, args: Args, mapped: Sequence[bool]) -> Args | None:
         return batched(self, args, mapped, SINKS) if args[PAGES] is None else None
+
+
+def has_kernel(dtype: Any, dim: int) -> bool:
+    """Whether a plain call with such heads takes the kernel, under the current setting."""
+    token, cache = (jax.ShapeDtypeStruct((1, 1, *slots, dim), dtype) for slots in ((), (1,)))
+    args = token, token, token, cache, cache, jax.ShapeDtypeStruct((1,), jnp.int32), None, None
+    return routing.choose(DecodeAttention(1, 1.0, None), args, strict=False).name != "xla"
 
 
 def _check(*args: jax.Array, pages: jax.Array | None) -> None:
