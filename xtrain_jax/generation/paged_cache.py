@@ -62,11 +62,6 @@ _read = jax.jit(functools.partial(_by_layer, _take), static_argnums=0)
 _written = jax.jit(functools.partial(_by_layer, _put), static_argnums=0, donate_argnums=2)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
-def _copied(kinds: Sequence[CacheKind], sources: ByKind, targets: ByKind, kept: Cache) -> Cache:
-    return _by_layer(_put, kinds, targets, kept, _by_layer(_take, kinds, sources, kept))
-
-
 def _bytes(tree: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
@@ -170,6 +165,9 @@ class PagedCache:
                 pairs = np.array([*copies[first:], *[(-1, -1)] * COPIED_PAGES][:COPIED_PAGES], np.int32)
                 slots = pairs[..., None] * kind.page + np.arange(kind.page, dtype=np.int32)
                 sources[kind], targets[kind] = slots[:, 0].ravel(), slots[:, 1].ravel()
-            self._arrays = _copied(self._kinds, sources, targets, self.arrays)
+            # In one program, XLA would copy the whole pool to read it while it is written.
+            self._arrays = _written(
+                self._kinds, targets, self.arrays, _read(self._kinds, sources, self.arrays)
+            )
         for table, kind in itertools.product(sequences, self.pools):
             table[kind].copies.clear()
