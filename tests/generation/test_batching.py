@@ -117,25 +117,75 @@ def test_the_queue_keeps_together_the_prompts_that_share_a_start():
     assert starts == [(3, []), (0, [37, 57]), (1, [37, 57]), (2, [37, 57]), (4, [37]), (5, [1]), (6, [1])]
 
 
-def test_memory_follows_the_tokens_drawn_and_too_little_is_refused_before_any_work(read, monkeypatch):
-    row = 2 * PLAIN.kv_heads * PLAIN.head_dim * 4 * 128
+@pytest.fixture
+def visits(monkeypatch):
+    """For each run of the loop, the pages in the last layer's pool and their table."""
+    found, launch = [], decoder._advance
+
+    def noted(*args):
+        found.append((args[6][-1][0].shape[1], args[7] and max(args[7].items())[1]))
+        return launch(*args)
+
+    monkeypatch.setattr(decoder, "_advance", noted)
+    return found
+
+
+def test_too_little_memory_is_refused_before_any_work(read, visits):
     with pytest.raises(MemoryError, match=r"70 tokens with 5,000 more needs 1\.12 MiB .* 0\.50 MiB may be"):
         generate(PROMPTS[2:3], max_tokens=5000, max_memory=2**19)
-    assert not read
+    assert not read + visits
 
+
+def test_memory_follows_the_tokens_drawn_and_samples_share_their_prompt_s_pages(visits, monkeypatch):
+    monkeypatch.setattr(loop, "SHARED_STEPS", 8)
     for name in ("ROOM", "ROOM_ALONE"):
-        monkeypatch.setattr(scheduler, name, 64)
-    shapes, launch = set(), decoder._advance
-    monkeypatch.setattr(decoder, "_advance", lambda *args: shapes.add(args[6][0][0].shape) or launch(*args))
-    prompts = [ids(40, seed) for seed in range(3)]
-    generate(prompts, max_tokens=10**6, stop_tokens=range(6))
-    assert shapes == {(3, 2, 128, 6)}
+        monkeypatch.setattr(budget, name, 8)
+    generate([ids(43, 0)], n=3, max_tokens=10**6, stop_tokens=range(6))
+    pool, table = visits[0]
+    assert pool == 64
+    assert (table[:, :5] == table[0, :5]).all()
+    assert len(np.unique(table[table >= 0])) == 5 + 3 * 2
 
-    # Three rows fit at first, but only one once they must grow. The others are read again.
-    results = generate(prompts, max_tokens=100, max_memory=4 * row)
-    assert shapes == {(3, 2, 128, 6), (1, 2, 256, 6)}
-    assert [len(result.tokens) for result in results] == [100] * 3
-    assert_follow_the_full_pass(PLAIN, prompts, results)
+
+@pytest.mark.parametrize("prompts", [1, 2])
+def test_the_cache_grows_with_its_requests(visits, monkeypatch, prompts):
+    monkeypatch.setattr(loop, "MAX_STEPS", 64)
+    monkeypatch.setattr(loop, "SHARED_STEPS", 64)
+    for name in ("ROOM", "ROOM_ALONE"):
+        monkeypatch.setattr(budget, name, 8)
+    results = generate(PROMPTS[:prompts], max_tokens=100)
+    assert visits[0][0] < visits[-1][0]
+    assert (visits[0][1] is None) == (prompts == 1)
+    assert_follow_the_full_pass(PLAIN, PROMPTS[:prompts], results)
+
+
+@pytest.mark.parametrize(
+    ("config", "memory"),
+    [
+        (PLAIN, 26e3),
+        pytest.param(HYBRID, 36e3, marks=pytest.mark.slow),
+        pytest.param(RING, 32e3, marks=pytest.mark.slow),
+    ],
+)
+def test_requests_that_give_way_when_pages_run_out_draw_the_same_tokens(config, memory, read, monkeypatch):
+    monkeypatch.setattr(loop, "SHARED_STEPS", 8)
+    options = dict(config=config, max_tokens=[50, 60, 30, 40, 20, 45, 55], n=2, repetition_penalty=1.2)
+    results, first = generate(PROMPTS, **options), sum(read)
+    assert tokens(generate(PROMPTS, max_memory=memory, **options)) == tokens(results)
+    assert sum(read) > 2 * first + 50
+
+
+def test_an_fp8_cache_is_near_the_full_pass_however_its_prompts_were_read():
+    results, plain = (generate(PROMPTS, n=2, fp8_cache=fp8) for fp8 in (True, False))
+    stepped = generate(PROMPTS, n=2, fp8_cache=True, prefill=False)
+    assert tokens(stepped) == tokens(results)
+    np.testing.assert_allclose(*([x.log_probs for x in each] for each in (stepped, results)), atol=2e-4)
+    errors = [
+        a.log_probs[0] - b.log_probs[0]
+        for a, b in zip(results, plain, strict=True)
+        if a.tokens[0] == b.tokens[0]
+    ]
+    assert 1e-3 < np.abs(errors).mean() < 0.1
 
 
 @pytest.mark.parametrize("config", FAMILIES)

@@ -111,6 +111,9 @@ def generate(
     encoding: Annotated[str | None, Option(help="That of the file of prompts.  [default: utf-8]")] = None,
     delimiter: Annotated[str | None, Option(help="Between the cells of a CSV file.  [default: ,]")] = None,
     bits: Bits = None,
+    fp8_cache: Annotated[
+        bool, Option("--fp8-cache", help="Keep keys and values in 8 bits, for large batches and long texts.")
+    ] = False,
     dtype: Dtype = None,
     implementation: Implementation = "auto",
 ) -> None:
@@ -145,7 +148,8 @@ def generate(
             of_model = dict(
                 tokenizer=tokenizer, vocab_size=tokenizer.vocab_size, stop_tokens=stops, window=window
             )
-            call = functools.partial(loop.generate, config, params, details=log_probs, **of_model, **options)
+            asked = dict(details=log_probs, fp8_cache=fp8_cache, **options)
+            call = functools.partial(loop.generate, config, params, **of_model, **asked)
             return ReplyPrinter(call, config, tokenizer, stops, options["stop_strings"])
 
         if prompts is not None:

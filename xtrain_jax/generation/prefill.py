@@ -35,7 +35,7 @@ class PrefillPiece(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _PieceContext:
+class PieceContext:
     """A token sees those before it in its own part. All parts see `kept`, a copy from the cache."""
 
     kept: Any
@@ -103,7 +103,7 @@ def prefill(
     `packed`, and if no layer is recurrent, since such a layer gives one state a row.
     """
     contexts = [
-        _PieceContext(kept, piece, packed, window, fp8_cache) for kept in past or [None] * config.layers
+        PieceContext(kept, piece, packed, window, fp8_cache) for kept in past or [None] * config.layers
     ]
     _, contexts, _ = run_layers(config, params, piece.tokens[None], contexts, recompute=False, fp8=False)
     return [context.kept for context in contexts]
