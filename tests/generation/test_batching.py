@@ -8,7 +8,7 @@ import pytest
 
 import xtrain_jax as xt
 from tests.support.textbook import LLAMA, random_params, textbook_logits
-from xtrain_jax.generation import budget, cache, decoder, prefill, reader
+from xtrain_jax.generation import budget, cache, decoder, loop, prefill, reader
 from xtrain_jax.generation.prefixes import queued
 from xtrain_jax.generation.requests import SampleRequest
 from xtrain_jax.models.tokenizer import byte_tokenizer
@@ -153,17 +153,17 @@ def test_the_cache_grows_with_its_requests(visits, monkeypatch, prompts):
     monkeypatch.setattr(loop, "SHARED_STEPS", 64)
     for name in ("ROOM", "ROOM_ALONE"):
         monkeypatch.setattr(budget, name, 8)
-    results = generate(PROMPTS[:prompts], max_tokens=100)
+    results = generate([PROMPTS[0]] * prompts, max_tokens=110)
     assert visits[0][0] < visits[-1][0]
     assert (visits[0][1] is None) == (prompts == 1)
-    assert_follow_the_full_pass(PLAIN, PROMPTS[:prompts], results)
+    assert_follow_the_full_pass(PLAIN, [PROMPTS[0]] * prompts, results)
 
 
 @pytest.mark.parametrize(
     ("config", "memory"),
     [
-        (PLAIN, 26e3),
-        pytest.param(HYBRID, 36e3, marks=pytest.mark.slow),
+        (PLAIN, 27e3),
+        pytest.param(HYBRID, 31e3, marks=pytest.mark.slow),
         pytest.param(RING, 32e3, marks=pytest.mark.slow),
     ],
 )
