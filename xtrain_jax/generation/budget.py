@@ -39,10 +39,12 @@ class MemoryBudget:
 
         longest = max(queue, key=lambda x: x.length + x.left)
         tokens = bucket(longest.length + longest.left, MIN_TOKENS)
-        starts = max(len(x.prefixes) for x in queue) * cache.is_shared
+        self._depth = max(len(x.prefixes) for x in queue) * cache.is_shared
         row = {kind: kind.pages(tokens) for kind in cache.pools}
         # A shared start adds its last page, or all of a ring that its request then overwrites.
-        self._least = {kind: row[kind] + starts * (1 if kind.slots >= tokens else row[kind]) for kind in row}
+        self._least = {
+            kind: size + self._depth * (1 if kind.slots >= tokens else size) for kind, size in row.items()
+        }
         self._memory = memory - cache.bytes_for(row)  # Prefill reads a copy of the tokens before its piece.
         if (needed := cache.bytes_for(self._least) + cache.bytes_for(row)) > memory:
             raise MemoryError(
@@ -69,7 +71,9 @@ class MemoryBudget:
 
         own = (pages(len(x.prefix.ids) if x.prefix else 0, _end(x, ahead)) for x in queue)
         starts = (pages(x.start, len(x.ids)) for x in {x for request in queue for x in request.prefixes})
-        total = sum(heapq.nlargest(self.max_rows, own)) + sum(heapq.nlargest(self.max_rows, starts))
+        total = sum(heapq.nlargest(self.max_rows, own)) + sum(
+            heapq.nlargest(self.max_rows * self._depth, starts)
+        )
         return bucket(max(total, self.max_rows * kind.pages(MIN_TOKENS)), 1)
 
     def grow(self, queue: Sequence[SampleRequest]) -> None:

@@ -184,12 +184,12 @@ def generate(
     finish = on_finish and (lambda request: on_finish(request.index, endings.completion(request)))
     if wanted := [request for request in requests if request.budget]:
         saved = {} if cache is None else cache._recall((config, window, fp8_cache), params, texts[0][:-1])
-        queue, like = queued(wanted, next(iter(saved), None)), jnp.asarray(params.embedding)
+        queue, like = queued(wanted, next(iter(saved), None), prefill), jnp.asarray(params.embedding)
         pages = PagedCache(config, like, window, fp8_cache, is_shared=len(queue) > 1)
         budget = MemoryBudget(
             queue, pages, max_rows, max_memory or default_memory(like), step_slots(config, like)
         )
-        scheduler = Scheduler(queue, pages, budget, None if prefill else saved)
+        scheduler = Scheduler(queue, pages, budget, prefill)
         read = functools.partial(prefilling.prefill, config, window, fp8_cache, params)
         stops = np.isin(np.arange(config.vocab_size)[:vocab_size], list(ends))
         sampler, stops = jax.device_put((_sampler(temperature, top_k, top_p, min_p, penalties), stops))

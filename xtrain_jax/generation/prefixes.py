@@ -27,10 +27,13 @@ def _rank(request: SampleRequest) -> tuple[int, ...]:
     return -request.budget, -request.length, request.index
 
 
-def queued(requests: Sequence[SampleRequest], root: Prefix | None) -> list[SampleRequest]:
+def queued(
+    requests: Sequence[SampleRequest], root: Prefix | None, prefill: bool = True
+) -> list[SampleRequest]:
     """Sets each request's `prefix`, and orders them so that those which share one are neighbours.
 
     In sorted order, a node of the prompts' trie is a range, which is split where neighbours share least.
+    Without `prefill` each row reads its own prompt, so they share only `root`.
     """
     ordered = sorted(requests, key=lambda request: request.prompt[:-1].tobytes())
     texts = [request.prompt[:-1] for request in ordered]
@@ -44,7 +47,7 @@ def queued(requests: Sequence[SampleRequest], root: Prefix | None) -> list[Sampl
         is_worth = (
             len(rank) < MAX_DEPTH and length - start >= MIN_SHARED and others * (length - start) >= MIN_SAVED
         )
-        if is_worth or (not others and stop - first > 1 and length > start):
+        if prefill and (is_worth or (not others and stop - first > 1 and length > start)):
             prefix, rank = (
                 Prefix(texts[first][:length], prefix),
                 (*rank, min(map(_rank, ordered[first:stop]))),

@@ -39,17 +39,12 @@ class Scheduler:
     """
 
     def __init__(
-        self,
-        queue: Sequence[SampleRequest],
-        cache: PagedCache,
-        budget: MemoryBudget,
-        readable: Collection[Prefix] | None,
+        self, queue: Sequence[SampleRequest], cache: PagedCache, budget: MemoryBudget, prefill: bool
     ) -> None:
-        """Without prefill, only the `readable` starts can be shared."""
         self.waiting, self._cache, self._budget = collections.deque(queue), cache, budget
         self.running: list[SampleRequest] = []
         self.held: dict[Prefix, PageTable] = {}
-        self.rows, self._readable, self._has_grown = 0, readable, False
+        self.rows, self._prefill, self._has_grown = 0, prefill, False
 
     @property
     def has_work(self) -> bool:
@@ -87,11 +82,10 @@ class Scheduler:
 
     def _start(self, request: SampleRequest, steps: int) -> list[Admission]:
         """Those of its starts that are not yet held, and then itself; or nothing if they do not fit."""
-        chain = [x for x in request.prefixes if self._readable is None or x in self._readable]
-        parent = chain[-1] if chain else None
-        ids = request.ids[:-1] if self._readable is None else parent.ids if parent else request.prompt[:0]
+        parent = request.prefix
+        ids = request.ids[: request.length if self._prefill else len(parent.ids) if parent else 0]
         new: dict[Prefix, PageTable] = {}
-        for prefix in [*(x for x in chain if x not in self.held), whole := Prefix(ids, parent)]:
+        for prefix in [*(x for x in request.prefixes if x not in self.held), whole := Prefix(ids, parent)]:
             new[prefix] = self._cache.fork(prefix.parent and (self.held | new)[prefix.parent])
             stop = request.length + min(request.left, steps) if prefix is whole else len(prefix.ids)
             if not self._reserve(new[prefix], prefix.start, stop) or len(self.running) >= self._budget.rows:
