@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 import xtrain_jax as xt
 from tests.support.activations import erf_gelu
@@ -91,6 +92,15 @@ def qkv_layer(tokens, dim, passes=both_passes, *, head_norms=False, **options):
 def decode_attention(rows, slots, dim, **options):
     new, cache = bf16(rows, 8, dim), bf16(rows, 8, slots, dim)
     return forward(xt.decode_attention, bf16(rows, 32, dim), new, new, cache, cache, i32(rows), **options)
+
+
+def paged_decode_attention(rows, dtype):
+    new, pool = bf16(rows, 8, 128), jax.ShapeDtypeStruct((8, 1024, 64, 128), dtype)
+
+    def attend(pages, *args):
+        return xt.decode_attention(*args, pages=pages)
+
+    return Program(attend, (i32(rows, 32), bf16(rows, 16, 128), new, new, pool, pool, i32(rows)))
 
 
 def attention(q, k, dim, dtype=bf16, *, heads=8, kv_heads=2, lengths=False, **options):
@@ -224,6 +234,8 @@ PROGRAMS = {
     "skinny_layer_int8_8": lambda: decoder_layer(8, int8),
     "decode_attention_1": lambda: decode_attention(1, 4096, 64, ring=True),
     "decode_attention_32": lambda: decode_attention(32, 512, 128, window=256),
+    "decode_attention_paged_4": lambda: paged_decode_attention(4, jnp.bfloat16),
+    "decode_attention_cascade_fp8": lambda: paged_decode_attention(256, jnp.float8_e4m3fn),
     "decode_attention_programmed": programmed_decode_attention,
     "attention_lengths": lambda: attention(500, 1000, 128, f16, lengths=True, is_causal=True),
     "attention_window_256": lambda: attention(2048, 2048, 256, kv_heads=1, window=512),
