@@ -29,12 +29,13 @@ from pallas_kernels.attention.mods import BlockMods, Mods, for_kernel
 from pallas_kernels.attention.softmax import LOG2_E
 from pallas_kernels.primitives import barriers, decode_mma, indexed, layouts, masked, mma_sync
 from pallas_kernels.primitives.block_map import Index
-from pallas_kernels.primitives.decode_mma import HEADS, OUTPUTS, ROWS, SCORES
+from pallas_kernels.primitives.decode_mma import HEADS, OUTPUTS, ROWS, SCORES, for_outputs
 from pallas_kernels.primitives.dsmem import DsmemBuffer
 from pallas_kernels.primitives.indexing import broadcast_along, divide, fori_loop, iota
 from pallas_kernels.primitives.layouts import WARPS, Layout, Ref
 
 FP8 = jnp.float8_e4m3fn  # of a cache, with no scale
+PIPE, AHEAD, BULK = 0, 1, True
 MAX_HEAD_DIM = 256
 MAX_GRID_ROWS = 65535  # and key heads: CUDA's limit on a grid's outer axes
 _MERGED = layouts.row_layout(16, 2)  # of `[HEADS, dim]`
@@ -181,7 +182,7 @@ class _DecodeKernel:
 
     def _empty(self) -> tuple[jax.Array, ...]:
         zeros = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), SCORES.reduce(1))
-        return zeros + _EMPTY_MAX, zeros, _broadcast(zeros, self.dim, OUTPUTS)
+        return zeros + _EMPTY_MAX, zeros, plgpu.layout_cast(jnp.zeros((ROWS, self.dim), jnp.float32), OUTPUTS)
 
     def _online_softmax(
         self,
@@ -198,19 +199,19 @@ class _DecodeKernel:
         warpgroup = self._split() * plan.warpgroups + lax.axis_index("warpgroup")
         in_registers = decode_mma.keys_layout(plan.slots), decode_mma.values_layout(plan.slots)
 
-        def attend(block: Any, page: Any, rows: Any, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            places = (self._holding(cache, row, page, block, plan.block) for cache in caches)
-            keys, values = (
-                masked.load(ref, (i, 0), (plan.block, dim), layout, rows=rows)
-                for (ref, i), layout in zip(places, in_registers, strict=True)
-            )
-            mma_sync.hold_loads()  # The values are then in flight while the scores are computed.
+        def load(which: int, block: Any, page: Any, rows: Any) -> jax.Array:
+            ref, i = self._holding(caches[which], row, page, block, plan.block)
+            return masked.load(ref, (i, 0), (plan.block, dim), in_registers[which], rows=rows)
+
+        def attend(
+            block: Any, products: jax.Array, values: jax.Array, carry: Any, is_loop: bool
+        ) -> tuple[jax.Array, ...]:
             slot = block * plan.block + self._slot(*(iota((ROWS, plan.slots), i, SCORES) for i in (0, 1)))
             visible = slot < row.length if self.window is None else (slot < row.length) & (slot >= first)
             visible = visible & (slot != row.place) if self.ring else visible
             corner = lax.axis_index("heads") * HEADS, block * plan.block
             here = self._mods_at(gmem, corner, lambda *at: (at[0] & HEADS - 1, self._slot(*at)), SCORES)
-            scores = self._scores(here, decode_mma.scores(queries, keys.astype(queries.dtype)))
+            scores = self._scores(here, products)
             scores = jnp.where(visible, scores, -jnp.inf)
             if cascade is not None:
                 sees = cascade.is_own | (block * plan.block < cascade.shared)
@@ -220,32 +221,63 @@ class _DecodeKernel:
             row_max = jnp.maximum(scores.max(1), carry[0] if carry else _EMPTY_MAX)
             weights = self._weight(scores, _broadcast(row_max, plan.slots, SCORES))
             total, weights = weights.sum(1), here.dropped(weights).astype(queries.dtype)
-            output = decode_mma.weighted_values(weights, values.astype(queries.dtype), visible)
+            is_cleared = is_loop and not (self.window or self.ring or self.mods.mask)  # by the load
+            output = decode_mma.weighted_values(weights, values, None if is_cleared else visible)
             if cascade is not None:  # A weight of 0 would not hide another row's NaN.
-                output = jnp.where(_broadcast(total, dim, OUTPUTS) > 0, output, 0)
+                output = jnp.where(for_outputs(total, dim) > 0, output, 0)
             if not carry:
                 return row_max, total, output
             rescale = self._weight(carry[0], row_max)
-            return row_max, total + rescale * carry[1], output + _broadcast(rescale, dim, OUTPUTS) * carry[2]
+            return row_max, total + rescale * carry[1], output + for_outputs(rescale, dim) * carry[2]
 
         if gmem.pages is None and self.capacity <= plan.span:  # The loads then need not wait for the length.
-            return attend(warpgroup, None, None, ())
+            keys, values = (load(i, warpgroup, None, None) for i in (0, 1))
+            mma_sync.hold_loads()  # The values are then in flight while the scores are computed.
+            return attend(warpgroup, decode_mma.scores(queries, keys), values, (), False)
         start = lax.div(jnp.int32(first), jnp.int32(plan.block)) + warpgroup
 
-        def step(i: jax.Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+        def page_of(i: Any) -> Any:
+            return self._page(gmem, caches, row, start * plan.block + i * plan.span)
+
+        def at(i: Any, page: Any) -> tuple[Any, ...]:
             block = start + i * (plan.span // plan.block)
-            following = self._page(gmem, caches, row, block * plan.block + plan.span)
-            return following, attend(block, state[0], row.length - block * plan.block, state[1])
+            return block, page, row.length - block * plan.block
+
+        def prefetch(block: Any, page: Any, rows: Any) -> None:
+            for cache in caches:
+                ref, i = self._holding(cache, row, page, block, plan.block)
+                decode_mma.prefetch(ref, i * plan.block, jnp.minimum(rows, plan.block), BULK)
+
+        ahead = PIPE + AHEAD
+        pages = [page_of(i) for i in range(ahead + 1)]
+        loaded = [load(i, *at(0, pages[0])) for i in (0, 1)] if PIPE else []
+        for i in range(1, ahead):
+            prefetch(*at(i, pages[i]))
+
+        def step(i: jax.Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+            pages, loaded, carry = state
+            following, here = page_of(i + ahead + 1), at(i + PIPE, pages[0])
+            if not PIPE:
+                loaded = [load(which, *here) for which in (0, 1)]
+            if AHEAD:
+                prefetch(*at(i + ahead, pages[-1]))
+            if not PIPE:
+                mma_sync.hold_loads()
+            products = decode_mma.scores(queries, loaded[0])
+            if PIPE:
+                keys = load(0, *here)
+                mma_sync.hold_loads()
+            carry = attend(at(i, None)[0], products, loaded[1], carry, True)
+            return [*pages[1:], following], [keys, load(1, *here)] if PIPE else [], carry
 
         steps = lax.div(row.length - start * plan.block + plan.span - 1, jnp.int32(plan.span))
-        state = self._page(gmem, caches, row, start * plan.block), carry or self._empty()
-        return fori_loop(0, steps, step, state)[1]
+        return fori_loop(0, steps, step, (pages[PIPE:], loaded, carry or self._empty()))[2]
 
     def _share(self, smem: _PartialAttention, written: Ref, *sums: jax.Array) -> None:
         """Puts each warp's result in shared memory, for the first warpgroup to merge."""
         (row_max, total, output), rows = sums, pl.ds(lax.axis_index("warpgroup") * ROWS, ROWS)
         factor = 1 / jnp.maximum(total, 1)  # The largest score alone gives 1, so only an empty sum changes.
-        smem.output[rows, : self.dim] = output * _broadcast(factor, self.dim, OUTPUTS)
+        smem.output[rows, : self.dim] = output * for_outputs(factor, self.dim)
         for term_smem, term in zip(smem.lse, self._lse(row_max, total), strict=True):
             term_smem[rows] = term
         barriers.sync_threads(written)

@@ -46,7 +46,8 @@ def choose(clusters: int, capacity: int, dim: int, page: int | None = None) -> D
         return splits == 1 or (splits <= wanted and clusters * splits <= room)
 
     splits = next(filter(fits, _CLUSTER_SIZES))
-    return DecodePlan(splits, min(pl.cdiv(wanted, splits), 2), slots)
+    # With many blocks to an SM, small ones hide each other's start and end.
+    return DecodePlan(splits, min(pl.cdiv(wanted, splits), 2 if clusters <= 2 * num_sms else 1), slots)
 
 
 def cascade_rows(clusters: int, group: int) -> int:

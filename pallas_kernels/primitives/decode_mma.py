@@ -2,15 +2,18 @@
 
 Keys and values go from global memory to `mma` in the order that 16-byte loads leave them in registers.
 That permutes the summed axis, which is harmless if both operands agree, and the output's columns, which
-its layout records. Scores and outputs have a row for each warp and head, `[4 · 8, ·]`.
+its layout records. Either may be fp8, which is widened to float16.
+Scores and outputs have a row for each warp and head, `[4 · 8, ·]`.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
@@ -18,8 +21,9 @@ from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels import target
 from pallas_kernels.primitives import layouts, mma_sync, ptx
-from pallas_kernels.primitives.layouts import WARPS, Layout
-from pallas_kernels.primitives.ptx import Block, inline
+from pallas_kernels.primitives.layouts import WARPS, Layout, Ref
+from pallas_kernels.primitives.ptx import READ, SCALAR, Block, inline
+from pallas_kernels.primitives.warp import shuffle, thread_offset
 
 HEADS = 8
 ROWS = WARPS * HEADS
@@ -29,7 +33,7 @@ type Element = tuple[ir.Value, int]  # a register, and an index into its vector
 # Four lanes share a row of queries or keys. Every warp holds all the queries.
 QUERIES = layouts.tiled_layout(((8, 64), (16,)), (plgpu.Replicated(WARPS),), (-3, -2))
 SCORES = layouts.row_layout(4, 2)
-OUTPUTS = layouts.tiled_layout(((ROWS, 64), (8, 64), (8, 16), (4,)), (-7,), (-3, -4))
+OUTPUTS = layouts.tiled_layout(((ROWS, 64), (8, 64), (2, 8), (4,)), (-7,), (-4, -5))
 
 
 def keys_layout(slots: int) -> Layout:
@@ -51,19 +55,26 @@ def _own(array: Block) -> list[list[Element]]:
     ]
 
 
-def _pairs(elements: Sequence[Element]) -> list[ir.Value]:
-    """16-bit elements, two to a word."""
-    words = []
-    for (a, i), (b, j) in itertools.batched(elements, 2):
-        pair = vector.shuffle(a, b, [i, ir.VectorType(a.type).shape[0] + j])
-        words.append(mgpu.utils.bitcast(pair, ptx.integer(32)))
-    return words
+def _words(elements: Sequence[Element]) -> list[ir.Value]:
+    """The elements' bits, 32 at a time."""
+    pairs = [
+        vector.shuffle(a, b, [i, ir.VectorType(a.type).shape[0] + j])
+        for (a, i), (b, j) in itertools.batched(elements, 2)
+    ]
+    return ptx.words(mgpu.utils.vector_concat(pairs))
 
 
-def _dot(left: Sequence[ir.Value], right: Sequence[ir.Value], dtype: Any) -> list[ir.Value]:
-    """The two sums that this thread gets of an 8×8 result. The instruction's other 8 rows are zeros."""
-    rows = left, [ptx.int32(0)] * len(left)
-    return mma_sync.mma(None, rows, right, dtype, range(8 * len(left)))[:2]
+def _widened(words: Iterable[ir.Value], dtype: Any) -> list[ir.Value]:
+    """Words of two 16-bit floats, from those or from words of four in e4m3."""
+    if dtype.itemsize == 2:
+        return list(words)
+    text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
+    return [half for word in words for half in ptx.asm(text, "=r,=r,r", word, pure=True)]
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    """LLVM has no 8-bit floats."""
+    return lax.bitcast_convert_type(x, jnp.int8) if x.dtype.itemsize == 1 else x
 
 
 def _by_warp(x: jax.Array) -> jax.Array:
@@ -78,31 +89,85 @@ def scores(queries: jax.Array, keys: jax.Array) -> jax.Array:
         return by_warp.reshape(ROWS, slots)
 
     @inline(QUERIES, keys_layout(slots), returns=ptx.array((ROWS, slots), jnp.float32, SCORES))
-    def multiply(queries_block: Block, keys_block: Block) -> list[ir.Value]:
-        query = _pairs(*_own(queries_block))
-        return [ptx.from_elements(_dot(query, _pairs(key), keys.dtype)) for key in _own(keys_block)]
+    def multiply(queries_block: Block, keys_block: Block) -> Iterator[ir.Value]:
+        """The instruction has 16 rows, which take the two halves of the queries. Zeros would take registers."""
+        query = _words(*_own(queries_block))
+        halves, ks = list(itertools.batched(query, half := len(query) // 2)), range(8 * half)
+        for key in _own(keys_block):
+            words = itertools.batched(_widened(_words(key), keys.dtype), half)
+            low, high = (mma_sync.mma(None, halves, each, queries.dtype, ks) for each in words)
+            yield ptx.from_elements(list(map(arith.addf, low[:2], high[2:])))
 
-    return multiply(queries, keys)
+    return multiply(queries, _bits(keys))
 
 
-def weighted_values(weights: jax.Array, values: jax.Array, visible: jax.Array) -> jax.Array:
+def weighted_values(weights: jax.Array, values: jax.Array, visible: jax.Array | None) -> jax.Array:
     """`[ROWS, dim]` in `OUTPUTS`, from `[ROWS, slots]` and each warp's `slots` of `values`.
 
-    Values that are not `visible` are cleared, since a weight of 0 would not hide a NaN.
+    Any values that are not `visible` are cleared, since a weight of 0 would not hide a NaN. The product is
+    computed transposed, so that the values fill all 16 rows of the instruction.
     """
     slots, dim = weights.shape[1], values.shape[1]
     if target.current().interpreted:
-        cleared = jnp.where(visible[::HEADS, :, None], _by_warp(values), 0)
+        cleared = jnp.where(visible is None or visible[::HEADS, :, None], _by_warp(values), 0)
         return jnp.matmul(_by_warp(weights), cleared, precision="highest").reshape(ROWS, dim)
 
     @inline(SCORES, values_layout(slots), SCORES, returns=ptx.array((ROWS, dim), jnp.float32, OUTPUTS))
-    def multiply(weights_block: Block, values_block: Block, masks_block: Block) -> list[ir.Value]:
-        row, masks, sums = _pairs(*_own(weights_block)), _pairs(*_own(masks_block)), []
-        for column in zip(*_own(values_block), strict=True):
-            words = map(arith.andi, map(mma_sync.transpose_lanes, _pairs(column)), masks)
-            sums.append(_dot(row, list(words), values.dtype))
-        # A thread's two sums are for the columns of neighbouring lanes, which each loaded eight.
-        ordered = (both[i] for eight in itertools.batched(sums, 8) for i in range(2) for both in eight)
-        return ptx.vectors(ordered, 4)
+    def multiply(
+        weights_block: Block, values_block: Block, masks_block: Block | None
+    ) -> Callable[..., ir.Value]:
+        row, sums = _words(*_own(weights_block)), []
+        masks = masks_block and _words(*_own(masks_block))
+        for two in itertools.batched(zip(*_own(values_block), strict=True), 2):
+            # Both columns' pairs of slots, in turn. In fp8 those then lie in one word, from two loaded ones.
+            pairs = zip(*(itertools.batched(column, 2) for column in two), strict=True)
+            words = _words([element for both in pairs for pair in both for element in pair])
+            words = _widened(map(mma_sync.transpose_lanes, words), values.dtype)
+            columns = [list(map(arith.andi, words[i::2], masks)) if masks else words[i::2] for i in (0, 1)]
+            sums.append(mma_sync.mma(None, columns, row, weights.dtype, range(slots)))
+        element = {
+            (head, 2 * i + j): four[2 * j + head]
+            for i, four in enumerate(sums)
+            for j, head in np.ndindex(2, 2)
+        }
+        return lambda head, column: ptx.from_elements(
+            [element[head, column // 64 * 8 + column % 64 + i] for i in range(4)]
+        )
 
-    return multiply(weights, values, (-visible.astype(jnp.int32)).astype(jnp.int16))
+    masks = None if visible is None else (-visible.astype(jnp.int32)).astype(jnp.int16)
+    return multiply(weights, _bits(values), masks)
+
+
+def for_outputs(per_row: jax.Array, dim: int) -> jax.Array:
+    """`[ROWS, dim]` in `OUTPUTS`, with a float32 for each row of the scores in every column."""
+    if target.current().interpreted:
+        return jnp.broadcast_to(per_row[:, None], (ROWS, dim))
+
+    @inline(SCORES.reduce(1), returns=ptx.array((ROWS, dim), jnp.float32, OUTPUTS))
+    def move(block: Block) -> Callable[..., ir.Value]:
+        """Lane `4g + t` has row `g`, and takes rows `2t` and `2t + 1`."""
+        (own,) = ptx.elements(block.registers.item())
+        both = [shuffle(own, thread_offset((0, 2, 8), base=ptx.int32(4 * i))) for i in (0, 1)]
+        return lambda head, _: ptx.from_elements([both[head]] * 4)
+
+    return move(plgpu.layout_cast(per_row, SCORES.reduce(1)))
+
+
+def prefetch(ref: Ref, first: jax.Array, rows: jax.Array, bulk: bool) -> None:
+    """For a warpgroup: prefetches `rows` of a matrix from `first` on into the L2 cache."""
+    size = ref.shape[1] * ref.dtype.itemsize
+    if target.current().interpreted or size % 16:
+        return
+
+    @inline(READ, SCALAR, SCALAR)
+    def start(memref: ir.Value, first: ir.Value, count: ir.Value) -> None:
+        offset = arith.muli(arith.extui(ptx.integer(64), first), ptx.int64(size))
+        address = mgpu.utils.getelementptr(ptx.pointer(memref), [offset], ptx.integer(8))
+        text = (
+            "setp.gt.s32 p, $1, 0; setp.eq.and.u32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$0], $1;"
+        )
+        if not bulk:
+            text = ".reg .b64 a; .reg .b32 o; mul.lo.u32 o, $2, 64; mad.wide.u32 a, $2, 64, $0; setp.lt.s32 p, o, $1; @p prefetch.global.L2 [a]; add.s32 o, o, 8192; setp.lt.s32 p, o, $1; @p prefetch.global.L2 [a+8192];"
+        ptx.asm(f"{{ .reg .pred p; {text} }}", "l,r,r", address, count, ptx.warpgroup_thread())
+
+    start(ref, first, rows * size)
