@@ -2,10 +2,10 @@
 
 Each contestant has the GPU to itself, in a process of its own. It samples at temperature 1 from random
 weights, with no stop token. Every round has new prompts, and the first, which compiles, is not counted.
-Run as a module, this records nothing, and can time another checkout of the project too.
+With a checkout of commit 37e74b5 in the folder `RELEASED_CHECKOUT`, that is timed too, which takes an H200.
+Run as a module, this records nothing.
 """
 
-import argparse
 import functools
 import json
 import os
@@ -25,6 +25,7 @@ from xtrain_jax.training.settings import PRESETS
 ROOT = pathlib.Path(__file__).parents[2]
 ROUNDS = 3
 FIELDS = "vocab_size", "width", "layers", "heads", "kv_heads", "head_dim", "mlp_width", "qk_norm"
+RELEASED = "commit 37e74b5"
 PEERS = {"transformers": {}, "transformers compiled": dict(default_compile_level=1)}
 
 
@@ -33,16 +34,17 @@ class BulkWorkload(NamedTuple):
     lengths: list[int]
     budgets: list[int]
     n: int = 1
+    fp8_cache: bool = False
 
 
 def _between(low: int, high: int, count: int, seed: int) -> list[int]:
     return np.random.default_rng(seed).integers(low, high, count, endpoint=True).tolist()
 
 
+RAGGED = BulkWorkload("qwen3-0.6b", _between(100, 1024, 256, 0), _between(100, 1024, 256, 1))
 WORKLOADS = {
-    "256 requests of 100 to 1024 in and out": BulkWorkload(
-        "qwen3-0.6b", _between(100, 1024, 256, 0), _between(100, 1024, 256, 1)
-    ),
+    "256 requests of 100 to 1024 in and out": RAGGED,
+    "the same, with an fp8 cache": RAGGED._replace(fp8_cache=True),
     "32 prompts of 1024, 8 samples of 256": BulkWorkload("qwen3-0.6b", [1024] * 32, [256] * 32, 8),
     "1 long prompt among 63 short": BulkWorkload("qwen3-0.6b", [2100] + [10] * 63, [64] * 64),
     "1000 requests of 20 to 400 in, 8 to 512 out": BulkWorkload(
@@ -56,18 +58,19 @@ def cases():
 
 
 def _bytes(workload: BulkWorkload) -> int:
-    """The least that decoding reads: each row's cache at each step, and the weights at each step."""
+    """The least that decoding reads: at each step the weights, and the cache with each prompt once."""
     config, lengths, budgets = PRESETS[workload.model].model, *np.array(workload[1:3])
-    slots = workload.n * int((budgets * (lengths + (budgets - 1) / 2)).sum())
-    slot = 2 * config.layers * config.kv_heads * config.head_dim
-    return 2 * (slots * slot + int(budgets.max()) * count_params(config))
+    slots = int((budgets * (lengths + workload.n * (budgets - 1) / 2)).sum())
+    slot = 2 * config.layers * config.kv_heads * config.head_dim * (1 if workload.fp8_cache else 2)
+    return slots * slot + 2 * int(budgets.max()) * count_params(config)
 
 
-def _timed(script: str, job: dict, python: str = sys.executable, checkout: pathlib.Path = ROOT) -> dict:
+@functools.cache
+def _timed(script: str, job: str, python: str = sys.executable, checkout: str = str(ROOT)) -> dict:
     process = subprocess.run(
         [python, "-P", ROOT / "benchmarks" / script],
-        input=json.dumps(job),
-        env=os.environ | dict(PYTHONPATH=str(checkout)),
+        input=job,
+        env=os.environ | dict(PYTHONPATH=checkout),
         capture_output=True,
         text=True,
     )
@@ -76,20 +79,26 @@ def _timed(script: str, job: dict, python: str = sys.executable, checkout: pathl
     return json.loads(process.stdout.splitlines()[-1])
 
 
-def row(name: str, workload: BulkWorkload, checkout: pathlib.Path | None = None) -> dict:
-    """`checkout` gets one batch, with each prompt `n` times and the largest budget, as any version takes."""
-    config, (_, lengths, budgets, n) = PRESETS[workload.model].model, workload
+def row(name: str, workload: BulkWorkload) -> dict:
+    """The peers have no fp8 cache. The release gets each prompt `n` times, and the largest budget for all."""
+    config, (_, lengths, budgets, n, fp8_cache) = PRESETS[workload.model].model, workload
     draw = functools.partial(np.random.default_rng(0).integers, config.vocab_size)
     rounds = [[draw(size=length).tolist() for length in lengths] for _ in range(ROUNDS)]
-    job = dict(
-        model={x: getattr(config, x) for x in FIELDS}, rounds=rounds, options=dict(max_tokens=budgets, n=n)
+    model, python = (
+        {x: getattr(config, x) for x in FIELDS},
+        os.environ.get("TRANSFORMERS_PYTHON", sys.executable),
     )
-    python = os.environ.get("TRANSFORMERS_PYTHON", sys.executable)
-    results = {who: _timed("peers/torch_bulk.py", job | dict(batching=x), python) for who, x in PEERS.items()}
-    results["ours"] = _timed("steps/ours_bulk.py", job)
-    if checkout is not None:
-        padded = dict(rounds=[prompts * n for prompts in rounds], options=dict(max_tokens=max(budgets)))
-        results["other checkout"] = _timed("steps/ours_bulk.py", job | padded, checkout=checkout)
+
+    def job(rounds: list = rounds, **more: dict) -> str:
+        return json.dumps(dict(model=model, rounds=rounds, options=dict(max_tokens=budgets, n=n)) | more)
+
+    results = {who: _timed("peers/torch_bulk.py", job(batching=x), python) for who, x in PEERS.items()}
+    results["ours"] = _timed(
+        "steps/ours_bulk.py", job(options=dict(max_tokens=budgets, n=n, fp8_cache=fp8_cache))
+    )
+    if checkout := os.environ.get("RELEASED_CHECKOUT"):
+        padded = job([prompts * n for prompts in rounds], options=dict(max_tokens=max(budgets)))
+        results[RELEASED] = _timed("steps/ours_bulk.py", padded, checkout=checkout)
 
     facts = dict(suite="bulk", group="Generation: many prompts", name=f"{workload.model}, {name}")
     facts |= dict(flops=0, bytes=_bytes(workload), tokens=n * sum(budgets))
@@ -103,23 +112,23 @@ def row(name: str, workload: BulkWorkload, checkout: pathlib.Path | None = None)
     )
 
 
-def rows(checkout: pathlib.Path | None = None) -> list[dict]:
-    return [row(name, workload, checkout) for name, workload in WORKLOADS.items()]
+def rows() -> list[dict]:
+    return [row(name, workload) for name, workload in WORKLOADS.items()]
 
 
 TARGETS = [
     Goal(
         "256 requests, qwen3-0.6b: share of copy bandwidth", 0.75, lambda rows, x: share_of_copy(rows[0], x)
     ),
-    Goal("Many prompts: least speed over transformers", 1.0, lambda rows, _: min(map(speedup, rows))),
+    Goal("The same with an fp8 cache: speed over 37e74b5", 2.5, lambda rows, _: speedup(rows[1], RELEASED)),
+    Goal("32 prompts, 8 samples each: speed over 37e74b5", 2.5, lambda rows, _: speedup(rows[2], RELEASED)),
+    Goal(
+        "Many prompts: least speed over transformers",
+        1.0,
+        lambda rows, _: min(speedup(x, who) for x in rows for who in PEERS),
+    ),
 ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.suites.bulk", description=__doc__)
-    parser.add_argument("--checkout", type=pathlib.Path, help="the folder of another version")
-    print(report.to_json(dict(suite="bulk", rows=rows(parser.parse_args().checkout))))
-
-
 if __name__ == "__main__":
-    main()
+    print(report.to_json(dict(suite="bulk", rows=rows())))
