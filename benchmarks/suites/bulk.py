@@ -116,12 +116,16 @@ def rows() -> list[dict]:
     return [row(name, workload) for name, workload in WORKLOADS.items()]
 
 
+def _over_release(row: dict) -> float:
+    return speedup(row, RELEASED) if RELEASED in row["us"] else float("nan")
+
+
 TARGETS = [
     Goal(
         "256 requests, qwen3-0.6b: share of copy bandwidth", 0.75, lambda rows, x: share_of_copy(rows[0], x)
     ),
-    Goal("The same with an fp8 cache: speed over 37e74b5", 2.5, lambda rows, _: speedup(rows[1], RELEASED)),
-    Goal("32 prompts, 8 samples each: speed over 37e74b5", 2.5, lambda rows, _: speedup(rows[2], RELEASED)),
+    Goal("The same with an fp8 cache: speed over 37e74b5", 2.5, lambda rows, _: _over_release(rows[1])),
+    Goal("32 prompts, 8 samples each: speed over 37e74b5", 2.5, lambda rows, _: _over_release(rows[2])),
     Goal(
         "Many prompts: least speed over transformers",
         1.0,
