@@ -48,11 +48,11 @@ def _clear_unseen_keys(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Array
 
 
 def take_slots(pool: jax.Array, places: jax.Array, size: int = 1) -> jax.Array:
-    """`[*places, kv_heads, size, dim]` of a paged cache, whose runs of `size` slots `places` count."""
+    """`[batch, kv_heads, *rest, size, dim]` of a paged cache, in which `[batch, *rest]` count runs of `size`."""
     heads, count = len(pool), pool.shape[1] * pool.shape[2] // size
-    places = jnp.clip(places, 0, count - 1)[..., None]
-    firsts = lax.broadcast_to_rank(jnp.arange(heads, dtype=places.dtype) * count, places.ndim)
-    return pool.reshape(heads * count, size, pool.shape[3]).at[places + firsts].get(mode="promise_in_bounds")
+    shape = len(places), heads, *places.shape[1:]
+    places = jnp.clip(places, 0, count - 1)[:, None] + count * lax.broadcasted_iota(places.dtype, shape, 1)
+    return pool.reshape(heads * count, size, pool.shape[3]).at[places].get(mode="promise_in_bounds")
 
 
 def put_slots(pool: jax.Array, places: jax.Array, new: jax.Array) -> jax.Array:
@@ -72,7 +72,7 @@ def _through_pages(pool: jax.Array, pages: jax.Array, place: jax.Array, new: jax
     column, slot = jnp.divmod(place, size := pool.shape[2])
     page = jnp.clip(jnp.take_along_axis(pages, column[:, None], 1)[:, 0], -1, pool.shape[1])
     pool = put_slots(pool, page * size + slot, new)
-    return pool, lax.collapse(take_slots(pool, pages, size).swapaxes(1, 2), 2, 4)
+    return pool, lax.collapse(take_slots(pool, pages, size), 2, 4)
 
 
 @dataclasses.dataclass(frozen=True)
