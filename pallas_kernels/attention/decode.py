@@ -35,7 +35,7 @@ from pallas_kernels.primitives.indexing import broadcast_along, divide, fori_loo
 from pallas_kernels.primitives.layouts import WARPS, Layout, Ref
 
 FP8 = jnp.float8_e4m3fn  # of a cache, with no scale
-PIPE, AHEAD, BULK = 0, 1, True
+HINT = ""
 MAX_HEAD_DIM = 256
 MAX_GRID_ROWS = 65535  # and key heads: CUDA's limit on a grid's outer axes
 _MERGED = layouts.row_layout(16, 2)  # of `[HEADS, dim]`
@@ -199,19 +199,21 @@ class _DecodeKernel:
         warpgroup = self._split() * plan.warpgroups + lax.axis_index("warpgroup")
         in_registers = decode_mma.keys_layout(plan.slots), decode_mma.values_layout(plan.slots)
 
-        def load(which: int, block: Any, page: Any, rows: Any) -> jax.Array:
-            ref, i = self._holding(caches[which], row, page, block, plan.block)
-            return masked.load(ref, (i, 0), (plan.block, dim), in_registers[which], rows=rows)
-
-        def attend(
-            block: Any, products: jax.Array, values: jax.Array, carry: Any, is_loop: bool
-        ) -> tuple[jax.Array, ...]:
+        def attend(block: Any, page: Any, rows: Any, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            places = (self._holding(cache, row, page, block, plan.block) for cache in caches)
+            keys, values = (
+                masked.load(
+                    ref, (i, 0), (plan.block, dim), layout, rows=rows, hint=HINT if rows is not None else ""
+                )
+                for (ref, i), layout in zip(places, in_registers, strict=True)
+            )
+            mma_sync.hold_loads()  # The values are then in flight while the scores are computed.
             slot = block * plan.block + self._slot(*(iota((ROWS, plan.slots), i, SCORES) for i in (0, 1)))
             visible = slot < row.length if self.window is None else (slot < row.length) & (slot >= first)
             visible = visible & (slot != row.place) if self.ring else visible
             corner = lax.axis_index("heads") * HEADS, block * plan.block
             here = self._mods_at(gmem, corner, lambda *at: (at[0] & HEADS - 1, self._slot(*at)), SCORES)
-            scores = self._scores(here, products)
+            scores = self._scores(here, decode_mma.scores(queries, keys))
             scores = jnp.where(visible, scores, -jnp.inf)
             if cascade is not None:
                 sees = cascade.is_own | (block * plan.block < cascade.shared)
@@ -221,7 +223,7 @@ class _DecodeKernel:
             row_max = jnp.maximum(scores.max(1), carry[0] if carry else _EMPTY_MAX)
             weights = self._weight(scores, _broadcast(row_max, plan.slots, SCORES))
             total, weights = weights.sum(1), here.dropped(weights).astype(queries.dtype)
-            is_cleared = is_loop and not (self.window or self.ring or self.mods.mask)  # by the load
+            is_cleared = rows is not None and not (self.window or self.ring or self.mods.mask)  # by the load
             output = decode_mma.weighted_values(weights, values, None if is_cleared else visible)
             if cascade is not None:  # A weight of 0 would not hide another row's NaN.
                 output = jnp.where(for_outputs(total, dim) > 0, output, 0)
@@ -231,47 +233,17 @@ class _DecodeKernel:
             return row_max, total + rescale * carry[1], output + for_outputs(rescale, dim) * carry[2]
 
         if gmem.pages is None and self.capacity <= plan.span:  # The loads then need not wait for the length.
-            keys, values = (load(i, warpgroup, None, None) for i in (0, 1))
-            mma_sync.hold_loads()  # The values are then in flight while the scores are computed.
-            return attend(warpgroup, decode_mma.scores(queries, keys), values, (), False)
+            return attend(warpgroup, None, None, ())
         start = lax.div(jnp.int32(first), jnp.int32(plan.block)) + warpgroup
 
-        def page_of(i: Any) -> Any:
-            return self._page(gmem, caches, row, start * plan.block + i * plan.span)
-
-        def at(i: Any, page: Any) -> tuple[Any, ...]:
-            block = start + i * (plan.span // plan.block)
-            return block, page, row.length - block * plan.block
-
-        def prefetch(block: Any, page: Any, rows: Any) -> None:
-            for cache in caches:
-                ref, i = self._holding(cache, row, page, block, plan.block)
-                decode_mma.prefetch(ref, i * plan.block, jnp.minimum(rows, plan.block), BULK)
-
-        ahead = PIPE + AHEAD
-        pages = [page_of(i) for i in range(ahead + 1)]
-        loaded = [load(i, *at(0, pages[0])) for i in (0, 1)] if PIPE else []
-        for i in range(1, ahead):
-            prefetch(*at(i, pages[i]))
-
         def step(i: jax.Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-            pages, loaded, carry = state
-            following, here = page_of(i + ahead + 1), at(i + PIPE, pages[0])
-            if not PIPE:
-                loaded = [load(which, *here) for which in (0, 1)]
-            if AHEAD:
-                prefetch(*at(i + ahead, pages[-1]))
-            if not PIPE:
-                mma_sync.hold_loads()
-            products = decode_mma.scores(queries, loaded[0])
-            if PIPE:
-                keys = load(0, *here)
-                mma_sync.hold_loads()
-            carry = attend(at(i, None)[0], products, loaded[1], carry, True)
-            return [*pages[1:], following], [keys, load(1, *here)] if PIPE else [], carry
+            block = start + i * (plan.span // plan.block)
+            following = self._page(gmem, caches, row, block * plan.block + plan.span)
+            return following, attend(block, state[0], row.length - block * plan.block, state[1])
 
         steps = lax.div(row.length - start * plan.block + plan.span - 1, jnp.int32(plan.span))
-        return fori_loop(0, steps, step, (pages[PIPE:], loaded, carry or self._empty()))[2]
+        state = self._page(gmem, caches, row, start * plan.block), carry or self._empty()
+        return fori_loop(0, steps, step, state)[1]
 
     def _share(self, smem: _PartialAttention, written: Ref, *sums: jax.Array) -> None:
         """Puts each warp's result in shared memory, for the first warpgroup to merge."""

@@ -21,24 +21,27 @@ from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels import target
 from pallas_kernels.primitives import layouts, mma_sync, ptx
-from pallas_kernels.primitives.layouts import WARPS, Layout, Ref
-from pallas_kernels.primitives.ptx import READ, SCALAR, Block, inline
+from pallas_kernels.primitives.layouts import WARPS, Layout
+from pallas_kernels.primitives.ptx import Block, inline
 from pallas_kernels.primitives.warp import shuffle, thread_offset
 
 HEADS = 8
+VECTOR = 16
 ROWS = WARPS * HEADS
 
 type Element = tuple[ir.Value, int]  # a register, and an index into its vector
 
 # Four lanes share a row of queries or keys. Every warp holds all the queries.
-QUERIES = layouts.tiled_layout(((8, 64), (16,)), (plgpu.Replicated(WARPS),), (-3, -2))
+QUERIES = layouts.tiled_layout(((8, 64), (8, 4 * VECTOR), (VECTOR,)), (plgpu.Replicated(WARPS),), (-3, -2))
 SCORES = layouts.row_layout(4, 2)
 OUTPUTS = layouts.tiled_layout(((ROWS, 64), (8, 64), (2, 8), (4,)), (-7,), (-4, -5))
 
 
 def keys_layout(slots: int) -> Layout:
     """For `[4 · slots, dim]`."""
-    return layouts.tiled_layout(((WARPS * slots, 64), (slots, 64), (8, 64), (16,)), (-7,), (-3, -2))
+    return layouts.tiled_layout(
+        ((WARPS * slots, 64), (slots, 64), (8, 4 * VECTOR), (VECTOR,)), (-7,), (-3, -2)
+    )
 
 
 def values_layout(slots: int) -> Layout:
@@ -90,7 +93,7 @@ def scores(queries: jax.Array, keys: jax.Array) -> jax.Array:
 
     @inline(QUERIES, keys_layout(slots), returns=ptx.array((ROWS, slots), jnp.float32, SCORES))
     def multiply(queries_block: Block, keys_block: Block) -> Iterator[ir.Value]:
-        """The instruction has 16 rows, which take the two halves of the queries. Zeros would take registers."""
+        """The instruction's 16 rows take the two halves of the queries. Zeros would take registers."""
         query = _words(*_own(queries_block))
         halves, ks = list(itertools.batched(query, half := len(query) // 2)), range(8 * half)
         for key in _own(keys_block):
@@ -151,23 +154,3 @@ def for_outputs(per_row: jax.Array, dim: int) -> jax.Array:
         return lambda head, _: ptx.from_elements([both[head]] * 4)
 
     return move(plgpu.layout_cast(per_row, SCORES.reduce(1)))
-
-
-def prefetch(ref: Ref, first: jax.Array, rows: jax.Array, bulk: bool) -> None:
-    """For a warpgroup: prefetches `rows` of a matrix from `first` on into the L2 cache."""
-    size = ref.shape[1] * ref.dtype.itemsize
-    if target.current().interpreted or size % 16:
-        return
-
-    @inline(READ, SCALAR, SCALAR)
-    def start(memref: ir.Value, first: ir.Value, count: ir.Value) -> None:
-        offset = arith.muli(arith.extui(ptx.integer(64), first), ptx.int64(size))
-        address = mgpu.utils.getelementptr(ptx.pointer(memref), [offset], ptx.integer(8))
-        text = (
-            "setp.gt.s32 p, $1, 0; setp.eq.and.u32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$0], $1;"
-        )
-        if not bulk:
-            text = ".reg .b64 a; .reg .b32 o; mul.lo.u32 o, $2, 64; mad.wide.u32 a, $2, 64, $0; setp.lt.s32 p, o, $1; @p prefetch.global.L2 [a]; add.s32 o, o, 8192; setp.lt.s32 p, o, $1; @p prefetch.global.L2 [a+8192];"
-        ptx.asm(f"{{ .reg .pred p; {text} }}", "l,r,r", address, count, ptx.warpgroup_thread())
-
-    start(ref, first, rows * size)

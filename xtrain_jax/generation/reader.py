@@ -69,7 +69,7 @@ class PromptReader:
         count, size = sum(len(part.ids) for part in parts), self._max_piece
         if is_first := self._is_first and past is None:
             size = min(size, bucket(count, MIN_PIECE))
-        while not is_first and size // 4 >= max(count, MIN_PIECE):
+        while not is_first and size // 4 >= max(count, self._max_piece // 16, MIN_PIECE):
             size //= 4
         packed, self._is_first = len(parts) > 1 or not (is_first or self._is_recurrent), False
         contents = self._prefill(packed or past is not None, _piece(parts, start, size), past)

@@ -13,7 +13,7 @@ from xtrain_jax.generation.requests import Prefix, SampleRequest
 from xtrain_jax.generation.sizes import bucket, row_bucket
 
 SHARED_STEPS = 128  # the most for which a request among others takes pages in advance
-MIN_STEPS_TO_SHRINK = 64
+MIN_STEPS_TO_SHRINK = 256
 
 
 class Admission(NamedTuple):

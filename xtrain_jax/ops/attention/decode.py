@@ -48,7 +48,7 @@ def _clear_unseen_keys(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Array
 
 
 def take_slots(pool: jax.Array, places: jax.Array, size: int = 1) -> jax.Array:
-    """`[batch, kv_heads, *rest, size, dim]` of a paged cache, in which `[batch, *rest]` count runs of `size`."""
+    """`[batch, kv_heads, *rest, size, dim]` of a paged cache. `places` count runs of `size` slots."""
     heads, count = len(pool), pool.shape[1] * pool.shape[2] // size
     shape = len(places), heads, *places.shape[1:]
     places = jnp.clip(places, 0, count - 1)[:, None] + count * lax.broadcasted_iota(places.dtype, shape, 1)
