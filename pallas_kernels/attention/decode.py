@@ -113,6 +113,10 @@ class _DecodeKernel:
     def _split(self) -> Any:
         return lax.axis_index("split") if self.plan.splits > 1 else 0
 
+    def _warpgroup(self) -> Any:
+        """With only one, a constant lets addresses and counters stay in uniform registers."""
+        return lax.axis_index("warpgroup") if self.plan.warpgroups > 1 else 0
+
     def _row(self, gmem: _DecodeInputs, index: jax.Array) -> _Row:
         return _Row(index, *filled_and_next(gmem.lengths[index], self.capacity, ring=self.ring))
 
@@ -196,7 +200,7 @@ class _DecodeKernel:
     ) -> tuple[jax.Array, ...]:
         """Each warp's maximum, total and output, after a row's filled slots from `first` on, less `place`."""
         plan, dim = self.plan, self.dim
-        warpgroup = self._split() * plan.warpgroups + lax.axis_index("warpgroup")
+        warpgroup = self._split() * plan.warpgroups + self._warpgroup()
         in_registers = decode_mma.keys_layout(plan.slots), decode_mma.values_layout(plan.slots)
 
         def attend(block: Any, page: Any, rows: Any, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -208,9 +212,13 @@ class _DecodeKernel:
                 for (ref, i), layout in zip(places, in_registers, strict=True)
             )
             mma_sync.hold_loads()  # The values are then in flight while the scores are computed.
-            slot = block * plan.block + self._slot(*(iota((ROWS, plan.slots), i, SCORES) for i in (0, 1)))
-            visible = slot < row.length if self.window is None else (slot < row.length) & (slot >= first)
-            visible = visible & (slot != row.place) if self.ring else visible
+            slot, base = (
+                self._slot(*(iota((ROWS, plan.slots), i, SCORES) for i in (0, 1))),
+                block * plan.block,
+            )
+            visible = slot < row.length - base
+            visible = visible if self.window is None else visible & (slot >= first - base)
+            visible = visible & (slot != row.place - base) if self.ring else visible
             corner = lax.axis_index("heads") * HEADS, block * plan.block
             here = self._mods_at(gmem, corner, lambda *at: (at[0] & HEADS - 1, self._slot(*at)), SCORES)
             scores = self._scores(here, decode_mma.scores(queries, keys))
@@ -247,7 +255,7 @@ class _DecodeKernel:
 
     def _share(self, smem: _PartialAttention, written: Ref, *sums: jax.Array) -> None:
         """Puts each warp's result in shared memory, for the first warpgroup to merge."""
-        (row_max, total, output), rows = sums, pl.ds(lax.axis_index("warpgroup") * ROWS, ROWS)
+        (row_max, total, output), rows = sums, pl.ds(self._warpgroup() * ROWS, ROWS)
         factor = 1 / jnp.maximum(total, 1)  # The largest score alone gives 1, so only an empty sum changes.
         smem.output[rows, : self.dim] = output * for_outputs(factor, self.dim)
         for term_smem, term in zip(smem.lse, self._lse(row_max, total), strict=True):

@@ -20,13 +20,13 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels import target
-from pallas_kernels.primitives import layouts, mma_sync, ptx
+from pallas_kernels.primitives import barriers, layouts, mma_sync, ptx
 from pallas_kernels.primitives.layouts import WARPS, Layout
 from pallas_kernels.primitives.ptx import Block, inline
 from pallas_kernels.primitives.warp import shuffle, thread_offset
 
 HEADS = 8
-VECTOR = 16
+VECTOR, MID = 16, False
 ROWS = WARPS * HEADS
 
 type Element = tuple[ir.Value, int]  # a register, and an index into its vector
@@ -96,7 +96,9 @@ def scores(queries: jax.Array, keys: jax.Array) -> jax.Array:
         """The instruction's 16 rows take the two halves of the queries. Zeros would take registers."""
         query = _words(*_own(queries_block))
         halves, ks = list(itertools.batched(query, half := len(query) // 2)), range(8 * half)
-        for key in _own(keys_block):
+        for i, key in enumerate(_own(keys_block)):
+            if MID and i:
+                ptx.asm(barriers._HOLD, "~{memory}")
             words = itertools.batched(_widened(_words(key), keys.dtype), half)
             low, high = (mma_sync.mma(None, halves, each, queries.dtype, ks) for each in words)
             yield ptx.from_elements(list(map(arith.addf, low[:2], high[2:])))
