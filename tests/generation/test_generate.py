@@ -86,6 +86,23 @@ def test_on_the_kernels_each_greedy_token_is_the_full_pass_s_best_but_for_roundi
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("fp8_cache", "tolerance"), [(False, 0.02), (True, 0.06)])
+def test_on_the_kernels_many_samples_in_shared_pages_follow_the_full_pass(kernel_route, fp8_cache, tolerance):
+    """The rows are enough for cascades, the rings wrap, and the last requests wait for a row."""
+    recurrent = xt.GatedDeltaNet(key_heads=1, heads=2, key_dim=64, value_dim=64)
+    config = dataclasses.replace(
+        WIDE, layers=3, mixers=[xt.MixerConfig(window=150), recurrent, xt.MixerConfig()]
+    )
+    params = jax.device_put(random_params(config, scale=0.06, dtype=jnp.bfloat16))
+    prompts = np.random.default_rng(0).integers(300, size=(5, 140)).tolist()
+    options = dict(max_tokens=20, n=35, key=jax.random.key(0), max_rows=160, fp8_cache=fp8_cache)
+    results = xt.generate(config, params, prompts, details=True, **options)
+    texts = np.array([prompts[i // 35] + result.tokens for i, result in enumerate(results)])
+    want = np.float32(xt.log_probs(config, params, texts))[:, -20:]
+    assert np.abs([result.log_probs for result in results] - want).mean(1).max() < tolerance
+
+
+@pytest.mark.gpu
 def test_in_bfloat16_on_the_kernels_decoding_follows_the_full_pass(kernel_route):
     params, lengths = random_params(WIDE, scale=0.06, dtype=jnp.bfloat16), np.array([0, 150])
     tokens = np.random.default_rng(0).integers(300, size=(2, 160))
