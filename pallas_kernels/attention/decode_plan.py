@@ -1,6 +1,6 @@
 """How decode attention divides its work: the blocks and warps for a key head, and the rows for a block."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,14 @@ class DecodePlan(NamedTuple):
     def span(self) -> int:
         """The slots that a cluster covers in a step."""
         return self.splits * self.warpgroups * self.block
+
+    def split(self) -> Any:
+        """In a kernel: the block's number in its cluster."""
+        return lax.axis_index("split") if self.splits > 1 else 0
+
+    def warpgroup(self) -> Any:
+        """In a kernel. With only one, a constant lets addresses and counters stay in uniform registers."""
+        return lax.axis_index("warpgroup") if self.warpgroups > 1 else 0
 
 
 def choose(clusters: int, capacity: int, dim: int, page: int | None = None) -> DecodePlan:

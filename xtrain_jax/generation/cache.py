@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer, PyTree
 
-from pallas_kernels.attention import decode as decode_kernel
 from xtrain_jax.generation.weights import with_prefetch_hints
 from xtrain_jax.models.config import MixerConfig, ModelConfig
 from xtrain_jax.models.layer import attention_setting, score_mod
@@ -27,7 +26,6 @@ type KeysValues = tuple[Float[Array, "batch kv_heads slots dim"], Float[Array, "
 type Cache = list[KeysValues | PyTree]  # for each layer
 type PageTables = Mapping["CacheKind", Integer[Array, "batch width"]]
 
-FP8 = decode_kernel.FP8
 PAGE = 64  # slots
 UNBOUNDED = 2**30
 
@@ -114,7 +112,7 @@ def decode(
     The cache gains those tokens, in place if it is donated or is carried by a loop. With `pages`, its keys
     and values are paged. A recurrent layer has a state for each row in any case.
     """
-    tables = (pages and pages[kind] for kind in kinds(config, window))
+    tables = (pages[kind] if pages else None for kind in kinds(config, window))
     contexts = [_NextToken(kept, lengths, table, window) for kept, table in zip(cache, tables, strict=True)]
     params = with_prefetch_hints(params)
     x, contexts, _ = run_layers(config, params, tokens[:, None], contexts, recompute=False, fp8=False)

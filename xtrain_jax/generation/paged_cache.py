@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.attention.decode_cache import FP8
 from xtrain_jax.generation import cache
-from xtrain_jax.generation.cache import FP8, STATE, Cache, CacheKind
+from xtrain_jax.generation.cache import STATE, Cache, CacheKind
 from xtrain_jax.generation.pages import PageList, PagePool, PageTable
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.recurrent import RecurrentMixer
@@ -140,7 +141,7 @@ class PagedCache:
 
         def padded(kind: CacheKind) -> np.ndarray:
             if kind == STATE:
-                return np.int32(places[kind][-1:])
+                return places[kind][-1:].astype(np.int32)
             size = contents[self._kinds.index(kind)][0].shape[1]
             return np.pad(np.int32(places[kind]), (0, size - len(places[kind])), constant_values=-1)
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Integer
 
-from pallas_kernels.attention.decode import saturated
-from xtrain_jax.generation.cache import FP8, window_of
+from pallas_kernels.attention.decode_cache import FP8, saturated
+from xtrain_jax.generation.cache import window_of
 from xtrain_jax.models.config import MixerConfig, ModelConfig
 from xtrain_jax.models.layer import attention_setting, causal_attention, score_mod
 from xtrain_jax.models.params import Params

@@ -14,6 +14,7 @@ from jax.experimental.hijax import ShapedArray
 from jaxtyping import Array, Bool, Float, Integer
 
 from pallas_kernels.attention import decode, score_grid
+from pallas_kernels.attention.decode_cache import FP8, filled_and_next, saturated
 from pallas_kernels.attention.decode_plan import MIN_PAGE
 from pallas_kernels.attention.mods import Mods
 from pallas_kernels.target import Target
@@ -95,7 +96,7 @@ class DecodeAttention(RowOp):
     def reference(self, *args: Any) -> Arrays:
         q, k, v, keys, values, lengths, pages, sinks, *operands = args
         (*batch, heads, _), kv_heads, slots = q.shape, k.shape[-2], self.capacity
-        filled, place = decode.filled_and_next(lengths, slots, ring=self.ring)
+        filled, place = filled_and_next(lengths, slots, ring=self.ring)
         groups = *batch, kv_heads, heads // kv_heads
         put = functools.partial(lax.dynamic_update_index_in_dim, axis=1)
         for _ in lengths.shape:
@@ -103,7 +104,7 @@ class DecodeAttention(RowOp):
 
         def updated(cache: jax.Array, new: jax.Array) -> Arrays:
             """The cache, and the slots that the rows use. A token with no page is in those all the same."""
-            new = decode.saturated(new, cache.dtype)
+            new = saturated(new, cache.dtype)
             pool, rows = (None, cache) if pages is None else _through_pages(cache, pages, place, new)
             rows = put(rows, new, place)
             return rows if pool is None else pool, rows[..., :slots, :].astype(q.dtype)
@@ -192,7 +193,7 @@ def _check(*args: jax.Array, pages: jax.Array | None) -> None:
         raise ValueError(f"q's number of heads must be a multiple of k's; got {got}.")
     if not keys.shape[-2] or (pages is not None and not keys.shape[1] * pages.shape[1]):
         raise ValueError(f"keys and values need a slot for the new token; got {got}. Pad them.")
-    if (keys.dtype == decode.FP8) != (values.dtype == decode.FP8):
+    if (keys.dtype == FP8) != (values.dtype == FP8):
         raise TypeError(f"keys and values must both be fp8, or neither; got {keys.dtype} and {values.dtype}.")
     check_integers("decode_attention", "lengths", lengths)
     if pages is not None:
@@ -211,7 +212,7 @@ def _capacity(slots: int, ring: bool | int) -> int:
 def _decode(
     arrays: Arrays, integers: Any, options: ScoreOptions, dtype: Any, slots: int, return_lse: bool, ring: bool
 ) -> Arrays:
-    q, *rest = (x if i > 2 and x.dtype == decode.FP8 else x.astype(dtype) for i, x in enumerate(arrays))
+    q, *rest = (x if i > 2 and x.dtype == FP8 else x.astype(dtype) for i, x in enumerate(arrays))
     (lengths, pages), window = jax.tree.map(lambda x: x.astype(jnp.int32), integers), options.window
 
     def visible(batch: Sequence[jax.Array], query: jax.Array, key: jax.Array) -> Any:
@@ -223,7 +224,7 @@ def _decode(
     )
     options, (_, positions) = (
         options._replace(bias=bias, mask=mask),
-        decode.filled_and_next(lengths, slots, ring=ring),
+        filled_and_next(lengths, slots, ring=ring),
     )
     mods, operands = to_mods(options, q[..., None, :, :], slots, visible, positions)
     op = DecodeAttention(slots, options.static_scale, window.static, mods, return_lse, ring)
@@ -282,7 +283,7 @@ def decode_attention(
     lengths, pages = jnp.asarray(lengths), None if pages is None else jnp.asarray(pages)
     _check(q, k, v, keys, values, lengths, pages=pages)
     slots = _capacity(keys.shape[-2] * (1 if pages is None else pages.shape[1]), ring)
-    caches: Any = {} if keys.dtype == decode.FP8 else dict(keys=keys, values=values)
+    caches: Any = {} if keys.dtype == FP8 else dict(keys=keys, values=values)
     dtype = float_dtype("decode_attention", q=q, k=k, v=v, **caches)
     options = read_options(
         q,
