@@ -149,6 +149,17 @@ def test_rows_that_share_pages_see_only_their_own_later_ones_in_fp8_too(route):
     check_paged(in_fp8(args), shared=[0, 2, 1, 1, 0, 0, 1])
 
 
+def test_a_ring_may_end_within_a_page_and_one_row_s_nan_reaches_no_other_in_its_cascade(route):
+    args = inputs([70, 90, 230, 100], heads=2, kv_heads=1, slots=128, dim=16)
+    args[4][0, :, 65] = np.nan
+    pooled, pages = paged(args, shared=[0, 1])
+    got = xt.decode_attention(*pooled, pages=pages, ring=100)[0]
+    with xt.implementation("xla"):
+        want = xt.decode_attention(*args[:3], *(x[:, :, :100] for x in args[3:5]), args[5], ring=True)[0]
+    assert np.isnan(np.float32(got[0])).all()
+    assert_close(got[1:], np.float64(want[1:]))
+
+
 def test_a_cascade_is_a_run_of_rows_that_share_much_of_their_cache():
     pages = np.array([[0, 1, 2], [0, 1, 3], [0, 4, 5], [0, 4, 6], [0, 4, 7], [8, 9, 10], [8, 11, 12]])
     runs = np.asarray(decode_plan.cascades(pages, np.array([25, 25, 25, 25, 19, 29, 40]), page=10, most=3))
@@ -240,9 +251,12 @@ def test_the_kernel_lowers_for_hopper(slots):
         ({0: np.zeros((1, 3, 8))}, "must be a multiple of k's"),
         ({3: np.zeros((1, 2, 0, 8)), 4: np.zeros((1, 2, 0, 8))}, "need a slot for the new token"),
         ({5: np.zeros(1)}, "lengths must be integers"),
+        ({4: np.zeros((1, 2, 4, 8), jnp.float8_e4m3fn)}, "must both be fp8"),
+        ({"pages": np.zeros((1, 3), int)}, r"\[kv_heads, pages, slots, dim\].*pages \[1, 3\]"),
+        ({"ring": 5}, "from 1 to a row's 4 slots; got 5"),
     ],
 )
 def test_bad_input_is_refused(change, message):
     args = dict(enumerate(inputs([1], heads=4, kv_heads=2, slots=4, dim=8, dtype="float32"))) | change
     with pytest.raises((TypeError, ValueError), match=message):
-        xt.decode_attention(*args.values())
+        xt.decode_attention(*map(args.pop, range(6)), **args)

@@ -54,7 +54,7 @@ def default_memory(like: jax.Array) -> float:
 
 def step_slots(config: ModelConfig, like: jax.Array) -> float:
     """The most slots in all a step's rows. Without its kernel, attention gathers every row at full length."""
-    if has_kernel(like.dtype, config.head_dim):
+    if has_kernel(like, config.head_dim):
         return math.inf
     return (
         GATHERED_SHARE * default_memory(like) / (2 * config.kv_heads * config.head_dim * like.dtype.itemsize)

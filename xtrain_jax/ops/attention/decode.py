@@ -162,11 +162,12 @@ class DecodeAttention(RowOp):
         return batched(self, args, mapped, SINKS) if args[PAGES] is None else None
 
 
-def has_kernel(dtype: Any, dim: int) -> bool:
-    """Whether a plain call with such heads takes the kernel, under the current setting."""
-    token, cache = (jax.ShapeDtypeStruct((1, 1, *slots, dim), dtype) for slots in ((), (1,)))
+def has_kernel(like: jax.Array, dim: int) -> bool:
+    """Whether a plain call takes the kernel, for heads of `dim` with the dtype and the mesh of `like`."""
+    token, cache = (jax.ShapeDtypeStruct((1, 1, *slots, dim), like.dtype) for slots in ((), (1,)))
     args = token, token, token, cache, cache, jax.ShapeDtypeStruct((1,), jnp.int32), None, None
-    return routing.choose(DecodeAttention(1, 1.0, None), args, strict=False).name != "xla"
+    route = routing.choose(DecodeAttention(1, 1.0, None), args, strict=False)
+    return route.name != "xla" and not routing.spans_auto_mesh(like)
 
 
 def _check(*args: jax.Array, pages: jax.Array | None) -> None:
