@@ -13,7 +13,6 @@ from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import Layout, Ref
 
 FP8 = jnp.float8_e4m3fn  # of a cache, with no scale
-HINT = ""
 
 
 def filled_and_next(lengths: jax.Array, capacity: int, *, ring: bool) -> tuple[jax.Array, jax.Array]:
@@ -63,10 +62,13 @@ class CacheRow(NamedTuple):
     def load(
         self, page: jax.Array | None, block: Any, shape: tuple[int, int], layouts: Sequence[Layout], rows: Any
     ) -> list[jax.Array]:
-        """A block of keys and one of values, of which only the first `rows` are read, if that is given."""
+        """A block of keys and one of values, of which only the first `rows` are read, if that is given.
+
+        Pages are the first to leave the L2 cache, which then keeps the page table and the next weights.
+        """
         places = (self._holding(cache, page, block, shape[0]) for cache in self.caches_gmem)
         return [
-            masked.load(ref, (i, 0), shape, layout, rows=rows, hint=HINT if rows is not None else "")
+            masked.load(ref, (i, 0), shape, layout, rows=rows, evict_first=page is not None)
             for (ref, i), layout in zip(places, layouts, strict=True)
         ]
 

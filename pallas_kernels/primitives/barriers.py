@@ -17,6 +17,7 @@ from pallas_kernels.primitives.ptx import inline
 # ptxas moves no load past a barrier, and no arithmetic above a loop, which it cannot know to be idle.
 _HOLD = """{ .reg .pred rarely; .reg .u32 now;
 again: bar.warp.sync -1; mov.u32 now, %clock; setp.eq.u32 rarely, now, 0; @rarely bra again; }"""
+END_BASIC_BLOCK = _HOLD, "~{memory}"
 
 
 @jax.tree_util.register_dataclass
@@ -129,7 +130,7 @@ def fence_proxy_async() -> None:
 
 
 def end_basic_block() -> None:
-    ptx.execute(_HOLD, "~{memory}")
+    ptx.execute(*END_BASIC_BLOCK)
 
 
 def compute_now[T](values: T) -> T:

@@ -26,22 +26,19 @@ from pallas_kernels.primitives.ptx import Block, inline
 from pallas_kernels.primitives.warp import shuffle, thread_offset
 
 HEADS = 8
-VECTOR, MID = 16, False
 ROWS = WARPS * HEADS
 
 type Element = tuple[ir.Value, int]  # a register, and an index into its vector
 
 # Four lanes share a row of queries or keys. Every warp holds all the queries.
-QUERIES = layouts.tiled_layout(((8, 64), (8, 4 * VECTOR), (VECTOR,)), (plgpu.Replicated(WARPS),), (-3, -2))
+QUERIES = layouts.tiled_layout(((8, 64), (16,)), (plgpu.Replicated(WARPS),), (-3, -2))
 SCORES = layouts.row_layout(4, 2)
 OUTPUTS = layouts.tiled_layout(((ROWS, 64), (8, 64), (2, 8), (4,)), (-7,), (-4, -5))
 
 
 def keys_layout(slots: int) -> Layout:
     """For `[4 · slots, dim]`."""
-    return layouts.tiled_layout(
-        ((WARPS * slots, 64), (slots, 64), (8, 4 * VECTOR), (VECTOR,)), (-7,), (-3, -2)
-    )
+    return layouts.tiled_layout(((WARPS * slots, 64), (slots, 64), (8, 64), (16,)), (-7,), (-3, -2))
 
 
 def values_layout(slots: int) -> Layout:
@@ -97,8 +94,8 @@ def scores(queries: jax.Array, keys: jax.Array) -> jax.Array:
         query = _words(*_own(queries_block))
         halves, ks = list(itertools.batched(query, half := len(query) // 2)), range(8 * half)
         for i, key in enumerate(_own(keys_block)):
-            if MID and i:
-                ptx.asm(barriers._HOLD, "~{memory}")
+            if i and keys.dtype.itemsize == 1:  # Widened all at once, they would cost an SM its fourth block.
+                ptx.asm(*barriers.END_BASIC_BLOCK)
             words = itertools.batched(_widened(_words(key), keys.dtype), half)
             low, high = (mma_sync.mma(None, halves, each, queries.dtype, ks) for each in words)
             yield ptx.from_elements(list(map(arith.addf, low[:2], high[2:])))

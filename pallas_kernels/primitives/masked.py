@@ -40,7 +40,7 @@ def load(
     *,
     broadcast: bool = False,
     rows: jax.Array | None = None,
-    hint: str = "",
+    evict_first: bool = False,
 ) -> jax.Array:
     """Block number `index` of `ref`, cut into blocks of `shape`, with zeros beyond the edge.
 
@@ -65,7 +65,8 @@ def load(
     @inline(kind, SCALAR, SCALAR, returns=ptx.array(shape, ref.dtype, layout))
     def read(given: Any, index: Sequence[ir.Value], rows: ir.Value | None) -> Iterator[ir.Value]:
         width, locate = _addressing(ref, given, index, shape, layout, repeated, rows)
-        fetch = functools.cache(lambda at: ptx.load(ptx.vector_type(width, ref.dtype), *locate(at), hint))
+        kind, hint = ptx.vector_type(width, ref.dtype), ptx.EVICT_FIRST * evict_first
+        fetch = functools.cache(lambda at: ptx.load(kind, *locate(at), hint))
         for pieces in _pieces(shape, layout, width):
             distinct = (tuple(np.where(repeated, 0, at).tolist()) for at in pieces)
             yield mgpu.utils.vector_concat(list(map(fetch, distinct)))

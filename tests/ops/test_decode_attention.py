@@ -259,4 +259,4 @@ def test_the_kernel_lowers_for_hopper(slots):
 def test_bad_input_is_refused(change, message):
     args = dict(enumerate(inputs([1], heads=4, kv_heads=2, slots=4, dim=8, dtype="float32"))) | change
     with pytest.raises((TypeError, ValueError), match=message):
-        xt.decode_attention(*map(args.pop, range(6)), **args)
+        xt.decode_attention(*[args.pop(i) for i in range(6)], **args)
