@@ -20,6 +20,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import target
 from pallas_kernels.attention import tiles
 from pallas_kernels.delta import chunks
 from pallas_kernels.delta.chunks import CHUNK, SQUARE, by_column, by_row, columns, read_float32, rows
@@ -29,6 +30,7 @@ from pallas_kernels.primitives.indexing import fori_loop
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA_M, Ref
 from pallas_kernels.primitives.wgmma import Tile, multiply_unrolled, wait_unrolled
 
+BLOCKS_PER_SM = 2
 MIN_DIVISOR = 2**-4  # With a smaller `beta`, `dv` may be subnormal in float16.
 _FRACTION, _ONE = 0x007FFFFF, 0x3F800000  # in the bits of a float32
 
@@ -70,6 +72,15 @@ class _Dots(NamedTuple):
     state: jax.Array
 
 
+class _TokenSums(NamedTuple):
+    """Gradients, as `[batch, heads, chunks, CHUNK]`. The middle two are terms of that of a chunk's decay."""
+
+    summed_log_decay: jax.Array
+    written: jax.Array
+    kept: jax.Array
+    beta: jax.Array
+
+
 _multiply = functools.partial(multiply_unrolled, hoist=False)  # Its dozens of GEMMs share a few buffers.
 
 
@@ -102,7 +113,7 @@ class _ChunkGradients:
     chunk: jax.Array
     gmem: ChunkOperands
     vectors: Ref
-    sums: Ref  # by token: the gradient of the summed log decay; terms of the last one's; that of `beta`
+    sums: Ref  # the rows of `_TokenSums`
     smem: ChunkOperands
     scores_smem: Ref
     values_loaded: Ref
@@ -128,6 +139,21 @@ class _ChunkGradients:
         if i + 1 < chunks.subtiles(self.gmem.k):
             for source, _ in self._subtile_copies(head, i + 1):
                 plgpu.async_prefetch(source)
+
+    def _prefetch_next(self, head: jax.Array) -> None:
+        """Brings into L2 the values for the next head, or for the block that will take this one's place."""
+        (batch, heads, count), key_heads = self.vectors.shape[:3], self.gmem.k.shape[2]
+        group, block = heads // key_heads, lax.axis_index("block")
+        within = head + 1 - self.coords[2] * group
+        later = (block + BLOCKS_PER_SM * target.current().num_sms) * group
+        row, chunk, head = chunks.unravel(
+            jnp.where(within < group, block * group + within, later), count, heads
+        )
+
+        @pl.when(row < batch)
+        def _() -> None:
+            for source in self.gmem.dout, self.gmem.dv, self.gmem.u:
+                tiles.prefetch(source, (row, chunk * CHUNK, head), self.smem.u)
 
     def _score_gradients(self, vectors: Ref) -> tuple[jax.Array, jax.Array]:
         """Writes the gradients of `Q Kᵀ` and `K Kᵀ`, but for a power of two in each column.
@@ -202,12 +228,15 @@ class _ChunkGradients:
         for i in range(len(dqs)):
             if i:
                 self._load_subtile(head, i)
+            if i == len(dqs) - 1:
+                self._prefetch_next(head)
             dots, dqs[i], dks[i] = self._run_subtile(factors, dots, dqs[i], dks[i])
-        self.sums[0, *at] = dots.q + dots.k - dots.write * power
-        self.sums[1, *at] = dots.end * power + dots.state * decay
         # `dv` is `beta` times the gradient of the written value. The terms of `dots.write` may cancel.
         is_small = abs(write) < MIN_DIVISOR * k_norm
-        self.sums[2, *at] = k_norm * jnp.where(is_small, dots.write / significand, value_dots / write)
+        dbeta = k_norm * jnp.where(is_small, dots.write / significand, value_dots / write)
+        sums = _TokenSums(dots.q + dots.k - dots.write * power, dots.end * power, dots.state * decay, dbeta)
+        for which, row in enumerate(sums):
+            self.sums[which, *at] = row
         return _HeadSums(dqs, dq.dots + dots.q), _HeadSums(dks, dk.dots + dots.k + dots.write * power)
 
     def store(self, totals: Sequence[_HeadSums], outputs: Sequence[Ref], head: jax.Array) -> None:
@@ -233,10 +262,26 @@ class _ChunkGradients:
         plgpu.wait_smem_to_gmem(0)
 
 
+def _end_products(sums: _TokenSums, resets: jax.Array, last: jax.Array | None) -> jax.Array:
+    """`⟨S, dS⟩` at each chunk's end, which is the gradient of the chunk's whole log decay.
+
+    From 16-bit states it has the error of a rounding of all that the state keeps. It is also `last`, the
+    same product after the last token, plus the later chunks' gradients, where the roundings of what they
+    write do not cancel. Each chunk takes the form with the smaller terms, but none across a total decay.
+    """
+    direct = (sums.written + sums.kept).sum(-1)
+    if last is None:
+        return direct
+    steps = jnp.concatenate([sums.summed_log_decay.sum(-1)[..., 1:], last[..., None]], -1)
+    written = jnp.where(resets[..., -1] < 0, jnp.square(sums.written).sum(-1), jnp.inf)
+    from_last, written = (lax.cumsum(x, 2, reverse=True) for x in (steps, written))
+    return jnp.where(written < jnp.square(sums.kept).sum(-1), from_last, direct)
+
+
 def _log_decay_gradient(dsums: jax.Array, dend: jax.Array, resets: jax.Array) -> jax.Array:
-    """A token's `g` is in the running sums from it to the next total decay. `dend` adds up to the last's."""
+    """A token's `g` is in the running sums from it to the next total decay. `dend` adds to the last's."""
     position = jnp.arange(CHUNK, dtype=jnp.float32).reshape(1, 1, 1, CHUNK)
-    dsums += jnp.where(position == CHUNK - 1, dend.sum(-1, keepdims=True), 0)
+    dsums += jnp.where(position == CHUNK - 1, dend[..., None], 0)
     for distance in (1 << step for step in range(CHUNK.bit_length() - 1)):
         later, its_reset = (jnp.roll(x, -distance, -1) for x in (dsums, resets))
         dsums += jnp.where((position < CHUNK - distance) & (its_reset == resets), later, 0)
@@ -244,14 +289,18 @@ def _log_decay_gradient(dsums: jax.Array, dend: jax.Array, resets: jax.Array) ->
 
 
 def gradients(
-    inputs: ChunkOperands, vectors: jax.Array, scale: float, normalize_qk: bool
+    inputs: ChunkOperands,
+    vectors: jax.Array,
+    last_product: jax.Array | None,
+    scale: float,
+    normalize_qk: bool,
 ) -> tuple[jax.Array, ...]:
-    """Those of `q`, `k`, `g` and `beta`."""
+    """Those of `q`, `k`, `g` and `beta`. `last_product` is each head's `⟨S, dS⟩` after the last token."""
     (batch, seq, key_heads, _), (_, heads, count), dtype = inputs.k.shape, vectors.shape[:3], inputs.k.dtype
     across, down, group = chunks.subtiles(inputs.k), chunks.subtiles(inputs.u), heads // key_heads
 
     def body(gmem: ChunkOperands, vectors: Ref, dq: Ref, dk: Ref, sums: Ref, *scratch: Any) -> None:
-        row, chunk, key_head = chunks.block_index(count, key_heads)
+        row, chunk, key_head = chunks.unravel(lax.axis_index("block"), count, key_heads)
         block = _ChunkGradients(scale, (row, chunk * CHUNK, key_head), chunk, gmem, vectors, sums, *scratch)
         first = key_head * group
         zeros = _HeadSums([tiles.zeros(*SQUARE).astype(dtype)] * across, tiles.zeros(CHUNK))
@@ -268,8 +317,13 @@ def gradients(
         plgpu.Barrier(num_arrivals=2 * across) if normalize_qk else None,
     )
     keys = jax.ShapeDtypeStruct(inputs.k.shape, dtype)
-    outputs = keys, keys, jax.ShapeDtypeStruct((3, batch, heads, count, CHUNK), jnp.float32)
+    outputs = (
+        keys,
+        keys,
+        jax.ShapeDtypeStruct((len(_TokenSums._fields), batch, heads, count, CHUNK), jnp.float32),
+    )
     kernel = chunks.launch(body, "delta_gradients", batch * count * key_heads, outputs, scratch)
-    dq, dk, (dsums, dend, dbeta) = kernel(inputs, vectors)
-    dg = _log_decay_gradient(dsums, dend, vectors[..., chunks.RESET, :])
-    return dq, dk, *(lax.collapse(x, 2)[..., :seq].mT for x in (dg, dbeta))
+    dq, dk, stacked = kernel(inputs, vectors)
+    sums, resets = _TokenSums(*stacked), vectors[..., chunks.RESET, :]
+    dg = _log_decay_gradient(sums.summed_log_decay, _end_products(sums, resets, last_product), resets)
+    return dq, dk, *(lax.collapse(x, 2)[..., :seq].mT for x in (dg, sums.beta))
