@@ -13,7 +13,7 @@ from jax import lax
 
 from pallas_kernels.formulas.activations import Activation
 from pallas_kernels.gemm.skinny import matmul, problem
-from pallas_kernels.gemm.skinny.heuristics import WIDTHS
+from pallas_kernels.gemm.skinny.heuristics import ALL_WIDTHS
 from pallas_kernels.gemm.skinny.problem import SkinnyEpilogue, SkinnyGemm, SkinnyTile, Store, WeightTiles
 from pallas_kernels.primitives.block_map import map_elements
 from pallas_kernels.primitives.layouts import Ref
@@ -72,7 +72,7 @@ def project(linear: SkinnyLinear, residual: jax.Array | None) -> jax.Array:
 
 def widths_dividing(distance: int) -> tuple[int, ...]:
     """The tile widths for pairs of columns that lie `distance` apart, which is a multiple of 16."""
-    return tuple(width for width in WIDTHS if distance % width == 0)
+    return tuple(width for width in ALL_WIDTHS if distance % width == 0)
 
 
 def activate(linear: SkinnyLinear, activation: Activation) -> jax.Array:
@@ -90,4 +90,4 @@ def activate(linear: SkinnyLinear, activation: Activation) -> jax.Array:
 
     out_type = jax.ShapeDtypeStruct((len(linear.x), width), linear.x.dtype)
     gemm = linear.gemm(out_type, epilogue, pairs=pairs if gated else None)
-    return matmul.run("skinny_activation", gemm, widths_dividing(width) if gated else WIDTHS)
+    return matmul.run("skinny_activation", gemm, widths_dividing(width) if gated else ALL_WIDTHS)

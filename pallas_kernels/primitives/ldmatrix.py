@@ -80,6 +80,21 @@ def k_minor(tiles_smem: Ref, *, weights: bool) -> jax.Array:
     return operand([tiles_smem], wgmma.SWIZZLED, rows, tiles_smem.dtype, words)
 
 
+def wgmma_operand(subtile_smem: Ref) -> jax.Array:
+    """A swizzled subtile `[64, 64]`, as `wgmma.multiply` takes its left operand from registers."""
+    if target.current().interpreted:
+        return subtile_smem[...]
+
+    @inline(ptx.read_only(wgmma.SWIZZLED), returns=ptx.array(subtile_smem.shape, subtile_smem.dtype, WGMMA))
+    def read(memref: ir.Value) -> Callable[..., ir.Value]:
+        lanes = (0, 4, SWIZZLE_BYTES), (4, 1, 16), (5, 2, 16 * SWIZZLE_BYTES)
+        own = _swizzled(thread_offset(*lanes), SWIZZLE_BYTES)
+        words = [load_x4(memref, arith.xori(own, ptx.int32(32 * j)), 0) for j in range(4)]
+        return lambda row, k: ptx.from_words([words[k // 16][k % 16 // 4 + row // 8]], subtile_smem.dtype)
+
+    return read(subtile_smem)
+
+
 def n_minor(w_smem: Ref, swizzle: tuple[Any, ...]) -> jax.Array:
     """The transpose of `[K_CHUNK, n]`, which is swizzled over the length of its rows."""
     if target.current().interpreted:

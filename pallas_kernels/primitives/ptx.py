@@ -188,7 +188,7 @@ def by_offset(block: Block) -> dict[tuple[int, ...], ir.Value]:
     return {block.layout.tiling.untile_indices(i): r for i, r in np.ndenumerate(block.registers)}
 
 
-def _access(kind: ir.Type) -> tuple[ir.VectorType, str, str]:
+def access(kind: ir.Type) -> tuple[ir.VectorType, str, str]:
     """The registers that hold a vector of 1 to 16 bytes, its type in PTX, and their constraint letter."""
     bits = mgpu.bitwidth(kind)
     word, count = min(bits, 32), max(bits // 32, 1)
@@ -198,7 +198,7 @@ def _access(kind: ir.Type) -> tuple[ir.VectorType, str, str]:
 
 def load(kind: ir.VectorType, address: ir.Value, predicate: ir.Value, hint: str = "") -> ir.Value:
     """The vector at `address` where `predicate` holds, and zeros elsewhere. `hint` is a cache operator."""
-    packed, suffix, letter = _access(kind)
+    packed, suffix, letter = access(kind)
     (count,), register = packed.shape, integer(32 if letter == "r" else 16)
     values = asm(
         f"@${count + 1} ld.global{hint}{suffix} {listed(0, count)}, [${count}];",
@@ -212,7 +212,7 @@ def load(kind: ir.VectorType, address: ir.Value, predicate: ir.Value, hint: str 
 
 def store(value: ir.Value, address: ir.Value, predicate: ir.Value, hint: str = "") -> None:
     """Writes the vector `value` to `address` where `predicate` holds."""
-    packed, suffix, letter = _access(value.type)
+    packed, suffix, letter = access(value.type)
     values = elements(vector.bitcast(packed, value))
     if mgpu.bitwidth(packed) == 8:
         values = [arith.extui(integer(16), values[0])]

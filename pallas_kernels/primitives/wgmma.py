@@ -29,8 +29,14 @@ from pallas_kernels.primitives.indexing import broadcast_along, iota
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA, WGMMA_K, WGMMA_M, Ref, row_layout
 from pallas_kernels.primitives.ptx import READ, Block, inline
 
+
+def swizzled(row_bytes: int) -> tuple[Any, ...]:
+    """The transforms of an array in shared memory whose rows have 32, 64 or 128 bytes."""
+    return (plgpu.SwizzleTransform(row_bytes),)  # pyright: ignore[reportAbstractUsage]
+
+
 SWIZZLE_BYTES = 128
-SWIZZLED = (plgpu.SwizzleTransform(SWIZZLE_BYTES),)  # pyright: ignore[reportAbstractUsage]
+SWIZZLED = swizzled(SWIZZLE_BYTES)
 
 # The accumulator's layout while wgmmas are in flight: `Layout.WGMMA`, one float to a register.
 IN_FLIGHT = plgpu.Layout.TILED(plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), (-8,), (-4, -3), -1)
@@ -88,6 +94,7 @@ def multiply(acc: jax.Array, *pairs: tuple[Tile | jax.Array, Tile]) -> jax.Array
     """Starts `acc + Σ a·bᵀ` over the pairs, as one group of wgmmas. Only `wait` may read the result.
 
     An `a` may also be one subtile's width of registers, in `Layout.WGMMA` or for 8 bits `Layout.WGMMA_8BIT`.
+    A `b` that is not `k_minor` may then have narrower subtiles, `swizzled` over the length of their rows.
     """
     if target.current().interpreted:
         for a, b in pairs:
@@ -95,7 +102,8 @@ def multiply(acc: jax.Array, *pairs: tuple[Tile | jax.Array, Tile]) -> jax.Array
         plgpu.commit_smem()  # These were plain loads, which TMA must not overtake when it refills the tiles.
         return acc
 
-    subtiles = ptx.read_only(SWIZZLED)
+    swizzle = pairs[0][1].subtiles.shape[-1] * pairs[0][1].subtiles.dtype.itemsize
+    subtiles = ptx.read_only(swizzled(swizzle))
     refs = [(a.subtiles if isinstance(a, Tile) else a, b.subtiles) for a, b in pairs]
     held = plgpu.Layout.WGMMA_8BIT if pairs[0][1].subtiles.dtype.itemsize == 1 else WGMMA
     ref_types = [(subtiles if isinstance(a, Tile) else held, subtiles) for a, _ in pairs]
@@ -107,7 +115,7 @@ def multiply(acc: jax.Array, *pairs: tuple[Tile | jax.Array, Tile]) -> jax.Array
         for (a, b), (a_memref, b_memref) in zip(pairs, memrefs, strict=True):
             b_atoms = mgpu.memref_transpose(_atoms(b_memref, b.k_minor), (1, 0, 3, 2))
             left = _atoms(a_memref, a.k_minor) if isinstance(a, Tile) else a_memref
-            total = mgpu.wgmma(total, left, b_atoms, swizzle=SWIZZLE_BYTES)
+            total = mgpu.wgmma(total, left, b_atoms, swizzle=swizzle)
         ptx.asm("wgmma.commit_group.sync.aligned;")
         return total.value
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.formulas.dtypes import accumulation_dtype
-from pallas_kernels.gemm.skinny.heuristics import MAX_ROWS
 from xtrain_jax.dispatch import routing
 from xtrain_jax.models.config import ModelConfig
 from xtrain_jax.models.params import MATRICES, ROUTER, Layer, Params, map_weights
@@ -63,7 +62,7 @@ def _with_offset_added(config: ModelConfig, params: Params) -> tuple[ModelConfig
 def for_decoding(config: ModelConfig, params: Params, rows: int, room: float) -> tuple[ModelConfig, Params]:
     """The same model as skinny GEMMs read it fastest, if they will. Copies may take `room` bytes."""
     setting, target = routing.current_request()
-    if setting == "xla" or target is None or not target.is_hopper or rows > MAX_ROWS:
+    if setting == "xla" or target is None or not target.is_hopper:
         return config, params
     return _with_offset_added(config, _with_small_matrices_transposed(params, room))
 

@@ -15,8 +15,10 @@ from pallas_kernels.primitives import layouts
 from pallas_kernels.primitives.layouts import WARPS, Layout
 from pallas_kernels.primitives.mma_sync import K_CHUNK
 
-MAX_ROWS = 32
+MAX_ROWS = 32  # for `mma.sync`, and so for quantised weights
+MAX_DENSE_ROWS = 256
 WIDTHS = (16, 32, 64)
+ALL_WIDTHS = tuple(range(16, 129, 16))
 INT4_WIDTHS = (48, 80, 96, 112, 128)  # With more choices, the tiles can divide evenly among the SMs.
 SMEM_BUDGET = target.H100.smem_bytes - 9 * 1024  # leaves room for the barriers, and for aligning each array
 PADDING = 4  # after each row of sums, which spreads a warp's stores over all banks

@@ -123,7 +123,7 @@ class _NMinorLoader(SkinnyLoader):
 
     def buffers(self) -> list[StageBuffer]:
         chunks, width = self.plan.chunks, self.plan.width
-        swizzle = (plgpu.SwizzleTransform(2 * width),)  # pyright: ignore[reportAbstractUsage]
+        swizzle = wgmma.swizzled(2 * width)
         return [StageBuffer((chunks, K_CHUNK, width), self.arrays.dtype, swizzle, chunks)]
 
     def copies(self, gmem: Ref, stage: Stage, matrix: Any, n: Any, step: jax.Array) -> Copies:

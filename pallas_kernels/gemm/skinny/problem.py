@@ -12,7 +12,7 @@ from pallas_kernels.formulas import int_packing
 from pallas_kernels.formulas.int_packing import PackedInts
 from pallas_kernels.gemm.dense.matmul import Operand
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan, SkinnyShape
-from pallas_kernels.primitives import masked, mma_sync
+from pallas_kernels.primitives import masked, mma_sync, polling
 from pallas_kernels.primitives.layouts import Layout, Ref
 
 type Matrix = Operand | PackedInts
@@ -34,13 +34,14 @@ class SkinnyTile(NamedTuple):
     plan: SkinnyPlan
     batch: jax.Array
     n: jax.Array
+    m: jax.Array | int = 0
 
     def load(self, ref: Ref, n: jax.Array | int) -> jax.Array:
         """Tile number `n` of `ref`. A single row or column is broadcast."""
-        return masked.load(ref, (0, n), (self.plan.rows, self.plan.width), self.plan.layout, broadcast=True)
+        return polling.load(ref, (self.m, n), (self.plan.rows, self.plan.width), self.plan.layout, broadcast=True)
 
     def store(self, ref: Ref, n: jax.Array, y: jax.Array) -> None:
-        masked.store(ref, (0, n), y.astype(ref.dtype), self.plan.layout)
+        masked.store(ref, (self.m, n), y.astype(ref.dtype), self.plan.layout)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.formulas import angles
 from pallas_kernels.gemm.skinny import matmul
+from pallas_kernels.gemm.skinny.heuristics import WIDTHS
 from pallas_kernels.gemm.skinny.problem import SkinnyTile, Store
 from pallas_kernels.layers.decode import SkinnyLinear, widths_dividing
 from pallas_kernels.layers.qkv.forward import finished_in_pass
@@ -39,7 +40,7 @@ class Angles(NamedTuple):
 
 def _tile_widths(dim: int, pairs: int, *, normed: bool) -> tuple[int, ...]:
     """Those with which the epilogue can finish such heads. A norm needs the whole head in its two tiles."""
-    widths = widths_dividing(math.gcd(pairs, dim // 2))
+    widths = (width for width in widths_dividing(math.gcd(pairs, dim // 2)) if width in WIDTHS)
     return tuple(width for width in widths if 2 * width == dim or not normed)
 
 

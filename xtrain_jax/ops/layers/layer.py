@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.gemm.dense.matmul import Operand
-from pallas_kernels.gemm.skinny.heuristics import MAX_ROWS
+from pallas_kernels.gemm.skinny.heuristics import MAX_DENSE_ROWS, MAX_ROWS
 from pallas_kernels.layers import fp8 as fp8_kernels
 from pallas_kernels.layers import sixteen_bit
 from pallas_kernels.layers.decode import SkinnyLinear
@@ -150,8 +150,9 @@ class DecodeVariant(CompositeOp):
             return reason
         if self.layer.fp8 or any(map(is_weight, plain)):
             return "it takes plain or quantised matrices, and no fp8"
-        if not all(leaf.size for leaf in leaves) or x.size > MAX_ROWS * x.shape[-1]:
-            return f"it takes 1 to {MAX_ROWS} tokens"
+        most = MAX_ROWS if len(plain) < len(queued) else MAX_DENSE_ROWS
+        if not all(leaf.size for leaf in leaves) or x.size > most * x.shape[-1]:
+            return f"it takes 1 to {most} tokens"
         if {w.dtype.name for w in plain} != {"bfloat16"} or any(leaf.dtype.itemsize > 4 for leaf in leaves):
             return "it takes bfloat16, which has the range to be normed after the GEMM"
         if not all(suits_kernels(w.matrix) for w in queued) or not self.layer.fits_decode_tiles(*avals):
