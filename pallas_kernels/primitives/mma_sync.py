@@ -29,6 +29,7 @@ K_CHUNK = WARPS * WARP_K  # the extent along K of one `multiply`
 # For operands `[m or n, K_CHUNK]`. A thread holds two of every eight along K, or else 16 adjacent ones.
 IN_ORDER = layouts.tiled_layout(((8, K_CHUNK), (8, 64), (8, 8), (2,)), (-6,), (-3, -2))
 ADJACENT = layouts.tiled_layout(((8, K_CHUNK), (8, 64), (16,)), (-4,), (-3, -2))
+ONE_ROW = layouts.tiled_layout(((1, K_CHUNK), (64,), (16,), (2,)), (-4,), (-2, -3))  # for `spread`
 SUMS = layouts.tiled_layout(((WARPS, 8, 8), (2, 8), (1,)), (-6,), (-2, -5))  # for `[warp, m, n]`
 
 
@@ -136,6 +137,28 @@ def multiply(
 
     sums, w = plgpu.layout_cast(sums, SUMS), plgpu.layout_cast(w, order)
     return issue(sums, w, [plgpu.layout_cast(each, order) for each in xs], scales)
+
+
+def spread(row: jax.Array) -> jax.Array:
+    """A K chunk in `ONE_ROW` as eight rows in `ADJACENT` that add up to it: row `i` has pair `i` of every eight.
+
+    Until then it takes an eighth of the registers that a row among zeros would.
+    """
+    if target.current().interpreted:
+        return jnp.where(jnp.arange(K_CHUNK)[None] // 2 % 8 == jnp.arange(8)[:, None], row, 0)
+
+    @inline(ONE_ROW, returns=ptx.array((8, K_CHUNK), row.dtype, ADJACENT))
+    def select(value: Block) -> list[ir.Value]:
+        (word,), own = ptx.words(value.registers.item()), thread_offset((2, 3, 1))
+        is_own = (arith.cmpi(arith.CmpIPredicate.eq, own, ptx.int32(i)) for i in range(8))
+        return [ptx.from_words([arith.select(each, word, ptx.int32(0)) for each in is_own], row.dtype)]
+
+    return select(row)
+
+
+def sum_of_rows(sums: jax.Array) -> jax.Array:
+    """The total of a warp's eight rows, in each of them."""
+    return plgpu.layout_cast(jax.lax.broadcast_in_dim(sums.sum(1), sums.shape, (0, 2)), SUMS)
 
 
 def unmix(sums: jax.Array) -> jax.Array:

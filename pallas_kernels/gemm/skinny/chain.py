@@ -29,10 +29,11 @@ def _stamp(ref, block, slot):
         ptx.on_scalars(".reg .b32 t; .reg .pred p; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; mov.u32 t, %globaltimer_lo; @p st.global.b32 [$0], t;", ref.at[pl.ds(block * 4 + slot, 1)])
 
 
-def run(gemms: Sequence[SkinnyGemm], blanks: Sequence[jax.Array], warpgroups: int, prefetch: Any = None, when: Any = None) -> Any:
+def run(gemms: Sequence[SkinnyGemm], blanks: Sequence[jax.Array], warpgroups: int, prefetch: Any = None, when: Any = None, one=True) -> Any:
     """`blanks` stand for the results of all but the last, wherever a later one reads them."""
     rows = pl.cdiv(gemms[0].shape.rows, 8) * 8
     plans = [SkinnyPlan(rows, 16, pl.cdiv(g.shape.k, K_CHUNK * warpgroups), warpgroups, register_direct=True) for g in gemms]
+    height, order = (1, mma_sync.ONE_ROW) if one else (rows, ADJACENT)
     counts = [pl.cdiv(g.n, 16) for g in gemms]
     firsts = [0, *itertools.accumulate(counts)]
     results = [target.ref_to(x) for x in blanks]
@@ -52,7 +53,7 @@ def run(gemms: Sequence[SkinnyGemm], blanks: Sequence[jax.Array], warpgroups: in
             chunks = [k_slice * plan.depth + j for j in range(plan.depth)]
             pairs = list(zip(matrices, gemm.tiles_of(tile), strict=True))
             weights = [[register._load_weights(plan, w, n, c, gemm.x.dtype) for w, n in pairs] for c in chunks]
-            norms = [None if norm_gmem is None else masked.load(norm_gmem, (0, c), (rows, K_CHUNK), ADJACENT, broadcast=True) for c in chunks]
+            norms = [None if norm_gmem is None else masked.load(norm_gmem, (0, c), (height, K_CHUNK), order, broadcast=True) for c in chunks]
             def ahead(moment):
                 for (s, m, size), ref in zip(when or (), prefetch_gmem or ()):
                     if s % len(gemms) == i and m == moment:
@@ -60,7 +61,7 @@ def run(gemms: Sequence[SkinnyGemm], blanks: Sequence[jax.Array], warpgroups: in
             ahead(0)
             scales = [w.scales if isinstance(w, PackedInts) else None for w in matrices]
             store = gemm.begin_epilogue(tile, scales, extras_gmem)
-            x = polling.load(x_gmem, (0, k_slice), (rows, plan.depth * K_CHUNK), ADJACENT)
+            x = polling.load(x_gmem, (0, k_slice), (height, plan.depth * K_CHUNK), order)
             if i == 0:
                 mma_sync.hold_loads()
             _stamp(stamps, block, 1)
@@ -68,6 +69,8 @@ def run(gemms: Sequence[SkinnyGemm], blanks: Sequence[jax.Array], warpgroups: in
             acc = gemm.zeros(plan)
             for j in range(plan.depth):
                 acc = gemm.accumulate(acc, x[:, j * K_CHUNK : (j + 1) * K_CHUNK], norms[j], weights[j], ADJACENT)
+
+            acc = [*map(mma_sync.sum_of_rows, acc)] if one else acc
 
             def finish(*sums: jax.Array) -> None:
                 _stamp(stamps, block, 2)

@@ -92,9 +92,11 @@ class SkinnyGemm:
     ) -> list[jax.Array]:
         """Adds one K chunk to the accumulators."""
         squares, one_row = [], self.x.shape[-2] == 1
+        rows, one_row = (mma_sync.spread, False) if len(x) == 1 else (lambda x: x, one_row)
         if norm is not None:
-            squares = [acc[-1] + mma_sync.sum_of_squares(x, acc[-1].shape[2], order)]
+            squares = [acc[-1] + mma_sync.sum_of_squares(rows(x), acc[-1].shape[2], order)]
             x = (x * norm).astype(x.dtype)
+        x = rows(x)
         pairs = zip(acc, chunks, strict=False)
         sums = [mma_sync.multiply(y, w.values, x, order, w.scales, one_row=one_row) for y, w in pairs]
         return sums + squares
