@@ -6,6 +6,7 @@ weights scale the activations as they arrive, and its factor for each row scales
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -33,6 +34,10 @@ class SkinnyLinear:
     bias: Any = None
     prefetch: Any = None
     eps: float = 0.0
+    launch: Callable[..., Any] | None = None
+
+    def run(self, *args: Any) -> Any:
+        return (self.launch or matmul.run)(*args)
 
     def gemm(
         self, out_type: Any, epilogue: SkinnyEpilogue, extras: Any = None, pairs: WeightTiles = None
@@ -67,7 +72,7 @@ def project(linear: SkinnyLinear, residual: jax.Array | None) -> jax.Array:
         return lambda out_gmem, y: tile.store(out_gmem, tile.n, y if old is None else y + old.astype(y.dtype))
 
     out_type = jax.ShapeDtypeStruct((len(linear.x), linear.outputs), linear.x.dtype)
-    return matmul.run("skinny_project", linear.gemm(out_type, epilogue, residual))
+    return linear.run("skinny_project", linear.gemm(out_type, epilogue, residual))
 
 
 def widths_dividing(distance: int) -> tuple[int, ...]:
@@ -90,4 +95,4 @@ def activate(linear: SkinnyLinear, activation: Activation) -> jax.Array:
 
     out_type = jax.ShapeDtypeStruct((len(linear.x), width), linear.x.dtype)
     gemm = linear.gemm(out_type, epilogue, pairs=pairs if gated else None)
-    return matmul.run("skinny_activation", gemm, widths_dividing(width) if gated else ALL_WIDTHS)
+    return linear.run("skinny_activation", gemm, widths_dividing(width) if gated else ALL_WIDTHS)

@@ -12,11 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
 from pallas_kernels import target
-from pallas_kernels.primitives import masked, ptx
+from pallas_kernels.primitives import layouts, masked, ptx
 from pallas_kernels.primitives.layouts import Layout, Ref
 from pallas_kernels.primitives.ptx import READ, SCALAR, inline
 
@@ -32,6 +34,14 @@ class Polled(NamedTuple):
 
 def blank(shape: tuple[int, ...]) -> jax.Array:
     return lax.bitcast_convert_type(jnp.full(shape, BLANK, jnp.uint16), jnp.bfloat16)
+
+
+def clear(ref: Ref, part: jax.Array, parts: int) -> None:
+    """Makes part `part` of `parts` of a matrix blank, for a later launch."""
+    layout = layouts.row_layout(layouts.WARPGROUP_SIZE, 8)
+    shape = ref.shape[0], pl.cdiv(ref.shape[1], parts * 1024) * 1024
+    bits = plgpu.layout_cast(jnp.full(shape, -1, jnp.int16), layout)
+    masked.store(ref, (0, part), lax.bitcast_convert_type(bits, jnp.bfloat16), layout)
 
 
 def _poll(kind: ir.VectorType, places: Sequence[tuple[ir.Value, ir.Value]]) -> list[ir.Value]:

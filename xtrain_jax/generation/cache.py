@@ -19,6 +19,7 @@ from xtrain_jax.models.params import Params
 from xtrain_jax.models.recurrent import RecurrentMixer, Scan
 from xtrain_jax.models.transformer import head_logits, run_layers
 from xtrain_jax.ops.attention.decode import decode_attention
+from xtrain_jax.rewrite.chains import chained
 
 # Heads come before slots, as attention's GEMMs want them. XLA would otherwise transpose the whole cache.
 type KeysValues = tuple[Float[Array, "batch kv_heads slots dim"], Float[Array, "batch kv_heads slots dim"]]
@@ -89,6 +90,6 @@ def decode(
     The cache gains those tokens, in place if it is donated or is carried by a loop.
     """
     params, contexts = with_prefetch_hints(params), [_NextToken(kept, lengths, window) for kept in cache]
-    x, contexts, _ = run_layers(config, params, tokens[:, None], contexts, recompute=False, fp8=False)
+    x, contexts, _ = chained(lambda: run_layers(config, params, tokens[:, None], contexts, recompute=False, fp8=False))
     logits = head_logits(config, params, x[:, 0], jnp.promote_types(x.dtype, jnp.float32))
     return logits, [context.kept for context in contexts]

@@ -1,103 +1,175 @@
-"""Several register-direct skinny GEMMs in one launch, each of which reads the results of those before it."""
+"""Consecutive skinny GEMMs in one launch. It is bound by the time that a result takes from one to the next.
 
+Each GEMM is a stage with its own range of blocks, which load all their weights into registers at once and only
+then wait for their input. So the loads of all stages overlap, as under dependent launch, which XLA's command
+buffers do not honour. Results pass through a workspace that starts blank and is polled. A launch also gives
+a blank workspace for the next.
+
+A block waits only for blocks with lower numbers, which the GPU starts first. So, as in a scan with decoupled
+look-back, the blocks need not all fit the GPU at once.
+"""
+
+import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from pallas_kernels.formulas.int_packing import PackedInts
-from pallas_kernels.gemm.skinny import register
+from pallas_kernels.gemm.skinny import heuristics, register
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
-from pallas_kernels.gemm.skinny.problem import SkinnyGemm, SkinnyTile
+from pallas_kernels.gemm.skinny.problem import SkinnyGemm, SkinnyTile, Store
 from pallas_kernels.gemm.skinny.reduce import SkinnyReduction
-from pallas_kernels.primitives import masked, mma_sync, polling, ptx, tma
-from pallas_kernels.primitives.mma_sync import ADJACENT, K_CHUNK
+from pallas_kernels.gemm.skinny.register import SkinnyRefs
+from pallas_kernels.primitives import mma_sync, polling, tma
+from pallas_kernels.primitives.indexing import divide
+from pallas_kernels.primitives.layouts import Ref
+from pallas_kernels.primitives.polling import Polled
+
+import os
+WARPGROUPS = int(os.environ.get("WG", 2))
+WIDTH, ROWS = 16, 8
+MAX_ROWS = int(os.environ.get("CHAIN_ROWS", 8))
+MAX_REGISTERS = 104  # for operands, with which two blocks fit an SM
+PREFETCH_BYTES = int(os.environ.get("PRE", 17)) << 20
+LINE = 64  # the elements of a cache line, at which each part of the workspace starts
+TERMS = 2  # of bfloat16, in which a float32 sum passes through the workspace
 
 
-STAMPS = False
+class ChainedGemm(NamedTuple):
+    """A GEMM, the narrowest tile that its epilogue allows, and the arrays that later ones take for its result."""
+
+    gemm: SkinnyGemm
+    width: int
+    result: Any
+
+    @property
+    def plan(self) -> SkinnyPlan:
+        depth = pl.cdiv(self.gemm.shape.k, mma_sync.K_CHUNK * WARPGROUPS)
+        return SkinnyPlan(ROWS, WIDTH, depth, WARPGROUPS, register_direct=True)
+
+    @property
+    def fits(self) -> bool:
+        shape = self.gemm.shape
+        registers = self.plan.depth * heuristics.chunk_registers(shape, WIDTH)
+        return shape.rows <= MAX_ROWS and heuristics.is_small(shape) and registers <= MAX_REGISTERS
+
+    @property
+    def sums_columns(self) -> int:
+        """Wider tiles would not fit the registers. Their sums go through the workspace to a further stage."""
+        return (self.width > WIDTH) * self.gemm.shape.accumulators * TERMS * pl.cdiv(self.gemm.n, self.width) * self.width
 
 
-def _stamp(ref, block, slot):
-    if STAMPS:
-        ptx.on_scalars(".reg .b32 t; .reg .pred p; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; mov.u32 t, %globaltimer_lo; @p st.global.b32 [$0], t;", ref.at[pl.ds(block * 4 + slot, 1)])
+def _parts(links: Sequence[ChainedGemm]) -> list[Any]:
+    """The workspace's columns for each GEMM's sums and then its result. The last result needs none."""
+    sizes = [size for link in links for size in (link.sums_columns, link.gemm.n)][:-1]
+    starts = itertools.accumulate((pl.cdiv(size, LINE) * LINE for size in sizes), initial=0)
+    return [pl.ds(start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
-def run(gemms: Sequence[SkinnyGemm], blanks: Sequence[jax.Array], warpgroups: int, prefetch: Any = None, when: Any = None, one=True) -> Any:
-    """`blanks` stand for the results of all but the last, wherever a later one reads them."""
-    rows = pl.cdiv(gemms[0].shape.rows, 8) * 8
-    plans = [SkinnyPlan(rows, 16, pl.cdiv(g.shape.k, K_CHUNK * warpgroups), warpgroups, register_direct=True) for g in gemms]
-    height, order = (1, mma_sync.ONE_ROW) if one else (rows, ADJACENT)
-    counts = [pl.cdiv(g.n, 16) for g in gemms]
-    firsts = [0, *itertools.accumulate(counts)]
-    results = [target.ref_to(x) for x in blanks]
-    operands = [(g.x, None if g.norm is None else g.norm[None], list(g.matrices), g.extras) for g in gemms]
-    leaves, tree = jax.tree.flatten(operands)
-    source = [next((i for i, b in enumerate(blanks) if b is x), None) for x in leaves]
+def workspace_columns(links: Sequence[ChainedGemm]) -> int:
+    last = _parts(links)[-1]
+    return pl.cdiv(last.start + last.size, LINE) * LINE
 
-    def body(given: Any, prefetch_gmem: Any, out_gmem: Any, fresh_gmem: Any, stamps: Any, reductions: Any) -> None:
-        given = iter(given)
-        refs = tree.unflatten([next(given) if i is None else polling.Polled(results[i]) for i in source])
-        block, k_slice = register._axis_index("block"), register._axis_index("warpgroup")
 
-        _stamp(stamps, block, 0)
-        def stage(i: int) -> None:
-            gemm, plan, (x_gmem, norm_gmem, matrices, extras_gmem) = gemms[i], plans[i], refs[i]
-            tile = SkinnyTile(plan, jnp.int32(0), block - firsts[i])
-            chunks = [k_slice * plan.depth + j for j in range(plan.depth)]
-            pairs = list(zip(matrices, gemm.tiles_of(tile), strict=True))
-            weights = [[register._load_weights(plan, w, n, c, gemm.x.dtype) for w, n in pairs] for c in chunks]
-            norms = [None if norm_gmem is None else masked.load(norm_gmem, (0, c), (height, K_CHUNK), order, broadcast=True) for c in chunks]
-            def ahead(moment):
-                for (s, m, size), ref in zip(when or (), prefetch_gmem or ()):
-                    if s % len(gemms) == i and m == moment:
-                        tma.prefetch_bulk(ref, tile.n, min(size, ref.size * 2) // counts[i] // 16 * 16)
-            ahead(0)
-            scales = [w.scales if isinstance(w, PackedInts) else None for w in matrices]
-            store = gemm.begin_epilogue(tile, scales, extras_gmem)
-            x = polling.load(x_gmem, (0, k_slice), (height, plan.depth * K_CHUNK), order)
-            if i == 0:
-                mma_sync.hold_loads()
-            _stamp(stamps, block, 1)
-            ahead(1)
-            acc = gemm.zeros(plan)
-            for j in range(plan.depth):
-                acc = gemm.accumulate(acc, x[:, j * K_CHUNK : (j + 1) * K_CHUNK], norms[j], weights[j], ADJACENT)
+@dataclasses.dataclass(frozen=True)
+class _Stages:
+    """One GEMM's part of the kernel. `outputs` are its output and, if it is awaited, its part of the workspace."""
 
-            acc = [*map(mma_sync.sum_of_rows, acc)] if one else acc
+    link: ChainedGemm
+    refs: SkinnyRefs
+    extras_gmem: Any
+    sums_gmem: Ref | None
+    outputs: Sequence[Any]
+    reduction: SkinnyReduction
 
-            def finish(*sums: jax.Array) -> None:
-                _stamp(stamps, block, 2)
-                store(results[i] if i < len(results) else out_gmem, *sums)
-                _stamp(stamps, block, 3)
-                if i < len(results):
-                    tile.store(fresh_gmem[i], tile.n, lax.bitcast_convert_type(plgpu.layout_cast(jnp.full((rows, 16), -1, jnp.int16), plan.layout), jnp.bfloat16))
+    def _begin_epilogue(self, tile: SkinnyTile) -> Store:
+        store = self.link.gemm.begin_epilogue(tile, self.refs.scales, self.extras_gmem)
+        return lambda *sums: [store(out_gmem, *sums) for out_gmem in self.outputs] and None
 
-            reductions[i].reduce(plan, k_slice, jnp.int32(0), acc, finish)
+    def _pass_sums(self, tile: SkinnyTile, *sums: jax.Array) -> None:
+        per_tile = self.link.width // WIDTH
+        wide, within = divide(tile.n, per_tile)
+        highs = [y.astype(jnp.bfloat16) for y in sums]
+        terms = [*highs, *(y - high.astype(y.dtype) for y, high in zip(sums, highs, strict=True))]
+        for i, term in enumerate(terms):
+            tile.store(self.sums_gmem, (wide * len(terms) + i) * per_tile + within, term)
 
-        def from_stage(i: int) -> None:
-            if i == len(gemms) - 1:
-                return stage(i)
-            return lax.cond(block < firsts[i + 1], functools.partial(stage, i), functools.partial(from_stage, i + 1))
+    def multiply(self, n: jax.Array, k_slice: jax.Array, then: Callable[[], None]) -> None:
+        gemm, plan = self.link.gemm, self.link.plan
+        tile = SkinnyTile(plan, jnp.int32(0), n)
+        step = register.Step.load_weights(gemm, self.refs, tile, k_slice)
+        finish = functools.partial(self._pass_sums, tile) if self.link.sums_columns else self._begin_epilogue(tile)
+        x = step.load_input(self.refs.x)
+        then()
+        acc = register.row_sums(gemm, step.accumulate(gemm.zeros(plan), x))
+        self.reduction.reduce(plan, k_slice, jnp.int32(0), acc, finish)
 
-        from_stage(0)
+    def finish_wide(self, n: jax.Array, warpgroup: jax.Array) -> None:
+        @pl.when(warpgroup == 0)
+        def _() -> None:
+            plan, count = dataclasses.replace(self.link.plan, width=self.link.width), self.link.gemm.shape.accumulators
+            finish = self._begin_epilogue(SkinnyTile(plan, jnp.int32(0), n))
+            both = polling.load(Polled(self.sums_gmem), (0, n), (ROWS, TERMS * count * plan.width), plan.layout)
+            terms = [both[:, i : i + plan.width].astype(jnp.float32) for i in range(0, both.shape[1], plan.width)]
+            finish(*map(jnp.add, terms[:count], terms[count:]))
 
-    out, fresh, stamps = target.launch(
+
+def _run_stage(block: jax.Array, stages: Sequence[tuple[int, Callable[[jax.Array], None]]]) -> None:
+    """Each stage has so many blocks, and is given a block's number among those."""
+    (count, stage), *later = stages
+    if not later:
+        return stage(block)
+    return lax.cond(block < count, lambda: stage(block), lambda: _run_stage(block - count, later))
+
+
+def run(links: Sequence[ChainedGemm], workspace: jax.Array, following: Sequence[jax.Array]) -> tuple[Any, jax.Array]:
+    """Each GEMM's result, and a blank workspace in place of the one that it fills.
+
+    The last stage prefetches the first of the arrays `following`.
+    """
+    gemms, parts, workspace_gmem = [link.gemm for link in links], _parts(links), target.ref_to(workspace)
+    operands, tree = jax.tree.flatten([(SkinnyRefs.of(gemm)._replace(prefetch=None), gemm.extras) for gemm in gemms])
+    awaited = {id(link.result): part for link, part in zip(links, parts[1::2], strict=False)}
+    counts = [(pl.cdiv(link.gemm.n, link.width) * link.width // WIDTH, bool(link.sums_columns) * pl.cdiv(link.gemm.n, link.width)) for link in links]
+
+    def body(given: Any, following_gmem: Any, outputs: Any, blank_gmem: Ref, reductions: Any) -> None:
+        block, warpgroup = register.axis_index("block"), register.axis_index("warpgroup")
+        refs = tree.unflatten(Polled(workspace_gmem.at[:, awaited[id(x)]]) if ref is None else ref for x, ref in zip(operands, given, strict=True))
+        stages = []
+        for i, (link, (narrow, wide)) in enumerate(zip(links, counts, strict=True)):
+            sums_gmem, *result_gmem = (workspace_gmem.at[:, part] if part.size else None for part in parts[2 * i : 2 * i + 2])
+            own = _Stages(link, *refs[i], sums_gmem, [*result_gmem, outputs[i]], reductions[i])
+
+            def multiply(n: jax.Array, own: _Stages = own, i: int = i, narrow: int = narrow) -> None:
+                def then() -> None:
+                    if i == 0:
+                        mma_sync.hold_loads()
+                    if i == len(links) - 1:
+                        tma.prefetch_in_order(following_gmem, n, narrow, PREFETCH_BYTES)
+
+                own.multiply(n, warpgroup, then)
+                if i == 0:
+                    polling.clear(blank_gmem, n * WARPGROUPS + warpgroup, narrow * WARPGROUPS)
+
+            stages += [(narrow, multiply), (wide, functools.partial(own.finish_wide, warpgroup=warpgroup))]
+        _run_stage(block, [stage for stage in stages if stage[0]])
+
+    kernel = target.launch(
         body,
         name="skinny_chain",
         auto_barriers=False,
         approx_math=True,
-        out_type=[gemms[-1].out_type, [g.out_type for g in gemms[:-1]], jax.ShapeDtypeStruct((firsts[-1] * 4,), jnp.int32) if STAMPS else None],
-        scratch_types=[[SkinnyReduction.scratch_type(p, g.shape.accumulators) for g, p in zip(gemms, plans, strict=True)]],
-        grid=(firsts[-1],),
+        out_type=[[gemm.out_type for gemm in gemms], jax.ShapeDtypeStruct(workspace.shape, workspace.dtype)],
+        scratch_types=[[SkinnyReduction.scratch_type(link.plan, link.gemm.shape.accumulators) for link in links]],
+        grid=(sum(map(sum, counts)),),
         grid_names=("block",),
-        num_threads=warpgroups,
+        num_threads=WARPGROUPS,
         thread_name="warpgroup",
-    )([x for x, i in zip(leaves, source, strict=True) if i is None], prefetch)
-    return [*map(target.value_of, results), out], fresh, stamps
+    )
+    return kernel([None if id(x) in awaited else x for x in operands], list(following))

@@ -13,7 +13,7 @@ from pallas_kernels import target
 from pallas_kernels.gemm.sm90.heuristics import MAX_STAGES
 from pallas_kernels.primitives import layouts
 from pallas_kernels.primitives.layouts import WARPS, Layout
-from pallas_kernels.primitives.mma_sync import K_CHUNK
+from pallas_kernels.primitives.mma_sync import K_CHUNK, WARP_K
 
 MAX_ROWS = 32  # for `mma.sync`, and so for quantised weights
 MAX_DENSE_ROWS = 256
@@ -132,13 +132,24 @@ class SkinnyPlan:
         return min((SMEM_BUDGET - self.sums_bytes(shape)) // self.stage_bytes(shape), used, MAX_STAGES)
 
 
+def is_small(shape: SkinnyShape) -> bool:
+    """Whether the weights are best loaded straight into registers."""
+    max_bytes = DIRECT_CODES_BYTES / (1 + shape.rows / 8)
+    if shape.bits == 16:
+        max_bytes = DIRECT_DENSE_BYTES / pl.cdiv(shape.rows, 8) if shape.k_minor else 0
+    return not shape.batch and shape.bytes <= max_bytes
+
+
+def chunk_registers(shape: SkinnyShape, width: int) -> int:
+    """What a thread holds of a K chunk of all operands, for up to eight rows."""
+    scales = 2 * WARP_K // math.gcd(shape.group, WARP_K) if shape.group else 0
+    return shape.matrices * width // 16 * (shape.bits + scales) + (1 + shape.normed) * (8 if shape.rows > 1 else 1)
+
+
 def _register_direct(shape: SkinnyShape, rows: int, width: int, num_sms: int) -> SkinnyPlan | None:
     """Enough warpgroups to fill the GPU, each with all its loads in flight at once if registers allow."""
     chunks = pl.cdiv(shape.k, K_CHUNK)
-    max_bytes = DIRECT_CODES_BYTES / (1 + shape.rows / 8)
-    if shape.bits == 16:
-        max_bytes = DIRECT_DENSE_BYTES * 8 / rows if shape.k_minor else 0
-    if shape.batch or shape.bytes > max_bytes:
+    if not is_small(shape):
         return None
     k_slices = max(1, min(4, chunks, 4 * num_sms // pl.cdiv(shape.n, width)))
     max_depth = max(1, min(DIRECT_CHUNKS, 96 // (width * shape.matrices * shape.bits // 16 + rows)))

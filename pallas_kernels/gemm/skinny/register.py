@@ -22,7 +22,7 @@ from pallas_kernels.gemm.dense.matmul import Operand
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
 from pallas_kernels.gemm.skinny.problem import Matrix, SkinnyGemm, SkinnyTile, WeightChunk
 from pallas_kernels.gemm.skinny.reduce import SkinnyReduction
-from pallas_kernels.primitives import dequantize, masked, tma
+from pallas_kernels.primitives import dequantize, masked, mma_sync, polling, tma
 from pallas_kernels.primitives.indexed import gather
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import WARPS, Layout, Ref
@@ -36,6 +36,14 @@ class SkinnyRefs(NamedTuple):
     norm: Ref
     matrices: Sequence[Any]
     prefetch: Any
+
+    @staticmethod
+    def of(gemm: SkinnyGemm) -> "SkinnyRefs":
+        return SkinnyRefs(gemm.x, None if gemm.norm is None else gemm.norm[None], list(gemm.matrices), gemm.prefetch)
+
+    @property
+    def scales(self) -> list[Ref | None]:
+        return [w.scales if isinstance(w, PackedInts) else None for w in self.matrices]
 
 
 def load_codes(codes_gmem: Ref, width: int, n: jax.Array, chunk: jax.Array, layout: Layout) -> list[Any]:
@@ -64,7 +72,44 @@ def _load_weights(plan: SkinnyPlan, w: Matrix, n: jax.Array, chunk: jax.Array, d
     return WeightChunk(dequantize.mma_operand(planes, dtype), scales)
 
 
-def _axis_index(axis: str) -> jax.Array:
+def _window(gemm: SkinnyGemm, plan: SkinnyPlan, chunks: int) -> tuple[tuple[int, int], Layout]:
+    """The shape and the layout in which so many K chunks of the activations are held."""
+    rows, layout = (1, mma_sync.ONE_ROW) if gemm.shape.rows == 1 else (plan.rows, ADJACENT)
+    return (rows, chunks * K_CHUNK), layout
+
+
+class Step(NamedTuple):
+    """What a warpgroup holds of part `index` of K, which is `plan.depth` chunks long, but for the activations."""
+
+    gemm: SkinnyGemm
+    plan: SkinnyPlan
+    part: jax.Array
+    weights: Sequence[Sequence[WeightChunk]]
+    norms: Sequence[jax.Array | None]
+
+    @staticmethod
+    def load_weights(gemm: SkinnyGemm, refs: SkinnyRefs, tile: SkinnyTile, part: jax.Array) -> "Step":
+        plan, matrices = tile.plan, list(zip(refs.matrices, gemm.tiles_of(tile), strict=True))
+        chunks, window = [part * plan.depth + i for i in range(plan.depth)], _window(gemm, plan, 1)
+        weights = [[_load_weights(plan, w, n, chunk, gemm.x.dtype) for w, n in matrices] for chunk in chunks]
+        norms = [None if refs.norm is None else masked.load(refs.norm, (0, chunk), *window, broadcast=True) for chunk in chunks]
+        return Step(gemm, plan, part, weights, norms)
+
+    def load_input(self, x_gmem: Any) -> jax.Array:
+        return polling.load(x_gmem, (0, self.part), *_window(self.gemm, self.plan, self.plan.depth))
+
+    def accumulate(self, acc: list[jax.Array], x: jax.Array) -> list[jax.Array]:
+        for i, (norm, weights) in enumerate(zip(self.norms, self.weights, strict=True)):
+            acc = self.gemm.accumulate(acc, x[:, i * K_CHUNK : (i + 1) * K_CHUNK], norm, weights, ADJACENT)
+        return acc
+
+
+def row_sums(gemm: SkinnyGemm, acc: list[jax.Array]) -> list[jax.Array]:
+    """The accumulators after the last `Step`, since a single row is `spread` over eight."""
+    return [*map(mma_sync.sum_of_rows, acc)] if gemm.shape.rows == 1 else acc
+
+
+def axis_index(axis: str) -> jax.Array:
     """Masked, so that the compiler knows its range and can fold each address into a base and a constant."""
     return lax.axis_index(axis) & pl.next_power_of_2(lax.axis_size(axis)) - 1
 
@@ -77,12 +122,11 @@ def launch(name: str, gemm: SkinnyGemm, plan: SkinnyPlan, start: Callable[..., A
     """
 
     def body(refs: SkinnyRefs, extras_gmem: Any, out_gmem: Any, reduction: SkinnyReduction) -> None:
-        warpgroup, zero = _axis_index("warpgroup"), jnp.int32(0)
+        warpgroup, zero = axis_index("warpgroup"), jnp.int32(0)
         n_index, k_slice = divide(warpgroup, plan.k_slices) if plan.warpgroups_n > 1 else (zero, warpgroup)
-        tile = SkinnyTile(plan, zero, _axis_index("block") * plan.warpgroups_n + n_index)
+        tile = SkinnyTile(plan, zero, axis_index("block") * plan.warpgroups_n + n_index)
         accumulate = start(refs, tile, k_slice)
-        scales = [w.scales if isinstance(w, PackedInts) else None for w in refs.matrices]
-        store = gemm.begin_epilogue(tile, scales, extras_gmem)
+        store = gemm.begin_epilogue(tile, refs.scales, extras_gmem)
         reduction.reduce(plan, warpgroup, zero, accumulate(), functools.partial(store, out_gmem))
 
     kernel = target.launch(
@@ -97,8 +141,7 @@ def launch(name: str, gemm: SkinnyGemm, plan: SkinnyPlan, start: Callable[..., A
         num_threads=plan.warpgroups,
         thread_name="warpgroup",
     )
-    norm = None if gemm.norm is None else gemm.norm[None]
-    return kernel(SkinnyRefs(gemm.x, norm, list(gemm.matrices), gemm.prefetch), gemm.extras)[0]
+    return kernel(SkinnyRefs.of(gemm), gemm.extras)[0]
 
 
 def run(name: str, gemm: SkinnyGemm, plan: SkinnyPlan) -> Any:

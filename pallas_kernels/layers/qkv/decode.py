@@ -15,7 +15,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.formulas import angles
-from pallas_kernels.gemm.skinny import matmul
 from pallas_kernels.gemm.skinny.heuristics import WIDTHS
 from pallas_kernels.gemm.skinny.problem import SkinnyTile, Store
 from pallas_kernels.layers.decode import SkinnyLinear, widths_dividing
@@ -82,7 +81,7 @@ def _split(linear: SkinnyLinear, counts: Sequence[int], dim: int) -> tuple[jax.A
         return store
 
     gemm = linear.gemm(_out_types(linear, counts, dim), epilogue)
-    return matmul.run("skinny_qkv_split", gemm, split_widths(counts, dim))
+    return linear.run("skinny_qkv_split", gemm, split_widths(counts, dim))
 
 
 def qkv(linear: SkinnyLinear, heads: Heads, by_position: Angles | None) -> tuple[jax.Array, ...]:
@@ -140,4 +139,4 @@ def qkv(linear: SkinnyLinear, heads: Heads, by_position: Angles | None) -> tuple
         heads.rotations if by_position is None else Angles(by_position.positions[:, None], by_position.table)
     )
     extras = rotation, [weight[None] for weight in heads.norms or ()]
-    return matmul.run("skinny_qkv", linear.gemm(out_type, epilogue, extras, weight_tiles), widths)
+    return linear.run("skinny_qkv", linear.gemm(out_type, epilogue, extras, weight_tiles), widths)

@@ -67,7 +67,7 @@ class FusedLayer(WithBackwardKernel, CompositeOp):
         """The gradient of each argument. XLA drops the kernels of those that nobody wants."""
 
     @abc.abstractmethod
-    def decode_kernel(self, *args: Any) -> Sequence[jax.Array]:
+    def decode_kernel(self, *args: Any, launch: Any = None) -> Sequence[jax.Array]:
         """As `kernel`, for a few tokens: each GEMM is one skinny launch, and a matrix may be quantised."""
 
     def fits_decode_tiles(self, *avals: Any) -> bool:

@@ -87,10 +87,10 @@ class NormMlp(FusedLayer):
         fits = self.activation.parts == 1 or avals[5].shape[0] % 16 == 0
         return fits and not activations.unsupported_reason(self.activation)
 
-    def decode_kernel(self, *args: Any) -> Sequence[jax.Array]:
+    def decode_kernel(self, *args: Any, launch: Any = None) -> Sequence[jax.Array]:
         x, _, residual, gain, gate_up, down, gate_up_bias, down_bias = args
-        normed = skinny_linear(x, gate_up, bias=gate_up_bias, norm=gain, eps=self.eps)
-        second = skinny_linear(decode.activate(normed, self.activation), down, bias=down_bias)
+        normed = skinny_linear(x, gate_up, bias=gate_up_bias, norm=gain, eps=self.eps, launch=launch)
+        second = skinny_linear(decode.activate(normed, self.activation), down, bias=down_bias, launch=launch)
         return measured(decode.project(second, x if self.adds_x else residual), self.measures)
 
 

@@ -143,9 +143,9 @@ class NormQkv(FusedLayer):
     def fits_decode_tiles(self, *avals: Any) -> bool:
         return bool(decode.split_widths(self.counts, self.dim)) and not self._heads_reason(QkvArgs(*avals))
 
-    def decode_kernel(self, *args: Any) -> Sequence[jax.Array]:
+    def decode_kernel(self, *args: Any, launch: Any = None) -> Sequence[jax.Array]:
         a = QkvArgs(*args)
-        normed = skinny_linear(a.x, a.w, bias=a.bias, norm=a.gain, eps=self.eps)
+        normed = skinny_linear(a.x, a.w, bias=a.bias, norm=a.gain, eps=self.eps, launch=launch)
         by_position = None if a.positions is None else self._angles(a.positions)
         return *decode.qkv(normed, self._heads(a, a.rotations), by_position), *args[: self.passes_x]
 
