@@ -9,9 +9,10 @@ import pytest
 import xtrain_jax as xt
 from pallas_kernels.formulas.int_packing import PackedInts
 from pallas_kernels.gemm.dense.matmul import Operand
-from pallas_kernels.gemm.skinny import pipelined, register
+from pallas_kernels.gemm.skinny import pipelined, register, tiled
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
 from pallas_kernels.gemm.skinny.problem import SkinnyGemm
+from pallas_kernels.gemm.skinny.tiled import TiledPlan
 from tests.support.quantized_inputs import grouped
 
 bf16, f16 = jnp.bfloat16, jnp.float16
@@ -36,7 +37,7 @@ def matmul_and_squares(plan, n, x, weight, w):
         return store
 
     out_type = (jax.ShapeDtypeStruct((len(x), n), jnp.float32),) * 2
-    kernel = register if plan.register_direct else pipelined
+    kernel = tiled if isinstance(plan, TiledPlan) else register if plan.register_direct else pipelined
     return kernel.run("skinny", SkinnyGemm(x, [w], n, out_type, epilogue, norm=weight), plan)
 
 
@@ -51,6 +52,11 @@ CASES = [
         f16,
     ),  # The first block reuses its reduction's memory.
     (SkinnyPlan(8, 16, 1, k_slices=2, k_splits=2), 2, 1000, 9, (8, None), bf16),
+    (TiledPlan(32, consumers=2), 70, 300, 40, "kn", bf16),
+    (TiledPlan(48, k_splits=2), 33, 400, 40, "nk", bf16),
+    gpu(TiledPlan(16, depth=4, k_splits=4), 65, 3001, 200, "kn", bf16),
+    gpu(TiledPlan(64, consumers=2), 255, 1000, 20001, "kn", bf16),
+    gpu(TiledPlan(112), 130, 1001, 9999, "nk", bf16),
     gpu(SkinnyPlan(8, 16, 6, k_slices=4, register_direct=True), 1, 6144, 2048, (4, None), bf16),
     gpu(SkinnyPlan(8, 32, 2, k_slices=3, register_direct=True), 5, 2000, 999, (8, 48), f16),
     gpu(SkinnyPlan(16, 32, 2, k_slices=2, register_direct=True), 9, 1001, 333, "nk", bf16),
@@ -64,7 +70,7 @@ CASES = [
 
 
 def named(value):
-    return "-".join(map(str, dataclasses.astuple(value))) if isinstance(value, SkinnyPlan) else None
+    return "-".join(map(str, dataclasses.astuple(value))) if isinstance(value, SkinnyPlan | TiledPlan) else None
 
 
 @pytest.mark.parametrize(("plan", "rows", "k", "n", "kind", "dtype"), CASES, ids=named)
