@@ -30,6 +30,7 @@ K_CHUNK = WARPS * WARP_K  # the extent along K of one `multiply`
 IN_ORDER = layouts.tiled_layout(((8, K_CHUNK), (8, 64), (8, 8), (2,)), (-6,), (-3, -2))
 ADJACENT = layouts.tiled_layout(((8, K_CHUNK), (8, 64), (16,)), (-4,), (-3, -2))
 ONE_ROW = layouts.tiled_layout(((1, K_CHUNK), (64,), (16,), (2,)), (-4,), (-2, -3))  # for `spread`
+ROW_IN_ORDER = layouts.tiled_layout(((1, K_CHUNK), (64,), (2,)), (-3,), (-2,))
 SUMS = layouts.tiled_layout(((WARPS, 8, 8), (2, 8), (1,)), (-6,), (-2, -5))  # for `[warp, m, n]`
 
 
@@ -139,7 +140,7 @@ def multiply(
     return issue(sums, w, [plgpu.layout_cast(each, order) for each in xs], scales)
 
 
-def spread(row: jax.Array) -> jax.Array:
+def spread(row: jax.Array, order: Layout) -> jax.Array:
     """A K chunk in `ONE_ROW` as eight rows in `ADJACENT` that add up to it: row `i` has pair `i` of every eight.
 
     Until then it takes an eighth of the registers that a row among zeros would.
@@ -147,11 +148,12 @@ def spread(row: jax.Array) -> jax.Array:
     if target.current().interpreted:
         return jnp.where(jnp.arange(K_CHUNK)[None] // 2 % 8 == jnp.arange(8)[:, None], row, 0)
 
-    @inline(ONE_ROW, returns=ptx.array((8, K_CHUNK), row.dtype, ADJACENT))
+    @inline(ONE_ROW if order is ADJACENT else ROW_IN_ORDER, returns=ptx.array((8, K_CHUNK), row.dtype, order))
     def select(value: Block) -> list[ir.Value]:
         (word,), own = ptx.words(value.registers.item()), thread_offset((2, 3, 1))
         is_own = (arith.cmpi(arith.CmpIPredicate.eq, own, ptx.int32(i)) for i in range(8))
-        return [ptx.from_words([arith.select(each, word, ptx.int32(0)) for each in is_own], row.dtype)]
+        words = [arith.select(each, word, ptx.int32(0)) for each in is_own]
+        return [ptx.from_words(words, row.dtype)] if order is ADJACENT else [ptx.from_words([w], row.dtype) for w in words]
 
     return select(row)
 

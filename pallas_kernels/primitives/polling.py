@@ -44,7 +44,7 @@ def clear(ref: Ref, part: jax.Array, parts: int) -> None:
     masked.store(ref, (0, part), lax.bitcast_convert_type(bits, jnp.bfloat16), layout)
 
 
-def _poll(kind: ir.VectorType, places: Sequence[tuple[ir.Value, ir.Value]]) -> list[ir.Value]:
+def _poll(kind: ir.VectorType, places: Sequence[tuple[ir.Value, ir.Value]], pause) -> list[ir.Value]:
     """For inline code: the vector at each address once none has a blank, or zeros if it is not inside."""
     packed, suffix, letter = ptx.access(kind)
     count = packed.shape[0]
@@ -59,11 +59,11 @@ def _poll(kind: ir.VectorType, places: Sequence[tuple[ir.Value, ir.Value]]) -> l
         "{ .reg .pred early; .reg .b32 most, word; .reg .b16 low, high;"
         f"AGAIN: {loads} mov.b32 most, 0; {largest} mov.b32 {{low, high}}, most; max.u16 low, low, high;"
         f"setp.eq.u16 early, low, {BLANK}; vote.sync.any.pred early, early, -1;"
-        + (f"@early nanosleep.u32 {SLEEP};" if SLEEP else "") +
-        "@early bra.uni AGAIN; }"
+        f"@!early bra.uni DONE; mov.u32 most, %clock; PAUSE: mov.u32 word, %clock; sub.u32 word, word, most;"
+        f"setp.lt.u32 early, word, ${total + 2 * len(places)}; @early bra.uni PAUSE; bra.uni AGAIN; DONE: }}"
     )
-    constraints = ",".join([f"={letter}"] * total + ["l,b"] * len(places) + [*map(str, range(total))])
-    values = ptx.asm(text, constraints, *itertools.chain(*places), *[mgpu.c(0, packed.element_type)] * total)
+    constraints = ",".join([f"={letter}"] * total + ["l,b"] * len(places) + ["r"] + [*map(str, range(total))])
+    values = ptx.asm(text, constraints, *itertools.chain(*places), pause, *[mgpu.c(0, packed.element_type)] * total)
     return [vector.bitcast(kind, ptx.from_elements(each)) for each in itertools.batched(values, count)]
 
 
@@ -75,11 +75,11 @@ def load(source: Any, index: masked.Index, shape: tuple[int, ...], layout: Layou
     if target.current().interpreted:
         return masked.load(ref, index, shape, layout)
 
-    @inline(READ, SCALAR, returns=ptx.array(shape, ref.dtype, layout))
-    def read(memref: ir.Value, index: Sequence[ir.Value]) -> Iterator[ir.Value]:
+    @inline(READ, SCALAR, SCALAR, returns=ptx.array(shape, ref.dtype, layout))
+    def read(memref: ir.Value, index: Sequence[ir.Value], pause) -> Iterator[ir.Value]:
         width, locate = masked._addressing(ref, memref, index, shape, layout)
         registers = list(masked._pieces(shape, layout, width))
-        pieces = _poll(ptx.vector_type(width, ref.dtype), [locate(at) for each in registers for at in each])
+        pieces = _poll(ptx.vector_type(width, ref.dtype), [locate(at) for each in registers for at in each], pause)
         return (mgpu.utils.vector_concat(list(each)) for each in itertools.batched(pieces, len(registers[0])))
 
-    return read(ref, [*map(jnp.int32, index)])
+    return read(ref, [*map(jnp.int32, index)], jnp.int32(SLEEP))

@@ -21,6 +21,7 @@ from xtrain_jax.models.params import Params
 from xtrain_jax.models.recurrent import RecurrentMixer, Scan
 from xtrain_jax.models.transformer import head_logits, run_layers
 from xtrain_jax.ops.attention.decode import decode_attention
+from xtrain_jax.rewrite.chains import chained
 
 # Heads come before slots, as attention's GEMMs want them. XLA would otherwise transpose the whole cache.
 type KeysValues = tuple[Float[Array, "batch kv_heads slots dim"], Float[Array, "batch kv_heads slots dim"]]
@@ -117,6 +118,6 @@ def decode(
     tables = (pages and pages[kind] for kind in kinds(config, window))
     contexts = [_NextToken(kept, lengths, table, window) for kept, table in zip(cache, tables, strict=True)]
     params = with_prefetch_hints(params)
-    x, contexts, _ = run_layers(config, params, tokens[:, None], contexts, recompute=False, fp8=False)
+    x, contexts, _ = chained(lambda: run_layers(config, params, tokens[:, None], contexts, recompute=False, fp8=False))
     logits = head_logits(config, params, x[:, 0], jnp.promote_types(x.dtype, jnp.float32))
     return logits, [context.kept for context in contexts]

@@ -16,6 +16,7 @@ from xtrain_jax.rewrite.evaluation import Evaluator, Values
 from xtrain_jax.rewrite.graph import Graph
 from xtrain_jax.rewrite.nodes import Node
 
+KNOBS = []
 _UNCHANGED = ("reshape", "stop_gradient")
 
 
@@ -104,7 +105,12 @@ class _ChainEvaluator(Evaluator):
         args = jax.tree.map(values.__getitem__, run.args)
         rows = args[0][0].size // args[0][0].shape[-1]
         blank = self.workspaces[rows] if rows in self.workspaces else polling.blank((rows, max(run.columns for run in self.runs)))
-        following = [x.value for x in later if x.op == "input"]
+        following = [x.value for x in later if x.op == "input"][:3]
+        after = run.nodes[-1].block[run.nodes[-1].block.index(run.nodes[-1]) + 1 :]
+        reader = next((x for x in after if any(isinstance(y, Call) for y in x.params.values())), None)
+        if following and reader:
+            following += [x.value for x in reader.inputs if x.op == "input" and len(x.shape) == 4]
+        following += KNOBS
         self.workspaces[rows], *outputs = apply(run.op, blank, following, *args)
         self.results |= {node: outputs[a:b] for node, a, b in zip(run.nodes, run.firsts, run.firsts[1:], strict=False)}
 

@@ -26,7 +26,8 @@ from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
 from pallas_kernels.gemm.skinny.problem import SkinnyGemm, SkinnyTile, Store
 from pallas_kernels.gemm.skinny.reduce import SkinnyReduction
 from pallas_kernels.gemm.skinny.register import SkinnyRefs
-from pallas_kernels.primitives import mma_sync, polling, tma
+from pallas_kernels.primitives import mma_sync, polling, ptx, tma, wgmma
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import Ref
 from pallas_kernels.primitives.polling import Polled
@@ -36,7 +37,7 @@ WARPGROUPS = int(os.environ.get("WG", 2))
 WIDTH, ROWS = 16, 8
 MAX_ROWS = int(os.environ.get("CHAIN_ROWS", 8))
 MAX_REGISTERS = 104  # for operands, with which two blocks fit an SM
-PREFETCH_BYTES = int(os.environ.get("PRE", 17)) << 20
+PREFETCH_BYTES = int(os.environ.get("PRE", 5)) << 20
 LINE = 64  # the elements of a cache line, at which each part of the workspace starts
 TERMS = 2  # of bfloat16, in which a float32 sum passes through the workspace
 
@@ -100,15 +101,16 @@ class _Stages:
         for i, term in enumerate(terms):
             tile.store(self.sums_gmem, (wide * len(terms) + i) * per_tile + within, term)
 
-    def multiply(self, n: jax.Array, k_slice: jax.Array, then: Callable[[], None]) -> None:
+    def multiply(self, n: jax.Array, k_slice: jax.Array, then: Callable[[], None], stamp, via) -> None:
         gemm, plan = self.link.gemm, self.link.plan
         tile = SkinnyTile(plan, jnp.int32(0), n)
-        step = register.Step.load_weights(gemm, self.refs, tile, k_slice)
+        step = register.Step.load_weights(gemm, self.refs, tile, k_slice) if via is None else _staged(gemm, self.refs, tile, k_slice, *via)
         finish = functools.partial(self._pass_sums, tile) if self.link.sums_columns else self._begin_epilogue(tile)
         x = step.load_input(self.refs.x)
         then()
+        stamp(1)
         acc = register.row_sums(gemm, step.accumulate(gemm.zeros(plan), x))
-        self.reduction.reduce(plan, k_slice, jnp.int32(0), acc, finish)
+        self.reduction.reduce(plan, k_slice, jnp.int32(0), acc, lambda *sums: (stamp(2), finish(*sums), stamp(3)) and None)
 
     def finish_wide(self, n: jax.Array, warpgroup: jax.Array) -> None:
         @pl.when(warpgroup == 0)
@@ -118,6 +120,26 @@ class _Stages:
             both = polling.load(Polled(self.sums_gmem), (0, n), (ROWS, TERMS * count * plan.width), plan.layout)
             terms = [both[:, i : i + plan.width].astype(jnp.float32) for i in range(0, both.shape[1], plan.width)]
             finish(*map(jnp.add, terms[:count], terms[count:]))
+
+
+SMEM = int(os.environ.get("SMEM", 0))
+
+
+def _staged(gemm, refs, tile, k_slice, cuts, smem, barrier):
+    from pallas_kernels.primitives import ldmatrix, masked
+    from pallas_kernels.gemm.skinny.problem import WeightChunk
+    plan = tile.plan
+    count = plan.depth * 4
+    own = lambda m, first, size: smem.at[k_slice, pl.ds(m * count + first, size)]
+    tiles = list(gemm.tiles_of(tile))
+    for m, n in enumerate(tiles):
+        for source, destination in tma.copies(cuts[m], [pl.ds(n * 16, 16)], k_slice * count, own(m, 0, count)):
+            plgpu.copy_gmem_to_smem(source, destination, barrier.at[k_slice])
+    window = (1, 256), mma_sync.ROW_IN_ORDER
+    norms = [None if refs.norm is None else masked.load(refs.norm, (0, k_slice * plan.depth + i), *window, broadcast=True) for i in range(plan.depth)]
+    plgpu.barrier_wait(barrier.at[k_slice])
+    weights = [[WeightChunk(ldmatrix.k_minor(own(m, 4 * i, 4), weights=True)) for m in range(len(tiles))] for i in range(plan.depth)]
+    return register.Step(gemm, plan, k_slice, weights, norms, mma_sync.IN_ORDER)
 
 
 def _run_stage(block: jax.Array, stages: Sequence[tuple[int, Callable[[jax.Array], None]]]) -> None:
@@ -138,10 +160,18 @@ def run(links: Sequence[ChainedGemm], workspace: jax.Array, following: Sequence[
     awaited = {id(link.result): part for link, part in zip(links, parts[1::2], strict=False)}
     counts = [(pl.cdiv(link.gemm.n, link.width) * link.width // WIDTH, bool(link.sums_columns) * pl.cdiv(link.gemm.n, link.width)) for link in links]
 
-    def body(given: Any, following_gmem: Any, outputs: Any, blank_gmem: Ref, reductions: Any) -> None:
+    def body(given: Any, following_gmem: Any, outputs: Any, blank_gmem: Ref, reductions: Any, smem, bars) -> None:
+        given, cuts = given
+        knobs = None
+        if following_gmem and following_gmem[-1].dtype == jnp.int32:
+            *following_gmem, knobs = following_gmem
         block, warpgroup = register.axis_index("block"), register.axis_index("warpgroup")
         refs = tree.unflatten(Polled(workspace_gmem.at[:, awaited[id(x)]]) if ref is None else ref for x, ref in zip(operands, given, strict=True))
         stages = []
+        def stamp(slot):
+            if knobs is not None and following_gmem:
+                ptx.on_scalars(".reg .b32 t; .reg .pred p; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; mov.u32 t, %globaltimer_lo; @p st.global.b32 [$0], t;", knobs.at[pl.ds(64 + block * 4 + slot, 1)])
+        stamp(0)
         for i, (link, (narrow, wide)) in enumerate(zip(links, counts, strict=True)):
             sums_gmem, *result_gmem = (workspace_gmem.at[:, part] if part.size else None for part in parts[2 * i : 2 * i + 2])
             own = _Stages(link, *refs[i], sums_gmem, [*result_gmem, outputs[i]], reductions[i])
@@ -150,10 +180,21 @@ def run(links: Sequence[ChainedGemm], workspace: jax.Array, following: Sequence[
                 def then() -> None:
                     if i == 0:
                         mma_sync.hold_loads()
-                    if i == len(links) - 1:
+                    if knobs is None and i == len(links) - 1:
                         tma.prefetch_in_order(following_gmem, n, narrow, PREFETCH_BYTES)
+                    if knobs is not None and i:
+                        for bit, ref in enumerate([*following_gmem, *(r[0].matrices[0].array for r in refs[2:])]):
+                            pl.when(mask >> bit & 1 == 1)(lambda: tma.prefetch_in_order([ref], n, narrow, 1 << 30))
 
-                own.multiply(n, warpgroup, then)
+                polling.SLEEP = 0
+                if knobs is not None and i:
+                    ptx.on_scalars(".reg .b32 a, b, c; .reg .pred p; mov.u32 a, %clock; ld.global.b32 c, [$0]; setp.lt.s32 p, $1, 264; selp.b32 c, c, 0, p; L: mov.u32 b, %clock; sub.u32 b, b, a; setp.lt.u32 p, b, c; @p bra.uni L;", knobs.at[pl.ds(i, 1)], block)
+                    mask, polling.SLEEP = knobs[4 + i], knobs[0]
+                elif i:
+                    before = sum(gemm.shape.bytes for gemm in gemms[:i]) / 3000
+                    pl.when(block < 264)(lambda: ptx.execute("{ .reg .b32 a, b; .reg .pred p; mov.u32 a, %clock; L: mov.u32 b, %clock; sub.u32 b, b, a; setp.lt.u32 p, b, " + str(int(before)) + "; @p bra.uni L; }"))
+                own.multiply(n, warpgroup, then, stamp, (cuts[i], smem, bars[i]) if SMEM else None)
+                polling.SLEEP = 0
                 if i == 0:
                     polling.clear(blank_gmem, n * WARPGROUPS + warpgroup, narrow * WARPGROUPS)
 
@@ -166,10 +207,10 @@ def run(links: Sequence[ChainedGemm], workspace: jax.Array, following: Sequence[
         auto_barriers=False,
         approx_math=True,
         out_type=[[gemm.out_type for gemm in gemms], jax.ShapeDtypeStruct(workspace.shape, workspace.dtype)],
-        scratch_types=[[SkinnyReduction.scratch_type(link.plan, link.gemm.shape.accumulators) for link in links]],
+        scratch_types=[[SkinnyReduction.scratch_type(link.plan, link.gemm.shape.accumulators) for link in links], plgpu.SMEM((WARPGROUPS, max(l.plan.depth * 4 * len(l.gemm.matrices) for l in links), 16, 64), jnp.bfloat16, transforms=wgmma.SWIZZLED) if SMEM else None, [plgpu.Barrier(num_arrivals=len(g.matrices), num_barriers=WARPGROUPS) for g in gemms] if SMEM else None],
         grid=(sum(map(sum, counts)),),
         grid_names=("block",),
         num_threads=WARPGROUPS,
         thread_name="warpgroup",
     )
-    return kernel([None if id(x) in awaited else x for x in operands], list(following))
+    return kernel(([None if id(x) in awaited else x for x in operands], [[tma.cut(w.array) for w in g.matrices] for g in gemms] if SMEM else None), list(following))

@@ -42,7 +42,7 @@ def choose(shape: SkinnyShape, num_sms: int, widths: tuple[int, ...]) -> SkinnyP
     k_tiles = pl.cdiv(shape.k, K_TILE)
     depth = pl.cdiv(k_tiles, MAX_WARPGROUPS)
     for width in sorted(widths):
-        plan = SkinnyPlan(8, width, depth, pl.cdiv(k_tiles, depth), pl.cdiv(shape.n, width * num_sms))
+        plan = SkinnyPlan(8, width, depth, pl.cdiv(k_tiles, depth), pl.cdiv(shape.n, width * num_sms), register_direct=True)
         fragments = depth * shape.matrices * (width // 16) * (shape.bits // 4)
         if plan.warpgroups <= MAX_WARPGROUPS and fragments <= MAX_FRAGMENTS:
             return plan
@@ -103,8 +103,7 @@ def run(name: str, gemm: SkinnyGemm, plan: SkinnyPlan) -> Any:
 
         def accumulate() -> list[jax.Array]:
             by_matrix = zip(*(multiply() for multiply in pending), strict=True)
-            sums = (functools.reduce(jnp.add, each) for each in by_matrix)
-            return [plgpu.layout_cast(lax.broadcast_in_dim(x.sum(1), x.shape, (0, 2)), SUMS) for x in sums]
+            return [mma_sync.sum_of_rows(functools.reduce(jnp.add, each)) for each in by_matrix]
 
         return accumulate
 

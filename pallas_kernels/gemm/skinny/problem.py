@@ -92,7 +92,7 @@ class SkinnyGemm:
     ) -> list[jax.Array]:
         """Adds one K chunk to the accumulators."""
         squares, one_row = [], self.x.shape[-2] == 1
-        rows, one_row = (mma_sync.spread, False) if len(x) == 1 else (lambda x: x, one_row)
+        rows, one_row = (functools.partial(mma_sync.spread, order=order), False) if len(x) == 1 else (lambda x: x, one_row)
         if norm is not None:
             squares = [acc[-1] + mma_sync.sum_of_squares(rows(x), acc[-1].shape[2], order)]
             x = (x * norm).astype(x.dtype)

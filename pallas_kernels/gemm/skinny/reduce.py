@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
 from pallas_kernels.gemm.skinny.problem import Store
 from pallas_kernels.gemm.tile_scheduler import CLUSTER_AXIS
+from pallas_kernels.primitives import barriers
 from pallas_kernels.primitives.barriers import arrive_and_wait
 from pallas_kernels.primitives.dsmem import DsmemBuffer
 from pallas_kernels.primitives.indexing import divide
@@ -29,6 +30,7 @@ class SkinnyReduction(NamedTuple):
     def scratch_type(plan: SkinnyPlan, count: int, *, reused: bool = False) -> "SkinnyReduction":
         """For `count` accumulators. A cluster takes only one tile, so its buffer is never `reused`."""
         barrier = plgpu.Barrier(num_arrivals=plan.k_slices, num_barriers=plan.warpgroups_n)
+        barrier = barriers.emulation_scratch(arrivals=plan.warpgroups) if plan.register_direct else barrier
         dsmem = DsmemBuffer.scratch_type((plan.k_splits - 1) * count, (plan.rows, plan.width))
         sums = plgpu.SMEM(plan.sums_shape(count), jnp.float32)
         return SkinnyReduction(sums, barrier, barrier if reused else None, dsmem)
@@ -47,6 +49,9 @@ class SkinnyReduction(NamedTuple):
                 return plgpu.load(slots(i, first), layout=plan.layout, optimized=False)
             return tree_sum(i, first, count // 2) + tree_sum(i, first + count // 2, count - count // 2)
 
+        def totals() -> list[Array]:
+            return [tree_sum(i, 0, plan.k_slices * WARPS) for i in range(len(acc))]
+
         def across_cluster(dsmem: DsmemBuffer, totals: list[Array]) -> None:
             def send() -> None:
                 for i, total in enumerate(totals):
@@ -60,6 +65,9 @@ class SkinnyReduction(NamedTuple):
 
         for i, each in enumerate(acc):
             slots(i, pl.ds(k_slice * WARPS, WARPS))[...] = each
+        if plan.register_direct:  # Every warpgroup of the block comes here, so the quickest barrier will do.
+            barriers.sync_threads(self.written)
+            return pl.when(k_slice == 0)(lambda: then(*totals()))
         plgpu.barrier_arrive(self.written.at[n_index])
         if self.dsmem:
             self.dsmem.wait_for_init()
@@ -70,8 +78,7 @@ class SkinnyReduction(NamedTuple):
         def _() -> None:
             if self.read is None:  # The other warpgroups are done, and need not wait.
                 plgpu.barrier_wait(self.written.at[n_index])
-            totals = [tree_sum(i, 0, plan.k_slices * WARPS) for i in range(len(acc))]
-            return across_cluster(self.dsmem, totals) if self.dsmem else then(*totals)
+            return across_cluster(self.dsmem, totals()) if self.dsmem else then(*totals())
 
         if self.read is not None:  # The next tile's sums must not overwrite these before they are read.
             arrive_and_wait(self.read.at[n_index])

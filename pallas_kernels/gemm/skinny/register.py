@@ -86,6 +86,7 @@ class Step(NamedTuple):
     part: jax.Array
     weights: Sequence[Sequence[WeightChunk]]
     norms: Sequence[jax.Array | None]
+    order: Any = ADJACENT
 
     @staticmethod
     def load_weights(gemm: SkinnyGemm, refs: SkinnyRefs, tile: SkinnyTile, part: jax.Array) -> "Step":
@@ -96,12 +97,14 @@ class Step(NamedTuple):
         return Step(gemm, plan, part, weights, norms)
 
     def load_input(self, x_gmem: Any) -> jax.Array:
-        return polling.load(x_gmem, (0, self.part), *_window(self.gemm, self.plan, self.plan.depth))
+        return polling.load(x_gmem, (0, self.part), *(_window(self.gemm, self.plan, self.plan.depth) if self.order is ADJACENT else ((1, self.plan.depth * K_CHUNK), mma_sync.ROW_IN_ORDER)))
 
     def accumulate(self, acc: list[jax.Array], x: jax.Array) -> list[jax.Array]:
+        """Alternate chunks have accumulators of their own, which halves the longest run of dependent MMAs."""
+        both = [acc, self.gemm.zeros(self.plan)][: self.plan.depth]
         for i, (norm, weights) in enumerate(zip(self.norms, self.weights, strict=True)):
-            acc = self.gemm.accumulate(acc, x[:, i * K_CHUNK : (i + 1) * K_CHUNK], norm, weights, ADJACENT)
-        return acc
+            both[i % 2] = self.gemm.accumulate(both[i % 2], x[:, i * K_CHUNK : (i + 1) * K_CHUNK], norm, weights, self.order)
+        return [functools.reduce(jnp.add, each) for each in zip(*both, strict=True)]
 
 
 def row_sums(gemm: SkinnyGemm, acc: list[jax.Array]) -> list[jax.Array]:
