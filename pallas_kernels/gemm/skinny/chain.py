@@ -138,7 +138,7 @@ def _staged(gemm, refs, tile, k_slice, cuts, smem, barrier):
     window = (1, 256), mma_sync.ROW_IN_ORDER
     norms = [None if refs.norm is None else masked.load(refs.norm, (0, k_slice * plan.depth + i), *window, broadcast=True) for i in range(plan.depth)]
     plgpu.barrier_wait(barrier.at[k_slice])
-    weights = [[WeightChunk(ldmatrix.k_minor(own(m, 4 * i, 4), weights=True)) for m in range(len(tiles))] for i in range(plan.depth)]
+    weights = [[functools.partial(WeightChunk, ldmatrix.k_minor(own(m, 4 * i, 4), weights=True)) for m in range(len(tiles))] for i in range(plan.depth)]
     return register.Step(gemm, plan, k_slice, weights, norms, mma_sync.IN_ORDER)
 
 

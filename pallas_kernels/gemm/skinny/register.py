@@ -28,6 +28,8 @@ from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import WARPS, Layout, Ref
 from pallas_kernels.primitives.mma_sync import ADJACENT, K_CHUNK, SUMS, WARP_K
 
+type Loaded = Callable[[], WeightChunk]  # Codes are unpacked only for use, as they then take more registers.
+
 
 class SkinnyRefs(NamedTuple):
     """The refs of a `SkinnyGemm`'s arrays. `norm` is `[1, k]`."""
@@ -56,9 +58,9 @@ def load_codes(codes_gmem: Ref, width: int, n: jax.Array, chunk: jax.Array, layo
     ]
 
 
-def _load_weights(plan: SkinnyPlan, w: Matrix, n: jax.Array, chunk: jax.Array, dtype: Any) -> WeightChunk:
+def _load_weights(plan: SkinnyPlan, w: Matrix, n: jax.Array, chunk: jax.Array, dtype: Any) -> Loaded:
     if isinstance(w, Operand):
-        return WeightChunk(masked.load(w.array, (n, chunk), (plan.width, K_CHUNK), ADJACENT))
+        return functools.partial(WeightChunk, masked.load(w.array, (n, chunk), (plan.width, K_CHUNK), ADJACENT))
 
     def index_map(warp: Any, _: Any, column: Any, n: Any, k: Any) -> Any:
         return (k + warp * WARP_K) // w.group, n * plan.width + column
@@ -69,7 +71,7 @@ def _load_weights(plan: SkinnyPlan, w: Matrix, n: jax.Array, chunk: jax.Array, d
         gather(w.scales, shape, SUMS, index_map, n, chunk * K_CHUNK + k, broadcast_axis=1)
         for k in (range(0, WARP_K, math.gcd(w.group, WARP_K)) if w.group else ())
     ]
-    return WeightChunk(dequantize.mma_operand(planes, dtype), scales)
+    return lambda: WeightChunk(dequantize.mma_operand(planes, dtype), scales)
 
 
 def _window(gemm: SkinnyGemm, plan: SkinnyPlan, chunks: int) -> tuple[tuple[int, int], Layout]:
@@ -84,7 +86,7 @@ class Step(NamedTuple):
     gemm: SkinnyGemm
     plan: SkinnyPlan
     part: jax.Array
-    weights: Sequence[Sequence[WeightChunk]]
+    weights: Sequence[Sequence[Loaded]]
     norms: Sequence[jax.Array | None]
     order: Any = ADJACENT
 
@@ -101,9 +103,10 @@ class Step(NamedTuple):
 
     def accumulate(self, acc: list[jax.Array], x: jax.Array) -> list[jax.Array]:
         """Alternate chunks have accumulators of their own, which halves the longest run of dependent MMAs."""
-        both = [acc, self.gemm.zeros(self.plan)][: self.plan.depth]
+        is_small = self.plan.rows * self.plan.width == 8 * 16
+        both = [acc, self.gemm.zeros(self.plan)][: min(self.plan.depth, 1 + is_small)]
         for i, (norm, weights) in enumerate(zip(self.norms, self.weights, strict=True)):
-            both[i % 2] = self.gemm.accumulate(both[i % 2], x[:, i * K_CHUNK : (i + 1) * K_CHUNK], norm, weights, self.order)
+            both[i % len(both)] = self.gemm.accumulate(both[i % len(both)], x[:, i * K_CHUNK : (i + 1) * K_CHUNK], norm, [w() for w in weights], self.order)
         return [functools.reduce(jnp.add, each) for each in zip(*both, strict=True)]
 
 
@@ -152,26 +155,17 @@ def run(name: str, gemm: SkinnyGemm, plan: SkinnyPlan) -> Any:
     blocks, steps = pl.cdiv(gemm.n, plan.width), plan.steps(gemm.x.shape[1])
 
     def accumulate(refs: SkinnyRefs, tile: SkinnyTile, k_slice: jax.Array) -> list[jax.Array]:
-        weights = list(zip(refs.matrices, gemm.tiles_of(tile), strict=True))
-
-        def load(chunk: jax.Array) -> tuple[jax.Array, Any, list[WeightChunk]]:
-            window = (0, chunk), (plan.rows, K_CHUNK), ADJACENT
-            x = masked.load(refs.x, *window)
-            norm = None if refs.norm is None else masked.load(refs.norm, *window, broadcast=True)
-            return x, norm, [_load_weights(plan, w, n, chunk, x.dtype) for w, n in weights]
-
         def step(i: Any, acc: list[jax.Array]) -> list[jax.Array]:
-            loaded = [load(k_slice + (i * plan.depth + j) * plan.k_slices) for j in range(plan.depth)]
+            loaded = Step.load_weights(gemm, refs, tile, i * plan.k_slices + k_slice)
+            x = loaded.load_input(refs.x)
             if steps == 1:  # The prefetch follows this kernel's last loads, so that it does not delay them.
                 tma.prefetch_weights(refs.prefetch, tile.n, blocks)
-            for each in loaded:
-                acc = gemm.accumulate(acc, *each, ADJACENT)
-            return acc
+            return loaded.accumulate(acc, x)
 
         if steps == 1:
-            return step(0, gemm.zeros(plan))
+            return row_sums(gemm, step(0, gemm.zeros(plan)))
         acc = lax.fori_loop(jnp.int32(0), jnp.int32(steps), step, gemm.zeros(plan))
         tma.prefetch_weights(refs.prefetch, tile.n, blocks)
-        return acc
+        return row_sums(gemm, acc)
 
     return launch(name, gemm, plan, lambda *args: functools.partial(accumulate, *args))
