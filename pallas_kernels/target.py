@@ -104,6 +104,7 @@ def launch(
     auto_barriers: bool = True,
     approx_math: bool = False,
     reduction_scratch_bytes: int = 2048,
+    detect_races: bool = True,
     **options: Any,
 ) -> Any:
     """`plgpu.kernel` for the current target, interpreted with race detection if that is the interpreter.
@@ -117,6 +118,6 @@ def launch(
         approx_math=approx_math,
         reduction_scratch_bytes=reduction_scratch_bytes,
     )
-    interpret = plgpu.InterpretGPUParams(detect_races=True) if current().interpreted else None
+    interpret = plgpu.InterpretGPUParams(detect_races=detect_races) if current().interpreted else None
     kernel = plgpu.kernel(body, kernel_name=name, compiler_params=params, interpret=interpret, **options)
     return lambda *args: jax.tree.map(_in_own_buffer, kernel(*jax.tree.map(_in_own_buffer, args)))

@@ -15,16 +15,20 @@ from jax import lax
 from pallas_kernels.formulas.activations import Activation
 from pallas_kernels.gemm.skinny import matmul, problem
 from pallas_kernels.gemm.skinny.heuristics import ALL_WIDTHS
+from pallas_kernels.gemm.skinny.links import ROW_LAYOUT, GemmLink, Link, RowLink
 from pallas_kernels.gemm.skinny.problem import SkinnyEpilogue, SkinnyGemm, SkinnyTile, Store, WeightTiles
 from pallas_kernels.primitives.block_map import map_elements
+from pallas_kernels.primitives.indexing import broadcast_along
 from pallas_kernels.primitives.layouts import Ref
+
+type RunLink = Callable[[Link], Any] | None
 
 
 @dataclasses.dataclass(frozen=True)
 class SkinnyLinear:
     """`rms_norm(x, norm) @ w + bias`, where `norm` and `bias` may be None.
 
-    `prefetch` are arrays to bring into L2 for the next kernel.
+    `prefetch` are arrays to bring into L2 for the next kernel. Within a chain, `run_link` replaces a launch.
     """
 
     x: Any
@@ -34,10 +38,10 @@ class SkinnyLinear:
     bias: Any = None
     prefetch: Any = None
     eps: float = 0.0
-    launch: Callable[..., Any] | None = None
+    run_link: RunLink = None
 
-    def run(self, *args: Any) -> Any:
-        return (self.launch or matmul.run)(*args)
+    def run(self, name: str, gemm: SkinnyGemm, widths: tuple[int, ...] = ALL_WIDTHS) -> Any:
+        return self.run_link(GemmLink(gemm, min(widths))) if self.run_link else matmul.run(name, gemm, widths)
 
     def gemm(
         self, out_type: Any, epilogue: SkinnyEpilogue, extras: Any = None, pairs: WeightTiles = None
@@ -73,6 +77,17 @@ def project(linear: SkinnyLinear, residual: jax.Array | None) -> jax.Array:
 
     out_type = jax.ShapeDtypeStruct((len(linear.x), linear.outputs), linear.x.dtype)
     return linear.run("skinny_project", linear.gemm(out_type, epilogue, residual))
+
+
+def norm_link(weight: jax.Array, eps: float, x: jax.Array, *residual: jax.Array) -> RowLink:
+    """`rms_norm(x, weight)`, plus any `residual`, for a chain."""
+
+    def normed(gain: jax.Array, *rows: jax.Array) -> jax.Array:
+        *added, y = rows
+        factor = lax.rsqrt((y * y).sum(1) * (1 / x.shape[1]) + eps)
+        return sum(added, y * broadcast_along(factor, y.shape, 0, ROW_LAYOUT) * gain)
+
+    return RowLink([weight[None], *residual, x], normed)
 
 
 def widths_dividing(distance: int) -> tuple[int, ...]:

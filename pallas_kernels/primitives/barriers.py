@@ -132,6 +132,15 @@ def end_basic_block() -> None:
     ptx.execute(_HOLD, "~{memory}")
 
 
+def spin(cycles: int) -> None:
+    """Waits for so many cycles. `nanosleep` may take twice as long as it is asked to, or no time."""
+    elapsed = "mov.u32 now, %clock; sub.u32 now, now, start;"
+    ptx.execute(
+        "{ .reg .pred early; .reg .u32 start, now; mov.u32 start, %clock;"
+        f"again: {elapsed} setp.lt.u32 early, now, {cycles}; @early bra again; }}"
+    )
+
+
 def compute_now[T](values: T) -> T:
     """Has `values` computed here. LLVM and ptxas would defer that, and keep its operands in registers."""
     values = jax.lax.optimization_barrier(values)

@@ -34,6 +34,11 @@ class Inputs:
         return xt.QuantizedArray.from_integers(integers, scales, bits=self.bits, group_size=group)
 
 
+def queued(tokens, w):
+    """More than 32 tokens take these kernels only with a `Queued` matrix. An odd count gets it transposed."""
+    return w if tokens <= 32 else xt.Queued(w.T if tokens % 2 else w, transposed=bool(tokens % 2))
+
+
 def normed(x, weight):
     return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 0.1) * weight
 
@@ -69,11 +74,12 @@ def assert_close(got, want):
         gpu(1, 2048, 2048, 4),
         gpu(32, 2048, 2048, 16),
         gpu(9, 576, 576, 8),
+        gpu(255, 2048, 1000, 16),
     ],
 )
 def test_linear_adds_its_bias_and_residual(kernel_route, tokens, k, n, bits):
     new = Inputs(bits)
-    args = new.array("x", tokens, k), new.matrix("w", k, n), new.array("bias", n)
+    args = new.array("x", tokens, k), queued(tokens, new.matrix("w", k, n)), new.array("bias", n)
     got, e = run(xt.linear, *args, residual=new.array("residual", tokens, n)), new.exact
     assert_close(got, e["x"] @ e["w"] + e["bias"] + e["residual"])
 
@@ -87,12 +93,14 @@ def test_linear_adds_its_bias_and_residual(kernel_route, tokens, k, n, bits):
         gpu(1, 2048, 8192, 4),
         gpu(32, 2048, 8192, 16),
         gpu(11, 896, 4864, 8),
+        gpu(33, 1024, 3072, 16),
+        gpu(200, 2048, 8192, 16),
     ],
 )
 def test_the_mlp_norms_gates_and_adds(kernel_route, tokens, d, f, bits):
     new = Inputs(bits)
     args = new.array("x", tokens, d, scale=0.5), new.array("norm", d, scale=0.3, mean=1)
-    matrices = new.matrix("gate_up", d, 2 * f), new.matrix("down", f, d)
+    matrices = queued(tokens, new.matrix("gate_up", d, 2 * f)), new.matrix("down", f, d)
     biases = dict(gate_up_bias=new.array("first", 2 * f), down_bias=new.array("second", d))
     got, e = run(xt.norm_mlp, *args, *matrices, eps=0.1, **biases), new.exact
     gate, up = np.split(normed(e["x"], e["norm"]) @ e["gate_up"] + e["first"], 2, -1)
@@ -107,6 +115,9 @@ def test_the_mlp_norms_gates_and_adds(kernel_route, tokens, d, f, bits):
         (1, 64, 1, 1, 64, 8, False),
         (17, 40, 1, 1, 128, 16, True),
         (2, 40, 1, 1, 48, 16, True),
+        (67, 40, 1, 1, 32, 16, True),
+        gpu(255, 1024, 16, 8, 128, 16, True),
+        gpu(40, 576, 9, 3, 64, 16, False),
         gpu(1, 1152, 4, 1, 256, 16, True),
         gpu(1, 576, 9, 3, 64, 16, False),
         gpu(2, 1024, 16, 8, 128, 4, True),
@@ -123,7 +134,7 @@ def test_queries_and_keys_are_normed_and_rotated(
     args = (
         new.array("x", tokens, 1, d, scale=0.5),
         new.array("norm", d, scale=0.3, mean=1),
-        new.matrix("w", d, n),
+        queued(tokens, new.matrix("w", d, n)),
     )
     options = {name: new.array(name, dim, scale=0.3, mean=1) for name in ("q_norm", "k_norm") if head_norms}
     options |= dict(heads=heads, kv_heads=kv_heads, eps=0.1, bias=new.array("bias", n))

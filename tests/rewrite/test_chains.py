@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import xtrain_jax as xt
+from xtrain_jax.ops.norm import post_norm
 from xtrain_jax.rewrite.chains import chained
 
 gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
@@ -33,30 +34,35 @@ def inputs(rows, width, hidden, dim, bits=16, layers=1):
     return normal(rows, 1, width), normal(rows, 1, 2 * dim), weights
 
 
-def step(head_norms, x, y, weights):
+def step(norms_after, x, y, weights):
     """A sum of the heads stands for attention."""
     stream, positions = xt.Stream.of(x), 100 + jnp.arange(len(x))[:, None]
     for out, gate_up, down, qkv, gain, head_gain in weights:
-        norms = dict(q_norm=head_gain, k_norm=head_gain) if head_norms else {}
-        stream = xt.norm_mlp(xt.linear(y, out, gain, residual=stream), gain, gate_up, down)
+        norms = dict(q_norm=head_gain, k_norm=head_gain) if norms_after else {}
+        stream = xt.linear(y, out, gain, residual=stream)
+        if norms_after:
+            branch = xt.norm_mlp(stream, gain, gate_up, down, residual=False).values
+            stream = xt.Stream.of(post_norm(branch, stream.values, gain, None, eps=0.1, subtract_mean=False))
+        else:
+            stream = xt.norm_mlp(stream, gain, gate_up, down)
         (q, k, v), stream = xt.norm_qkv(stream, gain, qkv, positions, heads=2, kv_heads=1, **norms)
         y = (q + k + v).reshape(y.shape)
     return stream.values, y
 
 
 @pytest.mark.parametrize(
-    ("head_norms", "sizes"),
+    ("norms_after", "sizes"),
     [
         (True, (1, 32, 16, 64, 16, 2)),
         (False, (3, 40, 16, 32, 8)),
         gpu(True, (1, 1024, 3072, 128, 16, 6)),
         gpu(False, (1, 584, 1552, 64, 4, 3)),
         gpu(True, (1, 1024, 3072, 64, 8, 3)),
-        gpu(True, (7, 576, 1536, 128, 16, 3)),
+        gpu(True, (7, 576, 1536, 256, 16, 3)),
     ],
 )
-def test_consecutive_layers_take_one_launch(kernel_route, head_norms, sizes):
-    args, plain = inputs(*sizes), functools.partial(step, head_norms)
+def test_consecutive_layers_take_one_launch(kernel_route, norms_after, sizes):
+    args, plain = inputs(*sizes), functools.partial(step, norms_after)
     together = jax.jit(lambda *args: chained(lambda: plain(*args)))
     calls = [entry.op for entry in xt.explain(together, *args) for _ in range(entry.calls)]
     assert calls == ["chain of thin layers"] * len(args[2])

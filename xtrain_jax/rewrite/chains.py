@@ -1,131 +1,146 @@
-"""Finds the consecutive fused layers of a decoding step, whatever the model, and runs them as chains."""
+"""Finds the consecutive fused layers and norms of a decoding step, in any model, and runs them as chains."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from pallas_kernels.primitives import polling
 from xtrain_jax.dispatch import routing
 from xtrain_jax.dispatch.primitive import Call, apply
-from xtrain_jax.ops.layers.chain import LayerChain, Wire
-from xtrain_jax.ops.layers.layer import DecodeVariant
+from xtrain_jax.ops.layers.chain import LayerChain, Wire, chainable, workspace_columns
+from xtrain_jax.ops.layers.layer import FusedLayer
+from xtrain_jax.ops.layers.mlp import NormMlp
 from xtrain_jax.ops.layers.qkv import NormQkv
 from xtrain_jax.rewrite.evaluation import Evaluator, Values
 from xtrain_jax.rewrite.graph import Graph
 from xtrain_jax.rewrite.nodes import Node
 
-KNOBS = []
-_UNCHANGED = ("reshape", "stop_gradient")
 
-
-def _thin_call(node: Node) -> Call | None:
-    calls = (x for x in node.params.values() if isinstance(x, Call))
-    return next((call for call in calls if isinstance(call.route.variant, DecodeVariant)), None)
+def _call(node: Node) -> Call | None:
+    return next((x for x in node.params.values() if isinstance(x, Call)), None)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Run:
-    """Calls of thin layers with nothing between them, and each one's arguments that lie outside the run."""
+class _Chain:
+    """Calls of which each reads the last one's result.
+
+    Attributes:
+      args: each call's arguments as nodes, with None for those that are outputs of the chain.
+      firsts: the number of each call's first output, and then how many there are.
+      columns: of the workspace. With none, the chain would be a single launch anyway.
+    """
 
     nodes: tuple[Node, ...] = ()
     op: LayerChain = LayerChain((), ())
     args: tuple[Any, ...] = ()
-    firsts: tuple[int, ...] = (0,)  # the number of each call's first output
+    firsts: tuple[int, ...] = (0,)
     columns: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.args[0][0].size // self.args[0][0].shape[-1]
 
     def output_number(self, node: Any) -> int | None:
         """Of the output that `node` is, but for its shape."""
-        while isinstance(node, Node) and node.op in _UNCHANGED and node.params.get("dimensions") is None:
-            node = node.inputs[0]
-        if isinstance(node, Node) and node.op == "output" and node.inputs[0] in self.nodes:
+        if not isinstance(node, Node):
+            return None
+        if node.op == "reshape" and node.params.get("dimensions") is None:
+            return self.output_number(node.inputs[0])
+        if node.op == "output" and node.inputs[0] in self.nodes:
             return self.firsts[self.nodes.index(node.inputs[0])] + node.params["index"]
         return None
 
-    def extended(self, node: Node) -> "_Run | None":
-        """With `node` at its end, if that is a layer which reads the run's last, and one kernel takes them all."""
-        if (call := _thin_call(node)) is None:
+    def extended(self, node: Node) -> "_Chain | None":
+        """With `node` at its end, if one kernel can run them all."""
+        if not (call := _call(node)) or not (op := chainable(call)):
             return None
-        layer, args = call.route.variant.layer, call.tree.unflatten(node.inputs)
-        wires = tuple(Wire(i, n, x.shape) for i, x in enumerate(args) if (n := self.output_number(x)) is not None)
-        outside = tuple(None if self.output_number(x) is not None else x for x in args)
+        args = call.tree.unflatten(node.inputs)
+        numbers = {i: n for i, x in enumerate(args[: op.first_weight]) if (n := self.output_number(x)) is not None}
+        outside = tuple(None if i in numbers else x for i, x in enumerate(args))
         if self.nodes and (
-            isinstance(self.op.layers[-1], NormQkv)
-            or self.output_number(args[0]) != self.firsts[-2]
-            or any(wire.argument >= layer.first_weight for wire in wires)
+            isinstance(self.op.ops[-1], NormQkv)  # Its heads are not one matrix.
+            or numbers.get(0) != self.firsts[-2]
+            or args[0].size != self.rows * args[0].shape[-1]
             or any(self.output_number(x) is not None for x in jax.tree.leaves(outside))
         ):
             return None
-        op, args = LayerChain((*self.op.layers, layer), (*self.op.wires, wires)), (*self.args, outside)
-        leaves, tree = jax.tree.flatten(args)
-        if (columns := op.workspace_columns(tree, tuple(x.aval for x in leaves))) is None:
+        wires = tuple(Wire(i, n, args[i].shape) for i, n in numbers.items())
+        longer = LayerChain((*self.op.ops, op), (*self.op.wires, wires))
+        leaves, tree = jax.tree.flatten((*self.args, outside))
+        if (columns := workspace_columns(longer, tree, *(x.aval for x in leaves))) is None:
             return None
-        return _Run((*self.nodes, node), op, args, (*self.firsts, self.firsts[-1] + len(call.out_aval)), columns)
+        firsts = *self.firsts, self.firsts[-1] + len(call.out_aval)
+        return _Chain((*self.nodes, node), longer, (*self.args, outside), firsts, columns)
 
     def matrices(self) -> list[Node]:
-        """The arrays of its weights, in the order that it reads them."""
-        pairs = zip(self.op.layers, self.args, strict=True)
-        weights = [args[i] for layer, args in pairs for i in layer.matrices if i >= layer.first_weight]
+        """Its plain weights, in the order that it reads them."""
+        layers = [(op, args) for op, args in zip(self.op.ops, self.args, strict=True) if isinstance(op, FusedLayer)]
+        weights = (args[i] for op, args in layers for i in op.matrices if i >= op.first_weight)
         return [w.matrix for w in weights if isinstance(getattr(w, "matrix", None), Node)]
 
 
-def _runs(block: list[Node]) -> list[_Run]:
-    """Also reorders `block`, so that all which a run reads from outside it comes before its first node."""
-    runs, order, held = [_Run()], [], []
+def _drop_mean_squares(block: list[Node]) -> None:
+    """A thin layer sums its own squares. The ops that would give it them must not end a chain."""
+    for node in [*block]:
+        op = (call := _call(node)) and chainable(call)
+        if isinstance(op, NormQkv | NormMlp) and (given := call.tree.unflatten(node.inputs)[1]) is not None:
+            block.insert(0, Node("input", (), given.aval, 0, block, value=np.zeros(given.shape, given.dtype)))
+            node.inputs = [block[0] if i == 1 else x for i, x in enumerate(node.inputs)]
+
+
+def _find_chains(block: list[Node]) -> tuple[list[_Chain], list[Node]]:
+    """With the nodes in an order in which all that a chain reads from outside comes before its first."""
+    chains, order, held = [_Chain()], [], []
     for node in block:
-        run = runs[-1]
-        reads = node.op == "return" or bool(node.bodies) or any(x in held for x in node.inputs)
-        if longer := run.extended(node):
-            runs[-1] = longer
-        elif not reads:
-            order.append(node)
-            continue
-        elif run.output_number(node) is None:
-            order += held
-            held = []
-            runs.append(_Run().extended(node) or _Run())
-            if not runs[-1].nodes:
-                order.append(node)
-                continue
-        held.append(node)
-    block[:] = order
-    return [run for run in runs if run.columns]
+        reads = node.op == "return" or node.bodies or any(x in held for x in node.inputs)
+        if longer := chains[-1].extended(node):
+            chains[-1] = longer
+        elif (reads or _call(node)) and chains[-1].output_number(node) is None:
+            order, held = order + held, []
+            chains.append(_Chain().extended(node) or _Chain())
+        is_held = node in chains[-1].nodes or chains[-1].output_number(node) is not None
+        (held if is_held else order).append(node)
+    return [chain for chain in chains if chain.columns], order
 
 
 class _ChainEvaluator(Evaluator):
+    """Each chain takes its blank workspace from the one before."""
+
     def __init__(self, graph: Graph) -> None:
+        _drop_mean_squares(graph.block)
         super().__init__(graph)
-        graph.block[:] = [node for node in graph.block if node in self._needed]
-        self.runs, self.results = _runs(graph.block), dict[Node, Any]()
-        self.workspaces: dict[int, jax.Array] = {}
+        self.chains, self.order = _find_chains([node for node in graph.block if node in self._needed])
+        self._starts = {chain.nodes[0]: i for i, chain in enumerate(self.chains)}
+        self._results, self._workspaces = dict[Node, Any](), dict[int, jax.Array]()
+
+    def _following(self, i: int) -> list[jax.Array]:
+        later = [x for chain in self.chains[i + 1 : i + 2] for x in chain.matrices()]
+        return [x.value for x in later if x.op == "input"][:2]
 
     def _launch(self, i: int, values: Values) -> None:
-        run, later = self.runs[i], [x for run in self.runs[i + 1 : i + 2] for x in run.matrices()]
-        args = jax.tree.map(values.__getitem__, run.args)
-        rows = args[0][0].size // args[0][0].shape[-1]
-        blank = self.workspaces[rows] if rows in self.workspaces else polling.blank((rows, max(run.columns for run in self.runs)))
-        following = [x.value for x in later if x.op == "input"][:3]
-        after = run.nodes[-1].block[run.nodes[-1].block.index(run.nodes[-1]) + 1 :]
-        reader = next((x for x in after if any(isinstance(y, Call) for y in x.params.values())), None)
-        if following and reader:
-            following += [x.value for x in reader.inputs if x.op == "input" and len(x.shape) == 4]
-        following += KNOBS
-        self.workspaces[rows], *outputs = apply(run.op, blank, following, *args)
-        self.results |= {node: outputs[a:b] for node, a, b in zip(run.nodes, run.firsts, run.firsts[1:], strict=False)}
+        chain, rows = self.chains[i], self.chains[i].rows
+        if rows not in self._workspaces:
+            self._workspaces[rows] = polling.blank((rows, max(each.columns for each in self.chains)))
+        args = jax.tree.map(values.__getitem__, chain.args)
+        self._workspaces[rows], *outputs = apply(chain.op, self._workspaces[rows], self._following(i), *args)
+        for node, (first, end) in zip(chain.nodes, itertools.pairwise(chain.firsts), strict=True):
+            self._results[node] = outputs[first:end]
 
     def value(self, node: Node, values: Values) -> Any:
-        for i, run in enumerate(self.runs):
-            if node is run.nodes[0]:
-                self._launch(i, values)
-        return self.results[node] if node in self.results else super().value(node, values)
+        if node in self._starts:
+            self._launch(self._starts[node], values)
+        return self._results[node] if node in self._results else super().value(node, values)
 
 
 def chained[T](function: Callable[[], T]) -> T:
-    """`function()`, with each run of thin layers in one launch, where their weights are small enough."""
-    target = routing.current_request().target
-    if target is None or not target.is_hopper or __import__("os").environ.get("NOCHAIN"):
+    """`function()`, with consecutive thin layers in one launch where their weights are small enough."""
+    setting, target = routing.current_request()
+    if setting == "xla" or target is None or not target.is_hopper:
         return function()
     jaxpr, types = jax.make_jaxpr(function, return_shape=True)()
-    graph = Graph(jaxpr)
-    return jax.tree.structure(types).unflatten(_ChainEvaluator(graph).run(graph.block, {}))
+    evaluator = _ChainEvaluator(Graph(jaxpr))
+    return jax.tree.structure(types).unflatten(evaluator.run(evaluator.order, {}))

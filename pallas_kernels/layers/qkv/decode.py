@@ -37,9 +37,9 @@ class Angles(NamedTuple):
         return jnp.concatenate(_ROTATION.cos_sin(self.positions[:, None], [*self.table[:, None]]), 1)
 
 
-def _tile_widths(dim: int, pairs: int, *, normed: bool) -> tuple[int, ...]:
+def _tile_widths(dim: int, pairs: int, *, normed: bool, chained: bool) -> tuple[int, ...]:
     """Those with which the epilogue can finish such heads. A norm needs the whole head in its two tiles."""
-    widths = (width for width in widths_dividing(math.gcd(pairs, dim // 2)) if width in WIDTHS)
+    widths = (width for width in widths_dividing(math.gcd(pairs, dim // 2)) if chained or width in WIDTHS)
     return tuple(width for width in widths if 2 * width == dim or not normed)
 
 
@@ -90,7 +90,7 @@ def qkv(linear: SkinnyLinear, heads: Heads, by_position: Angles | None) -> tuple
     pairs = heads.pairs if by_position is None else by_position.table.shape[1]
     if not pairs and not heads.norms:
         return _split(linear, counts, heads.dim)
-    if not (widths := _tile_widths(heads.dim, pairs, normed=bool(heads.norms))):
+    if not (widths := _tile_widths(heads.dim, pairs, normed=bool(heads.norms), chained=bool(linear.run_link))):
         raw, v = _split(linear, (counts[0] + counts[1], counts[2]), heads.dim)
         heads = heads if by_position is None else heads._replace(rotations=by_position.rotations())
         return *finished_in_pass(raw, heads), v

@@ -1,4 +1,4 @@
-"""Consecutive fused layers of a decoding step as one op, whose kernel is one launch."""
+"""Consecutive fused layers and norms of a decoding step as one op, whose kernel is one launch."""
 
 import dataclasses
 import functools
@@ -9,87 +9,108 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.gemm.skinny import chain
-from pallas_kernels.gemm.skinny.chain import ChainedGemm
-from pallas_kernels.gemm.skinny.heuristics import ALL_WIDTHS
-from pallas_kernels.gemm.skinny.problem import SkinnyGemm
+from pallas_kernels.gemm.skinny.links import Link
+from pallas_kernels.layers import decode
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.op import Args
-from xtrain_jax.dispatch.primitive import CompositeOp, apply
-from xtrain_jax.ops.layers.layer import FusedLayer
+from xtrain_jax.dispatch.primitive import Call, CompositeOp, apply
+from xtrain_jax.dispatch.sharding import mesh_of
+from xtrain_jax.ops.layers.layer import DecodeVariant, FusedLayer
+from xtrain_jax.ops.norm import PostRmsNorm, RmsNorm
+
+type Chainable = FusedLayer | RmsNorm
+
+
+def chainable(call: Call) -> Chainable | None:
+    """The op of a call that may be part of a chain."""
+    if not mesh_of(call.in_avals).empty:
+        return None
+    if isinstance(op := call.route.variant, DecodeVariant):
+        return op.layer
+    if type(op) not in (RmsNorm, PostRmsNorm) or call.route.name == "xla" or not isinstance(op, RmsNorm):
+        return None
+    *rows, weight = call.in_avals
+    is_narrow = {op.dtype, *(x.dtype for x in rows)} == {jnp.dtype(jnp.bfloat16)} and weight.dtype.itemsize <= 4
+    return op if is_narrow and len(rows) == op.first_weight and all(x.size for x in rows) else None
 
 
 class Wire(NamedTuple):
-    """A layer's argument number `argument` is a chain's output number `output`, reshaped to `shape`."""
+    """An op's argument number `argument` is the chain's output number `output`, reshaped to `shape`."""
 
     argument: int
     output: int
     shape: tuple[int, ...]
 
 
+def _with(args: Args, changes: dict[int, Any]) -> Args:
+    return tuple(changes.get(i, x) for i, x in enumerate(args))
+
+
 @dataclasses.dataclass(frozen=True)
 class LayerChain(CompositeOp):
-    """Takes a blank workspace, arrays to prefetch, and each layer's arguments, with None for its `wires`.
+    """Takes a blank workspace, arrays to prefetch, and each op's arguments, with None for its `wires`.
 
-    It gives a blank workspace, and then the outputs of all the layers. Each must suit its `DecodeVariant`.
+    It gives a blank workspace, and then the outputs of all the ops.
     """
 
     name = "chain of thin layers"
 
-    layers: tuple[FusedLayer, ...]
+    ops: tuple[Chainable, ...]
     wires: tuple[tuple[Wire, ...], ...]
 
-    def _outputs(self, run: Callable[..., Sequence[jax.Array]], args: Sequence[Args]) -> list[jax.Array]:
+    def _outputs(self, args: Sequence[Args], run: Callable[..., Sequence[jax.Array]]) -> list[jax.Array]:
+        """`run` takes an op, all its arguments, and those that are wired as they were before the reshape."""
         outputs: list[jax.Array] = []
-        for layer, wires, given in zip(self.layers, self.wires, args, strict=True):
-            outputs += run(layer, given, {wire: outputs[wire.output] for wire in wires})
+        for op, wires, given in zip(self.ops, self.wires, args, strict=True):
+            whole = _with(given, {x.argument: outputs[x.output].reshape(x.shape) for x in wires})
+            outputs += run(op, whole, {x.argument: outputs[x.output] for x in wires})
         return outputs
 
     def composed(self, workspace: jax.Array, following: Any, *args: Args) -> Args:
-        def run(layer: FusedLayer, given: Args, wired: dict[Wire, jax.Array]) -> Args:
-            return apply(layer, *_with(given, {wire.argument: y.reshape(wire.shape) for wire, y in wired.items()}))
+        return workspace, *self._outputs(args, lambda op, whole, _: apply(op, *whole))
 
-        return workspace, *self._outputs(run, args)
+    def _on_links(self, args: Sequence[Args], run_link: Callable[[Link], Any]) -> list[jax.Array]:
+        """The outputs. A link's operands are the very arrays that `run_link` gave for earlier ones."""
 
-    def _decoded(self, launch: Callable[..., Any], args: Sequence[Args]) -> list[jax.Array]:
-        """The outputs, if `launch` runs each GEMM. It is given the very arrays that it returned."""
+        def run(op: Chainable, whole: Args, wired: dict[int, jax.Array]) -> Sequence[jax.Array]:
+            operands = _with(op.operands(whole), wired)
+            if isinstance(op, RmsNorm):
+                return [run_link(decode.norm_link(operands[-1], op.eps, *operands[:-1]))]
+            return op.decode_kernel(*operands, run_link=run_link)
 
-        def run(layer: FusedLayer, given: Args, wired: dict[Wire, jax.Array]) -> Sequence[jax.Array]:
-            merged = layer.operands(_with(given, {wire.argument: y.reshape(wire.shape) for wire, y in wired.items()}))
-            return layer.decode_kernel(*_with(merged, {wire.argument: y for wire, y in wired.items()}), launch=launch)
+        return self._outputs(args, run)
 
-        return self._outputs(run, args)
+    def links(self, args: Sequence[Args]) -> tuple[list[Link], list[Any]]:
+        """With the arrays that stand for their results."""
+        links, stand_ins = [], []
 
-    def _gemms(self, args: Sequence[Args]) -> list[ChainedGemm]:
-        gemms = []
+        def note(link: Link) -> Any:
+            links.append(link)
+            stand_ins.append(jax.tree.map(lambda y: jnp.full(y.shape, jnp.nan, y.dtype), link.out_type))
+            return stand_ins[-1]
 
-        def note(name: str, gemm: SkinnyGemm, widths: tuple[int, ...] = ALL_WIDTHS) -> Any:
-            result = jax.tree.map(lambda y: jnp.empty(y.shape, y.dtype), gemm.out_type)
-            gemms.append(ChainedGemm(gemm, min(widths), result))
-            return result
-
-        self._decoded(note, args)
-        return gemms
-
-    @functools.lru_cache(maxsize=64)
-    def workspace_columns(self, tree: Any, avals: tuple[Any, ...]) -> int | None:
-        """For the layers' arguments, flattened. It is None unless they have several GEMMs, which all fit."""
-        found = []
-
-        def measure(*leaves: jax.Array) -> None:
-            gemms = self._gemms(tree.unflatten(leaves))
-            found.append((chain.workspace_columns(gemms) if len(gemms) > 1 else 0) if all(gemm.fits for gemm in gemms) else None)
-
-        jax.eval_shape(measure, *avals)
-        return found[0]
+        self._on_links(args, note)
+        return links, stand_ins
 
     def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
-        return None
+        leaves, tree = jax.tree.flatten(avals[2:])
+        return "its weights do not fit the registers" if workspace_columns(self, tree, *leaves) is None else None
 
     def kernel(self, workspace: jax.Array, following: Any, *args: Args) -> Sequence[jax.Array]:
-        results, blank = chain.run(self._gemms(args), workspace, following)
+        results, blank = chain.run(*self.links(args), workspace, following)
         each = iter(results)
-        return blank, *self._decoded(lambda *_: next(each), args)
+        return blank, *self._on_links(args, lambda _: next(each))
 
 
-def _with(args: Args, changes: dict[int, Any]) -> Args:
-    return tuple(changes.get(i, x) for i, x in enumerate(args))
+@functools.lru_cache(maxsize=256)
+def workspace_columns(op: LayerChain, tree: Any, *avals: Any) -> int | None:
+    """For the ops' arguments, flattened. It is 0 for a single link, and None if any does not fit a chain."""
+    found: list[int | None] = []
+
+    def measure(*leaves: jax.Array) -> None:
+        links, _ = op.links(tree.unflatten(leaves))
+        found.append(chain.workspace_columns(links) * (len(links) > 1) if all(x.fits for x in links) else None)
+
+    with jax.numpy_dtype_promotion("standard"):
+        jax.eval_shape(measure, *avals)
+    return found[0]

@@ -18,7 +18,7 @@ from pallas_kernels.gemm.dense.matmul import Operand
 from pallas_kernels.gemm.skinny.heuristics import MAX_DENSE_ROWS, MAX_ROWS
 from pallas_kernels.layers import fp8 as fp8_kernels
 from pallas_kernels.layers import sixteen_bit
-from pallas_kernels.layers.decode import SkinnyLinear
+from pallas_kernels.layers.decode import RunLink, SkinnyLinear
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import not_hopper
 from xtrain_jax.dispatch.op import Args, Arrays, Op
@@ -67,7 +67,7 @@ class FusedLayer(WithBackwardKernel, CompositeOp):
         """The gradient of each argument. XLA drops the kernels of those that nobody wants."""
 
     @abc.abstractmethod
-    def decode_kernel(self, *args: Any, launch: Any = None) -> Sequence[jax.Array]:
+    def decode_kernel(self, *args: Any, run_link: RunLink = None) -> Sequence[jax.Array]:
         """As `kernel`, for a few tokens: each GEMM is one skinny launch, and a matrix may be quantised."""
 
     def fits_decode_tiles(self, *avals: Any) -> bool:
@@ -150,7 +150,9 @@ class DecodeVariant(CompositeOp):
             return reason
         if self.layer.fp8 or any(map(is_weight, plain)):
             return "it takes plain or quantised matrices, and no fp8"
-        most = MAX_ROWS if len(plain) < len(queued) else MAX_DENSE_ROWS
+        # More rows may be a small batch in training, unless the weights come with hints for decoding.
+        is_decoding = len(plain) == len(queued) and any(isinstance(x, Queued) for x in avals)
+        most = MAX_DENSE_ROWS if is_decoding else MAX_ROWS
         if not all(leaf.size for leaf in leaves) or x.size > most * x.shape[-1]:
             return f"it takes 1 to {most} tokens"
         if {w.dtype.name for w in plain} != {"bfloat16"} or any(leaf.dtype.itemsize > 4 for leaf in leaves):

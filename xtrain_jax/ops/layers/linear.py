@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.gemm.dense.gemm import DenseGemm
 from pallas_kernels.layers import decode
+from pallas_kernels.layers.decode import RunLink
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch.checks import as_matrix, check_shapes
@@ -64,8 +65,8 @@ class Linear(FusedLayer):
         dx, dw = self.kernels.linear_backward(x, w, dy, *cotangents[1 + self.measures :])
         return dx, dy, dw, dy.sum(0, dtype=jnp.float32)
 
-    def decode_kernel(self, x: jax.Array, residual: Any, w: Weight, bias: Any, launch: Any = None) -> Sequence[jax.Array]:
-        y = decode.project(skinny_linear(x, w, bias=bias, launch=launch), residual)
+    def decode_kernel(self, x: jax.Array, residual: Any, w: Weight, bias: Any, run_link: RunLink = None) -> Sequence[jax.Array]:
+        y = decode.project(skinny_linear(x, w, bias=bias, run_link=run_link), residual)
         return *measured(y, self.measures), *[x] * self.passes_x
 
 

@@ -14,6 +14,7 @@ from pallas_kernels.formulas import angles
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.layers.qkv import decode, gemms
 from pallas_kernels.layers.qkv.heads import DIM_MULTIPLE, MAX_DIM, Heads
+from pallas_kernels.layers.decode import RunLink
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import broadcasts_to, check_shapes, constant
 from xtrain_jax.dispatch.op import Args, Arrays
@@ -143,9 +144,9 @@ class NormQkv(FusedLayer):
     def fits_decode_tiles(self, *avals: Any) -> bool:
         return bool(decode.split_widths(self.counts, self.dim)) and not self._heads_reason(QkvArgs(*avals))
 
-    def decode_kernel(self, *args: Any, launch: Any = None) -> Sequence[jax.Array]:
+    def decode_kernel(self, *args: Any, run_link: RunLink = None) -> Sequence[jax.Array]:
         a = QkvArgs(*args)
-        normed = skinny_linear(a.x, a.w, bias=a.bias, norm=a.gain, eps=self.eps, launch=launch)
+        normed = skinny_linear(a.x, a.w, bias=a.bias, norm=a.gain, eps=self.eps, run_link=run_link)
         by_position = None if a.positions is None else self._angles(a.positions)
         return *decode.qkv(normed, self._heads(a, a.rotations), by_position), *args[: self.passes_x]
 
