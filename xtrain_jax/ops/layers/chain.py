@@ -14,7 +14,6 @@ from pallas_kernels.layers import decode
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.op import Args
 from xtrain_jax.dispatch.primitive import Call, CompositeOp, apply
-from xtrain_jax.dispatch.sharding import mesh_of
 from xtrain_jax.ops.layers.layer import DecodeVariant, FusedLayer
 from xtrain_jax.ops.norm import PostRmsNorm, RmsNorm
 
@@ -23,7 +22,7 @@ type Chainable = FusedLayer | RmsNorm
 
 def chainable(call: Call) -> Chainable | None:
     """The op of a call that may be part of a chain."""
-    if not mesh_of(call.in_avals).empty:
+    if any(not x.sharding.mesh.empty for x in call.in_avals):
         return None
     if isinstance(op := call.route.variant, DecodeVariant):
         return op.layer
