@@ -19,7 +19,16 @@ def main(batch: int, length: int, heads: int, key_heads: int, dim: int) -> None:
     q, k = (torch.nn.functional.normalize(x, dim=-1) for x in (q, k))
     g, beta = torch.nn.functional.logsigmoid(torch.randn(v.shape[:3]) + 3), torch.rand(v.shape[:3])
     inputs = [x.requires_grad_() for x in (q, k, v, g, beta.bfloat16())]
-    torch_timer.serve(lambda: torch.autograd.grad(chunk_gated_delta_rule(*inputs)[0], inputs, cotangent))
+
+    def both_passes():
+        return torch.autograd.grad(chunk_gated_delta_rule(*inputs)[0], inputs, cotangent)
+
+    # Its launches take the host longer than its kernels take the GPU.
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        both_passes()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        both_passes()
+    torch_timer.serve(both_passes, graph.replay)
 
 
 if __name__ == "__main__":

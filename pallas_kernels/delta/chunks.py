@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
@@ -67,9 +66,9 @@ def subtiles(x: Ref) -> int:
     return pl.cdiv(x.shape[-1], SWIZZLE_COLUMNS)
 
 
-def block_index(*sizes: int) -> list[jax.Array]:
-    """This thread block's position in a flat grid, whose axes after the first have these sizes."""
-    index, found = lax.axis_index("block"), []
+def unravel(index: jax.Array, *sizes: int) -> list[jax.Array]:
+    """A flat index as a position in a grid whose axes after the first have these sizes."""
+    found = []
     for size in reversed(sizes):
         index, position = divide(index, size)
         found.insert(0, position)

@@ -20,6 +20,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import target
 from pallas_kernels.attention import tiles
 from pallas_kernels.delta import chunks
 from pallas_kernels.delta.chunks import CHUNK, SQUARE, by_column, by_row, columns, read_float32, rows
@@ -29,6 +30,7 @@ from pallas_kernels.primitives.indexing import fori_loop
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA_M, Ref
 from pallas_kernels.primitives.wgmma import Tile, multiply_unrolled, wait_unrolled
 
+AHEAD, WHEN, STATES, READ_ONLY = 2, 1, True, False
 MIN_DIVISOR = 2**-4  # With a smaller `beta`, `dv` may be subnormal in float16.
 _FRACTION, _ONE = 0x007FFFFF, 0x3F800000  # in the bits of a float32
 
@@ -138,6 +140,25 @@ class _ChunkGradients:
             for source, _ in self._subtile_copies(head, i + 1):
                 plgpu.async_prefetch(source)
 
+    def _prefetch_next(self, head: jax.Array) -> None:
+        """Starts bringing into L2 what is loaded first for the next head, or by the block after this one."""
+        gmem, (batch, heads, count), key_heads = self.gmem, self.vectors.shape[:3], self.gmem.k.shape[2]
+        group = heads // key_heads
+        later = chunks.unravel(
+            lax.axis_index("block") + int(AHEAD * target.current().num_sms), count, key_heads
+        )
+        own, is_last = (self.coords[0], self.chunk, self.coords[2]), head + 1 == (self.coords[2] + 1) * group
+        row, chunk, key_head = (jnp.where(is_last, a, b) for a, b in zip(later, own, strict=True))
+        head = jnp.where(is_last, key_head * group, head + 1)
+        following = dataclasses.replace(self, coords=(row, chunk * CHUNK, key_head), chunk=chunk)
+
+        @pl.when(row < batch)
+        def _() -> None:
+            for source in gmem.dout, gmem.dv, gmem.u:
+                tiles.prefetch(source, (row, chunk * CHUNK, head), self.smem.u)
+            for source, _ in following._subtile_copies(head, 0) if STATES else ():
+                plgpu.async_prefetch(source)
+
     def _score_gradients(self, vectors: Ref) -> tuple[jax.Array, jax.Array]:
         """Writes the gradients of `Q Kᵀ` and `K Kᵀ`, but for a power of two in each column.
 
@@ -211,7 +232,11 @@ class _ChunkGradients:
         for i in range(len(dqs)):
             if i:
                 self._load_subtile(head, i)
+            if AHEAD and WHEN == 1 and i == len(dqs) - 1:
+                self._prefetch_next(head)
             dots, dqs[i], dks[i] = self._run_subtile(factors, dots, dqs[i], dks[i])
+        if AHEAD and WHEN == 2:
+            self._prefetch_next(head)
         # `dv` is `beta` times the gradient of the written value. The terms of `dots.write` may cancel.
         is_small = abs(write) < MIN_DIVISOR * k_norm
         dbeta = k_norm * jnp.where(is_small, dots.write / significand, value_dots / write)
@@ -240,7 +265,7 @@ class _ChunkGradients:
             plgpu.commit_smem()  # TMA reads them next.
             for i in range(staging.shape[0]):
                 plgpu.copy_smem_to_gmem(staging.at[i], tiles.window(outputs[which], self.coords, CHUNK, i))
-        plgpu.wait_smem_to_gmem(0)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=READ_ONLY)
 
 
 def _end_products(sums: _TokenSums, resets: jax.Array, last: jax.Array | None) -> jax.Array:
@@ -281,7 +306,7 @@ def gradients(
     across, down, group = chunks.subtiles(inputs.k), chunks.subtiles(inputs.u), heads // key_heads
 
     def body(gmem: ChunkOperands, vectors: Ref, dq: Ref, dk: Ref, sums: Ref, *scratch: Any) -> None:
-        row, chunk, key_head = chunks.block_index(count, key_heads)
+        row, chunk, key_head = chunks.unravel(lax.axis_index("block"), count, key_heads)
         block = _ChunkGradients(scale, (row, chunk * CHUNK, key_head), chunk, gmem, vectors, sums, *scratch)
         first = key_head * group
         zeros = _HeadSums([tiles.zeros(*SQUARE).astype(dtype)] * across, tiles.zeros(CHUNK))

@@ -1,10 +1,11 @@
 """Each chunk's `T`, `P` and vectors, which do not depend on the state.
 
-A thread block is one warpgroup with one chunk of one head. Its steps wait for one another, so it is small
-enough for several to share an SM. Together they are bound by memory and by the tensor cores about equally.
+A warpgroup takes one chunk of one head at a time. Its steps wait for one another, so several share an SM.
+Together they are bound by memory and by the tensor cores about equally.
 """
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +13,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import target
 from pallas_kernels.attention import tiles
 from pallas_kernels.attention.softmax import LOG2_E
 from pallas_kernels.delta import chunks
 from pallas_kernels.delta.chunks import CHUNK, SQUARE, Prepared, by_column, by_row, columns, rows
 from pallas_kernels.primitives import smem_tiles
-from pallas_kernels.primitives.indexing import divide
+from pallas_kernels.primitives.indexing import divide, fori_loop
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, Ref
 from pallas_kernels.primitives.wgmma import Tile, multiply_unrolled, wait_unrolled
 
+AHEAD = True
+MAX_WARPGROUPS = 4  # With more, they would spill registers.
 MIN_LOG_DECAY = -126 * math.log(2)  # Below it the decay is no normal float32, and counts as total.
 
 
@@ -99,45 +103,89 @@ def _by_chunk(x: jax.Array) -> jax.Array:
     return x.reshape(*x.shape[:2], -1, CHUNK)
 
 
+class _Buffers(NamedTuple):
+    """One warpgroup's. Those of `q` and `k` then stage `P` and `T`."""
+
+    q: Ref
+    k: Ref
+    n: Ref
+    t: Ref
+    vectors: Ref
+    loaded: Ref
+
+
+def _prepare_chunk(
+    smem: _Buffers, g: jax.Array, beta: jax.Array, scale: float, norm_eps: float | None
+) -> None:
+    dtype = smem.q.dtype
+    _sum_decays(g, smem.vectors)
+    plgpu.barrier_wait(smem.loaded)
+    q_norm, k_norm = (_inverse_norms(x, norm_eps) for x in (smem.q, smem.k))
+    qk, kk = (multiply_unrolled(Tile(x, True), Tile(smem.k, True), hoist=False) for x in (smem.q, smem.k))
+    smem.vectors[chunks.Q_NORM], smem.vectors[chunks.K_NORM] = q_norm, k_norm
+    smem.vectors[chunks.WRITE] = beta * k_norm
+    qk, kk = wait_unrolled(qk, kk)
+    plgpu.commit_smem()  # The vectors are whole, and Q and K's buffers are free to stage the results.
+
+    _write_factors(smem.vectors, scale)
+    weights, (i, j) = chunks.decays(smem.vectors), chunks.indices()
+    weights *= columns(by_column(smem.vectors.at[chunks.WRITE]))
+    smem_tiles.write(smem.q.at[0], (qk * weights * rows(q_norm * scale)).astype(dtype))
+    t = _invert(jnp.where(j < i, kk * weights * rows(-k_norm), 0), smem.n, smem.t, dtype == jnp.float16)
+    smem_tiles.write(smem.k.at[0], t.astype(dtype))
+    plgpu.commit_smem()  # TMA reads them next.
+
+
 def prepare(
     q: jax.Array, k: jax.Array, g: jax.Array, beta: jax.Array, scale: float, norm_eps: float | None
 ) -> Prepared:
-    (batch, seq, heads), dtype = g.shape, q.dtype
-    count, group = pl.cdiv(seq, CHUNK), heads // k.shape[2]
+    (batch, seq, heads), dtype, gpu = g.shape, q.dtype, target.current()
+    count, group, across = pl.cdiv(seq, CHUNK), heads // k.shape[2], chunks.subtiles(k)
+    total, subtile_bytes = batch * count * heads, CHUNK * SWIZZLE_COLUMNS * dtype.itemsize
+    # The vectors take less than a subtile.
+    warpgroups = min(
+        MAX_WARPGROUPS, gpu.smem_bytes // ((2 * across + 3) * subtile_bytes), pl.cdiv(total, gpu.num_sms)
+    )
+    blocks = min(gpu.num_sms, total)
 
-    def body(q_gmem: Ref, k_gmem: Ref, g_gmem: Ref, beta_gmem: Ref, outputs: Prepared, *scratch: Ref) -> None:
-        q_smem, k_smem, n_smem, t_smem, vectors_smem, loaded = scratch
-        row, chunk, head = chunks.block_index(count, heads)
-        for gmem, smem in (q_gmem, q_smem), (k_gmem, k_smem):
-            tiles.load(gmem, (row, chunk * CHUNK, divide(head, group)[0]), smem, loaded)
-        beta = by_row(beta_gmem.at[row, head, chunk])
-        _sum_decays(by_column(g_gmem.at[row, head, chunk]), vectors_smem)
+    def body(
+        q_gmem: Ref, k_gmem: Ref, g_gmem: Ref, beta_gmem: Ref, outputs: Prepared, buffers: _Buffers
+    ) -> None:
+        warpgroup, stride = lax.axis_index("warpgroup"), blocks * warpgroups
+        smem, first = (
+            _Buffers(*(x.at[warpgroup] for x in buffers)),
+            warpgroup * blocks + lax.axis_index("block"),
+        )
 
-        plgpu.barrier_wait(loaded)
-        q_norm, k_norm = (_inverse_norms(x, norm_eps) for x in (q_smem, k_smem))
-        qk, kk = (multiply_unrolled(Tile(x, True), Tile(k_smem, True)) for x in (q_smem, k_smem))
-        vectors_smem[chunks.Q_NORM], vectors_smem[chunks.K_NORM] = q_norm, k_norm
-        vectors_smem[chunks.WRITE] = beta * k_norm
-        qk, kk = wait_unrolled(qk, kk)
-        plgpu.commit_smem()  # The vectors are whole, and Q and K's buffers are free to stage the results.
+        def coords(index: jax.Array) -> tiles.Coords:
+            row, chunk, head = chunks.unravel(index, count, heads)
+            return row, chunk * CHUNK, divide(head, group)[0]
 
-        _write_factors(vectors_smem, scale)
-        weights, (i, j) = chunks.decays(vectors_smem), chunks.indices()
-        weights *= columns(by_column(vectors_smem.at[chunks.WRITE]))
-        smem_tiles.write(q_smem.at[0], (qk * weights * rows(q_norm * scale)).astype(dtype))
-        t = _invert(jnp.where(j < i, kk * weights * rows(-k_norm), 0), n_smem, t_smem, dtype == jnp.float16)
-        smem_tiles.write(k_smem.at[0], t.astype(dtype))
-        plgpu.commit_smem()  # TMA reads them next.
-        for smem, gmem in zip((k_smem.at[0], q_smem.at[0], vectors_smem), outputs, strict=True):
-            plgpu.copy_smem_to_gmem(smem, gmem.at[row, head, chunk])
+        def run(step: jax.Array, _: None) -> None:
+            row, chunk, head = chunks.unravel(index := first + step * stride, count, heads)
+            g, beta = by_column(g_gmem.at[row, head, chunk]), by_row(beta_gmem.at[row, head, chunk])
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # TMA must have read the last chunk's results.
+            for gmem, tile in (q_gmem, smem.q), (k_gmem, smem.k):
+                tiles.load(gmem, coords(index), tile, smem.loaded)
+
+            @pl.when((index + stride < total) & AHEAD)
+            def _() -> None:
+                for gmem in q_gmem, k_gmem:
+                    tiles.prefetch(gmem, coords(index + stride), smem.q)
+
+            _prepare_chunk(smem, g, beta, scale, norm_eps)
+            for source, gmem in zip((smem.k.at[0], smem.q.at[0], smem.vectors), outputs, strict=True):
+                plgpu.copy_smem_to_gmem(source, gmem.at[row, head, chunk])
+
+        fori_loop(0, divide(total - first + stride - 1, stride)[0], run, None)
         plgpu.wait_smem_to_gmem(0)
 
-    scratch = (
-        *[tiles.buffers((), CHUNK, chunks.subtiles(k) * SWIZZLE_COLUMNS, dtype)] * 2,
-        *[tiles.buffers((), *SQUARE, jnp.float16)] * 2,
-        plgpu.SMEM((chunks.VECTORS, CHUNK), jnp.float32),
-        plgpu.Barrier(num_arrivals=2 * chunks.subtiles(k)),
+    buffers = _Buffers(
+        *[tiles.buffers((warpgroups,), CHUNK, across * SWIZZLE_COLUMNS, dtype)] * 2,
+        *[tiles.buffers((warpgroups,), *SQUARE, jnp.float16)] * 2,
+        plgpu.SMEM((warpgroups, chunks.VECTORS, CHUNK), jnp.float32),
+        plgpu.Barrier(num_arrivals=2 * across, num_barriers=warpgroups),
     )
-    outputs = [Prepared.types(g.shape, dtype)]
-    kernel = chunks.launch(body, "delta_prepare", batch * count * heads, outputs, scratch)
+    outputs, threads = [Prepared.types(g.shape, dtype)], dict(num_threads=warpgroups, thread_name="warpgroup")
+    kernel = chunks.launch(body, "delta_prepare", blocks, outputs, [buffers], **threads)
     return kernel(q, k, _by_chunk(g), _by_chunk(beta))[0]

@@ -6,11 +6,14 @@ registers. With enough heads it is bound by memory, and with few by the latency 
 """
 
 import dataclasses
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -30,7 +33,7 @@ MAX_OPERAND_SUBTILES = 2  # of a state that has a whole 16-bit copy beside it in
 
 
 class ScanInputs(NamedTuple):
-    """Three of `[batch, seq, heads, dim]`, and what `Prepared` holds. `scan` says what `x` is."""
+    """Three of `[batch, seq, heads, dim]`, and what `Prepared` holds. `Scan` says what `x` is."""
 
     q: Ref | None
     k: Ref
@@ -38,6 +41,21 @@ class ScanInputs(NamedTuple):
     t: Ref
     p: Ref | None
     vectors: Ref
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Scan:
+    """Each span of chunks starts from its own `initial` state, which None makes 0.
+
+    Forwards, `x` is the values, and the tokens that it gives are the outputs, or without `q` they are `U`.
+    With no `x`, the values are 0 and the state is square. In `reverse`, the state is its own gradient, `x` is
+    that of the outputs, and the tokens are that of the values.
+    """
+
+    inputs: ScanInputs
+    initial: Ref | None = None
+    reverse: bool = jax.tree.static(default=False)
 
 
 class ScanOutputs(NamedTuple):
@@ -199,25 +217,19 @@ def _bytes(buffers: Any) -> int:
     return sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in buffers if x is not None)
 
 
-def scan(
-    inputs: ScanInputs,
-    initial: jax.Array | None,
-    *,
-    spans: int,
-    reverse: bool = False,
-    tokens: bool = False,
-    states: bool = False,
-) -> ScanOutputs:
-    """Runs each of `spans` equal runs of chunks from its own `initial` state, which None makes 0.
+def _needed(buffers: ScanInputs, scan: Scan) -> ScanInputs:
+    return buffers._replace(q=None, p=None) if scan.inputs.q is None else buffers
 
-    Forwards, `x` is the values, and the `tokens` are the outputs, or without `q` they are `U`. With no `x`,
-    the values are 0 and the state is square. In `reverse`, the state is its own gradient, `x` is that of the
-    outputs, and the `tokens` are that of the values. `states` needs `tokens`.
+
+def run_scans(*scans: Scan, spans: int, tokens: bool = False, states: bool = False) -> list[ScanOutputs]:
+    """Runs them side by side in one launch, each in `spans` equal runs of chunks. `states` needs `tokens`.
+
+    Their states have one shape, and the first takes every kind of input that any other does.
     """
-    q, k, x, t, *_ = inputs
+    _, k, x, t, *_ = scans[0].inputs
     (batch, heads, count), dtype, gpu = t.shape[:3], k.dtype, target.current()
     across, down = chunks.subtiles(k), chunks.subtiles(k if x is None else x)
-    dk, dv, sequences = across * SWIZZLE_COLUMNS, down * WGMMA_M, batch * heads * spans
+    dk, dv, sequences = across * SWIZZLE_COLUMNS, down * WGMMA_M, len(scans) * batch * heads * spans
     # Two consumers share their loads, but one alone on an SM finishes sooner.
     pairs = sequences * down > gpu.num_sms and down % 2 == 0 and across <= MAX_OPERAND_SUBTILES
     consumers = 2 if pairs else 1
@@ -226,14 +238,27 @@ def scan(
         keys, square = (tiles.buffers((stages,), CHUNK, width, dtype) for width in (dk, CHUNK))
         values = None if x is None else tiles.buffers((stages,), CHUNK, consumers * WGMMA_M, dtype)
         vectors = plgpu.SMEM((stages, chunks.SCAN_VECTORS, CHUNK), jnp.float32)
-        buffers = ScanInputs(keys, keys, values, square, square, vectors)
-        return buffers._replace(q=None, p=None) if q is None else buffers
+        return _needed(ScanInputs(keys, keys, values, square, square, vectors), scans[0])
 
-    def body(gmem: ScanInputs, initial: Ref | None, outputs: ScanOutputs, *scratch: Any) -> None:
-        row, span, head, part = chunks.block_index(spans, heads, down // consumers)
+    def body(
+        scans: Sequence[Scan],
+        outputs: Sequence[ScanOutputs],
+        smem: ScanInputs,
+        staging: ScanOutputs,
+        pipes: Any,
+    ) -> None:
+        which, row, span, head, part = chunks.unravel(
+            lax.axis_index("block"), batch, spans, heads, down // consumers
+        )
         place = row, head, span, part * consumers
-        block = _ScanKernel(reverse, consumers, *place, gmem, initial, outputs, *scratch)
-        persistent.run(consumers, block.consume, block.load)
+        for i, scan in enumerate(scans):
+            buffers = outputs[i], _needed(smem, scan), staging, pipes[i]
+            block = _ScanKernel(scan.reverse, consumers, *place, scan.inputs, scan.initial, *buffers)
+            pl.when(which == i)(functools.partial(persistent.run, consumers, block.consume, block.load))
+
+    def pipeline(scan: Scan) -> Pipeline:
+        copies = (across + 1) * (1 + (scan.inputs.q is not None)) + consumers * (x is not None) + 1
+        return Pipeline.scratch_type(stages, copies, consumers)
 
     staging = ScanOutputs(
         None,
@@ -241,13 +266,15 @@ def scan(
         tiles.buffers((consumers,), WGMMA_M, dk, dtype) if states else None,
     )
     stages = min((gpu.smem_bytes - BARRIER_BYTES - _bytes(staging)) // _bytes(stage_buffers(1)), MAX_STAGES)
-    copies = (across + 1) * (1 + (q is not None)) + consumers * (x is not None) + 1
     outputs = ScanOutputs(
         jax.ShapeDtypeStruct((batch, heads, spans, dv, dk), jnp.float32),
         jax.ShapeDtypeStruct(x.shape, dtype) if tokens and x is not None else None,
         jax.ShapeDtypeStruct((batch, heads, count, across, dv, SWIZZLE_COLUMNS), dtype) if states else None,
     )
-    scratch = stage_buffers(stages), staging, Pipeline.scratch_type(stages, copies, consumers)
-    name, blocks = "delta_scan_reverse" if reverse else "delta_scan", sequences * down // consumers
+    scratch = stage_buffers(stages), staging, [pipeline(scan) for scan in scans]
+    name = "delta_scan_backward" if scans[0].reverse else "delta_scan"
     threads = dict(num_threads=consumers + 1, thread_name="warpgroup")
-    return chunks.launch(body, name, blocks, [outputs], scratch, **threads)(inputs, initial)[0]
+    kernel = chunks.launch(
+        body, name, sequences * down // consumers, [[outputs] * len(scans)], scratch, **threads
+    )
+    return kernel(scans)[0]

@@ -118,7 +118,7 @@ def test_a_sequence_split_anywhere_equals_the_whole(kernel_route, cut):
 def test_spans_run_side_by_side_lose_nothing(kernel_route, monkeypatch):
     """Five chunks, in spans of two, two and one. The state decays too slowly for a span to forget it."""
     asked = []
-    monkeypatch.setattr(rule, "count_spans", lambda v: asked.append(v) or 3)
+    monkeypatch.setattr(rule, "count_spans", lambda *args: asked.append(args) or 3)
     args = draw(1, 300, 1, 1, 60, 20, "float16")
     args[4] /= 8
     check(args)

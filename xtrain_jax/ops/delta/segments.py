@@ -52,6 +52,7 @@ class Segments(NamedTuple):
         numbers = self.numbers()
         axis, seq = numbers.ndim - 1, numbers.shape[-1]
         finite = jnp.stack([jnp.isfinite(x).all(range(axis + 1, x.ndim)) for x in tokens]).all(0)
+        state = lax.optimization_barrier(lax.stop_gradient(state))  # XLA takes seconds to fold one of zeros.
         is_bad_state = ~jnp.isfinite(state).all(range(axis, state.ndim))[..., None]
         found = select(self.is_token(seq), ~finite, False) | is_bad_state & (numbers == numbers[..., [place]])
         before = lax.cummax(jnp.where(found, numbers, -1), axis)
