@@ -1,7 +1,4 @@
-"""flash-linear-attention's gated delta rule with its backward pass: `BATCH LENGTH HEADS KEY_HEADS DIM`.
-
-On Hopper its backward pass needs Triton 3.7.1 or later, or else TileLang.
-"""
+"""flash-linear-attention's gated delta rule with its backward pass: `BATCH LENGTH HEADS KEY_HEADS DIM`."""
 
 import sys
 

@@ -6,7 +6,7 @@ bfloat16, the residual stream included, whatever its weights and moments are kep
 """
 
 import functools
-import importlib.util
+import importlib
 
 import torch
 import transformers
@@ -52,13 +52,6 @@ def short_convolution(x, weight, bias=None, activation=None, **_):
     return functional.silu(total).to(x.dtype).transpose(1, 2)
 
 
-def require_fla():
-    """Or transformers would fall back to a slow reference, and FLA would refuse only minutes later."""
-    importlib.import_module("fla.ops.gated_delta_rule")
-    if not (importlib.import_module("fla.utils").TRITON_ABOVE_3_7_1 or importlib.util.find_spec("tilelang")):
-        raise SystemExit("On Hopper, FLA's backward pass needs Triton 3.7.1 or later, or else tilelang.")
-
-
 @torch.compile(dynamic=False)
 def head_loss(x, table, labels):
     return functional.cross_entropy(
@@ -81,7 +74,7 @@ class TransformersModel(nn.Module):
             config.layer_types = sorted(set(getattr(config, "layer_types", None) or ["full_attention"]))
             config.num_hidden_layers = len(config.layer_types)
         if "linear_attention" in (getattr(config, "layer_types", None) or ()):
-            require_fla()
+            importlib.import_module("fla.ops.gated_delta_rule")  # or transformers takes a slow reference
             module = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
             module.causal_conv1d_fn = short_convolution
         for window in set(shape.model["flex"]) - BLOCK_MASKS.keys():
