@@ -63,9 +63,9 @@ def load(
 
     @inline(kind, SCALAR, SCALAR, returns=ptx.array(shape, ref.dtype, layout))
     def read(given: Any, index: Sequence[ir.Value], rows: ir.Value | None) -> Iterator[ir.Value]:
-        width, locate = _addressing(ref, given, index, shape, layout, repeated, rows)
+        width, locate = addressing(ref, given, index, shape, layout, repeated, rows)
         fetch = functools.cache(lambda at: ptx.load(ptx.vector_type(width, ref.dtype), *locate(at)))
-        for pieces in _pieces(shape, layout, width):
+        for pieces in pieces_of(shape, layout, width):
             distinct = (tuple(np.where(repeated, 0, at).tolist()) for at in pieces)
             yield mgpu.utils.vector_concat(list(map(fetch, distinct)))
 
@@ -85,8 +85,8 @@ def store(ref: Ref, index: Index, block: jax.Array, layout: Layout) -> None:
 
     @inline(kind, layout, SCALAR)
     def write(given: Any, value: Block, index: Sequence[ir.Value]) -> None:
-        width, locate = _addressing(ref, given, index, value.shape, layout)
-        for register, pieces in zip(value.registers.flat, _pieces(value.shape, layout, width), strict=True):
+        width, locate = addressing(ref, given, index, value.shape, layout)
+        for register, pieces in zip(value.registers.flat, pieces_of(value.shape, layout, width), strict=True):
             for i, at in enumerate(pieces):
                 if at[-1] < ref.shape[-1]:
                     piece = mgpu.utils.vector_slice(register, slice(i * width, (i + 1) * width))
@@ -112,8 +112,8 @@ def vectors(
     ref: Ref, memref: ir.Value, index: Sequence[ir.Value], shape: Sequence[int], layout: Layout
 ) -> list[tuple[ir.Value, ir.Value]]:
     """For inline code: the address of each of a thread's vectors in a block, and whether it is inside."""
-    _, locate = _addressing(ref, memref, index, shape, layout)
-    return [locate(at) for (at,) in _pieces(shape, layout, _vector_length(layout))]
+    _, locate = addressing(ref, memref, index, shape, layout)
+    return [locate(at) for (at,) in pieces_of(shape, layout, _vector_length(layout))]
 
 
 def _windows(
@@ -136,7 +136,7 @@ def _vector_length(layout: Layout) -> int:
     return known.vector_length if isinstance(known, mgpu.TiledLayout) else known.vec_size
 
 
-def _pieces(shape: Sequence[int], layout: Layout, width: int) -> Iterator[list[Offsets]]:
+def pieces_of(shape: Sequence[int], layout: Layout, width: int) -> Iterator[list[Offsets]]:
     """For each register, how far each `width` of its elements lie from the thread's first element."""
     known, length = layout.to_mgpu(), _vector_length(layout)
     for register in np.ndindex(known.registers_shape(tuple(shape))):
@@ -156,7 +156,7 @@ def _alignment(ref: Ref) -> int:
     return math.gcd(_alignment(ref.ref), ref.shape[-1], *starts)
 
 
-def _addressing(
+def addressing(
     ref: Ref,
     given: Any,
     index: Sequence[ir.Value],

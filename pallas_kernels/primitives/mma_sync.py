@@ -19,7 +19,7 @@ from pallas_kernels import target
 from pallas_kernels.primitives import layouts, ptx
 from pallas_kernels.primitives.barriers import end_basic_block
 from pallas_kernels.primitives.indexing import iota
-from pallas_kernels.primitives.layouts import WARPS, Layout
+from pallas_kernels.primitives.layouts import WARPS, WGMMA, Layout
 from pallas_kernels.primitives.ptx import Block, inline
 from pallas_kernels.primitives.warp import shuffle, thread_offset
 
@@ -194,3 +194,26 @@ def sum_of_squares(x: jax.Array, outputs: int, order: Layout) -> jax.Array:
         return lambda *at: ptx.from_elements([total[at[1]]])
 
     return diagonal(plgpu.layout_cast(x, order))
+
+
+def add_gram(gram: jax.Array, x: jax.Array) -> jax.Array:
+    """`gram[64, 16]` plus `x·xᵀ` of each warp's 16 rows of `x[64, 64]`, both in `Layout.WGMMA`."""
+    if target.current().interpreted:
+        rows = x.astype(jnp.float32).reshape(WARPS, 16, -1)
+        return gram + jnp.matmul(rows, rows.mT, precision="highest").reshape(gram.shape)
+
+    @inline(WGMMA, WGMMA, returns=ptx.array(gram.shape, gram.dtype, WGMMA))
+    def issue(sums: Block, value: Block) -> Callable[..., ir.Value]:
+        total, rows = ptx.by_offset(sums), _words_by_row(value)
+        for column in 0, 8:
+            four = mma(ptx.elements(total[0, column], total[8, column]), [rows[0], rows[8]], rows[column], x.dtype, range(WARP_K))
+            total[0, column], total[8, column] = ptx.vectors(four, 2)
+        return lambda *at: total[at]
+
+    return issue(gram, x)
+
+
+def gram_diagonal(gram: jax.Array) -> jax.Array:
+    """Each row's sum of squares, from `add_gram`."""
+    row, column = (iota(gram.shape, axis, WGMMA) for axis in (0, 1))
+    return jnp.where(row & 15 == column, gram, 0).sum(1)

@@ -119,7 +119,10 @@ class _ChainEvaluator(Evaluator):
 
     def _following(self, i: int) -> list[jax.Array]:
         later = [x for chain in self.chains[i + 1 : i + 2] for x in chain.matrices()]
-        return [x.value for x in later if x.op == "input"][:2]
+        after = self.order[self.order.index(self.chains[i].nodes[-1]) + 1 :]
+        reader = next((node.inputs for node in after if _call(node)), ())
+        caches = [x.value for x in reader if x.op == "input" and len(x.shape) == 4 and x.size <= 1 << 20]
+        return [caches, [x.value for x in later if x.op == "input"][:2]]
 
     def _launch(self, i: int, values: Values) -> None:
         chain, rows = self.chains[i], self.chains[i].rows

@@ -42,6 +42,17 @@ def workspace_columns(links: Sequence[Link]) -> int:
     return sum(pl.cdiv(part.size, LINE) * LINE for part in _parts(links))
 
 
+def _delay(links: Sequence[Link], i: int) -> int:
+    return int(sum(link.bytes for link in links[:i]) / BYTES_PER_CYCLE)
+
+
+def _prefetch(links: Sequence[Link], i: int, gmem: Any, following: Any, n: jax.Array, count: int) -> None:
+    if i == 1:
+        tma.prefetch_in_order(following[0], n, count, 1 << 30)
+    if i == len(links) - 1:
+        tma.prefetch_in_order(following[1], n, count, PREFETCH_BYTES)
+
+
 def _run_stage(block: jax.Array, stages: Sequence[tuple[int, Callable[[jax.Array], None]]]) -> None:
     (count, stage), *later = stages
     if not later:
@@ -71,12 +82,10 @@ def run(
             def on_input() -> None:
                 if i == 0:
                     mma_sync.hold_loads()
-                if i == len(links) - 1:
-                    tma.prefetch_in_order(following_gmem, n, count, PREFETCH_BYTES)
+                _prefetch(links, i, gmem, following_gmem, n, count)
 
             spare, *result = (workspace_gmem.at[:, x] if x.size else None for x in parts[2 * i : 2 * i + 2])
-            if i and is_first and links[i].bytes:
-                delay = int(sum(link.bytes for link in links[:i]) / BYTES_PER_CYCLE)
+            if is_first and links[i].bytes and (delay := _delay(links, i)):
                 pl.when(block < BLOCKS_PER_SM * target.current().num_sms)(lambda: barriers.spin(delay))
             stage(LinkContext(gmem[i], [*result, outputs[i]], spare, scratch[i], warpgroup, on_input), n)
             if i == 0 and is_first:

@@ -25,13 +25,13 @@ from pallas_kernels.gemm.sm90 import k_loops
 from pallas_kernels.gemm.sm90.mainloop import MainLoop
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.gemm.tile_scheduler import CLUSTER_AXIS, GRID_AXIS, TileScheduler, WorkTile
-from pallas_kernels.primitives import barriers, dsmem, ldmatrix, tma, wgmma
+from pallas_kernels.primitives import barriers, dsmem, ldmatrix, mma_sync, tma, wgmma
 from pallas_kernels.primitives.dsmem import DsmemBuffer
 from pallas_kernels.primitives.indexing import broadcast_along, padded
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA, WGMMA_M, Ref
 from pallas_kernels.primitives.wgmma import Tile
 
-SQUARES = 8  # the columns in which a row's squares are summed: one register's worth for each thread
+SQUARES = 16  # the columns of `mma_sync.add_gram`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +72,7 @@ class TiledPlan:
 
 
 def plans(shape: SkinnyShape, num_sms: int, widths: tuple[int, ...]) -> Iterator[TiledPlan]:
-    for sizes in itertools.product(widths, (2, 4), (1, 2), (1, 2, 4)):
+    for sizes in itertools.product(widths, (2, 4), (1, 2), (1, 2)):
         plan = TiledPlan(*sizes)
         if (
             (shape.k_minor or plan.width in heuristics.WIDTHS)
@@ -86,7 +86,7 @@ def plans(shape: SkinnyShape, num_sms: int, widths: tuple[int, ...]) -> Iterator
 def _cycles(shape: SkinnyShape, plan: TiledPlan, num_sms: int) -> float:
     step = max(plan.stage_bytes(shape) / 50, 400)
     tile = plan.steps(shape) * step + 8 * plan.columns(shape)
-    return pl.cdiv(plan.blocks(shape), num_sms) * tile + step + (plan.k_splits > 1) * 500 + plan.dsmem_bytes(shape) / 30
+    return pl.cdiv(plan.blocks(shape), num_sms) * tile + step + (plan.k_splits > 1) * 800 + plan.dsmem_bytes(shape) / 10
 
 
 @functools.lru_cache(maxsize=256)
@@ -175,7 +175,7 @@ class _TiledEpilogue(Epilogue):
         def finish(total: jax.Array) -> None:
             sums = [total[:, i * width : (i + 1) * width] for i in range(count)]
             if self.gemm.norm is not None:
-                sums.append(broadcast_along(total[:, count * width :].sum(1), sums[0].shape, 0, WGMMA))
+                sums.append(broadcast_along(mma_sync.gram_diagonal(total[:, count * width :]), sums[0].shape, 0, WGMMA))
             store(ctx.out_gmem, *sums)
 
         if not ctx.smem:
@@ -193,7 +193,7 @@ def run(name: str, gemm: SkinnyGemm, plan: TiledPlan) -> Any:
         ((x_smem, norms_smem, matrices_smem),), (sums, squares) = stages, acc
         for i in range(plan.depth):
             x = ldmatrix.wgmma_operand(x_smem.at[i, pl.ds(consumer_index * WGMMA_M, WGMMA_M)])
-            scaled = x
+            scaled, squares = x, [mma_sync.add_gram(y, x) for y in squares]
             for norm_smem in norms_smem:
                 norm = plgpu.load(norm_smem.at[pl.ds(i * k, k)], layout=WGMMA.reduce(0), optimized=False)
                 scaled = x * broadcast_along(norm, x.shape, 1, WGMMA)
@@ -202,8 +202,6 @@ def run(name: str, gemm: SkinnyGemm, plan: TiledPlan) -> Any:
                 for w, smem in zip(gemm.matrices, matrices_smem, strict=True)
             )
             sums = [wgmma.multiply(y, (scaled, tile)) for y, tile in zip(sums, tiles, strict=True)]
-            for start in range(0, k, SQUARES):
-                squares = [y + jnp.square(x[:, start : start + SQUARES].astype(y.dtype)) for y in squares]
         wgmma.wait_group(0)
         barriers.fence_proxy_async()  # TMA must not overtake the plain loads when it refills the stage.
         return sums, squares
