@@ -30,7 +30,6 @@ K_CHUNK = WARPS * WARP_K  # the extent along K of one `multiply`
 IN_ORDER = layouts.tiled_layout(((8, K_CHUNK), (8, 64), (8, 8), (2,)), (-6,), (-3, -2))
 ADJACENT = layouts.tiled_layout(((8, K_CHUNK), (8, 64), (16,)), (-4,), (-3, -2))
 ONE_ROW = layouts.tiled_layout(((1, K_CHUNK), (64,), (16,), (2,)), (-4,), (-2, -3))  # for `spread`
-ROW_IN_ORDER = layouts.tiled_layout(((1, K_CHUNK), (64,), (2,)), (-3,), (-2,))
 SUMS = layouts.tiled_layout(((WARPS, 8, 8), (2, 8), (1,)), (-6,), (-2, -5))  # for `[warp, m, n]`
 
 
@@ -140,7 +139,7 @@ def multiply(
     return issue(sums, w, [plgpu.layout_cast(each, order) for each in xs], scales)
 
 
-def spread(row: jax.Array, order: Layout) -> jax.Array:
+def spread(row: jax.Array) -> jax.Array:
     """A K chunk in `ONE_ROW` as eight rows in `ADJACENT` that add up to it: row `i` has pair `i` of every eight.
 
     Until then it takes an eighth of the registers that a row among zeros would.
@@ -148,12 +147,11 @@ def spread(row: jax.Array, order: Layout) -> jax.Array:
     if target.current().interpreted:
         return jnp.where(jnp.arange(K_CHUNK)[None] // 2 % 8 == jnp.arange(8)[:, None], row, 0)
 
-    @inline(ONE_ROW if order is ADJACENT else ROW_IN_ORDER, returns=ptx.array((8, K_CHUNK), row.dtype, order))
+    @inline(ONE_ROW, returns=ptx.array((8, K_CHUNK), row.dtype, ADJACENT))
     def select(value: Block) -> list[ir.Value]:
         (word,), own = ptx.words(value.registers.item()), thread_offset((2, 3, 1))
         is_own = (arith.cmpi(arith.CmpIPredicate.eq, own, ptx.int32(i)) for i in range(8))
-        words = [arith.select(each, word, ptx.int32(0)) for each in is_own]
-        return [ptx.from_words(words, row.dtype)] if order is ADJACENT else [ptx.from_words([w], row.dtype) for w in words]
+        return [ptx.from_words([arith.select(each, word, ptx.int32(0)) for each in is_own], row.dtype)]
 
     return select(row)
 
@@ -206,7 +204,13 @@ def add_gram(gram: jax.Array, x: jax.Array) -> jax.Array:
     def issue(sums: Block, value: Block) -> Callable[..., ir.Value]:
         total, rows = ptx.by_offset(sums), _words_by_row(value)
         for column in 0, 8:
-            four = mma(ptx.elements(total[0, column], total[8, column]), [rows[0], rows[8]], rows[column], x.dtype, range(WARP_K))
+            four = mma(
+                ptx.elements(total[0, column], total[8, column]),
+                [rows[0], rows[8]],
+                rows[column],
+                x.dtype,
+                range(WARP_K),
+            )
             total[0, column], total[8, column] = ptx.vectors(four, 2)
         return lambda *at: total[at]
 

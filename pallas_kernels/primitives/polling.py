@@ -6,7 +6,7 @@ loads until none is blank, so each element is its own flag, and it arrives in on
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +67,12 @@ def _poll(kind: ir.VectorType, places: Sequence[tuple[ir.Value, ir.Value]]) -> l
 
 
 def load(
-    source: Ref | Polled, index: masked.Index, shape: tuple[int, ...], layout: Layout, *, broadcast: bool = False
+    source: Ref | Polled,
+    index: masked.Index,
+    shape: tuple[int, ...],
+    layout: Layout,
+    *,
+    broadcast: bool = False,
 ) -> jax.Array:
     """`masked.load`, which waits for the block if its `source` is `Polled`. That is never broadcast."""
     if not isinstance(source, Polled):

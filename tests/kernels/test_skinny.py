@@ -54,7 +54,7 @@ CASES = [
     (SkinnyPlan(8, 16, 1, k_slices=2, k_splits=2), 2, 1000, 9, (8, None), bf16),
     (TiledPlan(32, consumers=2), 70, 300, 40, "kn", bf16),
     (TiledPlan(48, k_splits=2), 33, 400, 40, "nk", bf16),
-    gpu(TiledPlan(16, depth=4, k_splits=4), 65, 3001, 200, "kn", bf16),
+    gpu(TiledPlan(16, depth=4, k_splits=2), 65, 3001, 200, "kn", bf16),
     gpu(TiledPlan(64, consumers=2), 255, 1000, 20001, "kn", bf16),
     gpu(TiledPlan(112), 130, 1001, 9999, "nk", bf16),
     gpu(SkinnyPlan(8, 16, 6, k_slices=4, register_direct=True), 1, 6144, 2048, (4, None), bf16),
@@ -70,7 +70,9 @@ CASES = [
 
 
 def named(value):
-    return "-".join(map(str, dataclasses.astuple(value))) if isinstance(value, SkinnyPlan | TiledPlan) else None
+    return (
+        "-".join(map(str, dataclasses.astuple(value))) if isinstance(value, SkinnyPlan | TiledPlan) else None
+    )
 
 
 @pytest.mark.parametrize(("plan", "rows", "k", "n", "kind", "dtype"), CASES, ids=named)

@@ -118,6 +118,8 @@ def decode(
     tables = (pages and pages[kind] for kind in kinds(config, window))
     contexts = [_NextToken(kept, lengths, table, window) for kept, table in zip(cache, tables, strict=True)]
     params = with_prefetch_hints(params)
-    x, contexts, _ = chained(lambda: run_layers(config, params, tokens[:, None], contexts, recompute=False, fp8=False))
+    x, contexts, _ = chained(
+        lambda: run_layers(config, params, tokens[:, None], contexts, recompute=False, fp8=False)
+    )
     logits = head_logits(config, params, x[:, 0], jnp.promote_types(x.dtype, jnp.float32))
     return logits, [context.kept for context in contexts]

@@ -59,7 +59,9 @@ class _Chain:
         if not (call := _call(node)) or not (op := chainable(call)):
             return None
         args = call.tree.unflatten(node.inputs)
-        numbers = {i: n for i, x in enumerate(args[: op.first_weight]) if (n := self.output_number(x)) is not None}
+        numbers = {
+            i: n for i, x in enumerate(args[: op.first_weight]) if (n := self.output_number(x)) is not None
+        }
         outside = tuple(None if i in numbers else x for i, x in enumerate(args))
         if self.nodes and (
             isinstance(self.op.ops[-1], NormQkv)  # Its heads are not one matrix.
@@ -78,7 +80,9 @@ class _Chain:
 
     def matrices(self) -> list[Node]:
         """Its plain weights, in the order that it reads them."""
-        layers = [(op, args) for op, args in zip(self.op.ops, self.args, strict=True) if isinstance(op, FusedLayer)]
+        layers = [
+            (op, args) for op, args in zip(self.op.ops, self.args, strict=True) if isinstance(op, FusedLayer)
+        ]
         weights = (args[i] for op, args in layers for i in op.matrices if i >= op.first_weight)
         return [w.matrix for w in weights if isinstance(getattr(w, "matrix", None), Node)]
 

@@ -76,7 +76,9 @@ def run(
     def body(given: Any, following_gmem: Any, outputs: Any, blank_gmem: Ref, scratch: Any) -> None:
         block, warpgroup = register.axis_index("block"), register.axis_index("warpgroup")
         pairs = zip(map(id, operands), given, strict=True)
-        gmem = tree.unflatten(Polled(workspace_gmem.at[:, awaited[x]]) if x in awaited else ref for x, ref in pairs)
+        gmem = tree.unflatten(
+            Polled(workspace_gmem.at[:, awaited[x]]) if x in awaited else ref for x, ref in pairs
+        )
 
         def stage_of(i: int, stage: Any, count: int, is_first: bool, n: jax.Array) -> None:
             def on_input() -> None:

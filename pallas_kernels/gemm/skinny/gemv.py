@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -42,7 +41,9 @@ def choose(shape: SkinnyShape, num_sms: int, widths: tuple[int, ...]) -> SkinnyP
     k_tiles = pl.cdiv(shape.k, K_TILE)
     depth = pl.cdiv(k_tiles, MAX_WARPGROUPS)
     for width in sorted(widths):
-        plan = SkinnyPlan(8, width, depth, pl.cdiv(k_tiles, depth), pl.cdiv(shape.n, width * num_sms), register_direct=True)
+        plan = SkinnyPlan(
+            8, width, depth, pl.cdiv(k_tiles, depth), pl.cdiv(shape.n, width * num_sms), register_direct=True
+        )
         fragments = depth * shape.matrices * (width // 16) * (shape.bits // 4)
         if plan.warpgroups <= MAX_WARPGROUPS and fragments <= MAX_FRAGMENTS:
             return plan

@@ -143,7 +143,9 @@ def is_small(shape: SkinnyShape) -> bool:
 def chunk_registers(shape: SkinnyShape, width: int) -> int:
     """What a thread holds of a K chunk of all operands, for up to eight rows."""
     scales = 2 * WARP_K // math.gcd(shape.group, WARP_K) if shape.group else 0
-    return shape.matrices * width // 16 * (shape.bits + scales) + (1 + shape.normed) * (8 if shape.rows > 1 else 1)
+    return shape.matrices * width // 16 * (shape.bits + scales) + (1 + shape.normed) * (
+        8 if shape.rows > 1 else 1
+    )
 
 
 def _register_direct(shape: SkinnyShape, rows: int, width: int, num_sms: int) -> SkinnyPlan | None:

@@ -117,7 +117,11 @@ class GemmLink:
         gemm, plan, zero = self.gemm, self.plan, jnp.int32(0)
         tile = SkinnyTile(plan, zero, n)
         step = register.Step.load_weights(gemm, ctx.gmem[0], tile, ctx.warpgroup)
-        finish = functools.partial(self._pass_on, ctx, tile) if self.spare_columns else self._begin_epilogue(ctx, tile)
+        finish = (
+            functools.partial(self._pass_on, ctx, tile)
+            if self.spare_columns
+            else self._begin_epilogue(ctx, tile)
+        )
         x = step.load_input(ctx.gmem[0].x)
         ctx.on_input()
         acc = register.row_sums(gemm, step.accumulate(gemm.zeros(plan), x))

@@ -38,7 +38,9 @@ class SkinnyTile(NamedTuple):
 
     def load(self, ref: Ref, n: jax.Array | int) -> jax.Array:
         """Tile number `n` of `ref`. A single row or column is broadcast."""
-        return polling.load(ref, (self.m, n), (self.plan.rows, self.plan.width), self.plan.layout, broadcast=True)
+        return polling.load(
+            ref, (self.m, n), (self.plan.rows, self.plan.width), self.plan.layout, broadcast=True
+        )
 
     def store(self, ref: Ref, n: jax.Array, y: jax.Array) -> None:
         masked.store(ref, (self.m, n), y.astype(ref.dtype), self.plan.layout)
@@ -92,7 +94,7 @@ class SkinnyGemm:
     ) -> list[jax.Array]:
         """Adds one K chunk to the accumulators."""
         squares, one_row = [], self.x.shape[-2] == 1
-        rows, one_row = (functools.partial(mma_sync.spread, order=order), False) if len(x) == 1 else (lambda x: x, one_row)
+        rows, one_row = (mma_sync.spread, False) if len(x) == 1 else (lambda x: x, one_row)
         if norm is not None:
             squares = [acc[-1] + mma_sync.sum_of_squares(rows(x), acc[-1].shape[2], order)]
             x = (x * norm).astype(x.dtype)

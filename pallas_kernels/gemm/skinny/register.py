@@ -41,7 +41,9 @@ class SkinnyRefs(NamedTuple):
 
     @staticmethod
     def of(gemm: SkinnyGemm) -> "SkinnyRefs":
-        return SkinnyRefs(gemm.x, None if gemm.norm is None else gemm.norm[None], list(gemm.matrices), gemm.prefetch)
+        return SkinnyRefs(
+            gemm.x, None if gemm.norm is None else gemm.norm[None], list(gemm.matrices), gemm.prefetch
+        )
 
     @property
     def scales(self) -> list[Ref | None]:
@@ -60,7 +62,9 @@ def load_codes(codes_gmem: Ref, width: int, n: jax.Array, chunk: jax.Array, layo
 
 def _load_weights(plan: SkinnyPlan, w: Matrix, n: jax.Array, chunk: jax.Array, dtype: Any) -> Loaded:
     if isinstance(w, Operand):
-        return functools.partial(WeightChunk, masked.load(w.array, (n, chunk), (plan.width, K_CHUNK), ADJACENT))
+        return functools.partial(
+            WeightChunk, masked.load(w.array, (n, chunk), (plan.width, K_CHUNK), ADJACENT)
+        )
 
     def index_map(warp: Any, _: Any, column: Any, n: Any, k: Any) -> Any:
         return (k + warp * WARP_K) // w.group, n * plan.width + column
@@ -88,25 +92,33 @@ class Step(NamedTuple):
     part: jax.Array
     weights: Sequence[Sequence[Loaded]]
     norms: Sequence[jax.Array | None]
-    order: Any = ADJACENT
 
     @staticmethod
     def load_weights(gemm: SkinnyGemm, refs: SkinnyRefs, tile: SkinnyTile, part: jax.Array) -> "Step":
         plan, matrices = tile.plan, list(zip(refs.matrices, gemm.tiles_of(tile), strict=True))
         chunks, window = [part * plan.depth + i for i in range(plan.depth)], _window(gemm, plan, 1)
         weights = [[_load_weights(plan, w, n, chunk, gemm.x.dtype) for w, n in matrices] for chunk in chunks]
-        norms = [None if refs.norm is None else masked.load(refs.norm, (0, chunk), *window, broadcast=True) for chunk in chunks]
+        norms = [
+            None if refs.norm is None else masked.load(refs.norm, (0, chunk), *window, broadcast=True)
+            for chunk in chunks
+        ]
         return Step(gemm, plan, part, weights, norms)
 
     def load_input(self, x_gmem: Any) -> jax.Array:
-        return polling.load(x_gmem, (0, self.part), *(_window(self.gemm, self.plan, self.plan.depth) if self.order is ADJACENT else ((1, self.plan.depth * K_CHUNK), mma_sync.ROW_IN_ORDER)))
+        return polling.load(x_gmem, (0, self.part), *_window(self.gemm, self.plan, self.plan.depth))
 
     def accumulate(self, acc: list[jax.Array], x: jax.Array) -> list[jax.Array]:
         """Alternate chunks have accumulators of their own, which halves the longest run of dependent MMAs."""
         is_small = self.plan.rows * self.plan.width == 8 * 16
         both = [acc, self.gemm.zeros(self.plan)][: min(self.plan.depth, 1 + is_small)]
         for i, (norm, weights) in enumerate(zip(self.norms, self.weights, strict=True)):
-            both[i % len(both)] = self.gemm.accumulate(both[i % len(both)], x[:, i * K_CHUNK : (i + 1) * K_CHUNK], norm, [w() for w in weights], self.order)
+            both[i % len(both)] = self.gemm.accumulate(
+                both[i % len(both)],
+                x[:, i * K_CHUNK : (i + 1) * K_CHUNK],
+                norm,
+                [w() for w in weights],
+                ADJACENT,
+            )
         return [functools.reduce(jnp.add, each) for each in zip(*both, strict=True)]
 
 

@@ -22,6 +22,7 @@ from pallas_kernels.gemm.skinny import heuristics
 from pallas_kernels.gemm.skinny.heuristics import SMEM_BUDGET, SkinnyShape
 from pallas_kernels.gemm.skinny.problem import SkinnyGemm, SkinnyTile
 from pallas_kernels.gemm.sm90 import k_loops
+from pallas_kernels.gemm.sm90.heuristics import MAX_STAGES
 from pallas_kernels.gemm.sm90.mainloop import MainLoop
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.gemm.tile_scheduler import CLUSTER_AXIS, GRID_AXIS, TileScheduler, WorkTile
@@ -42,8 +43,6 @@ class TiledPlan:
     depth: int = 2
     consumers: int = 1
     k_splits: int = 1
-    cluster: tuple[int, int] = (1, 1)
-    max_stages: int = 8
 
     rows = WGMMA_M
     layout = WGMMA
@@ -68,7 +67,7 @@ class TiledPlan:
 
     def stages(self, shape: SkinnyShape, num_sms: int) -> int:
         used = self.steps(shape) * pl.cdiv(self.blocks(shape), num_sms)
-        return min((SMEM_BUDGET - self.dsmem_bytes(shape)) // self.stage_bytes(shape), used, self.max_stages)
+        return min((SMEM_BUDGET - self.dsmem_bytes(shape)) // self.stage_bytes(shape), used, MAX_STAGES)
 
 
 def plans(shape: SkinnyShape, num_sms: int, widths: tuple[int, ...]) -> Iterator[TiledPlan]:
@@ -86,7 +85,12 @@ def plans(shape: SkinnyShape, num_sms: int, widths: tuple[int, ...]) -> Iterator
 def _cycles(shape: SkinnyShape, plan: TiledPlan, num_sms: int) -> float:
     step = max(plan.stage_bytes(shape) / 50, 400)
     tile = plan.steps(shape) * step + 8 * plan.columns(shape)
-    return pl.cdiv(plan.blocks(shape), num_sms) * tile + step + (plan.k_splits > 1) * 800 + plan.dsmem_bytes(shape) / 10
+    return (
+        pl.cdiv(plan.blocks(shape), num_sms) * tile
+        + step
+        + (plan.k_splits > 1) * 800
+        + plan.dsmem_bytes(shape) / 10
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -111,10 +115,15 @@ class _StageLoader(NamedTuple):
         depth, width, k = self.plan.depth, self.plan.width, SWIZZLE_COLUMNS
 
         def swizzled(*shape: int) -> Any:
-            return plgpu.SMEM((config.stages, *shape), self.gemm.x.dtype, transforms=wgmma.swizzled(2 * shape[-1]))
+            return plgpu.SMEM(
+                (config.stages, *shape), self.gemm.x.dtype, transforms=wgmma.swizzled(2 * shape[-1])
+            )
 
         norms = [plgpu.SMEM((config.stages, depth * k), norm.dtype) for norm in self.arrays[1]]
-        matrices = [swizzled(depth, width, k) if w.k_minor else swizzled(1, depth * k, width) for w in self.gemm.matrices]
+        matrices = [
+            swizzled(depth, width, k) if w.k_minor else swizzled(1, depth * k, width)
+            for w in self.gemm.matrices
+        ]
         return [swizzled(depth, config.m, k), norms, matrices]
 
     def arrivals(self, config: TileConfig) -> int:
@@ -129,16 +138,20 @@ class _StageLoader(NamedTuple):
             pl.when(step == work.first)(dsmem.skip_init)
 
         def fill(stage: Any, barrier: Ref) -> None:
-            def start(copies, shared):
-                for source, destination in copies:
-                    plgpu.copy_gmem_to_smem(source, destination, barrier, collective_axes=CLUSTER_AXIS if shared > 1 else None)
-
-            x_smem, norms_smem, matrices_smem = stage
-            for w, w_gmem, n, w_smem in zip(self.gemm.matrices, matrices_gmem, tiles, matrices_smem, strict=True):
-                columns = pl.ds(n * plan.width, plan.width)
-                start(tma.copies(w_gmem, [columns], first, w_smem) if w.k_minor else [(w_gmem.at[ks, columns], w_smem.at[0])], config.cluster[0])
-            start(tma.copies(x_gmem, [pl.ds(work.m * config.m, config.m)], first, x_smem), config.cluster[1])
-            start([(ref.at[ks], smem) for ref, smem in zip(norms_gmem, norms_smem, strict=True)], 1)
+            (x_smem, norms_smem, matrices_smem), copies = stage, []
+            for w, w_gmem, n, w_smem in zip(
+                self.gemm.matrices, matrices_gmem, tiles, matrices_smem, strict=True
+            ):
+                ns = pl.ds(n * plan.width, plan.width)
+                copies += (
+                    tma.copies(w_gmem, [ns], first, w_smem)
+                    if w.k_minor
+                    else [(w_gmem.at[ks, ns], w_smem.at[0])]
+                )
+            copies += tma.copies(x_gmem, [pl.ds(work.m * config.m, config.m)], first, x_smem)
+            copies += [(ref.at[ks], smem) for ref, smem in zip(norms_gmem, norms_smem, strict=True)]
+            for source, destination in copies:
+                plgpu.copy_gmem_to_smem(source, destination, barrier)
 
         return fill
 
@@ -163,7 +176,9 @@ class _TiledEpilogue(Epilogue):
             smem.init()
 
     def preload(self, ctx: EpilogueContext) -> Any:
-        return self.gemm.epilogue(SkinnyTile(self.plan, ctx.work.batch, ctx.work.n, ctx.row_block), ctx.gmem[0])
+        return self.gemm.epilogue(
+            SkinnyTile(self.plan, ctx.work.batch, ctx.work.n, ctx.row_block), ctx.gmem[0]
+        )
 
     def store(self, ctx: EpilogueContext, i: int, fragment: Any) -> None:
         (acc, store), width, count = fragment, self.plan.width, len(self.gemm.matrices)
@@ -175,7 +190,11 @@ class _TiledEpilogue(Epilogue):
         def finish(total: jax.Array) -> None:
             sums = [total[:, i * width : (i + 1) * width] for i in range(count)]
             if self.gemm.norm is not None:
-                sums.append(broadcast_along(mma_sync.gram_diagonal(total[:, count * width :]), sums[0].shape, 0, WGMMA))
+                sums.append(
+                    broadcast_along(
+                        mma_sync.gram_diagonal(total[:, count * width :]), sums[0].shape, 0, WGMMA
+                    )
+                )
             store(ctx.out_gmem, *sums)
 
         if not ctx.smem:
@@ -215,8 +234,8 @@ def run(name: str, gemm: SkinnyGemm, plan: TiledPlan) -> Any:
     problem = Problem(1, shape.rows, gemm.n, plan.steps(shape) * plan.k_splits)
     tile, stages = (plan.rows * plan.consumers, plan.width), plan.stages(shape, target.current().num_sms)
     splits = plan.k_splits
-    config = TileConfig(*tile, stages, plan.consumers, cluster=plan.cluster, k_splits=splits, cluster_split_k=splits > 1)
+    config = TileConfig(*tile, stages, plan.consumers, k_splits=splits, cluster_split_k=splits > 1)
     scheduler = TileScheduler(problem, config)
     epilogue = _TiledEpilogue((gemm.extras, gemm.prefetch), gemm, plan, scheduler)
     parts = scheduler, [_StageLoader.of(gemm, plan)], multiply, epilogue
-    return MainLoop(name, *parts, approx_math=True, k_loop=k_loop, multicast=plan.cluster != (1, 1)).run()
+    return MainLoop(name, *parts, approx_math=True, k_loop=k_loop, multicast=False).run()

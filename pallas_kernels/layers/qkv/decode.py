@@ -90,7 +90,9 @@ def qkv(linear: SkinnyLinear, heads: Heads, by_position: Angles | None) -> tuple
     pairs = heads.pairs if by_position is None else by_position.table.shape[1]
     if not pairs and not heads.norms:
         return _split(linear, counts, heads.dim)
-    if not (widths := _tile_widths(heads.dim, pairs, normed=bool(heads.norms), chained=bool(linear.run_link))):
+    if not (
+        widths := _tile_widths(heads.dim, pairs, normed=bool(heads.norms), chained=bool(linear.run_link))
+    ):
         raw, v = _split(linear, (counts[0] + counts[1], counts[2]), heads.dim)
         heads = heads if by_position is None else heads._replace(rotations=by_position.rotations())
         return *finished_in_pass(raw, heads), v

@@ -29,7 +29,9 @@ def chainable(call: Call) -> Chainable | None:
     if type(op) not in (RmsNorm, PostRmsNorm) or call.route.name == "xla" or not isinstance(op, RmsNorm):
         return None
     *rows, weight = call.in_avals
-    is_narrow = {op.dtype, *(x.dtype for x in rows)} == {jnp.dtype(jnp.bfloat16)} and weight.dtype.itemsize <= 4
+    is_narrow = {op.dtype, *(x.dtype for x in rows)} == {
+        jnp.dtype(jnp.bfloat16)
+    } and weight.dtype.itemsize <= 4
     return op if is_narrow and len(rows) == op.first_weight and all(x.size for x in rows) else None
 
 
@@ -93,7 +95,9 @@ class LayerChain(CompositeOp):
 
     def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
         leaves, tree = jax.tree.flatten(avals[2:])
-        return "its weights do not fit the registers" if workspace_columns(self, tree, *leaves) is None else None
+        return (
+            "its weights do not fit the registers" if workspace_columns(self, tree, *leaves) is None else None
+        )
 
     def kernel(self, workspace: jax.Array, following: Any, *args: Args) -> Sequence[jax.Array]:
         results, blank = chain.run(*self.links(args), workspace, following)
@@ -108,7 +112,9 @@ def workspace_columns(op: LayerChain, tree: Any, *avals: Any) -> int | None:
 
     def measure(*leaves: jax.Array) -> None:
         links, _ = op.links(tree.unflatten(leaves))
-        found.append(chain.workspace_columns(links) * (len(links) > 1) if all(x.fits for x in links) else None)
+        found.append(
+            chain.workspace_columns(links) * (len(links) > 1) if all(x.fits for x in links) else None
+        )
 
     with jax.numpy_dtype_promotion("standard"):
         jax.eval_shape(measure, *avals)

@@ -65,7 +65,9 @@ class Linear(FusedLayer):
         dx, dw = self.kernels.linear_backward(x, w, dy, *cotangents[1 + self.measures :])
         return dx, dy, dw, dy.sum(0, dtype=jnp.float32)
 
-    def decode_kernel(self, x: jax.Array, residual: Any, w: Weight, bias: Any, run_link: RunLink = None) -> Sequence[jax.Array]:
+    def decode_kernel(
+        self, x: jax.Array, residual: Any, w: Weight, bias: Any, run_link: RunLink = None
+    ) -> Sequence[jax.Array]:
         y = decode.project(skinny_linear(x, w, bias=bias, run_link=run_link), residual)
         return *measured(y, self.measures), *[x] * self.passes_x
 

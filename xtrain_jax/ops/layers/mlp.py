@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.formulas.activations import Activation
 from pallas_kernels.layers import decode
-from pallas_kernels.layers.sixteen_bit import keeps_derivative
 from pallas_kernels.layers.decode import RunLink
+from pallas_kernels.layers.sixteen_bit import keeps_derivative
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import check_shapes, constant
 from xtrain_jax.dispatch.op import Args, Arrays
@@ -91,7 +91,9 @@ class NormMlp(FusedLayer):
     def decode_kernel(self, *args: Any, run_link: RunLink = None) -> Sequence[jax.Array]:
         x, _, residual, gain, gate_up, down, gate_up_bias, down_bias = args
         normed = skinny_linear(x, gate_up, bias=gate_up_bias, norm=gain, eps=self.eps, run_link=run_link)
-        second = skinny_linear(decode.activate(normed, self.activation), down, bias=down_bias, run_link=run_link)
+        second = skinny_linear(
+            decode.activate(normed, self.activation), down, bias=down_bias, run_link=run_link
+        )
         return measured(decode.project(second, x if self.adds_x else residual), self.measures)
 
 

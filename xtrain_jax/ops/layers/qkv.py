@@ -12,9 +12,9 @@ from jaxtyping import Array, Float, Real
 
 from pallas_kernels.formulas import angles
 from pallas_kernels.formulas.dtypes import accumulation_dtype
+from pallas_kernels.layers.decode import RunLink
 from pallas_kernels.layers.qkv import decode, gemms
 from pallas_kernels.layers.qkv.heads import DIM_MULTIPLE, MAX_DIM, Heads
-from pallas_kernels.layers.decode import RunLink
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import broadcasts_to, check_shapes, constant
 from xtrain_jax.dispatch.op import Args, Arrays
