@@ -140,9 +140,9 @@ def multiply(
 
 
 def spread(row: jax.Array) -> jax.Array:
-    """A K chunk in `ONE_ROW` as eight rows in `ADJACENT` that add up to it: row `i` has pair `i` of every eight.
+    """A K chunk in `ONE_ROW` as eight rows in `ADJACENT` that add up to it.
 
-    Until then it takes an eighth of the registers that a row among zeros would.
+    Row `i` has pair `i` of every eight. Until it is spread, it takes an eighth of the registers.
     """
     if target.current().interpreted:
         return jnp.where(jnp.arange(K_CHUNK)[None] // 2 % 8 == jnp.arange(8)[:, None], row, 0)

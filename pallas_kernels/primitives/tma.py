@@ -70,15 +70,6 @@ def prefetch_weights(arrays_gmem: Any, block: jax.Array, count: int) -> None:
             prefetch_bulk(ref, block, length)
 
 
-def prefetch_in_order(arrays_gmem: Sequence[Ref], block: jax.Array, count: int, budget: int) -> None:
-    """Prefetches part `block` of `count` of the arrays, as far as `budget` bytes reach."""
-    for ref in arrays_gmem:
-        size = min(ref.size * ref.dtype.itemsize, budget)
-        budget -= size
-        if length := size // count // 16 * 16:
-            prefetch_bulk(ref, block, length)
-
-
 def prefetch_bulk(ref: Ref, index: jax.Array, size: int) -> None:
     """Prefetches span number `index` of a whole array that is cut into spans of `size` bytes.
 

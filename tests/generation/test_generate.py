@@ -100,7 +100,7 @@ def test_a_norm_offset_may_be_added_before_decoding(tmp_path, kind):
     config = config_of(tmp_path, (SMALL | QWEN3_5)[kind])
     params, tokens = random_params(config, scale=0.15, dtype=np.float32), np.arange(6)[None]
     with target.assume(target.H100):
-        arranged = for_decoding(config, params, rows=1, room=0)
+        arranged = for_decoding(config, params, room=0)
     assert (config.norm_offset, arranged[0].norm_offset) == (1, 0)
     np.testing.assert_allclose(xt.forward(*arranged, tokens), xt.forward(config, params, tokens), atol=1e-5)
 

@@ -12,7 +12,7 @@ from pallas_kernels.gemm.dense.matmul import Operand
 from pallas_kernels.gemm.skinny import pipelined, register, tiled
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
 from pallas_kernels.gemm.skinny.problem import SkinnyGemm
-from pallas_kernels.gemm.skinny.tiled import TiledPlan
+from pallas_kernels.gemm.skinny.tiled_heuristics import TiledPlan
 from tests.support.quantized_inputs import grouped
 
 bf16, f16 = jnp.bfloat16, jnp.float16

@@ -5,6 +5,7 @@ tests/kernels/test_assembly.py compiles them, and names any block that none reac
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,7 +14,9 @@ import jax.numpy as jnp
 
 import xtrain_jax as xt
 from tests.support.activations import erf_gelu
-from xtrain_jax.models.params import in_fp8_products
+from xtrain_jax.generation import cache
+from xtrain_jax.generation.weights import for_decoding
+from xtrain_jax.models.params import abstract_params, in_fp8_products
 from xtrain_jax.models.transformer import loss
 from xtrain_jax.optim.muon_momentum import Momentum
 from xtrain_jax.training.settings import PRESETS
@@ -76,6 +79,17 @@ def decoder_layer(rows, matrix, *, head_norms=False, transposed=False):
     shapes = (3072, 2048) if transposed else (2048, 3072), (2048, 2048), (2048, 16384), (8192, 2048)
     args = bf16(rows, 1, 2048), bf16(2048), bf16(64), i32(rows, 1)
     return Program(layer, (*args, *(matrix(*shape) for shape in shapes)))
+
+
+def decoding_step(rows):
+    """Two layers of a decoding step, with norms after the branches and on the heads."""
+    config = dataclasses.replace(PRESETS["qwen3-0.6b"].model, layers=2, norm_places="both")
+
+    def step(params, tokens):
+        kept = cache.empty(config, params.embedding, rows, 64)
+        return cache.decode(*for_decoding(config, params, math.inf), kept, tokens, tokens)
+
+    return Program(step, (jax.tree.map(lambda x: bf16(*x.shape), abstract_params(config)), i32(rows)))
 
 
 def qkv_layer(tokens, dim, passes=both_passes, *, head_norms=False, **options):
@@ -230,6 +244,8 @@ PROGRAMS = {
     "skinny_int4_large": lambda: forward(xt.matmul, bf16(16, 8192), int4(8192, 28672)),
     "skinny_layer_1": lambda: decoder_layer(1, bf16, transposed=True),
     "skinny_layer_32": lambda: decoder_layer(32, bf16, head_norms=True),
+    "skinny_chain": lambda: decoding_step(1),
+    "skinny_tiled": lambda: decoding_step(100),
     "skinny_layer_int4_1": lambda: decoder_layer(1, int4),
     "skinny_layer_int8_8": lambda: decoder_layer(8, int8),
     "decode_attention_1": lambda: decode_attention(1, 4096, 64, ring=True),

@@ -193,7 +193,7 @@ def generate(
         read = functools.partial(prefilling.prefill, config, window, fp8_cache, params)
         stops = np.isin(np.arange(config.vocab_size)[:vocab_size], list(ends))
         sampler, stops = jax.device_put((_sampler(temperature, top_k, top_p, min_p, penalties), stops))
-        model = for_decoding(config, params, len(wanted), budget.spare)
+        model = for_decoding(config, params, budget.spare)
         decoder = Decoder(model[0], window, details, model[1], sampler, stops, pages, not prefill)
         _run(scheduler, PromptReader(pages, read, saved), decoder, endings, stream, finish, cache)
     for request in requests:

@@ -59,7 +59,7 @@ def _with_offset_added(config: ModelConfig, params: Params) -> tuple[ModelConfig
     return dataclasses.replace(config, norm_offset=0.0), dataclasses.replace(params, layers=layers, **own)
 
 
-def for_decoding(config: ModelConfig, params: Params, rows: int, room: float) -> tuple[ModelConfig, Params]:
+def for_decoding(config: ModelConfig, params: Params, room: float) -> tuple[ModelConfig, Params]:
     """The same model as skinny GEMMs read it fastest, if they will. Copies may take `room` bytes."""
     setting, target = routing.current_request()
     if setting == "xla" or target is None or not target.is_hopper:

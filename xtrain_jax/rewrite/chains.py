@@ -12,12 +12,13 @@ from pallas_kernels.primitives import polling
 from xtrain_jax.dispatch import routing
 from xtrain_jax.dispatch.primitive import Call, apply
 from xtrain_jax.ops.layers.chain import LayerChain, Wire, chainable, workspace_columns
-from xtrain_jax.ops.layers.layer import FusedLayer
 from xtrain_jax.ops.layers.mlp import NormMlp
 from xtrain_jax.ops.layers.qkv import NormQkv
 from xtrain_jax.rewrite.evaluation import Evaluator, Values
 from xtrain_jax.rewrite.graph import Graph
 from xtrain_jax.rewrite.nodes import Node
+
+_NO_OPS = LayerChain((), ())
 
 
 def _call(node: Node) -> Call | None:
@@ -35,7 +36,7 @@ class _Chain:
     """
 
     nodes: tuple[Node, ...] = ()
-    op: LayerChain = LayerChain((), ())
+    op: LayerChain = _NO_OPS
     args: tuple[Any, ...] = ()
     firsts: tuple[int, ...] = (0,)
     columns: int = 0
@@ -78,20 +79,13 @@ class _Chain:
         firsts = *self.firsts, self.firsts[-1] + len(call.out_aval)
         return _Chain((*self.nodes, node), longer, (*self.args, outside), firsts, columns)
 
-    def matrices(self) -> list[Node]:
-        """Its plain weights, in the order that it reads them."""
-        layers = [
-            (op, args) for op, args in zip(self.op.ops, self.args, strict=True) if isinstance(op, FusedLayer)
-        ]
-        weights = (args[i] for op, args in layers for i in op.matrices if i >= op.first_weight)
-        return [w.matrix for w in weights if isinstance(getattr(w, "matrix", None), Node)]
-
 
 def _drop_mean_squares(block: list[Node]) -> None:
     """A thin layer sums its own squares. The ops that would give it them must not end a chain."""
     for node in [*block]:
-        op = (call := _call(node)) and chainable(call)
-        if isinstance(op, NormQkv | NormMlp) and (given := call.tree.unflatten(node.inputs)[1]) is not None:
+        if not (call := _call(node)) or not isinstance(chainable(call), NormQkv | NormMlp):
+            continue
+        if (given := call.tree.unflatten(node.inputs)[1]) is not None:
             block.insert(0, Node("input", (), given.aval, 0, block, value=np.zeros(given.shape, given.dtype)))
             node.inputs = [block[0] if i == 1 else x for i, x in enumerate(node.inputs)]
 
@@ -121,19 +115,12 @@ class _ChainEvaluator(Evaluator):
         self._starts = {chain.nodes[0]: i for i, chain in enumerate(self.chains)}
         self._results, self._workspaces = dict[Node, Any](), dict[int, jax.Array]()
 
-    def _following(self, i: int) -> list[jax.Array]:
-        later = [x for chain in self.chains[i + 1 : i + 2] for x in chain.matrices()]
-        after = self.order[self.order.index(self.chains[i].nodes[-1]) + 1 :]
-        reader = next((node.inputs for node in after if _call(node)), ())
-        caches = [x.value for x in reader if x.op == "input" and len(x.shape) == 4 and x.size <= 1 << 20]
-        return [caches, [x.value for x in later if x.op == "input"][:2]]
-
     def _launch(self, i: int, values: Values) -> None:
         chain, rows = self.chains[i], self.chains[i].rows
         if rows not in self._workspaces:
             self._workspaces[rows] = polling.blank((rows, max(each.columns for each in self.chains)))
         args = jax.tree.map(values.__getitem__, chain.args)
-        self._workspaces[rows], *outputs = apply(chain.op, self._workspaces[rows], self._following(i), *args)
+        self._workspaces[rows], *outputs = apply(chain.op, self._workspaces[rows], *args)
         for node, (first, end) in zip(chain.nodes, itertools.pairwise(chain.firsts), strict=True):
             self._results[node] = outputs[first:end]
 

@@ -1,1 +1,1 @@
-"""Skinny GEMMs (M ≤ 32) and the GEMV, for decoding."""
+"""Skinny GEMMs (M ≤ 256), the GEMV, and chains of them in one launch, for decoding."""

@@ -21,13 +21,12 @@ from jax.experimental import pallas as pl
 from pallas_kernels import target
 from pallas_kernels.gemm.skinny import register
 from pallas_kernels.gemm.skinny.links import BLOCKS_PER_SM, WARPGROUPS, Link, LinkContext
-from pallas_kernels.primitives import barriers, mma_sync, polling, tma
+from pallas_kernels.primitives import barriers, polling
 from pallas_kernels.primitives.layouts import Ref
 from pallas_kernels.primitives.polling import Polled
 
 LINE = 64  # the elements of a cache line, at which each part of the workspace starts
 BYTES_PER_CYCLE = 3000
-PREFETCH_BYTES = 5 << 20
 
 
 def _parts(links: Sequence[Link]) -> list[Any]:
@@ -42,17 +41,6 @@ def workspace_columns(links: Sequence[Link]) -> int:
     return sum(pl.cdiv(part.size, LINE) * LINE for part in _parts(links))
 
 
-def _delay(links: Sequence[Link], i: int) -> int:
-    return int(sum(link.bytes for link in links[:i]) / BYTES_PER_CYCLE)
-
-
-def _prefetch(links: Sequence[Link], i: int, gmem: Any, following: Any, n: jax.Array, count: int) -> None:
-    if i == 1:
-        tma.prefetch_in_order(following[0], n, count, 1 << 30)
-    if i == len(links) - 1:
-        tma.prefetch_in_order(following[1], n, count, PREFETCH_BYTES)
-
-
 def _run_stage(block: jax.Array, stages: Sequence[tuple[int, Callable[[jax.Array], None]]]) -> None:
     (count, stage), *later = stages
     if not later:
@@ -61,19 +49,18 @@ def _run_stage(block: jax.Array, stages: Sequence[tuple[int, Callable[[jax.Array
 
 
 def run(
-    links: Sequence[Link], stand_ins: Sequence[Any], workspace: jax.Array, following: Sequence[jax.Array]
+    links: Sequence[Link], stand_ins: Sequence[Any], workspace: jax.Array
 ) -> tuple[Sequence[Any], jax.Array]:
     """Each link's result, and a blank workspace in place of the one that it fills.
 
     Args:
       stand_ins: for each link, the array that stands for its result among the operands of later ones.
-      following: arrays that later launches read, in order, of which it prefetches the first.
     """
     parts, workspace_gmem = _parts(links), target.ref_to(workspace)
     operands, tree = jax.tree.flatten([link.operands for link in links])
     awaited = dict(zip(map(id, stand_ins), parts[1::2], strict=False))
 
-    def body(given: Any, following_gmem: Any, outputs: Any, blank_gmem: Ref, scratch: Any) -> None:
+    def body(given: Any, outputs: Any, blank_gmem: Ref, scratch: Any) -> None:
         block, warpgroup = register.axis_index("block"), register.axis_index("warpgroup")
         pairs = zip(map(id, operands), given, strict=True)
         gmem = tree.unflatten(
@@ -81,15 +68,11 @@ def run(
         )
 
         def stage_of(i: int, stage: Any, count: int, is_first: bool, n: jax.Array) -> None:
-            def on_input() -> None:
-                if i == 0:
-                    mma_sync.hold_loads()
-                _prefetch(links, i, gmem, following_gmem, n, count)
-
             spare, *result = (workspace_gmem.at[:, x] if x.size else None for x in parts[2 * i : 2 * i + 2])
-            if is_first and links[i].bytes and (delay := _delay(links, i)):
+            delay = int(sum(link.bytes for link in links[:i]) / BYTES_PER_CYCLE)
+            if is_first and links[i].bytes and delay:  # The first wave lets earlier links' weights go first.
                 pl.when(block < BLOCKS_PER_SM * target.current().num_sms)(lambda: barriers.spin(delay))
-            stage(LinkContext(gmem[i], [*result, outputs[i]], spare, scratch[i], warpgroup, on_input), n)
+            stage(LinkContext(gmem[i], [*result, outputs[i]], spare, scratch[i], warpgroup), n)
             if i == 0 and is_first:
                 polling.clear(blank_gmem, n * WARPGROUPS + warpgroup, count * WARPGROUPS)
 
@@ -113,4 +96,4 @@ def run(
         num_threads=WARPGROUPS,
         thread_name="warpgroup",
     )
-    return kernel([None if id(x) in awaited else x for x in operands], list(following))
+    return kernel([None if id(x) in awaited else x for x in operands])

@@ -17,7 +17,7 @@ from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
 from pallas_kernels.gemm.skinny.problem import SkinnyGemm, SkinnyTile, Store
 from pallas_kernels.gemm.skinny.reduce import SkinnyReduction
 from pallas_kernels.gemm.skinny.register import SkinnyRefs
-from pallas_kernels.primitives import layouts, masked, polling
+from pallas_kernels.primitives import layouts, masked, mma_sync, polling
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
 from pallas_kernels.primitives.mma_sync import K_CHUNK
@@ -40,7 +40,6 @@ class LinkContext(NamedTuple):
       gmem: the refs of its `operands`. Those that earlier links write are `Polled`.
       outputs: each of these refs takes its result.
       spare_gmem: its `spare_columns` of the workspace.
-      on_input: to be called once its first stage has issued all its loads, and its input has arrived.
     """
 
     gmem: Any
@@ -48,7 +47,6 @@ class LinkContext(NamedTuple):
     spare_gmem: Ref | None
     smem: Any
     warpgroup: jax.Array
-    on_input: Callable[[], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,14 +114,15 @@ class GemmLink:
     def _multiply(self, ctx: LinkContext, n: jax.Array) -> None:
         gemm, plan, zero = self.gemm, self.plan, jnp.int32(0)
         tile = SkinnyTile(plan, zero, n)
-        step = register.Step.load_weights(gemm, ctx.gmem[0], tile, ctx.warpgroup)
+        step = register.RegisterStep.load(gemm, plan, ctx.gmem[0], n, ctx.warpgroup)
         finish = (
             functools.partial(self._pass_on, ctx, tile)
             if self.spare_columns
             else self._begin_epilogue(ctx, tile)
         )
         x = step.load_input(ctx.gmem[0].x)
-        ctx.on_input()
+        if not isinstance(ctx.gmem[0].x, Polled):  # Polling keeps the loads above it too.
+            mma_sync.hold_loads()
         acc = register.row_sums(gemm, step.accumulate(gemm.zeros(plan), x))
         ctx.smem.reduce(plan, ctx.warpgroup, zero, acc, finish)
 
@@ -173,7 +172,6 @@ class RowLink:
         def _() -> None:
             indices = ((row * (len(x) > 1), 0) for x in self.operands)
             rows = [polling.load(*each, shape, ROW_LAYOUT) for each in zip(ctx.gmem, indices, strict=True)]
-            ctx.on_input()
             y = self.function(*(x.astype(jnp.float32) for x in rows)).astype(self.out_type.dtype)
             for out_gmem in ctx.outputs:
                 masked.store(out_gmem, (row, 0), y, ROW_LAYOUT)

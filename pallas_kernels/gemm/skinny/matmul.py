@@ -1,4 +1,4 @@
-"""Runs a skinny GEMM on the kernel that suits its size: GEMV, register-direct or pipelined."""
+"""Runs a skinny GEMM on the kernel that suits its size: GEMV, register-direct, pipelined or tiled."""
 
 from typing import Any
 
@@ -7,14 +7,14 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import target
 from pallas_kernels.formulas.int_packing import PackedInts
-from pallas_kernels.gemm.skinny import gemv, heuristics, pipelined, register, tiled
+from pallas_kernels.gemm.skinny import gemv, heuristics, pipelined, register, tiled, tiled_heuristics
 from pallas_kernels.gemm.skinny.problem import SkinnyGemm, SkinnyTile, Store
 
 
 def run(name: str, gemm: SkinnyGemm, widths: tuple[int, ...] = heuristics.ALL_WIDTHS) -> Any:
     """`widths` are the tile widths that the epilogue allows."""
     if gemm.shape.rows > heuristics.MAX_ROWS:
-        return tiled.run(name, gemm, tiled.choose(gemm.shape, target.current().num_sms, widths))
+        return tiled.run(name, gemm, tiled_heuristics.choose(gemm.shape, target.current().num_sms, widths))
     widths = tuple(width for width in widths if width in heuristics.WIDTHS)
     if plan := gemv.choose(gemm.shape, target.current().num_sms, widths):
         return gemv.run(name, gemm, plan)

@@ -12,6 +12,7 @@ from pallas_kernels.formulas import int_packing
 from pallas_kernels.formulas.int_packing import PackedInts
 from pallas_kernels.gemm.dense.matmul import Operand
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan, SkinnyShape
+from pallas_kernels.gemm.skinny.tiled_heuristics import TiledPlan
 from pallas_kernels.primitives import masked, mma_sync, polling
 from pallas_kernels.primitives.layouts import Layout, Ref
 
@@ -29,18 +30,17 @@ class WeightChunk(NamedTuple):
 
 
 class SkinnyTile(NamedTuple):
-    """Output tile number `n` of GEMM number `batch`. It has all the rows, and `plan.width` columns."""
+    """Output tile `(m, n)` of GEMM number `batch`, which is `plan.rows` by `plan.width`."""
 
-    plan: SkinnyPlan
+    plan: SkinnyPlan | TiledPlan
     batch: jax.Array
     n: jax.Array
     m: jax.Array | int = 0
 
     def load(self, ref: Ref, n: jax.Array | int) -> jax.Array:
         """Tile number `n` of `ref`. A single row or column is broadcast."""
-        return polling.load(
-            ref, (self.m, n), (self.plan.rows, self.plan.width), self.plan.layout, broadcast=True
-        )
+        shape = self.plan.rows, self.plan.width
+        return polling.load(ref, (self.m, n), shape, self.plan.layout, broadcast=True)
 
     def store(self, ref: Ref, n: jax.Array, y: jax.Array) -> None:
         masked.store(ref, (self.m, n), y.astype(ref.dtype), self.plan.layout)
@@ -92,7 +92,7 @@ class SkinnyGemm:
     def accumulate(
         self, acc: Sequence[jax.Array], x: jax.Array, norm: Any, chunks: Sequence[WeightChunk], order: Layout
     ) -> list[jax.Array]:
-        """Adds one K chunk to the accumulators."""
+        """Adds one K chunk to the accumulators. An `x` of one row is in `ONE_ROW`, and is `spread`."""
         squares, one_row = [], self.x.shape[-2] == 1
         rows, one_row = (mma_sync.spread, False) if len(x) == 1 else (lambda x: x, one_row)
         if norm is not None:

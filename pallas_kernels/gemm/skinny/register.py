@@ -2,7 +2,7 @@
 
 Each warp loads its part straight into registers, with no TMA descriptor to fetch and no pipeline to set up.
 The order of a sum is free, so a thread takes 16 adjacent elements along K: one 16-byte load of stored codes.
-A block computes one tile, and its warpgroups take alternate K chunks (sliced-K).
+A block computes one tile, and its warpgroups each take a part of K (sliced-K).
 """
 
 import functools
@@ -62,9 +62,8 @@ def load_codes(codes_gmem: Ref, width: int, n: jax.Array, chunk: jax.Array, layo
 
 def _load_weights(plan: SkinnyPlan, w: Matrix, n: jax.Array, chunk: jax.Array, dtype: Any) -> Loaded:
     if isinstance(w, Operand):
-        return functools.partial(
-            WeightChunk, masked.load(w.array, (n, chunk), (plan.width, K_CHUNK), ADJACENT)
-        )
+        values = masked.load(w.array, (n, chunk), (plan.width, K_CHUNK), ADJACENT)
+        return lambda: WeightChunk(values)
 
     def index_map(warp: Any, _: Any, column: Any, n: Any, k: Any) -> Any:
         return (k + warp * WARP_K) // w.group, n * plan.width + column
@@ -84,8 +83,8 @@ def _window(gemm: SkinnyGemm, plan: SkinnyPlan, chunks: int) -> tuple[tuple[int,
     return (rows, chunks * K_CHUNK), layout
 
 
-class Step(NamedTuple):
-    """What a warpgroup holds of part `index` of K, which is `plan.depth` chunks long, but for the activations."""
+class RegisterStep(NamedTuple):
+    """A warpgroup's weights and norm for one `part` of K, which is `plan.depth` chunks long."""
 
     gemm: SkinnyGemm
     plan: SkinnyPlan
@@ -94,36 +93,34 @@ class Step(NamedTuple):
     norms: Sequence[jax.Array | None]
 
     @staticmethod
-    def load_weights(gemm: SkinnyGemm, refs: SkinnyRefs, tile: SkinnyTile, part: jax.Array) -> "Step":
-        plan, matrices = tile.plan, list(zip(refs.matrices, gemm.tiles_of(tile), strict=True))
+    def load(
+        gemm: SkinnyGemm, plan: SkinnyPlan, refs: SkinnyRefs, n: jax.Array, part: jax.Array
+    ) -> "RegisterStep":
+        tile = SkinnyTile(plan, jnp.int32(0), n)
+        matrices = list(zip(refs.matrices, gemm.tiles_of(tile), strict=True))
         chunks, window = [part * plan.depth + i for i in range(plan.depth)], _window(gemm, plan, 1)
         weights = [[_load_weights(plan, w, n, chunk, gemm.x.dtype) for w, n in matrices] for chunk in chunks]
         norms = [
             None if refs.norm is None else masked.load(refs.norm, (0, chunk), *window, broadcast=True)
             for chunk in chunks
         ]
-        return Step(gemm, plan, part, weights, norms)
+        return RegisterStep(gemm, plan, part, weights, norms)
 
     def load_input(self, x_gmem: Any) -> jax.Array:
         return polling.load(x_gmem, (0, self.part), *_window(self.gemm, self.plan, self.plan.depth))
 
     def accumulate(self, acc: list[jax.Array], x: jax.Array) -> list[jax.Array]:
-        """Alternate chunks have accumulators of their own, which halves the longest run of dependent MMAs."""
-        is_small = self.plan.rows * self.plan.width == 8 * 16
-        both = [acc, self.gemm.zeros(self.plan)][: min(self.plan.depth, 1 + is_small)]
-        for i, (norm, weights) in enumerate(zip(self.norms, self.weights, strict=True)):
-            both[i % len(both)] = self.gemm.accumulate(
-                both[i % len(both)],
-                x[:, i * K_CHUNK : (i + 1) * K_CHUNK],
-                norm,
-                [w() for w in weights],
-                ADJACENT,
-            )
-        return [functools.reduce(jnp.add, each) for each in zip(*both, strict=True)]
+        """In the smallest tile, alternate chunks have their own sums, so that fewer MMAs wait on others."""
+        is_smallest = (self.plan.rows, self.plan.width) == (8, 16)
+        sums = [acc, self.gemm.zeros(self.plan)] if is_smallest and self.plan.depth > 1 else [acc]
+        for i, (norm, loaded) in enumerate(zip(self.norms, self.weights, strict=True)):
+            chunk, weights = x[:, i * K_CHUNK : (i + 1) * K_CHUNK], [w() for w in loaded]
+            sums[i % len(sums)] = self.gemm.accumulate(sums[i % len(sums)], chunk, norm, weights, ADJACENT)
+        return [functools.reduce(jnp.add, each) for each in zip(*sums, strict=True)]
 
 
 def row_sums(gemm: SkinnyGemm, acc: list[jax.Array]) -> list[jax.Array]:
-    """The accumulators after the last `Step`, since a single row is `spread` over eight."""
+    """The accumulators after the last step, since a single row is `spread` over eight."""
     return [*map(mma_sync.sum_of_rows, acc)] if gemm.shape.rows == 1 else acc
 
 
@@ -168,7 +165,7 @@ def run(name: str, gemm: SkinnyGemm, plan: SkinnyPlan) -> Any:
 
     def accumulate(refs: SkinnyRefs, tile: SkinnyTile, k_slice: jax.Array) -> list[jax.Array]:
         def step(i: Any, acc: list[jax.Array]) -> list[jax.Array]:
-            loaded = Step.load_weights(gemm, refs, tile, i * plan.k_slices + k_slice)
+            loaded = RegisterStep.load(gemm, plan, refs, tile.n, i * plan.k_slices + k_slice)
             x = loaded.load_input(refs.x)
             if steps == 1:  # The prefetch follows this kernel's last loads, so that it does not delay them.
                 tma.prefetch_weights(refs.prefetch, tile.n, blocks)

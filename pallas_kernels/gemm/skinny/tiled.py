@@ -7,7 +7,7 @@ activations pass through registers, where a norm's weights scale them and their 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,11 +18,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext, Fill
-from pallas_kernels.gemm.skinny import heuristics
-from pallas_kernels.gemm.skinny.heuristics import SMEM_BUDGET, SkinnyShape
 from pallas_kernels.gemm.skinny.problem import SkinnyGemm, SkinnyTile
+from pallas_kernels.gemm.skinny.tiled_heuristics import SQUARES, TiledPlan
 from pallas_kernels.gemm.sm90 import k_loops
-from pallas_kernels.gemm.sm90.heuristics import MAX_STAGES
 from pallas_kernels.gemm.sm90.mainloop import MainLoop
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.gemm.tile_scheduler import CLUSTER_AXIS, GRID_AXIS, TileScheduler, WorkTile
@@ -31,71 +29,6 @@ from pallas_kernels.primitives.dsmem import DsmemBuffer
 from pallas_kernels.primitives.indexing import broadcast_along, padded
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA, WGMMA_M, Ref
 from pallas_kernels.primitives.wgmma import Tile
-
-SQUARES = 16  # the columns of `mma_sync.add_gram`
-
-
-@dataclasses.dataclass(frozen=True)
-class TiledPlan:
-    """A block has `consumers` tiles of `rows` by `width`, one above another. A step has `depth` subtiles."""
-
-    width: int
-    depth: int = 2
-    consumers: int = 1
-    k_splits: int = 1
-
-    rows = WGMMA_M
-    layout = WGMMA
-
-    def columns(self, shape: SkinnyShape) -> int:
-        """Of a consumer's accumulators together."""
-        return shape.matrices * self.width + shape.normed * SQUARES
-
-    def steps(self, shape: SkinnyShape) -> int:
-        """Those of one block, for one tile."""
-        return pl.cdiv(shape.k, SWIZZLE_COLUMNS * self.depth * self.k_splits)
-
-    def blocks(self, shape: SkinnyShape) -> int:
-        return pl.cdiv(shape.rows, self.rows * self.consumers) * pl.cdiv(shape.n, self.width) * self.k_splits
-
-    def stage_bytes(self, shape: SkinnyShape) -> int:
-        lines = self.rows * self.consumers + shape.matrices * self.width + shape.normed
-        return lines * self.depth * wgmma.SWIZZLE_BYTES
-
-    def dsmem_bytes(self, shape: SkinnyShape) -> int:
-        return 4 * (self.k_splits - 1) * self.consumers * self.rows * self.columns(shape)
-
-    def stages(self, shape: SkinnyShape, num_sms: int) -> int:
-        used = self.steps(shape) * pl.cdiv(self.blocks(shape), num_sms)
-        return min((SMEM_BUDGET - self.dsmem_bytes(shape)) // self.stage_bytes(shape), used, MAX_STAGES)
-
-
-def plans(shape: SkinnyShape, num_sms: int, widths: tuple[int, ...]) -> Iterator[TiledPlan]:
-    for sizes in itertools.product(widths, (2, 4), (1, 2), (1, 2)):
-        plan = TiledPlan(*sizes)
-        if (
-            (shape.k_minor or plan.width in heuristics.WIDTHS)
-            and plan.columns(shape) <= 192 + SQUARES
-            and (plan.k_splits == 1 or (plan.blocks(shape) <= num_sms and plan.consumers == 1))
-            and plan.stages(shape, num_sms) >= min(3, plan.steps(shape))
-        ):
-            yield plan
-
-
-def _cycles(shape: SkinnyShape, plan: TiledPlan, num_sms: int) -> float:
-    step = max(plan.stage_bytes(shape) / 50, 400)
-    tile = plan.steps(shape) * step + 8 * plan.columns(shape)
-    return (
-        pl.cdiv(plan.blocks(shape), num_sms) * tile
-        + step
-        + (plan.k_splits > 1) * 800
-        + plan.dsmem_bytes(shape) / 10
-    )
-
-
-@functools.lru_cache(maxsize=256)
-def choose(shape: SkinnyShape, num_sms: int, widths: tuple[int, ...]) -> TiledPlan:
-    return min(plans(shape, num_sms, widths), key=lambda plan: _cycles(shape, plan, num_sms))
 
 
 class _StageLoader(NamedTuple):
@@ -115,9 +48,8 @@ class _StageLoader(NamedTuple):
         depth, width, k = self.plan.depth, self.plan.width, SWIZZLE_COLUMNS
 
         def swizzled(*shape: int) -> Any:
-            return plgpu.SMEM(
-                (config.stages, *shape), self.gemm.x.dtype, transforms=wgmma.swizzled(2 * shape[-1])
-            )
+            transforms = wgmma.swizzled(2 * shape[-1])
+            return plgpu.SMEM((config.stages, *shape), self.gemm.x.dtype, transforms=transforms)
 
         norms = [plgpu.SMEM((config.stages, depth * k), norm.dtype) for norm in self.arrays[1]]
         matrices = [
@@ -137,20 +69,19 @@ class _StageLoader(NamedTuple):
         if config.cluster_split_k:  # The producer never enters the epilogue.
             pl.when(step == work.first)(dsmem.skip_init)
 
+        def weights(w: Any, w_gmem: Ref, n: jax.Array, w_smem: Ref) -> tma.Copies:
+            ns = pl.ds(n * plan.width, plan.width)
+            return (
+                tma.copies(w_gmem, [ns], first, w_smem) if w.k_minor else [(w_gmem.at[ks, ns], w_smem.at[0])]
+            )
+
         def fill(stage: Any, barrier: Ref) -> None:
-            (x_smem, norms_smem, matrices_smem), copies = stage, []
-            for w, w_gmem, n, w_smem in zip(
-                self.gemm.matrices, matrices_gmem, tiles, matrices_smem, strict=True
+            x_smem, norms_smem, matrices_smem = stage
+            for source, destination in itertools.chain(
+                *map(weights, self.gemm.matrices, matrices_gmem, tiles, matrices_smem),
+                tma.copies(x_gmem, [pl.ds(work.m * config.m, config.m)], first, x_smem),
+                zip((ref.at[ks] for ref in norms_gmem), norms_smem, strict=True),
             ):
-                ns = pl.ds(n * plan.width, plan.width)
-                copies += (
-                    tma.copies(w_gmem, [ns], first, w_smem)
-                    if w.k_minor
-                    else [(w_gmem.at[ks, ns], w_smem.at[0])]
-                )
-            copies += tma.copies(x_gmem, [pl.ds(work.m * config.m, config.m)], first, x_smem)
-            copies += [(ref.at[ks], smem) for ref, smem in zip(norms_gmem, norms_smem, strict=True)]
-            for source, destination in copies:
                 plgpu.copy_gmem_to_smem(source, destination, barrier)
 
         return fill
@@ -176,13 +107,12 @@ class _TiledEpilogue(Epilogue):
             smem.init()
 
     def preload(self, ctx: EpilogueContext) -> Any:
-        return self.gemm.epilogue(
-            SkinnyTile(self.plan, ctx.work.batch, ctx.work.n, ctx.row_block), ctx.gmem[0]
-        )
+        tile = SkinnyTile(self.plan, ctx.work.batch, ctx.work.n, ctx.row_block)
+        return self.gemm.epilogue(tile, ctx.gmem[0])
 
     def store(self, ctx: EpilogueContext, i: int, fragment: Any) -> None:
         (acc, store), width, count = fragment, self.plan.width, len(self.gemm.matrices)
-        if self.scheduler.max_tiles == self.scheduler.clusters:
+        if self.scheduler.max_tiles == self.scheduler.clusters:  # Otherwise later tiles would be delayed.
             size = ctx.config.cluster_size
             block = lax.axis_index(GRID_AXIS) * size + lax.axis_index(CLUSTER_AXIS)
             tma.prefetch_weights(ctx.gmem[1], block, self.scheduler.clusters * size)
@@ -190,11 +120,8 @@ class _TiledEpilogue(Epilogue):
         def finish(total: jax.Array) -> None:
             sums = [total[:, i * width : (i + 1) * width] for i in range(count)]
             if self.gemm.norm is not None:
-                sums.append(
-                    broadcast_along(
-                        mma_sync.gram_diagonal(total[:, count * width :]), sums[0].shape, 0, WGMMA
-                    )
-                )
+                squares = mma_sync.gram_diagonal(total[:, count * width :])
+                sums.append(broadcast_along(squares, sums[0].shape, 0, WGMMA))
             store(ctx.out_gmem, *sums)
 
         if not ctx.smem:

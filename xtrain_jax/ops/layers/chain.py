@@ -49,7 +49,7 @@ def _with(args: Args, changes: dict[int, Any]) -> Args:
 
 @dataclasses.dataclass(frozen=True)
 class LayerChain(CompositeOp):
-    """Takes a blank workspace, arrays to prefetch, and each op's arguments, with None for its `wires`.
+    """Takes a blank workspace and each op's arguments, with None for its `wires`.
 
     It gives a blank workspace, and then the outputs of all the ops.
     """
@@ -67,7 +67,7 @@ class LayerChain(CompositeOp):
             outputs += run(op, whole, {x.argument: outputs[x.output] for x in wires})
         return outputs
 
-    def composed(self, workspace: jax.Array, following: Any, *args: Args) -> Args:
+    def composed(self, workspace: jax.Array, *args: Args) -> Args:
         return workspace, *self._outputs(args, lambda op, whole, _: apply(op, *whole))
 
     def _on_links(self, args: Sequence[Args], run_link: Callable[[Link], Any]) -> list[jax.Array]:
@@ -94,13 +94,13 @@ class LayerChain(CompositeOp):
         return links, stand_ins
 
     def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
-        leaves, tree = jax.tree.flatten(avals[2:])
+        leaves, tree = jax.tree.flatten(avals[1:])
         return (
             "its weights do not fit the registers" if workspace_columns(self, tree, *leaves) is None else None
         )
 
-    def kernel(self, workspace: jax.Array, following: Any, *args: Args) -> Sequence[jax.Array]:
-        results, blank = chain.run(*self.links(args), workspace, following)
+    def kernel(self, workspace: jax.Array, *args: Args) -> Sequence[jax.Array]:
+        results, blank = chain.run(*self.links(args), workspace)
         each = iter(results)
         return blank, *self._on_links(args, lambda _: next(each))
 
