@@ -148,7 +148,13 @@ def cases():
     yield _case("int8", each, "llama-1b", bits=8)
     yield _case("streamed, top-p 0.9", each, "llama-1b", temperature=1.0, top_p=0.9, on_tokens=len)
     yield _case("bfloat16", each, "qwen3-0.6b")
+    yield _case("32 rows", each, "qwen3-0.6b", batch=32)
+    yield _case("33 rows", each, "qwen3-0.6b", batch=33)
     yield _case(f"first token after {CONTEXT}", first, "llama-1b", first=True)
+
+
+def _step_of(rows, name: str) -> float:
+    return next((row["us"]["ours"] for row in rows if row["name"] == name), float("nan"))
 
 
 TARGETS = [
@@ -158,10 +164,22 @@ TARGETS = [
         3.0,
         lambda rows, _: rows[0]["us"]["plain JAX"] / rows[1]["us"]["ours"],
     ),
-    Goal("Decoding smol-135m in bfloat16: speed over plain JAX", 2.5, lambda rows, _: speedup(rows[2])),
+    Goal("Decoding smol-135m in bfloat16: speed over plain JAX", 3.25, lambda rows, _: speedup(rows[2])),
     Goal(
         "Decoding llama-1b, 32 rows after 4096 tokens: share of copy bandwidth",
         0.8,
         lambda rows, limits: share_of_copy(rows[3], limits),
+    ),
+    Goal(
+        "Decoding qwen3-0.6b: share of copy bandwidth",
+        0.52,
+        lambda rows, limits: share_of_copy(rows[6], limits),
+    ),
+    Goal(
+        "Decoding qwen3-0.6b: tokens a second with 33 rows, over those with 32",
+        0.95,
+        lambda rows, _: (
+            33 / 32 * _step_of(rows, "qwen3-0.6b, 32 rows") / _step_of(rows, "qwen3-0.6b, 33 rows")
+        ),
     ),
 ]

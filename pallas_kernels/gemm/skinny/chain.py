@@ -26,7 +26,7 @@ from pallas_kernels.primitives.layouts import Ref
 from pallas_kernels.primitives.polling import Polled
 
 LINE = 64  # the elements of a cache line, at which each part of the workspace starts
-BYTES_PER_CYCLE = 3000
+BYTES_PER_CYCLE = 3000  # a little more than memory delivers
 
 
 def _parts(links: Sequence[Link]) -> list[Any]:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
+from pallas_kernels.gemm.dense.matmul import Operand
 from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext, Fill
 from pallas_kernels.gemm.skinny.problem import SkinnyGemm, SkinnyTile
 from pallas_kernels.gemm.skinny.tiled_heuristics import SQUARES, TiledPlan
@@ -31,6 +32,10 @@ from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA, WGMMA_M, R
 from pallas_kernels.primitives.wgmma import Tile
 
 
+def _dense(gemm: SkinnyGemm) -> Sequence[Operand]:
+    return cast(Sequence[Operand], gemm.matrices)
+
+
 class _StageLoader(NamedTuple):
     """Fills a whole stage: the activations, the norm's weights if there are any, and each matrix."""
 
@@ -41,7 +46,7 @@ class _StageLoader(NamedTuple):
     @staticmethod
     def of(gemm: SkinnyGemm, plan: TiledPlan) -> "_StageLoader":
         norms = [] if gemm.norm is None else [padded(gemm.norm.astype(gemm.x.dtype), SWIZZLE_COLUMNS)]
-        matrices = [tma.cut(w.array) if w.k_minor else padded(w.array, 8) for w in gemm.matrices]
+        matrices = [tma.cut(w.array) if w.k_minor else padded(w.array, 8) for w in _dense(gemm)]
         return _StageLoader((tma.cut(gemm.x), norms, matrices), gemm, plan)
 
     def stage_type(self, config: TileConfig) -> Any:
@@ -54,13 +59,13 @@ class _StageLoader(NamedTuple):
         norms = [plgpu.SMEM((config.stages, depth * k), norm.dtype) for norm in self.arrays[1]]
         matrices = [
             swizzled(depth, width, k) if w.k_minor else swizzled(1, depth * k, width)
-            for w in self.gemm.matrices
+            for w in _dense(self.gemm)
         ]
         return [swizzled(depth, config.m, k), norms, matrices]
 
     def arrivals(self, config: TileConfig) -> int:
         cut = tma.arrivals(self.plan.depth)
-        return cut + len(self.arrays[1]) + sum(cut if w.k_minor else 1 for w in self.gemm.matrices)
+        return cut + len(self.arrays[1]) + sum(cut if w.k_minor else 1 for w in _dense(self.gemm))
 
     def fetch(self, gmem: Any, config: TileConfig, work: WorkTile, step: jax.Array) -> Fill:
         (x_gmem, norms_gmem, matrices_gmem), plan = gmem, self.plan
@@ -78,7 +83,7 @@ class _StageLoader(NamedTuple):
         def fill(stage: Any, barrier: Ref) -> None:
             x_smem, norms_smem, matrices_smem = stage
             for source, destination in itertools.chain(
-                *map(weights, self.gemm.matrices, matrices_gmem, tiles, matrices_smem),
+                *map(weights, _dense(self.gemm), matrices_gmem, tiles, matrices_smem),
                 tma.copies(x_gmem, [pl.ds(work.m * config.m, config.m)], first, x_smem),
                 zip((ref.at[ks] for ref in norms_gmem), norms_smem, strict=True),
             ):
@@ -111,13 +116,13 @@ class _TiledEpilogue(Epilogue):
         return self.gemm.epilogue(tile, ctx.gmem[0])
 
     def store(self, ctx: EpilogueContext, i: int, fragment: Any) -> None:
-        (acc, store), width, count = fragment, self.plan.width, len(self.gemm.matrices)
+        (acc, store), width, count = fragment, self.plan.width, len(_dense(self.gemm))
         if self.scheduler.max_tiles == self.scheduler.clusters:  # Otherwise later tiles would be delayed.
             size = ctx.config.cluster_size
             block = lax.axis_index(GRID_AXIS) * size + lax.axis_index(CLUSTER_AXIS)
             tma.prefetch_weights(ctx.gmem[1], block, self.scheduler.clusters * size)
 
-        def finish(total: jax.Array) -> None:
+        def finish(total: Any) -> None:
             sums = [total[:, i * width : (i + 1) * width] for i in range(count)]
             if self.gemm.norm is not None:
                 squares = mma_sync.gram_diagonal(total[:, count * width :])
@@ -145,7 +150,7 @@ def run(name: str, gemm: SkinnyGemm, plan: TiledPlan) -> Any:
                 scaled = x * broadcast_along(norm, x.shape, 1, WGMMA)
             tiles = (
                 Tile(smem.at[pl.ds(i, 1)] if w.k_minor else smem.at[:, pl.ds(i * k, k)], w.k_minor)
-                for w, smem in zip(gemm.matrices, matrices_smem, strict=True)
+                for w, smem in zip(_dense(gemm), matrices_smem, strict=True)
             )
             sums = [wgmma.multiply(y, (scaled, tile)) for y, tile in zip(sums, tiles, strict=True)]
         wgmma.wait_group(0)
@@ -153,7 +158,7 @@ def run(name: str, gemm: SkinnyGemm, plan: TiledPlan) -> Any:
         return sums, squares
 
     def k_loop(*args: Any) -> k_loops.Accumulated:
-        sums = [wgmma.zeros((WGMMA_M, plan.width)) for _ in gemm.matrices]
+        sums = [wgmma.zeros((WGMMA_M, plan.width)) for _ in _dense(gemm)]
         squares = [plgpu.layout_cast(jnp.zeros((WGMMA_M, SQUARES), jnp.float32), WGMMA)] * shape.normed
         (sums, squares), slot = k_loops.blocking(*args, acc=(sums, squares))
         return jnp.concatenate([*map(wgmma.wait, sums), *squares], 1), slot
