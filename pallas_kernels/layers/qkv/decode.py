@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.formulas import angles
-from pallas_kernels.gemm.skinny import matmul
+from pallas_kernels.gemm.skinny.heuristics import WIDTHS
 from pallas_kernels.gemm.skinny.problem import SkinnyTile, Store
 from pallas_kernels.layers.decode import SkinnyLinear, widths_dividing
 from pallas_kernels.layers.qkv.forward import finished_in_pass
@@ -37,9 +37,9 @@ class Angles(NamedTuple):
         return jnp.concatenate(_ROTATION.cos_sin(self.positions[:, None], [*self.table[:, None]]), 1)
 
 
-def _tile_widths(dim: int, pairs: int, *, normed: bool) -> tuple[int, ...]:
+def _tile_widths(dim: int, pairs: int, *, normed: bool, chained: bool) -> tuple[int, ...]:
     """Those with which the epilogue can finish such heads. A norm needs the whole head in its two tiles."""
-    widths = widths_dividing(math.gcd(pairs, dim // 2))
+    widths = (width for width in widths_dividing(math.gcd(pairs, dim // 2)) if chained or width in WIDTHS)
     return tuple(width for width in widths if 2 * width == dim or not normed)
 
 
@@ -81,7 +81,7 @@ def _split(linear: SkinnyLinear, counts: Sequence[int], dim: int) -> tuple[jax.A
         return store
 
     gemm = linear.gemm(_out_types(linear, counts, dim), epilogue)
-    return matmul.run("skinny_qkv_split", gemm, split_widths(counts, dim))
+    return linear.run("skinny_qkv_split", gemm, split_widths(counts, dim))
 
 
 def qkv(linear: SkinnyLinear, heads: Heads, by_position: Angles | None) -> tuple[jax.Array, ...]:
@@ -90,7 +90,9 @@ def qkv(linear: SkinnyLinear, heads: Heads, by_position: Angles | None) -> tuple
     pairs = heads.pairs if by_position is None else by_position.table.shape[1]
     if not pairs and not heads.norms:
         return _split(linear, counts, heads.dim)
-    if not (widths := _tile_widths(heads.dim, pairs, normed=bool(heads.norms))):
+    if not (
+        widths := _tile_widths(heads.dim, pairs, normed=bool(heads.norms), chained=bool(linear.run_link))
+    ):
         raw, v = _split(linear, (counts[0] + counts[1], counts[2]), heads.dim)
         heads = heads if by_position is None else heads._replace(rotations=by_position.rotations())
         return *finished_in_pass(raw, heads), v
@@ -139,4 +141,4 @@ def qkv(linear: SkinnyLinear, heads: Heads, by_position: Angles | None) -> tuple
         heads.rotations if by_position is None else Angles(by_position.positions[:, None], by_position.table)
     )
     extras = rotation, [weight[None] for weight in heads.norms or ()]
-    return matmul.run("skinny_qkv", linear.gemm(out_type, epilogue, extras, weight_tiles), widths)
+    return linear.run("skinny_qkv", linear.gemm(out_type, epilogue, extras, weight_tiles), widths)
