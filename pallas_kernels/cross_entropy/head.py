@@ -144,11 +144,11 @@ class FusedHead(Head):
         fitting = int(CHUNK_BYTES / 2 / self.vocab) // 128 * 128
         return max(min(fitting, max(-(-tokens // 4), 2048, 2**25 // self.vocab)), 1024)
 
-    def _gemm(self, x: jax.Array) -> DenseGemm:
+    def gemm(self, x: jax.Array) -> DenseGemm:
         return DenseGemm(_aligned(x), self.table, (False, not self.transposed))
 
     def _exp_gemm(self, x: jax.Array, labels: jax.Array) -> ExpGemm:
-        return ExpGemm(self._gemm(x), self.vocab, labels, self.transform, self.bias)
+        return ExpGemm(self.gemm(x), self.vocab, labels, self.transform, self.bias)
 
     def _target_logits(self, x: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The labels' logits, and which labels are in the table."""
@@ -198,14 +198,22 @@ class FusedHead(Head):
         return HeadGradients(scores, *self._backward_gemms(d_products, x, acc, wanted.x), d_bias)
 
     def _backward_gemms(self, d: LogitsGradient, x: jax.Array, acc: Any, wants_x: bool) -> tuple[Any, Any]:
-        """`dx` if it is wanted, and the next `acc`."""
+        return self.products_gradients(d.values, d.factors, x, acc, wants_x)
+
+    def products_gradients(
+        self, values: jax.Array, factors: jax.Array | None, x: jax.Array, acc: Any, wants_x: bool
+    ) -> tuple[Any, Any]:
+        """`dx` if it is wanted, and the next `acc`, from a gradient whose rows may have `factors`."""
+
+        def scaled(rows: jax.Array) -> jax.Array:
+            return rows if factors is None else rows.astype(jnp.float32) * factors[:, None]
+
         dx, table = None, Operand(self.table[None], self.transposed)
         if wants_x:
-            dx = matmul.matmul(Operand(d.values, True), table, jnp.float32)
-            dx = dx[0, :, : self.d] * d.factors[:, None]
+            dx = scaled(matmul.matmul(Operand(values, True), table, jnp.float32)[0, :, : self.d])
         if acc is not None:
-            scaled = _aligned((x.astype(jnp.float32) * d.factors[:, None]).astype(jnp.bfloat16))
-            acc = _plus(acc, *(d.values[0], scaled)[:: -1 if self.transposed else 1])
+            operands = values[0], _aligned(scaled(x).astype(jnp.bfloat16))
+            acc = _plus(acc, *operands[:: -1 if self.transposed else 1])
         return dx, acc
 
     def finish(self, acc: GradAccumulator | jax.Array) -> jax.Array:
@@ -242,7 +250,7 @@ class Fp8Head(FusedHead):
         """The GEMMs take half the time, and so twice the tokens to outweigh the table's gradient."""
         return 2 * super().chunk_tokens(tokens)
 
-    def _gemm(self, x: jax.Array) -> DenseGemm:
+    def gemm(self, x: jax.Array) -> DenseGemm:
         return fp8.dgrad(x, self.weights, x.dtype)
 
     def _products_at(self, x: jax.Array, labels: jax.Array) -> jax.Array:

@@ -1,20 +1,39 @@
 """The fused layers in fp8, with the functions of `sixteen_bit`.
 
 The norm is a pass of its own, which writes only codes. It is folded into no matrix, so that the codes of a
-matrix are its own, and AdamW can write them.
+matrix are its own, and AdamW can write them. For a matrix with LoRA factors, each pass also writes the 16-bit
+rows, which the factors multiply.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 
 from pallas_kernels.formulas.activations import Activation
-from pallas_kernels.formulas.fp8_scaling import Fp8Rows
-from pallas_kernels.gemm.fp8 import quantize_rows
-from pallas_kernels.gemm.fp8.matmul import Fp8Gemm, MatrixOrCodes, RowsOrCodes, dgrad, gemm, gradients
-from pallas_kernels.layers import epilogues
+from pallas_kernels.gemm.dense.gemm import DenseGemm
+from pallas_kernels.gemm.fp8 import matmul, quantize_rows
+from pallas_kernels.gemm.fp8.matmul import MatrixOrCodes, RowsOrCodes
+from pallas_kernels.layers import epilogues, low_rank
+from pallas_kernels.layers.low_rank import LowRankMatrix, is_low_rank
 from pallas_kernels.layers.sixteen_bit import Arrays, Gradients
 from pallas_kernels.rowwise import norm as rms_norm
+
+type AnyMatrix = MatrixOrCodes | LowRankMatrix
+
+
+def gemm(x: RowsOrCodes, w: AnyMatrix, dtype: Any) -> DenseGemm:
+    return low_rank.forward(functools.partial(matmul.gemm, dtype=dtype), x, w)
+
+
+def dgrad(dy: RowsOrCodes, w: AnyMatrix, dtype: Any) -> DenseGemm:
+    return low_rank.dgrad(functools.partial(matmul.dgrad, dtype=dtype), dy, w)
+
+
+def gradients(x: RowsOrCodes, w: AnyMatrix, dy: RowsOrCodes, dtype: Any) -> Gradients:
+    if isinstance(w, LowRankMatrix):
+        return dgrad(dy, w, dtype).stored("dx"), w.gradients(x, dy)
+    return matmul.gradients(x, w, dy, dtype)
 
 
 class Fp8Norm(NamedTuple):
@@ -22,22 +41,21 @@ class Fp8Norm(NamedTuple):
 
     x: jax.Array
     weight: jax.Array | None
-    w: MatrixOrCodes
+    w: AnyMatrix
     eps: float
 
     @property
-    def _rows(self) -> Fp8Rows:
+    def _rows(self) -> RowsOrCodes:
         if self.weight is None:
-            return quantize_rows.quantize(self.x)
-        return quantize_rows.rms_norm(self.x, self.weight, self.eps)
+            return self.x
+        return quantize_rows.rms_norm(self.x, self.weight, self.eps, keep=is_low_rank(self.w))
 
     @property
-    def gemm(self) -> Fp8Gemm:
+    def gemm(self) -> DenseGemm:
         return gemm(self._rows, self.w, self.x.dtype)
 
     def gradients(self, dz: RowsOrCodes, residual_grad: jax.Array | None) -> Gradients:
         """That of `x` plus any `residual_grad`; and those of `weight` and `w`."""
-        dz = quantize_rows.quantize(dz)
         dnormed, dw = gradients(self._rows, self.w, dz, self.x.dtype)
         if self.weight is None and residual_grad is None:
             return dnormed, None, dw
@@ -50,15 +68,15 @@ class Fp8Norm(NamedTuple):
         return dx, dweight, dw
 
 
-def norm(x: jax.Array, mean_square: Any, weight: jax.Array | None, w: MatrixOrCodes, eps: float) -> Fp8Norm:
+def norm(x: jax.Array, mean_square: Any, weight: jax.Array | None, w: AnyMatrix, eps: float) -> Fp8Norm:
     return Fp8Norm(x, weight, w, eps)
 
 
-def linear(x: jax.Array, w: MatrixOrCodes, bias: Any, added: Any, *, measures: bool) -> Arrays:
+def linear(x: jax.Array, w: AnyMatrix, bias: Any, added: Any, *, measures: bool) -> Arrays:
     return epilogues.linear(gemm(x, w, x.dtype), bias, added, measures=False)[: 1 + measures]
 
 
-def linear_backward(x: jax.Array, w: MatrixOrCodes, dy: jax.Array) -> Arrays:
+def linear_backward(x: jax.Array, w: AnyMatrix, dy: jax.Array) -> Gradients:
     return gradients(x, w, dy, x.dtype)
 
 
@@ -66,13 +84,13 @@ def mlp(
     norm: Fp8Norm,
     bias: None,
     activation: Activation,
-    down: MatrixOrCodes,
+    down: AnyMatrix,
     *added: Any,
     measures: bool,
     keep: bool,
 ) -> Arrays:
     z = norm.gemm.stored("gate_up")
-    second = gemm(quantize_rows.activate(activation, z), down, z.dtype)
+    second = gemm(quantize_rows.activate(activation, z, keep=is_low_rank(down)), down, z.dtype)
     return *epilogues.linear(second, *added, measures=False)[: 1 + measures], *[z] * keep
 
 
@@ -80,11 +98,14 @@ def mlp_backward(
     norm: Fp8Norm,
     bias: None,
     activation: Activation,
-    down: MatrixOrCodes,
+    down: AnyMatrix,
     saved: Arrays,
     dy: jax.Array,
     added: Any,
 ) -> Gradients:
     z = saved[-1]
-    dhidden, ddown = gradients(quantize_rows.activate(activation, z), down, dy, dy.dtype)
-    return *norm.gradients(quantize_rows.activation_gradient(activation, z, dhidden), added), None, ddown
+    dhidden, ddown = gradients(
+        quantize_rows.activate(activation, z, keep=is_low_rank(down)), down, dy, dy.dtype
+    )
+    dz = quantize_rows.activation_gradient(activation, z, dhidden, keep=is_low_rank(norm.w))
+    return *norm.gradients(dz, added), None, ddown

@@ -1,6 +1,7 @@
 """The fused layers in bfloat16 or float16, forwards and backwards, on `[tokens, width]` arrays.
 
 A bias may be None. With `keep`, a forward pass gives the backward pass's residuals after its outputs.
+A matrix may be a `LowRankMatrix`, unless a norm is folded into it. Its gradient is then a pair.
 
 An MLP's activation is the epilogue of the GEMM before it, and its gradient is that of the GEMM after it. The
 pre-activations `z` are kept, as `[tokens, parts, width]`, and the backward pass recomputes the activation.
@@ -24,13 +25,15 @@ from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, Fragment, Subtile
 from pallas_kernels.gemm.epilogues.store import StoreEpilogue
 from pallas_kernels.gemm.epilogues.warp_specialized import LAYOUT, WarpSpecializedEpilogue
 from pallas_kernels.gemm.sm90.heuristics import Costs
-from pallas_kernels.layers import epilogues
+from pallas_kernels.layers import epilogues, low_rank
+from pallas_kernels.layers.low_rank import LowRankMatrix, is_low_rank
 from pallas_kernels.primitives import masked, warp
 from pallas_kernels.primitives.block_map import map_elements
 from pallas_kernels.primitives.indexing import broadcast_rows
 
 type Arrays = Sequence[Array]
-type Gradients = Sequence[Array | None]  # None for an absent bias
+type Gradients = Sequence[Any]  # None for an absent bias
+type AnyMatrix = Array | LowRankMatrix
 
 
 def _unfolded(dfolded: Array, weight: Array, w: Array) -> tuple[Array, Array]:
@@ -67,9 +70,10 @@ class FoldedNorm:
         return dataclasses.replace(self, x=unit, scale=jnp.ones_like(self.scale), applied=applied)
 
     @property
-    def folded(self) -> Array:
-        """The matrix that `x` itself is multiplied by."""
-        return (self.w.astype(jnp.float32) * self.weight.astype(jnp.float32)[:, None]).astype(self.w.dtype)
+    def gemm(self) -> DenseGemm:
+        """`z` but for the `scale`."""
+        folded = self.w.astype(jnp.float32) * self.weight.astype(jnp.float32)[:, None]
+        return DenseGemm(self.x, folded.astype(self.w.dtype))
 
     def input_gradient(self, scaled: Array, sum_dz_z: Array, residual_grad: Array | None) -> Array:
         """The gradient of `x` plus any `residual_grad`, from `scale · dz` and its row sums against `z`."""
@@ -95,7 +99,7 @@ class FoldedNorm:
         )["dx"]
 
     def weight_gradients(self, scaled: Array) -> tuple[Array, Array]:
-        """The gradients of `weight` and `w`, which both follow from that of `folded`."""
+        """The gradients of `weight` and `w`, which both follow from that of `weight · w`."""
         gemm, weight = DenseGemm(self.x, scaled, (True, False)), self.weight
 
         def finish(fragment: Fragment) -> None:
@@ -135,13 +139,21 @@ class FoldedNorm:
         return dx.astype(self.x.dtype), *self.weight_gradients(scaled), dbias
 
 
-def _dgrad(dy: Array, w: Array, added: Array | None = None) -> Array:
-    if added is None:
-        return matmul(Operand(dy[None], True), Operand(w[None], True), dy.dtype)[0]
-    return epilogues.linear(DenseGemm(dy, w, (False, True)), None, added, measures=False)[0]
+def _times_transposed(dy: Array, w: AnyMatrix) -> DenseGemm:
+    return low_rank.dgrad(functools.partial(DenseGemm, transposed=(False, True)), dy, w)
 
 
-def _wgrad(x: Array, dy: Array) -> Array:
+def _dgrad(dy: Array, w: AnyMatrix, added: Array | None = None) -> Array:
+    if added is not None:
+        return epilogues.linear(_times_transposed(dy, w), None, added, measures=False)[0]
+    if isinstance(w, LowRankMatrix):
+        return _times_transposed(dy, w).stored("dx")
+    return matmul(Operand(dy[None], True), Operand(w[None], True), dy.dtype)[0]
+
+
+def _wgrad(x: Array, w: AnyMatrix, dy: Array) -> Any:
+    if isinstance(w, LowRankMatrix):
+        return w.gradients(x, dy)
     return matmul(Operand(x[None], False), Operand(dy[None], False), x.dtype)[0]
 
 
@@ -150,44 +162,44 @@ class NoNorm:
     """`z = x @ w`, in the place of a `FoldedNorm`. It has no `scale`, and needs no row sums."""
 
     x: Array
-    w: Array
+    w: AnyMatrix
     scale: None = None
 
     def in_range(self) -> "NoNorm":
         return self
 
     @property
-    def folded(self) -> Array:
-        return self.w
+    def gemm(self) -> DenseGemm:
+        return low_rank.forward(DenseGemm, self.x, self.w)
 
     def gradients(
         self, dz: Array, sum_dz_z: Any, residual_grad: Array | None, bias: Array | None
-    ) -> tuple[Array, None, Array, Array | None]:
+    ) -> tuple[Array, None, Any, Array | None]:
         """As `FoldedNorm.gradients`. A caller that sums the columns of `dz` itself passes no `bias`."""
         dbias = None if bias is None else dz.sum(0, dtype=jnp.float32)
-        return _dgrad(dz, self.w, residual_grad), None, _wgrad(self.x, dz), dbias
+        return _dgrad(dz, self.w, residual_grad), None, _wgrad(self.x, self.w, dz), dbias
 
 
 type Projection = FoldedNorm | NoNorm
 
 
-def norm(x: Array, mean_square: Any, weight: Array | None, w: Array, eps: float) -> Projection:
+def norm(x: Array, mean_square: Any, weight: Array | None, w: Any, eps: float) -> Projection:
     """`rms_norm(x, weight) @ w`, or `x @ w` with no `weight`, for the functions below to start from."""
     if weight is None:
         return NoNorm(x, w)
     return FoldedNorm(x, pad_to_subtiles(lax.rsqrt(mean_square + eps)), weight, w)
 
 
-def linear(x: Array, w: Array, bias: Any, added: Any, *, measures: bool) -> Arrays:
+def linear(x: Array, w: Any, bias: Any, added: Any, *, measures: bool) -> Arrays:
     """`x @ w + bias + added` and, if it `measures`, the mean square of each row."""
-    if bias is None and added is None and not measures:
+    if bias is None and added is None and not measures and not is_low_rank(w):
         return [matmul(Operand(x[None], True), Operand(w[None], False), x.dtype)[0]]
-    return epilogues.linear(DenseGemm(x, w), bias, added, measures=measures)[: 1 + measures]
+    return epilogues.linear(low_rank.forward(DenseGemm, x, w), bias, added, measures=measures)[: 1 + measures]
 
 
-def linear_backward(x: Array, w: Array, dy: Array, added: Array | None = None) -> Arrays:
-    """The gradients of `x`, plus any `added`, and of `w`."""
-    return _dgrad(dy, w, added), _wgrad(x, dy)
+def linear_backward(x: Array, w: AnyMatrix, dy: Array) -> Gradients:
+    """The gradients of `x` and `w`."""
+    return _dgrad(dy, w), _wgrad(x, w, dy)
 
 
 def keeps_derivative(activation: Activation, *, has_norm: bool) -> bool:
@@ -200,10 +212,13 @@ def keeps_derivative(activation: Activation, *, has_norm: bool) -> bool:
 
 
 def mlp(
-    norm: Projection, bias: Any, activation: Activation, down: Array, *added: Any, measures: bool, keep: bool
+    norm: Projection, bias: Any, activation: Activation, down: Any, *added: Any, measures: bool, keep: bool
 ) -> Arrays:
-    """`linear` of `activation(norm + bias)` and `down`, with the bias and the residual that are `added`."""
-    (tokens, depth), parts, dtype = norm.x.shape, activation.parts, norm.x.dtype
+    """`linear` of `activation(norm + bias)` and `down`, with the bias and the residual that are `added`.
+
+    If `down` has LoRA factors, the first residual is its `low`, which would take a pass to make again.
+    """
+    tokens, parts, dtype = len(norm.x), activation.parts, norm.x.dtype
     width = norm.w.shape[1] // parts
     outputs = {"hidden": jax.ShapeDtypeStruct((tokens, width), dtype)}
     if keep and keeps_derivative(activation, has_norm=norm.scale is not None):
@@ -211,12 +226,14 @@ def mlp(
     elif keep:
         outputs["z"] = jax.ShapeDtypeStruct((tokens, parts, width), dtype)
     biases = None if bias is None else jax.vmap(pad_to_subtiles)(bias.reshape(parts, width))
-    gemm = DenseGemm(norm.x, norm.folded if parts == 1 else norm.folded.reshape(depth, parts, width))
+    gemm = norm.gemm.with_columns(lambda w: w if parts == 1 else w.reshape(len(w), parts, width))
     finish = functools.partial(epilogues.finish_activation, activation)
     arrays, registers = {"row_scale": norm.scale, "bias": biases}, 16 * ("derivative" in outputs)
     out = gemm.fused("activation", finish, arrays, outputs, width=parts, extra_registers=registers)
     hidden, *residuals = (out[name].reshape(tokens, -1) for name in outputs)
-    return *linear(hidden, down, *added, measures=measures), *residuals, *[hidden] * ("derivative" in outputs)
+    kept = [down.low_of(hidden)[0]] if keep and is_low_rank(down) else []
+    kept += residuals + [hidden] * ("derivative" in outputs)
+    return *linear(hidden, down, *added, measures=measures), *kept
 
 
 def _times(gemm: DenseGemm, factor: Array, *, sums: bool) -> tuple[Array, Array | None]:
@@ -241,14 +258,17 @@ def _times(gemm: DenseGemm, factor: Array, *, sums: bool) -> tuple[Array, Array 
 
 
 def mlp_backward(
-    norm: Projection, bias: Any, activation: Activation, down: Array, saved: Arrays, dy: Array, added: Any
+    norm: Projection, bias: Any, activation: Activation, down: Any, saved: Arrays, dy: Array, added: Any
 ) -> Gradients:
     """The gradients of the norm's `x` (plus any `added`), `weight` and `w`, of `bias` and of `down`."""
-    norm, gemm, tokens, width = norm.in_range(), DenseGemm(dy, down, (False, True)), len(dy), len(down)
-    if keeps_derivative(activation, has_norm=norm.scale is not None):
+    norm, gemm, tokens, width = norm.in_range(), _times_transposed(dy, down), len(dy), down.shape[0]
+    has_derivative = keeps_derivative(activation, has_norm=norm.scale is not None)
+    if is_low_rank(down):
+        down = down._replace(low=saved[-2 - has_derivative])
+    if has_derivative:
         derivative, hidden = saved[-2:]
         dz, dbias = _times(gemm, derivative, sums=bias is not None)
-        return *cast(NoNorm, norm).gradients(dz, None, added, None)[:3], dbias, _wgrad(hidden, dy)
+        return *cast(NoNorm, norm).gradients(dz, None, added, None)[:3], dbias, _wgrad(hidden, down, dy)
     # A folded norm's gradient needs the rows' sums. Otherwise the columns' are the bias's gradient.
     summed = "rows" if norm.scale is not None else None if bias is None else "columns"
 
@@ -263,6 +283,6 @@ def mlp_backward(
         finish, (norm.scale, [saved[-1].reshape(outputs[0].shape)]), outputs, summed
     )
     (dz, hidden), sums = gemm.run("activation_gradient", gemm.plan(epilogue.costs), epilogue)
-    ddown, sums = _wgrad(hidden.reshape(tokens, -1), dy), sums.sum(0) if summed else sums
+    ddown, sums = _wgrad(hidden.reshape(tokens, -1), down, dy), sums.sum(0) if summed else sums
     *gradients, dbias = norm.gradients(dz.reshape(tokens, -1), sums, added, bias)
     return *gradients, sums[:, :width].ravel() if summed == "columns" else dbias, ddown

@@ -53,10 +53,21 @@ class Tile(NamedTuple):
 
     subtiles: Ref
     k_minor: bool
+    element: DTypeLike | None = (
+        None  # the 16-bit dtype whose bytes fp8 subtiles hold, for `multiply_unrolled`
+    )
+
+    @property
+    def dtype(self) -> Any:
+        return self.subtiles.dtype if self.element is None else jnp.dtype(self.element)
 
     def read(self) -> jax.Array:
         """The tile as `[extent, k]`, for the interpreter."""
-        whole = jnp.concatenate(self.subtiles[...], axis=1)
+        subtiles = self.subtiles[...]
+        if subtiles.dtype != self.dtype:
+            pairs = lax.bitcast_convert_type(subtiles, jnp.uint8).reshape(*subtiles.shape[:-1], -1, 2)
+            subtiles = lax.bitcast_convert_type(pairs, self.dtype)
+        whole = jnp.concatenate(subtiles, axis=1)
         return whole if self.k_minor else whole.T
 
 
@@ -200,6 +211,7 @@ def multiply_unrolled(
     bias: ColumnBias | None = None,
     *,
     hoist: bool = True,
+    depth: int | None = None,
 ) -> jax.Array:
     """Starts `acc + a·bᵀ` for 64 rows, as one group. Only `wait_unrolled` may read the result.
 
@@ -207,15 +219,15 @@ def multiply_unrolled(
     the numbers into every thread takes far more of shared memory's bandwidth.
 
     ptxas computes equal descriptors once, before any loop, and spills them if they are many. Without `hoist`
-    it cannot tell that they are equal.
+    it cannot tell that they are equal. Given a `depth`, the tiles must be zeros beyond so much of k.
     """
     if target.current().interpreted:
         result = _matmul(a, b) if bias is None else _matmul(a, b) + bias.read()
         return result if acc is None else acc + result
 
     (subtiles, rows, width), shared = b.subtiles.shape, ptx.read_only(SWIZZLED)
-    n, depth = (rows, subtiles * width) if b.k_minor else (subtiles * width, rows)
-    kind = "bf16" if b.subtiles.dtype == jnp.bfloat16 else "f16"
+    n, whole = (rows, subtiles * width) if b.k_minor else (subtiles * width, rows)
+    kind = "bf16" if b.dtype == jnp.bfloat16 else "f16"
     count, adds = n // 2, acc is not None  # a thread's floats, and whether the first step adds to them
 
     def mma(kind: str, left: str, adds: bool, *k_minor: bool) -> str:
@@ -235,7 +247,7 @@ def multiply_unrolled(
 
         operands = [units(right), *([units(left)] if isinstance(a, Tile) else _words(left))]
         text = ["{ .reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
-        for k in range(0, depth, WGMMA_K):
+        for k in range(0, depth or whole, WGMMA_K):
             text.append(_describe("b", count, right, b.k_minor, k))
             if isinstance(a, Tile):
                 text.append(_describe("a", count + 1, left, a.k_minor, k))
@@ -261,3 +273,12 @@ def wait_unrolled(*results: jax.Array, pending: int = 0) -> Sequence[jax.Array]:
     plgpu.wgmma_wait(pending)
     # To the compiler the registers were ready all along: the barrier keeps their readers below the wait.
     return lax.optimization_barrier(results)
+
+
+def multiply_leading(acc: jax.Array, a: Tile, b: Tile, dtype: DTypeLike, depth: int) -> jax.Array:
+    """`acc + a·bᵀ`, once it is done, for tiles whose bytes are of `dtype`, and zeros beyond `depth`."""
+    a, b = a._replace(element=dtype), b._replace(element=dtype)
+    (acc,) = wait_unrolled(multiply_unrolled(a, b, acc, depth=depth))
+    if target.current().interpreted:
+        plgpu.commit_smem()  # as in `multiply`
+    return acc

@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import xtrain_jax as xt
+from pallas_kernels.cross_entropy import divergence
+from tests.support.hardware import ON_HOPPER
+from tests.support.layer_checks import errors
 
 RANDOM = np.random.default_rng(0)
 ARGS = [RANDOM.normal(size=shape) for shape in [(3, 7, 5), (11, 5), (3, 7, 8), (11, 8)]]
@@ -32,6 +35,51 @@ def test_every_option_at_once_is_exact_in_chunks_and_blind_to_tokens_of_no_weigh
 
     want = results(formula if reduction == "none" else lambda *args: formula(*args).sum())
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-12), results(ours), want)
+
+
+def heads(tokens, vocab, widths, size):
+    """Logits with a standard deviation of `size`."""
+    rng = np.random.default_rng(1)
+    drawn = (
+        rng.normal(size=(rows, d)) * (size / d**0.5) ** i
+        for d in widths
+        for i, rows in enumerate((tokens, vocab))
+    )
+    return [x.astype(jnp.bfloat16) for x in drawn]
+
+
+@pytest.mark.slow_interpreted
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (3, dict(chunk_tokens=2048 if ON_HOPPER else 16)),
+        (40, dict(reduction="none", temperature=2.0, soft_cap=90.0, teacher_soft_cap=50.0)),
+    ],
+)
+def test_the_fused_kernels_lose_no_more_than_the_gradients_roundings(
+    kernel_route, monkeypatch, size, options
+):
+    if not ON_HOPPER:
+        monkeypatch.setattr(divergence, "MIN_ROWS", 8)  # so that the teacher takes a chunk in two pieces
+    args = heads(*((4096, 5003, (264, 100)) if ON_HOPPER else (30, 300, (24, 20))), size)
+
+    def results(*args):
+        value, pull_back = jax.vjp(
+            lambda *student: xt.linear_kl_divergence(*student, *args[2:], **options), *args[:2]
+        )
+        return value, *pull_back(jnp.cos(jnp.arange(value.size, dtype=value.dtype)).reshape(value.shape))
+
+    got = jax.jit(results)(*args)
+    with jax.enable_x64(), xt.implementation("xla"):
+        want = jax.tree.map(np.asarray, jax.jit(results)(*(x.astype(np.float64) for x in args)))
+    value, *gradients = errors(got, want).values()
+    assert value < 5e-4 and max(gradients) < 4e-3
+
+
+@pytest.mark.slow_interpreted
+def test_a_student_that_is_its_teacher_has_no_divergence(kernel_route):
+    args = heads(*((1500, 5003) if ON_HOPPER else (5, 70)), (16,), 5)
+    assert abs(xt.linear_kl_divergence(*args, *args, reduction="none")).max() < 1e-6
 
 
 def test_memory_is_far_below_that_of_all_logits():

@@ -10,18 +10,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from xtrain_jax.ops.matmul import matmul
-from xtrain_jax.weights.protocol import LowRankSum, Matrix, Weight, dense
+from xtrain_jax.weights.protocol import LowRankSum, Matrix, dense
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Adapted(Matrix):
+class Adapted(LowRankSum):
     """The matrix `base + scale · a @ b`, kept in its parts so that the LoRA factors can be trained alone."""
-
-    base: Weight
-    a: Float[Array, "k rank"]
-    b: Float[Array, "rank n"]
-    scale: float = jax.tree.static(default=1.0)
 
     def dense(self, dtype: DTypeLike) -> jax.Array:
         """Merged in at least float32, and then rounded once."""
@@ -31,9 +26,6 @@ class Adapted(Matrix):
 
     def applied_to(self, x: jax.Array, matmul: Callable[..., jax.Array]) -> jax.Array:
         return matmul(x, self.dense(x.dtype))
-
-    def low_rank_sum(self) -> LowRankSum:
-        return LowRankSum(self.base, self.a, self.b, self.scale)
 
 
 @jax.tree_util.register_dataclass

@@ -3,22 +3,14 @@
 A plain array follows it through the functions here, and every other form by subclassing `Matrix`.
 """
 
+import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.typing import DTypeLike
 
 from xtrain_jax.dispatch import op
-
-
-class LowRankSum(NamedTuple):
-    """The matrix `base + scale · a @ b`."""
-
-    base: Any
-    a: jax.Array
-    b: jax.Array
-    scale: float
 
 
 class Matrix:
@@ -43,16 +35,22 @@ class Matrix:
         """`x @ self`, from calls of `xt.matmul`."""
         return matmul(x, self._wrapped)
 
-    def low_rank_sum(self) -> LowRankSum | None:
-        """Its parts, if it has LoRA factors."""
-        return None
-
     def operand(self) -> Any:
         """What a kernel is given for it."""
         raise NotImplementedError(type(self).__name__)
 
     def describe(self) -> str:
         return op.describe(self._wrapped)
+
+
+@dataclasses.dataclass(frozen=True)
+class LowRankSum(Matrix):
+    """What the fused layers know of a matrix with LoRA factors: `base + scale · a @ b`."""
+
+    base: Any
+    a: Any
+    b: Any
+    scale: float = jax.tree.static(default=1.0)
 
 
 type Weight = jax.Array | Matrix
@@ -65,10 +63,6 @@ def is_weight(node: Any) -> bool:
 
 def dense(w: Weight, dtype: DTypeLike) -> jax.Array:
     return w.dense(dtype) if isinstance(w, Matrix) else w.astype(dtype)
-
-
-def low_rank_sum(w: Any) -> LowRankSum | None:
-    return w.low_rank_sum() if isinstance(w, Matrix) else None
 
 
 def operand(w: Any) -> Any:

@@ -1,8 +1,8 @@
 """A GEMM of two matrices under any epilogue, which is what the fused layers and the head are built on."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from pallas_kernels import target
 from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, ElementwiseEpilogue
 from pallas_kernels.gemm.epilogues.store import StoreEpilogue
 from pallas_kernels.gemm.protocols import Epilogue
-from pallas_kernels.gemm.sm90 import heuristics
+from pallas_kernels.gemm.sm90 import heuristics, low_rank
 from pallas_kernels.gemm.sm90.heuristics import Costs
 from pallas_kernels.gemm.sm90.loaders import ConcatenatingLoader, Side, TmaLoader, dense_mma
 from pallas_kernels.gemm.sm90.mainloop import MainLoop
@@ -55,19 +55,39 @@ def _loader(side: Side, k_minor: bool, operand: jax.Array | Concatenated) -> Tma
 
 @dataclasses.dataclass(frozen=True)
 class DenseGemm:
-    """`a @ b`, each transposed if `transposed` says so. TMA must take both. `b` may be `[k, 2, n]`."""
+    """`a @ b`, each transposed if `transposed` says so. TMA must take both. `b` may be `[k, 2, n]`.
+
+    Attributes:
+      term: None, or the 16-bit operands of a low-rank product that is added. They lie as `a` and `b` do.
+    """
 
     a: jax.Array | Concatenated
     b: jax.Array | Concatenated
     transposed: tuple[bool, bool] = (False, False)
+    term: tuple[jax.Array, jax.Array] | None = None
 
     @property
     def dtype(self) -> Any:
         """Of the result."""
         return self.a.dtype
 
+    def plus_low_rank(self, left: jax.Array, right: jax.Array) -> Self:
+        """With `left @ right` added. `a` may not be transposed."""
+        return dataclasses.replace(self, term=(left, right.T if self.transposed[1] else right))
+
+    def with_columns(self, change: Callable[[Any], jax.Array]) -> Self:
+        """With a `change` that rearranges the columns of `b` made to a low-rank term's too."""
+        term = self.term and (self.term[0], change(self.term[1]))
+        return dataclasses.replace(self, b=change(self.b), term=term)
+
+    def ranked(self, costs: Costs) -> Sequence[TileConfig]:
+        """Like a fused epilogue, a low-rank term needs 64 rows to a consumer, and no split-K."""
+        if self.term and not costs.fragment_width:
+            costs = costs._replace(fragment_width=SUBTILE)
+        return heuristics.ranked(self.problem, costs, target.current().num_sms)
+
     def plan(self, costs: Costs) -> TileConfig:
-        return heuristics.choose(self.problem, costs)
+        return self.ranked(costs)[0]
 
     @property
     def problem(self) -> Problem:
@@ -76,14 +96,18 @@ class DenseGemm:
         n = n if self.b.ndim == 2 else 2 * SUBTILE * pl.cdiv(n, SUBTILE)
         return Problem(1, m, n, pl.cdiv(k, wgmma.subtile_width(self.a.dtype)))
 
+    def _loaders(self, a: Any, b: Any) -> tuple[TmaLoader, TmaLoader]:
+        return _loader("m", not self.transposed[0], a), _loader("n", self.transposed[1], b)
+
     def main_loop(self, name: str, scheduler: TileScheduler, epilogue: Epilogue) -> MainLoop:
-        a, b = _loader("m", not self.transposed[0], self.a), _loader("n", self.transposed[1], self.b)
-        config = scheduler.config
+        """That of `a @ b`, with no low-rank term."""
+        (a, b), config = self._loaders(self.a, self.b), scheduler.config
         name = f"{name}_{config.m}x{config.n}"
         return MainLoop(name, scheduler, [a, b], dense_mma(a, b, config), epilogue, approx_math=True)
 
     def run(self, name: str, config: TileConfig, epilogue: Epilogue) -> Any:
-        return self.main_loop(name, TileScheduler(self.problem, config), epilogue).run()
+        loop = self.main_loop(name, TileScheduler(self.problem, config), epilogue)
+        return (low_rank.appended(loop, *self._loaders(*self.term)) if self.term else loop).run()
 
     def fused(self, name: str, *args: Any, **options: Any) -> dict[str, jax.Array]:
         """The outputs of an `ElementwiseEpilogue` with these arguments after its dtype."""

@@ -23,9 +23,9 @@ from pallas_kernels.formulas.fp8_scaling import Fp8Matrix, Fp8Rows
 from pallas_kernels.gemm.dense.gemm import DenseGemm
 from pallas_kernels.gemm.epilogues.elementwise import load_subtile_vector, pad_to_subtiles
 from pallas_kernels.gemm.epilogues.store import StoreEpilogue, send_subtile, stage_subtile
-from pallas_kernels.gemm.fp8.quantize_rows import quantize
+from pallas_kernels.gemm.fp8.quantize_rows import RowsAndCodes, quantize
 from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext
-from pallas_kernels.gemm.sm90 import heuristics, k_loops
+from pallas_kernels.gemm.sm90 import k_loops
 from pallas_kernels.gemm.sm90.heuristics import Costs
 from pallas_kernels.gemm.sm90.k_loops import Consumer
 from pallas_kernels.gemm.sm90.mainloop import MainLoop
@@ -37,7 +37,7 @@ from pallas_kernels.primitives.layouts import WGMMA_M, Ref
 from pallas_kernels.rowwise import cast_transpose
 
 # Each operand is either yet to be rounded, or is its codes.
-type RowsOrCodes = jax.Array | Fp8Rows
+type RowsOrCodes = jax.Array | Fp8Rows | RowsAndCodes
 type MatrixOrCodes = jax.Array | Fp8Matrix
 
 PERIOD = 16  # A sum of like signs then comes out 3.3% short, which is less than the operands' noise.
@@ -109,8 +109,7 @@ class Fp8Gemm(DenseGemm):
 
     def plan(self, costs: Costs) -> TileConfig:
         """The cheapest with 64 rows to a consumer. A transposed `a` is one subtile, for two consumers."""
-        configs = heuristics.ranked(self.problem, costs, target.current().num_sms)
-        suited = (each for each in configs if each.accumulator[0] == WGMMA_M)
+        suited = (each for each in self.ranked(costs) if each.accumulator[0] == WGMMA_M)
         return next(each for each in suited if each.m == 128 or not self.transposed[0])
 
     def main_loop(self, name: str, scheduler: TileScheduler, epilogue: Epilogue) -> MainLoop:

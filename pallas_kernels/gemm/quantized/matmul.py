@@ -94,6 +94,27 @@ def _two_terms(x: jax.Array) -> Sequence[jax.Array]:
     return high, (x - high.astype(jnp.float32)).astype(jnp.bfloat16)
 
 
+def block_scales(
+    scales_smem: Ref, at: tuple[Any, Any], groups: int, dtype: DTypeLike, columns: int, n_axis: int
+) -> jax.Array:
+    """`[64, columns]`: the scales of integers that are unpacked as `dtype`, with n along `n_axis`.
+
+    `at` is the first of the block's `groups`, and its block of n.
+    """
+    shape = QUANT_BLOCK, columns
+
+    def of_group(i: int) -> jax.Array:
+        row = scales_smem.at[at[0] + i, pl.ds(at[1] * QUANT_BLOCK, QUANT_BLOCK)]
+        values = plgpu.load(row, layout=plgpu.Layout.WGMMA.reduce(1 - n_axis), optimized=False)
+        return lax.broadcast_in_dim(values * (1 / int_packing.unit(dtype)), shape, (n_axis,))
+
+    scales = of_group(0)
+    for i in range(1, groups):
+        along_k = plgpu.broadcasted_iota(jnp.int32, shape, 1 - n_axis, layout=plgpu.Layout.WGMMA)
+        scales = jnp.where(along_k >= i * QUANT_BLOCK // groups, of_group(i), scales)
+    return scales
+
+
 @dataclasses.dataclass(frozen=True)
 class _ConsumerStage:
     """One consumer's view of one stage. `block` counts its own blocks of 64 inputs."""
@@ -116,18 +137,8 @@ class _ConsumerStage:
     def scales(self, block: int, columns: int) -> jax.Array:
         """The scales of `integers(block)`, as `[outputs, columns]`."""
         weights, (k, n) = self.gemm.weights, self._block(block)
-        shape, n_axis = (QUANT_BLOCK, columns), int(self.gemm.transposed)
-
-        def of_group(i: int) -> jax.Array:
-            row = self.stages[2].at[weights.group_of(k) + i, pl.ds(n * QUANT_BLOCK, QUANT_BLOCK)]
-            values = plgpu.load(row, layout=plgpu.Layout.WGMMA.reduce(1 - n_axis), optimized=False)
-            return lax.broadcast_in_dim(values * (1 / int_packing.unit(self.gemm.element)), shape, (n_axis,))
-
-        scales, count = of_group(0), weights.groups_in(1)
-        for i in range(1, count):
-            along_k = plgpu.broadcasted_iota(jnp.int32, shape, 1 - n_axis, layout=plgpu.Layout.WGMMA)
-            scales = jnp.where(along_k >= i * QUANT_BLOCK // count, of_group(i), scales)
-        return scales
+        at, groups, n_axis = (weights.group_of(k), n), weights.groups_in(1), int(self.gemm.transposed)
+        return block_scales(self.stages[2], at, groups, self.gemm.element, columns, n_axis)
 
     def split_scales(self, block: int) -> Sequence[jax.Array]:
         """The scales of `integers(block)`, each as a sum of two bfloat16 values."""

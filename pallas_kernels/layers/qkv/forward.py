@@ -4,7 +4,6 @@ The epilogue adds the bias and writes three arrays. It also norms and rotates he
 whole subtiles. Heads of other sizes are normed and rotated by one memory-bound pass over `q` and `k`.
 """
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -60,7 +59,7 @@ def _split(gemm: DenseGemm, scale: Any, bias: Any, widths: Mapping[str, int]) ->
             y, *(Subtile(name, column - i, when=(column >= i) & (column < j)) for name, (i, j) in each)
         )
 
-    gemm = dataclasses.replace(gemm, b=_parts_padded(gemm.b, sizes, 0 if gemm.transposed[1] else 1))
+    gemm = gemm.with_columns(lambda w: _parts_padded(w, sizes, 0 if gemm.transposed[1] else 1))
     inputs = {"row_scale": scale, "bias": None if bias is None else _parts_padded(bias, sizes, 0)}
     outputs = {name: jax.ShapeDtypeStruct((gemm.problem.m, n), gemm.dtype) for name, n in widths.items()}
     out = gemm.fused("qkv_split", finish, inputs, outputs)

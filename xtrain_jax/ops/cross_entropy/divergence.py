@@ -1,7 +1,7 @@
 """The ops under `linear_kl_divergence`, which compute two heads' logits for one chunk of tokens at a time.
 
-On the kernel route the GEMMs are ours, and the softmaxes between them are XLA's. A token's scores are its
-divergence and each head's log-sum-exp, from which the parts of a split vocabulary can be combined.
+A token's scores are its divergence and each head's log-sum-exp, from which the parts of a split vocabulary
+can be combined.
 """
 
 import dataclasses
@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.hijax import ShapedArray
 
-from pallas_kernels.cross_entropy.head import Wanted
+from pallas_kernels.cross_entropy.divergence import FusedDivergence
+from pallas_kernels.cross_entropy.head import FusedHead, Wanted
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule, unsplit
@@ -28,23 +29,46 @@ from xtrain_jax.ops.matmul import Matmul
 type Pair[T] = tuple[T, T]  # the student's, and the teacher's
 
 
-def _scores_and_vjps(heads: Sequence[LogitsHead], xs: Arrays) -> tuple[Arrays, Pair[Callable[..., Any]]]:
-    """For one chunk. Each function takes the scores' cotangents to that of a head's logits before the cap."""
-    logits = [head.logits(x) for head, x in zip(heads, xs, strict=True)]
-    lses = [jax.nn.logsumexp(z, 1) for z in logits]
-    log_q, log_p = (z - lse[:, None] for z, lse in zip(logits, lses, strict=True))
-    p, log_ratio = jnp.exp(log_p), log_p - log_q
-    kl = (p * log_ratio).sum(1)
+@dataclasses.dataclass(frozen=True)
+class _LogitsDivergence:
+    """The plain-JAX form of `FusedDivergence`, which also has the teacher's gradients."""
 
-    def of_student(d_kl: jax.Array, d_lse: jax.Array, _: jax.Array) -> jax.Array:
-        d_logits = (d_kl + d_lse)[:, None] * jnp.exp(log_q) - d_kl[:, None] * p
-        return heads[0].options.transform.through_cap(d_logits, logits[0])
+    heads: Sequence[LogitsHead]
 
-    def of_teacher(d_kl: jax.Array, _: jax.Array, d_lse: jax.Array) -> jax.Array:
-        d_logits = p * (d_kl[:, None] * log_ratio + (d_lse - d_kl * kl)[:, None])
-        return heads[1].options.transform.through_cap(d_logits, logits[1])
+    def chunk_tokens(self, tokens: int) -> int:
+        return self.heads[0].chunk_tokens(tokens) // len(self.heads)
 
-    return (kl, *lses), (of_student, of_teacher)
+    def _scores_and_vjps(self, xs: Arrays) -> tuple[Arrays, Pair[Callable[..., Any]]]:
+        """Each function takes the scores' cotangents to that of a head's logits before the cap."""
+        logits = [head.logits(x) for head, x in zip(self.heads, xs, strict=True)]
+        lses = [jax.nn.logsumexp(z, 1) for z in logits]
+        log_q, log_p = (z - lse[:, None] for z, lse in zip(logits, lses, strict=True))
+        p, log_ratio = jnp.exp(log_p), log_p - log_q
+        kl = (p * log_ratio).sum(1)
+
+        def of_student(d_kl: jax.Array, d_lse: jax.Array, _: jax.Array) -> jax.Array:
+            d_logits = (d_kl + d_lse)[:, None] * jnp.exp(log_q) - d_kl[:, None] * p
+            return self.heads[0].options.transform.through_cap(d_logits, logits[0])
+
+        def of_teacher(d_kl: jax.Array, _: jax.Array, d_lse: jax.Array) -> jax.Array:
+            d_logits = p * (d_kl[:, None] * log_ratio + (d_lse - d_kl * kl)[:, None])
+            return self.heads[1].options.transform.through_cap(d_logits, logits[1])
+
+        return (kl, *lses), (of_student, of_teacher)
+
+    def scores(self, xs: Arrays) -> Arrays:
+        return self._scores_and_vjps(xs)[0]
+
+    def gradients(
+        self, xs: Arrays, cotangents: Arrays, accs: Sequence[Any], wanted: Sequence[Wanted]
+    ) -> tuple[Arrays, Sequence[Any], Sequence[Any]]:
+        scores, vjps = self._scores_and_vjps(xs)
+        each = zip(self.heads, xs, vjps, accs, wanted, strict=True)
+        found = [head.pulled_back(x, None, vjp, cotangents, acc, own) for head, x, vjp, acc, own in each]
+        return scores, [dx for dx, _, _ in found], [acc for _, acc, _ in found]
+
+
+type _Heads = _LogitsDivergence | FusedDivergence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,21 +78,31 @@ class _TwoHeads(Op):
     options: Pair[HeadOptions]
     name = "linear_kl_divergence"
 
-    def _run(self, heads: Sequence[LogitsHead], chunks: TokenChunks, xs: Arrays, *given: jax.Array) -> Arrays:
-        """By default the scores."""
-        return chunks.scan(lambda _, *xs: (None, _scores_and_vjps(heads, xs)[0]), None, xs)[1]
+    @property
+    def _wants_teacher(self) -> bool:
+        return False
 
-    def _in_chunks(self, args: Args, multiply: Callable[..., Arrays]) -> Arrays:
-        xs, tables = args[:4:2], args[1:4:2]
-        heads = [LogitsHead(x, None, own, multiply) for x, own in zip(tables, self.options, strict=True)]
-        limits = self.options[0].chunk_tokens, lambda tokens: heads[0].chunk_tokens(tokens) // len(heads)
-        return self._run(heads, TokenChunks.of(xs[0], *limits, multiply is Matmul.reference), xs, *args[4:])
+    def _run(self, pair: _Heads, chunks: TokenChunks, args: Args) -> Arrays:
+        """By default the scores."""
+        return chunks.scan(lambda _, *xs: (None, pair.scores(xs)), None, args[:4:2])[1]
+
+    def _in_chunks(self, pair: _Heads, args: Args, *, is_reference: bool) -> Arrays:
+        chunks = TokenChunks.of(args[0], self.options[0].chunk_tokens, pair.chunk_tokens, is_reference)
+        return self._run(pair, chunks, args)
+
+    def _with_logits(self, args: Args, multiply: Callable[..., Arrays]) -> _LogitsDivergence:
+        each = zip(args[1:4:2], self.options, strict=True)
+        return _LogitsDivergence([LogitsHead(table, None, own, multiply) for table, own in each])
 
     def reference(self, *args: jax.Array) -> Arrays:
-        return self._in_chunks(args, Matmul.reference)
+        return self._in_chunks(self._with_logits(args, Matmul.reference), args, is_reference=True)
 
     def kernel(self, *args: jax.Array) -> Arrays:
-        return self._in_chunks(args, Matmul.kernel)
+        if self._wants_teacher or any(x.dtype != jnp.bfloat16 for x in args[:4]):
+            return self._in_chunks(self._with_logits(args, Matmul.kernel), args, is_reference=False)
+        each = zip(args[1:4:2], self.options, strict=True)
+        heads = [FusedHead.of(table, None, own.transform, own.transposed) for table, own in each]
+        return self._in_chunks(FusedDivergence(heads), args, is_reference=False)
 
     def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
         return precisions.unsupported_reason(self.options[0].precision, target)
@@ -95,23 +129,27 @@ class _DivergenceGradients(_TwoHeads):
     wanted: tuple[bool, ...]
     name = "linear_kl_divergence with gradients"
 
-    def _run(self, heads: Sequence[LogitsHead], chunks: TokenChunks, xs: Arrays, *given: jax.Array) -> Arrays:
+    @property
+    def _wants_teacher(self) -> bool:
+        return any(self.wanted[2:])
+
+    def _run(self, pair: _Heads, chunks: TokenChunks, args: Args) -> Arrays:
         wanted = [Wanted(*self.wanted[i : i + 2], bias=False) for i in (0, 2)]
 
-        def step(accs: list[Any], xs: Arrays, cotangents: Arrays) -> tuple[list[Any], Any]:
-            scores, vjps = _scores_and_vjps(heads, xs)
-            found = [
-                head.pulled_back(x, None, vjp, cotangents, acc, own)
-                for head, x, vjp, acc, own in zip(heads, xs, vjps, accs, wanted, strict=True)
-            ]
-            dxs = [None if dx is None else saved(dx, x) for (dx, _, _), x in zip(found, xs, strict=True)]
-            return [acc for _, acc, _ in found], (scores, dxs)
+        def step(accs: Sequence[Any], xs: Arrays, cotangents: Arrays) -> tuple[Sequence[Any], Any]:
+            scores, dxs, accs = pair.gradients(xs, cotangents, accs, wanted)
+            return accs, (
+                scores,
+                [None if dx is None else saved(dx, x) for dx, x in zip(dxs, xs, strict=True)],
+            )
 
-        accs = [head.start(chunks.count) if x.table else None for head, x in zip(heads, wanted, strict=True)]
-        accs, (scores, dxs) = chunks.scan(step, accs, (xs, given))
-        empty, gradients = xs[0].ravel()[:0], []
-        for head, dx, acc in zip(heads, dxs, accs, strict=True):
-            gradients += empty if dx is None else dx, empty if acc is None else saved(acc, head.table)
+        accs = [
+            head.start(chunks.count) if x.table else None for head, x in zip(pair.heads, wanted, strict=True)
+        ]
+        accs, (scores, dxs) = chunks.scan(step, accs, (args[:4:2], args[4:]))
+        empty, gradients = args[0].ravel()[:0], []
+        for head, table, dx, acc in zip(pair.heads, args[1:4:2], dxs, accs, strict=True):
+            gradients += empty if dx is None else dx, empty if acc is None else saved(head.finish(acc), table)
         return *scores, *gradients
 
     def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
@@ -143,8 +181,8 @@ class _TotalDivergence(_TwoHeads):
 
     own_backward = True
 
-    def _run(self, heads: Sequence[LogitsHead], chunks: TokenChunks, xs: Arrays, *given: jax.Array) -> Arrays:
-        return (_total(super()._run(heads, chunks, xs)[0], *given),)
+    def _run(self, pair: _Heads, chunks: TokenChunks, args: Args) -> Arrays:
+        return (_total(super()._run(pair, chunks, args)[0], args[4]),)
 
     def sharding_rule(self, *avals: ShapedArray) -> ShardingRule:
         inputs, outputs = super().sharding_rule(*avals)

@@ -54,6 +54,12 @@ def tiles_unsupported_reason(target: Target, matrices: Sequence[Any]) -> str | N
     return None
 
 
+def wanted_gradients(gradients: Sequence[Any], args: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+    each = zip(gradients, args, wanted, strict=True)
+    # XLA would put off the weights' gradients for many layers, and keep all their operands meanwhile.
+    return lax.optimization_barrier([g.astype(x.dtype) if w else None for g, x, w in each])
+
+
 @dataclasses.dataclass(frozen=True)
 class FusedLayer(WithBackwardKernel, CompositeOp):
     """Takes `x`, the other arguments that have its leading axes, and then the weights. Some may be None."""
@@ -70,6 +76,14 @@ class FusedLayer(WithBackwardKernel, CompositeOp):
     def decode_kernel(self, *args: Any) -> Sequence[jax.Array]:
         """As `kernel`, for a few tokens: each GEMM is one skinny launch, and a matrix may be quantised."""
 
+    def has_gradients(self, wanted: Sequence[bool]) -> bool:
+        """Whether `gradients` gives all that are wanted. If not, the single ops do."""
+        return True
+
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+        kind = WithBackwardKernel if self.has_gradients(wanted) else CompositeOp
+        return kind.bwd(self, args, residuals, cotangents, wanted)
+
     def fits_decode_tiles(self, *avals: Any) -> bool:
         """Whether the columns that `decode_kernel`'s epilogue pairs up fall into whole tiles."""
         return True
@@ -85,9 +99,7 @@ class FusedLayer(WithBackwardKernel, CompositeOp):
     def backward_kernel(
         self, args: Args, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[Any]:
-        each = zip(self.gradients(tuple(map(operand, args)), saved, cotangents), args, wanted, strict=True)
-        # XLA would put off the weights' gradients for many layers, and keep all their operands meanwhile.
-        return lax.optimization_barrier([g.astype(x.dtype) if w else None for g, x, w in each])
+        return wanted_gradients(self.gradients(tuple(map(operand, args)), saved, cotangents), args, wanted)
 
     def split_reason(self, *avals: Any) -> str | None:
         rows, weights = avals[: self.first_weight], avals[self.first_weight :]

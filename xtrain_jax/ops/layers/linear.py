@@ -26,57 +26,51 @@ from xtrain_jax.ops.layers.layer import (
     skinny_linear,
     tiles_unsupported_reason,
 )
+from xtrain_jax.ops.layers.low_rank import apply_layer
 from xtrain_jax.ops.layers.stream import Parts, Stream, from_parts, measured
 from xtrain_jax.ops.matmul import Matmul, matmul
 from xtrain_jax.ops.norm import rms_norm
 from xtrain_jax.weights.fp8 import for_gemm
 from xtrain_jax.weights.prefetched import Queued
-from xtrain_jax.weights.protocol import LowRankSum, Matrix, Weight, low_rank_sum, operand
+from xtrain_jax.weights.protocol import LowRankSum, Matrix, Weight, operand
 from xtrain_jax.weights.quantized import is_quantized
 
 
 @dataclasses.dataclass(frozen=True)
 class Linear(FusedLayer):
-    """Gives the result and, if it `measures`, the mean square of each of its rows.
-
-    If it `passes_x`, `x` itself is the last output, whose gradient is then added in a 16-bit epilogue.
-    """
+    """Gives the result and, if it `measures`, the mean square of each of its rows."""
 
     name = "linear"
     first_weight = 2
     matrices = (0, 1, 2)
 
     measures: bool
-    passes_x: bool = False
 
     def composed(self, x: jax.Array, residual: Any, w: Weight, bias: Any) -> Args:
-        if parts := low_rank_sum(w):
-            return _with_low_rank(self, x, residual, parts, bias)
+        if isinstance(w, LowRankSum):
+            return _with_low_rank(self, x, residual, w, bias)
         y = project(x, w, bias, fp8=self.fp8)
-        return *measured(y if residual is None else y + residual, self.measures), *[x] * self.passes_x
+        return measured(y if residual is None else y + residual, self.measures)
 
     def kernel(self, x: jax.Array, residual: Any, w: Any, bias: Any) -> Sequence[jax.Array]:
-        outputs = self.kernels.linear(x, operand(w), bias, residual, measures=self.measures)
-        return *outputs, *[x] * self.passes_x
+        return self.kernels.linear(x, operand(w), bias, residual, measures=self.measures)
 
     def gradients(self, args: Args, saved: Arrays, cotangents: Arrays) -> Sequence[Any]:
         (x, _, w, _), dy = args, cotangents[0]
-        dx, dw = self.kernels.linear_backward(x, w, dy, *cotangents[1 + self.measures :])
+        dx, dw = self.kernels.linear_backward(x, w, dy)
         return dx, dy, dw, dy.sum(0, dtype=jnp.float32)
 
     def decode_kernel(self, x: jax.Array, residual: Any, w: Weight, bias: Any) -> Sequence[jax.Array]:
-        y = decode.project(skinny_linear(x, w, bias=bias), residual)
-        return *measured(y, self.measures), *[x] * self.passes_x
+        return measured(decode.project(skinny_linear(x, w, bias=bias), residual), self.measures)
 
 
 def _with_low_rank(op: Linear, x: jax.Array, residual: Any, w: LowRankSum, bias: Any) -> Args:
-    """`op` on a matrix with LoRA factors. Epilogues add up its two terms, and their two gradients of `x`.
+    """`op` on a matrix with LoRA factors, as three GEMMs, the last of which adds up the two terms.
 
-    The low-rank term is the base GEMM's residual, which that reads while it multiplies. The quantised GEMM
-    takes no residual, so there the two change places. The factors are cast to `x`'s dtype, and never to fp8.
+    That is the base's, unless it is quantised, as the quantised GEMM takes no residual.
     """
-    low, x = apply(Linear(False, passes_x=True), x, None, w.a.astype(x.dtype), None)
-    low, b = low * w.scale, w.b.astype(x.dtype)
+    low = apply(Linear(False), x, None, w.a.astype(x.dtype), None)[0] * w.scale
+    b = w.b.astype(x.dtype)
     if is_quantized(w.base):
         (y,) = apply(Linear(False, fp8=op.fp8), x, residual, w.base, None)
         return apply(Linear(op.measures), low, y, b, bias)
@@ -86,8 +80,8 @@ def _with_low_rank(op: Linear, x: jax.Array, residual: Any, w: LowRankSum, bias:
 
 def project(x: jax.Array, w: Weight, bias: jax.Array | None = None, *, fp8: bool) -> jax.Array:
     """`x @ w + bias` from single ops, in the dtype of the GEMM."""
-    if parts := low_rank_sum(w):
-        return _with_low_rank(Linear(False, fp8=fp8), x, None, parts, bias)[0]
+    if isinstance(w, LowRankSum):
+        return apply_layer(Linear(False, fp8=fp8), x, None, w, bias)[0]
     multiply = fp8_matmul if fp8 else matmul
     y = w.applied_to(x, matmul) if isinstance(w, Matrix) and not fp8 else multiply(x, w)
     return y if bias is None else (y + lax.broadcast_to_rank(bias, y.ndim)).astype(y.dtype)
@@ -106,7 +100,7 @@ def _linear(fp8: bool, measures: bool, x: jax.Array, w: Weight, bias: Any, resid
     check_shapes("linear", f"x @ w is {shape}", bias=(bias, shape[-1:]), residual=(residual, shape))
     if bias is None and residual is None and not isinstance(w, Queued):
         return project(x, w, fp8=fp8), None
-    outputs = apply(op, x, residual, w, bias)
+    outputs = apply_layer(op, x, residual, w, bias)
     return outputs[0], outputs[1] if measures else None
 
 

@@ -11,19 +11,20 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.formulas.activations import Activation
 from pallas_kernels.layers import decode
+from pallas_kernels.layers.low_rank import RANK_MULTIPLE
 from pallas_kernels.layers.sixteen_bit import keeps_derivative
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import check_shapes, constant
 from xtrain_jax.dispatch.op import Args, Arrays
-from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.ops import activation as activations
 from xtrain_jax.ops.activation import ActivationFunction, activate, trace_activation
 from xtrain_jax.ops.layers.layer import FusedLayer, check_matrix, gemm_dtype, skinny_linear
 from xtrain_jax.ops.layers.linear import Linear, norm_and_project, project
+from xtrain_jax.ops.layers.low_rank import apply_layer
 from xtrain_jax.ops.layers.norm_options import Norm, layer_input
 from xtrain_jax.ops.layers.stream import Parts, Stream, from_parts, measured, parts_of
 from xtrain_jax.weights.fp8 import for_gemm
-from xtrain_jax.weights.protocol import Weight, operand
+from xtrain_jax.weights.protocol import LowRankSum, Weight, operand
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +52,7 @@ class NormMlp(FusedLayer):
         hidden, residual = activate(self.activation, [z], captured), x if self.adds_x else residual
         if down_bias is None and residual is None:
             return measured(project(hidden, down, fp8=self.fp8), self.measures)
-        return apply(Linear(self.measures, fp8=self.fp8), hidden, residual, down, down_bias)
+        return apply_layer(Linear(self.measures, fp8=self.fp8), hidden, residual, down, down_bias)
 
     def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
         down, gate_up_bias = avals[5:7]
@@ -62,9 +63,11 @@ class NormMlp(FusedLayer):
         return super().unsupported_reason(target, *avals) or activations.unsupported_reason(self.activation)
 
     def residual_types(self, *args: Any) -> Sequence[jax.ShapeDtypeStruct]:
-        x, _, _, gain, gate_up, *_ = args
+        x, _, _, gain, gate_up, down, *_ = args
         count = 1 + (not self.fp8 and keeps_derivative(self.activation, has_norm=gain is not None))
-        return [jax.ShapeDtypeStruct((*x.shape[:-1], gate_up.shape[1]), x.dtype)] * count
+        ranks = [down.b.shape[0]] if isinstance(down, LowRankSum) and not self.fp8 else []
+        widths = [rank + -rank % RANK_MULTIPLE for rank in ranks] + [gate_up.shape[1]] * count
+        return [jax.ShapeDtypeStruct((*x.shape[:-1], width), x.dtype) for width in widths]
 
     def _kernel_args(self, args: Args) -> Args:
         x, mean_square, _, gain, gate_up, down, gate_up_bias, _ = map(operand, args)
@@ -127,13 +130,14 @@ def _norm_mlp(
     _check(stream[0], op.adds_x, residual, *weights[:4])
     # Backwards, a fused norm scales the activation's cotangent.
     options = norm_weight, norm, norm_bias, norm_offset, op.eps
-    given = layer_input("norm_mlp", stream, weights[0], *options, may_fuse=not op.activation.has_custom_vjp)
+    may_fuse = not op.activation.has_custom_vjp
+    given = layer_input("norm_mlp", stream, weights[0], *options, fp8=op.fp8, may_fuse=may_fuse)
     if op.adds_x and given.passed_on is not None:
         op, residual = dataclasses.replace(op, adds_x=False), given.passed_on
     if residual is not None and residual.dtype != given.x.dtype:  # The epilogue adds only its own dtype.
         op = dataclasses.replace(op, measures=False)
-        return apply(op, given.x, given.mean_square, None, given.gain, *weights)[0] + residual, None
-    outputs = apply(op, given.x, given.mean_square, residual, given.gain, *weights)
+        return apply_layer(op, given.x, given.mean_square, None, given.gain, *weights)[0] + residual, None
+    outputs = apply_layer(op, given.x, given.mean_square, residual, given.gain, *weights)
     return outputs[0], outputs[1] if op.measures else None
 
 

@@ -13,7 +13,7 @@ from xtrain_jax.dispatch.checks import check_shapes
 from xtrain_jax.ops.layers.layer import gemm_dtype
 from xtrain_jax.ops.layers.stream import Parts, mean_square
 from xtrain_jax.ops.norm import pre_norm
-from xtrain_jax.weights.protocol import low_rank_sum
+from xtrain_jax.weights.protocol import LowRankSum
 
 type Norm = Literal["rms", "layer"] | None
 
@@ -45,6 +45,7 @@ def layer_input(
     norm_offset: float,
     eps: float,
     *,
+    fp8: bool,
     may_fuse: bool = True,
 ) -> LayerInput:
     """Checks the norm's options for the layer `op`, whose first matrix is `w`, and runs any pass for it."""
@@ -66,7 +67,8 @@ def layer_input(
     gain = jnp.ones(width, jnp.float32) if norm_weight is None else norm_weight
     if norm_offset:
         gain = gain.astype(accumulation_dtype(gain.dtype)) + norm_offset
-    if norm == "rms" and norm_bias is None and may_fuse and not low_rank_sum(w):  # No fused layer takes LoRA.
+    # In 16 bits the gain is folded into the matrix. For a frozen one, that pass costs more than the norm's.
+    if norm == "rms" and norm_bias is None and may_fuse and (fp8 or not isinstance(w, LowRankSum)):
         return LayerInput(x, mean_square(*stream), gain, None)
     normed, x = pre_norm(x, gain, norm_bias, eps=eps, subtract_mean=norm == "layer", dtype=gemm_dtype(x, w))
     return LayerInput(normed, None, None, x)

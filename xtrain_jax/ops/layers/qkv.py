@@ -17,11 +17,11 @@ from pallas_kernels.layers.qkv.heads import DIM_MULTIPLE, MAX_DIM, Heads
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import broadcasts_to, check_shapes, constant
 from xtrain_jax.dispatch.op import Args, Arrays
-from xtrain_jax.dispatch.primitive import CompositeOp, apply
 from xtrain_jax.dispatch.sharding import pieces, spec_of
 from xtrain_jax.ops import rope as ropes
 from xtrain_jax.ops.layers.layer import FusedLayer, check_matrix, skinny_linear
 from xtrain_jax.ops.layers.linear import norm_and_project
+from xtrain_jax.ops.layers.low_rank import apply_layer
 from xtrain_jax.ops.layers.norm_options import Norm, layer_input
 from xtrain_jax.ops.layers.stream import Parts, Stream, like, parts_of
 from xtrain_jax.ops.norm import rms_norm
@@ -127,12 +127,8 @@ class NormQkv(FusedLayer):
         q, k, v, *residuals = gemms.qkv(*self._kernel_args(QkvArgs(*args)), keep=keep)
         return q, k, v, *args[: self.passes_x], *residuals
 
-    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
-        """Only the single ops give the gradients of learned positions and rotations."""
-        wants = QkvArgs(*wanted)
-        if wants.positions or wants.rotations:
-            return CompositeOp.bwd(self, args, residuals, cotangents, wanted)
-        return super().bwd(args, residuals, cotangents, wanted)
+    def has_gradients(self, wanted: Sequence[bool]) -> bool:
+        return not (QkvArgs(*wanted).positions or QkvArgs(*wanted).rotations)
 
     def gradients(self, args: Args, saved: Arrays, cotangents: Arrays) -> Sequence[Any]:
         qkv, dqkv = ([y.reshape(len(y), -1) for y in arrays[:3]] for arrays in (saved, cotangents))
@@ -238,9 +234,10 @@ def _norm_qkv(
     if offset and gains[0] is not None:
         gains = [gain.astype(accumulation_dtype(gain.dtype)) + offset for gain in gains]
         offset *= norm_weight is not None  # It may be for the heads alone.
-    given = layer_input("norm_qkv", stream, w, norm_weight, options.norm, norm_bias, offset, options.eps)
+    norm = norm_weight, options.norm, norm_bias, offset, options.eps
+    given = layer_input("norm_qkv", stream, w, *norm, fp8=options.fp8)
     op = NormQkv(counts, dim, options.eps, frequencies, given.passed_on is None, fp8=options.fp8)
-    q, k, v, *passed = apply(
+    q, k, v, *passed = apply_layer(
         op, given.x, given.mean_square, positions, rotations, given.gain, w, bias, *gains
     )
     return (q, k, v), (passed[0] if given.passed_on is None else given.passed_on, stream[1])
