@@ -88,10 +88,12 @@ def compete(
     *,
     first_step_only: bool = False,
     patience: float = COMPILING_SECONDS,
+    measuring: float = MEASURING_SECONDS,
 ) -> dict[tuple, dict]:
     """Each entry's results. Put plain JAX first, since it holds on to the memory that its autotuning took.
 
-    `patience` is the seconds that each of the two stages of compiling may take.
+    `patience` is the seconds that each of the two stages of compiling may take, and `measuring` those of
+    each of the others.
     """
     with contextlib.ExitStack() as stack:
         environment = os.environ | dict(
@@ -114,7 +116,7 @@ def compete(
         for key, contestant in contestants.items():
             for _ in range(1 if first_step_only else 2):
                 contestant.go_on()
-                contestant.wait(MEASURING_SECONDS)
+                contestant.wait(measuring)
             contestant.stop()
             print(
                 *key,

@@ -16,8 +16,8 @@ from benchmarks import accelerate_curves
 from benchmarks.__main__ import SUITES
 from benchmarks.harness.run import load_suite
 from benchmarks.peers import plain_decoder
-from benchmarks.steps import accelerated, on_jax, ours_lora, turns, unmodified
-from benchmarks.suites import accelerate, lora
+from benchmarks.steps import accelerated, on_jax, ours_grpo, ours_lora, turns, unmodified
+from benchmarks.suites import accelerate, grpo, lora
 from benchmarks.user_models import catalog
 from pallas_kernels import target
 from tests.support import families
@@ -26,13 +26,14 @@ from xtrain_jax.training.settings import PRESETS
 
 NEED_TORCH = [
     f"benchmarks.peers.torch_{name}"
-    for name in ("bulk", "compile", "fp8", "lora", "peft", "transformers", "user_models")
+    for name in ("bulk", "compile", "fp8", "lora", "peft", "transformers", "trl", "user_models")
 ]
 WHOLE_MODELS = {
     "accelerate",
     "bulk",
     "decode",
     "families",
+    "grpo",
     "lora",
     "start",
     "train_step",
@@ -75,6 +76,19 @@ def test_a_lora_step_is_measured_and_checked():
     *_, result = ours_lora.stages(lora.shape(16, dict(fp8=True, offload=True, mlp_chunk=8), config))
     assert lora.checked_row("fp8", {"ours": result}, math.log(config.vocab_size))["correct"]
     assert not lora.checked_row("fp8", {"ours": result}, 1.0)["correct"]
+
+
+@pytest.mark.slow
+def test_a_grpo_update_is_checked_against_one_that_repeats_the_prompt():
+    sizes = dataclasses.asdict(dataclasses.replace(PRESETS["tiny"].model, layers=1)) | dict(group=(2, 4))
+    shapes = {"ours": "update", "repeated": "repeated"}
+    results = {
+        who: [*ours_grpo.stages(turns.StepShape(sizes | dict(form=form), 4, 8))][-1]
+        for who, form in shapes.items()
+    }
+    assert grpo.checked_row("", results, 1e-3)["correct"]
+    results["ours"]["grad_norm"] *= 1.1
+    assert not grpo.checked_row("", results, grpo.TOLERANCE)["correct"]
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import target
 from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext, Fill
+from pallas_kernels.gemm.sm90 import k_loops
 from pallas_kernels.gemm.sm90.heuristics import SMEM_BYTES
 from pallas_kernels.gemm.sm90.loaders import TmaLoader
 from pallas_kernels.gemm.sm90.mainloop import MainLoop
@@ -93,10 +94,13 @@ def matmul(
     )
 
     def multiply(acc: jax.Array, stages: Sequence[Ref], consumer_index: jax.Array) -> jax.Array:
-        return wgmma.multiply(acc, *((a.tile(stages[0], i), b.tile(stages[1], i)) for i in range(DEPTH)))
+        acc = wgmma.multiply(acc, *((a.tile(stages[0], i), b.tile(stages[1], i)) for i in range(DEPTH)))
+        wgmma.wait_group(0)  # The sooner a stage is released, the more loads are in flight.
+        return acc
 
     scheduler, store = TileScheduler(problem, _config(problem)), _BothLayouts(large.dtype, scale)
     name = f"gemm_narrow_{'tn' if transposed else 'nn'}"
-    sums, *other = MainLoop(name, scheduler, [a, b], multiply, store, multicast=False).run()
+    loop = MainLoop(name, scheduler, [a, b], multiply, store, k_loop=k_loops.synchronous, multicast=False)
+    sums, *other = loop.run()
     result = sums[0] if other else sums.sum(0).astype(large.dtype)
     return result, other[0] if other else padded(result.T, WGMMA_M)
