@@ -14,6 +14,7 @@ import xtrain_jax as xt
 from tests.support.activations import erf_gelu
 from xtrain_jax.models.params import in_fp8_products
 from xtrain_jax.models.transformer import loss
+from xtrain_jax.models.weights import Adapted
 from xtrain_jax.optim.muon_momentum import Momentum
 from xtrain_jax.training.settings import PRESETS
 
@@ -187,6 +188,21 @@ def biased_head(**options):
     return both_passes(head, bf16(4096, 768), bf16(50257, 768), f32(50257), i32(4096))
 
 
+def lora_mlp(matrix, **options):
+    def layer(x, factors, norm, bases):
+        def of_trained(x, factors):
+            return xt.norm_mlp(
+                x, norm, *(Adapted(w, *ab) for w, ab in zip(bases, factors, strict=True)), **options
+            )
+
+        y, pull_back = jax.vjp(of_trained, x, factors)
+        return y, pull_back(y)
+
+    shapes = (2048, 8192), (4096, 2048)
+    factors = [(bf16(k, 16), bf16(16, n)) for k, n in shapes]
+    return Program(layer, (bf16(4096, 2048), factors, bf16(2048), [matrix(*shape) for shape in shapes]))
+
+
 int4, int8 = (functools.partial(quantized, bits=bits) for bits in (4, 8))
 int4_by_column = functools.partial(int4, group_size=None)
 
@@ -246,6 +262,11 @@ PROGRAMS = {
     "mlp_gelu_decode": lambda: gelu_mlp(4, forward),
     "cross_entropy_bias_cap": lambda: biased_head(soft_cap=30.0),
     "cross_entropy_bias_fp8": lambda: biased_head(fp8=True),
+    "kl_divergence": lambda: forward(
+        jax.grad(xt.linear_kl_divergence), *(bf16(rows, d) for d in (512, 768) for rows in (4096, 32001))
+    ),
+    "lora_int4": lambda: lora_mlp(int4),
+    "lora_fp8": lambda: lora_mlp(bf16, fp8=True),
     "rowwise_rms_norm": lambda: both_passes(
         xt.add_rms_norm, bf16(16384, 4096), bf16(16384, 4096), bf16(4096)
     ),
