@@ -132,5 +132,6 @@ def test_no_kernel_writes_a_gradient_of_the_frozen_matrix_or_rounds_it_again(kin
     w = quantized(k, n) if kind == "int4" else bf16(k, n)
     lowered = xt.testing.lower_for_hopper(gradients, bf16(1024, k), bf16(k, 16), bf16(16, n), w, codes)
     results = re.findall(r"@mosaic_gpu.* -> (.*)", lowered.as_text())
-    assert any(f"16x{n}x" in x for x in results)
-    assert [x for x in results if f"{k}x{n}x" in x or f"{n}x{k}x" in x] == []
+    assert any(f"{n}x16x" in x for x in results)
+    # A quantised one is dequantised once in each pass.
+    assert sum(f"{k}x{n}x" in x or f"{n}x{k}x" in x for x in results) == 2 * (kind == "int4")
