@@ -104,9 +104,9 @@ class Activation:
         """The value, as a kernel computes it."""
         return _for_sixteen_bits(self.backward_outputs[-1:], parts)
 
-    def with_derivative(self, z: jax.Array) -> list[jax.Array]:
-        """With no gate: the derivative and the value."""
-        return self.backward(z, jnp.ones_like(z))
+    def with_derivative(self, *parts: jax.Array) -> list[jax.Array]:
+        """The derivative by each part, and the value."""
+        return self.backward(*parts, jnp.ones_like(parts[0]))
 
     def backward(self, *parts_and_cotangent: jax.Array) -> list[jax.Array]:
         """The values of `backward_outputs`."""

@@ -6,7 +6,7 @@ rows, which the factors multiply.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 
@@ -26,13 +26,13 @@ def gemm(x: RowsOrCodes, w: AnyMatrix, dtype: Any) -> DenseGemm:
     return low_rank.forward(functools.partial(matmul.gemm, dtype=dtype), x, w)
 
 
-def dgrad(dy: RowsOrCodes, w: AnyMatrix, dtype: Any) -> DenseGemm:
-    return low_rank.dgrad(functools.partial(matmul.dgrad, dtype=dtype), dy, w)
+def dgrad(x: RowsOrCodes, w: AnyMatrix, dy: RowsOrCodes, dtype: Any) -> DenseGemm:
+    return low_rank.dgrad(functools.partial(matmul.dgrad, dtype=dtype), x, w, dy)
 
 
 def gradients(x: RowsOrCodes, w: AnyMatrix, dy: RowsOrCodes, dtype: Any) -> Gradients:
     if isinstance(w, LowRankMatrix):
-        return dgrad(dy, w, dtype).stored("dx"), w.gradients(x, dy)
+        return dgrad(x, w, dy, dtype).stored("dx"), w.gradients(x, dy)
     return matmul.gradients(x, w, dy, dtype)
 
 
@@ -60,7 +60,9 @@ class Fp8Norm(NamedTuple):
         if self.weight is None and residual_grad is None:
             return dnormed, None, dw
         if self.weight is None:
-            dx, _ = epilogues.linear(dgrad(dz, self.w, self.x.dtype), None, residual_grad, measures=False)
+            dx, _ = epilogues.linear(
+                dgrad(self.x, self.w, dz, self.x.dtype), None, residual_grad, measures=False
+            )
             return dx, None, dw
         dx, dweight = rms_norm.backward(
             self.x, self.weight, dnormed, residual_grad, eps=self.eps, subtract_mean=False, sums=1
@@ -80,15 +82,27 @@ def linear_backward(x: jax.Array, w: AnyMatrix, dy: jax.Array) -> Gradients:
     return gradients(x, w, dy, x.dtype)
 
 
+EPILOGUE = True
+
+
+def keeps_derivative(activation: Activation, *, folds_norm: bool = False, has_low_rank: bool) -> bool:
+    """LoRA needs the 16-bit rows, so there the activation is an epilogue, and the passes only round."""
+    return EPILOGUE and has_low_rank and not activation.has_custom_vjp
+
+
 def mlp(
     norm: Fp8Norm,
     bias: None,
     activation: Activation,
-    down: AnyMatrix,
+    down: Any,
     *added: Any,
     measures: bool,
     keep: bool,
 ) -> Arrays:
+    if keeps_derivative(activation, has_low_rank=is_low_rank(down)):
+        kept = "derivative" if keep else None
+        hidden, *derivative = epilogues.activated(norm.gemm, None, None, activation, down.shape[0], kept)
+        return *linear(hidden, down, *added, measures=measures), *derivative, *[hidden] * keep
     z = norm.gemm.stored("gate_up")
     second = gemm(quantize_rows.activate(activation, z, keep=is_low_rank(down)), down, z.dtype)
     return *epilogues.linear(second, *added, measures=False)[: 1 + measures], *[z] * keep
@@ -103,6 +117,10 @@ def mlp_backward(
     dy: jax.Array,
     added: Any,
 ) -> Gradients:
+    if keeps_derivative(activation, has_low_rank=is_low_rank(down)):
+        derivative, hidden = saved[-2:]
+        dz, _ = epilogues.times(dgrad(hidden, down, dy, dy.dtype), derivative, sums=False)
+        return *norm.gradients(dz, added), None, cast(LowRankMatrix, down).gradients(hidden, dy)
     z = saved[-1]
     dhidden, ddown = gradients(
         quantize_rows.activate(activation, z, keep=is_low_rank(down)), down, dy, dy.dtype

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from pallas_kernels.gemm.dense import narrow
+from pallas_kernels.gemm.dense import narrow, two_sided
 from pallas_kernels.gemm.dense.gemm import DenseGemm
 from pallas_kernels.gemm.fp8.quantize_rows import values_of
 from pallas_kernels.primitives.indexing import padded
@@ -24,13 +24,12 @@ type GemmMaker = Callable[[Any, Any], DenseGemm]  # from the rows and a plain ma
 
 
 class LowRankMatrix(NamedTuple):
-    """`base + scale · a @ b`, whose rank is a multiple of 8. `low` is the forward pass's, if it was kept."""
+    """`base + scale · a @ b`, whose rank is a multiple of 8."""
 
     base: Any
     a: jax.Array
     b: jax.Array
     scale: float
-    low: jax.Array | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -38,18 +37,24 @@ class LowRankMatrix(NamedTuple):
 
     def low_of(self, x: Any) -> tuple[jax.Array, jax.Array]:
         """`low`, and its transpose."""
-        if self.low is not None:
-            return self.low, padded(self.low.T, RANK_MULTIPLE)
         return narrow.matmul(values_of(x), self.a.T, scale=self.scale)
 
-    def dlow_of(self, dy: Any) -> tuple[jax.Array, jax.Array]:
-        return narrow.matmul(values_of(dy), self.b, scale=self.scale)
+    def _of_cotangent(self, x: Any, dy: Any) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+        """`dlow`, its transpose, and unless `x` is None, `db`."""
+        dy, low = values_of(dy), None if x is None else self.low_of(x)[1]
+        if low is not None and two_sided.repays(dy, len(self.b)):
+            db, dlow = two_sided.matmul(low, dy, self.b, scale=self.scale)
+            return dlow, padded(dlow.T, RANK_MULTIPLE), db
+        db = None if low is None else narrow.matmul(dy, low, transposed=True)[1][:, : self.shape[1]]
+        return *narrow.matmul(dy, self.b, scale=self.scale), db
 
-    def gradients(self, x: Any, dy: Any) -> tuple[jax.Array, jax.Array]:
+    def dlow_of(self, x: Any, dy: Any) -> jax.Array:
+        return self._of_cotangent(x, dy)[0]
+
+    def gradients(self, x: Any, dy: Any) -> tuple[jax.Array, Any]:
         """Of `a` and `b`."""
-        da, _ = narrow.matmul(values_of(x), self.dlow_of(dy)[1], transposed=True)
-        _, db = narrow.matmul(values_of(dy), self.low_of(x)[1], transposed=True)
-        return da, db[:, : self.shape[1]]
+        _, dlow, db = self._of_cotangent(x, dy)
+        return narrow.matmul(values_of(x), dlow, transposed=True)[0], db
 
 
 def is_low_rank(w: Any) -> bool:
@@ -61,6 +66,6 @@ def forward(make: GemmMaker, x: Any, w: Any) -> DenseGemm:
     return make(x, w.base).plus_low_rank(w.low_of(x)[0], w.b) if is_low_rank(w) else make(x, w)
 
 
-def dgrad(make: GemmMaker, dy: Any, w: Any) -> DenseGemm:
-    """`dy @ wᵀ`, which for a plain matrix is `make(dy, w)`."""
-    return make(dy, w.base).plus_low_rank(w.dlow_of(dy)[0], w.a.T) if is_low_rank(w) else make(dy, w)
+def dgrad(make: GemmMaker, x: Any, w: Any, dy: Any) -> DenseGemm:
+    """`dy @ wᵀ`, which for a plain matrix is `make(dy, w)`. `x` is the forward pass's, or None."""
+    return make(dy, w.base).plus_low_rank(w.dlow_of(x, dy), w.a.T) if is_low_rank(w) else make(dy, w)

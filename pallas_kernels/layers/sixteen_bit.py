@@ -5,7 +5,7 @@ A matrix may be a `LowRankMatrix`, unless a norm is folded into it. Its gradient
 
 An MLP's activation is the epilogue of the GEMM before it, and its gradient is that of the GEMM after it. The
 pre-activations `z` are kept, as `[tokens, parts, width]`, and the backward pass recomputes the activation.
-With no gate and no folded norm, its derivative and its value are kept instead, which takes less energy.
+Where `keeps_derivative` says so, its derivative and its value are kept instead, which takes less energy.
 """
 
 import dataclasses
@@ -16,18 +16,16 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from pallas_kernels.formulas.activations import Activation
 from pallas_kernels.gemm.dense.gemm import DenseGemm
 from pallas_kernels.gemm.dense.matmul import Operand, matmul
-from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, Fragment, Subtile, in_strips, pad_to_subtiles
+from pallas_kernels.gemm.epilogues.elementwise import Fragment, Subtile, in_strips, pad_to_subtiles
 from pallas_kernels.gemm.epilogues.store import StoreEpilogue
 from pallas_kernels.gemm.epilogues.warp_specialized import LAYOUT, WarpSpecializedEpilogue
 from pallas_kernels.gemm.sm90.heuristics import Costs
 from pallas_kernels.layers import epilogues, low_rank
 from pallas_kernels.layers.low_rank import LowRankMatrix, is_low_rank
-from pallas_kernels.primitives import masked, warp
 from pallas_kernels.primitives.block_map import map_elements
 from pallas_kernels.primitives.indexing import broadcast_rows
 
@@ -139,15 +137,15 @@ class FoldedNorm:
         return dx.astype(self.x.dtype), *self.weight_gradients(scaled), dbias
 
 
-def _times_transposed(dy: Array, w: AnyMatrix) -> DenseGemm:
-    return low_rank.dgrad(functools.partial(DenseGemm, transposed=(False, True)), dy, w)
+def _dgrad_gemm(x: Array | None, w: AnyMatrix, dy: Array) -> DenseGemm:
+    return low_rank.dgrad(functools.partial(DenseGemm, transposed=(False, True)), x, w, dy)
 
 
-def _dgrad(dy: Array, w: AnyMatrix, added: Array | None = None) -> Array:
+def _dgrad(x: Array, w: AnyMatrix, dy: Array, added: Array | None = None) -> Array:
     if added is not None:
-        return epilogues.linear(_times_transposed(dy, w), None, added, measures=False)[0]
+        return epilogues.linear(_dgrad_gemm(x, w, dy), None, added, measures=False)[0]
     if isinstance(w, LowRankMatrix):
-        return _times_transposed(dy, w).stored("dx")
+        return _dgrad_gemm(x, w, dy).stored("dx")
     return matmul(Operand(dy[None], True), Operand(w[None], True), dy.dtype)[0]
 
 
@@ -177,7 +175,7 @@ class NoNorm:
     ) -> tuple[Array, None, Any, Array | None]:
         """As `FoldedNorm.gradients`. A caller that sums the columns of `dz` itself passes no `bias`."""
         dbias = None if bias is None else dz.sum(0, dtype=jnp.float32)
-        return _dgrad(dz, self.w, residual_grad), None, _wgrad(self.x, self.w, dz), dbias
+        return _dgrad(self.x, self.w, dz, residual_grad), None, _wgrad(self.x, self.w, dz), dbias
 
 
 type Projection = FoldedNorm | NoNorm
@@ -199,75 +197,40 @@ def linear(x: Array, w: Any, bias: Any, added: Any, *, measures: bool) -> Arrays
 
 def linear_backward(x: Array, w: AnyMatrix, dy: Array) -> Gradients:
     """The gradients of `x` and `w`."""
-    return _dgrad(dy, w), _wgrad(x, w, dy)
+    return _dgrad(x, w, dy), _wgrad(x, w, dy)
 
 
-def keeps_derivative(activation: Activation, *, has_norm: bool) -> bool:
+def keeps_derivative(activation: Activation, *, folds_norm: bool, has_low_rank: bool) -> bool:
     """Whether `mlp` keeps the activation's derivative and value, and not `z`.
 
-    That is twice the memory, but the backward epilogue only multiplies. A gate would take a third array, a
-    folded norm needs `z`, and a `custom_vjp` need not be linear in its cotangent.
+    That takes the memory of the value, but the backward epilogue only multiplies. With a gate, that is worth
+    it only for LoRA on `down`, which would read a recomputed value twice. A folded norm needs `z`, and a
+    `custom_vjp` need not be linear in its cotangent.
     """
-    return activation.parts == 1 and not has_norm and not activation.has_custom_vjp
+    return (activation.parts == 1 or has_low_rank) and not folds_norm and not activation.has_custom_vjp
+
+
+def _keeps_derivative(norm: Projection, activation: Activation, down: AnyMatrix) -> bool:
+    return keeps_derivative(activation, folds_norm=norm.scale is not None, has_low_rank=is_low_rank(down))
 
 
 def mlp(
     norm: Projection, bias: Any, activation: Activation, down: Any, *added: Any, measures: bool, keep: bool
 ) -> Arrays:
-    """`linear` of `activation(norm + bias)` and `down`, with the bias and the residual that are `added`.
-
-    If `down` has LoRA factors, the first residual is its `low`, which would take a pass to make again.
-    """
-    tokens, parts, dtype = len(norm.x), activation.parts, norm.x.dtype
-    width = norm.w.shape[1] // parts
-    outputs = {"hidden": jax.ShapeDtypeStruct((tokens, width), dtype)}
-    if keep and keeps_derivative(activation, has_norm=norm.scale is not None):
-        outputs["derivative"] = outputs["hidden"]
-    elif keep:
-        outputs["z"] = jax.ShapeDtypeStruct((tokens, parts, width), dtype)
-    biases = None if bias is None else jax.vmap(pad_to_subtiles)(bias.reshape(parts, width))
-    gemm = norm.gemm.with_columns(lambda w: w if parts == 1 else w.reshape(len(w), parts, width))
-    finish = functools.partial(epilogues.finish_activation, activation)
-    arrays, registers = {"row_scale": norm.scale, "bias": biases}, 16 * ("derivative" in outputs)
-    out = gemm.fused("activation", finish, arrays, outputs, width=parts, extra_registers=registers)
-    hidden, *residuals = (out[name].reshape(tokens, -1) for name in outputs)
-    kept = [down.low_of(hidden)[0]] if keep and is_low_rank(down) else []
-    kept += residuals + [hidden] * ("derivative" in outputs)
-    return *linear(hidden, down, *added, measures=measures), *kept
-
-
-def _times(gemm: DenseGemm, factor: Array, *, sums: bool) -> tuple[Array, Array | None]:
-    """`gemm · factor` elementwise and, if it `sums`, the sum of each of its columns."""
-
-    def finish(fragment: Fragment) -> None:
-        product = fragment.acc * fragment.inputs[0]
-        fragment.write(product, Subtile("product", fragment.column))
-        if sums:
-            at = fragment.ctx.row_block, fragment.column
-            masked.store(fragment.gmem["sums"], at, *warp.column_sums_by_warp(product.astype(jnp.float32)))
-
-    outputs = {"product": jax.ShapeDtypeStruct(factor.shape, factor.dtype)}
-    if sums:
-        outputs["sums"] = jax.ShapeDtypeStruct(
-            (4 * pl.cdiv(len(factor), SUBTILE), factor.shape[1]), jnp.float32
-        )
-    out = gemm.fused(
-        "multiplied", finish, {"factor": factor}, outputs, lambda column: [Subtile("factor", column)]
-    )
-    return out["product"], out["sums"].sum(0) if sums else None
+    """`linear` of `activation(norm + bias)` and `down`, with the bias and the residual that are `added`."""
+    kept = ("derivative" if _keeps_derivative(norm, activation, down) else "z") if keep else None
+    hidden, *residuals = epilogues.activated(norm.gemm, norm.scale, bias, activation, down.shape[0], kept)
+    return *linear(hidden, down, *added, measures=measures), *residuals, *[hidden] * (kept == "derivative")
 
 
 def mlp_backward(
     norm: Projection, bias: Any, activation: Activation, down: Any, saved: Arrays, dy: Array, added: Any
 ) -> Gradients:
     """The gradients of the norm's `x` (plus any `added`), `weight` and `w`, of `bias` and of `down`."""
-    norm, gemm, tokens, width = norm.in_range(), _times_transposed(dy, down), len(dy), down.shape[0]
-    has_derivative = keeps_derivative(activation, has_norm=norm.scale is not None)
-    if is_low_rank(down):
-        down = down._replace(low=saved[-2 - has_derivative])
-    if has_derivative:
+    norm, tokens, width = norm.in_range(), len(dy), down.shape[0]
+    if _keeps_derivative(norm, activation, down):
         derivative, hidden = saved[-2:]
-        dz, dbias = _times(gemm, derivative, sums=bias is not None)
+        dz, dbias = epilogues.times(_dgrad_gemm(hidden, down, dy), derivative, sums=bias is not None)
         return *cast(NoNorm, norm).gradients(dz, None, added, None)[:3], dbias, _wgrad(hidden, down, dy)
     # A folded norm's gradient needs the rows' sums. Otherwise the columns' are the bias's gradient.
     summed = "rows" if norm.scale is not None else None if bias is None else "columns"
@@ -282,6 +245,7 @@ def mlp_backward(
     epilogue = WarpSpecializedEpilogue(
         finish, (norm.scale, [saved[-1].reshape(outputs[0].shape)]), outputs, summed
     )
+    gemm = _dgrad_gemm(None, down, dy)
     (dz, hidden), sums = gemm.run("activation_gradient", gemm.plan(epilogue.costs), epilogue)
     ddown, sums = _wgrad(hidden.reshape(tokens, -1), down, dy), sums.sum(0) if summed else sums
     *gradients, dbias = norm.gradients(dz.reshape(tokens, -1), sums, added, bias)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import xtrain_jax as xt
+from pallas_kernels.gemm.dense import two_sided
 from tests.support.hardware import ON_HOPPER
 from tests.support.layer_checks import TOKENS, assert_as_good_as_plain_jax, draw, errors, values_and_gradients
 from tests.support.programs import bf16, quantized
@@ -80,7 +81,8 @@ def qkv(fp8=False, dim=64):
 
 
 @pytest.mark.slow_interpreted
-def test_the_activation_stays_in_the_epilogue(kernel_route):
+def test_the_activation_stays_in_the_epilogue(kernel_route, monkeypatch):
+    monkeypatch.setattr(two_sided, "MIN_BYTES", 0)
     assert_as_good_as_plain_jax("norm_mlp", *mlp())
 
 

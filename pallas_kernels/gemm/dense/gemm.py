@@ -7,11 +7,12 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
 from pallas_kernels.gemm.epilogues.elementwise import SUBTILE, ElementwiseEpilogue
 from pallas_kernels.gemm.epilogues.store import StoreEpilogue
-from pallas_kernels.gemm.protocols import Epilogue
+from pallas_kernels.gemm.protocols import Epilogue, Fill
 from pallas_kernels.gemm.sm90 import heuristics, low_rank
 from pallas_kernels.gemm.sm90.heuristics import Costs
 from pallas_kernels.gemm.sm90.loaders import ConcatenatingLoader, Side, TmaLoader, dense_mma
@@ -23,10 +24,26 @@ from pallas_kernels.primitives.layouts import Ref
 
 
 class InterleavedLoader(TmaLoader):
-    """From weights `[k, 2, n]`, alternates subtiles of each half, so that they meet in one accumulator."""
+    """Alternates 64 columns of each half of the weights, so that the two meet in one accumulator.
 
-    def window(self, gmem: Ref, config: TileConfig, work: WorkTile, i: jax.Array, j: jax.Array) -> Ref:
-        return gmem.at[pl.ds(i * SUBTILE, SUBTILE), j & 1, pl.ds((j >> 1) * SUBTILE, SUBTILE)]
+    They are `[2, n, k]` if `k_minor`, and else `[k, 2, n]`.
+    """
+
+    def arrivals(self, config: TileConfig) -> int:
+        return config.n // SUBTILE
+
+    def fetch(self, gmem: Sequence[Ref], config: TileConfig, work: WorkTile, step: jax.Array) -> Fill:
+        axis, count, width = self.multicast_axis(config), self.arrivals(config), self.subtiles(config)[2]
+
+        def fill(stage: Ref, barrier: Ref) -> None:
+            for i in range(count):
+                block, along_k = work.n * count + i, pl.ds(step * width, width)
+                columns = block & 1, pl.ds((block >> 1) * SUBTILE, SUBTILE)
+                window = gmem[0].at[(*columns, along_k) if self.k_minor else (along_k, *columns)]
+                smem = stage.at[0, 0, pl.ds(i * SUBTILE, SUBTILE)] if self.k_minor else stage.at[0, i]
+                plgpu.copy_gmem_to_smem(window, smem, barrier, collective_axes=axis)
+
+        return fill
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +72,7 @@ def _loader(side: Side, k_minor: bool, operand: jax.Array | Concatenated) -> Tma
 
 @dataclasses.dataclass(frozen=True)
 class DenseGemm:
-    """`a @ b`, each transposed if `transposed` says so. TMA must take both. `b` may be `[k, 2, n]`.
+    """`a @ b`, each transposed if `transposed` says so. TMA must take both. `b` may be `interleaved`.
 
     Attributes:
       term: None, or the 16-bit operands of a low-rank product that is added. They lie as `a` and `b` do.
@@ -80,6 +97,11 @@ class DenseGemm:
         term = self.term and (self.term[0], change(self.term[1]))
         return dataclasses.replace(self, b=change(self.b), term=term)
 
+    def interleaved(self) -> Self:
+        """With the two halves of the result's columns taking turns, a subtile at a time."""
+        axis = 0 if self.transposed[1] else 1
+        return self.with_columns(lambda b: b.reshape(*b.shape[:axis], 2, -1, *b.shape[axis + 1 :]))
+
     def ranked(self, costs: Costs) -> Sequence[TileConfig]:
         """Like a fused epilogue, a low-rank term needs 64 rows to a consumer, and no split-K."""
         if self.term and not costs.fragment_width:
@@ -92,7 +114,7 @@ class DenseGemm:
     @property
     def problem(self) -> Problem:
         m, k = self.a.shape[:: -1 if self.transposed[0] else 1]
-        n = self.b.shape[0 if self.transposed[1] else -1]
+        n = self.b.shape[-2 if self.transposed[1] else -1]
         n = n if self.b.ndim == 2 else 2 * SUBTILE * pl.cdiv(n, SUBTILE)
         return Problem(1, m, n, pl.cdiv(k, wgmma.subtile_width(self.a.dtype)))
 

@@ -11,8 +11,6 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.formulas.activations import Activation
 from pallas_kernels.layers import decode
-from pallas_kernels.layers.low_rank import RANK_MULTIPLE
-from pallas_kernels.layers.sixteen_bit import keeps_derivative
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import check_shapes, constant
 from xtrain_jax.dispatch.op import Args, Arrays
@@ -34,7 +32,8 @@ class NormMlp(FusedLayer):
     Any arrays that the activation captures follow. With `adds_x`, `x` is the residual too, and the two
     gradients are added in an epilogue. The outputs are as `Linear`'s.
 
-    Two kernels run forwards and four backwards. The residuals have the shape of the first GEMM's result.
+    Two kernels run forwards and four backwards. The residuals are `z`, or else the activation's
+    derivative and value.
     """
 
     name = "norm_mlp"
@@ -64,9 +63,10 @@ class NormMlp(FusedLayer):
 
     def residual_types(self, *args: Any) -> Sequence[jax.ShapeDtypeStruct]:
         x, _, _, gain, gate_up, down, *_ = args
-        count = 1 + (not self.fp8 and keeps_derivative(self.activation, has_norm=gain is not None))
-        ranks = [down.b.shape[0]] if isinstance(down, LowRankSum) and not self.fp8 else []
-        widths = [rank + -rank % RANK_MULTIPLE for rank in ranks] + [gate_up.shape[1]] * count
+        options = dict(folds_norm=gain is not None, has_low_rank=isinstance(down, LowRankSum))
+        widths = [gate_up.shape[1]] + [down.shape[0]] * self.kernels.keeps_derivative(
+            self.activation, **options
+        )
         return [jax.ShapeDtypeStruct((*x.shape[:-1], width), x.dtype) for width in widths]
 
     def _kernel_args(self, args: Args) -> Args:
