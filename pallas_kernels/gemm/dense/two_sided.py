@@ -49,10 +49,10 @@ def matmul(
     blocks, steps = pl.cdiv(m, height * SUBTILE), pl.cdiv(n, SUBTILE)
     share = _share(blocks, steps)
 
-    def body(left_gmem: Ref, large_gmem: Ref, right_gmem: Ref, *refs: Ref) -> None:
-        columns_gmem, rows_gmem, left_smem, large_smem, right_smem, arrived, full, empty = refs
+    def body(left_gmem: Ref, large_gmem: Ref, right_gmem: Ref, *refs: Any) -> None:
+        columns_gmem, rows_gmem, left_smem, large_smem, right_smem, arrived, pipeline = refs
         block, first = lax.axis_index("block"), lax.axis_index("split") * share
-        count, pipeline = jnp.minimum(share, steps - first), Pipeline(full, empty, plgpu.barrier_arrive)
+        count = jnp.minimum(share, steps - first)
         rows = [pl.ds((block * height + i) * SUBTILE, SUBTILE) for i in range(height)]
 
         def tile(smem: Ref, i: int, k_minor: bool) -> Tile:
@@ -69,8 +69,7 @@ def matmul(
             for i, own in enumerate(rows):
                 plgpu.copy_gmem_to_smem(left_gmem.at[pl.ds(0, rank), own], left_smem.at[i], arrived)
             fori_loop(0, count, fill, jnp.int32(0))
-            for slot in range(STAGES):
-                plgpu.barrier_wait(empty.at[slot])
+            pipeline.close()
 
         def along_rows(step: jax.Array, carry: Any) -> Any:
             sums, slot = carry
@@ -80,14 +79,14 @@ def matmul(
                 wgmma.multiply(x, (tile(large_smem.at[slot], i, True), factor)) for i, x in enumerate(sums)
             ]
             wgmma.wait_group(0)
-            pipeline.arrive(empty.at[slot])
+            pipeline.release(slot)
             return sums, pipeline.after(slot)
 
         def down_columns(step: jax.Array, slot: jax.Array) -> jax.Array:
             pipeline.wait(slot)
             pairs = ((tile(large_smem.at[slot], i, False), tile(left_smem, i, True)) for i in range(height))
             sums = wgmma.wait(wgmma.multiply(wgmma.zeros((SUBTILE, rank)), *pairs))
-            pipeline.arrive(empty.at[slot])
+            pipeline.release(slot)
             masked.store(columns_gmem.at[block], (first + step, 0), sums, WGMMA)
             return pipeline.after(slot)
 
@@ -119,8 +118,7 @@ def matmul(
             subtiles(STAGES, height, SUBTILE),
             subtiles(STAGES, 1, rank),
             plgpu.Barrier(num_arrivals=height),
-            plgpu.Barrier(num_arrivals=height + 1, num_barriers=STAGES),
-            plgpu.Barrier(num_arrivals=2, num_barriers=STAGES),
+            Pipeline.scratch_type(STAGES, copies=height + 1, consumers=2),
         ),
         grid=(blocks, splits),
         grid_names=("block", "split"),
