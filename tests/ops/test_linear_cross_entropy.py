@@ -107,6 +107,25 @@ def test_each_token_has_its_own_cotangent_and_no_gradient_is_too_small(route):
     np.testing.assert_allclose(d_logits, want, rtol=2**-7)
 
 
+@pytest.mark.parametrize("options", [{}, dict(soft_cap=5.0, transpose_table=True)], ids=["plain", "capped"])
+def test_under_a_frozen_table_the_forward_pass_makes_each_tokens_gradient(route, options):
+    x, table, labels, cotangents = draw(40, 16, 67)
+    x[5] = 8 * table[labels[5]]  # a token that the model is sure of
+    table = table.T if options else table
+
+    def gradient(x, table, trained):
+        def loss(x, table):
+            each = xt.linear_cross_entropy(x, table, labels, reduction="none", z_loss=0.01, **options)
+            return (each * cotangents).sum()
+
+        return np.asarray(jax.jit(jax.grad(loss, trained))(x, table)[0], np.float64)
+
+    with jax.enable_x64(), xt.implementation("xla"):
+        want = gradient(x.astype(np.float64), table.astype(np.float64), (0, 1))
+    got, counted = gradient(x, table, (0,)), labels >= 0
+    assert error(got[counted], want[counted], axis=1).max() < 1e-2 and not got[~counted].any()
+
+
 def test_an_ignored_token_has_no_gradient_whatever_its_cotangent(route):
     """As under `sqrt(losses)`, whose slope at an ignored token's 0 is infinite."""
     args = np.zeros((5, 3), BF16), CLASSES, np.int32([0, 0, 0, -100, -100]), np.ones(5, np.float32)
@@ -182,9 +201,10 @@ def mapped(x, table, labels):
         (jax.value_and_grad(summed, 1), 2),
         (jax.value_and_grad(summed, (0, 1)), 3),
         (jax.value_and_grad(functools.partial(summed, reduction="none"), (0, 1)), 4),
+        (jax.value_and_grad(functools.partial(summed, reduction="none")), 2),
         (jax.value_and_grad(mapped, (0, 1)), 4),
     ],
-    ids=["loss", "x", "table", "both", "each token", "vmap"],
+    ids=["loss", "x", "table", "both", "each token", "each token with a frozen table", "vmap"],
 )
 def test_xla_makes_only_the_gemms_that_are_needed_and_never_all_logits(function, gemms):
     tokens, _, vocab = sizes = 65536, 64, 8192  # so many that cuBLAS's workspace is nothing beside them

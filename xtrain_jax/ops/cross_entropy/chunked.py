@@ -102,6 +102,30 @@ class TokenScores(_Chunked):
         return merged and apply(self, *merged)
 
 
+class WholeTokenScores(TokenScores):
+    """For a table that has every label. If the head is frozen, the two passes take two GEMMs, and not three.
+
+    A token's gradient is then a multiple of a vector that the forward pass can make while it has the logits.
+    """
+
+    def fwd(self, args: Args, perturbed: Sequence[bool]) -> tuple[Args, Args] | None:
+        if perturbed[1] or perturbed[2] or self.options.with_mean or self.options.fp8:
+            return None
+        *scores, slopes, _, _ = apply(_ScoresWithSlopes(self.options, Wanted(True, False, False)), *args)
+        return tuple(scores), (scores[1], slopes)
+
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+        if residuals[1].ndim < args[0].ndim:  # They are the scores.
+            return super().bwd(args, residuals, cotangents, wanted)
+        (x, table, _, labels), (target_logit, slopes), (d_lse, d_target) = args, residuals, cotangents
+        transform, axis = self.options.transform, int(self.options.transposed)
+        d_product = transform.scaled(transform.through_cap(d_target, target_logit))
+        rows = jnp.take(table, labels, axis, mode="clip")
+        rows = jnp.moveaxis(rows, 0, -1) if axis else rows
+        dx = d_lse[..., None] * slopes.astype(d_lse.dtype) + d_product[..., None] * rows.astype(d_lse.dtype)
+        return dx.astype(x.dtype), None, None, None
+
+
 @dataclasses.dataclass(frozen=True)
 class Total(_Chunked):
     """`Σ token_losses` over one device's tokens, whose axes stay. The `LossCoefficients` follow the labels.
@@ -179,6 +203,16 @@ class _ScoresBackward(_ChunkedGradients):
     def _loss_vjp(self, relative_lse: jax.Array, *cotangents: jax.Array) -> tuple[LossVjp, jax.Array]:
         # A row that pads a chunk has no true `relative_lse`. Under a huge one, its exponentials are all 0.
         return lambda _: cotangents, jnp.where(cotangents[0] == 0, 1e35, relative_lse)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ScoresWithSlopes(_ChunkedGradients):
+    """The scores, and the gradient of each token's `relative_lse`."""
+
+    name = "linear_cross_entropy with gradients"
+
+    def _loss_vjp(self, *_: Any) -> tuple[LossVjp, None]:
+        return lambda scores: (jnp.ones_like(scores[0]), jnp.zeros_like(scores[1])), None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch.op import Arrays, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.sharding import indices_along, on_shards, spec_of
-from xtrain_jax.ops.cross_entropy.chunked import TokenScores, Total
+from xtrain_jax.ops.cross_entropy.chunked import TokenScores, Total, WholeTokenScores
 from xtrain_jax.ops.cross_entropy.reference import HeadOptions
 from xtrain_jax.ops.cross_entropy.terms import LossCoefficients, terms, token_losses
 from xtrain_jax.weights.fp8 import without_codes
@@ -37,7 +37,7 @@ def _joined(relative_lse: jax.Array, target_logit: jax.Array, *means: jax.Array)
 def _scores(options: HeadOptions, x: jax.Array, table: jax.Array, bias: Any, labels: jax.Array) -> Arrays:
     """`TokenScores`. Where the vocabulary is split each device scores its own classes, and no table moves."""
     if not splits_vocabulary(options, x, table):
-        return apply(TokenScores(options), x, table, bias, labels)
+        return apply(WholeTokenScores(options), x, table, bias, labels)
 
     def on_one_device(x: jax.Array, table: Any, bias: Any, labels: jax.Array, classes: jax.Array) -> Arrays:
         return tuple(y[..., None] for y in apply(TokenScores(options), x, table, bias, labels - classes[0]))
