@@ -50,8 +50,12 @@ def stages(shape: turns.StepShape) -> Iterator[dict]:
 
     def start(layer):
         """Every layer is a copy of one, which is quick to make and as slow to read."""
-        base = dataclasses.replace(layer, layers=jax.tree.map(jnp.copy, layer.layers * config.layers))
-        return init_state(optimizer, xt.init_adapters(base, key, rank=RANK)), (jnp.asarray(tokens), base)
+        parts = layer.layers, xt.init_adapters(layer, key, rank=RANK)
+        layers, adapters = (jax.tree.map(jnp.copy, part * config.layers) for part in parts)
+        return init_state(optimizer, adapters), (
+            jnp.asarray(tokens),
+            dataclasses.replace(layer, layers=layers),
+        )
 
     one_layer = functools.partial(_base, dataclasses.replace(config, layers=1), settings)
     make = repeatable.compile_for(lambda key: start(one_layer(key)), key)
