@@ -27,9 +27,11 @@ class StepEnds(transformers.TrainerCallback):
             torch.cuda.synchronize()
         self.times.append(time.perf_counter())
 
+    on_train_begin = on_step_end
+
 
 def trained(work: GrpoWork, steps: int) -> tuple[list[float], dict]:
-    """The time at the end of each step, and the last one's metrics."""
+    """The time at the start and at the end of each step, and the last one's metrics."""
     c, words = work.model, word_tokenizer(work)
     last = str(c["vocab_size"] - 1)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=last, pad_token=last)
@@ -68,11 +70,12 @@ def trained(work: GrpoWork, steps: int) -> tuple[list[float], dict]:
 
 def stages(shape: turns.StepShape) -> Iterator[dict]:
     work = GrpoWork.of(shape)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would make a plan for each length of the cache.
     trained(work._replace(model=work.model | dict(layers=1), completion_tokens=2), 1)  # for Triton to compile
     yield from ({}, {}, {})
     times, metrics = trained(work, 1 + STEPS)
     figures = dict(grad_norm=metrics["grad_norm"], completion_tokens=metrics["completions/mean_length"])
-    yield dict(us=(times[-1] - times[0]) / STEPS * 1e6, **figures)
+    yield dict(us=(times[-1] - times[1]) / STEPS * 1e6, **figures)
 
 
 if __name__ == "__main__":
