@@ -12,6 +12,7 @@ from benchmarks.peers import torch_timer
 
 # Tokens, the student's width, the teacher's, and the vocabulary.
 HEADS = {"qwen3-0.6b from 1.7b": (8192, 1024, 2048, 151936), "smol-135m from 360m": (16384, 576, 960, 49152)}
+LIGER_GIB = 2.7  # PyTorch's peak on the first case, with Liger 0.8.7
 PEERS = {"torch.compile": "torch", "Liger": "liger_kernel"}  # with the package that each needs
 
 
@@ -56,7 +57,6 @@ def _memory_of_liger_over_ours(rows, _):
     return LIGER_GIB * 2**30 / ours
 
 
-LIGER_GIB = 2.7  # PyTorch's peak on the first case, with Liger 0.8.7
 TARGETS = [
     Goal("KL divergence at 8192×151936, over the fastest peer", 1.25, lambda rows, _: speedup(rows[0])),
     Goal("Liger's memory for that divergence over ours", 1, _memory_of_liger_over_ours),

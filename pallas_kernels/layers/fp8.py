@@ -82,12 +82,9 @@ def linear_backward(x: jax.Array, w: AnyMatrix, dy: jax.Array) -> Gradients:
     return gradients(x, w, dy, x.dtype)
 
 
-EPILOGUE = True
-
-
 def keeps_derivative(activation: Activation, *, folds_norm: bool = False, has_low_rank: bool) -> bool:
     """LoRA needs the 16-bit rows, so there the activation is an epilogue, and the passes only round."""
-    return EPILOGUE and has_low_rank and not activation.has_custom_vjp
+    return has_low_rank and not activation.has_custom_vjp
 
 
 def mlp(

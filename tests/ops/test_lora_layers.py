@@ -15,7 +15,7 @@ from tests.support.layer_checks import TOKENS, assert_as_good_as_plain_jax, draw
 from tests.support.programs import bf16, quantized
 from xtrain_jax.models.weights import Adapted
 
-D, F = (1040, 2576) if ON_HOPPER else (48, 80)
+D, F = (1040, 1296) if ON_HOPPER else (48, 80)
 
 
 def base_and_values(w, bits, group_size=32):
@@ -56,7 +56,8 @@ def mlp(fp8=False):
     gate_up, down = args.pop("gate_up"), args.pop("down")
 
     def ours(x, norm, a, b, down_a, down_b):
-        return xt.norm_mlp(x, norm, Adapted(gate_up, a, b, 0.5), Adapted(down, down_a, down_b, 0.5), fp8=fp8)
+        first, second = jax.lax.optimization_barrier((gate_up, down))  # XLA is slow to fold constants.
+        return xt.norm_mlp(x, norm, Adapted(first, a, b, 0.5), Adapted(second, down_a, down_b, 0.5), fp8=fp8)
 
     def textbook(x, norm, a, b, down_a, down_b):
         gate, up = jnp.split(adapted(normed(x, norm), gate_up, a, b), 2, -1)
@@ -103,6 +104,13 @@ def test_in_fp8_the_kernels_round_what_plain_jax_rounds(kernel_route, layer):
     with xt.implementation("xla"):
         want = jax.tree.map(lambda x: np.asarray(x, np.float64), both_passes(args))
     assert {name: error for name, error in errors(got, want).items() if not error < 0.03} == {}
+
+
+@pytest.mark.slow_interpreted
+def test_a_base_that_is_trained_too_has_its_gradient(kernel_route):
+    args = draw("bfloat16", x=(*TOKENS, 32), w=(32, 40), a=(32, 8), b=(8, 40))
+    ours = lambda x, w, a, b: xt.linear(x, Adapted(w, a, b, 0.5))  # noqa: E731
+    assert_as_good_as_plain_jax("linear", ours, adapted, args)
 
 
 def test_in_fp8_only_the_base_is_rounded():
