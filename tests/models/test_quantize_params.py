@@ -102,7 +102,7 @@ def test_knowing_more_of_the_inputs_lowers_the_error_of_a_product():
     change = 0.1 * x @ random.normal(size=w.shape)
 
     def error(gram, change):
-        rounded = quantize_for_inputs(w, gram, np.float32(x.T @ change), **options)
+        rounded = quantize_for_inputs(w, gram, np.float32(x.T @ change), tokens=len(x), **options)
         return np.linalg.norm(x @ (np.asarray(rounded.dequantize()) - w) - change)
 
     blind = np.linalg.norm(x @ (w - np.asarray(xt.quantize(w, **options).dequantize())))

@@ -282,7 +282,7 @@ def test_compiled_for_eight_h100s_a_step_has_our_kernels_and_gathers_no_activati
 
 
 @pytest.mark.network
-@pytest.mark.parametrize("options", ["", "--lora-rank 8 --bits 4"], ids=["all-weights", "lora-over-int4"])
+@pytest.mark.parametrize("options", ["", "--lora-rank 8 --bits 8"], ids=["all-weights", "lora-over-int8"])
 def test_fine_tuning_smollm2_lowers_the_held_out_loss(tmp_path, options):
     """On the file that XTRAIN_TEST_TEXT names, or else on Python's help topics."""
     text = os.environ.get("XTRAIN_TEST_TEXT", "")

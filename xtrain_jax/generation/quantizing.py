@@ -20,8 +20,9 @@ from xtrain_jax.models.quantization import GROUP_SIZES, dequantize_params, quant
 from xtrain_jax.weights.protocol import dense
 from xtrain_jax.weights.quantized import quantize
 
-ROWS, MAX_SEQ = 32, 512
-TOKENS_PER_INPUT = 4  # of the matrix that has the most inputs
+ROWS, MAX_OWN_SEQ = 128, 128  # Many short texts differ more than a few long ones.
+MAX_SEQ = 512  # of the caller's text
+TOKENS_PER_INPUT = 12  # of the matrix that has the most inputs
 
 
 @functools.partial(jax.jit, static_argnames=("config", "seq"))
@@ -47,7 +48,7 @@ def _own_text(config: ModelConfig, params: Params) -> jax.Array:
     if bos in range(config.vocab_size):
         first[::2] = bos
     inputs = max(config.width, *(w.shape[0] for layer in params.layers for w in layer.matrices.values()))
-    seq = min(-(-TOKENS_PER_INPUT * inputs // (8 * ROWS)) * 8, MAX_SEQ, config.context or MAX_SEQ)
+    seq = min(-(-TOKENS_PER_INPUT * inputs // (8 * ROWS)) * 8, MAX_OWN_SEQ, config.context or MAX_OWN_SEQ)
     return sample_text(config, params, first, seq)
 
 

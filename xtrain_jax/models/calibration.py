@@ -47,7 +47,9 @@ def _round_and_multiply(result: Any, streams: Any, x: jax.Array, w: jax.Array) -
         pull = _einsum("tk,tn->kn", weighted, before[0] - before[1])
     pull += _einsum("tk,tj,jn->kn", weighted, exact - own, w.astype(jnp.float32))
     gram = _einsum("tk,tj->kj", weighted, own)
-    rounded = quantize_for_inputs(w, gram, pull, bits=result.bits, group_size=result.group_size)
+    rounded = quantize_for_inputs(
+        w, gram, pull, tokens=len(own), bits=result.bits, group_size=result.group_size
+    )
     result.codes[...], result.scales[...] = rounded.codes, rounded.scales
     y = jnp.stack([wanted, matmul(inputs[1], rounded.dequantize(w.dtype))])
     if streams is not None:
@@ -96,7 +98,10 @@ def quantize_layer(
         reading = dataclasses.replace(reading, experts=dataclasses.replace(experts, router=router))
     (x, _), _, _ = run_layer(config, mixer, False, reading, (x, None), Documents(None), None)
     if experts:  # Their gate and up read what the router reads. An expert's inputs to its down are too few.
-        gate, up = (quantize_for_inputs(w, gram[...], **options) for w in (experts.gate, experts.up))
+        tokens = x[..., 0].size // 2
+        gate, up = (
+            quantize_for_inputs(w, gram[...], tokens=tokens, **options) for w in (experts.gate, experts.up)
+        )
         experts = dataclasses.replace(experts, gate=gate, up=up, down=quantize_each(experts.down, **options))
     return dataclasses.replace(layer, **jax.tree.map(jax.freeze, results), experts=experts), x
 
