@@ -1,8 +1,8 @@
 """The fused layers in fp8, with the functions of `sixteen_bit`.
 
 The norm is a pass of its own, which writes only codes. It is folded into no matrix, so that the codes of a
-matrix are its own, and AdamW can write them. For a matrix with LoRA factors, each pass also writes the 16-bit
-rows, which the factors multiply.
+matrix are its own, and AdamW can write them. LoRA's factors multiply the 16-bit rows, so for them those are
+written too.
 """
 
 import functools

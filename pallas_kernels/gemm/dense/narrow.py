@@ -30,7 +30,6 @@ from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA, WGMMA_M, R
 DEPTH = 4  # the subtiles along k in a stage
 MAX_WIDTH = 128  # of a tile
 MIN_TILES = 0.45  # for each SM, which are enough to keep the memory busy
-PRODUCER_WARPS = 1
 
 
 class _DeepLoader(TmaLoader):
@@ -73,9 +72,9 @@ def _config(problem: Problem) -> TileConfig:
     num_sms, n = target.current().num_sms, min(problem.n, MAX_WIDTH)
     tiles = pl.cdiv(problem.m, WGMMA_M) * pl.cdiv(problem.n, n)
     share = pl.cdiv(problem.steps, 1 if tiles >= MIN_TILES * num_sms else num_sms // tiles)
-    stages = SMEM_BYTES // (DEPTH * (WGMMA_M + n) * wgmma.SWIZZLE_BYTES) // PRODUCER_WARPS * PRODUCER_WARPS
+    stages = SMEM_BYTES // (DEPTH * (WGMMA_M + n) * wgmma.SWIZZLE_BYTES)
     splits = pl.cdiv(problem.steps, share)
-    return TileConfig(WGMMA_M, n, stages, consumers=1, k_splits=splits, producer_warps=PRODUCER_WARPS)
+    return TileConfig(WGMMA_M, n, stages, consumers=1, k_splits=splits)
 
 
 @functools.partial(jax.jit, static_argnames=("transposed", "scale"))
