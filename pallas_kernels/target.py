@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -33,15 +34,64 @@ class Target:
     def is_hopper(self) -> bool:
         return self.capability == (9, 0)
 
+    def can_run(self, other: "Target") -> bool:
+        """Whether this GPU has all that the `other`'s kernels use. Only Hopper has wgmma."""
+        has_instructions = (
+            self.capability >= min(other.capability, (9, 0)) or other.capability[0] == self.capability[0]
+        )
+        return has_instructions and self.smem_bytes >= other.smem_bytes and self.is_hopper >= other.is_hopper
+
     def __str__(self) -> str:
         return "sm_{}{}".format(*self.capability)
 
 
+A100 = Target((8, 0), num_sms=108)
 H100 = Target((9, 0), num_sms=132)
 # Few SMs, so that small inputs already take several iterations of a persistent loop.
 INTERPRETER = Target((9, 0), num_sms=2, interpreted=True)
+# Each with the SM count of a well-known card: A100, A10, L40S, H100, B200, RTX 5090.
+ARCHITECTURES = {
+    str(gpu): gpu
+    for gpu in (
+        A100,
+        Target((8, 6), num_sms=72),
+        Target((8, 9), num_sms=142),
+        H100,
+        Target((10, 0), num_sms=148),
+        Target((12, 0), num_sms=170),
+    )
+}
 
 _assumed = jax.make_user_context(None)
+_routed_as = jax.make_user_context(None)
+
+
+def named(arch: str, argument: str = "arch") -> Target:
+    if arch not in ARCHITECTURES:
+        raise ValueError(f"{argument} must be one of {', '.join(map(repr, ARCHITECTURES))}; got {arch!r}.")
+    return ARCHITECTURES[arch]
+
+
+def routed_as(other: Target | None) -> contextlib.AbstractContextManager[None]:
+    """Gives the card at hand, and the interpreter, the `other`'s architecture. Part of `jit`'s cache key."""
+    return _routed_as(other)
+
+
+def _as_routed(card: Target) -> Target:
+    arch = os.environ.get("XTRAIN_ARCH")
+    if not (other := _routed_as.value or (arch and named(arch, "XTRAIN_ARCH"))):
+        return card
+    if not (card.interpreted or card.can_run(other)):
+        raise ValueError(
+            f"This GPU is {card}, which lacks instructions or shared memory that {other}'s kernels need. "
+            'Name another architecture, or use implementation("interpret").'
+        )
+    return dataclasses.replace(card, capability=other.capability)
+
+
+def interpreter() -> Target:
+    """What the interpreter runs: Hopper's kernels, unless it is routed as another GPU."""
+    return _as_routed(INTERPRETER)
 
 
 def assume(target: Target | None) -> contextlib.AbstractContextManager[None]:
@@ -59,7 +109,7 @@ def detect() -> Target | None:
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return None
     major, minor = device.compute_capability.split(".")
-    return Target((int(major), int(minor)), device.core_count)
+    return _as_routed(Target((int(major), int(minor)), device.core_count))
 
 
 def current() -> Target:

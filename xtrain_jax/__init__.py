@@ -2,6 +2,7 @@
 
 from xtrain_jax import testing as testing
 from xtrain_jax.dispatch.explain import explain as explain
+from xtrain_jax.dispatch.routing import architecture as architecture
 from xtrain_jax.dispatch.routing import implementation as implementation
 from xtrain_jax.generation.loop import generate as generate
 from xtrain_jax.generation.prefixes import PromptCache as PromptCache

@@ -138,7 +138,7 @@ def load_ids(ids_gmem: Ref | None, coords: Coords, ids_smem: Ref, slot: jax.Arra
 
 
 class RowMask(NamedTuple):
-    """In a kernel: the mask of 64 rows from `first`. `bounds` gives a row's first and last column."""
+    """In a kernel: the mask of some rows from `first`. `bounds` gives a row's first and last column."""
 
     first: jax.Array
     bounds: Callable[[jax.Array], tuple[Any, Any]]
@@ -147,16 +147,21 @@ class RowMask(NamedTuple):
 
     @staticmethod
     def at(
-        columns_of: Callable[..., Any], length: jax.Array, ids_gmem: Ref | None, ids_smem: Ref, coords: Coords
+        columns_of: Callable[..., Any],
+        length: jax.Array,
+        ids_gmem: Ref | None,
+        ids_smem: Ref,
+        coords: Coords,
+        rows: int = WGMMA_M,
     ) -> "RowMask":
         (batch, first, _), ids = coords, None
         if ids_gmem is not None:
-            ids = plgpu.load(ids_gmem.at[batch, pl.ds(first, WGMMA_M)], layout=ROWS, optimized=False)
+            ids = plgpu.load(ids_gmem.at[batch, pl.ds(first, rows)], layout=ROWS, optimized=False)
         return RowMask(first, lambda row: columns_of(row, length), ids, ids_smem)
 
     def apply(self, start: jax.Array, slot: jax.Array, fill: float, scores: jax.Array) -> jax.Array:
         """`scores` of the columns from `start`, with `fill` for those that a row does not see."""
-        row = self.first + iota((WGMMA_M,), 0, ROWS)
+        row = self.first + iota(scores.shape[:1], 0, ROWS)
         column = iota(scores.shape, 1, WGMMA)
         # Two bits of a column's number come from the thread. The rest is constant, and needs no register.
         fixed, own = column & ~6, column & 6

@@ -22,8 +22,10 @@ from pallas_kernels import target
 from pallas_kernels.attention import softmax, tiles
 from pallas_kernels.attention.block_mask import BlockMask
 from pallas_kernels.attention.mods import BlockMods, Mods, first_of, for_kernel, queries_down
+from pallas_kernels.attention.sm80 import tiles as sm80_tiles
 from pallas_kernels.formulas.expressions import Expr
-from pallas_kernels.primitives import masked
+from pallas_kernels.primitives import masked, mma_tiles
+from pallas_kernels.primitives.barriers import sync_threads
 from pallas_kernels.primitives.block_map import Index
 from pallas_kernels.primitives.indexing import broadcast_rows, divide, fori_loop
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA, WGMMA_M, Ref
@@ -53,23 +55,34 @@ class _GradientKernel:
     gmem: _GradientInputs
     out_gmem: Ref
     smem: Sequence[Ref]
-    loaded: Ref
+    loaded: Ref | None  # TMA's barrier, on Hopper
 
     def _statistic(self, i: int, coords: tiles.Coords) -> jax.Array:
         window = self.gmem.rows.at[coords[0], coords[2], i, pl.ds(coords[1], WGMMA_M)]
         return plgpu.load(window, layout=tiles.ROWS, optimized=False)
+
+    def _multiply(self) -> Sequence[jax.Array]:
+        """The scores and dP, once the tiles have landed. Every warp has read those when this returns."""
+        if self.loaded is None:
+            sm80_tiles.wait_for_loads()
+            q, k, v, dout = (mma_tiles.Operand(x, True) for x in self.smem)
+            results = mma_tiles.multiply(q, k), mma_tiles.multiply(dout, v)
+            sync_threads()
+            return results
+        plgpu.barrier_wait(self.loaded)
+        q, k, v, dout = (Tile(x, True) for x in self.smem)
+        results = wait_unrolled(multiply_unrolled(q, k), multiply_unrolled(dout, v))
+        plgpu.commit_smem()
+        return results
 
     def _terms(self, query: tiles.Coords, first_key: jax.Array) -> list[jax.Array]:
         """A tile of gradients. Along a row, `Σ p·dP` and the sum of `p` times the derivative follow."""
         (batch, queries, heads, _), (_, keys, kv_heads, _) = (x.shape for x in self.gmem.arrays[:2])
         key = query[0], first_key, divide(query[2], heads // kv_heads)[0]
         for each in zip(self.gmem.arrays, (query, key, key, query), self.smem, strict=True):
-            tiles.load(*each, self.loaded)
+            sm80_tiles.load(*each) if self.loaded is None else tiles.load(*each, self.loaded)
         statistics = [self._statistic(i, query) for i in range(3)]
-        plgpu.barrier_wait(self.loaded)
-        q, k, v, dout = (Tile(x, True) for x in self.smem)
-        scores, dp = wait_unrolled(multiply_unrolled(q, k), multiply_unrolled(dout, v))
-        plgpu.commit_smem()  # Every warp has read the tiles before TMA overwrites them.
+        scores, dp = self._multiply()
 
         firsts = first_of(query[1], queries, WGMMA_M, WGMMA_M), first_of(first_key, keys, WGMMA_M, WGMMA_M)
         indices = Index(query[0], batch), Index(query[2], heads), *firsts
@@ -166,7 +179,7 @@ def operand_gradient(
     def body(*refs: Any) -> None:
         _GradientKernel(line, (own_batches, own_heads), mods, scale, wrt, element, *refs).run(lines)
 
-    first_row = jnp.int32(first_query // WGMMA_M).reshape(1)
+    first_row, has_tma = jnp.int32(first_query // WGMMA_M).reshape(1), target.current().is_hopper
     extents = shape[2:] if line == "point" else (lines * WGMMA_M, WGMMA_M)
     sums = target.launch(
         body,
@@ -176,8 +189,8 @@ def operand_gradient(
         reduction_scratch_bytes=0,
         out_type=jax.ShapeDtypeStruct((own_batches, own_heads, *extents), jnp.float32),
         scratch_types=(
-            [tiles.buffers((), WGMMA_M, width, q.dtype)] * 4,
-            plgpu.Barrier(num_arrivals=4 * width // SWIZZLE_COLUMNS),
+            [(tiles if has_tma else mma_tiles).buffers((), WGMMA_M, width, q.dtype)] * 4,
+            plgpu.Barrier(num_arrivals=4 * width // SWIZZLE_COLUMNS) if has_tma else None,
         ),
         grid=(own_batches * own_heads * lines,),
         grid_names=("line",),

@@ -76,6 +76,24 @@ class WorkInfo(NamedTuple):
         return Visit(entry >> VISIT_BLOCK, needs_mask, rank, rank == 0, is_last)
 
 
+def look_up(ticket: jax.Array, order: Ref, table: Ref, heads: int, reverse: bool) -> list[jax.Array]:
+    """A `WorkInfo`'s fields from `batch` on, as far as the `table` has them, for a place in the `order`.
+
+    With `reverse`, the `order` counts a head's blocks from the last.
+    """
+    *_, blocks, fields = table.shape
+    outer, block = divide(order[ticket], blocks)
+    batch, head = divide(outer, heads)
+    block = blocks - 1 - block if reverse else block
+    return [batch, head, block, *(_of_head(table, batch, head, block, i) for i in range(fields))]
+
+
+def work_of(ticket: jax.Array, order: Ref, table: Ref, heads: int, reverse: bool = False) -> WorkInfo:
+    """For a block that takes a single work tile."""
+    fields = jnp.bool(True), *look_up(ticket, order, table, heads, reverse)
+    return WorkInfo(*fields, *[jnp.int32(0)] * (len(WorkInfo._fields) - len(fields)))
+
+
 class DynamicScheduler(NamedTuple):
     """Two slots in shared memory, through which one warp passes each work tile to the others."""
 
@@ -97,21 +115,16 @@ class DynamicScheduler(NamedTuple):
         return self.slots.at[2:]
 
     def schedule(self, counter: Ref, order: Ref, table: Ref, heads: int, reverse: bool = False) -> None:
-        """For the scheduler warp: posts each tile that it draws, then an invalid one of one column block.
-
-        With `reverse`, the `order` counts a head's blocks from the last.
-        """
-        (count,), (*_, blocks, fields) = order.shape, table.shape
+        """For the scheduler warp: posts each tile that it draws, then an invalid one of one column block."""
+        (count,) = order.shape
 
         def post(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             slot = state[1]
             plgpu.barrier_wait(self.empty.at[slot])
             ticket = semaphores.fetch_and_increment(counter)
             is_valid = ticket < count
-            outer, block = divide(order[jnp.minimum(ticket, count - 1)], blocks)
-            batch, head = divide(outer, heads)
-            block = blocks - 1 - block if reverse else block
-            length, start, stop, *rest = (_of_head(table, batch, head, block, i) for i in range(fields))
+            fields = look_up(jnp.minimum(ticket, count - 1), order, table, heads, reverse)
+            batch, head, block, length, start, stop, *rest = fields
             stop = jnp.where(is_valid, stop, start + 1)
             work = (is_valid.astype(jnp.int32), batch, head, block, length, start, stop, *rest)
             for i, field in enumerate(work):
@@ -187,6 +200,13 @@ def launch(
     body: Callable[..., None], consumers: int, tiles: int, outputs: Any, scratch: Any, name: str
 ) -> Any:
     """A persistent kernel for `run` over so many work `tiles`, with at most one block on each SM."""
+    return launch_blocks(body, consumers + 1, min(tiles, semaphores.max_blocks()), outputs, scratch, name)
+
+
+def launch_blocks(
+    body: Callable[..., None], warpgroups: int, blocks: int, outputs: Any, scratch: Any, name: str
+) -> Any:
+    """A kernel that does its own synchronising, on the axes "block" and "warpgroup"."""
     return target.launch(
         body,
         name=name,
@@ -195,8 +215,8 @@ def launch(
         auto_barriers=False,
         approx_math=True,
         reduction_scratch_bytes=0,
-        grid=(min(tiles, semaphores.max_blocks()),),
+        grid=(blocks,),
         grid_names=("block",),
-        num_threads=consumers + 1,
+        num_threads=warpgroups,
         thread_name="warpgroup",
     )

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.primitives.indexing import broadcast_rows
@@ -55,6 +56,13 @@ def start(scores: jax.Array, factor: float | None, dtype: DTypeLike) -> tuple[ja
     row_max = jnp.maximum(scores.max(1) * (factor or 1), float(jnp.finfo(jnp.float32).min))
     p, row_sum = _exponentiate(scores, factor, dtype, row_max)
     return p, SoftmaxState(row_max, row_sum)
+
+
+def empty(rows: int) -> SoftmaxState:
+    """The state before any block, for a kernel that has no `start`. The first scores in sight rescale it."""
+    row_max = jnp.full(rows, jnp.finfo(jnp.float32).min, jnp.float32)
+    row_sum = plgpu.layout_cast(jnp.zeros((rows, 8), jnp.float32), WGMMA)
+    return SoftmaxState(plgpu.layout_cast(row_max, WGMMA.reduce(1)), row_sum)
 
 
 def update(

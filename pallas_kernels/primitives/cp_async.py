@@ -1,4 +1,4 @@
-"""`cp.async` copies into shared memory: a gather of rows for wgmma, and staging that is private to a thread.
+"""`cp.async` copies into shared memory: tiles, a gather of rows, and staging that is private to a thread.
 
 One warp gathers rows into swizzled subtiles, which Hopper's TMA cannot do. A lane copies 16 bytes, so eight
 lanes copy one row of a subtile. In staging, a thread copies the very elements that it will read, so
@@ -7,6 +7,8 @@ lanes copy one row of a subtile. In staging, a thread copies the very elements t
 In the interpreter a copy is complete when it is issued, so only a GPU shows a missing wait.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +24,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from pallas_kernels import target
 from pallas_kernels.primitives import masked, ptx, warp
 from pallas_kernels.primitives.layouts import WARP_SIZE, WARPGROUP_SIZE, WARPS, Layout, Ref
+from pallas_kernels.primitives.ldmatrix import swizzled
 from pallas_kernels.primitives.ptx import READ, SCALAR, WRITE, inline
 from pallas_kernels.primitives.wgmma import SWIZZLE_BYTES, SWIZZLED
 
@@ -100,6 +103,60 @@ def commit_and_wait(pending: int) -> None:
     if target.current().interpreted:
         plgpu.commit_smem()
     ptx.execute(f"cp.async.commit_group; cp.async.wait_group {pending}; fence.proxy.async.shared::cta;")
+
+
+def copy_tile(x_gmem: Ref, first: jax.Array, tile_smem: Ref) -> None:
+    """For a warpgroup: starts to fill a tile of `mma_tiles` with the rows of `x` from `first` on, or zeros.
+
+    `first` is a multiple of the tile's height, and a row of `x` is whole chunks of 16 bytes.
+    """
+    (subtiles, height, width), (rows, columns) = tile_smem.shape, x_gmem.shape
+    if target.current().interpreted:
+        block = masked.load(x_gmem, (first // height, 0), (height, subtiles * width), None)
+        tile_smem[...] = block.reshape(height, subtiles, width).swapaxes(0, 1)
+        return
+
+    @inline(READ, SCALAR, WRITE)
+    def copy(x: ir.Value, first: ir.Value, smem: ir.Value) -> None:
+        stride, apart = (ir.MemRefType(each.type).get_strides_and_offset()[0][0] for each in (x, smem))
+        row, column = warp.thread_offset((3, 4, 1), base=first), warp.thread_offset((0, 3, width // CHUNKS))
+        offset = arith.muli(arith.extui(ptx.integer(64), row), ptx.int64(stride))
+        source = ptx.pointer(x, arith.addi(offset, arith.extui(ptx.integer(64), column)))
+        own = swizzled(warp.thread_offset((0, 7, CHUNK_BYTES)), SWIZZLE_BYTES)
+        address, beyond = arith.addi(ptx.shared_address(smem), own), arith.CmpIPredicate.sge
+        for i, j in itertools.product(range(0, height, WARPGROUP_SIZE // CHUNKS), range(subtiles)):
+            outside = [arith.cmpi(beyond, row, ptx.int32(rows - i))] * (rows % height > 0)
+            outside += [arith.cmpi(beyond, column, ptx.int32(columns - j * width))] * (
+                columns < (j + 1) * width
+            )
+            start = mgpu.utils.getelementptr(source, [ptx.int64(i * stride + j * width)], ptx.integer(16))
+            text = f"cp.async.cg.shared.global.L2::128B [$0 + {2 * j * apart + i * SWIZZLE_BYTES}], [$1], 16"
+            if outside:
+                ptx.asm(text + ", $2;", "r,l,b", address, start, functools.reduce(arith.ori, outside))
+            else:
+                ptx.asm(text + ";", "r,l", address, start)
+
+    copy(x_gmem, first, tile_smem)
+
+
+def copy_rows(x_gmem: Ref, x_smem: Ref) -> None:
+    """For a warpgroup: starts `x_smem[...] = x_gmem[...]`, for aligned rows of 32 bits and 2 KiB in all."""
+    if target.current().interpreted:
+        x_smem[...] = x_gmem[...]
+        return
+
+    @inline(READ, WRITE)
+    def copy(x: ir.Value, smem: ir.Value) -> None:
+        own, length = warp.thread_offset((0, 7, CHUNK_BYTES // 4)), ptx.int32(x_smem.shape[-1])
+        stride = ptx.int32(ir.MemRefType(x.type).get_strides_and_offset()[0][0])
+        source = ptx.pointer(
+            x, arith.addi(arith.muli(arith.divui(own, length), stride), arith.remui(own, length))
+        )
+        inside = arith.cmpi(arith.CmpIPredicate.ult, own, ptx.int32(math.prod(x_smem.shape)))
+        address = llvm.ptrtoint(ptx.integer(32), ptx.pointer(smem, own))
+        ptx.asm("@$2 cp.async.cg.shared.global [$0], [$1], 16;", "r,l,b", address, source, inside)
+
+    copy(x_gmem, x_smem)
 
 
 def _thread_vectors(stage_smem: ir.Value, layout: Layout) -> Iterator[ir.Value]:

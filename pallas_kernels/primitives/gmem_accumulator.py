@@ -5,6 +5,7 @@ where it would store its bfloat16 results. In the interpreter, each half has 16 
 
 `reduce_add` is a bulk TMA reduction, which Pallas lacks. Its blocks of 64 × 64 are in fragment order, that of
 a warpgroup's registers, which has no bank conflicts. The interpreter's are row-major, and added at once.
+`add_from_registers` does the same with scalar reductions, which every GPU has.
 """
 
 import math
@@ -22,7 +23,7 @@ from jaxlib.mlir.dialects import arith
 
 from pallas_kernels import target
 from pallas_kernels.primitives import masked, ptx
-from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, WGMMA, WGMMA_M, Ref
+from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, WGMMA, WGMMA_M, Layout, Ref
 from pallas_kernels.primitives.masked import Index
 from pallas_kernels.primitives.ptx import READ, SCALAR, WRITE, Block, inline
 
@@ -109,6 +110,41 @@ def load_fragments(gmem: Ref) -> jax.Array:
             for i in range(0, _FLOATS, 4)
         )
         return ptx.vectors(ptx.asm(text, "=f," * _FLOATS + "l", _own_floats(memref)), 2)
+
+    return read(gmem)
+
+
+def _each_float(text: str, count: int) -> str:
+    """`text` for each of a thread's floats, given its operand and its offset. A warp's are adjacent."""
+    return "".join(text.format(i, 4 * WARPGROUP_SIZE * i) for i in range(count))
+
+
+def add_from_registers(gmem: Ref, block: jax.Array, layout: Layout, *, is_first: bool) -> None:
+    """For a warpgroup: adds `block` to `gmem`, which has its shape, or if `is_first` stores it."""
+    if target.current().interpreted:
+        gmem[...] = block if is_first else gmem[...] + block
+        return
+
+    @inline(WRITE, layout)
+    def write(memref: ir.Value, block: Block) -> None:
+        floats = ptx.elements(*block.registers.flat)
+        instruction = "st.relaxed.gpu.global.f32" if is_first else "red.relaxed.gpu.global.add.f32"
+        text = _each_float(f"{instruction} [${len(floats)}+{{1}}], ${{0}};", len(floats))
+        ptx.asm(text, "f," * len(floats) + "l", *floats, ptx.pointer(memref, ptx.warpgroup_thread()))
+
+    write(gmem, block)
+
+
+def load_sums(gmem: Ref, layout: Layout) -> jax.Array:
+    """For a warpgroup: what `add_from_registers` has summed."""
+    if target.current().interpreted:
+        return gmem[...]
+
+    @inline(READ, returns=ptx.array(gmem.shape, gmem.dtype, layout))
+    def read(memref: ir.Value) -> list[ir.Value]:
+        count = math.prod(gmem.shape) // WARPGROUP_SIZE
+        text = _each_float(f"ld.relaxed.gpu.global.f32 ${{0}}, [${count}+{{1}}];", count)
+        return ptx.vectors(ptx.asm(text, "=f," * count + "l", ptx.pointer(memref, ptx.warpgroup_thread())), 2)
 
     return read(gmem)
 

@@ -25,7 +25,7 @@ from pallas_kernels.primitives.wgmma import SWIZZLE_BYTES
 _WARP_ROWS = layouts.tiled_layout(((WARPS, 64), (2,)), (-3,), (-2,))
 
 
-def _swizzled(offset: ir.Value, row_bytes: int) -> ir.Value:
+def swizzled(offset: ir.Value, row_bytes: int) -> ir.Value:
     """Where TMA put a byte of an array that is swizzled over the length of its rows."""
     return arith.xori(offset, arith.andi(arith.shrui(offset, ptx.int32(3)), ptx.int32(row_bytes - 16)))
 
@@ -69,7 +69,7 @@ def k_minor(tiles_smem: Ref, *, weights: bool) -> jax.Array:
     lanes = [(0, 4, SWIZZLE_BYTES), (4, 1, 16)] if weights else [(0, 3, SWIZZLE_BYTES), (3, 2, 16)]
 
     def words(memref: ir.Value) -> Any:
-        own = _swizzled(thread_offset(*lanes, (5, 2, rows * SWIZZLE_BYTES)), SWIZZLE_BYTES)
+        own = swizzled(thread_offset(*lanes, (5, 2, rows * SWIZZLE_BYTES)), SWIZZLE_BYTES)
 
         @functools.cache
         def load(i: int, j: int) -> list[ir.Value]:
@@ -87,7 +87,7 @@ def n_minor(w_smem: Ref, swizzle: tuple[Any, ...]) -> jax.Array:
     row = 2 * w_smem.shape[1]  # in bytes
 
     def words(memref: ir.Value) -> Any:
-        own = _swizzled(thread_offset((0, 3, row), (3, 1, 16), (4, 1, 8 * row), (5, 2, WARP_K * row)), row)
+        own = swizzled(thread_offset((0, 3, row), (3, 1, 16), (4, 1, 8 * row), (5, 2, WARP_K * row)), row)
         load = functools.cache(
             lambda i, j: load_x4(memref, arith.xori(own, ptx.int32(32 * i)), 16 * j * row, transposed=True)
         )

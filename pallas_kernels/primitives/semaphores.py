@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,9 @@ _ACQUIRE = (
     "AGAIN: ld.acquire.gpu.global.b32 turn, [$0]; setp.ne.b32 early, turn, $1; @early bra.uni AGAIN;"
 )
 _RELEASE = f"{ptx.ELECT_ONE} cp.async.bulk.wait_group 0; @one st.release.gpu.global.b32 [$0], $1;"
+_FIRST_THREAD = ".reg .pred one; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 one, t, 0;"
+# Warp 5 has another scheduler than warp 0, so that the two can stall at once and idle neither.
+_SIXTH_WARP = ".reg .pred other; .reg .b32 t; mov.u32 t, %tid.x; shr.u32 t, t, 5; setp.ne.u32 other, t, 5;"
 
 
 def max_blocks() -> int:
@@ -45,6 +49,14 @@ def fetch_and_increment(counter: Ref) -> jax.Array:
         return ptx.asm(text, "=r,l", ptx.pointer(memref))[0]
 
     return add(counter)
+
+
+def draw_ticket(counter: Ref, ticket_smem: Ref, warpgroup: jax.Array) -> None:
+    """For a whole block, on any GPU: one thread increments `counter[0]`, and stores what it was."""
+    if target.current().interpreted:
+        return pl.when(warpgroup == 0)(lambda: ticket_smem.__setitem__(0, fetch_and_increment(counter)))
+    text = "@one atom.relaxed.gpu.global.add.u32 t, [$0], 1; @one st.shared.b32 [$1], t;"
+    return ptx.on_scalars(_FIRST_THREAD + text, counter, ticket_smem)
 
 
 def _raise_on_deadlock(values: np.ndarray) -> None:
@@ -101,3 +113,39 @@ class Semaphores:
         released = jnp.where(is_first | (found == position), released, -position)
         value[0] = jnp.where(found < 0, found, released)
         plgpu.barrier_arrive(self.lock.at[(warp + 1) % self.lock.shape[0]])
+
+
+class BlockSemaphores(NamedTuple):
+    """The same `values` for a block of two warpgroups with no warp to spare, on any GPU. All threads call.
+
+    The block's barrier must follow `acquire` and precede `release`, since one warp acts for all. The
+    interpreter has one block, so there a wait that is not satisfied at once is a deadlock.
+    """
+
+    values: Ref
+    warpgroup: jax.Array
+
+    def acquire(self, index: jax.Array, position: jax.Array) -> None:
+        """Waits until semaphore `index` is `position`."""
+        value = self.values.at[pl.ds(index, 1)]
+        if not target.current().interpreted:
+            return ptx.on_scalars(f"{_SIXTH_WARP} @other bra.uni DONE; {_ACQUIRE} DONE:", value, position)
+        return self._update(value, lambda found: jnp.where(found == position, found, -position))
+
+    def release(self, index: jax.Array, position: jax.Array) -> None:
+        """Sets it to `position`."""
+        value = self.values.at[pl.ds(index, 1)]
+        if not target.current().interpreted:
+            return ptx.on_scalars(_FIRST_THREAD + "@one st.release.gpu.global.b32 [$0], $1;", value, position)
+        return self._update(value, lambda _: position)
+
+    def _update(self, value: Ref, function: Callable[[jax.Array], jax.Array]) -> None:
+        @pl.when(self.warpgroup == 0)
+        def _() -> None:
+            found = value[0]
+            value[0] = jnp.where(found < 0, found, function(found))  # A negative one is kept for `close`.
+
+    def close(self) -> None:
+        """After the block's last barrier."""
+        if target.current().interpreted:
+            pl.when(self.warpgroup == 0)(lambda: jax.debug.callback(_raise_on_deadlock, self.values[...]))

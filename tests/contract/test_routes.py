@@ -11,7 +11,6 @@ from pallas_kernels import target
 from tests.contract.entry import RAGGED, axis_name
 from tests.contract.oracle import values_and_gradients
 from tests.contract.table import ANY_DTYPE, OPS, WITH_KERNELS, on_each_route
-from xtrain_jax.dispatch.routing import target_named
 
 REAL = {"...": (4, 512), "d": 4096, "f": 1024, "v": 32000, "s": 128, "t": 128, "h": 8, "e": 64}
 TENSOR_CORES = {op.name for op in OPS if op.tensor_cores}
@@ -48,7 +47,7 @@ def test_on_hopper_auto_means_kernels_in_both_passes(op):
 @pytest.mark.parametrize("op", WITH_KERNELS)
 def test_other_gpus_get_the_memory_bound_kernels_alone(op):
     for arch in ("sm_80", "sm_120"):
-        with target.assume(target_named(arch)):
+        with target.assume(target.named(arch)):
             entries = xt.explain(values_and_gradients(op.function), *types(op, "bfloat16", REAL))
         kernels = {entry.op.split()[0] for entry in entries if entry.route == "pallas"}
         assert not kernels & TENSOR_CORES if op.tensor_cores else kernels

@@ -11,12 +11,15 @@ import numpy as np
 import pytest
 
 import xtrain_jax as xt
+from pallas_kernels import target
 from pallas_kernels.attention import backward, work_order
 from pallas_kernels.attention.backward_preprocess import preprocess
+from pallas_kernels.attention.sm80.backward import Sm80Backward, widest_head
+from pallas_kernels.attention.sm90.backward import Sm90Backward
 from tests.support.attention_masks import documents, seen
 
-pytestmark = pytest.mark.usefixtures("kernel_route")
-gpu, must = pytest.mark.gpu, pytest.mark.must
+pytestmark = pytest.mark.usefixtures("kernel_arch")
+gpu, must, interpreted_on = pytest.mark.gpu, pytest.mark.must, pytest.mark.interpreted_on
 
 
 def textbook(mask, scale, q, k, v):
@@ -55,11 +58,18 @@ PACKED = documents([(7, 300), (-2, 1), (3, 520), (9, 130), (0, 49)], [(5, 256), 
 SCATTERED = np.random.default_rng(0).integers(-1, 2, (2, 500), np.int32) * (2**31 - 1)
 LENGTHS = np.array([900, 0, 129, 512])
 CASES = [
-    case("causal-three-key-blocks", (1, 257, 257, 1, 1, 128), must, is_causal=True),
+    case(
+        "causal-three-key-blocks",
+        (1, 257, 257, 1, 1, 128),
+        must,
+        interpreted_on("sm_90", "sm_86"),
+        is_causal=True,
+    ),
     case(
         "every-mask-at-once",
         (1, 140, 140, 2, 1, 20),
         must,
+        interpreted_on("sm_90", "sm_80"),
         dtype=jnp.float16,
         window=np.uint8(100),  # which wraps if it is negated
         segment_ids=documents([(4, 30), (1, 60), (4, 50)]),
@@ -86,6 +96,8 @@ CASES = [
 
 def errors_over_plain_jaxs(sizes, dtype, options):
     """Of the output and the three gradients, against float64. Ours get NaN in every slot that is unused."""
+    if max(sizes[5:]) > widest_head(target.interpreter()):
+        pytest.skip("its shared memory is too small for this head")
     args, mask = inputs(*sizes, dtype=dtype), seen(*sizes[:3], **options)
     scale = options.get("scale", sizes[5] ** -0.5)
     plain = jax.jit(lambda mask, *args: with_gradients(functools.partial(textbook, mask, scale), *args))
@@ -131,16 +143,18 @@ def test_copies_of_a_key_head_are_summed_in_float32(monkeypatch):
     np.testing.assert_array_equal(dv, 16000)
 
 
-def test_the_interpreter_catches_a_key_block_that_adds_to_dq_out_of_order(monkeypatch):
-    """Three key blocks share one tile of dQ, which the two writer warps sum through its semaphore."""
+@interpreted_on("sm_90", "sm_80")
+def test_the_interpreter_catches_a_key_block_that_adds_to_dq_out_of_order(monkeypatch, kernel_arch):
+    """Three key blocks share one tile of dQ, which they sum through its semaphore."""
     in_order, order = work_order.for_backward, np.int32([1, 0, 2])
     monkeypatch.setattr(work_order, "for_backward", lambda *a: in_order(*a)._replace(order=order))
     q, k, v, _ = inputs(1, 8, 300, 1, 1, 8)
     stats, low_bits = np.zeros((1, 1, 2, 8), np.float32), np.zeros((1, 1, 8, 16), np.int16)
+    kernel = Sm90Backward if kernel_arch == "sm_90" else Sm80Backward
 
     def gradients(q, k, v):
-        statistics = preprocess(q, stats, low_bits, q, None, 1.0, backward.CONFIGS[64].queries)
-        return backward.backward(q, k, v, q, statistics, scale=1.0, is_causal=False)
+        statistics = preprocess(q, stats, low_bits, q, None, 1.0, kernel.config_for(64).queries)
+        return backward.backward(kernel, q, k, v, q, statistics, scale=1.0, is_causal=False)
 
     with pytest.raises(xt.testing.KernelError, match=r"Deadlock: .* semaphore 0 to be 1"):
         xt.testing.interpret(gradients, q, k, v)

@@ -12,7 +12,7 @@ from tests.support.attention_functions import VARIANTS, composition, variants
 from tests.support.programmed_attention import check, error, inputs, normal, with_gradients
 from xtrain_jax.ops.attention import operand_gradients
 
-pytestmark = pytest.mark.usefixtures("kernel_route")
+pytestmark = pytest.mark.usefixtures("kernel_arch")
 gpu, must, slow = pytest.mark.gpu, pytest.mark.must, pytest.mark.slow
 
 
@@ -31,7 +31,7 @@ def assert_repeats(options, arrays, learnt):
 @pytest.mark.parametrize(
     ("seed", "sizes"),
     [
-        pytest.param(17, (1, 70, 130, 2, 1, 16), marks=must),
+        pytest.param(17, (1, 70, 130, 2, 1, 16), marks=[must, pytest.mark.interpreted_on("sm_90", "sm_80")]),
         pytest.param(2, (2, 70, 70, 2, 1, 16), marks=slow),
         pytest.param(19, (1, 130, 70, 1, 1, 72), marks=slow),
         pytest.param(18, (1, 40, 40, 1, 1, 8), marks=slow),

@@ -9,3 +9,8 @@ jax.config.update("jax_num_cpu_devices", 8)  # before anything touches a device
 GPU = target.detect()
 ON_HOPPER = GPU is not None and GPU.is_hopper
 KERNEL_ROUTE = "pallas" if ON_HOPPER else "interpret"
+
+
+def can_run(arch):
+    """Whether this machine's GPU runs the kernels of `arch`."""
+    return GPU is not None and GPU.can_run(target.named(arch))

@@ -141,7 +141,7 @@ def explain(function: Callable[..., Any], *args: Any, arch: str | None = None, *
         args, kwargs = tree.unflatten([traced.get(i, leaf) for i, leaf in enumerate(leaves)])
         function(*args, **kwargs)
 
-    gpu = contextlib.nullcontext() if arch is None else target.assume(routing.target_named(arch))
+    gpu = contextlib.nullcontext() if arch is None else target.assume(target.named(arch))
     with primitive.explaining(True), gpu:
         with listening() as heard:
             jaxpr = jax.make_jaxpr(call)(arrays)

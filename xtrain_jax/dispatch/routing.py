@@ -12,26 +12,7 @@ from xtrain_jax.dispatch.op import Args, Op
 
 type Setting = Literal["auto", "pallas", "xla", "interpret"]
 
-# Each with the SM count of a well-known card: A100, A10, L40S, H100, B200, RTX 5090.
-ARCHITECTURES = {
-    str(gpu): gpu
-    for gpu in (
-        Target((8, 0), num_sms=108),
-        Target((8, 6), num_sms=72),
-        Target((8, 9), num_sms=142),
-        targets.H100,
-        Target((10, 0), num_sms=148),
-        Target((12, 0), num_sms=170),
-    )
-}
-
 _setting = jax.make_user_context("auto")  # a `Setting`, or a whole `Request` that is being replayed
-
-
-def target_named(arch: str) -> Target:
-    if arch not in ARCHITECTURES:
-        raise ValueError(f"arch must be one of {', '.join(map(repr, ARCHITECTURES))}; got {arch!r}.")
-    return ARCHITECTURES[arch]
 
 
 def implementation(setting: Setting) -> contextlib.AbstractContextManager[None]:
@@ -53,6 +34,16 @@ def implementation(setting: Setting) -> contextlib.AbstractContextManager[None]:
     return _setting(setting)
 
 
+def architecture(arch: str) -> contextlib.AbstractContextManager[None]:
+    """Inside the `with` block, ops take the routes and the kernels of another GPU, such as `"sm_80"`.
+
+    Those run on the card at hand, or under `implementation("interpret")` in the interpreter. The environment
+    variable `XTRAIN_ARCH` does the same for a whole process. With no GPU, `"auto"` still means XLA.
+    It is part of `jit`'s cache key, and a backward pass keeps that of its forward pass.
+    """
+    return targets.routed_as(targets.named(arch))
+
+
 def auto_unless(has_kernels: bool) -> contextlib.AbstractContextManager[None]:
     """Falls back to "auto" where an op has no kernel, so that a float32 model runs under "pallas"."""
     setting = current_request().setting
@@ -71,7 +62,8 @@ class Request(NamedTuple):
 
         Those mix dtypes on purpose, whatever promotion the user's own code allows.
         """
-        with _setting(self), jax.numpy_dtype_promotion("standard"):
+        other = None if self.target is None or self.target.is_hopper else self.target
+        with _setting(self), targets.routed_as(other), jax.numpy_dtype_promotion("standard"):
             yield
 
 
@@ -87,7 +79,7 @@ def current_request() -> Request:
     setting = _setting.value
     if isinstance(setting, Request):
         return setting
-    return Request(setting, targets.INTERPRETER if setting == "interpret" else targets.detect())
+    return Request(setting, targets.interpreter() if setting == "interpret" else targets.detect())
 
 
 def on_cpu() -> bool:

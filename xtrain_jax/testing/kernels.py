@@ -15,7 +15,6 @@ import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import target
-from xtrain_jax.dispatch.routing import target_named
 from xtrain_jax.table import Table
 
 
@@ -40,7 +39,7 @@ def interpret(function: Callable[..., Any], *args: Any) -> Any:
     level = (logger := logging.getLogger("jax")).level
     logger.setLevel(logging.CRITICAL)  # JAX would log a traceback for each failing callback.
     try:
-        with jax.default_device(cpu), target.assume(target.INTERPRETER), interpreting:
+        with jax.default_device(cpu), target.assume(target.interpreter()), interpreting:
             outputs = jax.block_until_ready(jax.jit(function)(*jax.device_put(args, cpu)))
             jax.effects_barrier()
     except jax.errors.JaxRuntimeError as error:
@@ -62,7 +61,7 @@ def lower_for_hopper(function: Callable[..., Any], *args: Any, arch: str = "sm_9
     """
     from xtrain_jax.testing import jax_patches
 
-    gpu = target_named(arch)
+    gpu = target.named(arch)
     jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)
     with target.assume(gpu), jax_patches.architecture(gpu.capability):
         lowered = jitted.trace(*args).lower(lowering_platforms=("cuda",))
@@ -144,7 +143,7 @@ def compile_text(program: str, arch: str) -> CompileReport:
             "compile_for_hopper needs JAX's CUDA plugin, though no GPU: pip install 'xtrain-jax[cuda13]'. "
             "lower_for_hopper works without it."
         )
-    gpu = target_named(arch)
+    gpu = target.named(arch)
     script = Path(__file__).with_name("compiler_process.py")
     # Given a folder, Mosaic would also write the IR before each pass, which doubles the time.
     environment = {name: x for name, x in os.environ.items() if not name.startswith("MOSAIC_GPU_DUMP")}

@@ -1,4 +1,4 @@
-"""Attention as an op: our kernels on Hopper, cuDNN's forward pass on other GPUs, or plain JAX."""
+"""Attention as an op: our kernels, on sm_100 cuDNN's forward pass, or plain JAX."""
 
 import dataclasses
 import functools
@@ -10,15 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.hijax import ShapedArray
 
+from pallas_kernels import target as targets
 from pallas_kernels.attention import backward, block_mask, forward, persistent, tiles
 from pallas_kernels.attention import output_low_bits as low_bits
 from pallas_kernels.attention.backward_preprocess import preprocess
 from pallas_kernels.attention.mods import Mods
 from pallas_kernels.attention.operand_gradient import operand_gradient
+from pallas_kernels.attention.sm80.backward import Sm80Backward, widest_head
+from pallas_kernels.attention.sm80.forward import Sm80Forward
+from pallas_kernels.attention.sm90.backward import Sm90Backward
+from pallas_kernels.attention.sm90.forward import Sm90Forward
 from pallas_kernels.primitives.indexing import padded
 from pallas_kernels.primitives.layouts import WGMMA_M
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.checks import not_hopper
+from xtrain_jax.dispatch.checks import too_old
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.rowwise import WithBackwardKernel, broadcast_unmapped
@@ -108,16 +113,16 @@ class Attention(WithBackwardKernel):
         return batched(self, args, mapped, SINKS)
 
     def variants(self, target: Target) -> Sequence[Op]:
-        return (self,) if target.is_hopper else (self, self.as_(CudnnAttention))
+        return (self.as_(CudnnAttention), self) if target.capability == (10, 0) else (self,)
 
     def unsupported_reason(self, target: Target, *avals: ShapedArray) -> str | None:
         q, k, v = avals[:3]
-        if reason := not_hopper(target):
+        if reason := too_old(target):
             return reason
         if q.dtype not in (jnp.bfloat16, jnp.float16):
             return "it takes bfloat16 or float16"
-        if max(q.shape[-1], v.shape[-1]) > max(tiles.WIDTHS):
-            return f"it takes heads of up to {max(tiles.WIDTHS)}"
+        if max(q.shape[-1], v.shape[-1]) > (widest := widest_head(target)):
+            return f"it takes heads of up to {widest}"
         if self.mods.mask and max(q.shape[-3], k.shape[-3]) > (longest := persistent.MAX_BLOCKS * WGMMA_M):
             return f"with a mask function it takes up to {longest} queries and keys"
         return unsupported_function(self.mods)
@@ -152,7 +157,8 @@ class Attention(WithBackwardKernel):
 
     def kernel(self, *args: Any, keep: bool = False) -> Arrays:
         arrays, sinks, options = self._prepare(args)
-        out, stats, *bits = forward.forward(*arrays, **options, sinks=sinks, residuals=keep)
+        kernel = Sm90Forward if targets.current().is_hopper else Sm80Forward
+        out, stats, *bits = forward.forward(kernel, *arrays, **options, sinks=sinks, residuals=keep)
         lse = [stats.sum(2).mT] if self.return_lse else []
         return out[..., : args[2].shape[-1]], *lse, *([stats, *bits] if keep else [])
 
@@ -161,12 +167,13 @@ class Attention(WithBackwardKernel):
     ) -> Sequence[Any]:
         (arrays, _, options), (out, *_, stats, bits) = self._prepare(args), saved
         dout, dlse = _aligned(cotangents[0]), cotangents[1].mT if self.return_lse else None
-        size = backward.CONFIGS[tiles.width_for(args[0], args[2])].queries
+        kernel = Sm90Backward if targets.current().is_hopper else Sm80Backward
+        size = kernel.config_for(tiles.width_for(args[0], args[2])).queries
         statistics = preprocess(_aligned(out), stats, bits, dout, dlse, self.scale, size)
         gradients: list[Any] = [None] * len(wanted)
         if any(wanted[:3]):
             q, k, v = arrays
-            results = backward.backward(q, k, v, dout, statistics, **options)
+            results = backward.backward(kernel, q, k, v, dout, statistics, **options)
             gradients[:3] = (y[..., : x.shape[-1]] for x, y in zip(args, results, strict=False))
         broadcasting, (merged_sinks, *operands) = args[SINKS], args[SINKS].merged()
         if wanted[SINKS]:  # A sink is a key whose value, and so whose dP, is 0.
@@ -183,7 +190,7 @@ class Attention(WithBackwardKernel):
 
 
 class CudnnAttention(Attention):
-    """cuDNN in the place of a kernel, which gives it forward mode, `vmap` and safety for arrays on a CPU."""
+    """cuDNN in the place of a kernel. On sm_100 it has tensor cores that `mma.sync` does not reach."""
 
     provider = "cudnn"
 
@@ -202,14 +209,15 @@ class CudnnAttention(Attention):
             needs = "as many queries as keys to line up a causal mask"
         elif self.window is not None and not self.is_causal:
             needs = "a window to be causal"
-        elif jax.default_backend() != "gpu" or target.capability < (8, 0):
-            needs = "a GPU of sm_80 or later to be present"
+        elif jax.default_backend() != "gpu":
+            needs = "a GPU to be present"
         else:
             return None
-        return f"its kernel needs Hopper (sm_90), and cuDNN needs {needs}"
+        return f"cuDNN needs {needs}"
 
-    def fwd(self, args: Args, perturbed: Sequence[bool]) -> None:
-        """cuDNN's backward pass is not repeatable, so that pass is left to XLA, and needs no residuals."""
+    def fwd(self, args: Args, perturbed: Sequence[bool]) -> tuple[Args, Args] | None:
+        """The backward pass that JAX asks of cuDNN is not repeatable, and ours needs our forward pass."""
+        return self.as_(Attention).fwd(args, perturbed)
 
     def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         return self.as_(Attention).bwd(args, residuals, cotangents, wanted)

@@ -1,0 +1,1 @@
+"""Attention on Hopper: persistent, warp-specialised kernels on TMA and wgmma."""
