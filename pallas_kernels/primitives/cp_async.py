@@ -10,7 +10,7 @@ In the interpreter a copy is complete when it is issued, so only a GPU shows a m
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -105,30 +105,36 @@ def commit_and_wait(pending: int) -> None:
     ptx.execute(f"cp.async.commit_group; cp.async.wait_group {pending}; fence.proxy.async.shared::cta;")
 
 
-def copy_tile(x_gmem: Ref, first: jax.Array, tile_smem: Ref) -> None:
-    """For a warpgroup: starts to fill a tile of `mma_tiles` with the rows of `x` from `first` on, or zeros.
+def copy_tile(
+    x_gmem: Ref, row: jax.Array, tile_smem: Ref, column: jax.Array | None = None, end: jax.Array | None = None
+) -> None:
+    """For a warpgroup: starts to fill a tile of `mma_tiles` with `x[row:end, column:]`, and then zeros.
 
-    `first` is a multiple of the tile's height, and a row of `x` is whole chunks of 16 bytes.
+    Rows of `x` are whole chunks of 16 bytes. With no `end`, the tile is one of those that `x` is cut into.
     """
     (subtiles, height, width), (rows, columns) = tile_smem.shape, x_gmem.shape
+    bounds = row, jnp.int32(0 if column is None else column), jnp.int32(rows if end is None else end)
     if target.current().interpreted:
-        block = masked.load(x_gmem, (first // height, 0), (height, subtiles * width), None)
+        down, across = row + jnp.arange(height)[:, None], bounds[1] + jnp.arange(subtiles * width)[None]
+        block = x_gmem[...].at[jnp.where(down < bounds[2], down, rows), across].get(mode="fill", fill_value=0)
         tile_smem[...] = block.reshape(height, subtiles, width).swapaxes(0, 1)
         return
 
     @inline(READ, SCALAR, WRITE)
-    def copy(x: ir.Value, first: ir.Value, smem: ir.Value) -> None:
+    def copy(x: ir.Value, bounds: Sequence[ir.Value], smem: ir.Value) -> None:
         stride, apart = (ir.MemRefType(each.type).get_strides_and_offset()[0][0] for each in (x, smem))
-        row, column = warp.thread_offset((3, 4, 1), base=first), warp.thread_offset((0, 3, width // CHUNKS))
-        offset = arith.muli(arith.extui(ptx.integer(64), row), ptx.int64(stride))
-        source = ptx.pointer(x, arith.addi(offset, arith.extui(ptx.integer(64), column)))
+        top = warp.thread_offset((3, 4, 1), base=bounds[0])
+        left = warp.thread_offset((0, 3, width // CHUNKS), base=bounds[1])
+        offset = arith.muli(arith.extui(ptx.integer(64), top), ptx.int64(stride))
+        source = ptx.pointer(x, arith.addi(offset, arith.extui(ptx.integer(64), left)))
         own = swizzled(warp.thread_offset((0, 7, CHUNK_BYTES)), SWIZZLE_BYTES)
         address, beyond = arith.addi(ptx.shared_address(smem), own), arith.CmpIPredicate.sge
         for i, j in itertools.product(range(0, height, WARPGROUP_SIZE // CHUNKS), range(subtiles)):
-            outside = [arith.cmpi(beyond, row, ptx.int32(rows - i))] * (rows % height > 0)
-            outside += [arith.cmpi(beyond, column, ptx.int32(columns - j * width))] * (
-                columns < (j + 1) * width
-            )
+            outside = []
+            if end is not None or rows % height:
+                outside.append(arith.cmpi(beyond, ptx.int32(i), arith.subi(bounds[2], top)))
+            if column is not None or columns < (j + 1) * width:
+                outside.append(arith.cmpi(beyond, left, ptx.int32(columns - j * width)))
             start = mgpu.utils.getelementptr(source, [ptx.int64(i * stride + j * width)], ptx.integer(16))
             text = f"cp.async.cg.shared.global.L2::128B [$0 + {2 * j * apart + i * SWIZZLE_BYTES}], [$1], 16"
             if outside:
@@ -136,7 +142,7 @@ def copy_tile(x_gmem: Ref, first: jax.Array, tile_smem: Ref) -> None:
             else:
                 ptx.asm(text + ";", "r,l", address, start)
 
-    copy(x_gmem, first, tile_smem)
+    copy(x_gmem, bounds, tile_smem)
 
 
 def copy_rows(x_gmem: Ref, x_smem: Ref) -> None:

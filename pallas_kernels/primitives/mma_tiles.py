@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith
 
 from pallas_kernels import target
-from pallas_kernels.primitives import layouts, ptx
+from pallas_kernels.primitives import layouts, masked, ptx
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WARPS, WGMMA, Layout, Ref
 from pallas_kernels.primitives.ldmatrix import swizzled
@@ -183,3 +183,29 @@ def write(tile_smem: Ref, value: jax.Array, part: jax.Array | int = 0) -> None:
             ptx.asm(f"{{ {text} st.shared.b32 [at], $1; }}", "r,r", address, *ptx.words(pair))
 
     store(tile_smem, jnp.int32(part), value)
+
+
+def store(
+    gmem: Ref, value: jax.Array, row: jax.Array, column: jax.Array, end: jax.Array, grid: WarpGrid
+) -> None:
+    """Writes a result from `row` to at most `end`, and from a `column` that is a multiple of its width."""
+    (height, width), count = value.shape, jnp.minimum(end - row, len(value))
+    if target.current().interpreted:  # A slice has a static size, so there is one for each bit of the count.
+        for size in (2**i for i in range(min(height, gmem.shape[0]).bit_length())):
+            first = count & -2 * size
+            place = gmem.at[pl.ds(row + first, size)], (0, column // width)
+            rows = lax.dynamic_slice_in_dim(value, first, size)
+            pl.when(count & size > 0)(functools.partial(masked.store, *place, rows, None))
+        return
+
+    @inline(WRITE, SCALAR, grid.layout)
+    def write(memref: ir.Value, scalars: Sequence[ir.Value], block: Block) -> None:
+        count, *index = scalars
+        top = arith.index_castui(ptx.integer(32), next(iter(block.layout.thread_idxs(value.shape)))[0])
+        places = masked.vectors(window, memref, index, value.shape, grid.layout)
+        for ((down, _), pair), (address, inside) in zip(ptx.by_offset(block).items(), places, strict=True):
+            is_own = arith.cmpi(arith.CmpIPredicate.sgt, arith.subi(count, top), ptx.int32(down))
+            ptx.store(pair, address, arith.andi(inside, is_own))
+
+    window = gmem.at[pl.ds(row, height)]
+    write(window, (count, jnp.int32(0), divide(column, width)[0]), value)

@@ -43,7 +43,7 @@ class Op(abc.ABC):
     """
 
     name: ClassVar[str]
-    provider: ClassVar[Literal["pallas", "cudnn"]] = "pallas"  # whose code `kernel` launches
+    provider: ClassVar[Literal["pallas", "cudnn", "cublas"]] = "pallas"  # whose code `kernel` launches
     # Whether the XLA route too takes `fwd` and `bwd`, because JAX's derivative would break the contract.
     own_backward: ClassVar[bool] = False
 

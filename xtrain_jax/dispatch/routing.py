@@ -70,7 +70,7 @@ class Request(NamedTuple):
 class Route(NamedTuple):
     """How a call runs and why, and the variant of its op that does."""
 
-    name: Literal["pallas", "cudnn", "xla", "interpret"]
+    name: Literal["pallas", "cudnn", "cublas", "xla", "interpret"]
     reason: str
     variant: Op
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.gemm.dense.newton_schulz import Quintic, newton_schulz
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.checks import check_scalar, constant, float_dtype, not_hopper
+from xtrain_jax.dispatch.checks import check_scalar, constant, float_dtype, not_hopper, too_old
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
 
@@ -134,8 +134,12 @@ class Orthogonalize(Op):
             y = a * y + dot(b * gram + c * dot(gram, gram), y)
         return ((y.mT if is_tall else y).astype(x.dtype),)
 
+    def variants(self, target: Target) -> Sequence[Op]:
+        return (self,) if target.is_hopper else (self, CublasOrthogonalize(**vars(self)))
+
     def unsupported_reason(self, target: Target, x: Any) -> str | None:
-        return not_hopper(target) or (f"it takes 16 bits, not {x.dtype}" if x.dtype.itemsize > 2 else None)
+        reason = not_hopper(target) if self.provider == "pallas" else too_old(target)
+        return reason or (f"it takes 16 bits, not {x.dtype}" if x.dtype.itemsize > 2 else None)
 
     def slower_reason(self, x: Any) -> str | None:
         return "the matrices are small" if x.size < MIN_KERNEL_SIZE else None
@@ -150,6 +154,12 @@ class Orthogonalize(Op):
 
     def batch(self, args: Args, mapped: Sequence[bool]) -> Args:
         return apply(self, *args)
+
+
+class CublasOrthogonalize(Orthogonalize):
+    """The same Gram form in float16, on cuBLAS's GEMMs."""
+
+    provider = "cublas"
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels import target
 from pallas_kernels.gemm.dense.matmul import Operand, matmul
 from pallas_kernels.gemm.dense.symmetric import symmetric_matmul
 from pallas_kernels.primitives.indexing import padded
@@ -26,26 +27,40 @@ def _is_wide(x: jax.Array) -> bool:
     return x.shape[1] <= x.shape[2]
 
 
+def _symmetric(a: Operand, b: Operand, *addend: jax.Array) -> jax.Array:
+    """`symmetric_matmul`, or on another GPU than Hopper cuBLAS's GEMM, which computes both triangles."""
+    if target.current().is_hopper:
+        return symmetric_matmul(a, b, *addend)
+    left, right = a.array if a.k_minor else a.array.mT, b.array.mT if b.k_minor else b.array
+    if not addend:
+        return left @ right
+    c, (alpha, beta, gamma) = addend
+    product = jnp.matmul(left, right, preferred_element_type=jnp.float32)
+    return (alpha * product + beta * c + gamma * jnp.eye(c.shape[1], dtype=jnp.float32)[None]).astype(c.dtype)
+
+
 @jax.jit
 def _product(a: jax.Array, b: jax.Array, *addend: jax.Array) -> jax.Array:
     """`a·b`, of symmetric matrices that commute. Under `jit`, like calls are traced and lowered once.
 
     Rounded, they do so only nearly. With `bᵀ` for `b`, `P·R·P` would be `P·P·R`, whose error can diverge.
     """
-    return symmetric_matmul(Operand(a, k_minor=True), Operand(b), *addend)
+    return _symmetric(Operand(a, k_minor=True), Operand(b), *addend)
 
 
 @jax.jit
 def _gram(x: jax.Array) -> jax.Array:
     """`x·xᵀ` or `xᵀ·x`, whichever is smaller."""
     operand = Operand(x, k_minor=_is_wide(x))
-    return symmetric_matmul(operand, operand)
+    return _symmetric(operand, operand)
 
 
 @jax.jit
 def _applied(q: jax.Array, x: jax.Array) -> jax.Array:
     """`q·x` or `x·q`, on the side that `_gram` keeps."""
     left, right = (q, x) if _is_wide(x) else (x, q)
+    if not target.current().is_hopper:
+        return left @ right
     return matmul(Operand(left, k_minor=True), Operand(right), x.dtype)
 
 

@@ -9,9 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.hijax import ShapedArray
 
+from pallas_kernels import target as targets
+from pallas_kernels.cross_entropy.cublas_head import CublasHead
 from pallas_kernels.cross_entropy.head import Fp8Head, FusedHead, Head, LossVjp, Wanted
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
+from xtrain_jax.dispatch.checks import too_old
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule, describe, unsplit
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.rowwise import broadcast_unmapped
@@ -42,18 +45,23 @@ class _Chunked(Op):
         head = kind(table, bias, self.options, Matmul.reference)
         return self._in_chunks(head, x, table, bias, *per_token, is_reference=True)
 
+    def _stores_exponentials(self, x: Any, table: Any) -> bool:
+        return x.dtype == table.dtype == jnp.bfloat16 and not self.options.with_mean
+
     def kernel(self, x: jax.Array, table: Any, bias: jax.Array | None, *per_token: Any) -> Arrays:
         values, options = without_codes(table), self.options
         fused = values, bias, options.transform, options.transposed
-        if options.with_mean or not x.dtype == table.dtype == jnp.bfloat16:
+        if not self._stores_exponentials(x, table):
             head = LogitsHead(values, bias, options, Matmul.kernel)
         elif options.fp8:
             head = Fp8Head.of(*fused, table.codes if is_rounded(table) else None)
         else:
-            head = FusedHead.of(*fused)
+            head = (FusedHead if targets.current().is_hopper else CublasHead).of(*fused)
         return self._in_chunks(head, x, values, bias, *per_token, is_reference=False)
 
     def unsupported_reason(self, target: Target, x: ShapedArray, table: Any, *_: Any) -> str | None:
+        if not (self.options.fp8 or target.is_hopper) and self._stores_exponentials(x, table):
+            return too_old(target)
         if not self.options.fp8:
             return precisions.unsupported_reason(self.options.precision, target)
         if self.options.with_mean:

@@ -21,10 +21,10 @@ from pallas_kernels.moe import decode
 from pallas_kernels.moe import grouped as kernels
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
-from xtrain_jax.dispatch.checks import as_matrix, check_integers, check_shapes, float_dtype
+from xtrain_jax.dispatch.checks import as_matrix, check_integers, check_shapes, float_dtype, not_hopper
 from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule, describe, unsplit
 from xtrain_jax.dispatch.primitive import CompositeOp, apply
-from xtrain_jax.dispatch.routing import implementation, spans_auto_mesh
+from xtrain_jax.dispatch.routing import current_request, implementation, spans_auto_mesh
 from xtrain_jax.dispatch.rowwise import RowOp, WithBackwardKernel
 from xtrain_jax.dispatch.sharding import indices_along, on_shards
 from xtrain_jax.ops import activation as activations
@@ -109,7 +109,7 @@ class _MoeOp(RowOp):
         return (_in_parts(_expert(self.activation), *args[:3], *stacks, biases=biases),)
 
     def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
-        return unsupported_reason(target, avals[1].size, avals[0])
+        return not_hopper(target) or unsupported_reason(target, avals[1].size, avals[0])
 
     def kernel(self, *args: Any) -> Args:
         """The decoding kernels."""
@@ -243,7 +243,8 @@ def _moe(
         ids -= first_index(experts)
         ids = jnp.where(ids < 0, len(experts), jnp.minimum(ids, len(experts)))
         weights = jnp.where(ids < len(experts), weights, 0)
-        if activations.unsupported_reason(activation):
+        gpu = current_request().target  # Others than Hopper have the grouped GEMMs, but none that is fused.
+        if activations.unsupported_reason(activation) or (gpu and not gpu.is_hopper):
             return (_in_parts(_expert(activation, captured), x, ids, weights, *own, biases=biases),)
         return apply((QuantizedMoe if has_quantized else Moe)(activation), x, ids, weights, *own, *biases)
 

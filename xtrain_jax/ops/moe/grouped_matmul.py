@@ -15,12 +15,13 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Integer
 
+from pallas_kernels import target as targets
 from pallas_kernels.formulas.dtypes import accumulation_dtype
-from pallas_kernels.gemm.grouped import matmul
+from pallas_kernels.gemm.grouped import matmul, sm80
 from pallas_kernels.gemm.quantized import matmul as quantized
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
-from xtrain_jax.dispatch.checks import FLOATS, check_integers, float_dtype, not_hopper
+from xtrain_jax.dispatch.checks import FLOATS, check_integers, float_dtype, not_hopper, too_old
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule, describe
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.sharding import indices_along, is_whole, on_shards
@@ -38,7 +39,12 @@ def unsupported_reason(target: Target, rows: int, *operands: Any) -> str | None:
     """Why no grouped kernel can multiply `operands`."""
     if {x.dtype.name for x in operands} not in ({"bfloat16"}, {"float16"}):
         return "the kernel takes only operands that are all bfloat16 or all float16"
-    return "it takes at most 2^29 rows" if rows > MAX_ROWS else not_hopper(target)
+    return "it takes at most 2^29 rows" if rows > MAX_ROWS else too_old(target)
+
+
+def _kernels() -> Any:
+    """The two modules have the same functions."""
+    return matmul if targets.current().is_hopper else sm80
 
 
 def promoted(op: str, **arrays: Any) -> list[Any]:
@@ -67,6 +73,8 @@ class _Grouped(Op):
     def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
         if self.dtype == jnp.float64:
             return "the kernel gives no float64"
+        if any(map(is_quantized, avals)) and (reason := not_hopper(target)):
+            return reason
         floats = (x for x in avals if not is_quantized(x) and x.dtype in FLOATS)
         return unsupported_reason(target, avals[0].shape[0], *floats)
 
@@ -91,7 +99,7 @@ class GroupedMatmul(_Grouped):
     def kernel(self, x: jax.Array, edges: jax.Array, w: Stack) -> Arrays:
         if is_quantized(w) and suits_kernels(w) and self.dtype == x.dtype:
             return (quantized.grouped(x, operand(w), self._columns(w), edges, transposed=self.transposed),)
-        return (matmul.matmul(x, dense(w, x.dtype), edges, transposed=self.transposed, dtype=self.dtype),)
+        return (_kernels().matmul(x, dense(w, x.dtype), edges, transposed=self.transposed, dtype=self.dtype),)
 
     def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         # A wider result's cotangent is rounded like `x`, so that the kernels can take it.
@@ -122,7 +130,7 @@ class GroupedSums(_Grouped):
     def kernel(self, a: jax.Array, b: jax.Array, edges: jax.Array) -> Arrays:
         if len(edges) == 1:  # There are no groups.
             return self.reference(a, b, edges)
-        return (matmul.weight_gradient(a, b, edges, dtype=self.dtype),)
+        return (_kernels().weight_gradient(a, b, edges, dtype=self.dtype),)
 
     def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
         (a, b, edges), dw = args, cotangents[0].astype(args[0].dtype)
