@@ -17,7 +17,7 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 import xtrain_jax as xt
-from tests.support.hardware import GPU, KERNEL_ROUTE, ON_HOPPER, can_run
+from tests.support.hardware import GPU, KERNEL_ROUTE, can_run
 from xtrain_jax.testing import jax_patches
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -42,18 +42,26 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "must: the quickest proof of a kernel on a GPU; run these first")
     config.addinivalue_line("markers", "lowering: lowers kernels for sm_90; also run on the oldest JAX")
     config.addinivalue_line("markers", "oldest: also run on the oldest JAX, which has flax.nnx")
-    config.addinivalue_line(
-        "markers", "interpreted_on(*archs): the values of `kernel_arch` with no GPU, if not sm_90"
-    )
+    config.addinivalue_line("markers", "also_interpreted(*archs): `kernel_arch`s besides sm_90, with no GPU")
     config.addinivalue_line("markers", "slow_interpreted: `slow` on the interpret route alone")
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _is_wanted(item):
+    """Another GPU's kernels are interpreted only where a test asks, and XLA's route is tested once."""
+    arch, asked = _parameters(item).get("kernel_arch", "sm_90"), item.get_closest_marker("also_interpreted")
+    runs = can_run(arch) or (asked and arch in asked.args)
+    return arch == "sm_90" or (runs and _parameters(item).get("route") != "xla")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
+    items[:] = filter(_is_wanted, items)
     for item in items:
-        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        is_interpreted = "interpret" in [x for x in parameters if isinstance(x, str)]
-        is_interpreted |= GPU is None and "kernel_arch" in getattr(item, "fixturenames", ())
+        is_interpreted = "interpret" in [x for x in _parameters(item).values() if isinstance(x, str)]
         is_long = item.get_closest_marker("slow_interpreted") or item.nodeid.startswith(SLOW_INTERPRETED)
         if is_interpreted and is_long:
             item.add_marker("slow")
@@ -66,11 +74,7 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if (
-        item.get_closest_marker("gpu")
-        and not ON_HOPPER
-        and "kernel_arch" not in getattr(item, "fixturenames", ())
-    ):
+    if item.get_closest_marker("gpu") and not can_run(_parameters(item).get("kernel_arch", "sm_90")):
         pytest.skip("needs a Hopper GPU")
 
 
@@ -90,27 +94,27 @@ def shared_programs(request, tmp_path_factory):
         compilation_cache.reset_cache()
 
 
+@pytest.fixture(params=["sm_90", "sm_80", "sm_86"])
+def kernel_arch(request):
+    """For an op with kernels for other GPUs too: Hopper's, those for an A100, and those for 99 KB."""
+    with xt.architecture(request.param):
+        yield request.param
+
+
+def _routed(request):
+    is_real = request.param != "xla" and can_run(_parameters(request.node).get("kernel_arch", "sm_90"))
+    with xt.implementation(setting := "pallas" if is_real else request.param):
+        yield setting
+
+
 @pytest.fixture(params=["xla", KERNEL_ROUTE])
 def route(request):
-    with xt.implementation(request.param):
-        yield request.param
+    yield from _routed(request)
 
 
 @pytest.fixture(params=[KERNEL_ROUTE])
 def kernel_route(request):
-    with xt.implementation(request.param):
-        yield request.param
-
-
-@pytest.fixture(params=["sm_90", "sm_80", "sm_86"])
-def kernel_arch(request):
-    """Each set of attention's kernels: on the GPU if that can run them, and else in the interpreter."""
-    is_real, marker = can_run(request.param), request.node.get_closest_marker
-    interpreted = marker("interpreted_on").args if marker("interpreted_on") else ["sm_90"]
-    if not is_real and (marker("gpu") or request.param not in interpreted):
-        pytest.skip(f"needs a GPU that runs {request.param}'s kernels")
-    with xt.architecture(request.param), xt.implementation("pallas" if is_real else "interpret"):
-        yield request.param
+    yield from _routed(request)
 
 
 @pytest.fixture

@@ -12,10 +12,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.steps import turns
 
+ATTENTION = SDPBackend.CUDNN_ATTENTION
+
 
 @contextlib.contextmanager
 def mixed_precision():
-    with torch.autocast("cuda", torch.bfloat16), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+    with torch.autocast("cuda", torch.bfloat16), sdpa_kernel(ATTENTION):
         yield
 
 

@@ -73,7 +73,7 @@ def _errors(results: Mapping[str, dict]) -> dict[str, float]:
     }
 
 
-def _row(name: str, results: Mapping[str, dict], tolerance: float = GRADIENT_TOLERANCE) -> dict:
+def checked_row(name: str, results: Mapping[str, dict], tolerance: float = GRADIENT_TOLERANCE) -> dict:
     config, settings = on_jax.setting(SHAPES[name])
     flops = settings.batch_size * settings.seq_len * token_flops(config, settings)
     row = dict(suite="train_step", group="Training step", name=name, flops=flops, bytes=0)
@@ -88,7 +88,7 @@ def _row(name: str, results: Mapping[str, dict], tolerance: float = GRADIENT_TOL
 def _fp8_row(name: str, results: Mapping[str, dict]) -> dict:
     """Checked as the other rows are, and then timed beside them."""
     checked = {who.removesuffix(" in fp8"): results[who] for who in IN_FP8}
-    row = _row(name, checked | {"plain JAX": results["plain JAX"]}, FP8_GRADIENT_TOLERANCE)
+    row = checked_row(name, checked | {"plain JAX": results["plain JAX"]}, FP8_GRADIENT_TOLERANCE)
     row |= dict(group="Training step in fp8", name=f"{name} in fp8")
     if "us" in row:
         peers = {f"{who} in bfloat16": results[who].get("us", math.nan) for who in CONTESTANTS}
@@ -110,7 +110,7 @@ def rows(names: Sequence[str] = tuple(SHAPES)) -> list[dict]:
             if who in CONTESTANTS or name in FP8_SHAPES
         }
     )
-    return [_row(name, {who: results[name, who] for who in CONTESTANTS}) for name in names] + [
+    return [checked_row(name, {who: results[name, who] for who in CONTESTANTS}) for name in names] + [
         _fp8_row(name, {who: results[name, who] for who in CONTESTANTS | IN_FP8})
         for name in names
         if name in FP8_SHAPES

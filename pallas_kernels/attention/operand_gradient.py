@@ -65,7 +65,7 @@ class _GradientKernel:
         """The scores and dP, once the tiles have landed. Every warp has read those when this returns."""
         if self.loaded is None:
             sm80_tiles.wait_for_loads()
-            q, k, v, dout = (mma_tiles.Operand(x, True) for x in self.smem)
+            q, k, v, dout = (mma_tiles.MmaTile(x, True) for x in self.smem)
             results = mma_tiles.multiply(q, k), mma_tiles.multiply(dout, v)
             sync_threads()
             return results

@@ -39,7 +39,7 @@ def buffers(count: Sequence[int], rows: int, columns: int, dtype: DTypeLike) -> 
     return plgpu.SMEM((*count, columns // SWIZZLE_COLUMNS, rows, SWIZZLE_COLUMNS), dtype)
 
 
-class Operand(NamedTuple):
+class MmaTile(NamedTuple):
     """A tile, as `[extent, k]` if `k_minor` and else `[k, extent]`.
 
     With `parts`, it is only number `part` of so many equal runs of the tile's columns.
@@ -97,7 +97,7 @@ class WarpGrid(NamedTuple):
 STACKED = WarpGrid(WARPS, 1)
 
 
-def _addresses(x: Operand, memref: ir.Value, part: ir.Value, own: ir.Value) -> Callable[..., tuple[Any, str]]:
+def _addresses(x: MmaTile, memref: ir.Value, part: ir.Value, own: ir.Value) -> Callable[..., tuple[Any, str]]:
     """For a row and a column that add to this thread's `own` bytes: a register, and PTX that sets `at`.
 
     The swizzle is in the PTX because LLVM would compute every address before the loop, and spill them.
@@ -116,7 +116,7 @@ def _addresses(x: Operand, memref: ir.Value, part: ir.Value, own: ir.Value) -> C
     return locate
 
 
-def _fragments(x: Operand, memref: ir.Value, part: ir.Value, grid: WarpGrid, is_left: bool) -> Fragments:
+def _fragments(x: MmaTile, memref: ir.Value, part: ir.Value, grid: WarpGrid, is_left: bool) -> Fragments:
     """The words come in the order that `mma` takes: a left operand's by k, and a right one's by extent."""
     along, deep = (8 * SWIZZLE_BYTES, 16) if x.k_minor else (16, 8 * SWIZZLE_BYTES)  # bytes to eight more
     bits = grid.across.bit_length() - 1
@@ -139,20 +139,20 @@ def _held(block: Block) -> Fragments:
 
 
 def multiply(
-    a: Operand | jax.Array, b: Operand, acc: jax.Array | None = None, grid: WarpGrid = STACKED
+    a: MmaTile | jax.Array, b: MmaTile, acc: jax.Array | None = None, grid: WarpGrid = STACKED
 ) -> jax.Array:
     """`acc + a·bᵀ` in float32, in `grid`'s layout. An `a` in registers needs the default grid."""
     if target.current().interpreted:
-        left = a.read() if isinstance(a, Operand) else a
+        left = a.read() if isinstance(a, MmaTile) else a
         result = lax.dot(left.astype(jnp.float32), b.read().T.astype(jnp.float32), precision="highest")
         return result if acc is None else acc + result
 
     (rows, depth), columns, layout = a.shape, b.shape[0], grid.layout
-    left, types = ((a.tile, jnp.int32(a.part)), (READ, SCALAR)) if isinstance(a, Operand) else (a, WGMMA)
+    left, types = ((a.tile, jnp.int32(a.part)), (READ, SCALAR)) if isinstance(a, MmaTile) else (a, WGMMA)
 
     @inline(types, (READ, SCALAR), layout, returns=ptx.array((rows, columns), jnp.float32, layout))
     def issue(left: Any, right: Any, acc: Block | None) -> Callable[..., ir.Value]:
-        of_a = _fragments(a, *left, grid, True) if isinstance(a, Operand) else _held(left)
+        of_a = _fragments(a, *left, grid, True) if isinstance(a, MmaTile) else _held(left)
         of_b = _fragments(b, *right, grid, False)
         given, sums = {} if acc is None else ptx.by_offset(acc), {}
         steps = range(0, depth, ATOM), range(0, columns, ATOM * grid.across), range(0, rows, ATOM * grid.down)
@@ -168,7 +168,7 @@ def multiply(
 
 def write(tile_smem: Ref, value: jax.Array, part: jax.Array | int = 0) -> None:
     """Stores `value`, in `Layout.WGMMA`, as that `part` of the tile's columns."""
-    place = Operand(tile_smem, True, part, tile_smem.shape[0] * SWIZZLE_COLUMNS // value.shape[1])
+    place = MmaTile(tile_smem, True, part, tile_smem.shape[0] * SWIZZLE_COLUMNS // value.shape[1])
     if target.current().interpreted:
         for window, piece in zip(windows := place.windows(), jnp.split(value, len(windows), 1), strict=True):
             window[...] = piece

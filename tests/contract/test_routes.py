@@ -8,9 +8,12 @@ import pytest
 
 import xtrain_jax as xt
 from pallas_kernels import target
+from pallas_kernels.attention.sm80.backward import widest_head
+from pallas_kernels.attention.tiles import WIDTHS
 from tests.contract.entry import RAGGED, axis_name
 from tests.contract.oracle import values_and_gradients
 from tests.contract.table import ANY_DTYPE, OPS, WITH_KERNELS, on_each_route
+from tests.support.programs import attention
 
 REAL = {"...": (4, 512), "d": 4096, "f": 1024, "v": 32000, "s": 128, "t": 128, "h": 8, "e": 64}
 TENSOR_CORES = {op.name for op in OPS if op.tensor_cores}
@@ -45,7 +48,7 @@ def test_on_hopper_auto_means_kernels_in_both_passes(op):
 
 
 @pytest.mark.parametrize("op", WITH_KERNELS)
-def test_other_gpus_get_the_memory_bound_kernels_alone(op):
+def test_other_gpus_get_every_kernel_that_is_not_hoppers_alone(op):
     for arch in ("sm_80", "sm_120"):
         with target.assume(target.named(arch)):
             entries = xt.explain(values_and_gradients(op.function), *types(op, "bfloat16", REAL))
@@ -132,15 +135,20 @@ def test_kernels_lower_under_shard_map(op):
 
 
 @pytest.mark.ptxas
-@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
-def test_memory_bound_kernels_compile_for_other_gpus(arch):
-    """All in one program, since each compilation is a new process."""
-    ops = [op for op in WITH_KERNELS if not op.tensor_cores]
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
+def test_kernels_compile_for_other_gpus(arch):
+    """All in one program, since each compilation is a new process. Lowering checks the shared memory."""
+    ops = [op for op in WITH_KERNELS if not (op.tensor_cores or op.name.startswith("attention"))]
 
-    def everything(*inputs):
-        return [values_and_gradients(op.function)(*each) for op, each in zip(ops, inputs, strict=True)]
+    def everything(inputs, heads):
+        results = [values_and_gradients(op.function)(*each) for op, each in zip(ops, inputs, strict=True)]
+        return results, [program.function(*each) for program, each in zip(causal, heads, strict=True)]
 
     inputs = [types(op, "bfloat16", REAL | {"s": 2}) for op in ops]
-    report = xt.testing.compile_for_hopper(everything, *inputs, arch=arch)
-    assert len(report.kernels) >= len(ops)
+    widths = [x for x in WIDTHS if x <= widest_head(target.named(arch))]
+    causal = [attention(2048, 2048, width, heads=32, kv_heads=16, is_causal=True) for width in widths]
+    report = xt.testing.compile_for_hopper(everything, inputs, [x.args for x in causal], arch=arch)
+    assert len(report.kernels) >= len(ops) + 3 * len(widths)
+    on_mma = [x for x in report if "mma.sync" in x.ptx]
+    assert len(on_mma) >= 2 * len(widths) + 3 and not any(x.spill_store_bytes for x in on_mma), report
     assert all(f"for '{arch}" in kernel.log for kernel in report)

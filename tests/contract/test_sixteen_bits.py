@@ -27,9 +27,15 @@ from tests.support.hardware import ON_HOPPER
 
 pytestmark = [
     pytest.mark.parametrize("op", [op for op in OPS if op.sixteen_bits is not None]),
-    pytest.mark.usefixtures("kernel_route"),
+    pytest.mark.usefixtures("kernel_arch", "kernel_route"),
     *[pytest.mark.slow] * (not ON_HOPPER),
 ]
+
+
+@pytest.fixture(autouse=True)
+def with_float16_kernels(op, kernel_arch):
+    if kernel_arch != "sm_90" and not op.name.startswith(("attention", "grouped_matmul")):
+        pytest.skip("only Hopper has float16 kernels of this op's own")
 
 
 def draw(op, sizes=None, **options):
@@ -37,6 +43,7 @@ def draw(op, sizes=None, **options):
     return op.draw("float16", TINY | op.sixteen_bits | (sizes or {}), **options)
 
 
+@pytest.mark.also_interpreted("sm_80")
 def test_its_own_kernel_runs_and_is_right_repeatable_and_blind_to_padding(op):
     args = draw(op)
     assert any(

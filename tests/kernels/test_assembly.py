@@ -50,8 +50,8 @@ def assembly():
             program = make()
             # `auto` leaves float64 GEMMs to XLA.
             with jax.enable_x64(program.x64), xt.implementation("pallas" if program.x64 else "auto"):
-                lowered = xt.testing.lower_for_hopper(program.function, *program.args)
-            reports[name] = pool.submit(compile_text, lowered.as_text(debug_info=True), "sm_90")
+                lowered = xt.testing.lower_for_hopper(program.function, *program.args, arch=program.arch)
+            reports[name] = pool.submit(compile_text, lowered.as_text(debug_info=True), program.arch)
     return Assembly(reports, reached)
 
 

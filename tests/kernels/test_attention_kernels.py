@@ -11,15 +11,15 @@ import numpy as np
 import pytest
 
 import xtrain_jax as xt
-from pallas_kernels import target
 from pallas_kernels.attention import backward, work_order
 from pallas_kernels.attention.backward_preprocess import preprocess
-from pallas_kernels.attention.sm80.backward import Sm80Backward, widest_head
+from pallas_kernels.attention.sm80.backward import Sm80Backward
 from pallas_kernels.attention.sm90.backward import Sm90Backward
 from tests.support.attention_masks import documents, seen
+from tests.support.hardware import skip_if_too_wide
 
-pytestmark = pytest.mark.usefixtures("kernel_arch")
-gpu, must, interpreted_on = pytest.mark.gpu, pytest.mark.must, pytest.mark.interpreted_on
+pytestmark = pytest.mark.usefixtures("kernel_arch", "kernel_route")
+gpu, must, also_interpreted = pytest.mark.gpu, pytest.mark.must, pytest.mark.also_interpreted
 
 
 def textbook(mask, scale, q, k, v):
@@ -62,14 +62,14 @@ CASES = [
         "causal-three-key-blocks",
         (1, 257, 257, 1, 1, 128),
         must,
-        interpreted_on("sm_90", "sm_86"),
+        also_interpreted("sm_86"),
         is_causal=True,
     ),
     case(
         "every-mask-at-once",
         (1, 140, 140, 2, 1, 20),
         must,
-        interpreted_on("sm_90", "sm_80"),
+        also_interpreted("sm_80"),
         dtype=jnp.float16,
         window=np.uint8(100),  # which wraps if it is negated
         segment_ids=documents([(4, 30), (1, 60), (4, 50)]),
@@ -96,8 +96,7 @@ CASES = [
 
 def errors_over_plain_jaxs(sizes, dtype, options):
     """Of the output and the three gradients, against float64. Ours get NaN in every slot that is unused."""
-    if max(sizes[5:]) > widest_head(target.interpreter()):
-        pytest.skip("its shared memory is too small for this head")
+    skip_if_too_wide(*sizes[5:])
     args, mask = inputs(*sizes, dtype=dtype), seen(*sizes[:3], **options)
     scale = options.get("scale", sizes[5] ** -0.5)
     plain = jax.jit(lambda mask, *args: with_gradients(functools.partial(textbook, mask, scale), *args))
@@ -143,7 +142,7 @@ def test_copies_of_a_key_head_are_summed_in_float32(monkeypatch):
     np.testing.assert_array_equal(dv, 16000)
 
 
-@interpreted_on("sm_90", "sm_80")
+@also_interpreted("sm_80")
 def test_the_interpreter_catches_a_key_block_that_adds_to_dq_out_of_order(monkeypatch, kernel_arch):
     """Three key blocks share one tile of dQ, which they sum through its semaphore."""
     in_order, order = work_order.for_backward, np.int32([1, 0, 2])

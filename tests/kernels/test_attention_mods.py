@@ -9,10 +9,11 @@ import pytest
 
 import xtrain_jax as xt
 from tests.support.attention_functions import VARIANTS, composition, variants
+from tests.support.hardware import skip_if_too_wide
 from tests.support.programmed_attention import check, error, inputs, normal, with_gradients
 from xtrain_jax.ops.attention import operand_gradients
 
-pytestmark = pytest.mark.usefixtures("kernel_arch")
+pytestmark = pytest.mark.usefixtures("kernel_arch", "kernel_route")
 gpu, must, slow = pytest.mark.gpu, pytest.mark.must, pytest.mark.slow
 
 
@@ -31,7 +32,7 @@ def assert_repeats(options, arrays, learnt):
 @pytest.mark.parametrize(
     ("seed", "sizes"),
     [
-        pytest.param(17, (1, 70, 130, 2, 1, 16), marks=[must, pytest.mark.interpreted_on("sm_90", "sm_80")]),
+        pytest.param(17, (1, 70, 130, 2, 1, 16), marks=[must, pytest.mark.also_interpreted("sm_80")]),
         pytest.param(2, (2, 70, 70, 2, 1, 16), marks=slow),
         pytest.param(19, (1, 130, 70, 1, 1, 72), marks=slow),
         pytest.param(18, (1, 40, 40, 1, 1, 8), marks=slow),
@@ -67,6 +68,7 @@ def test_random_compositions_are_within_twice_plain_jaxs_error(seed):
     queries, keys = map(int, random.integers(300, 900, 2))
     heads = [(4, 4), (4, 2), (6, 2), (3, 1)][random.integers(4)]
     sizes = 2, queries, random.choice([queries, keys]).item(), *heads, (64, 128, 256)[seed % 3]
+    skip_if_too_wide(sizes[5])
     options, learnt = composition(seed, *sizes[:4])
     check(options, inputs(*sizes, dtype=jnp.float16 if seed % 4 == 3 else jnp.bfloat16), **learnt)
 
@@ -134,6 +136,7 @@ def test_a_row_whose_biases_are_all_huge_averages_the_values_and_one_of_minus_in
 @pytest.mark.parametrize("queries", [pytest.param(70, marks=slow), pytest.param(700, marks=gpu)])
 def test_dropout_strikes_the_same_places_on_both_routes(queries):
     """With equal scores and one-hot values, the output is the probabilities."""
+    skip_if_too_wide(200)
     q, k = np.zeros((2, queries, 2, 8), jnp.bfloat16), np.zeros((2, 200, 1, 8), jnp.bfloat16)
     v = np.broadcast_to(np.eye(200, dtype=jnp.bfloat16)[:, None], (2, 200, 1, 200))
     got = xt.attention(q, k, v, dropout=0.4, key=jax.random.key(3))

@@ -215,6 +215,13 @@ def test_explain_names_the_limit_on_heads_in_both_passes():
     assert all("heads of up to 256" in entry.reason for entry in entries)
 
 
+@pytest.mark.parametrize(("arch", "widest"), [("sm_80", 256), ("sm_89", 128), ("sm_120", 128)])
+def test_other_gpus_take_the_kernels_for_heads_that_fit_their_shared_memory(arch, widest):
+    for dim, route in ((widest, "pallas"), (widest + 8, "xla")):
+        entries = xt.explain(output_and_gradients, *inputs(64, 64, dim=dim, dtype=jnp.bfloat16), arch=arch)
+        assert [entry.route for entry in entries] == [route] * 2
+
+
 @pytest.mark.parametrize(("length", "route"), [(64, "pallas"), (63, "xla")])
 def test_on_hopper_both_passes_take_the_kernels_from_one_tile_up(length, route):
     with target.assume(target.H100):
@@ -244,13 +251,13 @@ def test_bad_arguments_are_named(args, options, message):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [dict(is_causal=True, window=100), {}], ids=str)
-def test_other_gpus_take_cudnn_forwards_and_xla_backwards(options):
+def test_sm_100_takes_cudnn_unless_there_are_gradients(options):
     args = inputs(258, 258, dim=64, dtype=jnp.bfloat16)
-    function = functools.partial(output_and_gradients, **options)
-    with target.assume(target.Target((8, 0), num_sms=108)):
-        compiled = jax.jit(function).lower(*args).compile()
-    assert "cudnn$fmha" in compiled.as_text()
-    assert "SoftmaxBackward" not in compiled.as_text()
+    function, forward = (functools.partial(f, **options) for f in (output_and_gradients, xt.attention))
+    with xt.architecture("sm_100"):
+        compiled, alone = (jax.jit(f).lower(*args).compile() for f in (function, forward))
+    assert "cudnn$fmha" in alone.as_text() and "cudnn$fmha" not in compiled.as_text()
+    assert error(alone(*args), textbook(*args, **options)) < 6e-3
     want = jax.jit(function)(*(x.astype(np.float32) for x in args))
     assert max(map(error, compiled(*args), want)) < 1e-2
 

@@ -332,10 +332,10 @@ def test_layers_and_passes_that_share_a_traced_mask_evaluate_it_once(kernel_rout
     [dict(soft_cap=2.0), dict(return_lse=True), dict(sinks=normal(0, 4)), dict(scale=jnp.float32(1))],
     ids=min,
 )
-def test_cudnn_refuses_the_options(options):
-    with target.assume(target.Target((8, 0), num_sms=108)):
+def test_sm_100_takes_our_kernel_for_options_that_cudnn_lacks(options):
+    with target.assume(target.named("sm_100")):
         (entry,) = xt.explain(functools.partial(xt.attention, **options), *inputs(2, 64, 64, 4, 2, 8))
-    assert entry.route == "xla" and "cuDNN needs no option but" in entry.reason
+    assert entry.route == "pallas"
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,12 @@ def assert_close(results, wanted, factor=1):
 @pytest.mark.parametrize(
     ("shape", "sizes", "dtype"),
     [
-        pytest.param((140, 72, 40), [67, 0, 64, 3], "bfloat16", marks=pytest.mark.must),
+        pytest.param(
+            (140, 72, 40),
+            [67, 0, 64, 3],
+            "bfloat16",
+            marks=[pytest.mark.must, pytest.mark.also_interpreted("sm_80")],
+        ),
         pytest.param((140, 72, 40), [0, 140, 0, 0], "bfloat16", marks=gpu),
         pytest.param((140, 72, 40), [0, 0, 0, 0], "bfloat16", marks=gpu),
         pytest.param((1, 3, 1), [0, 1], "float16", marks=gpu),
@@ -58,6 +63,7 @@ def assert_close(results, wanted, factor=1):
     ],
     ids=lambda x: str(x)[:30],
 )
+@pytest.mark.usefixtures("kernel_arch")
 def test_groups_may_be_empty_or_end_inside_a_tile_and_unused_slots_are_inert(route, shape, sizes, dtype):
     x, w, dy = draw(*shape, len(sizes), dtype)
     wanted, empty, used = by_loop(x, w, dy, sizes), np.equal(sizes, 0), sum(sizes)
@@ -68,6 +74,7 @@ def test_groups_may_be_empty_or_end_inside_a_tile_and_unused_slots_are_inert(rou
 
 
 @slow
+@pytest.mark.usefixtures("kernel_arch")
 def test_one_group_is_untouched_by_nan_in_its_neighbours(route):
     sizes, (x, w, dy) = [30, 70, 20, 20], draw(140, 72, 40, 4)
     y, dx, dw = by_loop(x, w, dy, sizes)
@@ -93,6 +100,7 @@ def test_it_means_what_ragged_dot_means_and_cuts_sizes_that_do_not_fit():
 
 @gpu
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.usefixtures("kernel_arch")
 def test_a_float32_result_is_not_rounded_to_16_bits(kernel_route, transposed):
     sizes, (x, w, dy) = [100, 0, 333], draw(500, 200, 328, 3)
     options = dict(transpose_w=transposed, preferred_element_type=jnp.float32)
@@ -132,6 +140,7 @@ def test_rows_and_groups_may_each_be_split_and_stay_where_they_are():
 
 
 @gpu
+@pytest.mark.usefixtures("kernel_arch")
 def test_offsets_do_not_wrap_past_2_to_the_31(kernel_route):
     rows, (x, w, dy) = 2**23 + 100, draw(70, 256, 256, 2)
 

@@ -69,6 +69,8 @@ def assert_as_exact_as_plain_jax(got, args, cotangent=1.0, **options):
         assert error(mine, want) <= max(2 * error(theirs, want), 1e-6), name
 
 
+@pytest.mark.usefixtures("kernel_arch")
+@pytest.mark.also_interpreted("sm_80")
 def test_a_weighted_mean_with_z_loss_is_right_with_nan_in_ignored_rows(route):
     x, table, labels, weights = args = draw(*SMALL)
     x, weights = np.where((labels < 0)[:, None], BF16(np.nan), x), np.where(labels < 0, np.nan, weights)
@@ -77,6 +79,8 @@ def test_a_weighted_mean_with_z_loss_is_right_with_nan_in_ignored_rows(route):
 
 
 @pytest.mark.must
+@pytest.mark.usefixtures("kernel_arch")
+@pytest.mark.also_interpreted("sm_80")
 def test_losses_in_the_hundreds_are_right_beside_ordinary_ones(route):
     """Their exponentials overflow under the first shift that is tried. Only the second chunk has any."""
     x, table, labels, weights = draw(*SMALL)
@@ -98,6 +102,7 @@ def each_token(logits, labels, cotangent):
     return ours(*args, cotangent=cotangent, reduction="none", transpose_table=True)[:2]
 
 
+@pytest.mark.usefixtures("kernel_arch")
 def test_each_token_has_its_own_cotangent_and_no_gradient_is_too_small(route):
     logits = [[0, 0, 0], [0, 0, 0], [30, 0, -30], [0, 0, 0], [-200, 0, 0]]
     losses, d_logits = each_token(logits, [0, 1, 0, 2, 0], [0, 2, 1, 3e-20, 1])
@@ -115,6 +120,7 @@ def test_an_ignored_token_has_no_gradient_whatever_its_cotangent(route):
     assert all(np.array_equal(*pair) for pair in zip(got, want, strict=True))
 
 
+@pytest.mark.usefixtures("kernel_arch")
 def test_a_label_out_of_range_gives_nan_and_low_or_high_logits_do_no_harm(route):
     """Were the columns past the vocabulary counted, their logits of 0 would outweigh those of −5."""
     losses, _ = each_token(np.outer([-5, 1e4, -1e4, 0, 0], [1, 1, 1]), [2, 0, 1, 3, -1], np.ones(5))
@@ -273,7 +279,9 @@ def test_bad_arguments_are_named(change, message):
         ((1000, 256, 8000), np.float32, 2, {}),
     ],
 )
-def test_real_sizes_are_right_and_repeatable(kernel_route, sizes, dtype, spread, options):
+def test_real_sizes_are_right_and_repeatable(kernel_route, kernel_arch, sizes, dtype, spread, options):
+    if kernel_arch != "sm_90" and dtype != BF16:
+        pytest.skip("only Hopper has kernels for it")
     x, table, labels, weights = draw(*sizes, dtype, spread)
     weights = weights if options else np.ones_like(weights)  # which spares plain JAX a rounding
     args = x, table.T if options.get("transpose_table") else table, labels, weights
@@ -298,6 +306,7 @@ def test_a_chunk_may_have_more_than_2_to_the_31_logits(kernel_route):
 @pytest.mark.parametrize(
     "sizes", [(0, 8, 5), (4, 0, 5), (4, 1, 1), (3, 1, 257), (129, 257, 2), (1025, 31, 4099)]
 )
+@pytest.mark.usefixtures("kernel_arch")
 def test_any_shape(kernel_route, sizes):
     x, table, labels, weights = draw(max(sizes[0], 3), max(sizes[1], 1), sizes[2])
     args = x[: sizes[0], : sizes[1]], table[:, : sizes[1]], labels[: sizes[0]], weights[: sizes[0]]
@@ -307,6 +316,7 @@ def test_any_shape(kernel_route, sizes):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("kernel_arch")
 def test_the_fused_kernels_compose_with_scan_checkpoint_and_vmap(kernel_route):
     def composed(function):
         def loss(x, table, labels, *, weights, chunk_tokens):

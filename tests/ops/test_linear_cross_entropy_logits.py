@@ -113,6 +113,12 @@ def test_bfloat16_is_as_optax_with_classes_that_are_padding(route, padding, opti
     check(draw(*SMALL, padding=padding), chunk_tokens=48, **options)
 
 
+@pytest.mark.usefixtures("kernel_arch")
+@pytest.mark.also_interpreted("sm_80")
+def test_a_bias_under_a_cap_is_as_optax_on_every_architecture(kernel_route):
+    check(draw(*SMALL, padding=-1e30), soft_cap=3.0, transpose_table=True)
+
+
 def test_float16_is_as_optax():
     check(draw(*SMALL, np.float16), soft_cap=3.0, label_smoothing=0.1, reduction="sum")
 

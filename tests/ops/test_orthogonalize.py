@@ -2,12 +2,15 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import xtrain_jax as xt
+from pallas_kernels import target
 from tests.support.hardware import ON_HOPPER
+from xtrain_jax.ops.orthogonalize import CublasOrthogonalize
 
 ROWS, COLUMNS = (570, 1531) if ON_HOPPER else (27, 45)
 STANDARD = [(3.4445, -4.7750, 2.0315)] * 5
@@ -60,6 +63,17 @@ def test_awkward_matrices_stay_bounded_and_the_others_are_accurate(route, tall):
     assert errors(got[:3], by_svd(x[:3])).max() < 0.02
     assert abs(got[-2]).max() < 1e-15
     assert not got[-1].any()
+
+
+@pytest.mark.parametrize("tall", [False, True])
+def test_the_gram_form_on_another_gpus_gemms_is_as_bounded_and_accurate(tall):
+    x = jnp.asarray(np.stack([x.T if tall else x for x in awkward().values()]), jnp.bfloat16)
+    op = CublasOrthogonalize(((3.4445, -4.7750, 2.0315),) * 5, "frobenius", 1e-8)
+    with target.assume(target.A100):
+        (entry,) = xt.explain(xt.orthogonalize, jax.ShapeDtypeStruct((8, 1024, 4096), x.dtype))
+        got = np.asarray(jax.jit(op.kernel)(x)[0], np.float64)
+    assert entry.route == "cublas" and np.linalg.matrix_norm(got, ord=2).max() < 1.25
+    assert errors(got[:3], by_svd(x[:3])).max() < 0.02 and not got[-1].any()
 
 
 @pytest.mark.slow_interpreted

@@ -26,7 +26,7 @@ from xtrain_jax.training.settings import PRESETS
 
 NEED_TORCH = [
     f"benchmarks.peers.torch_{name}"
-    for name in ("bulk", "compile", "fp8", "lora", "peft", "transformers", "user_models")
+    for name in ("bulk", "compile", "compile_flash", "fp8", "lora", "peft", "transformers", "user_models")
 ]
 WHOLE_MODELS = {
     "accelerate",

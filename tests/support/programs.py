@@ -22,6 +22,7 @@ class Program(NamedTuple):
     function: Callable
     args: tuple
     x64: bool = False
+    arch: str = "sm_90"
 
 
 def _maker(dtype):
@@ -41,6 +42,10 @@ def both_passes(function, *args, **options):
         return outputs, [x for x in jax.tree.leaves(pull_back(outputs)) if x.dtype != jax.dtypes.float0]
 
     return Program(program, args)
+
+
+def on(arch, program):
+    return program._replace(arch=arch)
 
 
 def quantized(*shape, **options):
@@ -228,6 +233,12 @@ PROGRAMS = {
     "attention_lengths": lambda: attention(500, 1000, 128, f16, lengths=True, is_causal=True),
     "attention_window_256": lambda: attention(2048, 2048, 256, kv_heads=1, window=512),
     "attention_programmed": programmed_attention,
+    "sm80_attention_lengths": lambda: on(
+        "sm_86", attention(500, 1000, 96, f16, lengths=True, is_causal=True)
+    ),
+    "sm80_attention_programmed": lambda: on("sm_80", programmed_attention()),
+    "sm80_moe": lambda: on("sm_89", experts(4096, bf16, both_passes)),
+    "sm80_cross_entropy": lambda: on("sm_80", biased_head(soft_cap=30.0)),
     "delta_rule": lambda: delta_rule(4, 4096, 16, 32, 128, normalize_qk=True),
     "moe": lambda: experts(4096, bf16, both_passes),
     "moe_int4": lambda: experts(4096, int4, forward),

@@ -151,6 +151,16 @@ def test_lowering_is_for_the_architecture_asked_for(arch):
     assert {f"sm_{gpu.major}{gpu.minor}" for gpu in seen} == {arch}
 
 
+def test_lowering_holds_a_kernel_to_that_architectures_shared_memory():
+    def copy(x_gmem, out_gmem, _):
+        out_gmem[...] = x_gmem[...]
+
+    large = plgpu.kernel(copy, out_type=jax.typeof(X), scratch_types=[plgpu.SMEM((100, 256), jnp.float32)])
+    xt.testing.lower_for_hopper(large, X, arch="sm_80")
+    with pytest.raises(ValueError, match="exceeds available shared memory"):
+        xt.testing.lower_for_hopper(large, X, arch="sm_89")
+
+
 def test_lowering_refuses_to_check_nothing():
     with pytest.raises(ValueError, match="launches no kernel"):
         xt.testing.lower_for_hopper(jnp.sin, X)

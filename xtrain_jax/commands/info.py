@@ -21,7 +21,7 @@ def _verdict() -> str:
             return f"This GPU is {gpu} (Hopper), so all kernels can run."
         if too_old(gpu):
             return f"This GPU is {gpu}. The kernels need sm_80 or later, so every op runs on XLA."
-        return f"This GPU is {gpu}, so the memory-bound kernels run. Matmuls and attention need Hopper."
+        return f"This GPU is {gpu}, so attention and the memory-bound kernels run, with cuBLAS for matmuls."
     if not shutil.which("nvidia-smi"):
         return "No NVIDIA driver was found, so every op runs as plain JAX."
     unused = "This machine has an NVIDIA driver, but JAX is not using a GPU"

@@ -11,7 +11,7 @@ import math
 import operator
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any
 from unittest import mock
@@ -35,6 +35,7 @@ from jax._src.pallas.mosaic_gpu.interpret import race_detection_state as gpu_rac
 from jax._src.pallas.mosaic_gpu.interpret.jaxpr_interpret import JaxprInterpreter
 from jax._src.pallas.mosaic_gpu.primitives import async_store_smem_p, inline_mgpu_p
 from jax.experimental import io_callback
+from jax.experimental.mosaic.gpu import core as mosaic_core
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 
 from xtrain_jax.testing import stepping
@@ -220,6 +221,9 @@ def reset_interpreter() -> None:
     gpu_callbacks.reset_gpu_interpret_mode_state()
 
 
-def architecture(capability: tuple[int, int]) -> contextlib.AbstractContextManager[Any]:
-    """Makes Mosaic lower for `capability`. It would ask the default device, and take a CPU for sm_90."""
-    return mock.patch.object(mosaic_utils, "_infer_arch", lambda: capability)
+@contextlib.contextmanager
+def architecture(capability: tuple[int, int], smem_bytes: int) -> Iterator[None]:
+    """Makes Mosaic lower for such a GPU. It would ask the default device, and take a CPU for sm_90."""
+    bounded = mock.patch.object(mosaic_core, "_SMEM_SIZE_BOUND", smem_bytes)
+    with mock.patch.object(mosaic_utils, "_infer_arch", lambda: capability), bounded:
+        yield

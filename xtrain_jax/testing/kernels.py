@@ -63,7 +63,7 @@ def lower_for_hopper(function: Callable[..., Any], *args: Any, arch: str = "sm_9
 
     gpu = target.named(arch)
     jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)
-    with target.assume(gpu), jax_patches.architecture(gpu.capability):
+    with target.assume(gpu), jax_patches.architecture(gpu.capability, gpu.smem_bytes):
         lowered = jitted.trace(*args).lower(lowering_platforms=("cuda",))
     if "custom_call @mosaic_gpu" not in lowered.as_text():
         raise ValueError(

@@ -40,7 +40,7 @@ from pallas_kernels.primitives import cp_async, gmem_accumulator, mma_tiles, sem
 from pallas_kernels.primitives.barriers import emulation_scratch, sync_threads
 from pallas_kernels.primitives.indexing import fori_loop
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, Ref
-from pallas_kernels.primitives.mma_tiles import Operand, WarpGrid
+from pallas_kernels.primitives.mma_tiles import MmaTile, WarpGrid
 from pallas_kernels.primitives.semaphores import BlockSemaphores
 
 WARPGROUPS = 2
@@ -205,7 +205,7 @@ class Sm80Backward(BackwardKernel):
             if dq_first:  # Now, so that the additions have landed by the time of the release.
                 self._add_dq(step)
             scores, queries = smem.scores.at[self._warpgroup], smem.queries.at[slot, self._warpgroup]
-            acc = mma_tiles.multiply(Operand(scores, True), Operand(queries, False), acc, grid)
+            acc = mma_tiles.multiply(MmaTile(scores, True), MmaTile(queries, False), acc, grid)
             if stages == 1:  # The only stage is refilled during dQ's GEMM.
                 sync_threads(self.barrier)
                 load_next()
@@ -234,7 +234,7 @@ class Sm80Backward(BackwardKernel):
 
         def multiply(role: int) -> jax.Array:
             queries = smem.queries.at[slot, role, :, own]
-            return mma_tiles.multiply(Operand(smem.keys.at[role], True), Operand(queries, True))
+            return mma_tiles.multiply(MmaTile(smem.keys.at[role], True), MmaTile(queries, True))
 
         scores = multiply(OF_DK)
         if not self.mods.is_linear:
@@ -246,10 +246,10 @@ class Sm80Backward(BackwardKernel):
     def _add_dq(self, step: QueryBlock) -> None:
         acc_gmem, visit = self.dq_acc.at[step.tile, self._warpgroup], step.visit
         ds, grid = (
-            Operand(self.smem.scores.at[OF_DK], False, self._warpgroup, WARPGROUPS),
+            MmaTile(self.smem.scores.at[OF_DK], False, self._warpgroup, WARPGROUPS),
             WarpGrid.for_shape(*acc_gmem.shape),
         )
-        dq = mma_tiles.multiply(ds, Operand(self.smem.keys.at[OF_DK], False), grid=grid)
+        dq = mma_tiles.multiply(ds, MmaTile(self.smem.keys.at[OF_DK], False), grid=grid)
         add = functools.partial(gmem_accumulator.add_from_registers, acc_gmem, dq, grid.layout)
 
         def finish() -> None:

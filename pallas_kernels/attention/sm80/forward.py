@@ -25,7 +25,7 @@ from pallas_kernels.attention.tiles import Coords, width_for, zeros
 from pallas_kernels.primitives import mma_tiles
 from pallas_kernels.primitives.indexing import fori_loop
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA_M
-from pallas_kernels.primitives.mma_tiles import Operand
+from pallas_kernels.primitives.mma_tiles import MmaTile
 
 # By head size, for an SM with an A100's shared memory, and for one with less.
 CONFIGS = {64: ForwardConfig(2, 64), 128: ForwardConfig(2, 64), 256: ForwardConfig(1, 64)}
@@ -82,7 +82,7 @@ class Sm80Forward(ForwardKernel):
             tiles.wait_for_loads()  # K has landed, and every warp is done with V.
             tiles.load(gmem.v, self._key_coords(work, i), smem.v)
             scores = _row_tiles(
-                self._scaled(mma_tiles.multiply(Operand(smem.q, True), Operand(smem.k, True)))
+                self._scaled(mma_tiles.multiply(MmaTile(smem.q, True), MmaTile(smem.k, True)))
             )
             scores = [here.modified(x) for here, x in zip(mods, scores, strict=True)]
             scores = lax.cond(visit.needs_mask, apply_masks, lambda x: x, scores)
@@ -94,7 +94,7 @@ class Sm80Forward(ForwardKernel):
                 *(softmax.update(x, self._factor, smem.v.dtype, *y) for x, *y in each), strict=True
             )
             p = jnp.concatenate([here.dropped(p) for here, p in zip(mods, ps, strict=True)])
-            return _row_tiles(mma_tiles.multiply(p, Operand(smem.v, False), jnp.concatenate(accs))), [*states]
+            return _row_tiles(mma_tiles.multiply(p, MmaTile(smem.v, False), jnp.concatenate(accs))), [*states]
 
         start = [zeros(WGMMA_M, smem.v.shape[0] * SWIZZLE_COLUMNS)] * count, [softmax.empty(WGMMA_M)] * count
         for acc, state, coords, is_own in zip(

@@ -20,7 +20,7 @@ from pallas_kernels.primitives import cp_async, mma_tiles
 from pallas_kernels.primitives.barriers import emulation_scratch, sync_threads
 from pallas_kernels.primitives.indexing import divide, fori_loop, padded
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, Ref
-from pallas_kernels.primitives.mma_tiles import Operand, WarpGrid
+from pallas_kernels.primitives.mma_tiles import MmaTile, WarpGrid
 
 WARPGROUPS = 2
 SIDE, DEPTH = 128, SWIZZLE_COLUMNS  # of a warpgroup's square, and of a k step
@@ -59,7 +59,7 @@ def _launch(
                 sync_threads(barrier)  # This stage has landed, and every warp is done with the one before.
                 start(i + (stages - 1))
                 slot = divide(i, stages)[1]
-                a, b = map(Operand, (a_smem.at[slot], b_smem.at[slot, warpgroup]), k_minor)
+                a, b = map(MmaTile, (a_smem.at[slot], b_smem.at[slot, warpgroup]), k_minor)
                 return mma_tiles.multiply(a, b, acc, GRID)
 
             for i in range(stages - 1):

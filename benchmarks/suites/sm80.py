@@ -1,0 +1,72 @@
+"""An A100's routes on the card at hand, beside FlashAttention-2, which uses the same instructions."""
+
+import dataclasses
+import functools
+import importlib.util
+
+import xtrain_jax as xt
+from benchmarks.harness.case import Case, Goal, speedup
+from benchmarks.peers import torch_timer
+from benchmarks.steps.turns import compete
+from benchmarks.suites import attention, train_step
+
+CAUSAL, DOCUMENTS, STEP = (
+    f"On sm_80's routes: {x}" for x in ("causal attention", "packed documents", "a step")
+)
+MODELS = "smol-135m", "qwen3-0.6b", "llama-1b"
+CONTESTANTS = train_step.CONTESTANTS | {
+    "ours": "steps.ours_sm80",
+    "torch.compile": "peers.torch_compile_flash",
+}
+
+
+def on_sm_80(case: Case, group: str) -> Case:
+    def ours(*args):
+        with xt.architecture("sm_80"):
+            return case.contestants["ours"](*args)
+
+    return dataclasses.replace(case, contestants={**case.contestants, "ours": ours}, group=group)
+
+
+def causal(shape) -> Case:
+    """cuDNN only checks the result, since on Hopper it takes instructions that an A100 lacks."""
+    flash = {"FlashAttention-2": functools.partial(torch_timer.start, "benchmarks.peers.torch_flash", *shape)}
+    return dataclasses.replace(
+        on_sm_80(attention.causal(CAUSAL, shape, []), CAUSAL),
+        reference=functools.partial(attention.with_gradients, attention.cudnn),
+        foreign=flash if importlib.util.find_spec("torch") else {},
+    )
+
+
+def cases():
+    return [*map(causal, attention.LISTED), on_sm_80(attention.packed(), DOCUMENTS)]
+
+
+def rows(names=MODELS) -> list[dict]:
+    """Plain JAX only checks the gradients, for the same reason."""
+    shapes = train_step.SHAPES
+    results = compete({(name, who): (x, shapes[name]) for who, x in CONTESTANTS.items() for name in names})
+    found = [train_step.checked_row(name, {who: results[name, who] for who in CONTESTANTS}) for name in names]
+    for row in found:
+        row.get("us", {}).pop("plain JAX", None)
+    return [row | dict(suite="sm80", group=STEP) for row in found]
+
+
+def further_table(rows) -> str:
+    return train_step.further_table([row for row in rows if row["group"] == STEP])
+
+
+def _worst(group, figure=speedup):
+    return lambda rows, _: min(figure(row) for row in rows if row["group"] == group)
+
+
+TARGETS = [
+    Goal("sm_80's attention with backward, over FlashAttention-2 on the worst of three", 1.0, _worst(CAUSAL)),
+    Goal("sm_80's attention on packed documents, over cuDNN with a dense mask", 3.0, _worst(DOCUMENTS)),
+    Goal("sm_80's step, over torch.compile with FlashAttention-2 on the worst of three", 1.05, _worst(STEP)),
+    Goal(
+        "sm_80's step: torch.compile's memory over ours, the worst of three",
+        1.0,
+        _worst(STEP, lambda row: row["gib"]["torch.compile"] / row["gib"]["ours"]),
+    ),
+]
