@@ -23,7 +23,7 @@ def test_every_public_op_is_in_the_table():
         if callable(value) and not isinstance(value, type) and value.__module__.startswith(packages)
     }
     # `muon` is made of `orthogonalize` and `adamw`, which are in it.
-    assert public - {"explain", "implementation", "without_codes", "muon"} == {
+    assert public - {"architecture", "explain", "implementation", "without_codes", "muon"} == {
         op.name.partition(",")[0] for op in OPS
     }
 

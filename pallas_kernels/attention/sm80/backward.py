@@ -48,7 +48,6 @@ OF_DV, OF_DK = range(WARPGROUPS)  # a warpgroup, and the place of its operands i
 # By head size, for an SM with an A100's shared memory, and for one with less.
 CONFIGS = {64: BackwardConfig(64, 128, 2), 128: BackwardConfig(64, 128, 2), 256: BackwardConfig(64, 64, 1)}
 SMALL_CONFIGS = {64: BackwardConfig(64, 128, 2), 128: BackwardConfig(64, 64, 1)}
-X = dict(order=True, dq_first=True, reds=True)
 
 
 def _configs(gpu: target.Target) -> dict[int, BackwardConfig]:
@@ -170,10 +169,10 @@ class Sm80Backward(BackwardKernel):
         mask = RowMask.at(self.mask.queries_of, work.length, gmem.ids, ids_smem, coords, keys)
 
         def release(tile: jax.Array, position: jax.Array) -> None:
-            if X["order"]:
-                pl.when(position > 0)(lambda: self.semaphores.release(tile, position))
+            pl.when(position > 0)(lambda: self.semaphores.release(tile, position))
 
         def run_step(i: jax.Array, carry: Any) -> Any:
+            """`due` is the release of the last step's semaphore."""
             (acc, due), step, slot = carry, self._step(work, i), i & stages - 1
 
             def load_next() -> None:
@@ -181,36 +180,22 @@ class Sm80Backward(BackwardKernel):
                     lambda: self._load_queries(self._step(work, i + 1), i + 1 & stages - 1)
                 )
 
-            def acquire() -> None:
-                if X["order"]:
-                    pl.when(~step.visit.is_first)(lambda: self.semaphores.acquire(step.tile, step.visit.rank))
-
             tiles.wait_for_loads(
                 self.barrier
             )  # Every warp has also ended the last step, and added to its dQ.
-            if X.get("release", 0) == 0:
-                release(*due)
-            if X.get("acquire", 0) == 0:
-                acquire()
+            release(*due)
+            pl.when(~step.visit.is_first)(lambda: self.semaphores.acquire(step.tile, step.visit.rank))
             if stages > 1:
                 load_next()
             for role, x in enumerate(self._p_and_ds(step, mask, slot)):
                 mma_tiles.write(smem.scores.at[role], x.astype(smem.scores.dtype), self._warpgroup)
-            if X.get("acquire", 0) == 1:
-                acquire()
-            sync_threads(self.barrier)
-            if X.get("release", 0) == 1:
-                release(*due)
-            dq_first = stages > 1 and X["dq_first"]
-            if dq_first:  # Now, so that the additions have landed by the time of the release.
-                self._add_dq(step)
+            sync_threads(self.barrier)  # Both halves are written, and the semaphore is held.
             scores, queries = smem.scores.at[self._warpgroup], smem.queries.at[slot, self._warpgroup]
             acc = mma_tiles.multiply(MmaTile(scores, True), MmaTile(queries, False), acc, grid)
             if stages == 1:  # The only stage is refilled during dQ's GEMM.
                 sync_threads(self.barrier)
                 load_next()
-            if not dq_first:
-                self._add_dq(step)
+            self._add_dq(step)
             return acc, (step.tile, jnp.where(step.visit.is_last, 0, step.visit.rank + 1))
 
         acc, due = fori_loop(0, steps, run_step, (grid.zeros(keys, width), (zero, zero)))
@@ -261,5 +246,5 @@ class Sm80Backward(BackwardKernel):
         lax.cond(
             visit.is_last,
             finish,
-            lambda: lax.cond(visit.is_first, lambda: add(is_first=True), lambda: add(is_first=not X["reds"])),
+            lambda: lax.cond(visit.is_first, lambda: add(is_first=True), lambda: add(is_first=False)),
         )
