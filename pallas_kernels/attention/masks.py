@@ -144,6 +144,7 @@ class RowMask(NamedTuple):
     bounds: Callable[[jax.Array], tuple[Any, Any]]
     ids: jax.Array | None
     column_ids_smem: Ref  # for each stage
+    hoists: bool = True  # whether the bounds may be computed before the loop, and so keep their registers
 
     @staticmethod
     def at(
@@ -161,7 +162,8 @@ class RowMask(NamedTuple):
 
     def apply(self, start: jax.Array, slot: jax.Array, fill: float, scores: jax.Array) -> jax.Array:
         """`scores` of the columns from `start`, with `fill` for those that a row does not see."""
-        row = self.first + iota(scores.shape[:1], 0, ROWS)
+        first = self.first if self.hoists else lax.optimization_barrier(self.first)
+        row = first + iota(scores.shape[:1], 0, ROWS)
         column = iota(scores.shape, 1, WGMMA)
         # Two bits of a column's number come from the thread. The rest is constant, and needs no register.
         fixed, own = column & ~6, column & 6

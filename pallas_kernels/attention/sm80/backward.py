@@ -166,7 +166,9 @@ class Sm80Backward(BackwardKernel):
         )
         self._load_queries(self._step(work, zero := jnp.int32(0)), zero)
         ids_smem, grid = smem.ids.at[:, self._own_queries], WarpGrid.for_shape(keys, width)
-        mask = RowMask.at(self.mask.queries_of, work.length, gmem.ids, ids_smem, coords, keys)
+        mask = RowMask.at(self.mask.queries_of, work.length, gmem.ids, ids_smem, coords, keys)._replace(
+            hoists=False
+        )
 
         def release(tile: jax.Array, position: jax.Array) -> None:
             pl.when(position > 0)(lambda: self.semaphores.release(tile, position))

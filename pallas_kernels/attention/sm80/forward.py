@@ -70,7 +70,10 @@ class Sm80Forward(ForwardKernel):
         for i, coords in enumerate(places):
             tiles.load(gmem.q, coords, smem.q.at[:, pl.ds(i * WGMMA_M, WGMMA_M)])
         self._load_keys(work, jnp.int32(0))
-        masks = [RowMask.at(self.mask.keys_of, work.length, gmem.ids, smem.ids, x) for x in places]
+        masks = [
+            RowMask.at(self.mask.keys_of, work.length, gmem.ids, smem.ids, x)._replace(hoists=False)
+            for x in places
+        ]
 
         def step(i: jax.Array, carry: Any) -> Any:
             visit = work.visit(self.lists, i)
