@@ -2,11 +2,9 @@
 
 import functools
 
-from torch.nn.attention import SDPBackend
-
 from benchmarks.peers import torch_compile
 from benchmarks.steps import turns
 
 if __name__ == "__main__":
-    torch_compile.ATTENTION = SDPBackend.FLASH_ATTENTION
+    torch_compile.ATTENTION = torch_compile.SDPBackend.FLASH_ATTENTION
     turns.serve(functools.partial(torch_compile.stages, torch_compile.TorchModel))

@@ -4,6 +4,7 @@ That pass is bound by memory. It reads a chunk's float32 logits once, and writes
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -48,12 +49,11 @@ class ExpPass:
         exp_logits = lax.empty((1, *self.products.shape), jnp.bfloat16) if with_exp_logits else None
         return ExpOutputs(sums, tile_max, exp_logits)
 
-    def _exponentiate(self, inputs: Any, outputs: ExpOutputs, at: tuple[jax.Array, jax.Array]) -> None:
-        (products_gmem, *vectors_gmem), shape = inputs, self._tile
+    def _exponentiate(self, inputs: Any, outputs: Any, at: tuple[jax.Array, jax.Array]) -> None:
+        (products_gmem, labels_gmem, *optional_gmem), shape = inputs, self._tile
         products = masked.load(products_gmem, at, shape, LAYOUT)
-        labels, shifts, bias = (
-            x if x is None else masked.load(x, at, shape, LAYOUT, broadcast=True) for x in vectors_gmem
-        )
+        spread = functools.partial(masked.load, index=at, shape=shape, layout=LAYOUT, broadcast=True)
+        labels, (shifts, bias) = spread(labels_gmem), jax.tree.map(spread, optional_gmem)
         columns, first = iota(shape, 1, LAYOUT), at[1] * shape[1]
         counts = (columns != labels - first) & (columns < self.vocab - first)
         logits = jnp.where(counts, self.transform.logits(products, bias), jnp.float32("-inf"))
@@ -113,7 +113,8 @@ class CublasHead(FusedHead):
         if acc is None:
             return dx, None
         operands = values, padded((x.astype(jnp.float32) * factors).astype(jnp.bfloat16), 8)
-        return dx, acc + _dot(*operands[:: -1 if self.transposed else 1], (0, 0))
+        left, right = operands[:: -1 if self.transposed else 1]
+        return dx, acc + _dot(left, right, (0, 0))
 
     def finish(self, acc: Any) -> jax.Array:
         return acc[: self.d, : self.vocab] if self.transposed else acc[: self.vocab, : self.d]

@@ -116,13 +116,13 @@ def _addresses(x: MmaTile, memref: ir.Value, part: ir.Value, own: ir.Value) -> C
     return locate
 
 
-def _fragments(x: MmaTile, memref: ir.Value, part: ir.Value, grid: WarpGrid, is_left: bool) -> Fragments:
-    """The words come in the order that `mma` takes: a left operand's by k, and a right one's by extent."""
+def _fragments(x: MmaTile, given: Sequence[ir.Value], grid: WarpGrid, is_left: bool) -> Fragments:
+    """`given` are its memref and its part. The words come in the order in which `mma` takes them."""
     along, deep = (8 * SWIZZLE_BYTES, 16) if x.k_minor else (16, 8 * SWIZZLE_BYTES)  # bytes to eight more
     bits = grid.across.bit_length() - 1
     halves, warps = ((along, deep), (5 + bits, 2 - bits)) if is_left else ((deep, along), (5, bits))
     own = thread_offset((0, 3, SWIZZLE_BYTES), (3, 1, halves[0]), (4, 1, halves[1]), (*warps, 2 * along))
-    locate = _addresses(x, memref, part, own)
+    locate = _addresses(x, given[0], given[1], own)
     instruction = f"ldmatrix.sync.aligned.m8n8.x4{'' if x.k_minor else '.trans'}.shared.b16"
 
     @functools.cache
@@ -152,8 +152,8 @@ def multiply(
 
     @inline(types, (READ, SCALAR), layout, returns=ptx.array((rows, columns), jnp.float32, layout))
     def issue(left: Any, right: Any, acc: Block | None) -> Callable[..., ir.Value]:
-        of_a = _fragments(a, *left, grid, True) if isinstance(a, MmaTile) else _held(left)
-        of_b = _fragments(b, *right, grid, False)
+        of_a = _fragments(a, left, grid, True) if isinstance(a, MmaTile) else _held(left)
+        of_b = _fragments(b, right, grid, False)
         given, sums = {} if acc is None else ptx.by_offset(acc), {}
         steps = range(0, depth, ATOM), range(0, columns, ATOM * grid.across), range(0, rows, ATOM * grid.down)
         for k, n, m in itertools.product(*steps):

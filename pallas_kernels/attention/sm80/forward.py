@@ -50,8 +50,8 @@ class Sm80Forward(ForwardKernel):
             cls(*options, lists, gmem, outputs, smem).run(tile)
 
         heights = config.row_tiles * WGMMA_M, config.keys, config.keys
-        buffers = (mma_tiles.buffers((), rows, width_for(q, v), q.dtype) for rows in heights)
-        smem = ForwardInputs(*buffers, None if ids is None else plgpu.SMEM((1, config.keys), jnp.int32))
+        smem = ForwardInputs(*(mma_tiles.buffers((), rows, width_for(q, v), q.dtype) for rows in heights))
+        smem = smem._replace(ids=None if ids is None else plgpu.SMEM((1, config.keys), jnp.int32))
         return persistent.launch_blocks(body, 1, len(work[0]), [out_types], [smem], "attention")(
             inputs, work
         )[0]
@@ -80,7 +80,8 @@ class Sm80Forward(ForwardKernel):
             mods = [self._mods_at(coords, visit) for coords in places]
 
             def apply_masks(scores: list[jax.Array]) -> list[jax.Array]:
-                return [self._masked(visit, *x, 0, y) for *x, y in zip(mods, masks, scores, strict=True)]
+                each = zip(mods, masks, scores, strict=True)
+                return [self._masked(visit, here, mask, 0, x) for here, mask, x in each]
 
             tiles.wait_for_loads()  # K has landed, and every warp is done with V.
             tiles.load(gmem.v, self._key_coords(work, i), smem.v)

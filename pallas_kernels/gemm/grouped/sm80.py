@@ -69,7 +69,8 @@ def _launch(
         tile(inputs, out_gmem, row, (column * WARPGROUPS + warpgroup) * SIDE, multiply)
 
     def buffers(is_k_minor: bool, *count: int) -> Any:
-        return mma_tiles.buffers(count, *(SIDE, DEPTH)[:: 1 if is_k_minor else -1], inputs[0].dtype)
+        rows, columns = (SIDE, DEPTH) if is_k_minor else (DEPTH, SIDE)
+        return mma_tiles.buffers(count, rows, columns, inputs[0].dtype)
 
     stage_types = buffers(k_minor[0], stages), buffers(k_minor[1], stages, WARPGROUPS)
     return target.launch(
