@@ -29,7 +29,7 @@ def run(*command, cwd):
     ("gpu", "driver", "variables", "advice"),
     [
         (target.H100, True, {}, "all kernels"),
-        (target.Target((8, 9), 128), True, {}, "need Hopper"),
+        (target.Target((8, 9), 128), True, {}, "with cuBLAS for matmuls"),
         (target.Target((7, 5), 40), True, {}, "sm_80 or later"),
         (None, False, {}, "No NVIDIA driver"),
         (None, True, {}, "jax[cuda13]"),

@@ -46,7 +46,7 @@ from pallas_kernels.primitives.semaphores import BlockSemaphores
 WARPGROUPS = 2
 OF_DV, OF_DK = range(WARPGROUPS)  # a warpgroup, and the place of its operands in each pair of buffers
 # By head size, for an SM with an A100's shared memory, and for one with less.
-CONFIGS = {64: BackwardConfig(64, 128, 2), 128: BackwardConfig(64, 128, 2), 256: BackwardConfig(64, 64, 1)}
+CONFIGS = {64: BackwardConfig(128, 128, 1), 128: BackwardConfig(64, 128, 2), 256: BackwardConfig(64, 64, 1)}
 SMALL_CONFIGS = {64: BackwardConfig(64, 128, 2), 128: BackwardConfig(64, 64, 1)}
 
 
