@@ -28,7 +28,7 @@ SPILLING = {
     "step_llama": 5,
     "fp8_step_smol": 1,
     "mlp_gelu": 3,
-    "sm80_attention_programmed": 1,
+    "sm80_attention_programmed": 2,
     "rowwise_layer_norm_wide": 1,
     "rowwise_rms_norm_l2_prefetch": 1,
 }

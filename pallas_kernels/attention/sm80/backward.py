@@ -111,14 +111,8 @@ class Sm80Backward(BackwardKernel):
         )
         dq_acc = jax.ShapeDtypeStruct((query_blocks, WARPGROUPS, queries // WARPGROUPS, width), jnp.float32)
         scratch = smem, emulation_scratch(arrivals=WARPGROUPS)
-        kernel = persistent.launch_blocks(
-            body,
-            WARPGROUPS,
-            min(len(work[0]), semaphores.max_blocks()),
-            (out_types, dq_acc),
-            scratch,
-            "attention_backward",
-        )
+        blocks, outputs = min(len(work[0]), semaphores.max_blocks()), (out_types, dq_acc)
+        kernel = persistent.launch_blocks(body, WARPGROUPS, blocks, outputs, scratch, "attention_backward")
         return kernel(inputs, work, jax.new_ref(statistics.semaphores))[0]
 
     @property
@@ -139,9 +133,8 @@ class Sm80Backward(BackwardKernel):
 
         def of_dv() -> None:
             tiles.load(gmem.dout, step.coords, smem.queries.at[slot, OF_DV])
-            cp_async.copy_rows(
-                gmem.stats.at[batch, head, :3, pl.ds(row, self.config.queries)], smem.stats.at[slot]
-            )
+            stats_gmem = gmem.stats.at[batch, head, :3, pl.ds(row, self.config.queries)]
+            cp_async.copy_rows(stats_gmem, smem.stats.at[slot])
 
         def of_dk() -> None:
             tiles.load(gmem.q, step.coords, smem.queries.at[slot, OF_DK])
@@ -166,9 +159,8 @@ class Sm80Backward(BackwardKernel):
         )
         self._load_queries(self._step(work, zero := jnp.int32(0)), zero)
         ids_smem, grid = smem.ids.at[:, self._own_queries], WarpGrid.for_shape(keys, width)
-        mask = RowMask.at(self.mask.queries_of, work.length, gmem.ids, ids_smem, coords, keys)._replace(
-            hoists=False
-        )
+        mask = RowMask.at(self.mask.queries_of, work.length, gmem.ids, ids_smem, coords, keys)
+        mask = mask._replace(hoists=False)
 
         def release(tile: jax.Array, position: jax.Array) -> None:
             pl.when(position > 0)(lambda: self.semaphores.release(tile, position))
@@ -178,17 +170,14 @@ class Sm80Backward(BackwardKernel):
             (acc, due), step, slot = carry, self._step(work, i), i & stages - 1
 
             def load_next() -> None:
-                pl.when(i + 1 < steps)(
-                    lambda: self._load_queries(self._step(work, i + 1), i + 1 & stages - 1)
-                )
+                self._load_queries(self._step(work, i + 1), i + 1 & stages - 1)
 
-            tiles.wait_for_loads(
-                self.barrier
-            )  # Every warp has also ended the last step, and added to its dQ.
+            # Every warp has then also ended the last step, and added to its dQ.
+            tiles.wait_for_loads(self.barrier)
             release(*due)
             pl.when(~step.visit.is_first)(lambda: self.semaphores.acquire(step.tile, step.visit.rank))
             if stages > 1:
-                load_next()
+                pl.when(i + 1 < steps)(load_next)
             for role, x in enumerate(self._p_and_ds(step, mask, slot)):
                 mma_tiles.write(smem.scores.at[role], x.astype(smem.scores.dtype), self._warpgroup)
             sync_threads(self.barrier)  # Both halves are written, and the semaphore is held.
@@ -196,7 +185,7 @@ class Sm80Backward(BackwardKernel):
             acc = mma_tiles.multiply(MmaTile(scores, True), MmaTile(queries, False), acc, grid)
             if stages == 1:  # The only stage is refilled during dQ's GEMM.
                 sync_threads(self.barrier)
-                load_next()
+                pl.when(i + 1 < steps)(load_next)
             self._add_dq(step)
             return acc, (step.tile, jnp.where(step.visit.is_last, 0, step.visit.rank + 1))
 
@@ -232,10 +221,8 @@ class Sm80Backward(BackwardKernel):
 
     def _add_dq(self, step: QueryBlock) -> None:
         acc_gmem, visit = self.dq_acc.at[step.tile, self._warpgroup], step.visit
-        ds, grid = (
-            MmaTile(self.smem.scores.at[OF_DK], False, self._warpgroup, WARPGROUPS),
-            WarpGrid.for_shape(*acc_gmem.shape),
-        )
+        ds = MmaTile(self.smem.scores.at[OF_DK], False, self._warpgroup, WARPGROUPS)
+        grid = WarpGrid.for_shape(*acc_gmem.shape)
         dq = mma_tiles.multiply(ds, MmaTile(self.smem.keys.at[OF_DK], False), grid=grid)
         add = functools.partial(gmem_accumulator.add_from_registers, acc_gmem, dq, grid.layout)
 
