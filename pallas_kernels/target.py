@@ -36,9 +36,7 @@ class Target:
 
     def can_run(self, other: "Target") -> bool:
         """Whether this GPU has all that the `other`'s kernels use. Only Hopper has wgmma."""
-        has_instructions = (
-            self.capability >= min(other.capability, (9, 0)) or other.capability[0] == self.capability[0]
-        )
+        has_instructions = self.capability[0] >= min(other.capability[0], 9)
         return has_instructions and self.smem_bytes >= other.smem_bytes and self.is_hopper >= other.is_hopper
 
     def __str__(self) -> str:

@@ -52,9 +52,8 @@ class Sm80Forward(ForwardKernel):
         heights = config.row_tiles * WGMMA_M, config.keys, config.keys
         smem = ForwardInputs(*(mma_tiles.buffers((), rows, width_for(q, v), q.dtype) for rows in heights))
         smem = smem._replace(ids=None if ids is None else plgpu.SMEM((1, config.keys), jnp.int32))
-        return persistent.launch_blocks(body, 1, len(work[0]), [out_types], [smem], "attention")(
-            inputs, work
-        )[0]
+        kernel = persistent.launch_blocks(body, 1, len(work[0]), [out_types], [smem], "attention")
+        return kernel(inputs, work)[0]
 
     def _key_coords(self, work: WorkInfo, i: jax.Array) -> Coords:
         return work.batch, work.visit(self.lists, i).block * self.config.keys, work.head
@@ -70,10 +69,8 @@ class Sm80Forward(ForwardKernel):
         for i, coords in enumerate(places):
             tiles.load(gmem.q, coords, smem.q.at[:, pl.ds(i * WGMMA_M, WGMMA_M)])
         self._load_keys(work, jnp.int32(0))
-        masks = [
-            RowMask.at(self.mask.keys_of, work.length, gmem.ids, smem.ids, x)._replace(hoists=False)
-            for x in places
-        ]
+        masks = [RowMask.at(self.mask.keys_of, work.length, gmem.ids, smem.ids, x) for x in places]
+        masks = [mask._replace(hoists=False) for mask in masks]
 
         def step(i: jax.Array, carry: Any) -> Any:
             visit = work.visit(self.lists, i)
@@ -85,25 +82,21 @@ class Sm80Forward(ForwardKernel):
 
             tiles.wait_for_loads()  # K has landed, and every warp is done with V.
             tiles.load(gmem.v, self._key_coords(work, i), smem.v)
-            scores = _row_tiles(
-                self._scaled(mma_tiles.multiply(MmaTile(smem.q, True), MmaTile(smem.k, True)))
-            )
-            scores = [here.modified(x) for here, x in zip(mods, scores, strict=True)]
+            scores = self._scaled(mma_tiles.multiply(MmaTile(smem.q, True), MmaTile(smem.k, True)))
+            scores = [here.modified(x) for here, x in zip(mods, _row_tiles(scores), strict=True)]
             scores = lax.cond(visit.needs_mask, apply_masks, lambda x: x, scores)
             tiles.wait_for_loads()  # V has landed, and every warp is done with K and the ids.
             pl.when(i + 1 < steps)(lambda: self._load_keys(work, i + 1))
 
+            update = functools.partial(softmax.update, factor=self._factor, dtype=smem.v.dtype)
             each = zip(scores, *carry, strict=True)
-            ps, accs, states = zip(
-                *(softmax.update(x, self._factor, smem.v.dtype, *y) for x, *y in each), strict=True
-            )
+            ps, accs, states = zip(*(update(x, acc=acc, state=state) for x, acc, state in each), strict=True)
             p = jnp.concatenate([here.dropped(p) for here, p in zip(mods, ps, strict=True)])
             return _row_tiles(mma_tiles.multiply(p, MmaTile(smem.v, False), jnp.concatenate(accs))), [*states]
 
         start = [zeros(WGMMA_M, smem.v.shape[0] * SWIZZLE_COLUMNS)] * count, [softmax.empty(WGMMA_M)] * count
-        for acc, state, coords, is_own in zip(
-            *fori_loop(0, steps, step, start), places, are_own, strict=True
-        ):
+        accs, states = fori_loop(0, steps, step, start)
+        for acc, state, coords, is_own in zip(accs, states, places, are_own, strict=True):
             factors = self._finalize(state, coords, is_own)
             pl.when(is_own)(functools.partial(self._store, acc, factors, coords))
 

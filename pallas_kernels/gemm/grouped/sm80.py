@@ -49,9 +49,8 @@ def _launch(
             def start(i: jax.Array) -> None:
                 slot = divide(i, stages)[1]
                 half = (slice(None), pl.ds(warpgroup * HALF, HALF)) if k_minor[0] else (pl.ds(warpgroup, 1),)
-                pl.when(i < steps)(
-                    lambda: load(i * DEPTH, a_smem.at[slot, *half], b_smem.at[slot, warpgroup])
-                )
+                stage = a_smem.at[slot, *half], b_smem.at[slot, warpgroup]
+                pl.when(i < steps)(lambda: load(i * DEPTH, *stage))
                 cp_async.commit_group()
 
             def step(i: jax.Array, acc: jax.Array) -> jax.Array:
@@ -111,9 +110,8 @@ def matmul(
         mma_tiles.store(out_gmem, acc.astype(dtype), row, column, end, GRID)
 
     out = jax.ShapeDtypeStruct((len(x), w.shape[2 - transposed]), dtype)
-    return _launch("grouped_gemm_sm80", tile, (x, w, rows), out, len(rows[0]), (True, transposed))[
-        :, :columns
-    ]
+    result = _launch("grouped_gemm_sm80", tile, (x, w, rows), out, len(rows[0]), (True, transposed))
+    return result[:, :columns]
 
 
 def weight_gradient(a: jax.Array, b: jax.Array, offsets: jax.Array, *, dtype: DTypeLike) -> jax.Array:
@@ -133,6 +131,5 @@ def weight_gradient(a: jax.Array, b: jax.Array, offsets: jax.Array, *, dtype: DT
 
     inputs = padded(a, ALIGNED), padded(b, ALIGNED), offsets
     out = jax.ShapeDtypeStruct((count, m, n + -n % ALIGNED), dtype)
-    return _launch("grouped_gemm_dw_sm80", tile, inputs, out, count * pl.cdiv(m, SIDE), (False, False))[
-        ..., :n
-    ]
+    result = _launch("grouped_gemm_dw_sm80", tile, inputs, out, count * pl.cdiv(m, SIDE), (False, False))
+    return result[..., :n]
