@@ -12,7 +12,7 @@ from pallas_kernels.formulas import int_packing
 from pallas_kernels.formulas.int_packing import PackedInts
 from pallas_kernels.gemm.dense.matmul import Operand
 from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan, SkinnyShape
-from pallas_kernels.primitives import masked, mma_sync
+from pallas_kernels.primitives import masked, mma_sync, polling
 from pallas_kernels.primitives.layouts import Layout, Ref
 
 type Matrix = Operand | PackedInts
@@ -34,13 +34,16 @@ class SkinnyTile(NamedTuple):
     plan: SkinnyPlan
     batch: jax.Array
     n: jax.Array
+    m: jax.Array | int = 0
 
     def load(self, ref: Ref, n: jax.Array | int) -> jax.Array:
         """Tile number `n` of `ref`. A single row or column is broadcast."""
-        return masked.load(ref, (0, n), (self.plan.rows, self.plan.width), self.plan.layout, broadcast=True)
+        return polling.load(
+            ref, (self.m, n), (self.plan.rows, self.plan.width), self.plan.layout, broadcast=True
+        )
 
     def store(self, ref: Ref, n: jax.Array, y: jax.Array) -> None:
-        masked.store(ref, (0, n), y.astype(ref.dtype), self.plan.layout)
+        masked.store(ref, (self.m, n), y.astype(ref.dtype), self.plan.layout)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,9 +94,11 @@ class SkinnyGemm:
     ) -> list[jax.Array]:
         """Adds one K chunk to the accumulators."""
         squares, one_row = [], self.x.shape[-2] == 1
+        rows, one_row = (mma_sync.spread, False) if len(x) == 1 else (lambda x: x, one_row)
         if norm is not None:
-            squares = [acc[-1] + mma_sync.sum_of_squares(x, acc[-1].shape[2], order)]
+            squares = [acc[-1] + mma_sync.sum_of_squares(rows(x), acc[-1].shape[2], order)]
             x = (x * norm).astype(x.dtype)
+        x = rows(x)
         pairs = zip(acc, chunks, strict=False)
         sums = [mma_sync.multiply(y, w.values, x, order, w.scales, one_row=one_row) for y, w in pairs]
         return sums + squares
