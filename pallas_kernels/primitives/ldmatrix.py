@@ -88,7 +88,7 @@ def wgmma_operand(subtile_smem: Ref) -> jax.Array:
     @inline(ptx.read_only(wgmma.SWIZZLED), returns=ptx.array(subtile_smem.shape, subtile_smem.dtype, WGMMA))
     def read(memref: ir.Value) -> Callable[..., ir.Value]:
         lanes = (0, 4, SWIZZLE_BYTES), (4, 1, 16), (5, 2, 16 * SWIZZLE_BYTES)
-        own = _swizzled(thread_offset(*lanes), SWIZZLE_BYTES)
+        own = swizzled(thread_offset(*lanes), SWIZZLE_BYTES)
         words = [load_x4(memref, arith.xori(own, ptx.int32(32 * j)), 0) for j in range(4)]
         return lambda row, k: ptx.from_words([words[k // 16][k % 16 // 4 + row // 8]], subtile_smem.dtype)
 
