@@ -107,7 +107,7 @@ def _plain_step(config, params, place, state):
     return jnp.argmax(norm(x, params.final_norm)[0] @ params.embedding.T), kept
 
 
-def _plain(config) -> Callable[[], float]:
+def plain(config) -> Callable[[], float]:
     """A bare loop of a fixed length, greedy, with no stop tokens and nothing sent to the host."""
 
     @functools.partial(jax.jit, donate_argnums=1)
@@ -133,7 +133,7 @@ def token_timer(loop: Callable, params, cache: list) -> Callable[[], float]:
 def _case(name: str, group: str, model: str, peer: bool = False, **setting) -> Case:
     config = PRESETS[model].model
     foreign = {"ours": functools.partial(ours, config, **setting)}
-    foreign |= {"plain JAX": functools.partial(_plain, config)} if peer else {}
+    foreign |= {"plain JAX": functools.partial(plain, config)} if peer else {}
     sizes = setting.get("bits", 16), setting.get("batch", 1), setting.get("context", CONTEXT)
     read = 0 if "first" in setting else _bytes(config, *sizes)
     return Case(f"{model}, {name}", tuple, {}, tolerance=0, bytes=read, foreign=foreign, group=group)

@@ -8,11 +8,13 @@ import xtrain_jax as xt
 from benchmarks.harness.case import Case, Goal, speedup
 from benchmarks.peers import torch_timer
 from benchmarks.steps.turns import compete
-from benchmarks.suites import attention, train_step
+from benchmarks.suites import attention, decode, train_step
+from xtrain_jax.training.settings import PRESETS
 
 CAUSAL, DOCUMENTS, STEP = (
     f"On sm_80's routes: {x}" for x in ("causal attention", "packed documents", "a step")
 )
+TOKEN = "On sm_80's routes: a token"
 MODELS = "smol-135m", "qwen3-0.6b", "llama-1b"
 CONTESTANTS = train_step.CONTESTANTS | {
     "ours": "steps.ours_sm80",
@@ -38,8 +40,25 @@ def causal(shape) -> Case:
     )
 
 
+def int4_decoding() -> Case:
+    config = PRESETS["llama-1b"].model
+
+    def ours():
+        with xt.architecture("sm_80"):
+            measure = decode.ours(config, bits=4)
+
+        def timer() -> float:
+            with xt.architecture("sm_80"):
+                return measure()
+
+        return timer
+
+    foreign = {"ours": ours, "plain JAX in bfloat16": functools.partial(decode.plain, config)}
+    return Case("llama-1b, int4", tuple, {}, tolerance=0, foreign=foreign, group=TOKEN)
+
+
 def cases():
-    return [*map(causal, attention.LISTED), on_sm_80(attention.packed(), DOCUMENTS)]
+    return [*map(causal, attention.LISTED), on_sm_80(attention.packed(), DOCUMENTS), int4_decoding()]
 
 
 def rows(names=MODELS) -> list[dict]:
@@ -63,6 +82,7 @@ def _worst(group, figure=speedup):
 TARGETS = [
     Goal("sm_80's attention with backward, over FlashAttention-2 on the worst of three", 1.0, _worst(CAUSAL)),
     Goal("sm_80's attention on packed documents, over cuDNN with a dense mask", 3.0, _worst(DOCUMENTS)),
+    Goal("sm_80's int4 decoding of llama-1b, over plain JAX in bfloat16", 2.0, _worst(TOKEN)),
     Goal("sm_80's step, over torch.compile with FlashAttention-2 on the worst of three", 1.05, _worst(STEP)),
     Goal(
         "sm_80's step: torch.compile's memory over ours, the worst of three",

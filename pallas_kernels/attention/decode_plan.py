@@ -53,7 +53,7 @@ def choose(clusters: int, capacity: int, dim: int, page: int | None = None) -> D
         room = num_sms if splits == 2 else num_sms * 3 // 4
         return splits == 1 or (splits <= wanted and clusters * splits <= room)
 
-    splits = next(filter(fits, _CLUSTER_SIZES))
+    splits = next(filter(fits, _CLUSTER_SIZES)) if target.current().is_hopper else 1
     # With many blocks to an SM, small ones hide each other's start and end.
     return DecodePlan(splits, min(pl.cdiv(wanted, splits), 2 if clusters <= 2 * num_sms else 1), slots)
 

@@ -241,7 +241,6 @@ OPS = [
         ),
         kernels="forward",
         sixteen_bits={},
-        tensor_cores=True,
         split="h",
         gathers="te",
         nonempty="ht",

@@ -34,7 +34,7 @@ pytestmark = [
 
 @pytest.fixture(autouse=True)
 def with_float16_kernels(op, kernel_arch):
-    if kernel_arch != "sm_90" and not op.name.startswith(("attention", "grouped_matmul")):
+    if kernel_arch != "sm_90" and not op.name.startswith(("attention", "decode_attention", "grouped_matmul")):
         pytest.skip("only Hopper has float16 kernels of this op's own")
 
 

@@ -57,6 +57,8 @@ def test_each_row_attends_to_its_own_length_and_gains_its_token(route):
     check(inputs([0, 37, 99], heads=3, kv_heads=1, slots=100, dim=64))
 
 
+@pytest.mark.usefixtures("kernel_arch")
+@pytest.mark.also_interpreted("sm_80")
 def test_a_long_cache_is_taken_in_steps_of_which_a_window_skips_the_first(route):
     check(inputs([299, 3], heads=2, kv_heads=1, slots=300, dim=72, dtype="float16"), window=150)
 
@@ -139,6 +141,7 @@ def in_fp8(args):
 
 
 @pytest.mark.must
+@pytest.mark.usefixtures("kernel_arch")
 def test_pages_may_lie_in_any_order_and_a_row_with_none_stores_nothing(route):
     check_paged(inputs([150, 0, 64], heads=2, kv_heads=1, slots=192, dim=24), window=70)
 
@@ -224,6 +227,7 @@ def test_more_rows_than_a_grid_holds_are_refused_by_the_kernel(kernel_route):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("kernel_arch")
 def test_real_shapes_split_along_the_cache(kernel_route, lengths, heads, kv_heads, slots, dim, window):
     args = inputs(lengths, heads, kv_heads, slots, dim)
     check(args, window=window)

@@ -34,6 +34,12 @@ class Inputs:
         return xt.QuantizedArray.from_integers(integers, scales, bits=self.bits, group_size=group)
 
 
+@pytest.fixture
+def on_each_arch(kernel_arch, bits):
+    if kernel_arch != "sm_90" and bits == 16:
+        pytest.skip("other GPUs leave plain matrices to cuBLAS")
+
+
 def queued(tokens, w):
     """More than 32 tokens take these kernels only with a `Queued` matrix. An odd count gets it transposed."""
     return w if tokens <= 32 else xt.Queued(w.T if tokens % 2 else w, transposed=bool(tokens % 2))
@@ -77,6 +83,7 @@ def assert_close(got, want):
         gpu(255, 2048, 1000, 16),
     ],
 )
+@pytest.mark.usefixtures("on_each_arch")
 def test_linear_adds_its_bias_and_residual(kernel_route, tokens, k, n, bits):
     new = Inputs(bits)
     args = new.array("x", tokens, k), queued(tokens, new.matrix("w", k, n)), new.array("bias", n)
@@ -88,7 +95,7 @@ def test_linear_adds_its_bias_and_residual(kernel_route, tokens, k, n, bits):
 @pytest.mark.parametrize(
     ("tokens", "d", "f", "bits"),
     [
-        (2, 72, 48, 4),
+        pytest.param(2, 72, 48, 4, marks=pytest.mark.also_interpreted("sm_80")),
         gpu(1, 576, 1536, 16),
         gpu(1, 2048, 8192, 4),
         gpu(32, 2048, 8192, 16),
@@ -97,6 +104,7 @@ def test_linear_adds_its_bias_and_residual(kernel_route, tokens, k, n, bits):
         gpu(200, 2048, 8192, 16),
     ],
 )
+@pytest.mark.usefixtures("on_each_arch")
 def test_the_mlp_norms_gates_and_adds(kernel_route, tokens, d, f, bits):
     new = Inputs(bits)
     args = new.array("x", tokens, d, scale=0.5), new.array("norm", d, scale=0.3, mean=1)
@@ -127,6 +135,7 @@ def test_the_mlp_norms_gates_and_adds(kernel_route, tokens, d, f, bits):
         gpu(32, 2048, 32, 8, 64, 16, False),
     ],
 )
+@pytest.mark.usefixtures("on_each_arch")
 def test_queries_and_keys_are_normed_and_rotated(
     kernel_route, tokens, d, heads, kv_heads, dim, bits, head_norms
 ):

@@ -187,7 +187,7 @@ def generate(
         queue, like = queued(wanted, next(iter(saved), None), prefill), jnp.asarray(params.embedding)
         pages = PagedCache(config, like, window, fp8_cache, is_shared=len(queue) > 1)
         budget = MemoryBudget(
-            queue, pages, max_rows, max_memory or default_memory(like), step_slots(config, like)
+            queue, pages, max_rows, max_memory or default_memory(like), step_slots(config, like, fp8_cache)
         )
         scheduler = Scheduler(queue, pages, budget, prefill)
         read = functools.partial(prefilling.prefill, config, window, fp8_cache, params)

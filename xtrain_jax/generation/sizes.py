@@ -52,9 +52,9 @@ def default_memory(like: jax.Array) -> float:
     return MEMORY_SHARE * (capacity(device) - (device.memory_stats() or {}).get("bytes_in_use", 0))
 
 
-def step_slots(config: ModelConfig, like: jax.Array) -> float:
+def step_slots(config: ModelConfig, like: jax.Array, fp8: bool = False) -> float:
     """The most slots in all a step's rows. Without its kernel, attention gathers every row at full length."""
-    if has_kernel(like, config.head_dim):
+    if has_kernel(like, config.head_dim, fp8):
         return math.inf
     return (
         GATHERED_SHARE * default_memory(like) / (2 * config.kv_heads * config.head_dim * like.dtype.itemsize)

@@ -20,7 +20,7 @@ from pallas_kernels.gemm.skinny import matmul as skinny
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch import routing
-from xtrain_jax.dispatch.checks import FLOATS
+from xtrain_jax.dispatch.checks import FLOATS, too_old
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule, describe
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.rowwise import RowOp
@@ -172,11 +172,16 @@ class QuantizedMatmul(RowOp):
             return f"the kernel takes only {', '.join(QUANTIZED_DTYPES)}"
         if not suits_kernels(w):
             return f"the kernel needs group_size to be a multiple of {quantized.MIN_GROUP}"
+        if not target.is_hopper and self._is_skinny(x):
+            return too_old(target)
         return precisions.unsupported_reason(self.precision, target)
+
+    def _is_skinny(self, x: Any) -> bool:
+        return x.dtype.itemsize == 2 and math.prod(x.shape[:-1]) <= MAX_SKINNY_ROWS and not self.transposed
 
     def kernel(self, x: jax.Array, w: QuantizedArray) -> Arrays:
         operands = x, w.operand(), w.shape[0 if self.transposed else 1]
-        if x.dtype.itemsize == 2 and len(x) <= MAX_SKINNY_ROWS and not self.transposed:
+        if self._is_skinny(x):
             return (skinny.matmul(*operands, self.dtype),)
         accuracy = precisions.ACCURACY[self.precision]
         return (

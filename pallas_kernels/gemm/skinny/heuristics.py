@@ -148,16 +148,19 @@ def chunk_registers(shape: SkinnyShape, width: int) -> int:
     )
 
 
-def _register_direct(shape: SkinnyShape, rows: int, width: int, num_sms: int) -> SkinnyPlan | None:
+def register_direct(shape: SkinnyShape, width: int, num_sms: int, max_slices: int = 4) -> SkinnyPlan:
     """Enough warpgroups to fill the GPU, each with all its loads in flight at once if registers allow."""
-    chunks = pl.cdiv(shape.k, K_CHUNK)
-    if not is_small(shape):
-        return None
-    k_slices = max(1, min(4, chunks, 4 * num_sms // pl.cdiv(shape.n, width)))
+    chunks, rows = pl.cdiv(shape.k, K_CHUNK), pl.cdiv(shape.rows, 8) * 8
+    k_slices = max(1, min(max_slices, chunks, 4 * num_sms // pl.cdiv(shape.n, width)))
     max_depth = max(1, min(DIRECT_CHUNKS, 96 // (width * shape.matrices * shape.bits // 16 + rows)))
     steps = pl.cdiv(chunks, k_slices * max_depth)
-    plan = SkinnyPlan(rows, width, pl.cdiv(chunks, k_slices * steps), k_slices, register_direct=True)
-    return plan if plan.sums_bytes(shape) <= SMEM_BUDGET else None
+    return SkinnyPlan(rows, width, pl.cdiv(chunks, k_slices * steps), k_slices, register_direct=True)
+
+
+def without_tma(shape: SkinnyShape, gpu: target.Target, widths: tuple[int, ...]) -> SkinnyPlan:
+    """For another GPU than Hopper, where every size is register-direct."""
+    plans = (register_direct(shape, min(widths), gpu.num_sms, slices) for slices in (4, 2, 1))
+    return next(plan for plan in plans if plan.sums_bytes(shape) <= gpu.smem_bytes - 4096)
 
 
 def _pipelined(shape: SkinnyShape, rows: int, widths: tuple[int, ...], num_sms: int) -> Iterator[SkinnyPlan]:
@@ -196,6 +199,7 @@ def _cycles(shape: SkinnyShape, plan: SkinnyPlan, num_sms: int) -> float:
 @functools.lru_cache(maxsize=256)
 def choose(shape: SkinnyShape, num_sms: int, widths: tuple[int, ...]) -> SkinnyPlan:
     rows = pl.cdiv(shape.rows, 8) * 8
-    if plan := _register_direct(shape, rows, min(widths), num_sms):
-        return plan
+    direct = register_direct(shape, min(widths), num_sms)
+    if is_small(shape) and direct.sums_bytes(shape) <= SMEM_BUDGET:
+        return direct
     return min(_pipelined(shape, rows, widths, num_sms), key=lambda plan: _cycles(shape, plan, num_sms))

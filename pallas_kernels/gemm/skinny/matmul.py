@@ -18,6 +18,8 @@ def run(name: str, gemm: SkinnyGemm, widths: tuple[int, ...] = heuristics.ALL_WI
     widths = tuple(width for width in widths if width in heuristics.WIDTHS)
     if plan := gemv.choose(gemm.shape, target.current().num_sms, widths):
         return gemv.run(name, gemm, plan)
+    if not target.current().is_hopper:
+        return register.run(name, gemm, heuristics.without_tma(gemm.shape, target.current(), widths))
     int4 = all(isinstance(w, PackedInts) and w.codes.shape[-2] == 4 for w in gemm.matrices)
     if int4 and gemm.weight_tiles is None:
         widths += heuristics.INT4_WIDTHS

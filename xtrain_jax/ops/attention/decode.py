@@ -19,7 +19,7 @@ from pallas_kernels.attention.decode_plan import MIN_PAGE
 from pallas_kernels.attention.mods import Mods
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import routing
-from xtrain_jax.dispatch.checks import check_integers, float_dtype, not_hopper
+from xtrain_jax.dispatch.checks import check_integers, float_dtype, too_old
 from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule
 from xtrain_jax.dispatch.precision import wide_einsum
 from xtrain_jax.dispatch.primitive import apply
@@ -137,7 +137,9 @@ class DecodeAttention(RowOp):
             return f"it takes up to {decode.MAX_GRID_ROWS} rows and key heads"
         if avals[PAGES] is not None and avals[3].shape[2] % MIN_PAGE:
             return f"it takes pages of a multiple of {MIN_PAGE} slots"
-        return not_hopper(target) or unsupported_function(self.mods)
+        if avals[3].dtype == FP8 and target.capability < (8, 9):
+            return f"an fp8 cache needs sm_89 or later, and this GPU is {target}"
+        return too_old(target) or unsupported_function(self.mods)
 
     def operands(self, args: Args) -> Args:
         rows = self.merged(args[:SINKS], args[0]) if args[PAGES] is None else args[:SINKS]
@@ -162,9 +164,10 @@ class DecodeAttention(RowOp):
         return batched(self, args, mapped, SINKS) if args[PAGES] is None else None
 
 
-def has_kernel(like: jax.Array, dim: int) -> bool:
+def has_kernel(like: jax.Array, dim: int, fp8: bool = False) -> bool:
     """Whether a plain call takes the kernel, for heads of `dim` with the dtype and the mesh of `like`."""
     token, cache = (jax.ShapeDtypeStruct((1, 1, *slots, dim), like.dtype) for slots in ((), (1,)))
+    cache = cache.update(dtype=FP8) if fp8 else cache
     args = token, token, token, cache, cache, jax.ShapeDtypeStruct((1,), jnp.int32), None, None
     route = routing.choose(DecodeAttention(1, 1.0, None), args, strict=False)
     return route.name != "xla" and not routing.spans_auto_mesh(like)

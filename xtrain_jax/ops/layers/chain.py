@@ -22,7 +22,8 @@ type Chainable = FusedLayer | RmsNorm
 
 def chainable(call: Call) -> Chainable | None:
     """The op of a call that may be part of a chain."""
-    if any(not x.sharding.mesh.empty for x in call.in_avals):
+    gpu = call.request.target
+    if not (gpu and gpu.is_hopper) or any(not x.sharding.mesh.empty for x in call.in_avals):
         return None
     if isinstance(op := call.route.variant, DecodeVariant):
         return op.layer

@@ -20,7 +20,7 @@ from pallas_kernels.layers import fp8 as fp8_kernels
 from pallas_kernels.layers import sixteen_bit
 from pallas_kernels.layers.decode import RunLink, SkinnyLinear
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.checks import not_hopper
+from xtrain_jax.dispatch.checks import not_hopper, too_old
 from xtrain_jax.dispatch.op import Args, Arrays, Op
 from xtrain_jax.dispatch.primitive import CompositeOp
 from xtrain_jax.dispatch.rowwise import WithBackwardKernel
@@ -146,7 +146,8 @@ class DecodeVariant(CompositeOp):
         x, leaves = avals[0], jax.tree.leaves(avals)
         queued = [_queued(avals[i]) for i in self.layer.matrices if avals[i] is not None]
         plain: list[Any] = [w.matrix for w in queued if not is_quantized(w.matrix)]
-        if reason := not_hopper(target):
+        weights = (_queued(avals[i]).matrix for i in self.layer.matrices if i >= self.layer.first_weight)
+        if reason := (too_old if all(map(is_quantized, weights)) else not_hopper)(target):
             return reason
         if self.layer.fp8 or any(map(is_weight, plain)):
             return "it takes plain or quantised matrices, and no fp8"
