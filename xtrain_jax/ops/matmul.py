@@ -12,11 +12,13 @@ from jax import lax
 from jax.experimental.hijax import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
+from pallas_kernels import target as targets
 from pallas_kernels.formulas.int_packing import QUANT_BLOCK
 from pallas_kernels.gemm.dense import float64
 from pallas_kernels.gemm.dense import matmul as dense_matmul
 from pallas_kernels.gemm.quantized import matmul as quantized
 from pallas_kernels.gemm.skinny import matmul as skinny
+from pallas_kernels.gemm.skinny.heuristics import MAX_ROWS
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch import routing
@@ -172,16 +174,17 @@ class QuantizedMatmul(RowOp):
             return f"the kernel takes only {', '.join(QUANTIZED_DTYPES)}"
         if not suits_kernels(w):
             return f"the kernel needs group_size to be a multiple of {quantized.MIN_GROUP}"
-        if not target.is_hopper and self._is_skinny(x):
+        if not target.is_hopper and self._is_skinny(target, x):
             return too_old(target)
         return precisions.unsupported_reason(self.precision, target)
 
-    def _is_skinny(self, x: Any) -> bool:
-        return x.dtype.itemsize == 2 and math.prod(x.shape[:-1]) <= MAX_SKINNY_ROWS and not self.transposed
+    def _is_skinny(self, target: Target, x: Any) -> bool:
+        most = MAX_SKINNY_ROWS if target.is_hopper else MAX_ROWS  # Only Hopper has a kernel for more.
+        return x.dtype.itemsize == 2 and math.prod(x.shape[:-1]) <= most and not self.transposed
 
     def kernel(self, x: jax.Array, w: QuantizedArray) -> Arrays:
         operands = x, w.operand(), w.shape[0 if self.transposed else 1]
-        if self._is_skinny(x):
+        if self._is_skinny(targets.current(), x):
             return (skinny.matmul(*operands, self.dtype),)
         accuracy = precisions.ACCURACY[self.precision]
         return (

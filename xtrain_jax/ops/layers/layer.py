@@ -146,7 +146,9 @@ class DecodeVariant(CompositeOp):
         x, leaves = avals[0], jax.tree.leaves(avals)
         queued = [_queued(avals[i]) for i in self.layer.matrices if avals[i] is not None]
         plain: list[Any] = [w.matrix for w in queued if not is_quantized(w.matrix)]
-        weights = (_queued(avals[i]).matrix for i in self.layer.matrices if i >= self.layer.first_weight)
+        weights = (
+            _queued(avals[i]).matrix for i in self.layer.matrices if i >= (self.layer.first_weight or 0)
+        )
         if reason := (too_old if all(map(is_quantized, weights)) else not_hopper)(target):
             return reason
         if self.layer.fp8 or any(map(is_weight, plain)):
