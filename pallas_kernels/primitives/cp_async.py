@@ -105,6 +105,11 @@ def commit_and_wait(pending: int) -> None:
     ptx.execute(f"cp.async.commit_group; cp.async.wait_group {pending}; fence.proxy.async.shared::cta;")
 
 
+def _unhoisted(x: ir.Value) -> ir.Value:
+    """Or LLVM would compute a pointer into each array before the outermost loop, and spill it."""
+    return ptx.asm("mov.b32 $0, $1;", "=r,r", x)[0]
+
+
 def copy_tile(
     x_gmem: Ref, row: jax.Array, tile_smem: Ref, column: jax.Array | None = None, end: jax.Array | None = None
 ) -> None:
@@ -124,7 +129,7 @@ def copy_tile(
     def copy(x: ir.Value, bounds: Sequence[ir.Value], smem: ir.Value) -> None:
         stride, apart = (ir.MemRefType(each.type).get_strides_and_offset()[0][0] for each in (x, smem))
         top = warp.thread_offset((3, 4, 1), base=bounds[0])
-        left = warp.thread_offset((0, 3, width // CHUNKS), base=bounds[1])
+        left = _unhoisted(warp.thread_offset((0, 3, width // CHUNKS), base=bounds[1]))
         offset = arith.muli(arith.extui(ptx.integer(64), top), ptx.int64(stride))
         source = ptx.pointer(x, arith.addi(offset, arith.extui(ptx.integer(64), left)))
         own = swizzled(warp.thread_offset((0, 7, CHUNK_BYTES)), SWIZZLE_BYTES)
@@ -153,7 +158,7 @@ def copy_rows(x_gmem: Ref, x_smem: Ref) -> None:
 
     @inline(READ, WRITE)
     def copy(x: ir.Value, smem: ir.Value) -> None:
-        own, length = warp.thread_offset((0, 7, CHUNK_BYTES // 4)), ptx.int32(x_smem.shape[-1])
+        own, length = _unhoisted(warp.thread_offset((0, 7, CHUNK_BYTES // 4))), ptx.int32(x_smem.shape[-1])
         stride = ptx.int32(ir.MemRefType(x.type).get_strides_and_offset()[0][0])
         source = ptx.pointer(
             x, arith.addi(arith.muli(arith.divui(own, length), stride), arith.remui(own, length))
