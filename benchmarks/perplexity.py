@@ -37,6 +37,7 @@ def variants(config, params, calibration):
         "int8": quantized(bits=8),
         "int4": quantized(),
         "int4, `calibration=`": quantized(calibration=calibration),
+        "int4, `last_layer_bits=4`": quantized(last_layer_bits=4),
         "int4, `group_size=16`": quantized(group_size=16),
         "int4, `group_size=64`": quantized(group_size=64),
         "int4, `head_bits=4`": quantized(head_bits=4),
