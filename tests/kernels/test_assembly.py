@@ -28,6 +28,9 @@ SPILLING = {
     "step_llama": 5,
     "fp8_step_smol": 1,
     "mlp_gelu": 3,
+    "lora_int4": 2,
+    "lora_fp8": 2,
+    "sm80_attention_programmed": 2,
     "rowwise_layer_norm_wide": 1,
     "rowwise_rms_norm_l2_prefetch": 1,
 }
@@ -50,8 +53,8 @@ def assembly():
             program = make()
             # `auto` leaves float64 GEMMs to XLA.
             with jax.enable_x64(program.x64), xt.implementation("pallas" if program.x64 else "auto"):
-                lowered = xt.testing.lower_for_hopper(program.function, *program.args)
-            reports[name] = pool.submit(compile_text, lowered.as_text(debug_info=True), "sm_90")
+                lowered = xt.testing.lower_for_hopper(program.function, *program.args, arch=program.arch)
+            reports[name] = pool.submit(compile_text, lowered.as_text(debug_info=True), program.arch)
     return Assembly(reports, reached)
 
 

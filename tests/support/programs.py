@@ -5,6 +5,7 @@ tests/kernels/test_assembly.py compiles them, and names any block that none reac
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,8 +14,11 @@ import jax.numpy as jnp
 
 import xtrain_jax as xt
 from tests.support.activations import erf_gelu
-from xtrain_jax.models.params import in_fp8_products
+from xtrain_jax.generation import cache
+from xtrain_jax.generation.weights import for_decoding
+from xtrain_jax.models.params import abstract_params, in_fp8_products
 from xtrain_jax.models.transformer import loss
+from xtrain_jax.models.weights import Adapted
 from xtrain_jax.optim.muon_momentum import Momentum
 from xtrain_jax.training.settings import PRESETS
 
@@ -23,6 +27,7 @@ class Program(NamedTuple):
     function: Callable
     args: tuple
     x64: bool = False
+    arch: str = "sm_90"
 
 
 def _maker(dtype):
@@ -42,6 +47,10 @@ def both_passes(function, *args, **options):
         return outputs, [x for x in jax.tree.leaves(pull_back(outputs)) if x.dtype != jax.dtypes.float0]
 
     return Program(program, args)
+
+
+def on(arch, program):
+    return program._replace(arch=arch)
 
 
 def quantized(*shape, **options):
@@ -76,6 +85,17 @@ def decoder_layer(rows, matrix, *, head_norms=False, transposed=False):
     shapes = (3072, 2048) if transposed else (2048, 3072), (2048, 2048), (2048, 16384), (8192, 2048)
     args = bf16(rows, 1, 2048), bf16(2048), bf16(64), i32(rows, 1)
     return Program(layer, (*args, *(matrix(*shape) for shape in shapes)))
+
+
+def decoding_step(rows):
+    """Two layers of a decoding step, with norms after the branches and on the heads."""
+    config = dataclasses.replace(PRESETS["qwen3-0.6b"].model, layers=2, norm_places="both")
+
+    def step(params, tokens):
+        kept = cache.empty(config, params.embedding, rows, 64)
+        return cache.decode(*for_decoding(config, params, math.inf), kept, tokens, tokens)
+
+    return Program(step, (jax.tree.map(lambda x: bf16(*x.shape), abstract_params(config)), i32(rows)))
 
 
 def qkv_layer(tokens, dim, passes=both_passes, *, head_norms=False, **options):
@@ -197,6 +217,21 @@ def biased_head(**options):
     return both_passes(head, bf16(4096, 768), bf16(50257, 768), f32(50257), i32(4096))
 
 
+def lora_mlp(matrix, **options):
+    def layer(x, factors, norm, bases):
+        def of_trained(x, factors):
+            return xt.norm_mlp(
+                x, norm, *(Adapted(w, *ab) for w, ab in zip(bases, factors, strict=True)), **options
+            )
+
+        y, pull_back = jax.vjp(of_trained, x, factors)
+        return y, pull_back(y)
+
+    shapes = (2048, 8192), (4096, 2048)
+    factors = [(bf16(k, 16), bf16(16, n)) for k, n in shapes]
+    return Program(layer, (bf16(4096, 2048), factors, bf16(2048), [matrix(*shape) for shape in shapes]))
+
+
 int4, int8 = (functools.partial(quantized, bits=bits) for bits in (4, 8))
 int4_by_column = functools.partial(int4, group_size=None)
 
@@ -230,6 +265,8 @@ PROGRAMS = {
     "skinny_int4_large": lambda: forward(xt.matmul, bf16(16, 8192), int4(8192, 28672)),
     "skinny_layer_1": lambda: decoder_layer(1, bf16, transposed=True),
     "skinny_layer_32": lambda: decoder_layer(32, bf16, head_norms=True),
+    "skinny_chain": lambda: decoding_step(1),
+    "skinny_tiled": lambda: decoding_step(100),
     "skinny_layer_int4_1": lambda: decoder_layer(1, int4),
     "skinny_layer_int8_8": lambda: decoder_layer(8, int8),
     "decode_attention_1": lambda: decode_attention(1, 4096, 64, ring=True),
@@ -240,6 +277,14 @@ PROGRAMS = {
     "attention_lengths": lambda: attention(500, 1000, 128, f16, lengths=True, is_causal=True),
     "attention_window_256": lambda: attention(2048, 2048, 256, kv_heads=1, window=512),
     "attention_programmed": programmed_attention,
+    "sm80_attention_lengths": lambda: on(
+        "sm_86", attention(500, 1000, 96, f16, lengths=True, is_causal=True)
+    ),
+    "sm80_attention": lambda: on("sm_120", attention(2048, 2048, 64, is_causal=True)),
+    "sm80_attention_programmed": lambda: on("sm_80", programmed_attention()),
+    "sm80_skinny_int8": lambda: on("sm_86", forward(xt.matmul, bf16(32, 2048), int8(2048, 32000))),
+    "sm80_moe": lambda: on("sm_89", experts(4096, bf16, both_passes)),
+    "sm80_cross_entropy": lambda: on("sm_80", biased_head(soft_cap=30.0)),
     "delta_rule": lambda: delta_rule(4, 4096, 16, 32, 128, normalize_qk=True),
     "moe": lambda: experts(4096, bf16, both_passes),
     "moe_int4": lambda: experts(4096, int4, forward),
@@ -258,6 +303,11 @@ PROGRAMS = {
     "mlp_gelu_decode": lambda: gelu_mlp(4, forward),
     "cross_entropy_bias_cap": lambda: biased_head(soft_cap=30.0),
     "cross_entropy_bias_fp8": lambda: biased_head(fp8=True),
+    "kl_divergence": lambda: forward(
+        jax.grad(xt.linear_kl_divergence), *(bf16(rows, d) for d in (512, 768) for rows in (4096, 32001))
+    ),
+    "lora_int4": lambda: lora_mlp(int4),
+    "lora_fp8": lambda: lora_mlp(bf16, fp8=True),
     "rowwise_rms_norm": lambda: both_passes(
         xt.add_rms_norm, bf16(16384, 4096), bf16(16384, 4096), bf16(4096)
     ),

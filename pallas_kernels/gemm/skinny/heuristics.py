@@ -13,10 +13,12 @@ from pallas_kernels import target
 from pallas_kernels.gemm.sm90.heuristics import MAX_STAGES
 from pallas_kernels.primitives import layouts
 from pallas_kernels.primitives.layouts import WARPS, Layout
-from pallas_kernels.primitives.mma_sync import K_CHUNK
+from pallas_kernels.primitives.mma_sync import K_CHUNK, WARP_K
 
-MAX_ROWS = 32
+MAX_ROWS = 32  # for `mma.sync`, and so for quantised weights
+MAX_DENSE_ROWS = 256
 WIDTHS = (16, 32, 64)
+ALL_WIDTHS = tuple(range(16, 129, 16))
 INT4_WIDTHS = (48, 80, 96, 112, 128)  # With more choices, the tiles can divide evenly among the SMs.
 SMEM_BUDGET = target.H100.smem_bytes - 9 * 1024  # leaves room for the barriers, and for aligning each array
 PADDING = 4  # after each row of sums, which spreads a warp's stores over all banks
@@ -130,19 +132,35 @@ class SkinnyPlan:
         return min((SMEM_BUDGET - self.sums_bytes(shape)) // self.stage_bytes(shape), used, MAX_STAGES)
 
 
-def _register_direct(shape: SkinnyShape, rows: int, width: int, num_sms: int) -> SkinnyPlan | None:
-    """Enough warpgroups to fill the GPU, each with all its loads in flight at once if registers allow."""
-    chunks = pl.cdiv(shape.k, K_CHUNK)
+def is_small(shape: SkinnyShape) -> bool:
+    """Whether the weights are best loaded straight into registers."""
     max_bytes = DIRECT_CODES_BYTES / (1 + shape.rows / 8)
     if shape.bits == 16:
-        max_bytes = DIRECT_DENSE_BYTES * 8 / rows if shape.k_minor else 0
-    if shape.batch or shape.bytes > max_bytes:
-        return None
-    k_slices = max(1, min(4, chunks, 4 * num_sms // pl.cdiv(shape.n, width)))
+        max_bytes = DIRECT_DENSE_BYTES / pl.cdiv(shape.rows, 8) if shape.k_minor else 0
+    return not shape.batch and shape.bytes <= max_bytes
+
+
+def chunk_registers(shape: SkinnyShape, width: int) -> int:
+    """What a thread holds of a K chunk of all operands, for up to eight rows."""
+    scales = 2 * WARP_K // math.gcd(shape.group, WARP_K) if shape.group else 0
+    return shape.matrices * width // 16 * (shape.bits + scales) + (1 + shape.normed) * (
+        8 if shape.rows > 1 else 1
+    )
+
+
+def register_direct(shape: SkinnyShape, width: int, num_sms: int, max_slices: int = 4) -> SkinnyPlan:
+    """Enough warpgroups to fill the GPU, each with all its loads in flight at once if registers allow."""
+    chunks, rows = pl.cdiv(shape.k, K_CHUNK), pl.cdiv(shape.rows, 8) * 8
+    k_slices = max(1, min(max_slices, chunks, 4 * num_sms // pl.cdiv(shape.n, width)))
     max_depth = max(1, min(DIRECT_CHUNKS, 96 // (width * shape.matrices * shape.bits // 16 + rows)))
     steps = pl.cdiv(chunks, k_slices * max_depth)
-    plan = SkinnyPlan(rows, width, pl.cdiv(chunks, k_slices * steps), k_slices, register_direct=True)
-    return plan if plan.sums_bytes(shape) <= SMEM_BUDGET else None
+    return SkinnyPlan(rows, width, pl.cdiv(chunks, k_slices * steps), k_slices, register_direct=True)
+
+
+def without_tma(shape: SkinnyShape, gpu: target.Target, widths: tuple[int, ...]) -> SkinnyPlan:
+    """For another GPU than Hopper, where every size is register-direct."""
+    plans = (register_direct(shape, min(widths), gpu.num_sms, slices) for slices in (4, 2, 1))
+    return next(plan for plan in plans if plan.sums_bytes(shape) <= gpu.smem_bytes - 4096)
 
 
 def _pipelined(shape: SkinnyShape, rows: int, widths: tuple[int, ...], num_sms: int) -> Iterator[SkinnyPlan]:
@@ -181,6 +199,7 @@ def _cycles(shape: SkinnyShape, plan: SkinnyPlan, num_sms: int) -> float:
 @functools.lru_cache(maxsize=256)
 def choose(shape: SkinnyShape, num_sms: int, widths: tuple[int, ...]) -> SkinnyPlan:
     rows = pl.cdiv(shape.rows, 8) * 8
-    if plan := _register_direct(shape, rows, min(widths), num_sms):
-        return plan
+    direct = register_direct(shape, min(widths), num_sms)
+    if is_small(shape) and direct.sums_bytes(shape) <= SMEM_BUDGET:
+        return direct
     return min(_pipelined(shape, rows, widths, num_sms), key=lambda plan: _cycles(shape, plan, num_sms))

@@ -15,12 +15,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.gemm.dense.matmul import Operand
-from pallas_kernels.gemm.skinny.heuristics import MAX_ROWS
+from pallas_kernels.gemm.skinny.heuristics import MAX_DENSE_ROWS, MAX_ROWS
 from pallas_kernels.layers import fp8 as fp8_kernels
 from pallas_kernels.layers import sixteen_bit
-from pallas_kernels.layers.decode import SkinnyLinear
+from pallas_kernels.layers.decode import RunLink, SkinnyLinear
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.checks import not_hopper
+from xtrain_jax.dispatch.checks import not_hopper, too_old
 from xtrain_jax.dispatch.op import Args, Arrays, Op
 from xtrain_jax.dispatch.primitive import CompositeOp
 from xtrain_jax.dispatch.rowwise import WithBackwardKernel
@@ -54,6 +54,12 @@ def tiles_unsupported_reason(target: Target, matrices: Sequence[Any]) -> str | N
     return None
 
 
+def wanted_gradients(gradients: Sequence[Any], args: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+    each = zip(gradients, args, wanted, strict=True)
+    # XLA would put off the weights' gradients for many layers, and keep all their operands meanwhile.
+    return lax.optimization_barrier([g.astype(x.dtype) if w else None for g, x, w in each])
+
+
 @dataclasses.dataclass(frozen=True)
 class FusedLayer(WithBackwardKernel, CompositeOp):
     """Takes `x`, the other arguments that have its leading axes, and then the weights. Some may be None."""
@@ -67,8 +73,16 @@ class FusedLayer(WithBackwardKernel, CompositeOp):
         """The gradient of each argument. XLA drops the kernels of those that nobody wants."""
 
     @abc.abstractmethod
-    def decode_kernel(self, *args: Any) -> Sequence[jax.Array]:
+    def decode_kernel(self, *args: Any, run_link: RunLink = None) -> Sequence[jax.Array]:
         """As `kernel`, for a few tokens: each GEMM is one skinny launch, and a matrix may be quantised."""
+
+    def has_gradients(self, wanted: Sequence[bool]) -> bool:
+        """Whether `gradients` gives all that are wanted. If not, the single ops do."""
+        return True
+
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+        kind = WithBackwardKernel if self.has_gradients(wanted) else CompositeOp
+        return kind.bwd(self, args, residuals, cotangents, wanted)
 
     def fits_decode_tiles(self, *avals: Any) -> bool:
         """Whether the columns that `decode_kernel`'s epilogue pairs up fall into whole tiles."""
@@ -85,9 +99,7 @@ class FusedLayer(WithBackwardKernel, CompositeOp):
     def backward_kernel(
         self, args: Args, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]
     ) -> Sequence[Any]:
-        each = zip(self.gradients(tuple(map(operand, args)), saved, cotangents), args, wanted, strict=True)
-        # XLA would put off the weights' gradients for many layers, and keep all their operands meanwhile.
-        return lax.optimization_barrier([g.astype(x.dtype) if w else None for g, x, w in each])
+        return wanted_gradients(self.gradients(tuple(map(operand, args)), saved, cotangents), args, wanted)
 
     def split_reason(self, *avals: Any) -> str | None:
         rows, weights = avals[: self.first_weight], avals[self.first_weight :]
@@ -146,12 +158,18 @@ class DecodeVariant(CompositeOp):
         x, leaves = avals[0], jax.tree.leaves(avals)
         queued = [_queued(avals[i]) for i in self.layer.matrices if avals[i] is not None]
         plain: list[Any] = [w.matrix for w in queued if not is_quantized(w.matrix)]
-        if reason := not_hopper(target):
+        weights = (
+            _queued(avals[i]).matrix for i in self.layer.matrices if i >= (self.layer.first_weight or 0)
+        )
+        if reason := (too_old if all(map(is_quantized, weights)) else not_hopper)(target):
             return reason
         if self.layer.fp8 or any(map(is_weight, plain)):
             return "it takes plain or quantised matrices, and no fp8"
-        if not all(leaf.size for leaf in leaves) or x.size > MAX_ROWS * x.shape[-1]:
-            return f"it takes 1 to {MAX_ROWS} tokens"
+        # More rows may be a small batch in training, unless the weights come with hints for decoding.
+        is_decoding = len(plain) == len(queued) and any(isinstance(x, Queued) for x in avals)
+        most = MAX_DENSE_ROWS if is_decoding else MAX_ROWS
+        if not all(leaf.size for leaf in leaves) or x.size > most * x.shape[-1]:
+            return f"it takes 1 to {most} tokens"
         if {w.dtype.name for w in plain} != {"bfloat16"} or any(leaf.dtype.itemsize > 4 for leaf in leaves):
             return "it takes bfloat16, which has the range to be normed after the GEMM"
         if not all(suits_kernels(w.matrix) for w in queued) or not self.layer.fits_decode_tiles(*avals):

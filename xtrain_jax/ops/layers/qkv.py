@@ -12,16 +12,17 @@ from jaxtyping import Array, Float, Real
 
 from pallas_kernels.formulas import angles
 from pallas_kernels.formulas.dtypes import accumulation_dtype
+from pallas_kernels.layers.decode import RunLink
 from pallas_kernels.layers.qkv import decode, gemms
 from pallas_kernels.layers.qkv.heads import DIM_MULTIPLE, MAX_DIM, Heads
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import broadcasts_to, check_shapes, constant
 from xtrain_jax.dispatch.op import Args, Arrays
-from xtrain_jax.dispatch.primitive import CompositeOp, apply
 from xtrain_jax.dispatch.sharding import pieces, spec_of
 from xtrain_jax.ops import rope as ropes
 from xtrain_jax.ops.layers.layer import FusedLayer, check_matrix, skinny_linear
 from xtrain_jax.ops.layers.linear import norm_and_project
+from xtrain_jax.ops.layers.low_rank import apply_layer
 from xtrain_jax.ops.layers.norm_options import Norm, layer_input
 from xtrain_jax.ops.layers.stream import Parts, Stream, like, parts_of
 from xtrain_jax.ops.norm import rms_norm
@@ -127,12 +128,8 @@ class NormQkv(FusedLayer):
         q, k, v, *residuals = gemms.qkv(*self._kernel_args(QkvArgs(*args)), keep=keep)
         return q, k, v, *args[: self.passes_x], *residuals
 
-    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
-        """Only the single ops give the gradients of learned positions and rotations."""
-        wants = QkvArgs(*wanted)
-        if wants.positions or wants.rotations:
-            return CompositeOp.bwd(self, args, residuals, cotangents, wanted)
-        return super().bwd(args, residuals, cotangents, wanted)
+    def has_gradients(self, wanted: Sequence[bool]) -> bool:
+        return not (QkvArgs(*wanted).positions or QkvArgs(*wanted).rotations)
 
     def gradients(self, args: Args, saved: Arrays, cotangents: Arrays) -> Sequence[Any]:
         qkv, dqkv = ([y.reshape(len(y), -1) for y in arrays[:3]] for arrays in (saved, cotangents))
@@ -143,9 +140,9 @@ class NormQkv(FusedLayer):
     def fits_decode_tiles(self, *avals: Any) -> bool:
         return bool(decode.split_widths(self.counts, self.dim)) and not self._heads_reason(QkvArgs(*avals))
 
-    def decode_kernel(self, *args: Any) -> Sequence[jax.Array]:
+    def decode_kernel(self, *args: Any, run_link: RunLink = None) -> Sequence[jax.Array]:
         a = QkvArgs(*args)
-        normed = skinny_linear(a.x, a.w, bias=a.bias, norm=a.gain, eps=self.eps)
+        normed = skinny_linear(a.x, a.w, bias=a.bias, norm=a.gain, eps=self.eps, run_link=run_link)
         by_position = None if a.positions is None else self._angles(a.positions)
         return *decode.qkv(normed, self._heads(a, a.rotations), by_position), *args[: self.passes_x]
 
@@ -238,9 +235,10 @@ def _norm_qkv(
     if offset and gains[0] is not None:
         gains = [gain.astype(accumulation_dtype(gain.dtype)) + offset for gain in gains]
         offset *= norm_weight is not None  # It may be for the heads alone.
-    given = layer_input("norm_qkv", stream, w, norm_weight, options.norm, norm_bias, offset, options.eps)
+    norm = norm_weight, options.norm, norm_bias, offset, options.eps
+    given = layer_input("norm_qkv", stream, w, *norm, fp8=options.fp8)
     op = NormQkv(counts, dim, options.eps, frequencies, given.passed_on is None, fp8=options.fp8)
-    q, k, v, *passed = apply(
+    q, k, v, *passed = apply_layer(
         op, given.x, given.mean_square, positions, rotations, given.gain, w, bias, *gains
     )
     return (q, k, v), (passed[0] if given.passed_on is None else given.passed_on, stream[1])
