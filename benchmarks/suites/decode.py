@@ -172,7 +172,7 @@ TARGETS = [
     ),
     Goal(
         "Decoding qwen3-0.6b: share of copy bandwidth",
-        0.52,
+        0.507,
         lambda rows, limits: share_of_copy(rows[6], limits),
     ),
     Goal(

@@ -194,30 +194,25 @@ def sum_of_squares(x: jax.Array, outputs: int, order: Layout) -> jax.Array:
     return diagonal(plgpu.layout_cast(x, order))
 
 
-def add_gram(gram: jax.Array, x: jax.Array) -> jax.Array:
-    """`gram[64, 16]` plus `x·xᵀ` of each warp's 16 rows of `x[64, 64]`, both in `Layout.WGMMA`."""
+def warp_gram(x: jax.Array) -> jax.Array:
+    """`x·xᵀ` of each warp's 16 rows of `x[64, 64]`, as float32 `[64, 16]`. Both are in `Layout.WGMMA`."""
+    shape = len(x), 16
     if target.current().interpreted:
         rows = x.astype(jnp.float32).reshape(WARPS, 16, -1)
-        return gram + jnp.matmul(rows, rows.mT, precision="highest").reshape(gram.shape)
+        return jnp.matmul(rows, rows.mT, precision="highest").reshape(shape)
 
-    @inline(WGMMA, WGMMA, returns=ptx.array(gram.shape, gram.dtype, WGMMA))
-    def issue(sums: Block, value: Block) -> Callable[..., ir.Value]:
-        total, rows = ptx.by_offset(sums), _words_by_row(value)
+    @inline(WGMMA, returns=ptx.array(shape, jnp.float32, WGMMA))
+    def issue(value: Block) -> Callable[..., ir.Value]:
+        total, rows = {}, _words_by_row(value)
         for column in 0, 8:
-            four = mma(
-                ptx.elements(total[0, column], total[8, column]),
-                [rows[0], rows[8]],
-                rows[column],
-                x.dtype,
-                range(WARP_K),
-            )
+            four = mma(None, [rows[0], rows[8]], rows[column], x.dtype, range(WARP_K))
             total[0, column], total[8, column] = ptx.vectors(four, 2)
         return lambda *at: total[at]
 
-    return issue(gram, x)
+    return issue(x)
 
 
 def gram_diagonal(gram: jax.Array) -> jax.Array:
-    """Each row's sum of squares, from `add_gram`."""
+    """Each row's sum of squares, from a sum of `warp_gram`s."""
     row, column = (iota(gram.shape, axis, WGMMA) for axis in (0, 1))
     return jnp.where(row & 15 == column, gram, 0).sum(1)

@@ -144,7 +144,7 @@ def run(name: str, gemm: SkinnyGemm, plan: TiledPlan) -> Any:
         ((x_smem, norms_smem, matrices_smem),), (sums, squares) = stages, acc
         for i in range(plan.depth):
             x = ldmatrix.wgmma_operand(x_smem.at[i, pl.ds(consumer_index * WGMMA_M, WGMMA_M)])
-            scaled, squares = x, [mma_sync.add_gram(y, x) for y in squares]
+            scaled, squares = x, [y + mma_sync.warp_gram(x) for y in squares]
             for norm_smem in norms_smem:
                 norm = plgpu.load(norm_smem.at[pl.ds(i * k, k)], layout=WGMMA.reduce(0), optimized=False)
                 scaled = x * broadcast_along(norm, x.shape, 1, WGMMA)

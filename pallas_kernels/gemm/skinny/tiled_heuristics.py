@@ -13,7 +13,7 @@ from pallas_kernels.gemm.sm90.heuristics import MAX_STAGES
 from pallas_kernels.primitives import wgmma
 from pallas_kernels.primitives.layouts import SWIZZLE_COLUMNS, WGMMA, WGMMA_M
 
-SQUARES = 16  # the columns of `mma_sync.add_gram`
+SQUARES = 16  # the columns of `mma_sync.warp_gram`
 MAX_COLUMNS = 192 + SQUARES
 
 # Fitted to times on an H200, in cycles of one SM.
