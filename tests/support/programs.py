@@ -18,6 +18,7 @@ from xtrain_jax.generation import cache
 from xtrain_jax.generation.weights import for_decoding
 from xtrain_jax.models.params import abstract_params, in_fp8_products
 from xtrain_jax.models.transformer import loss
+from xtrain_jax.models.weights import Adapted
 from xtrain_jax.optim.muon_momentum import Momentum
 from xtrain_jax.training.settings import PRESETS
 
@@ -26,6 +27,7 @@ class Program(NamedTuple):
     function: Callable
     args: tuple
     x64: bool = False
+    arch: str = "sm_90"
 
 
 def _maker(dtype):
@@ -45,6 +47,10 @@ def both_passes(function, *args, **options):
         return outputs, [x for x in jax.tree.leaves(pull_back(outputs)) if x.dtype != jax.dtypes.float0]
 
     return Program(program, args)
+
+
+def on(arch, program):
+    return program._replace(arch=arch)
 
 
 def quantized(*shape, **options):
@@ -211,6 +217,21 @@ def biased_head(**options):
     return both_passes(head, bf16(4096, 768), bf16(50257, 768), f32(50257), i32(4096))
 
 
+def lora_mlp(matrix, **options):
+    def layer(x, factors, norm, bases):
+        def of_trained(x, factors):
+            return xt.norm_mlp(
+                x, norm, *(Adapted(w, *ab) for w, ab in zip(bases, factors, strict=True)), **options
+            )
+
+        y, pull_back = jax.vjp(of_trained, x, factors)
+        return y, pull_back(y)
+
+    shapes = (2048, 8192), (4096, 2048)
+    factors = [(bf16(k, 16), bf16(16, n)) for k, n in shapes]
+    return Program(layer, (bf16(4096, 2048), factors, bf16(2048), [matrix(*shape) for shape in shapes]))
+
+
 int4, int8 = (functools.partial(quantized, bits=bits) for bits in (4, 8))
 int4_by_column = functools.partial(int4, group_size=None)
 
@@ -256,6 +277,14 @@ PROGRAMS = {
     "attention_lengths": lambda: attention(500, 1000, 128, f16, lengths=True, is_causal=True),
     "attention_window_256": lambda: attention(2048, 2048, 256, kv_heads=1, window=512),
     "attention_programmed": programmed_attention,
+    "sm80_attention_lengths": lambda: on(
+        "sm_86", attention(500, 1000, 96, f16, lengths=True, is_causal=True)
+    ),
+    "sm80_attention": lambda: on("sm_120", attention(2048, 2048, 64, is_causal=True)),
+    "sm80_attention_programmed": lambda: on("sm_80", programmed_attention()),
+    "sm80_skinny_int8": lambda: on("sm_86", forward(xt.matmul, bf16(32, 2048), int8(2048, 32000))),
+    "sm80_moe": lambda: on("sm_89", experts(4096, bf16, both_passes)),
+    "sm80_cross_entropy": lambda: on("sm_80", biased_head(soft_cap=30.0)),
     "delta_rule": lambda: delta_rule(4, 4096, 16, 32, 128, normalize_qk=True),
     "moe": lambda: experts(4096, bf16, both_passes),
     "moe_int4": lambda: experts(4096, int4, forward),
@@ -274,6 +303,11 @@ PROGRAMS = {
     "mlp_gelu_decode": lambda: gelu_mlp(4, forward),
     "cross_entropy_bias_cap": lambda: biased_head(soft_cap=30.0),
     "cross_entropy_bias_fp8": lambda: biased_head(fp8=True),
+    "kl_divergence": lambda: forward(
+        jax.grad(xt.linear_kl_divergence), *(bf16(rows, d) for d in (512, 768) for rows in (4096, 32001))
+    ),
+    "lora_int4": lambda: lora_mlp(int4),
+    "lora_fp8": lambda: lora_mlp(bf16, fp8=True),
     "rowwise_rms_norm": lambda: both_passes(
         xt.add_rms_norm, bf16(16384, 4096), bf16(16384, 4096), bf16(4096)
     ),

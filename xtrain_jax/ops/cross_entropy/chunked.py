@@ -9,9 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.hijax import ShapedArray
 
+from pallas_kernels import target as targets
+from pallas_kernels.cross_entropy.cublas_head import CublasHead
 from pallas_kernels.cross_entropy.head import Fp8Head, FusedHead, Head, LossVjp, Wanted
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
+from xtrain_jax.dispatch.checks import too_old
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule, describe, unsplit
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.rowwise import broadcast_unmapped
@@ -42,18 +45,23 @@ class _Chunked(Op):
         head = kind(table, bias, self.options, Matmul.reference)
         return self._in_chunks(head, x, table, bias, *per_token, is_reference=True)
 
+    def _stores_exponentials(self, x: Any, table: Any) -> bool:
+        return x.dtype == table.dtype == jnp.bfloat16 and not self.options.with_mean
+
     def kernel(self, x: jax.Array, table: Any, bias: jax.Array | None, *per_token: Any) -> Arrays:
         values, options = without_codes(table), self.options
         fused = values, bias, options.transform, options.transposed
-        if options.with_mean or not x.dtype == table.dtype == jnp.bfloat16:
+        if not self._stores_exponentials(x, table):
             head = LogitsHead(values, bias, options, Matmul.kernel)
         elif options.fp8:
             head = Fp8Head.of(*fused, table.codes if is_rounded(table) else None)
         else:
-            head = FusedHead.of(*fused)
+            head = (FusedHead if targets.current().is_hopper else CublasHead).of(*fused)
         return self._in_chunks(head, x, values, bias, *per_token, is_reference=False)
 
     def unsupported_reason(self, target: Target, x: ShapedArray, table: Any, *_: Any) -> str | None:
+        if not (self.options.fp8 or target.is_hopper) and self._stores_exponentials(x, table):
+            return too_old(target)
         if not self.options.fp8:
             return precisions.unsupported_reason(self.options.precision, target)
         if self.options.with_mean:
@@ -100,6 +108,30 @@ class TokenScores(_Chunked):
     def batch(self, args: Args, mapped: Sequence[bool]) -> Arrays | None:
         merged = _as_more_tokens(args, mapped)
         return merged and apply(self, *merged)
+
+
+class WholeTokenScores(TokenScores):
+    """For a table that has every label. If the head is frozen, the two passes take two GEMMs, and not three.
+
+    A token's gradient is then a multiple of a vector that the forward pass can make while it has the logits.
+    """
+
+    def fwd(self, args: Args, perturbed: Sequence[bool]) -> tuple[Args, Args] | None:
+        if perturbed[1] or perturbed[2] or self.options.with_mean or self.options.fp8:
+            return None
+        *scores, slopes, _, _ = apply(_ScoresWithSlopes(self.options, Wanted(True, False, False)), *args)
+        return tuple(scores), (scores[1], slopes)
+
+    def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
+        if residuals[1].ndim < args[0].ndim:  # They are the scores.
+            return super().bwd(args, residuals, cotangents, wanted)
+        (x, table, _, labels), (target_logit, slopes), (d_lse, d_target) = args, residuals, cotangents
+        transform, axis = self.options.transform, int(self.options.transposed)
+        d_product = transform.scaled(transform.through_cap(d_target, target_logit))
+        rows = jnp.take(table, labels, axis, mode="clip")
+        rows = jnp.moveaxis(rows, 0, -1) if axis else rows
+        dx = d_lse[..., None] * slopes.astype(d_lse.dtype) + d_product[..., None] * rows.astype(d_lse.dtype)
+        return dx.astype(x.dtype), None, None, None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,6 +211,16 @@ class _ScoresBackward(_ChunkedGradients):
     def _loss_vjp(self, relative_lse: jax.Array, *cotangents: jax.Array) -> tuple[LossVjp, jax.Array]:
         # A row that pads a chunk has no true `relative_lse`. Under a huge one, its exponentials are all 0.
         return lambda _: cotangents, jnp.where(cotangents[0] == 0, 1e35, relative_lse)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ScoresWithSlopes(_ChunkedGradients):
+    """The scores, and the gradient of each token's `relative_lse`."""
+
+    name = "linear_cross_entropy with gradients"
+
+    def _loss_vjp(self, *_: Any) -> tuple[LossVjp, None]:
+        return lambda scores: (jnp.ones_like(scores[0]), jnp.zeros_like(scores[1])), None
 
 
 @dataclasses.dataclass(frozen=True)
