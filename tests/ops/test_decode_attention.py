@@ -185,6 +185,14 @@ def test_real_shapes_in_pages(kernel_route, rows, heads, kv_heads, dim, page, fp
     check_paged(in_fp8(args) if fp8 else args, [0, *rng.integers(256 // page + 1, size=rows - 1)], page)
 
 
+@pytest.mark.parametrize(
+    ("rows", "slots", "route"), [(1, 2048, "pallas"), (1, 8192, "xla"), (8, 8192, "pallas")]
+)
+def test_other_gpus_leave_a_long_cache_of_few_rows_to_xla(rows, slots, route):
+    args = inputs([0] * rows, heads=8, kv_heads=8, slots=slots, dim=1)
+    assert [entry.route for entry in xt.explain(xt.decode_attention, *args, arch="sm_80")] == [route]
+
+
 def test_float32_keeps_its_precision():
     check(inputs([4, 11], heads=4, kv_heads=2, slots=12, dim=8, dtype="float32"), window=6)
 

@@ -29,6 +29,7 @@ from xtrain_jax.ops.attention.op import Broadcasting, batched, unsupported_funct
 from xtrain_jax.ops.attention.options import MaskMod, ScoreMod, ScoreOptions, read_options, to_mods
 from xtrain_jax.ops.attention.reference import Programmed
 
+MAX_UNSPLIT_SLOTS = 4096  # Beyond it, one block takes longer over a half-full cache than XLA over all of it.
 PAGES = 6
 SINKS = 7  # its place among the arguments. It and those after it broadcast over the batch and the heads.
 
@@ -140,6 +141,17 @@ class DecodeAttention(RowOp):
         if avals[3].dtype == FP8 and target.capability < (8, 9):
             return f"an fp8 cache needs sm_89 or later, and this GPU is {target}"
         return too_old(target) or unsupported_function(self.mods)
+
+    def slower_reason(self, *avals: ShapedArray) -> str | None:
+        """XLA would have to gather a paged cache first."""
+        gpu, blocks = routing.current_request().target, avals[5].size * avals[1].shape[-2]
+        is_idle = gpu is not None and not gpu.is_hopper and 8 * blocks <= gpu.num_sms
+        is_long = avals[PAGES] is None and self.capacity > MAX_UNSPLIT_SLOTS
+        return (
+            "without Hopper's clusters, too few SMs would read so long a cache"
+            if is_idle and is_long
+            else None
+        )
 
     def operands(self, args: Args) -> Args:
         rows = self.merged(args[:SINKS], args[0]) if args[PAGES] is None else args[:SINKS]
