@@ -24,6 +24,7 @@ def base_and_values(w, bits, group_size=32):
 
 
 def adapted(x, w, a, b):
+    w = jax.lax.optimization_barrier(w)  # XLA is slow to fold constants.
     return x @ w.astype(x.dtype) + 0.5 * (x @ a) @ b
 
 
@@ -56,7 +57,7 @@ def mlp(fp8=False):
     gate_up, down = args.pop("gate_up"), args.pop("down")
 
     def ours(x, norm, a, b, down_a, down_b):
-        first, second = jax.lax.optimization_barrier((gate_up, down))  # XLA is slow to fold constants.
+        first, second = jax.lax.optimization_barrier((gate_up, down))  # as in `adapted`
         return xt.norm_mlp(x, norm, Adapted(first, a, b, 0.5), Adapted(second, down_a, down_b, 0.5), fp8=fp8)
 
     def textbook(x, norm, a, b, down_a, down_b):
