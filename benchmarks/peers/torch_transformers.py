@@ -52,6 +52,12 @@ def short_convolution(x, weight, bias=None, activation=None, **_):
     return functional.silu(total).to(x.dtype).transpose(1, 2)
 
 
+def fla_rule():
+    """Under `torch.compile`, transformers would take its slow reference even where FLA is installed."""
+    rule = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+    return lambda *qkv, g, beta, **_: rule(*qkv, g=g, beta=beta, use_qk_l2norm_in_kernel=True)
+
+
 @torch.compile(dynamic=False)
 def head_loss(x, table, labels):
     return functional.cross_entropy(
@@ -74,9 +80,8 @@ class TransformersModel(nn.Module):
             config.layer_types = sorted(set(getattr(config, "layer_types", None) or ["full_attention"]))
             config.num_hidden_layers = len(config.layer_types)
         if "linear_attention" in (getattr(config, "layer_types", None) or ()):
-            importlib.import_module("fla.ops.gated_delta_rule")  # or transformers takes a slow reference
             module = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
-            module.causal_conv1d_fn = short_convolution
+            module.causal_conv1d_fn, module.torch_chunk_gated_delta_rule = short_convolution, fla_rule()
         for window in set(shape.model["flex"]) - BLOCK_MASKS.keys():
             BLOCK_MASKS[window] = block_mask(window, shape.seq_len)
         transformers.AttentionInterface.register("fastest", attend)

@@ -17,6 +17,7 @@ from pallas_kernels.primitives.ptx import inline
 # ptxas moves no load past a barrier, and no arithmetic above a loop, which it cannot know to be idle.
 _HOLD = """{ .reg .pred rarely; .reg .u32 now;
 again: bar.warp.sync -1; mov.u32 now, %clock; setp.eq.u32 rarely, now, 0; @rarely bra again; }"""
+END_BASIC_BLOCK = _HOLD, "~{memory}"
 
 
 @jax.tree_util.register_dataclass
@@ -129,7 +130,16 @@ def fence_proxy_async() -> None:
 
 
 def end_basic_block() -> None:
-    ptx.execute(_HOLD, "~{memory}")
+    ptx.execute(*END_BASIC_BLOCK)
+
+
+def spin(cycles: int) -> None:
+    """Waits for so many cycles. `nanosleep` may take twice as long as it is asked to, or no time."""
+    elapsed = "mov.u32 now, %clock; sub.u32 now, now, start;"
+    ptx.execute(
+        "{ .reg .pred early; .reg .u32 start, now; mov.u32 start, %clock;"
+        f"again: {elapsed} setp.lt.u32 early, now, {cycles}; @early bra again; }}"
+    )
 
 
 def compute_now[T](values: T) -> T:

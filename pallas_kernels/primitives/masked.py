@@ -33,11 +33,19 @@ type Offsets = tuple[int, ...]
 
 
 def load(
-    ref: Ref, index: Index, shape: tuple[int, ...], layout: Layout, *, broadcast: bool = False
+    ref: Ref,
+    index: Index,
+    shape: tuple[int, ...],
+    layout: Layout,
+    *,
+    broadcast: bool = False,
+    rows: jax.Array | None = None,
+    evict_first: bool = False,
 ) -> jax.Array:
     """Block number `index` of `ref`, cut into blocks of `shape`, with zeros beyond the edge.
 
     With `broadcast`, an axis of `ref` of size 1 repeats without end, and is still read only once.
+    With `rows`, only so many of a matrix block's first rows are read, and the rest are zeros too.
     """
     repeated = [broadcast and size == 1 for size in ref.shape]
     index = [0 if repeats else i for i, repeats in zip(index, repeated, strict=True)]
@@ -49,19 +57,21 @@ def load(
         for applies, window, inside in _windows(ref.shape, index, distinct):
             padding = [(0, whole - part) for whole, part in zip(distinct, inside, strict=True)]
             block = jax.lax.cond(applies, lambda w=window, p=padding: jnp.pad(ref[w], p), lambda b=block: b)
-        return jnp.broadcast_to(block, shape)
+        block = jnp.broadcast_to(block, shape)
+        return block if rows is None else jnp.where(jnp.indices(shape)[0] < rows, block, 0)
 
     kind, operand = (SCALAR, ref.pointer) if isinstance(ref, DynamicRef) else (READ, ref)
 
-    @inline(kind, SCALAR, returns=ptx.array(shape, ref.dtype, layout))
-    def read(given: Any, index: Sequence[ir.Value]) -> Iterator[ir.Value]:
-        width, locate = _addressing(ref, given, index, shape, layout, repeated)
-        fetch = functools.cache(lambda at: ptx.load(ptx.vector_type(width, ref.dtype), *locate(at)))
-        for pieces in _pieces(shape, layout, width):
+    @inline(kind, SCALAR, SCALAR, returns=ptx.array(shape, ref.dtype, layout))
+    def read(given: Any, index: Sequence[ir.Value], rows: ir.Value | None) -> Iterator[ir.Value]:
+        width, locate = addressing(ref, given, index, shape, layout, repeated, rows)
+        kind, hint = ptx.vector_type(width, ref.dtype), ptx.EVICT_FIRST * evict_first
+        fetch = functools.cache(lambda at: ptx.load(kind, *locate(at), hint))
+        for pieces in pieces_of(shape, layout, width):
             distinct = (tuple(np.where(repeated, 0, at).tolist()) for at in pieces)
             yield mgpu.utils.vector_concat(list(map(fetch, distinct)))
 
-    return read(operand, [*map(jnp.int32, index)])
+    return read(operand, [*map(jnp.int32, index)], rows)
 
 
 def store(ref: Ref, index: Index, block: jax.Array, layout: Layout) -> None:
@@ -77,8 +87,8 @@ def store(ref: Ref, index: Index, block: jax.Array, layout: Layout) -> None:
 
     @inline(kind, layout, SCALAR)
     def write(given: Any, value: Block, index: Sequence[ir.Value]) -> None:
-        width, locate = _addressing(ref, given, index, value.shape, layout)
-        for register, pieces in zip(value.registers.flat, _pieces(value.shape, layout, width), strict=True):
+        width, locate = addressing(ref, given, index, value.shape, layout)
+        for register, pieces in zip(value.registers.flat, pieces_of(value.shape, layout, width), strict=True):
             for i, at in enumerate(pieces):
                 if at[-1] < ref.shape[-1]:
                     piece = mgpu.utils.vector_slice(register, slice(i * width, (i + 1) * width))
@@ -104,8 +114,8 @@ def vectors(
     ref: Ref, memref: ir.Value, index: Sequence[ir.Value], shape: Sequence[int], layout: Layout
 ) -> list[tuple[ir.Value, ir.Value]]:
     """For inline code: the address of each of a thread's vectors in a block, and whether it is inside."""
-    _, locate = _addressing(ref, memref, index, shape, layout)
-    return [locate(at) for (at,) in _pieces(shape, layout, _vector_length(layout))]
+    _, locate = addressing(ref, memref, index, shape, layout)
+    return [locate(at) for (at,) in pieces_of(shape, layout, _vector_length(layout))]
 
 
 def _windows(
@@ -128,7 +138,7 @@ def _vector_length(layout: Layout) -> int:
     return known.vector_length if isinstance(known, mgpu.TiledLayout) else known.vec_size
 
 
-def _pieces(shape: Sequence[int], layout: Layout, width: int) -> Iterator[list[Offsets]]:
+def pieces_of(shape: Sequence[int], layout: Layout, width: int) -> Iterator[list[Offsets]]:
     """For each register, how far each `width` of its elements lie from the thread's first element."""
     known, length = layout.to_mgpu(), _vector_length(layout)
     for register in np.ndindex(known.registers_shape(tuple(shape))):
@@ -148,13 +158,14 @@ def _alignment(ref: Ref) -> int:
     return math.gcd(_alignment(ref.ref), ref.shape[-1], *starts)
 
 
-def _addressing(
+def addressing(
     ref: Ref,
     given: Any,
     index: Sequence[ir.Value],
     shape: Sequence[int],
     layout: Layout,
     repeated: Sequence[bool] = (),
+    rows: ir.Value | None = None,
 ) -> tuple[int, Callable[[Offsets], tuple[ir.Value, ir.Value]]]:
     """How many elements can move as one aligned piece, and a function for a piece's address and predicate.
 
@@ -181,6 +192,8 @@ def _addressing(
         first = mgpu.utils.getelementptr(first, [arith.muli(start, stride)], unit)
         left = arith.subi(lengths[axis] if lengths else mgpu.c(size, i64), start)
         room[axis] = arith.trunci(i32, left if size < 2**31 else arith.minsi(left, extent))
+        if rows is not None and not axis:
+            room[0] = arith.minsi(room[0], arith.subi(rows, arith.index_castui(i32, own)))
 
     def locate(offsets: Offsets) -> tuple[ir.Value, ir.Value]:
         inside = mgpu.c(1, ptx.integer(1))

@@ -19,7 +19,7 @@ from pallas_kernels import target
 from pallas_kernels.primitives import layouts, ptx
 from pallas_kernels.primitives.barriers import end_basic_block
 from pallas_kernels.primitives.indexing import iota
-from pallas_kernels.primitives.layouts import WARPS, Layout
+from pallas_kernels.primitives.layouts import WARPS, WGMMA, Layout
 from pallas_kernels.primitives.ptx import Block, inline
 from pallas_kernels.primitives.warp import shuffle, thread_offset
 
@@ -29,6 +29,7 @@ K_CHUNK = WARPS * WARP_K  # the extent along K of one `multiply`
 # For operands `[m or n, K_CHUNK]`. A thread holds two of every eight along K, or else 16 adjacent ones.
 IN_ORDER = layouts.tiled_layout(((8, K_CHUNK), (8, 64), (8, 8), (2,)), (-6,), (-3, -2))
 ADJACENT = layouts.tiled_layout(((8, K_CHUNK), (8, 64), (16,)), (-4,), (-3, -2))
+ONE_ROW = layouts.tiled_layout(((1, K_CHUNK), (64,), (16,), (2,)), (-4,), (-2, -3))  # for `spread`
 SUMS = layouts.tiled_layout(((WARPS, 8, 8), (2, 8), (1,)), (-6,), (-2, -5))  # for `[warp, m, n]`
 
 
@@ -138,6 +139,28 @@ def multiply(
     return issue(sums, w, [plgpu.layout_cast(each, order) for each in xs], scales)
 
 
+def spread(row: jax.Array) -> jax.Array:
+    """A K chunk in `ONE_ROW` as eight rows in `ADJACENT` that add up to it.
+
+    Row `i` has pair `i` of every eight. Until it is spread, it takes an eighth of the registers.
+    """
+    if target.current().interpreted:
+        return jnp.where(jnp.arange(K_CHUNK)[None] // 2 % 8 == jnp.arange(8)[:, None], row, 0)
+
+    @inline(ONE_ROW, returns=ptx.array((8, K_CHUNK), row.dtype, ADJACENT))
+    def select(value: Block) -> list[ir.Value]:
+        (word,), own = ptx.words(value.registers.item()), thread_offset((2, 3, 1))
+        is_own = (arith.cmpi(arith.CmpIPredicate.eq, own, ptx.int32(i)) for i in range(8))
+        return [ptx.from_words([arith.select(each, word, ptx.int32(0)) for each in is_own], row.dtype)]
+
+    return select(row)
+
+
+def sum_of_rows(sums: jax.Array) -> jax.Array:
+    """The total of a warp's eight rows, in each of them."""
+    return plgpu.layout_cast(jax.lax.broadcast_in_dim(sums.sum(1), sums.shape, (0, 2)), SUMS)
+
+
 def unmix(sums: jax.Array) -> jax.Array:
     """Corrects the sums of weights that were unpacked `mixed`: output `n + 8` has a 16th of output `n`."""
     if target.current().interpreted:
@@ -169,3 +192,32 @@ def sum_of_squares(x: jax.Array, outputs: int, order: Layout) -> jax.Array:
         return lambda *at: ptx.from_elements([total[at[1]]])
 
     return diagonal(plgpu.layout_cast(x, order))
+
+
+def add_gram(gram: jax.Array, x: jax.Array) -> jax.Array:
+    """`gram[64, 16]` plus `x·xᵀ` of each warp's 16 rows of `x[64, 64]`, both in `Layout.WGMMA`."""
+    if target.current().interpreted:
+        rows = x.astype(jnp.float32).reshape(WARPS, 16, -1)
+        return gram + jnp.matmul(rows, rows.mT, precision="highest").reshape(gram.shape)
+
+    @inline(WGMMA, WGMMA, returns=ptx.array(gram.shape, gram.dtype, WGMMA))
+    def issue(sums: Block, value: Block) -> Callable[..., ir.Value]:
+        total, rows = ptx.by_offset(sums), _words_by_row(value)
+        for column in 0, 8:
+            four = mma(
+                ptx.elements(total[0, column], total[8, column]),
+                [rows[0], rows[8]],
+                rows[column],
+                x.dtype,
+                range(WARP_K),
+            )
+            total[0, column], total[8, column] = ptx.vectors(four, 2)
+        return lambda *at: total[at]
+
+    return issue(gram, x)
+
+
+def gram_diagonal(gram: jax.Array) -> jax.Array:
+    """Each row's sum of squares, from `add_gram`."""
+    row, column = (iota(gram.shape, axis, WGMMA) for axis in (0, 1))
+    return jnp.where(row & 15 == column, gram, 0).sum(1)

@@ -5,14 +5,18 @@ tests/kernels/test_assembly.py compiles them, and names any block that none reac
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 import xtrain_jax as xt
 from tests.support.activations import erf_gelu
-from xtrain_jax.models.params import in_fp8_products
+from xtrain_jax.generation import cache
+from xtrain_jax.generation.weights import for_decoding
+from xtrain_jax.models.params import abstract_params, in_fp8_products
 from xtrain_jax.models.transformer import loss
 from xtrain_jax.models.weights import Adapted
 from xtrain_jax.optim.muon_momentum import Momentum
@@ -23,6 +27,7 @@ class Program(NamedTuple):
     function: Callable
     args: tuple
     x64: bool = False
+    arch: str = "sm_90"
 
 
 def _maker(dtype):
@@ -42,6 +47,10 @@ def both_passes(function, *args, **options):
         return outputs, [x for x in jax.tree.leaves(pull_back(outputs)) if x.dtype != jax.dtypes.float0]
 
     return Program(program, args)
+
+
+def on(arch, program):
+    return program._replace(arch=arch)
 
 
 def quantized(*shape, **options):
@@ -78,6 +87,17 @@ def decoder_layer(rows, matrix, *, head_norms=False, transposed=False):
     return Program(layer, (*args, *(matrix(*shape) for shape in shapes)))
 
 
+def decoding_step(rows):
+    """Two layers of a decoding step, with norms after the branches and on the heads."""
+    config = dataclasses.replace(PRESETS["qwen3-0.6b"].model, layers=2, norm_places="both")
+
+    def step(params, tokens):
+        kept = cache.empty(config, params.embedding, rows, 64)
+        return cache.decode(*for_decoding(config, params, math.inf), kept, tokens, tokens)
+
+    return Program(step, (jax.tree.map(lambda x: bf16(*x.shape), abstract_params(config)), i32(rows)))
+
+
 def qkv_layer(tokens, dim, passes=both_passes, *, head_norms=False, **options):
     def layer(x, norm, w, bias, head_norm, positions):
         given = dict(q_norm=head_norm, k_norm=head_norm) if head_norms else {}
@@ -92,6 +112,15 @@ def qkv_layer(tokens, dim, passes=both_passes, *, head_norms=False, **options):
 def decode_attention(rows, slots, dim, **options):
     new, cache = bf16(rows, 8, dim), bf16(rows, 8, slots, dim)
     return forward(xt.decode_attention, bf16(rows, 32, dim), new, new, cache, cache, i32(rows), **options)
+
+
+def paged_decode_attention(rows, dtype):
+    new, pool = bf16(rows, 8, 128), jax.ShapeDtypeStruct((8, 1024, 64, 128), dtype)
+
+    def attend(pages, *args):
+        return xt.decode_attention(*args, pages=pages)
+
+    return Program(attend, (i32(rows, 32), bf16(rows, 16, 128), new, new, pool, pool, i32(rows)))
 
 
 def attention(q, k, dim, dtype=bf16, *, heads=8, kv_heads=2, lengths=False, **options):
@@ -236,14 +265,26 @@ PROGRAMS = {
     "skinny_int4_large": lambda: forward(xt.matmul, bf16(16, 8192), int4(8192, 28672)),
     "skinny_layer_1": lambda: decoder_layer(1, bf16, transposed=True),
     "skinny_layer_32": lambda: decoder_layer(32, bf16, head_norms=True),
+    "skinny_chain": lambda: decoding_step(1),
+    "skinny_tiled": lambda: decoding_step(100),
     "skinny_layer_int4_1": lambda: decoder_layer(1, int4),
     "skinny_layer_int8_8": lambda: decoder_layer(8, int8),
     "decode_attention_1": lambda: decode_attention(1, 4096, 64, ring=True),
     "decode_attention_32": lambda: decode_attention(32, 512, 128, window=256),
+    "decode_attention_paged_4": lambda: paged_decode_attention(4, jnp.bfloat16),
+    "decode_attention_cascade_fp8": lambda: paged_decode_attention(256, jnp.float8_e4m3fn),
     "decode_attention_programmed": programmed_decode_attention,
     "attention_lengths": lambda: attention(500, 1000, 128, f16, lengths=True, is_causal=True),
     "attention_window_256": lambda: attention(2048, 2048, 256, kv_heads=1, window=512),
     "attention_programmed": programmed_attention,
+    "sm80_attention_lengths": lambda: on(
+        "sm_86", attention(500, 1000, 96, f16, lengths=True, is_causal=True)
+    ),
+    "sm80_attention": lambda: on("sm_120", attention(2048, 2048, 64, is_causal=True)),
+    "sm80_attention_programmed": lambda: on("sm_80", programmed_attention()),
+    "sm80_skinny_int8": lambda: on("sm_86", forward(xt.matmul, bf16(32, 2048), int8(2048, 32000))),
+    "sm80_moe": lambda: on("sm_89", experts(4096, bf16, both_passes)),
+    "sm80_cross_entropy": lambda: on("sm_80", biased_head(soft_cap=30.0)),
     "delta_rule": lambda: delta_rule(4, 4096, 16, 32, 128, normalize_qk=True),
     "moe": lambda: experts(4096, bf16, both_passes),
     "moe_int4": lambda: experts(4096, int4, forward),
