@@ -159,6 +159,15 @@ def test_the_cache_grows_with_its_requests(visits, monkeypatch, prompts):
     assert_follow_the_full_pass(PLAIN, [PROMPTS[0]] * prompts, results)
 
 
+def test_rows_give_way_when_a_longer_cache_lets_a_step_cover_fewer(monkeypatch):
+    monkeypatch.setattr(loop, "SHARED_STEPS", 16)
+    monkeypatch.setattr(loop, "step_slots", lambda *_: 260)
+    for name in ("ROOM", "ROOM_ALONE"):
+        monkeypatch.setattr(budget, name, 8)
+    prompts = [[3], ids(40, 0)]
+    assert_follow_the_full_pass(PLAIN, prompts, generate(prompts, max_tokens=[111, 110]))
+
+
 @pytest.mark.parametrize(
     ("config", "memory"),
     [

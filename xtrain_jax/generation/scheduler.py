@@ -99,7 +99,8 @@ class Scheduler:
 
     def _fit_rows(self) -> None:
         """Each number of rows compiles a loop, so it changes only by much."""
-        count, most = len(self.running), self._budget.rows
+        count = len(self.running)
+        most = max(self._budget.rows, count)  # If the cache has just grown, the next visit evicts the excess.
         if count > self.rows or self.rows > most:
             self.rows = min(bucket(count, 2 * self.rows) if self.rows else row_bucket(count), most)
         elif 4 * count <= self.rows and max(x.left for x in self.running) >= MIN_STEPS_TO_SHRINK:
