@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import xtrain_jax as xt
@@ -129,6 +130,20 @@ def test_under_a_frozen_table_the_forward_pass_makes_each_tokens_gradient(route,
         want = gradient(x.astype(np.float64), table.astype(np.float64), (0, 1))
     got, counted = gradient(x, table, (0,)), labels >= 0
     assert error(got[counted], want[counted], axis=1).max() < 1e-2 and not got[~counted].any()
+
+
+def test_a_token_far_ahead_under_scaled_logits_and_a_frozen_table_has_no_gradient(route):
+    x, table, labels, _ = draw(40, 16, 67)
+    labels = np.maximum(labels, 0)
+    x[5] = 64 * table[labels[5]]
+
+    def loss(x):
+        logits = 10 * jnp.matmul(x, table.T, preferred_element_type=jnp.float32)
+        return jnp.sqrt(1 + optax.softmax_cross_entropy_with_integer_labels(logits, labels)).sum()
+
+    assert "linear_cross_entropy" in str(xt.explain(xt.accelerate(loss), x)) or route == "xla"
+    got = np.float32(jax.jit(jax.grad(xt.accelerate(loss)))(x))
+    assert np.isfinite(got).all() and not got[5].any() and got[6].any()
 
 
 def test_an_ignored_token_has_no_gradient_whatever_its_cotangent(route):

@@ -220,7 +220,8 @@ class _ScoresWithSlopes(_ChunkedGradients):
     name = "linear_cross_entropy with gradients"
 
     def _loss_vjp(self, *_: Any) -> tuple[LossVjp, None]:
-        return lambda scores: (jnp.ones_like(scores[0]), jnp.zeros_like(scores[1])), None
+        # A token whose label is so far ahead has no gradient to speak of, and its slopes would overflow.
+        return lambda scores: ((scores[0] > -60).astype(scores[0].dtype), jnp.zeros_like(scores[1])), None
 
 
 @dataclasses.dataclass(frozen=True)
