@@ -28,7 +28,7 @@ from pallas_kernels.gemm.protocols import Epilogue, EpilogueContext
 from pallas_kernels.gemm.sm90.heuristics import Costs
 from pallas_kernels.gemm.tile_config import Problem, TileConfig
 from pallas_kernels.primitives import layouts, masked
-from pallas_kernels.primitives.indexing import broadcast_along, broadcast_rows, fori_loop, iota
+from pallas_kernels.primitives.indexing import broadcast_along, broadcast_rows, divide, fori_loop, iota
 from pallas_kernels.primitives.layouts import WARP_SIZE, WGMMA, Ref
 
 TILE = 256  # the classes that share a maximum
@@ -117,7 +117,7 @@ def _pass(
     relative_gmem = target.ref_to(student.relative)
 
     def body(piece_gmem: Ref, logits_gmem: Ref, offsets_gmem: Any, vectors_gmem: Any, sums_gmem: Ref) -> None:
-        span, block, piece = lax.axis_index("span"), lax.axis_index("rows"), piece_gmem[0]
+        (block, span), piece = divide(lax.axis_index("block"), spans), piece_gmem[0]
 
         def by_row(ref: Ref) -> jax.Array:
             return masked.load(ref, (block, 0), BLOCK, LAYOUT, broadcast=True)
@@ -150,8 +150,8 @@ def _pass(
         approx_math=True,
         auto_barriers=False,  # No thread reads what another writes.
         out_type=jax.ShapeDtypeStruct((spans, rows, 1), jnp.float32),
-        grid=(pl.cdiv(rows, BLOCK[0]), spans),
-        grid_names=("rows", "span"),
+        grid=(pl.cdiv(rows, BLOCK[0]) * spans,),
+        grid_names=("block",),
     )(piece[None], teacher.relative, *jax.tree.map(lambda x: x[..., None], (offsets, vectors)))
     return sums.sum((0, 2)), target.value_of(relative_gmem)
 
