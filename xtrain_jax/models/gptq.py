@@ -122,7 +122,7 @@ def quantize_for_inputs(
     integers = _round_with_feedback(*rows, feedback=feedback, bits=bits)[places]
     if (group := min(group_size or k, k)) <= MAX_REFINED_GROUP:
         filler = jnp.arange(k + -k % group) >= k  # rows of zeros, which are correlated with no others
-        correlations = padded(correlations, group, group) + jnp.diag(filler)
+        correlations = padded(correlations, group, group) + jnp.diag(filler.astype(w.dtype))
         size = jnp.pad(size / size.max(), (0, -k % group), mode="minimum").reshape(-1, group, 1)
         w, integers = (padded(x, group, 1).reshape(len(size), group, -1) for x in (w, integers))
         integers, scales = _refined(w, integers, scales[:, None], correlations, size, bits)
