@@ -1,6 +1,7 @@
 """Turns recorded results into Markdown tables, for the terminal and for docs/performance.md."""
 
 import json
+import math
 import pathlib
 from collections.abc import Iterable, Sequence
 
@@ -59,7 +60,13 @@ def targets(runs: Sequence[dict]) -> str:
         complete = all(row["correct"] for row in run["rows"])
         for claim, goal, figure in getattr(load_suite(run["suite"]), "TARGETS", ()):
             measured = figure(run["rows"], run["limits"]) if complete else float("nan")
-            yield [claim, f"{goal:.3g}", f"{measured:.3f}", "met" if measured >= goal else "**missed**"]
+            verdict = "met" if measured >= goal else "**missed**"
+            is_absent = complete and math.isnan(measured)
+            yield [
+                claim,
+                f"{goal:.3g}",
+                *(["", "not recorded"] if is_absent else [f"{measured:.3f}", verdict]),
+            ]
 
     return table(["Target", "At least", "Measured", ""], (row for run in runs for row in judged(run)))
 
