@@ -159,6 +159,13 @@ def test_the_cache_grows_with_its_requests(visits, monkeypatch, prompts):
     assert_follow_the_full_pass(PLAIN, [PROMPTS[0]] * prompts, results)
 
 
+def test_layers_wider_than_the_embedding_decode_with_no_prefill():
+    params = dataclasses.replace(PARAMS[PLAIN], embedding=PARAMS[PLAIN].embedding.astype(jax.numpy.bfloat16))
+    (result,) = xt.generate(PLAIN, params, [[3]], max_tokens=4, key=KEY, details=True)
+    want = xt.log_probs(PLAIN, params, np.array([[3, *result.tokens]]))[0]
+    np.testing.assert_allclose(result.log_probs, want, atol=3e-2)  # The first norm rounds to bfloat16.
+
+
 def test_rows_give_way_when_a_longer_cache_lets_a_step_cover_fewer(monkeypatch):
     monkeypatch.setattr(loop, "SHARED_STEPS", 16)
     monkeypatch.setattr(loop, "step_slots", lambda *_: 260)
