@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 import xtrain_jax as xt
 from tests.support.textbook import random_params
 from xtrain_jax.cli import app
+from xtrain_jax.generation import paged_cache
 from xtrain_jax.models.tokenizer import byte_tokenizer
 
 RECITAL = ">[red]é日🙂\x1b!\0".encode()  # No byte comes twice, and the last is the stop token.
@@ -200,3 +201,16 @@ def test_a_model_too_large_for_the_device_gets_one_line(run, monkeypatch):
     result = xtrain(run, "a")
     assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
     assert "ran out of memory" in result.stderr and "9 bytes" in result.stderr
+
+
+def test_an_fp8_cache_reaches_generate(run, tmp_path, monkeypatch):
+    dtypes, original = [], paged_cache.PagedCache.write
+
+    def write(cache, parts, contents):
+        dtypes.append(contents[0][0].dtype.name)
+        return original(cache, parts, contents)
+
+    monkeypatch.setattr(paged_cache.PagedCache, "write", write)
+    (prompts := tmp_path / "prompts.txt").write_text("a>\n")
+    assert xtrain(run, "--prompts", prompts, "--fp8-cache", "--temperature", 0).exit_code == 0
+    assert dtypes == ["float8_e4m3fn"]
