@@ -25,7 +25,7 @@ TOKENS, CONTEXT, SLOTS = 128, 256, 512
 
 
 def weights(config, bits: int = 16):
-    """Quantised, they have the formats that `quantize_params` gives by default."""
+    """Quantised, they have the formats that `quantize_params` gives with `last_layer_bits=bits`."""
     shapes, tree = jax.tree.flatten(abstract_params(config))
     draw = jax.jit(normal, static_argnums=(1, 2))
     params = tree.unflatten(
