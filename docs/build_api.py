@@ -27,6 +27,7 @@ SECTIONS = {
     "weights": "Weights",
     "formulas": "Weights",
     "dispatch": "Routing",
+    "caching": "Routing",
     "optim": "Optimizer",
     "models": "Models",
     "generation": "Generation",

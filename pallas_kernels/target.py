@@ -126,6 +126,13 @@ def _ask_ptxas_once() -> None:
         extension._get_ptxas_isa_version = functools.cache(extension._get_ptxas_isa_version)
 
 
+def ptx_version() -> int | None:
+    """The newest that ptxas takes, which decides how Mosaic converts narrow types. None with no plugin."""
+    _ask_ptxas_once()
+    library: Any = fragmented_array.mgpu_lib  # pyright: ignore
+    return library and library._mosaic_gpu_ext._get_ptxas_isa_version()
+
+
 def _in_own_buffer(x: Any) -> Any:
     """Keeps XLA from giving a kernel, for an argument or a result, a slice of some larger array in place.
 

@@ -8,6 +8,7 @@ if not shutil.which("nvidia-smi"):
     # The CUDA plugin may be installed to compile, and would log that it fails.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")  # or a command would use the home folder's
 # On a GPU, XLA's GEMMs then go straight to cuBLAS. Timing Triton candidates would take most of the run.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
 
@@ -91,6 +92,7 @@ def shared_programs(request, tmp_path_factory):
     folder = str(tmp_path_factory.getbasetemp() / "compiled") if is_sharing else None
     if folder != jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", folder)
+        jax.config.update("jax_enable_compilation_cache", is_sharing)
         compilation_cache.reset_cache()
 
 

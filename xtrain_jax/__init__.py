@@ -1,6 +1,7 @@
 """A functional training toolkit for JAX, on Pallas kernels for NVIDIA Hopper."""
 
 from xtrain_jax import testing as testing
+from xtrain_jax.caching.api import cache_programs as cache_programs
 from xtrain_jax.dispatch.explain import explain as explain
 from xtrain_jax.dispatch.routing import architecture as architecture
 from xtrain_jax.dispatch.routing import implementation as implementation

@@ -7,6 +7,7 @@ from typing import Annotated
 import jax.numpy as jnp
 from typer import Argument, Option
 
+from xtrain_jax.caching.api import cache_programs
 from xtrain_jax.commands.output import one_line_errors
 from xtrain_jax.dispatch import routing
 from xtrain_jax.generation.quantizing import quantize_params
@@ -38,7 +39,8 @@ def running(
             raise ValueError(f"--bits must be 4 or 8; got {bits}.")
         if dtype not in (None, *DTYPES):
             raise ValueError(f"--dtype must be one of {', '.join(DTYPES)}; got {dtype}.")
-        yield
+        with cache_programs():
+            yield
 
 
 def load_model(source: Source, bits: int | None, dtype: str | None) -> tuple[ModelConfig, Params]:

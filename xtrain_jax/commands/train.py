@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import typer
 
 from xtrain_jax import training
+from xtrain_jax.caching.api import cache_programs
 from xtrain_jax.commands import run_config
 from xtrain_jax.commands.output import one_line_errors, printable
 from xtrain_jax.dispatch import routing
@@ -257,7 +258,9 @@ def train(
         list[str] | None, _option("NAME=VALUE for the chat template; may be repeated.")
     ] = None,
     mask_documents: Annotated[bool, _option("Keep attention within each document.")] = True,
-    cache: Annotated[Path | None, _option("Where tokens are kept.", "~/.cache/xtrain")] = None,
+    cache: Annotated[
+        Path | None, _option("Where tokens and compiled programs are kept.", "~/.cache/xtrain")
+    ] = None,
     save_every: Annotated[int | None, _option("Steps between checkpoints.", "five minutes")] = None,
     eval_every: Annotated[int, _option("Steps between held-out losses.")] = Options.eval_every,
     eval_batches: Annotated[int, _option("The most batches in one.")] = language_model.EVAL_BATCHES,
@@ -301,6 +304,7 @@ def train(
             folder.check_path(run)
         if cache:
             require_local(cache, "--cache")
+        stack.enter_context(cache_programs(cache))
         if offload:
             memory.lift_pinned_memory_limit()
         options = Options(**_fields(Options, given))

@@ -46,6 +46,8 @@ class Op(abc.ABC):
     provider: ClassVar[Literal["pallas", "cudnn", "cublas"]] = "pallas"  # whose code `kernel` launches
     # Whether the XLA route too takes `fwd` and `bwd`, because JAX's derivative would break the contract.
     own_backward: ClassVar[bool] = False
+    # In a program that donates fewer elements than this, the reference form takes the kernel's place.
+    donated: int = 0
 
     @abc.abstractmethod
     def reference(self, *args: Any) -> Args:

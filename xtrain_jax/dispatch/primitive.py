@@ -18,7 +18,9 @@ from jax import lax
 from jax.experimental import hijax
 
 from pallas_kernels import target as targets
+from xtrain_jax.caching import kernels
 from xtrain_jax.dispatch import routing
+from xtrain_jax.dispatch.donation import if_donated
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule
 from xtrain_jax.dispatch.routing import Request, Route
 from xtrain_jax.dispatch.sharding import as_replicated, on_replicas, on_shards
@@ -69,18 +71,23 @@ def _reference(op: Op, tree: Any, *leaves: jax.Array) -> Args:
     return op.reference(*tree.unflatten(leaves))
 
 
-@functools.partial(jax.jit, static_argnums=range(4))
-def _kernel(op: Op, target: targets.Target, tree: Any, shapes: Any, *leaves: jax.Array) -> Arrays:
-    """The kernel, traced once per shape however many layers call it."""
-
-    def launch(*leaves: jax.Array) -> Arrays:
+def _launch(op: Op, target: targets.Target, tree: Any, types: Any, *leaves: jax.Array) -> Arrays:
+    with targets.assume(target), jax.numpy_dtype_promotion("standard"):
         outputs = _leaves(op.kernel(*op.operands(tree.unflatten(leaves))))
-        return tuple(y.reshape(shape) for y, shape in zip(outputs, shapes, strict=True))
+        return tuple(y.reshape(like.shape) for y, like in zip(outputs, types, strict=True))
 
+
+@functools.partial(jax.jit, static_argnums=range(5))
+def _kernel(
+    op: Op, target: targets.Target, tree: Any, types: Any, stored: bool, *leaves: jax.Array
+) -> Arrays:
+    """The kernel, traced once per shape however many layers call it, or if `stored` once on this machine."""
     if jax.sharding.get_abstract_mesh().size > 1:  # Collectives may then run beside the kernel.
         target = dataclasses.replace(target, shares_sms=True)
-    with targets.assume(target), jax.numpy_dtype_promotion("standard"):
-        return as_replicated(launch, *leaves)
+    static = op, target, tree, types
+    if stored:
+        return as_replicated(functools.partial(kernels.stored_call, _launch, static, types), *leaves)
+    return as_replicated(functools.partial(_launch, *static), *leaves)
 
 
 def _leaves(tree: Any) -> Arrays:
@@ -109,10 +116,15 @@ class Call(hijax.HiPrim):
     def expand(self, *leaves: jax.Array) -> Arrays:
         if self.route.name == "xla" or not all(x.size for x in leaves):
             return self.reference(*leaves)
-        shapes = tuple(aval.shape for aval in self.out_aval)
-        on_one_device = functools.partial(_kernel, self.route.variant, self.request.target, self.tree, shapes)
+        route, (setting, target) = self.route, self.request
+        types = tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in self.out_aval)
+        # cuDNN's call holds the address of a Python function, so it is good only in this process.
+        stored = setting == "auto" and route.name != "cudnn" and kernels.are_stored()
+        on_one_device = functools.partial(_kernel, route.variant, target, self.tree, types, stored)
         kernel = functools.partial(on_replicas, on_one_device)
-        if self.request.setting == "auto":
+        if route.variant.donated:
+            kernel = functools.partial(if_donated, route.variant.donated, kernel, self.reference)
+        if setting == "auto":
             # Arrays put on the CPU of a GPU machine look like any others until the program is lowered.
             return lax.platform_dependent(*leaves, cuda=kernel, default=self.reference)
         return kernel(*leaves)

@@ -22,7 +22,6 @@ from xtrain_jax.dispatch.op import Arrays, Op, ShardingRule, unsplit
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.sharding import is_whole, mesh_of
 from xtrain_jax.ops.layers.fp8 import WIDTH_MULTIPLE
-from xtrain_jax.optim.donation import if_donated
 from xtrain_jax.weights.fp8 import RoundedMatrix
 
 _SUMMED = 128  # terms to a partial sum. With longer rows, XLA's pass that also writes results is 4% slower.
@@ -71,8 +70,6 @@ class MultiTensorOp(Op):
 
     It takes a tuple of small vectors, the buffers of a `FlatBuffers` with these `offsets`, and the other
     arrays of each leaf. It gives `MultiTensorOutputs`.
-
-    In a program that donates fewer elements than `donated`, the reference form takes the kernel's place.
     """
 
     max_leaves: ClassVar[int] = kernels.MAX_LEAVES
@@ -107,12 +104,7 @@ class MultiTensorOp(Op):
         return "XLA fuses it into what reads its results, which saves a pass" if fuses else None
 
     def kernel(self, tables: Arrays, buffers: Arrays, leaves: Sequence[Leaf]) -> MultiTensorOutputs:
-        def in_place() -> MultiTensorOutputs:
-            return kernels.map_leaves(self.rule, tables, FlatBuffers(buffers, self.offsets), leaves)
-
-        if not self.donated:
-            return in_place()
-        return if_donated(self.donated, in_place, lambda: self.reference(tables, buffers, leaves))
+        return kernels.map_leaves(self.rule, tables, FlatBuffers(buffers, self.offsets), leaves)
 
     def sharding_rule(self, tables: Any, buffers: Any, leaves: Any) -> ShardingRule:
         types = self.rule.result_types(tables, (*buffers, *leaves[0]))

@@ -30,10 +30,6 @@ class CacheEntry(NamedTuple):
     metadata: Metadata
 
 
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "xtrain")
-
-
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, default=repr).encode()).hexdigest()[:32]
 

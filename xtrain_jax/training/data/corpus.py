@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from xtrain_jax.caching.store import default_cache
 from xtrain_jax.models.tokenizer import Tokenizer
 from xtrain_jax.training.data import formats, sources, templates
-from xtrain_jax.training.data.cache import default_cache
 from xtrain_jax.training.data.cache import digest as digest_of
 from xtrain_jax.training.data.pool import Pool, PoolLoader, PoolSource
 from xtrain_jax.training.data.reading import Progress, help_topics

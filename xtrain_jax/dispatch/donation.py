@@ -35,6 +35,6 @@ _donates.def_abstract_eval(lambda elements: ShapedArray((), jnp.bool))
 mlir.register_lowering(_donates, _lower)
 
 
-def if_donated[T](elements: int, in_place: Callable[[], T], otherwise: Callable[[], T]) -> T:
-    """`in_place()` if the whole program donates at least so many elements. XLA drops the other branch."""
-    return lax.cond(_donates.bind(elements=elements), in_place, otherwise)
+def if_donated[T](elements: int, in_place: Callable[..., T], otherwise: Callable[..., T], *args: Any) -> T:
+    """`in_place(*args)` if the whole program donates so many elements or more. XLA drops the other branch."""
+    return lax.cond(_donates.bind(elements=elements), in_place, otherwise, *args)

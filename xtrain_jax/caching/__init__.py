@@ -1,0 +1,1 @@
+"""Keeps lowered kernels and compiled programs on disk, between runs."""

@@ -1,0 +1,31 @@
+"""`cache_programs`."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import jax
+
+from xtrain_jax.caching import jax_hooks, kernels
+from xtrain_jax.caching.store import ProgramStore, default_cache
+
+
+def cache_programs(folder: str | os.PathLike[str] | None = None) -> contextlib.AbstractContextManager[object]:
+    """From now on, keeps lowered kernels and compiled programs on disk, so that a later run starts sooner.
+
+    The commands call it. Your own code is still traced in every run, so an edit to it always takes effect.
+    Used in a `with` statement, it ends with the block.
+
+    Where `JAX_COMPILATION_CACHE_DIR` is set, JAX keeps the compiled programs there instead. Nothing is kept
+    with `JAX_ENABLE_COMPILATION_CACHE=false`, or in a run of several processes.
+
+    Args:
+      folder: by default `~/.cache/xtrain`. Its `programs/` holds about 2 GiB at most, and may be deleted.
+    """
+    stack = contextlib.ExitStack()
+    if jax.config.values["jax_enable_compilation_cache"]:
+        store = ProgramStore(Path(folder or default_cache(), "programs").expanduser().absolute())
+        stack.enter_context(kernels.lowering_through(store))
+        if not jax.config.values["jax_compilation_cache_dir"]:
+            stack.enter_context(jax_hooks.compiling_through(store))
+    return stack

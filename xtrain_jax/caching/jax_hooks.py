@@ -1,0 +1,54 @@
+"""The private names of JAX that the cache needs."""
+
+import contextlib
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax._src import compilation_cache, config, core
+from jax._src.interpreters import mlir
+
+from xtrain_jax.caching.store import ProgramStore
+
+
+@contextlib.contextmanager
+def compiling_through(store: ProgramStore) -> Iterator[None]:
+    """Makes `store` JAX's persistent compilation cache, which has no public way to take another.
+
+    JAX's own writes a file in place and never replaces one. So a killed process or a full disk leaves an
+    entry that misses, with a warning, in every later run.
+    """
+    settings = {
+        "jax_compilation_cache_dir": str(store.folder),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_persistent_cache_enable_xla_caches": "none",  # XLA would write those to the folder itself.
+    }
+    before = {name: jax.config.values[name] for name in settings}
+
+    def switch(values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    switch(settings)
+    cache: Any = types.SimpleNamespace(get=store.get, put=store.put, _path=store.folder)
+    compilation_cache._cache = cache
+    try:
+        yield
+    finally:
+        switch(before)
+
+
+def lowering_settings() -> list[Any]:
+    """What decides a lowering besides the function: the contexts that `jit` keys on, and JAX's flags."""
+    unused = core.AxisEnv, jax.sharding.AbstractMesh, jax.Device  # by a kernel, which sees one device
+    contexts = [x for x in config.trace_context() if not isinstance(x, unused)]
+    flags = {name: x for name, x in sorted(jax.config.values.items()) if not isinstance(x, unused)}
+    return [contexts, flags]
+
+
+def lower_for_cuda(traced: jax.stages.Traced) -> jax.stages.Lowered:
+    """With its constants inside it, as `jax.export` has them, where `jit` would make large ones arguments."""
+    parameters = mlir.LoweringParameters(hoist_constants_as_args=False)
+    return traced.lower(lowering_platforms=("cuda",), _private_parameters=parameters)
