@@ -13,6 +13,7 @@ RESULTS = pathlib.Path(__file__).parents[1] / "results"
 DOCS = pathlib.Path(__file__).parents[2] / "docs" / "performance.md"
 CHART, CHARTED_CARD = DOCS.with_name("speed.svg"), "nvidia-h200"
 MARKER = "<!-- The rest is written by `python -m benchmarks --docs`. -->"
+NOT_MEASURED = "not measured"
 
 
 def to_json(run: dict) -> str:
@@ -26,8 +27,19 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
+def cell(figure: float, form: str) -> str:
+    return NOT_MEASURED if math.isnan(figure) else form.format(figure)
+
+
 def _time(us: float) -> str:
-    return f"{us:.1f} µs" if us < 1e3 else f"{us / 1e3:.2f} ms" if us < 1e6 else f"{us / 1e6:.1f} s"
+    unit, form = (1, "{:.1f} µs") if us < 1e3 else (1e3, "{:.2f} ms") if us < 1e6 else (1e6, "{:.1f} s")
+    return cell(us / unit, form)
+
+
+def reported(run: dict) -> dict:
+    """A suite's `reported(row)` says which clock and which peers a recorded row is judged by."""
+    as_reported = getattr(load_suite(run["suite"]), "reported", dict)
+    return run | dict(rows=[as_reported(row) if row["correct"] else row for row in run["rows"]])
 
 
 def _row(row: dict, limits: dict) -> list[str]:
@@ -40,11 +52,24 @@ def _row(row: dict, limits: dict) -> list[str]:
     peers += "".join(f" ({name} is off by {row['error'][name]:.0%})" for name in row.get("inexact", ()))
     rates = [f"{row['flops'] / ours / 1e6:.0f} TFLOP/s"] * bool(row["flops"])
     rates += [f"{share_of_copy(row, limits):.0%} of copy"] if row["bytes"] else []
-    return [row["name"], _time(ours), ", ".join(rates), peers, f"{speedup(row):.2f}×" if peers else ""]
+    return [row["name"], _time(ours), ", ".join(rates), peers, cell(speedup(row), "{:.2f}×") if peers else ""]
+
+
+def memory_table(title: str, rows: Sequence[dict], key: str = "gib", per_gib: float = 1) -> str:
+    rows = [row for row in rows if row["correct"]]
+    order = dict.fromkeys(["ours", *(who for row in rows for who in row[key])])
+    body = (
+        [
+            row["name"],
+            *(cell(row[key][who] / per_gib, "{:.1f} GiB") if who in row[key] else "" for who in order),
+        ]
+        for row in rows
+    )
+    return f"{title}:\n\n{table(['Case', *order], body)}"
 
 
 def tables(run: dict) -> str:
-    sections = []
+    run, sections = reported(run), []
     for group in dict.fromkeys(row["group"] for row in run["rows"]):
         rows = (row for row in run["rows"] if row["group"] == group)
         body = table(
@@ -65,10 +90,12 @@ def targets(runs: Sequence[dict]) -> str:
             yield [
                 claim,
                 f"{goal:.3g}",
-                *(["", "not recorded"] if is_absent else [f"{measured:.3f}", verdict]),
+                *(["", NOT_MEASURED] if is_absent else [f"{measured:.3f}", verdict]),
             ]
 
-    return table(["Target", "At least", "Measured", ""], (row for run in runs for row in judged(run)))
+    return table(
+        ["Target", "At least", "Measured", ""], (row for run in runs for row in judged(reported(run)))
+    )
 
 
 def _card_section(runs: Sequence[dict]) -> str:
@@ -93,7 +120,7 @@ def docs() -> dict[pathlib.Path, str]:
     sections = [_card_section(_runs(folder)) for folder in sorted(RESULTS.iterdir())]
     return {
         DOCS: text + "\n\n".join([MARKER, *sections]) + "\n",
-        CHART: chart.svg(_runs(RESULTS / CHARTED_CARD)),
+        CHART: chart.svg([*map(reported, _runs(RESULTS / CHARTED_CARD))]),
     }
 
 

@@ -18,12 +18,14 @@ from jax.experimental.mosaic.gpu import profiler
 
 from benchmarks.harness import workers
 from benchmarks.harness.case import Case
+from benchmarks.harness.clock import seconds_a_call
 from benchmarks.peers.torch_timer import CHAIN_SECONDS
 
 # The GPU throttles on power, which favours whoever goes first. So contestants take turns, in an order that
 # reverses each round, and the first round only brings the GPU to its working state.
 ROUNDS = 5
 CALLS = 5
+QUEUE_SECONDS = 0.1
 
 
 @dataclasses.dataclass
@@ -127,11 +129,10 @@ def _wall_time(executable, args: list) -> float:
     return (time.perf_counter() - start) / calls * 1e6
 
 
-def _queued_time(executable, args) -> float:
-    """µs a call by the wall clock, which unlike the kernels' times shows any wait for the host."""
-    start = time.perf_counter()
-    jax.block_until_ready([executable(*args) for _ in range(CALLS)])
-    return (time.perf_counter() - start) / CALLS * 1e6
+def _queued_time(executable, args, seconds: float = 0) -> float:
+    """µs a call by the wall clock, over at least `CALLS` and about `seconds`."""
+    calls = round(seconds / seconds_a_call(executable, args, 1)) if seconds else 0
+    return seconds_a_call(executable, args, max(CALLS, calls)) * 1e6
 
 
 def _check(case: Case, programs: CompiledCase) -> tuple[dict, dict]:
@@ -158,6 +159,8 @@ def _measure(case: Case, programs: CompiledCase) -> dict:
         for name, executable in list(programs.contestants.items())[:: (-1) ** number]:
             if case.chained:
                 samples[name].append(_wall_time(executable, arguments[name]))
+            elif case.wall_clock:
+                samples[name].append(_queued_time(executable, arguments[name], QUEUE_SECONDS))
             else:
                 kernels[name] = _kernel_times(executable, arguments[name])
                 samples[name].append(sum(us for _, us in kernels[name]))

@@ -77,6 +77,16 @@ def document_starts(batch, length, *_):
     return (np.int32([row[np.searchsorted(row, np.arange(length), "right") - 1] for row in starts]),)
 
 
+def documents(xp, ids):
+    return None, lambda batch, head, query, key: (ids[batch, query] == ids[batch, key]) & (query >= key)
+
+
+def document_ids(batch, length, *_):
+    """Documents of 256 to 768 tokens."""
+    sizes = np.random.default_rng(0).integers(256, 768, (batch, length))
+    return (np.int32([np.searchsorted(ends, np.arange(length), "right") for ends in sizes.cumsum(1)]),)
+
+
 def dilated_alibi(xp, slopes):
     def mask_mod(batch, head, query, key):
         return (abs(query - key) <= 768) & ((query - key) % 3 == 0)
@@ -97,3 +107,4 @@ UNTUNED = {
     "ALiBi in a dilated window": Variant((3, 5000, 20, 4, 128), dilated_alibi, slopes),
 }
 TRACED = {"documents with prefixes": Variant((2, 8192, 32, 8, 128), prefixed_documents, document_starts)}
+PACKED = {"packed documents": Variant((2, 8192, 16, 8, 128), documents, document_ids)}

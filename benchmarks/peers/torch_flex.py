@@ -7,14 +7,14 @@ import functools
 import sys
 
 from benchmarks.peers import torch_timer
-from benchmarks.peers.attention_variants import TRACED, TUNED, UNTUNED
+from benchmarks.peers.attention_variants import PACKED, TRACED, TUNED, UNTUNED
 
 
 def main(name: str) -> None:
     import torch  # pyright: ignore[reportMissingImports]
     from torch.nn.attention import flex_attention as flex  # pyright: ignore[reportMissingImports]
 
-    variant = (TUNED | UNTUNED | TRACED)[name]
+    variant = (TUNED | UNTUNED | TRACED | PACKED)[name]
     batch, length, heads, kv_heads, dim = variant.shape
     q, k, v, cotangent = (
         torch.randn(batch, n, length, dim, dtype=torch.bfloat16, device="cuda")
@@ -24,9 +24,10 @@ def main(name: str) -> None:
     inputs = [x.requires_grad_() for x in (q, k, v, *arrays[: variant.learnt])]
     score_mod, mask_mod = variant.functions(torch, *arrays)
     blocks = mask_mod and flex.create_block_mask(
-        mask_mod, batch if name in TRACED else None, None, length, length
+        mask_mod, batch if name in TRACED | PACKED else None, None, length, length
     )
-    attend = torch.compile(flex.flex_attention, dynamic=False)
+    mode = "max-autotune-no-cudagraphs" if name in PACKED else None
+    attend = torch.compile(flex.flex_attention, dynamic=False, mode=mode)
 
     def both_passes(**options):
         out = attend(q, k, v, score_mod, blocks, enable_gqa=True, kernel_options=options or None)

@@ -11,10 +11,10 @@ from xtrain_jax.training.placement import Placement
 from xtrain_jax.training.task import Programs, compiled
 
 
-def trainer(config, settings) -> on_jax.Trainer:
+def trainer(config, settings, micro_batches=1) -> on_jax.Trainer:
     task = language_model.bare_task(Model(config, byte_tokenizer()), settings)
     return on_jax.Trainer(
-        compile=lambda: compiled(Programs(task, Placement(jax.devices()[:1])).lower_step()),
+        compile=lambda: compiled(Programs(task, Placement(jax.devices()[:1]), micro_batches).lower_step()),
         start=functools.partial(init_state, task.optimizer),
         loss=lambda result: result[0].loss,
         moments=lambda state: state.optimizer.mu,

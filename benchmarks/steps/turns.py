@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 WARM_UP, STEPS = 3, 10
+LOSS_CHUNK = 1024  # tokens, for the peers that chunk their loss
 COMPILING_SECONDS, MEASURING_SECONDS = 240, 30  # after which a contestant has hung
 _MARK = "contestant: "  # Libraries print too.
 

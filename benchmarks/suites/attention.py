@@ -1,19 +1,22 @@
-"""Causal attention with its backward pass, beside cuDNN and, where it is installed, tokamax."""
+"""Causal attention with its backward pass, beside cuDNN and, where installed, tokamax and FlexAttention."""
 
 import functools
+import importlib.util
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import xtrain_jax as xt
-from benchmarks.harness.case import Case, Goal, normal, speedup
-from benchmarks.peers import tokamax_peer
+from benchmarks.harness.case import Case, Goal, normal, requiring, worst
+from benchmarks.peers import attention_variants, cudnn_packed, tokamax_peer, torch_timer
 
 # Batch, length, heads, key heads, head size.
 LISTED = [(8, 2048, 16, 8, 128), (8, 2048, 32, 8, 64), (2, 8192, 32, 8, 128)]
 OTHERS = [(16, 2048, 9, 3, 64), (4, 2048, 8, 4, 256)]
-PACKED, DOCUMENT = (2, 8192, 16, 8, 128), 512
+FLEX = "FlexAttention"
+# By peer, the length of the rows that cuDNN is given: the batch's own, and some that just hold any document.
+CUDNN_ROWS = {"cuDNN packed": 8192, "cuDNN packed in short rows": 1024}
 CAUSAL, DOCUMENTS = "Causal attention with gradients", "Attention with gradients, packed documents"
 OTHER_HEADS = f"{CAUSAL}, other heads"
 TOLERANCE = 1e-2  # a few roundings of bfloat16, in the weights and in the result
@@ -25,6 +28,10 @@ def ours(q, k, v, ids=None):
 
 def cudnn(q, k, v, mask=None):
     return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation="cudnn")
+
+
+def with_dense_mask(q, k, v, ids):
+    return cudnn(q, k, v, ids[:, None, :, None] == ids[:, None, None])
 
 
 def tokamax(q, k, v):
@@ -46,7 +53,7 @@ def case(group, shape, inputs, peers, scores, **options):
     return Case(
         f"{batch}×{length}, {heads}/{kv_heads} heads of {dim}",
         inputs,
-        {f.__name__: functools.partial(with_gradients, f) for f in (*peers, ours)},
+        {name: functools.partial(with_gradients, f) for name, f in (peers | {"ours": ours}).items()},
         TOLERANCE,
         flops=14 * scores * heads * dim,
         group=group,
@@ -55,21 +62,33 @@ def case(group, shape, inputs, peers, scores, **options):
 
 
 def causal(group, shape, peers):
-    return case(group, shape, functools.partial(arrays, *shape), peers, shape[0] * shape[1] ** 2 / 2)
+    named = {f.__name__: f for f in peers}
+    return case(group, shape, functools.partial(arrays, *shape), named, shape[0] * shape[1] ** 2 / 2)
 
 
-def packed():
-    """Documents of 256 to 768 tokens. cuDNN is given the same mask ready made."""
-    batch, length = PACKED[:2]
-    sizes = np.random.default_rng(0).integers(DOCUMENT // 2, DOCUMENT * 3 // 2, (batch, length))
-    ids = np.stack([np.searchsorted(ends, np.arange(length), "right") for ends in sizes.cumsum(1)])
+def flex_attention(variant: str) -> dict:
+    """For `Case.foreign`."""
+    start = functools.partial(torch_timer.start, "benchmarks.peers.torch_flex", variant)
+    return {FLEX: start} if importlib.util.find_spec("torch") else {}
+
+
+def packed(cudnn_rows=CUDNN_ROWS):
+    """The peers' offsets and block mask are made beforehand, and are not timed."""
+    ((name, variant),) = attention_variants.PACKED.items()
+    (ids,) = variant.arrays(*variant.shape)
+
+    def with_layout(row_length, *args):
+        return *args[:-1], *map(jnp.asarray, cudnn_packed.layout(ids, row_length))
+
     return case(
         DOCUMENTS,
-        PACKED,
-        lambda: (*arrays(*PACKED), jnp.asarray(ids, jnp.int32)),
-        [cudnn],
+        variant.shape,
+        lambda: (*arrays(*variant.shape), jnp.asarray(ids)),
+        dict.fromkeys(cudnn_rows, cudnn_packed.attention),
         sum(float((np.bincount(row) ** 2).sum()) / 2 for row in ids),
-        prepare={"cudnn": lambda *args: (*args[:-1], args[-1][:, None, :, None] == args[-1][:, None, None])},
+        reference=functools.partial(with_gradients, with_dense_mask),
+        prepare={peer: functools.partial(with_layout, length) for peer, length in cudnn_rows.items()},
+        foreign=flex_attention(name),
     )
 
 
@@ -82,19 +101,16 @@ def cases():
     ]
 
 
-def min_speedup(group):
-    return lambda rows, _: min(speedup(row) for row in rows if row["group"] == group)
+def reported(row):
+    if row["group"] != DOCUMENTS:
+        return row
+    us = {"cuDNN with a dense mask" if who == "cudnn" else who: us for who, us in row["us"].items()}
+    return requiring(row | dict(us=us), "us", *CUDNN_ROWS, FLEX)
 
 
 TARGETS = [
+    Goal("Attention with backward, over the faster peer on the worst of three shapes", 1.1, worst(CAUSAL)),
     Goal(
-        "Attention with backward, over the faster peer on the worst of three shapes",
-        1.1,
-        min_speedup(CAUSAL),
-    ),
-    Goal(
-        "Attention on documents of about 512 tokens packed into 8192, over cuDNN",
-        2.0,
-        min_speedup(DOCUMENTS),
+        "Attention on packed documents, over cuDNN's packed layout and FlexAttention", 1.1, worst(DOCUMENTS)
     ),
 ]

@@ -1,14 +1,19 @@
-"""`xt.linear_cross_entropy` against XLA's GEMM and optax's loss, on the heads of three models."""
+"""`xt.linear_cross_entropy` against XLA's GEMM and optax's loss, whole and in chunks, on three heads."""
 
 import functools
 import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import xtrain_jax as xt
-from benchmarks.harness.case import Case, Goal, normal, speedup
+from benchmarks.harness import report
+from benchmarks.harness.case import Case, Goal, normal, ratio, requiring, speedup
+from benchmarks.peers.chunked_loss import in_chunks
+
+CHUNKED = "XLA in chunks"
 
 # Tokens a step, width and vocabulary.
 HEADS = {
@@ -30,10 +35,8 @@ def plain(x, table, labels, *, transpose_table):
 
 def case(model, *, transposed=False, gradients=True):
     tokens, d, vocab = HEADS[model]
-
-    def contestant(loss):
-        loss = functools.partial(loss, transpose_table=transposed)
-        return jax.value_and_grad(loss, (0, 1)) if gradients else loss
+    ours, whole = (functools.partial(f, transpose_table=transposed) for f in (xt.linear_cross_entropy, plain))
+    losses = {"ours": ours, "XLA": whole, CHUNKED: in_chunks(whole)}
 
     def beyond_chance(output):
         """A random model's loss is nearly `ln vocab`, which would hide an error in the rest."""
@@ -45,8 +48,8 @@ def case(model, *, transposed=False, gradients=True):
         + ", table [d, vocab]" * transposed
         + ", no gradients" * (not gradients),
         functools.partial(inputs, tokens, d, vocab, transposed),
-        {"ours": contestant(xt.linear_cross_entropy), "XLA": contestant(plain)},
-        compare=dict.fromkeys(("ours", "XLA"), beyond_chance),
+        {who: jax.value_and_grad(loss, (0, 1)) if gradients else loss for who, loss in losses.items()},
+        compare=dict.fromkeys(losses, beyond_chance),
         tolerance=6e-3,  # two roundings to bfloat16 on each side
         flops=(6 if gradients else 2) * tokens * d * vocab,
         group="Linear + cross-entropy in bfloat16, with both gradients unless it says otherwise",
@@ -61,11 +64,17 @@ def cases():
     yield case("llama-1b")
 
 
+def reported(row):
+    return requiring(row, "temp_bytes", CHUNKED)
+
+
+def further_table(rows):
+    return report.memory_table("Temporary memory", rows, "temp_bytes", 2**30)
+
+
 def worse_layout(figure):
     def of(rows, _):
-        return min(
-            figure(row) for row in rows if "qwen3" in row["name"] and "no gradients" not in row["name"]
-        )
+        return np.min([figure(r) for r in rows if "qwen3" in r["name"] and "no gradients" not in r["name"]])
 
     return of
 
@@ -73,8 +82,8 @@ def worse_layout(figure):
 TARGETS = [
     Goal("The loss at 16384×1024×151936 over XLA, in the worse layout", 1.3, worse_layout(speedup)),
     Goal(
-        "XLA's temporary memory for that loss over ours",
-        8,
-        worse_layout(lambda row: row["temp_bytes"]["XLA"] / row["temp_bytes"]["ours"]),
+        "The temporary memory of that loss in XLA, in chunks, over ours",
+        1,
+        worse_layout(lambda row: ratio(row, "temp_bytes")),
     ),
 ]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.harness.case import Case, Goal, normal, speedup
+from benchmarks.harness.case import Case, Goal, by_wall_clock, normal, speedup
 from benchmarks.suites.matmul import CUBLAS, operands, ours, plain
 
 ODD, SKINNY, RANDOM = "Rows that TMA refuses", "Skinny GEMMs", "Random shapes, forward and backward"
@@ -29,6 +29,11 @@ def with_backward(matmul):
     return run
 
 
+def _is_large_float32(name, flops):
+    """From 1024³, with both gradients. By the wall clock a smaller one would show only the host's time."""
+    return name.startswith("float32") and flops >= 6 * 1024**3
+
+
 def _case(group, m, k, n, dtype, backward=False):
     def inputs():
         return *operands(m, k, n, dtype=dtype), *[normal(2, (m, n), dtype)] * backward
@@ -37,13 +42,18 @@ def _case(group, m, k, n, dtype, backward=False):
     single = dtype == jnp.float32
     # At true float32 and this size cuBLAS is near the GPU's limit, so XLA's search is not waited for.
     peer = "cuBLAS" if single and m * k * n > 1e10 else "XLA"
-    return Case(
+    name, flops = (
         f"{dtype.__name__} {m}×{k}×{n}",
+        0 if group == SKINNY else 2 * m * k * n * (1 + 2 * backward),
+    )
+    return Case(
+        name,
         inputs,
         {"ours": wrap(ours()), peer: wrap(plain(precision="highest" if single else None))},
         compilers={"cuBLAS": CUBLAS},
         tolerance=1e-5 if single else 4e-3,
-        flops=0 if group == SKINNY else 2 * m * k * n * (1 + 2 * backward),
+        flops=flops,
+        wall_clock=_is_large_float32(name, flops),
         bytes=(group == SKINNY) * k * n * jnp.dtype(dtype).itemsize,
         group=group,
     )
@@ -57,6 +67,10 @@ def cases(seed=SEED):
             yield _case(SKINNY, *shape, dtype)
     for shape in random_shapes(seed):
         yield _case(RANDOM, *shape, backward=True)
+
+
+def reported(row):
+    return by_wall_clock(row) if _is_large_float32(row["name"], row["flops"]) else row
 
 
 def _named(shape, rows, _):

@@ -1,16 +1,15 @@
 """Attention with score and mask functions, and its backward pass, beside FlexAttention."""
 
 import functools
-import importlib.util
 import statistics
 
 import jax
 import jax.numpy as jnp
 
 import xtrain_jax as xt
-from benchmarks.harness.case import Case, Goal, speedup
-from benchmarks.peers import attention_variants, torch_timer
-from benchmarks.suites.attention import TOLERANCE, arrays, min_speedup, ours, with_gradients
+from benchmarks.harness.case import Case, Goal, speedup, worst
+from benchmarks.peers import attention_variants
+from benchmarks.suites.attention import TOLERANCE, arrays, flex_attention, ours, with_gradients
 
 TUNED, UNTUNED = "Programmed attention with gradients", "Programmed attention with gradients, not tuned on"
 TRACED = "Programmed attention with gradients, with a mask that changes at each call"
@@ -36,14 +35,13 @@ def label(shape):
 
 
 def case(group, name, variant):
-    flex = {"FlexAttention": functools.partial(torch_timer.start, "benchmarks.peers.torch_flex", name)}
     return Case(
         f"{name}, {label(variant.shape)}",
         lambda: (*arrays(*variant.shape), *map(jnp.asarray, variant.arrays(*variant.shape))),
         {"ours": functools.partial(both_passes, variant)},
         TOLERANCE,
         reference=functools.partial(on_xla, variant),
-        foreign=flex if importlib.util.find_spec("torch") else {},
+        foreign=flex_attention(name),
         group=group,
     )
 
@@ -64,14 +62,12 @@ def cases():
 
 
 TARGETS = [
-    Goal(
-        "Soft cap, ALiBi and prefix LM with backward, over FlexAttention at worst", 1.65, min_speedup(TUNED)
-    ),
+    Goal("Soft cap, ALiBi and prefix LM with backward, over FlexAttention at worst", 1.65, worst(TUNED)),
     Goal(
         "The same, in the geometric mean",
         2.0,
         lambda rows, _: statistics.geometric_mean(speedup(row) for row in rows if row["group"] == TUNED),
     ),
-    Goal("Four other variants and shapes, over FlexAttention at worst", 1.5, min_speedup(UNTUNED)),
-    Goal("Causal attention as a mask function, over `is_causal` at worst", 0.9, min_speedup(CAUSAL)),
+    Goal("Four other variants and shapes, over FlexAttention at worst", 1.5, worst(UNTUNED)),
+    Goal("Causal attention as a mask function, over `is_causal` at worst", 0.9, worst(CAUSAL)),
 ]

@@ -5,7 +5,7 @@ import functools
 import importlib.util
 
 import xtrain_jax as xt
-from benchmarks.harness.case import Case, Goal, speedup
+from benchmarks.harness.case import Case, Goal, ratio, requiring, worst
 from benchmarks.peers import torch_timer
 from benchmarks.steps.turns import compete
 from benchmarks.suites import attention, decode, train_step
@@ -15,10 +15,10 @@ CAUSAL, DOCUMENTS, STEP = (
     f"On sm_80's routes: {x}" for x in ("causal attention", "packed documents", "a step")
 )
 TOKEN = "On sm_80's routes: a token"
-MODELS = "smol-135m", "qwen3-0.6b", "llama-1b"
 CONTESTANTS = train_step.CONTESTANTS | {
     "ours": "steps.ours_sm80",
     "torch.compile": "peers.torch_compile_flash",
+    train_step.CHUNKED: train_step.LEANER[train_step.CHUNKED],
 }
 
 
@@ -58,16 +58,18 @@ def int4_decoding() -> Case:
 
 
 def cases():
-    return [*map(causal, attention.LISTED), on_sm_80(attention.packed(), DOCUMENTS), int4_decoding()]
+    packed = attention.packed(cudnn_rows={})  # cuDNN's packed layout needs Hopper.
+    return [*map(causal, attention.LISTED), on_sm_80(packed, DOCUMENTS), int4_decoding()]
 
 
-def rows(names=MODELS) -> list[dict]:
-    """Plain JAX only checks the gradients, for the same reason."""
+def rows(names=train_step.MODELS) -> list[dict]:
+    """Two peers use cuDNN, and so serve only to check the gradients and to compare memory."""
     shapes = train_step.SHAPES
     results = compete({(name, who): (x, shapes[name]) for who, x in CONTESTANTS.items() for name in names})
     found = [train_step.checked_row(name, {who: results[name, who] for who in CONTESTANTS}) for name in names]
     for row in found:
-        row.get("us", {}).pop("plain JAX", None)
+        for peer in "plain JAX", train_step.CHUNKED:
+            row.get("us", {}).pop(peer, None)
     return [row | dict(suite="sm80", group=STEP) for row in found]
 
 
@@ -75,18 +77,18 @@ def further_table(rows) -> str:
     return train_step.further_table([row for row in rows if row["group"] == STEP])
 
 
-def _worst(group, figure=speedup):
-    return lambda rows, _: min(figure(row) for row in rows if row["group"] == group)
+def reported(row):
+    return requiring(row, "us", attention.FLEX) if row["group"] == DOCUMENTS else row
 
 
 TARGETS = [
-    Goal("sm_80's attention with backward, over FlashAttention-2 on the worst of three", 1.0, _worst(CAUSAL)),
-    Goal("sm_80's attention on packed documents, over cuDNN with a dense mask", 3.0, _worst(DOCUMENTS)),
-    Goal("sm_80's int4 decoding of llama-1b, over plain JAX in bfloat16", 2.0, _worst(TOKEN)),
-    Goal("sm_80's step, over torch.compile with FlashAttention-2 on the worst of three", 1.05, _worst(STEP)),
+    Goal("sm_80's attention with backward, over FlashAttention-2 on the worst of three", 1.0, worst(CAUSAL)),
+    Goal("sm_80's attention on packed documents, over FlexAttention", 1.0, worst(DOCUMENTS)),
+    Goal("sm_80's int4 decoding of llama-1b, over plain JAX in bfloat16", 2.0, worst(TOKEN)),
+    Goal("sm_80's step, over torch.compile with FlashAttention-2 on the worst of three", 1.05, worst(STEP)),
     Goal(
-        "sm_80's step: torch.compile's memory over ours, the worst of three",
+        "sm_80's step: the leanest peer's memory over ours, the worst of three",
         1.0,
-        _worst(STEP, lambda row: row["gib"]["torch.compile"] / row["gib"]["ours"]),
+        worst(STEP, lambda row: ratio(row, "gib")),
     ),
 ]

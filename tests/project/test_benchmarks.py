@@ -28,6 +28,7 @@ NEED_TORCH = [
     f"benchmarks.peers.torch_{name}"
     for name in (
         "bulk",
+        "chunked",
         "compile",
         "compile_flash",
         "fp8",
@@ -70,12 +71,14 @@ def test_our_side_of_every_case_traces(suite):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("module", ["steps.ours", "steps.ours_fp8", "peers.plain_jax"])
+@pytest.mark.parametrize(
+    "module", ["steps.ours", "steps.ours_fp8", "steps.ours_micro_batches", "peers.plain_jax"]
+)
 def test_a_training_step_is_measured(module):
     config = PRESETS["tiny"].model
     trainer = importlib.import_module(f"benchmarks.{module}").trainer
     with jax.numpy_rank_promotion("allow"):
-        *_, result = on_jax.stages(trainer, turns.StepShape(dataclasses.asdict(config), 2, 16))
+        *_, result = on_jax.stages(trainer, turns.StepShape(dataclasses.asdict(config), 4, 16))
     assert result["loss"] == pytest.approx(math.log(config.vocab_size), rel=0.05)
     assert result["us"] > 0 and all(any(gradient) for gradient in result["gradients"])
 
