@@ -153,6 +153,27 @@ def test_files_as_people_save_them_give_the_same_tokens(tmp_path, monkeypatch, f
 
 
 @pytest.mark.parametrize(
+    ("content", "cells"),
+    [
+        ("instruction, input\nAdd, 1\n", ["Add", "1"]),
+        ('\n,\n"instruction", "input"\nAdd, " 1, 2"\n', ["Add", " 1, 2"]),
+        (" instruction,input\n Add, 1\n", [" Add", " 1"]),
+        ("instruction¦ input\nAdd¦ 1\n", ["Add", "1"]),
+    ],
+)
+def test_spaces_after_a_delimiter_are_dropped_only_if_the_header_has_them(tmp_path, content, cells):
+    delimiter = "¦" if "¦" in content else None
+    rows = formats.read_records(tmp_path / "a.csv", io.BytesIO(content.encode()), "utf-8", None, delimiter)
+    assert [record for record, _ in rows] == [dict(zip(["instruction", "input"], cells, strict=True))]
+
+
+@pytest.mark.parametrize("delimiter", ["\\t", '"'])
+def test_a_delimiter_that_csv_cannot_have_is_refused(tmp_path, delimiter):
+    with pytest.raises(ValueError, match=r"must be one character.* name the file \.tsv"):
+        next(formats.read_records(tmp_path / "a.csv", io.BytesIO(b"a\tb\n"), "utf-8", None, delimiter))
+
+
+@pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b"\n', r"a.jsonl, line 3, is not JSON \(Expecting ','"),
@@ -168,9 +189,10 @@ def test_files_as_people_save_them_give_the_same_tokens(tmp_path, monkeypatch, f
         ("a.txt.zst", pyarrow.compress(b"text" * 99, "zstd", asbytes=True)[:-2], "a.txt.zst: .* cut short"),
         ("a.csv", 'text\n"a\nb"\nc,d\n', "a.csv, line 4, has 2 cells, but the header has 1"),
         ("a.csv", 'text\na\n"b\n', "a.csv, line 3, is not valid CSV"),
+        ("a.csv", "Exported today\nid,text\n1,a\n", "line 2, has 2 cells.* lines above the header"),
+        ("a.csv", "id\ttext\n1\ta\n", "line 1, has only the column .* name the file .tsv"),
         ("a.csv", "text,text\na,b\n", 'two columns named "text"'),
         ("a.csv", "id;text\n1;a\n", "line 1, has only the column 'id;text'. Give --delimiter"),
-        ("a.csv", "id, text\n1, a\n", 'has no "text" field; it has "id", " text"'),
         ("a.parquet", WRITERS["a.parquet"]([{"text": "a"}])[:-9], "cannot read .*a.parquet"),
         ("a.parquet", WRITERS["a.parquet"]([{"body": "a"}]), 'row 1, has no "text" field; it has "body"'),
         ("a.parquet", WRITERS["a.parquet"]([{"text": "a"}, {"text": None}]), "row 2, has null as its"),

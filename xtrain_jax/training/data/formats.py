@@ -32,6 +32,7 @@ SHARDS = (".npy", ".bin")
 SUFFIXES = (*TEXT, *RECORDS, *SHARDS)
 MAX_RECORD_LENGTH = 1 << 24  # characters in one record of JSON, or one cell of CSV
 BLOCK_LENGTH = 1 << 16  # characters that are read at once
+SNIFFED_LENGTH = 1 << 10  # characters of a CSV header that decide whether spaces follow its delimiters
 TABLE_ROWS = 64  # that are read at once; a row may be a whole book
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined have a byte-order mark each.
@@ -61,6 +62,13 @@ def is_shard(path: Path) -> bool:
 def check_uncompressed(path: Path) -> None:
     if suffix(path) in (*TABLES, *SHARDS) and path.suffix.lower() in DECOMPRESSORS:
         raise ValueError(f"{path} must be read in place, which its compression prevents. Decompress it.")
+
+
+def check_delimiter(delimiter: str) -> None:
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise ValueError(
+            f"delimiter must be one character, such as ';'; got {delimiter!r}. For tabs, name the file .tsv."
+        )
 
 
 def damaged(path: Path, error: Exception) -> ValueError:
@@ -191,28 +199,42 @@ def _json(path: Path, file: TextIO) -> Iterator[Row]:
         expects_comma = in_array
 
 
-def _csv(path: Path, file: TextIO, delimiter: str) -> Iterator[Row]:
+def _csv_reader(file: TextIO, delimiter: str) -> Any:
+    """Spaces after a delimiter belong to the cell, unless the header has some too."""
+    check_delimiter(delimiter)
     csv.field_size_limit(MAX_RECORD_LENGTH)
     lines = iter(lambda: file.readline(MAX_RECORD_LENGTH + 1), "")
-    lines = itertools.chain([next(lines, "").removeprefix("\ufeff")], lines)
-    reader, names, line = csv.reader(lines, delimiter=delimiter, strict=True), [], 1
+    lines, ahead = itertools.tee(itertools.chain([next(lines, "").removeprefix("\ufeff")], lines))
+    header = next((line for line in ahead if line.strip(delimiter + '" \t\r\n')), "")
+    header = header[:SNIFFED_LENGTH].replace(delimiter, ",")  # The sniffer knows only ASCII delimiters.
+    is_spaced = "," in header and csv.Sniffer().sniff(header, ",").skipinitialspace
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+
+
+def _csv(path: Path, file: TextIO, delimiter: str) -> Iterator[Row]:
+    names, line = [], 1
     try:
+        reader = _csv_reader(file, delimiter)
         for cells in reader:
             where, line = f"{path}, line {line},", reader.line_num + 1
             if not any(map(str.strip, cells)):
                 continue
             if not names:
-                names = [name.rstrip() for name in cells]
+                names = [name.strip() for name in cells]
                 if "\0" in "".join(names):
                     raise UnicodeError("its header holds a NUL character")
                 if len(names) == 1 and re.search(r"[,;\t|]", names[0]):
-                    raise ValueError(f"{where} has only the column {names[0][:80]!r}. Give --delimiter.")
+                    raise ValueError(
+                        f"{where} has only the column {names[0][:80]!r}. Give --delimiter, "
+                        "or for tabs, name the file .tsv."
+                    )
                 if twice := [name for name in names if name and names.count(name) > 1]:
                     raise ValueError(f'{where} has two columns named "{twice[0]}". Rename one.')
             elif len(cells) < len(names) or any(cells[len(names) :]):
                 raise ValueError(
                     f"{where} has {len(cells)} cells, but the header has {len(names)}. "
-                    f"Quote the cells that hold a {delimiter!r}, or name another with --delimiter."
+                    f"Quote the cells that hold a {delimiter!r}, name another with --delimiter, "
+                    "or remove any lines above the header."
                 )
             else:
                 yield dict(zip(names, cells, strict=False)), where

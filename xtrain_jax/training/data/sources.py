@@ -48,8 +48,8 @@ class DataSource:
     def __post_init__(self) -> None:
         if not (self.weight is None or (isinstance(self.weight, int | float) and 0 < self.weight < math.inf)):
             raise ValueError(f"The weight of {self.path} must be a number above 0; got {self.weight!r}.")
-        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
-            raise ValueError(f"delimiter must be one character, such as ';'; got {self.delimiter!r}.")
+        if self.delimiter is not None:
+            formats.check_delimiter(self.delimiter)
 
 
 OPTIONS = tuple(field.name for field in dataclasses.fields(DataSource))[1:]
