@@ -154,3 +154,17 @@ def test_a_tokenizer_that_an_editor_gave_a_byte_order_mark_loads(tmp_path):
 def test_an_ignored_label_is_not_decoded():
     with pytest.raises(ValueError, match="from 0 to 255; got -100"):
         byte_tokenizer().decode([97, -100])
+
+
+@pytest.mark.parametrize(
+    ("method", "given", "message"),
+    [
+        ("encode", ["a", "b"], "text must be one string; got list"),
+        ("decode", [[97, 98]], r"one list of token ids; got \[\[97, 98\]\]"),
+        ("encode_chat", "Hello", "messages must be a list like .* got 'Hello'"),
+        ("encode_chat", MESSAGES[1], "messages must be a list like .* got {'role'"),
+    ],
+)
+def test_a_batch_or_a_bare_message_is_refused_with_the_form_to_give(method, given, message):
+    with pytest.raises(TypeError, match=message):
+        getattr(with_template("{{ messages }}"), method)(given)

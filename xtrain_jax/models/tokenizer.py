@@ -95,6 +95,8 @@ class Tokenizer:
 
         Those that the text already begins or ends with are not added again.
         """
+        if not isinstance(text, str):
+            raise TypeError(f"text must be one string; got {type(text).__name__}. Encode each text alone.")
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -108,7 +110,12 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """Ids that have no token, such as a model's padding rows, give no text."""
-        ids = [int(token) for token in ids]
+        try:
+            ids = [int(token) for token in ids]
+        except TypeError:
+            raise TypeError(
+                f"ids must be one list of token ids; got {ids!r:.60}. Decode each list alone."
+            ) from None
         if outside := [token for token in ids if not 0 <= token < 2**32]:
             raise ValueError(
                 f"ids must be from 0 to {self.vocab_size - 1}; got {outside[0]}. Leave out ignored labels."
@@ -136,9 +143,14 @@ class Tokenizer:
         """The text of `render_chat`, with the part of it that each message gave."""
         from xtrain_jax.models import chat
 
+        listed = list(messages)
+        if not all(isinstance(message, Mapping) for message in listed):
+            raise TypeError(
+                f'messages must be a list like [{{"role": "user", "content": "Hi"}}]; got {messages!r:.60}.'
+            )
         source = self._template(template, variables.get("tools") is not None)
         variables = {**self.special_tokens, "add_generation_prompt": True, **variables}
-        return chat.render(source, self.origin, list(map(_with_reasoning_fields, messages)), **variables)
+        return chat.render(source, self.origin, list(map(_with_reasoning_fields, listed)), **variables)
 
     def render_chat(
         self, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = True, **variables: Any
