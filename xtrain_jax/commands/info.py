@@ -33,7 +33,7 @@ def _verdict() -> str:
 
 
 def info() -> None:
-    """Show the versions, the devices, and the route that each op of a training step takes here."""
+    """Show the versions, the devices, and which kernels run here."""
     typer.echo(f"Python {platform.python_version()}, JAX {jax.__version__}, optax {optax.__version__}")
     for device in jax.devices():
         typer.echo(f"Device {device.id}: {device.device_kind}")
