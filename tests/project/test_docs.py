@@ -42,10 +42,20 @@ def test_the_nnx_example_runs():
     run([block])
 
 
+def anchors(file):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES)
-def test_links_lead_to_files(page):
-    for link in re.findall(r"\]\(([^)#:]+)[)#]", (ROOT / page).read_text(encoding="utf-8")):
-        assert ((ROOT / page).parent / link).exists()
+def test_links_lead_to_files_and_headings(page):
+    for link, anchor in re.findall(
+        r"\]\(([^)#:]*)(?:#([^)]+))?\)", (ROOT / page).read_text(encoding="utf-8")
+    ):
+        file = (ROOT / page).parent / link if link else ROOT / page
+        assert file.exists()
+        assert not anchor or anchor in anchors(file), f"{file.name} has no heading for #{anchor}"
 
 
 def test_the_performance_page_and_the_chart_show_the_recorded_results():
