@@ -1,12 +1,13 @@
-"""How soon work starts, compiling included: the first training step, and `xtrain generate`'s first token.
+"""How soon work starts, compiling included: the first training step, and each command's second start.
 
 The six steps, ours and plain JAX's for three models, compile at once with no cache.
 """
 
 import functools
+from collections.abc import Callable
 
-from benchmarks import first_token
-from benchmarks.harness.case import Case, Goal, speedup
+from benchmarks import command_start
+from benchmarks.harness.case import Case, Goal, worst
 from benchmarks.steps.turns import compete
 from benchmarks.suites import decode, train_step
 from xtrain_jax.training.settings import PRESETS
@@ -14,22 +15,26 @@ from xtrain_jax.training.settings import PRESETS
 MODELS = ("smol-135m", "qwen3-0.6b", "llama-1b")
 CONTESTANTS = {"plain JAX": "peers.plain_jax", "ours": "steps.ours"}
 STEP = "The first training step, with compiling"
+TRAIN = "xtrain train, from its start to its end"
 
 
-def cases():
-    seconds = functools.cache(lambda: first_token.seconds(PRESETS["llama-1b"].model, decode.weights))
+def _twice(group: str, name: str, measure: Callable[[], dict[str, float]]) -> Case:
+    seconds = functools.cache(measure)
 
     def timer(cache: str):
         us = seconds()[cache] * 1e6
         return lambda: us
 
-    yield Case(
-        "llama-1b, with the compilation cache warm",
-        tuple,
-        {},
-        tolerance=0,
-        foreign={"ours": functools.partial(timer, "warm"), "ours cold": functools.partial(timer, "cold")},
-        group="xtrain generate, from its start to its first token",
+    foreign = {"ours": functools.partial(timer, "warm"), "ours cold": functools.partial(timer, "cold")}
+    return Case(f"{name}, with its cache warm", tuple, {}, tolerance=0, foreign=foreign, group=group)
+
+
+def cases():
+    yield _twice(TRAIN, "small", functools.partial(command_start.train, "--model=small"))
+    yield _twice(
+        "xtrain generate, from its start to its first token",
+        "llama-1b",
+        functools.partial(command_start.first_token, PRESETS["llama-1b"].model, decode.weights),
     )
 
 
@@ -53,9 +58,6 @@ def rows() -> list[dict]:
 
 
 TARGETS = [
-    Goal(
-        "First step, with compiling: plain JAX's time over ours, the worst of three",
-        1.0,
-        lambda rows, _: min(speedup(row) for row in rows if row["group"] == STEP),
-    )
+    Goal("First step, with compiling: plain JAX's time over ours, the worst of three", 1.0, worst(STEP)),
+    Goal("xtrain train: the first start's time over the second's", 4.0, worst(TRAIN)),
 ]
