@@ -37,6 +37,20 @@ def test_every_option_at_once_is_exact_in_chunks_and_blind_to_tokens_of_no_weigh
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-12), results(ours), want)
 
 
+def test_the_cotangent_of_a_token_of_no_weight_may_be_infinite():
+    def roots(args):
+        return jnp.sqrt(xt.linear_kl_divergence(*args, weights=WEIGHTS, reduction="none")).sum()
+
+    assert all(np.isfinite(x).all() for x in jax.jit(jax.grad(roots))(ARGS))
+
+
+def test_in_float16_a_teacher_far_from_its_student_has_its_gradients():
+    args = [np.float16(x) for x in ([[1]], [[0], [-30]], [[1]], [[0], [0.125]])]
+    gradients = jax.jit(jax.grad(xt.linear_kl_divergence, range(4)))
+    for got, want in zip(gradients(*args), gradients(*map(np.float32, args)), strict=True):
+        np.testing.assert_allclose(got, want, rtol=2e-3)
+
+
 def heads(tokens, vocab, widths, size):
     """Logits with a standard deviation of `size`."""
     rng = np.random.default_rng(1)

@@ -215,7 +215,8 @@ def _divergence(
     x, teacher_x = (jnp.where(counted[..., None], y, 0) for y in (x, teacher_x))
     args = x, table, teacher_x, teacher_table
     shares = _shares(jnp.where(counted, 1 if weights is None else weights, 0), reduction, *args)
-    return divergences(options, reduction != "none", args, shares)
+    found = divergences(options, reduction != "none", args, shares)
+    return jnp.where(counted, found, 0) if reduction == "none" else found  # Its cotangent may be NaN too.
 
 
 def linear_kl_divergence(

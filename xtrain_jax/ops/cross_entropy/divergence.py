@@ -63,8 +63,9 @@ class _LogitsDivergence:
         self, xs: Arrays, cotangents: Arrays, accs: Sequence[Any], wanted: Sequence[Wanted]
     ) -> tuple[Arrays, Sequence[Any], Sequence[Any]]:
         scores, vjps = self._scores_and_vjps(xs)
-        each = zip(self.heads, xs, vjps, accs, wanted, strict=True)
-        found = [head.pulled_back(x, None, vjp, cotangents, acc, own) for head, x, vjp, acc, own in each]
+        gains = 1.0, 1 + scores[0]  # `p · |log(p / q) − kl|` is at most `1 + kl`.
+        each = zip(self.heads, xs, vjps, accs, wanted, gains, strict=True)
+        found = [head.pulled_back(x, None, vjp, cotangents, *rest) for head, x, vjp, *rest in each]
         return scores, [dx for dx, _, _ in found], [acc for _, acc, _ in found]
 
 

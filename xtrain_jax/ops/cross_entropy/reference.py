@@ -120,11 +120,16 @@ class LogitsHead(Head):
         d_scores: Arrays,
         acc: Any,
         wanted: Wanted,
+        gains: jax.Array | float = 1.0,
     ) -> tuple[Any, Any, Any]:
-        """The gradients, given a linear function from the scores' cotangents to the uncapped logits'."""
+        """The gradients, given a linear function from the scores' cotangents to the uncapped logits'.
+
+        No result of that may exceed three times its token's largest cotangent times its entry of `gains`.
+        """
         lift = 1
         if x.dtype == self.table.dtype == jnp.float16:  # Its range is narrow: scale by the largest cotangent.
-            lift = 2**14 / lax.stop_gradient(jnp.nanmax(abs(jnp.stack(d_scores)), initial=1e-30))
+            bounds = abs(jnp.stack([d * gains for d in d_scores]))
+            lift = 2**14 / lax.stop_gradient(jnp.nanmax(bounds, initial=1e-30))
         d_logits, scaled = pull_back(*(d * lift for d in d_scores)), self.options.transform.scaled
         dx, part = self._backward_gemms(d_logits, x, labels, wanted)
         return (
