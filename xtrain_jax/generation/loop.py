@@ -171,6 +171,7 @@ def generate(
         max_memory=max_memory,
         **dict(n=n, top_k=top_k, vocab_size=vocab_size, window=window, max_rows=max_rows),
     )
+    max_rows, window = int(max_rows), window and int(window)  # NumPy's integers have no `bit_length`.
     texts, params = check_prompts(config, prompts), without_codes(params)
     budgets, keys = checked_budgets(max_tokens, len(texts)), checked_key_data(key, temperature, len(texts))
     ends = config.stop_tokens
