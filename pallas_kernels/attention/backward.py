@@ -111,7 +111,7 @@ class BackwardKernel(abc.ABC):
         return QueryBlock(visit, (work.batch, visit.block * self.config.queries, head), tile)
 
     @property
-    def _survivors(self) -> float:
+    def _dropout_scale(self) -> float:
         """The factor by which dropout scales what it keeps."""
         return 1 / (1 - self.mods.dropout)
 
@@ -144,7 +144,7 @@ class BackwardKernel(abc.ABC):
 
         scores *= self.scale
         p = softmax.recompute(masked(-jnp.inf, here.modified(scores)), column(0), column(1))
-        ds = p * (here.dropped(dp()) * self._survivors - column(2))
+        ds = p * (here.dropped(dp()) * self._dropout_scale - column(2))
         return here.dropped(p), here.pulled_back(scores, p, ds)
 
 

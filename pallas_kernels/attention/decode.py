@@ -31,7 +31,7 @@ from pallas_kernels.attention.decode_softmax import (
     PartialAttention,
     WarpSums,
     as_operand,
-    in_columns,
+    broadcast_column,
     lse_terms,
 )
 from pallas_kernels.attention.mods import Mods, for_kernel
@@ -106,7 +106,7 @@ class _DecodeBlock:
         def part(rows: Any) -> PartialAttention:
             output = plgpu.load(smem.output.at[rows, :dim], layout=_MERGED, optimized=False)
             lse = (plgpu.load(x.at[rows], layout=_MERGED.reduce(1), optimized=False) for x in smem.lse)
-            return PartialAttention(output, [in_columns(x, dim, _MERGED) for x in lse])
+            return PartialAttention(output, [broadcast_column(x, dim, _MERGED) for x in lse])
 
         return [
             part(pl.ds(i * HEADS + first_head, HEADS)) for i in range(self.softmax.plan.warpgroups * WARPS)
@@ -128,7 +128,9 @@ class _DecodeBlock:
         (q, k, v, page), (out_gmem, lse_gmem) = token, self.outputs_gmem
         softmax, heads = self.softmax, lax.axis_index("heads")
         here = softmax.mods_at((heads * HEADS, row.place), lambda row, _: (row, 0), _MERGED)
-        product = in_columns((q.astype(jnp.float32) * k.astype(jnp.float32)).sum(1), softmax.dim, _MERGED)
+        product = broadcast_column(
+            (q.astype(jnp.float32) * k.astype(jnp.float32)).sum(1), softmax.dim, _MERGED
+        )
         own = here.dropped(here.masked(0, v.astype(jnp.float32))), [softmax.scores(here, product)]
         parts = [PartialAttention(*own), *self._warp_parts(first_head)]
         if self.gmem.sinks is not None:

@@ -15,7 +15,7 @@ from pallas_kernels.attention.decode_cache import FP8, CacheRow, saturated
 from pallas_kernels.attention.decode_plan import DecodePlan
 from pallas_kernels.attention.mods import BlockMods, Mods
 from pallas_kernels.attention.softmax import LOG2_E
-from pallas_kernels.primitives import decode_mma, mma_sync
+from pallas_kernels.primitives import barriers, decode_mma
 from pallas_kernels.primitives.block_map import Index
 from pallas_kernels.primitives.decode_mma import HEADS, OUTPUTS, ROWS, SCORES, for_outputs
 from pallas_kernels.primitives.indexing import broadcast_along, fori_loop, iota
@@ -54,7 +54,7 @@ def lse_terms(mods: Mods) -> int:
     return 1 if mods.score is None else 2
 
 
-def in_columns(column: jax.Array, width: int, layout: Layout) -> jax.Array:
+def broadcast_column(column: jax.Array, width: int, layout: Layout) -> jax.Array:
     return broadcast_along(plgpu.layout_cast(column, layout.reduce(1)), (len(column), width), 0, layout)
 
 
@@ -161,18 +161,18 @@ class DecodeSoftmax:
 
         def attend(block: Any, page: Any, rows: Any, sums: WarpSums | None) -> WarpSums:
             keys, values = row.load(page, block, (plan.block, dim), in_registers, rows)
-            mma_sync.hold_loads()  # The values are then in flight while the scores are computed.
+            barriers.end_basic_block()  # The values are then in flight while the scores are computed.
             base = block * plan.block
             visible, corner = self._visible(row, first, base), (lax.axis_index("heads") * HEADS, base)
             here = self.mods_at(corner, lambda *at: (at[0] & HEADS - 1, self._slot(*at)), SCORES)
             scores = jnp.where(visible, self.scores(here, decode_mma.scores(queries, keys)), -jnp.inf)
             if cascade is not None:
                 sees = cascade.is_own | (base < cascade.shared)
-                scores = jnp.where(in_columns(sees, plan.slots, SCORES), scores, -jnp.inf)
+                scores = jnp.where(broadcast_column(sees, plan.slots, SCORES), scores, -jnp.inf)
             if self.mods.mask is not None:  # The heads share the values, which are cleared for all or none.
                 visible &= self._is_seen(base, jnp.ones_like(scores))
             row_max = jnp.maximum(scores.max(1), sums.row_max if sums else _EMPTY_MAX)
-            weights = self._weight(scores, in_columns(row_max, plan.slots, SCORES))
+            weights = self._weight(scores, broadcast_column(row_max, plan.slots, SCORES))
             total, weights = weights.sum(1), here.dropped(weights).astype(queries.dtype)
             is_cleared = rows is not None and not (self.window or self.ring or self.mods.mask)  # by the load
             output = decode_mma.weighted_values(weights, values, None if is_cleared else visible)

@@ -15,9 +15,9 @@ from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
 from pallas_kernels.primitives.ptx import inline
 
 # ptxas moves no load past a barrier, and no arithmetic above a loop, which it cannot know to be idle.
-_HOLD = """{ .reg .pred rarely; .reg .u32 now;
+_IDLE_LOOP = """{ .reg .pred rarely; .reg .u32 now;
 again: bar.warp.sync -1; mov.u32 now, %clock; setp.eq.u32 rarely, now, 0; @rarely bra again; }"""
-END_BASIC_BLOCK = _HOLD, "~{memory}"
+END_BASIC_BLOCK = _IDLE_LOOP, "~{memory}"
 
 
 @jax.tree_util.register_dataclass
@@ -130,6 +130,7 @@ def fence_proxy_async() -> None:
 
 
 def end_basic_block() -> None:
+    """Keeps the loads so far above this point. To save registers, ptxas would put each next to its use."""
     ptx.execute(*END_BASIC_BLOCK)
 
 

@@ -17,7 +17,6 @@ from jaxlib.mlir.dialects import arith, math
 
 from pallas_kernels import target
 from pallas_kernels.primitives import layouts, ptx
-from pallas_kernels.primitives.barriers import end_basic_block
 from pallas_kernels.primitives.indexing import iota
 from pallas_kernels.primitives.layouts import WARPS, WGMMA, Layout
 from pallas_kernels.primitives.ptx import Block, inline
@@ -35,11 +34,6 @@ SUMS = layouts.tiled_layout(((WARPS, 8, 8), (2, 8), (1,)), (-6,), (-2, -5))  # f
 
 def zeros(rows: int, outputs: int) -> jax.Array:
     return plgpu.layout_cast(jnp.zeros((WARPS, rows, outputs), jnp.float32), SUMS)
-
-
-def hold_loads() -> None:
-    """Keeps the loads so far above this point. To save registers, ptxas would put each next to its use."""
-    end_basic_block()
 
 
 def transpose_lanes(word: ir.Value) -> ir.Value:

@@ -193,7 +193,7 @@ class Sm80Backward(BackwardKernel):
         ticket = self.next_ticket()
         release(*due)
         self._by_role(
-            lambda: tiles.store(acc * self._survivors, self.gradients[2], coords, grid.layout),
+            lambda: tiles.store(acc * self._dropout_scale, self.gradients[2], coords, grid.layout),
             lambda: tiles.store(acc * self.scale, self.gradients[1], coords, grid.layout),
         )
         return ticket

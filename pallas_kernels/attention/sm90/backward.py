@@ -206,7 +206,9 @@ class Sm90Backward(BackwardKernel):
         zeros = tiles.zeros(WGMMA_M, columns.size * SWIZZLE_COLUMNS)
         slot, parity, dk, dv = fori_loop(0, self._steps(work), run_step, (slot, parity, zeros, zeros))
         self.kv_pipe.release(0)
-        for gradient, gmem in zip((dk * self.scale, dv * self._survivors), self.gradients[1:], strict=True):
+        for gradient, gmem in zip(
+            (dk * self.scale, dv * self._dropout_scale), self.gradients[1:], strict=True
+        ):
             tiles.store(gradient, self.staging.at[consumer], gmem, coords, columns.start)
         return slot, parity
 

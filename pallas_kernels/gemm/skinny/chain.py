@@ -1,4 +1,4 @@
-"""Consecutive skinny GEMMs in one launch, which is bound by their weights' bytes or by the hand-overs.
+"""Consecutive skinny GEMMs in one launch, bound by their weights' bytes or by the latency between them.
 
 Each has its own range of blocks, which load their weights and only then wait for their input. So one GEMM's
 loads overlap the work of those before it, as under dependent launch, which XLA's command buffers do not

@@ -17,7 +17,7 @@ from pallas_kernels.gemm.skinny.heuristics import SkinnyPlan
 from pallas_kernels.gemm.skinny.problem import SkinnyGemm, SkinnyTile, Store
 from pallas_kernels.gemm.skinny.reduce import SkinnyReduction
 from pallas_kernels.gemm.skinny.register import SkinnyRefs
-from pallas_kernels.primitives import layouts, masked, mma_sync, polling
+from pallas_kernels.primitives import barriers, layouts, masked, polling
 from pallas_kernels.primitives.indexing import divide
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE, Ref
 from pallas_kernels.primitives.mma_sync import K_CHUNK
@@ -103,8 +103,8 @@ class GemmLink:
 
         return store_each
 
-    def _pass_on(self, ctx: LinkContext, tile: SkinnyTile, *sums: jax.Array) -> None:
-        """Puts the terms of all the sums of a wide tile side by side."""
+    def _store_terms(self, ctx: LinkContext, tile: SkinnyTile, *sums: jax.Array) -> None:
+        """Stores each sum as two bfloat16 terms. Those of one wide tile lie side by side in the workspace."""
         per_tile = self.width // WIDTH
         (wide, within), highs = divide(tile.n, per_tile), [y.astype(jnp.bfloat16) for y in sums]
         lows = (y - high.astype(y.dtype) for y, high in zip(sums, highs, strict=True))
@@ -116,13 +116,13 @@ class GemmLink:
         tile = SkinnyTile(plan, zero, n)
         step = register.RegisterStep.load(gemm, plan, ctx.gmem[0], n, ctx.warpgroup)
         finish = (
-            functools.partial(self._pass_on, ctx, tile)
+            functools.partial(self._store_terms, ctx, tile)
             if self.spare_columns
             else self._begin_epilogue(ctx, tile)
         )
         x = step.load_input(ctx.gmem[0].x)
-        if not isinstance(ctx.gmem[0].x, Polled):  # Polling keeps the loads above it too.
-            mma_sync.hold_loads()
+        if not isinstance(ctx.gmem[0].x, Polled):  # The weights' loads must stay first, as a poll ensures.
+            barriers.end_basic_block()
         acc = register.row_sums(gemm, step.accumulate(gemm.zeros(plan), x))
         ctx.smem.reduce(plan, ctx.warpgroup, zero, acc, finish)
 
