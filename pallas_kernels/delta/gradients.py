@@ -24,6 +24,7 @@ from pallas_kernels import target
 from pallas_kernels.attention import tiles
 from pallas_kernels.delta import chunks
 from pallas_kernels.delta.chunks import CHUNK, SQUARE, by_column, by_row, columns, read_float32, rows
+from pallas_kernels.delta.decay_gradient import TokenSums, log_decay_gradient
 from pallas_kernels.primitives import smem_tiles
 from pallas_kernels.primitives.barriers import compute_now
 from pallas_kernels.primitives.indexing import fori_loop
@@ -72,15 +73,6 @@ class _Dots(NamedTuple):
     state: jax.Array
 
 
-class _TokenSums(NamedTuple):
-    """Gradients, as `[batch, heads, chunks, CHUNK]`. The middle two are terms of that of a chunk's decay."""
-
-    summed_log_decay: jax.Array
-    written: jax.Array
-    kept: jax.Array
-    beta: jax.Array
-
-
 _multiply = functools.partial(multiply_unrolled, hoist=False)  # Its dozens of GEMMs share a few buffers.
 
 
@@ -113,7 +105,7 @@ class _ChunkGradients:
     chunk: jax.Array
     gmem: ChunkOperands
     vectors: Ref
-    sums: Ref  # the rows of `_TokenSums`
+    sums: Ref  # the rows of `TokenSums`
     smem: ChunkOperands
     scores_smem: Ref
     values_loaded: Ref
@@ -234,7 +226,7 @@ class _ChunkGradients:
         # `dv` is `beta` times the gradient of the written value. The terms of `dots.write` may cancel.
         is_small = abs(write) < MIN_DIVISOR * k_norm
         dbeta = k_norm * jnp.where(is_small, dots.write / significand, value_dots / write)
-        sums = _TokenSums(dots.q + dots.k - dots.write * power, dots.end * power, dots.state * decay, dbeta)
+        sums = TokenSums(dots.q + dots.k - dots.write * power, dots.end * power, dots.state * decay, dbeta)
         for which, row in enumerate(sums):
             self.sums[which, *at] = row
         return _HeadSums(dqs, dq.dots + dots.q), _HeadSums(dks, dk.dots + dots.k + dots.write * power)
@@ -260,32 +252,6 @@ class _ChunkGradients:
             for i in range(staging.shape[0]):
                 plgpu.copy_smem_to_gmem(staging.at[i], tiles.window(outputs[which], self.coords, CHUNK, i))
         plgpu.wait_smem_to_gmem(0)
-
-
-def _end_products(sums: _TokenSums, resets: jax.Array, last: jax.Array | None) -> jax.Array:
-    """`⟨S, dS⟩` at each chunk's end, which is the gradient of the chunk's whole log decay.
-
-    From 16-bit states it has the error of a rounding of all that the state keeps. It is also `last`, the
-    same product after the last token, plus the later chunks' gradients, where the roundings of what they
-    write do not cancel. Each chunk takes the form with the smaller terms, but none across a total decay.
-    """
-    direct = (sums.written + sums.kept).sum(-1)
-    if last is None:
-        return direct
-    steps = jnp.concatenate([sums.summed_log_decay.sum(-1)[..., 1:], last[..., None]], -1)
-    written = jnp.where(resets[..., -1] < 0, jnp.square(sums.written).sum(-1), jnp.inf)
-    from_last, written = (lax.cumsum(x, 2, reverse=True) for x in (steps, written))
-    return jnp.where(written < jnp.square(sums.kept).sum(-1), from_last, direct)
-
-
-def _log_decay_gradient(dsums: jax.Array, dend: jax.Array, resets: jax.Array) -> jax.Array:
-    """A token's `g` is in the running sums from it to the next total decay. `dend` adds to the last's."""
-    position = jnp.arange(CHUNK, dtype=jnp.float32).reshape(1, 1, 1, CHUNK)
-    dsums += jnp.where(position == CHUNK - 1, dend[..., None], 0)
-    for distance in (1 << step for step in range(CHUNK.bit_length() - 1)):
-        later, its_reset = (jnp.roll(x, -distance, -1) for x in (dsums, resets))
-        dsums += jnp.where((position < CHUNK - distance) & (its_reset == resets), later, 0)
-    return jnp.where(resets < position, dsums, 0)
 
 
 def gradients(
@@ -320,10 +286,10 @@ def gradients(
     outputs = (
         keys,
         keys,
-        jax.ShapeDtypeStruct((len(_TokenSums._fields), batch, heads, count, CHUNK), jnp.float32),
+        jax.ShapeDtypeStruct((len(TokenSums._fields), batch, heads, count, CHUNK), jnp.float32),
     )
     kernel = chunks.launch(body, "delta_gradients", batch * count * key_heads, outputs, scratch)
     dq, dk, stacked = kernel(inputs, vectors)
-    sums, resets = _TokenSums(*stacked), vectors[..., chunks.RESET, :]
-    dg = _log_decay_gradient(sums.summed_log_decay, _end_products(sums, resets, last_product), resets)
+    sums, resets = TokenSums(*stacked), vectors[..., chunks.RESET, :]
+    dg = log_decay_gradient(sums, resets, last_product)
     return dq, dk, *(lax.collapse(x, 2)[..., :seq].mT for x in (dg, sums.beta))
