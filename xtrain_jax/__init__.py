@@ -51,7 +51,7 @@ from xtrain_jax.ops.delta.api import gated_delta_rule as gated_delta_rule
 from xtrain_jax.ops.delta.conv import causal_conv as causal_conv
 from xtrain_jax.ops.embedding.api import embed as embed
 from xtrain_jax.ops.embedding.api import rows_add as rows_add
-from xtrain_jax.ops.layers.linear import accumulate_gradient as accumulate_gradient
+from xtrain_jax.ops.layers.accumulate import accumulate_gradient as accumulate_gradient
 from xtrain_jax.ops.layers.linear import linear as linear
 from xtrain_jax.ops.layers.mlp import norm_mlp as norm_mlp
 from xtrain_jax.ops.layers.qkv import norm_qkv as norm_qkv
