@@ -11,12 +11,13 @@ from xtrain_jax.generation.requests import SampleRequest
 from xtrain_jax.generation.sizes import bucket, rounded_down, row_bucket
 
 MIN_TOKENS = 256  # that the cache has room for in each row
-# Each size of the cache compiles a loop. So it has room for each request to double, or for so many more
-# tokens alone or among many, if its budget allows as much.
+# Each size of the cache compiles a loop, so it grows in large steps. Within its budget, each request gets
+# room to double, or for `ROOM` more tokens, or for its row's share of `ROOM_ALONE`, whichever is most.
 ROOM_ALONE, ROOM = 4096, 1024
 
 
 def _end(request: SampleRequest, ahead: float) -> int:
+    """Its length after `ahead` more tokens or after doubling, whichever is more, but within its budget."""
     return request.length + int(min(request.left, max(ahead, request.length)))
 
 
@@ -41,7 +42,7 @@ class MemoryBudget:
         tokens = bucket(longest.length + longest.left, MIN_TOKENS)
         self._depth = max(len(x.prefixes) for x in queue) * cache.is_shared
         row = {kind: kind.pages(tokens) for kind in cache.pools}
-        # A shared start adds its last page, or all of a ring that its request then overwrites.
+        # A shared prefix adds its last page, or all of a ring that its request then overwrites.
         self._least = {
             kind: size + self._depth * (1 if kind.slots >= tokens else size) for kind, size in row.items()
         }
@@ -70,9 +71,9 @@ class MemoryBudget:
             return kind.pages(stop) - (start // kind.page if kind.slots == UNBOUNDED else 0)
 
         own = (pages(len(x.prefix.ids) if x.prefix else 0, _end(x, ahead)) for x in queue)
-        starts = (pages(x.start, len(x.ids)) for x in {x for request in queue for x in request.prefixes})
+        prefixes = (pages(x.start, len(x.ids)) for x in {x for request in queue for x in request.prefixes})
         total = sum(heapq.nlargest(self.max_rows, own)) + sum(
-            heapq.nlargest(self.max_rows * self._depth, starts)
+            heapq.nlargest(self.max_rows * self._depth, prefixes)
         )
         return bucket(max(total, self.max_rows * kind.pages(MIN_TOKENS)), 1)
 

@@ -77,18 +77,18 @@ def _run(
     usual = max(STREAM_STEPS, stride()) if on_tokens or endings.stop_strings else most
     steps, first = 1 if on_tokens else usual, scheduler.waiting[0]
 
-    def remember() -> None:
+    def update_prompt_cache() -> None:
         if cache is not None and first in scheduler.running:
             cache._update(pages, first)
 
     while scheduler.has_work:
         admitted = scheduler.admit(steps)
         reader.read(admitted, scheduler.held)
-        scheduler.keep_starts()
-        remember()
+        scheduler.keep_prefixes()
+        update_prompt_cache()
         drawn = decoder.advance(scheduler.batch, scheduler.rows, steps, scheduler.fewest(bool(on_finish)))
         new = {request.index: endings.extend(request, *results) for request, results in drawn.items()}
-        remember()
+        update_prompt_cache()
         if new and on_tokens is not None:
             on_tokens(new)
             steps = usual

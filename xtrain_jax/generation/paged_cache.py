@@ -91,7 +91,7 @@ class PagedCache:
         return sum(count * self.page_bytes[kind] for kind, count in pages.items())
 
     def can_rewind(self, length: int) -> bool:
-        """Whether a sequence of `length` tokens also serves for any start of them."""
+        """Whether a sequence of `length` tokens also serves for any prefix of them."""
         return all(length < kind.slots for kind in self.pools)
 
     @property
@@ -158,7 +158,7 @@ class PagedCache:
         self._write(self._slots(table, length), saved)
 
     def copy_shared_pages(self, sequences: Sequence[PageTable]) -> None:
-        """Makes the copies that these sequences are due."""
+        """Makes these sequences' pending copies of shared pages."""
         due = {kind: [x for table in sequences for x in table[kind].copies] for kind in self.pools}
         for first in range(0, max(map(len, due.values())), COPIED_PAGES):
             sources, targets = {}, {}

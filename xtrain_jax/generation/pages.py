@@ -1,6 +1,6 @@
 """The host's account of the cache's pages: which are free, and which each sequence holds.
 
-Sequences that begin alike hold the same pages. A shared page is copied before it is written.
+Sequences that begin alike hold the same pages. A shared page is copy-on-write.
 """
 
 import dataclasses
@@ -23,25 +23,25 @@ class PagePool:
 
     kind: CacheKind
     is_shared: bool
-    holders: list[int] = dataclasses.field(default_factory=list)
+    ref_counts: list[int] = dataclasses.field(default_factory=list)
     free: list[int] = dataclasses.field(default_factory=list)
 
     def __len__(self) -> int:
-        return len(self.holders)
+        return len(self.ref_counts)
 
     def grow(self, size: int) -> None:
         self.free += range(len(self), size)
-        self.holders += [0] * (size - len(self))
+        self.ref_counts += [0] * (size - len(self))
 
     def take(self) -> int:
         page = heapq.heappop(self.free)
-        self.holders[page] = 1
+        self.ref_counts[page] = 1
         return page
 
     def release(self, pages: Iterable[int]) -> None:
         for page in pages:
-            self.holders[page] -= 1
-            if not self.holders[page]:
+            self.ref_counts[page] -= 1
+            if not self.ref_counts[page]:
                 heapq.heappush(self.free, page)
 
 
@@ -55,7 +55,7 @@ class PageList:
 
     def fork(self) -> Self:
         for page in self.pages:
-            self.pool.holders[page] += 1
+            self.pool.ref_counts[page] += 1
         return dataclasses.replace(self, pages=[*self.pages], copies=[])
 
     def release(self) -> None:
@@ -63,6 +63,7 @@ class PageList:
         self.pages, self.copies = [], []
 
     def _columns(self, start: int, stop: int) -> Iterable[int]:
+        """The indices in `pages` that these tokens fall in, which in a ring buffer may wrap around."""
         slots, page = self.pool.kind
         if stop <= slots:
             return range(start // page, -(-stop // page)) if start < stop else ()
@@ -72,7 +73,7 @@ class PageList:
         """Gives it pages of its own for the tokens from `start` to `stop`, unless the pool runs out."""
         pool, pages = self.pool, self.pages
         for column in self._columns(start, stop):
-            if column < len(pages) and (pool.holders[pages[column]] == 1 or not pool.is_shared):
+            if column < len(pages) and (pool.ref_counts[pages[column]] == 1 or not pool.is_shared):
                 continue
             if not pool.free:
                 return False
@@ -85,7 +86,7 @@ class PageList:
         return True
 
     def places(self, positions: np.ndarray) -> np.ndarray:
-        """The pool's slot for each of these consecutive tokens. −1 is none, or one that a later one takes."""
+        """The pool's slot of each token of a run, or −1 if it has no page or a later one overwrites it."""
         slots, page = self.pool.kind
         columns, offsets = np.divmod(positions % slots, page)
         pages = np.array([*self.pages, -1])[np.minimum(columns, len(self.pages))]

@@ -1,4 +1,4 @@
-"""Finding the starts that prompts share, with each other or with the last call's."""
+"""Finding the prefixes that prompts share, with each other or with the last call's."""
 
 import itertools
 import operator
@@ -12,12 +12,13 @@ from xtrain_jax.generation.paged_cache import Contents, PagedCache
 from xtrain_jax.generation.requests import Prefix, SampleRequest
 from xtrain_jax.generation.sizes import MAX_STEPS
 
-# A start that only some of a prompt's ids share costs a pass of its own, which it must be worth.
+# A prefix that is not the whole of its prompts costs a pass of its own. So it must have so many tokens, and
+# save so many over all its prompts.
 MIN_SHARED, MIN_SAVED = 16, 512
-MAX_DEPTH = 2  # of such starts within one another. Each holds pages of its own.
+MAX_DEPTH = 2  # of such prefixes within one another. Each holds pages of its own.
 
 
-def _common(a: np.ndarray, b: np.ndarray) -> int:
+def _common_length(a: np.ndarray, b: np.ndarray) -> int:
     size = min(len(a), len(b))
     return int(np.append(a[:size] != b[:size], True).argmax())
 
@@ -37,7 +38,7 @@ def queued(
     """
     ordered = sorted(requests, key=lambda request: request.prompt[:-1].tobytes())
     texts = [request.prompt[:-1] for request in ordered]
-    shared = np.array([_common(*pair) for pair in itertools.pairwise(texts)], int)
+    shared = np.array([_common_length(*pair) for pair in itertools.pairwise(texts)], int)
     differs = shared < [len(text) for text in texts[1:]]
     ranges, ranks = [(0, len(texts), root, ())], {}
     while ranges:
@@ -77,7 +78,7 @@ class PromptCache:
         self._settings, self._weights = None, []
 
     def _recall(self, settings: Any, params: Any, ids: np.ndarray) -> dict[Prefix, Contents]:
-        """The start of `ids` that it holds for this model, if any, with its keys and values."""
+        """The prefix of `ids` that it holds for this model, if any, with its keys and values."""
         weights = jax.tree.leaves(params)
         settings = settings, jax.tree.structure(params)
         if settings != self._settings or not all(map(operator.is_, weights, self._weights)):
@@ -86,7 +87,7 @@ class PromptCache:
         if self._kept is None:
             return {}
         held, row, can_rewind = self._kept
-        if (length := _common(held, ids)) and (can_rewind or length == len(held)):
+        if (length := _common_length(held, ids)) and (can_rewind or length == len(held)):
             self.reused = length
         return {Prefix(ids[:length]): row} if self.reused else {}
 

@@ -1,4 +1,4 @@
-"""Reading prompts into the cache: a shared start once, short prompts packed and long ones chunked."""
+"""Reading prompts into the cache: a shared prefix once, short prompts packed and long ones chunked."""
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
@@ -55,7 +55,7 @@ def _piece(parts: Sequence[_Part], start: int, size: int) -> PrefillPiece:
 
 
 class PromptReader:
-    """`prefill(packed, piece, past)` is the model's pass. The `saved` starts need none."""
+    """`prefill(packed, piece, past)` is the model's pass. The `saved` prefixes need none."""
 
     def __init__(
         self, cache: PagedCache, prefill: Callable[..., Contents], saved: Mapping[Prefix, Contents]
@@ -75,7 +75,8 @@ class PromptReader:
         contents = self._prefill(packed or past is not None, _piece(parts, start, size), past)
         self._cache.write([(pages, start + np.arange(len(ids))) for pages, ids in parts], contents)
 
-    def _continue(self, parts: Sequence[_Part], start: int, past: Contents | None) -> None:
+    def _read_parts(self, parts: Sequence[_Part], start: int, past: Contents | None) -> None:
+        """They all follow the `start` tokens of `past`. Long ones are chunked, and short ones packed."""
         size = self._max_piece
         for pages, ids in (part for part in parts if len(part.ids) > size):
             for i in range(0, len(ids), size):
@@ -90,7 +91,7 @@ class PromptReader:
             self._run(piece, start, past)
 
     def read(self, admitted: Sequence[Admission], held: Mapping[Prefix, PageTable]) -> None:
-        """Fills their pages. A start comes before those that continue it, since they copy its last page."""
+        """Fills their pages. A prefix comes before those that continue it, as they copy its last page."""
         levels = collections.defaultdict(list)
         for admission in admitted:
             levels[len(admission.prefix.chain)].append(admission)
@@ -103,6 +104,6 @@ class PromptReader:
                 elif len(prefix.ids) > prefix.start:
                     children[prefix.parent].append(_Part(pages, prefix.ids[prefix.start :]))
             for parent, parts in children.items():
-                self._continue(
+                self._read_parts(
                     parts, len(parent.ids) if parent else 0, parent and self._cache.read(held[parent])
                 )

@@ -38,7 +38,7 @@ class Completion:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prefix:
-    """Ids that are read into the cache after those of `parent`, which are their start."""
+    """Ids that are read into the cache after those of `parent`, which they begin with."""
 
     ids: np.ndarray
     parent: "Prefix | None" = None
