@@ -93,9 +93,10 @@ class PreLayerNorm(PreRmsNorm, LayerNorm):
 
 
 class PostRmsNorm(RmsNorm):
-    """Takes `x`, a residual that is added to its norm, the weight and, optionally, a bias."""
+    """Takes `x`, an addend for its norm, the weight and, optionally, a bias."""
 
     first_weight = 2
+    second_name = "addend"
 
     def _alone(self, dtype: DTypeLike) -> RmsNorm:
         return (LayerNorm if self.subtract_mean else RmsNorm)(self.eps, jnp.dtype(dtype))
@@ -104,14 +105,10 @@ class PostRmsNorm(RmsNorm):
         (normed,) = self._alone(accumulation_dtype(self.dtype)).reference(args[0], *args[2:])
         return ((normed + args[1]).astype(self.dtype),)
 
-    def kernel(self, *args: jax.Array) -> Sequence[jax.Array]:
-        options: Any = dict(eps=self.eps, subtract_mean=self.subtract_mean, dtype=self.dtype)
-        return kernels.forward(args[0], args[2:], addend=args[1], **options)
-
     def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
-        x, residual, *weights = args
+        x, addend, *weights = args
         dx, *dweights = self._alone(self.dtype).bwd((x, *weights), (), cotangents, (wanted[0], *wanted[2:]))
-        return dx, cotangents[0].astype(residual.dtype), *dweights
+        return dx, cotangents[0].astype(addend.dtype), *dweights
 
 
 class PostLayerNorm(PostRmsNorm, LayerNorm):
