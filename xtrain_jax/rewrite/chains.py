@@ -81,7 +81,10 @@ class _Chain:
 
 
 def _drop_mean_squares(block: list[Node]) -> None:
-    """A thin layer sums its own squares. The ops that would give it them must not end a chain."""
+    """Gives zeros as the mean squares of each decoding layer, whose kernel computes its own.
+
+    The ops that made them from the layer's input would otherwise end a chain.
+    """
     for node in [*block]:
         if not (call := _call(node)) or not isinstance(chainable(call), NormQkv | NormMlp):
             continue
@@ -91,17 +94,20 @@ def _drop_mean_squares(block: list[Node]) -> None:
 
 
 def _find_chains(block: list[Node]) -> tuple[list[_Chain], list[Node]]:
-    """With the nodes in an order in which all that a chain reads from outside comes before its first."""
-    chains, order, held = [_Chain()], [], []
+    """The chains, and the nodes reordered so that all that a chain reads from outside comes before it.
+
+    The nodes of the chain being built are `deferred`, until another call or a reader of its results ends it.
+    """
+    chains, order, deferred = [_Chain()], [], []
     for node in block:
-        reads = node.op == "return" or node.bodies or any(x in held for x in node.inputs)
+        reads = node.op == "return" or node.bodies or any(x in deferred for x in node.inputs)
         if longer := chains[-1].extended(node):
             chains[-1] = longer
         elif (reads or _call(node)) and chains[-1].output_number(node) is None:
-            order, held = order + held, []
+            order, deferred = order + deferred, []
             chains.append(_Chain().extended(node) or _Chain())
-        is_held = node in chains[-1].nodes or chains[-1].output_number(node) is not None
-        (held if is_held else order).append(node)
+        is_in_chain = node in chains[-1].nodes or chains[-1].output_number(node) is not None
+        (deferred if is_in_chain else order).append(node)
     return [chain for chain in chains if chain.columns], order
 
 
@@ -131,7 +137,7 @@ class _ChainEvaluator(Evaluator):
 
 
 def chained[T](function: Callable[[], T]) -> T:
-    """`function()`, with consecutive thin layers in one launch where their weights are small enough."""
+    """`function()`, with consecutive decoding layers in one launch where their weights are small enough."""
     setting, target = routing.current_request()
     if setting == "xla" or target is None or not target.is_hopper:
         return function()

@@ -119,18 +119,21 @@ class WholeTokenScores(TokenScores):
     def fwd(self, args: Args, perturbed: Sequence[bool]) -> tuple[Args, Args] | None:
         if perturbed[1] or perturbed[2] or self.options.with_mean or self.options.fp8:
             return None
-        *scores, slopes, _, _ = apply(_ScoresWithSlopes(self.options, Wanted(True, False, False)), *args)
-        return tuple(scores), (scores[1], slopes)
+        *scores, lse_grads, _, _ = apply(
+            _ScoresWithLseGradients(self.options, Wanted(True, False, False)), *args
+        )
+        return tuple(scores), (scores[1], lse_grads)
 
     def bwd(self, args: Args, residuals: Args, cotangents: Args, wanted: Sequence[bool]) -> Sequence[Any]:
-        if residuals[1].ndim < args[0].ndim:  # They are the scores.
+        if residuals[1].ndim < args[0].ndim:  # `fwd` gave None, so the residuals are the scores.
             return super().bwd(args, residuals, cotangents, wanted)
-        (x, table, _, labels), (target_logit, slopes), (d_lse, d_target) = args, residuals, cotangents
+        (x, table, _, labels), (target_logit, lse_grads), (d_lse, d_target) = args, residuals, cotangents
         transform, axis = self.options.transform, int(self.options.transposed)
         d_product = transform.scaled(transform.through_cap(d_target, target_logit))
         rows = jnp.take(table, labels, axis, mode="clip")
         rows = jnp.moveaxis(rows, 0, -1) if axis else rows
-        dx = d_lse[..., None] * slopes.astype(d_lse.dtype) + d_product[..., None] * rows.astype(d_lse.dtype)
+        dx = d_lse[..., None] * lse_grads.astype(d_lse.dtype)
+        dx += d_product[..., None] * rows.astype(d_lse.dtype)
         return dx.astype(x.dtype), None, None, None
 
 
@@ -214,13 +217,13 @@ class _ScoresBackward(_ChunkedGradients):
 
 
 @dataclasses.dataclass(frozen=True)
-class _ScoresWithSlopes(_ChunkedGradients):
+class _ScoresWithLseGradients(_ChunkedGradients):
     """The scores, and the gradient of each token's `relative_lse`."""
 
     name = "linear_cross_entropy with gradients"
 
     def _loss_vjp(self, *_: Any) -> tuple[LossVjp, None]:
-        # A token whose label is so far ahead has no gradient to speak of, and its slopes would overflow.
+        # A token whose label is so far ahead has no gradient to speak of, and computing it would overflow.
         return lambda scores: ((scores[0] > -60).astype(scores[0].dtype), jnp.zeros_like(scores[1])), None
 
 

@@ -126,16 +126,16 @@ class LogitsHead(Head):
 
         No result of that may exceed three times its token's largest cotangent times its entry of `gains`.
         """
-        lift = 1
+        loss_scale = 1
         if x.dtype == self.table.dtype == jnp.float16:  # Its range is narrow: scale by the largest cotangent.
             bounds = abs(jnp.stack([d * gains for d in d_scores]))
-            lift = 2**14 / lax.stop_gradient(jnp.nanmax(bounds, initial=1e-30))
-        d_logits, scaled = pull_back(*(d * lift for d in d_scores)), self.options.transform.scaled
+            loss_scale = 2**14 / lax.stop_gradient(jnp.nanmax(bounds, initial=1e-30))
+        d_logits, scaled = pull_back(*(d * loss_scale for d in d_scores)), self.options.transform.scaled
         dx, part = self._backward_gemms(d_logits, x, labels, wanted)
         return (
-            scaled(dx / lift) if wanted.x else None,
-            acc + scaled(part / lift).astype(acc.dtype) if wanted.table else None,
-            d_logits.sum(0) / lift if wanted.bias else None,
+            scaled(dx / loss_scale) if wanted.x else None,
+            acc + scaled(part / loss_scale).astype(acc.dtype) if wanted.table else None,
+            d_logits.sum(0) / loss_scale if wanted.bias else None,
         )
 
     def _backward_gemms(

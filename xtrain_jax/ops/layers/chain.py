@@ -27,13 +27,12 @@ def chainable(call: Call) -> Chainable | None:
         return None
     if isinstance(op := call.route.variant, DecodeVariant):
         return op.layer
-    if type(op) not in (RmsNorm, PostRmsNorm) or call.route.name == "xla" or not isinstance(op, RmsNorm):
+    if call.route.name == "xla" or not isinstance(op, RmsNorm) or type(op) not in (RmsNorm, PostRmsNorm):
         return None
     *rows, weight = call.in_avals
-    is_narrow = {op.dtype, *(x.dtype for x in rows)} == {
-        jnp.dtype(jnp.bfloat16)
-    } and weight.dtype.itemsize <= 4
-    return op if is_narrow and len(rows) == op.first_weight and all(x.size for x in rows) else None
+    has_bias = len(rows) != op.first_weight
+    is_bfloat16 = op.dtype == jnp.bfloat16 and all(x.dtype == op.dtype and x.size for x in rows)
+    return op if is_bfloat16 and not has_bias and weight.dtype.itemsize <= 4 else None
 
 
 class Wire(NamedTuple):
@@ -83,15 +82,15 @@ class LayerChain(CompositeOp):
         return self._outputs(args, run)
 
     def links(self, args: Sequence[Args]) -> tuple[list[Link], list[Any]]:
-        """With the arrays that stand for their results."""
+        """The links, and for each a placeholder for its result, which later links take as an operand."""
         links, stand_ins = [], []
 
-        def note(link: Link) -> Any:
+        def record(link: Link) -> Any:
             links.append(link)
             stand_ins.append(jax.tree.map(lambda y: jnp.full(y.shape, jnp.nan, y.dtype), link.out_type))
             return stand_ins[-1]
 
-        self._on_links(args, note)
+        self._on_links(args, record)
         return links, stand_ins
 
     def unsupported_reason(self, target: Target, *avals: Any) -> str | None:
