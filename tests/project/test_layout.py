@@ -11,12 +11,14 @@ import pytest
 ROOT = pathlib.Path(__file__).parents[2]
 KERNELS = """target formulas primitives rowwise scatter multi_tensor
 gemm.tile_config gemm.tile_scheduler gemm.protocols gemm.sm90 gemm.epilogues
-gemm.dense gemm.fp8 gemm.grouped gemm.quantized gemm.skinny attention delta layers cross_entropy moe"""
+gemm.dense gemm.fp8 gemm.grouped gemm.quantized gemm.skinny
+attention attention.sm80 attention.sm90 attention.operand_gradient delta layers cross_entropy moe"""
 LIBRARY = """table testing.stepping testing.jax_patches dispatch weights ops rewrite optim models generation
 evaluation training testing commands cli __init__"""
 # A layer may import only itself and those before it.
 LAYERS = [f"pallas_kernels.{x}" for x in KERNELS.split()] + [f"xtrain_jax.{x}" for x in LIBRARY.split()]
 PRIVATE_JAX = {"xtrain_jax.dispatch.jax_0_11", "xtrain_jax.testing.jax_patches"}
+UNLISTED_FOLDERS = {"qkv", "embedding"}  # the helpers of one layer or op
 OTHER_TEST_FOLDERS = {"kernels", "contract", "project", "support"}
 
 
@@ -108,6 +110,23 @@ def private_jax_elsewhere(tree):
     ]
 
 
+def imports_of_private_names(tree):
+    return [
+        f"{name} imports {imported}"
+        for name, module in source(tree).items()
+        for imported in imports(name, module)
+        if within(imported, "pallas_kernels", "xtrain_jax") and re.search(r"\._[^\W_]", imported)
+    ]
+
+
+def parts_that_the_page_omits(tree):
+    """Its tree has every folder, and its table every primitive."""
+    page, names = (ROOT / "docs" / "architecture.md").read_text(), [x.split(".") for x in source(tree)]
+    folders = {f"{name[-2]}/" for name in names if name[-2] not in UNLISTED_FOLDERS}
+    primitives = {f"`{name[-1]}.py`" for name in names if name[-2] == "primitives"} - {"`__init__.py`"}
+    return sorted(x for x in folders | primitives if x not in page)
+
+
 def classes_that_share_a_name(tree):
     every = (node for module in source(tree).values() for node in nodes(module))
     names = [node.name.lstrip("_") for node in every if isinstance(node, ast.ClassDef)]
@@ -136,12 +155,16 @@ BREACHES = [
     (imports_from_above, "pallas_kernels.moe.new", "import xtrain_jax"),
     (imports_from_above, "pallas_kernels.gemm.sm90.new", "from ..dense import matmul"),
     (imports_from_above, "xtrain_jax.ops.new", "def f():\n    from xtrain_jax.models import params"),
+    (imports_from_above, "pallas_kernels.attention.new", "from .sm90 import forward"),
     (import_cycles, "xtrain_jax.ops.norm", "from xtrain_jax.ops.layers.mlp import norm_mlp"),
     (inline_code_above_primitives, "pallas_kernels.moe.new", "from pallas_kernels.primitives import ptx"),
     (inline_code_above_primitives, "pallas_kernels.moe.new", "from jaxlib.mlir import ir"),
     (inline_code_above_primitives, "xtrain_jax.ops.new", "plgpu.inline_mgpu()"),
     (interpreter_checks_above_primitives, "pallas_kernels.moe.new", "target.current().interpreted"),
     (private_jax_elsewhere, "xtrain_jax.ops.new", "from jax import _src"),
+    (imports_of_private_names, "xtrain_jax.ops.new", "from xtrain_jax.ops.norm import _norm"),
+    (parts_that_the_page_omits, "pallas_kernels.primitives.new", ""),
+    (parts_that_the_page_omits, "pallas_kernels.gemm.sm100.new", ""),
     (classes_that_share_a_name, "xtrain_jax.ops.new", "class _Target: ..."),
     (imports_of_tests, "tests.ops.test_new", "from tests.conftest import route"),
     (imports_of_tests, "tests.ops.test_new", "from . import test_norm"),

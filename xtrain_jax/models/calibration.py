@@ -19,7 +19,7 @@ from xtrain_jax.models.gptq import quantize_for_inputs
 from xtrain_jax.models.layer import run_layer
 from xtrain_jax.models.params import Layer, Params
 from xtrain_jax.models.quantization import quantize_each
-from xtrain_jax.models.transformer import Documents, _embedded
+from xtrain_jax.models.transformer import Documents, input_embeddings
 from xtrain_jax.models.weights import CalibrationObserver
 from xtrain_jax.ops.matmul import matmul
 from xtrain_jax.weights.protocol import Matrix, dense
@@ -113,7 +113,7 @@ def calibrated_layers(
     formats: Sequence[Mapping[str, Any]],
 ) -> tuple[Layer, ...]:
     """Those of `params`, which are plain arrays. Each one's format is the options of `quantize_layer`."""
-    x, layers = jnp.tile(_embedded(config, params, tokens, Documents(None)), (2, 1, 1)), []
+    x, layers = jnp.tile(input_embeddings(config, params, tokens, Documents(None)), (2, 1, 1)), []
     for mixer, layer, options in zip(config.layer_mixers, params.layers, formats, strict=True):
         layer, x = quantize_layer(config, mixer, layer, x, **options)
         layers.append(layer)

@@ -70,13 +70,14 @@ class Documents:
         return scan(None, segment_ids=self.segment_ids, lengths=None)[0], self
 
 
-def _embedded(
+def input_embeddings(
     config: ModelConfig,
     params: Params,
     tokens: jax.Array,
     context: AttentionContext,
     rows: jax.Array | None = None,
 ) -> jax.Array:
+    """What the first layer reads. `rows` are as for `run_layers`."""
     tokens = context_share(tokens)
     x = tensor_parallel.embedded(config, params.embedding, tokens) if rows is None else rows
     if config.embedding_scale != 1:
@@ -112,7 +113,7 @@ def run_layers[C: AttentionContext](
     plain = without_codes(params)
     if axis_size(TENSOR) == axis_size(EXPERT) == 1:  # Under these, a device has pieces of the weights.
         check_params(config, plain)
-    keys, x = row_keys(key, tokens.shape[:-1]), _embedded(config, plain, tokens, contexts[0], rows)
+    keys, x = row_keys(key, tokens.shape[:-1]), input_embeddings(config, plain, tokens, contexts[0], rows)
     stream = tuple(Stream.of(dropped(x, config.embedding_dropout, folded(keys, config.layers))))
     kept, routings = [], []
     run = recomputed(run_layer, recompute)
