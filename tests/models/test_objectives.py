@@ -61,6 +61,25 @@ def test_grpo(x64, on_policy):
     )
 
 
+@pytest.mark.parametrize("bounds", [dict(epsilon=0.0), dict(epsilon_high=0.0)])
+def test_a_ratio_at_its_bound_has_its_whole_gradient(bounds):
+    loss = jax.jit(jax.grad(lambda x: xt.grpo_loss(x, np.float32([2, -3]), **bounds).sum()))
+    assert loss(np.zeros((2, 1))).tolist() == [[-2], [3]]
+
+
+def test_a_clipped_ratio_may_overflow():
+    def loss(x):
+        return xt.grpo_loss(x, np.float32([2, 0]), old_log_probs=np.full((2, 1), -100.0), epsilon=0.25).sum()
+
+    value, gradient = jax.jit(jax.value_and_grad(loss))(np.zeros((2, 1)))
+    assert value == -2.5 and not gradient.any()
+
+
+def test_rewards_may_be_as_large_as_float32_allows():
+    advantages = jax.jit(xt.group_advantages)(np.float32([[-1e20, 0, 1e20], [-3e38, 0, 3e38]]))
+    np.testing.assert_allclose(advantages, [[-1, 0, 1]] * 2, atol=1e-6)
+
+
 def test_distilling_from_a_wider_teacher_with_a_padded_vocabulary(x64):
     config = dataclasses.replace(ONE_LAYER, width=20, vocab_size=16, tied_head=False)
     teacher, tokens = random_params(config, seed=1), PROMPTS[0]

@@ -52,6 +52,7 @@ def group_advantages(rewards: Float[Array, "*groups samples"]) -> Float[Array, "
     """
     if (rewards := upcast(rewards)).shape[-1:] < (2,):
         raise ValueError(f"rewards must be [..., samples], with at least 2; got {list(rewards.shape)}.")
+    rewards /= jnp.maximum(abs(rewards).max(-1, keepdims=True) / 2.0**40, 1)  # No square may overflow.
     rewards -= rewards[..., :1]  # The mean of equal numbers may round to another.
     spread = rewards.std(-1, ddof=1, keepdims=True)
     return (rewards - rewards.mean(-1, keepdims=True)) / (spread + ADVANTAGE_EPS)
@@ -88,10 +89,13 @@ def grpo_loss(
     shape = (log_probs := upcast(log_probs)).shape
     others = dict(old_log_probs=(old_log_probs, shape), reference_log_probs=(reference_log_probs, shape))
     check_shapes("grpo_loss", "log_probs has those axes", advantages=(advantages, shape[:-1]), **others)
-    ratio = jnp.exp(log_probs - lax.stop_gradient(log_probs if old_log_probs is None else old_log_probs))
-    clipped = jnp.clip(ratio, 1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high))
-    advantages = lax.stop_gradient(advantages)[..., None]
-    losses = -jnp.minimum(ratio * advantages, clipped * advantages)
+    log_ratio = log_probs - lax.stop_gradient(log_probs if old_log_probs is None else old_log_probs)
+    ratio, advantages = jnp.exp(log_ratio), lax.stop_gradient(advantages)[..., None]
+    low, high = 1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high)
+    # `jnp.clip` would halve the gradient at a bound, and make it NaN where a clipped ratio has overflowed.
+    is_clipped = jnp.where(advantages < 0, ratio < low, ratio > high)
+    unclipped = jnp.exp(jnp.where(is_clipped, 0, log_ratio))
+    losses = -advantages * jnp.where(is_clipped, jnp.where(advantages < 0, low, high), unclipped)
     if reference_log_probs is None:
         return losses
     return losses + beta * ratio * sampled_kl(log_probs, reference_log_probs)
