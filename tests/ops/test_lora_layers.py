@@ -114,6 +114,12 @@ def test_a_base_that_is_trained_too_has_its_gradient(kernel_route):
     assert_as_good_as_plain_jax("linear", ours, adapted, args)
 
 
+def test_integer_rows_do_not_round_the_factors():
+    x, args = np.int32([[1, 0, -2, 3]]), draw("float32", w=(4, 2), a=(4, 3), b=(3, 2))
+    w, a, b = (np.float64(args[name]) for name in "wab")
+    np.testing.assert_allclose(xt.linear(x, Adapted(*map(args.get, "wab"))), x @ (w + a @ b), atol=1e-5)
+
+
 def test_in_fp8_only_the_base_is_rounded():
     args = draw("float32", x=(5, 32), w=(32, 16), a=(32, 4), b=(4, 16))
     w = args.pop("w")

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.hijax import ShapedArray
 
 from pallas_kernels.gemm.quantized.dequantize import dequantize
 from pallas_kernels.layers.low_rank import RANK_MULTIPLE, LowRankMatrix
 from pallas_kernels.primitives.indexing import padded
 from pallas_kernels.target import Target
+from xtrain_jax.dispatch.checks import FLOATS
 from xtrain_jax.dispatch.op import Args, Arrays
 from xtrain_jax.dispatch.primitive import CompositeOp, apply
 from xtrain_jax.dispatch.rowwise import WithBackwardKernel
@@ -118,6 +120,8 @@ def apply_layer(layer: FusedLayer, x: jax.Array, *args: Any) -> Args:
     adapted = {i: w for i, w in enumerate(args, 1) if isinstance(w, LowRankSum)}
     if not adapted:
         return apply(layer, x, *args)
+    if x.dtype not in FLOATS:  # The factors would be cut to integers.
+        x = x.astype(jnp.result_type(x, *(w.a for w in adapted.values())))
     forms = tuple((i, dataclasses.replace(w, base=None, a=None, b=None)) for i, w in adapted.items())
     bases = (w.base if isinstance(w, LowRankSum) else w for w in args)
     factors = (factor.astype(x.dtype) for w in adapted.values() for factor in (w.a, w.b))
