@@ -298,6 +298,8 @@ def test_no_prompts_or_no_tokens_give_nothing():
         (dict(min_p=1.5), "min_p must be from 0 to 1; got 1.5"),
         (dict(repetition_penalty=0), "repetition_penalty must be finite and above 0"),
         (dict(n=0), "n must be a whole number of at least 1"),
+        (dict(n=None), "n must be a whole number .*; got None"),
+        (dict(max_rows=None), "max_rows must be a whole number .*; got None"),
         (dict(max_tokens=[4, 2.5, 1]), "max_tokens must be a whole number .*; got 2.5"),
         (dict(max_tokens=[4, 5]), "one for each of the 3 prompts; got 2"),
         (

@@ -58,8 +58,9 @@ def check_options(
         ("max_memory", max_memory, max_memory is None or max_memory > 0, "a number of bytes above 0"),
     ]
     for name, count in counts.items():
-        is_whole = count is None or (isinstance(count, numbers.Integral) and count >= 1)
-        rules.append((name, count, is_whole, "a whole number of at least 1, or left out"))
+        is_off = count is None and name not in ("n", "max_rows")
+        is_whole = isinstance(count, numbers.Integral) and count >= 1
+        rules.append((name, count, is_off or is_whole, "a whole number of at least 1, or left out"))
     for name, value, holds, wanted in rules:
         if not holds:
             raise ValueError(f"{name} must be {wanted}; got {value!r}.")
