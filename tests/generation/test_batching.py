@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import xtrain_jax as xt
-from tests.support.textbook import LLAMA, random_params, textbook_logits
+from tests.support.textbook import LLAMA, random_adapters, random_params, textbook_logits
 from xtrain_jax.generation import budget, cache, decoder, loop, prefill, reader
 from xtrain_jax.generation.prefixes import queued
 from xtrain_jax.generation.requests import SampleRequest
@@ -164,6 +164,22 @@ def test_layers_wider_than_the_embedding_decode_with_no_prefill():
     (result,) = xt.generate(PLAIN, params, [[3]], max_tokens=4, key=KEY, details=True)
     want = xt.log_probs(PLAIN, params, np.array([[3, *result.tokens]]))[0]
     np.testing.assert_allclose(result.log_probs, want, atol=3e-2)  # The first norm rounds to bfloat16.
+
+
+@pytest.mark.parametrize("wide", ["positions", "experts", "adapted", "factors", "norms"])
+def test_the_cache_is_as_wide_as_the_stream(wide):
+    experts = xt.ExpertConfig(count=2, top_k=1, mlp_width=4) if wide == "experts" else None
+    config = dataclasses.replace(PLAIN, context=8, learnt_positions=True, experts=experts)
+    names = dict(positions=".positions", experts=".experts.", adapted=".qkv", norms="_norm")
+
+    def cast(path, w):
+        return w.astype("float32" if names.get(wide, "?") in jax.tree_util.keystr(path) else "bfloat16")
+
+    params = jax.tree.map_with_path(cast, random_params(config))
+    if wide in ("adapted", "factors"):
+        params = xt.add_adapters(params, random_adapters(config))
+    stream = jax.eval_shape(lambda: xt.hidden_states(config, jax.device_put(params), np.int32([[3]])))
+    assert cache.widest_dtype(params) == stream.dtype
 
 
 def test_rows_give_way_when_a_longer_cache_lets_a_step_cover_fewer(monkeypatch):

@@ -16,11 +16,12 @@ from jaxtyping import Array, Float, Integer, PyTree
 from xtrain_jax.generation.weights import with_prefetch_hints
 from xtrain_jax.models.config import MixerConfig, ModelConfig
 from xtrain_jax.models.layer import attention_setting, score_mod
-from xtrain_jax.models.params import Params
+from xtrain_jax.models.params import MATRICES, STACKS, Params, map_weights
 from xtrain_jax.models.recurrent import RecurrentMixer, Scan
 from xtrain_jax.models.transformer import head_logits, run_layers
 from xtrain_jax.ops.attention.decode import decode_attention
 from xtrain_jax.rewrite.chains import chained
+from xtrain_jax.weights.protocol import LowRankSum, Matrix
 
 # Heads come before slots, as attention's GEMMs want them. XLA would otherwise transpose the whole cache.
 type KeysValues = tuple[Float[Array, "batch kv_heads slots dim"], Float[Array, "batch kv_heads slots dim"]]
@@ -55,6 +56,20 @@ def kinds(config: ModelConfig, window: int | None) -> tuple[CacheKind, ...]:
         STATE if isinstance(mixer, RecurrentMixer) else CacheKind(window_of(mixer, window) or UNBOUNDED, PAGE)
         for mixer in config.layer_mixers
     )
+
+
+def widest_dtype(params: Params) -> jnp.dtype:
+    """Of the residual stream, and so of a cache. Norms, biases, LoRA factors and codes do not widen it."""
+    dtypes = {x.dtype for x in (params.embedding, params.positions) if x is not None}
+
+    def note(layer: int, name: str, w: Any) -> None:
+        if isinstance(w, LowRankSum):
+            note(layer, name, w.base)
+        elif not isinstance(w, Matrix):
+            dtypes.add(w.dtype)
+
+    map_weights(note, params, MATRICES + STACKS)
+    return jnp.result_type(*dtypes)
 
 
 def empty(config: ModelConfig, like: jax.Array, batch: int, tokens: int, window: int | None = None) -> Cache:

@@ -11,6 +11,7 @@ from jaxtyping import PRNGKeyArray
 
 from xtrain_jax.generation import prefill as prefilling
 from xtrain_jax.generation.budget import MemoryBudget
+from xtrain_jax.generation.cache import widest_dtype
 from xtrain_jax.generation.decoder import Decoder, stride
 from xtrain_jax.generation.options import (
     check_options,
@@ -31,7 +32,6 @@ from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.params import Params
 from xtrain_jax.models.tokenizer import Tokenizer
 from xtrain_jax.weights.fp8 import without_codes
-from xtrain_jax.weights.protocol import Matrix
 
 STREAM_STEPS = 4  # between visits to the host, when streaming or looking for stop strings
 
@@ -187,10 +187,7 @@ def generate(
     if wanted := [request for request in requests if request.budget]:
         saved = {} if cache is None else cache._recall((config, window, fp8_cache), params, texts[0][:-1])
         queue = queued(wanted, next(iter(saved), None), prefill)
-        plain = (
-            w.dtype for layer in params.layers for w in layer.matrices.values() if not isinstance(w, Matrix)
-        )
-        like = jnp.asarray(params.embedding, jnp.result_type(params.embedding.dtype, *set(plain)))
+        like = jnp.asarray(params.embedding, widest_dtype(params))
         pages = PagedCache(config, like, window, fp8_cache, is_shared=len(queue) > 1)
         budget = MemoryBudget(
             queue, pages, max_rows, max_memory or default_memory(like), step_slots(config, like, fp8_cache)

@@ -37,7 +37,8 @@ def sample_text(
         drawn = jax.random.categorical(jax.random.fold_in(jax.random.key(0), place), logits)
         return (kept, drawn.astype(tokens.dtype)), tokens
 
-    start = cache.empty(config, params.embedding, len(first), seq), first
+    like = params.embedding.astype(cache.widest_dtype(params))
+    start = cache.empty(config, like, len(first), seq), first
     return lax.scan(step, start, jnp.arange(seq, dtype=jnp.int32))[1].T
 
 
