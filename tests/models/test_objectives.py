@@ -130,3 +130,15 @@ def test_sharing_a_prompt_changes_no_log_probability_or_gradient(x64, window):
 def test_arguments_that_do_not_fit_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_bfloat16_model_is_distilled_and_scored_under_strict_dtype_promotion():
+    params = jax.device_put(random_params(ONE_LAYER, dtype=jnp.bfloat16))
+
+    def loss(params):
+        distilled = xt.distillation_loss(ONE_LAYER, params, ONE_LAYER, params, PROMPTS[0])
+        scored = xt.completion_log_probs(ONE_LAYER, params, PROMPTS, COMPLETIONS, temperature=0.5)
+        return distilled + scored.sum()
+
+    with jax.numpy_dtype_promotion("strict"):
+        assert jax.eval_shape(jax.value_and_grad(loss), params)[0].dtype == jnp.float32

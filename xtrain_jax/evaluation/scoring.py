@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.formulas.dtypes import accumulation_dtype
 from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.params import Params
 from xtrain_jax.models.transformer import head_logits, hidden_states
@@ -31,7 +32,7 @@ def _scores(
     config: ModelConfig, params: Params, hidden: jax.Array, places: jax.Array, labels: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Each label's log-probability after its place, and whether it is the likeliest token there."""
-    logits = head_logits(config, params, hidden[places], jnp.promote_types(hidden.dtype, jnp.float32))
+    logits = head_logits(config, params, hidden[places], accumulation_dtype(hidden.dtype))
     log_probs = jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], 1)[:, 0]
     return log_probs, logits.argmax(1) == labels
 

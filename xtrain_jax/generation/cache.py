@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer, PyTree
 
+from pallas_kernels.formulas.dtypes import accumulation_dtype
 from xtrain_jax.generation.weights import with_prefetch_hints
 from xtrain_jax.models.config import MixerConfig, ModelConfig
 from xtrain_jax.models.layer import attention_setting, score_mod
@@ -134,5 +135,5 @@ def decode(
     x, contexts, _ = chained(
         lambda: run_layers(config, params, tokens[:, None], contexts, recompute=False, fp8=False)
     )
-    logits = head_logits(config, params, x[:, 0], jnp.promote_types(x.dtype, jnp.float32))
+    logits = head_logits(config, params, x[:, 0], accumulation_dtype(x.dtype))
     return logits, [context.kept for context in contexts]

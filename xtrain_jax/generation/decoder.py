@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Integer, UInt32
 
+from pallas_kernels.formulas.dtypes import accumulation_dtype
 from xtrain_jax.generation import cache
 from xtrain_jax.generation.cache import STATE, Cache, PageTables
 from xtrain_jax.generation.paged_cache import PagedCache
@@ -115,7 +116,7 @@ def _advance(
         return DecodeState(kept, counts, *rows, state.step + 1, record(state.drawn, shown), log_probs)
 
     drawn = jnp.full((len(tokens), MAX_STEPS), NO_TOKEN, jnp.int32)
-    log_probs = jnp.zeros(drawn.shape, jnp.promote_types(params.embedding.dtype, jnp.float32))
+    log_probs = jnp.zeros(drawn.shape, accumulation_dtype(params.embedding.dtype))
     layers = list(zip(config.layer_mixers, pools, strict=True))
     kept = [_for_rows(*layer, pages, lengths, params.embedding.dtype) for layer in layers]
     state = DecodeState(

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Integer
 
+from pallas_kernels.formulas.dtypes import accumulation_dtype
 from xtrain_jax.dispatch.checks import constant
 from xtrain_jax.models.config import MixerConfig, ModelConfig
 from xtrain_jax.models.layer import attention_setting, score_mod
@@ -99,7 +100,7 @@ def _log_probs(
     x = _hidden_in_slots(config, params, prefixes, shifts + 1, slots, recompute=recompute, fp8=fp8)
     head, transposed = head_of(params)
     return -linear_cross_entropy(
-        x if temperature == 1 else (x.astype(jnp.promote_types(x.dtype, "f")) / temperature).astype(x.dtype),
+        x if temperature == 1 else (x.astype(accumulation_dtype(x.dtype)) / temperature).astype(x.dtype),
         head,
         jnp.where(completions < 0, IGNORE_INDEX, completions),
         soft_cap=config.logit_cap and config.logit_cap / temperature,

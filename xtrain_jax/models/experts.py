@@ -64,7 +64,7 @@ def top_k_router(
     check_choice(experts, top_k, scoring)
     if bias is not None and bias.shape != (experts,):
         raise ValueError(f"top_k_router: bias must be one for each expert, ({experts},); got {bias.shape}.")
-    logits = logits.astype(jnp.promote_types(float_dtype("top_k_router", logits=logits), jnp.float32))
+    logits = logits.astype(accumulation_dtype(float_dtype("top_k_router", logits=logits)))
 
     # Logarithms keep their order, and their ratios, where the scores themselves would round to 0.
     logs = jax.nn.log_softmax(logits) if scoring == "softmax" else jax.nn.log_sigmoid(logits)

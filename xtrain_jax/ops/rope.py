@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Real
 
 from pallas_kernels.formulas import angles
 from pallas_kernels.formulas.angles import Rotation
+from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.rowwise import rope as kernels
 from xtrain_jax.dispatch.checks import broadcasts_to, constant, float_dtype
 from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule
@@ -143,9 +144,9 @@ def _rope(
             f"{op}: rotary_dim={rotary_dim} needs {rotary_dim // 2} frequencies; got {len(given)}."
         )
 
-    angle_dtype = jnp.promote_types(float_dtype(op, x=x), jnp.float32)
+    angle_dtype = accumulation_dtype(float_dtype(op, x=x))
     if traced is not None:
-        table = angles.split(traced.astype(jnp.promote_types(traced.dtype, angle_dtype))).astype(angle_dtype)
+        table = angles.split(traced.astype(accumulation_dtype(traced.dtype, angle_dtype))).astype(angle_dtype)
     else:
         default = default_frequencies(theta, rotary_dim)
         table = jnp.asarray(angles.split_constant(default if fixed is None else np.array(fixed)), angle_dtype)

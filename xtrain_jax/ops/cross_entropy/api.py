@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
 from pallas_kernels.cross_entropy.logits import LogitTransform
+from pallas_kernels.formulas.dtypes import accumulation_dtype
 from xtrain_jax.dispatch import precision as precisions
 from xtrain_jax.dispatch.checks import FLOATS, as_floats, check_real, constant
 from xtrain_jax.dispatch.op import Arrays
@@ -79,8 +80,7 @@ def _as_floats(x: jax.Array, table: jax.Array | QuantizedArray) -> Arrays:
 
 def _shares(weights: jax.Array, reduction: Reduction, *operands: jax.Array) -> jax.Array:
     """What multiplies each token's loss, in the dtype of the result."""
-    dtypes = (x.dtype for x in (*operands, weights))
-    weights = weights.astype(functools.reduce(jnp.promote_types, dtypes, jnp.dtype("float32")))
+    weights = weights.astype(accumulation_dtype(*(x.dtype for x in (*operands, weights))))
     return weights / jnp.where(weights.sum() == 0, 1, weights.sum()) if reduction == "mean" else weights
 
 
