@@ -11,6 +11,7 @@ from jaxtyping import PRNGKeyArray
 
 from xtrain_jax.generation import prefill as prefilling
 from xtrain_jax.generation.budget import MemoryBudget
+from xtrain_jax.generation.cache import widest_dtype
 from xtrain_jax.generation.decoder import Decoder, stride
 from xtrain_jax.generation.options import (
     check_options,
@@ -31,7 +32,6 @@ from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.params import Params
 from xtrain_jax.models.tokenizer import Tokenizer
 from xtrain_jax.weights.fp8 import without_codes
-from xtrain_jax.weights.protocol import Matrix
 
 STREAM_STEPS = 4  # between visits to the host, when streaming or looking for stop strings
 
@@ -77,18 +77,18 @@ def _run(
     usual = max(STREAM_STEPS, stride()) if on_tokens or endings.stop_strings else most
     steps, first = 1 if on_tokens else usual, scheduler.waiting[0]
 
-    def remember() -> None:
+    def update_prompt_cache() -> None:
         if cache is not None and first in scheduler.running:
             cache._update(pages, first)
 
     while scheduler.has_work:
         admitted = scheduler.admit(steps)
         reader.read(admitted, scheduler.held)
-        scheduler.keep_starts()
-        remember()
+        scheduler.keep_prefixes()
+        update_prompt_cache()
         drawn = decoder.advance(scheduler.batch, scheduler.rows, steps, scheduler.fewest(bool(on_finish)))
         new = {request.index: endings.extend(request, *results) for request, results in drawn.items()}
-        remember()
+        update_prompt_cache()
         if new and on_tokens is not None:
             on_tokens(new)
             steps = usual
@@ -171,6 +171,7 @@ def generate(
         max_memory=max_memory,
         **dict(n=n, top_k=top_k, vocab_size=vocab_size, window=window, max_rows=max_rows),
     )
+    max_rows, window = int(max_rows), window and int(window)  # NumPy's integers have no `bit_length`.
     texts, params = check_prompts(config, prompts), without_codes(params)
     budgets, keys = checked_budgets(max_tokens, len(texts)), checked_key_data(key, temperature, len(texts))
     ends = config.stop_tokens
@@ -186,10 +187,7 @@ def generate(
     if wanted := [request for request in requests if request.budget]:
         saved = {} if cache is None else cache._recall((config, window, fp8_cache), params, texts[0][:-1])
         queue = queued(wanted, next(iter(saved), None), prefill)
-        plain = (
-            w.dtype for layer in params.layers for w in layer.matrices.values() if not isinstance(w, Matrix)
-        )
-        like = jnp.asarray(params.embedding, jnp.result_type(params.embedding.dtype, *set(plain)))
+        like = jnp.asarray(params.embedding, widest_dtype(params))
         pages = PagedCache(config, like, window, fp8_cache, is_shared=len(queue) > 1)
         budget = MemoryBudget(
             queue, pages, max_rows, max_memory or default_memory(like), step_slots(config, like, fp8_cache)

@@ -120,17 +120,22 @@ class LogitsHead(Head):
         d_scores: Arrays,
         acc: Any,
         wanted: Wanted,
+        gains: jax.Array | float = 1.0,
     ) -> tuple[Any, Any, Any]:
-        """The gradients, given a linear function from the scores' cotangents to the uncapped logits'."""
-        lift = 1
+        """The gradients, given a linear function from the scores' cotangents to the uncapped logits'.
+
+        No result of that may exceed three times its token's largest cotangent times its entry of `gains`.
+        """
+        loss_scale = 1
         if x.dtype == self.table.dtype == jnp.float16:  # Its range is narrow: scale by the largest cotangent.
-            lift = 2**14 / lax.stop_gradient(jnp.nanmax(abs(jnp.stack(d_scores)), initial=1e-30))
-        d_logits, scaled = pull_back(*(d * lift for d in d_scores)), self.options.transform.scaled
+            bounds = abs(jnp.stack([d * gains for d in d_scores]))
+            loss_scale = 2**14 / lax.stop_gradient(jnp.nanmax(bounds, initial=1e-30))
+        d_logits, scaled = pull_back(*(d * loss_scale for d in d_scores)), self.options.transform.scaled
         dx, part = self._backward_gemms(d_logits, x, labels, wanted)
         return (
-            scaled(dx / lift) if wanted.x else None,
-            acc + scaled(part / lift).astype(acc.dtype) if wanted.table else None,
-            d_logits.sum(0) / lift if wanted.bias else None,
+            scaled(dx / loss_scale) if wanted.x else None,
+            acc + scaled(part / loss_scale).astype(acc.dtype) if wanted.table else None,
+            d_logits.sum(0) / loss_scale if wanted.bias else None,
         )
 
     def _backward_gemms(
