@@ -9,6 +9,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
+from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch.op import Arrays
 
@@ -25,6 +26,12 @@ def float_dtype(op: str, dtype: DTypeLike | None = None, /, **arrays: jax.Array 
     if dtype is not None and jnp.dtype(dtype) not in FLOATS:
         raise TypeError(f"{op}: dtype must be bfloat16, float16, float32 or float64; got {jnp.dtype(dtype)}.")
     return jnp.dtype(promoted if dtype is None else jax.dtypes.canonicalize_dtype(dtype))
+
+
+def wide_dtype(op: str, /, **arrays: jax.Array | None) -> jnp.dtype:
+    """The dtype in which `arrays` are summed. They may mix dtypes even under strict promotion."""
+    with jax.numpy_dtype_promotion("standard"):
+        return accumulation_dtype(float_dtype(op, **arrays))
 
 
 def constant(name: str, value: float | jax.Array, way_out: str = "Pass a Python float.") -> float:

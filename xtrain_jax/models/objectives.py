@@ -38,8 +38,9 @@ def dpo_loss(
     others = dict(rejected=rejected, reference_chosen=reference_chosen, reference_rejected=reference_rejected)
     shapes = {name: (jnp.asarray(x), jnp.shape(chosen)) for name, x in others.items()}
     check_shapes("dpo_loss", "chosen has", **shapes)
-    gain = upcast(chosen) - lax.stop_gradient(reference_chosen)
-    return -jax.nn.log_sigmoid(beta * (gain - (upcast(rejected) - lax.stop_gradient(reference_rejected))))
+    gain = upcast(chosen) - lax.stop_gradient(upcast(reference_chosen))
+    other = upcast(rejected) - lax.stop_gradient(upcast(reference_rejected))
+    return -jax.nn.log_sigmoid(beta * (gain - other))
 
 
 def group_advantages(rewards: Float[Array, "*groups samples"]) -> Float[Array, "*groups samples"]:
@@ -60,7 +61,7 @@ def group_advantages(rewards: Float[Array, "*groups samples"]) -> Float[Array, "
 
 def sampled_kl(log_probs: jax.Array, reference_log_probs: jax.Array) -> jax.Array:
     """Schulman's k3 estimate of KL(policy ‖ reference), from a token that the policy drew."""
-    log_ratio = lax.stop_gradient(reference_log_probs) - upcast(log_probs)
+    log_ratio = lax.stop_gradient(upcast(reference_log_probs)) - upcast(log_probs)
     return jnp.expm1(log_ratio) - log_ratio
 
 

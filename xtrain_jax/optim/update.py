@@ -236,4 +236,5 @@ def advance(
             copies[i] = sharded_like(copy[0], copies[i], params[i])
     norm = norm_from(sums, options.axis_name) if norm is None else norm
     count, norm = jnp.where(skip, state.count, step), norm.astype(state.grad_norm.dtype)
-    return outputs, AdamWState(count, mu, nu, norm, state.skipped + skip, structure.unflatten(copies))
+    skipped = jnp.where(skip, state.skipped + 1, state.skipped)
+    return outputs, AdamWState(count, mu, nu, norm, skipped, structure.unflatten(copies))

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
-from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.formulas.varying import vary_alike
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.checks import check_shapes, constant, float_dtype
+from xtrain_jax.dispatch.checks import check_shapes, constant, float_dtype, wide_dtype
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule
 from xtrain_jax.dispatch.primitive import apply, explaining
 from xtrain_jax.dispatch.rowwise import broadcast_unmapped
@@ -119,8 +118,8 @@ def _gated_delta_rule(
 ) -> Arrays:
     _check(tokens, state, segments)
     q, k, v, g, beta = tokens
-    promoted = functools.partial(float_dtype, GatedDeltaRule.name, q=q, k=k, v=v)
-    dtype, wide = promoted(), accumulation_dtype(promoted(g=g, beta=beta, initial_state=state))
+    dtype = float_dtype(GatedDeltaRule.name, q=q, k=k, v=v)
+    wide = wide_dtype(GatedDeltaRule.name, q=q, k=k, v=v, g=g, beta=beta, initial_state=state)
     if k.shape[-2] % pieces(jax.typeof(v), -2):  # The devices outnumber the key heads, so each needs a copy.
         q, k = (jnp.repeat(x, v.shape[-2] // x.shape[-2], -2) for x in (q, k))
     kind = PackedDeltaRule if segments.segment_ids is not None and q.shape[-3] > 1 else GatedDeltaRule

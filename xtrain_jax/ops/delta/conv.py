@@ -19,7 +19,7 @@ from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.formulas.varying import varying
 from pallas_kernels.primitives.layouts import WARPGROUP_SIZE
 from pallas_kernels.target import Target
-from xtrain_jax.dispatch.checks import FLOATS, check_shapes, float_dtype, too_old
+from xtrain_jax.dispatch.checks import FLOATS, check_shapes, float_dtype, too_old, wide_dtype
 from xtrain_jax.dispatch.op import Args, Arrays, Axes, ShardingRule, unsplit
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.rowwise import WithBackwardKernel
@@ -187,7 +187,7 @@ def causal_conv(
     segments = Segments(*(None if y is None else jnp.asarray(y) for y in (segment_ids, lengths)))
     segments.check(name, reason, x.shape[:-1])
     dtype = float_dtype(name, dtype, x=x, weight=weight, bias=bias)
-    wide = accumulation_dtype(dtype, float_dtype(name, x=x, weight=weight, bias=bias, state=initial_state))
+    wide = accumulation_dtype(dtype, wide_dtype(name, x=x, weight=weight, bias=bias, state=initial_state))
     function = (lambda y: y) if activation is None else activation
     traced, captured = trace_activation(name, function, gated=False, dtype=wide)
     op = CausalConv(traced, splits, dtype)

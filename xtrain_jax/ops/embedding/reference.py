@@ -17,7 +17,8 @@ from xtrain_jax.dispatch.sharding import mesh_of
 
 def add_rows(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
     """The form that suits the platform. With `x` donated, each of them works in place on one device."""
-    values = values.astype(jnp.result_type(x, values, jnp.float32))
+    with jax.numpy_dtype_promotion("standard"):
+        values = values.astype(jnp.result_type(x, values, jnp.float32))
     if spans_auto_mesh((x, rows, values)):
         return lax.platform_dependent(x, rows, values, cpu=_add_upcast, default=add_by_device)
     serial = _add_upcast if x.dtype == values.dtype else _add_at_first_occurrence
@@ -65,4 +66,4 @@ def add_by_device(x: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array
     def sum_shares(rows: jax.Array, values: jax.Array) -> jax.Array:
         return lax.psum(add_sorted(jnp.zeros(x.shape, values.dtype), rows, values), axes)
 
-    return (x + sum_shares(rows, values)).astype(x.dtype)
+    return (x.astype(values.dtype) + sum_shares(rows, values)).astype(x.dtype)

@@ -20,7 +20,8 @@ from xtrain_jax.ops.matmul import Matmul
 
 
 def _wgrad(total: jax.Array, x: jax.Array, dy: jax.Array) -> Matmul:
-    return Matmul((True, False), precisions.resolve(None), jnp.result_type(total, x, dy))
+    with jax.numpy_dtype_promotion("standard"):
+        return Matmul((True, False), precisions.resolve(None), jnp.result_type(total, x, dy))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,13 +15,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Integer
 
 from pallas_kernels.formulas.activations import Activation
-from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.gemm.grouped import scheduler
 from pallas_kernels.moe import decode
 from pallas_kernels.moe import grouped as kernels
 from pallas_kernels.target import Target
 from xtrain_jax.dispatch import precision as precisions
-from xtrain_jax.dispatch.checks import as_matrix, check_integers, check_shapes, float_dtype, not_hopper
+from xtrain_jax.dispatch.checks import (
+    as_matrix,
+    check_integers,
+    check_shapes,
+    not_hopper,
+    wide_dtype,
+)
 from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule, describe, unsplit
 from xtrain_jax.dispatch.primitive import CompositeOp, apply
 from xtrain_jax.dispatch.routing import current_request, implementation, spans_auto_mesh
@@ -222,7 +227,7 @@ def _moe(
     named = {name: w for name, w in zip(("w_gate", "w_up", "w_down"), given, strict=True) if w is not None}
     _check(x, ids, weights, named)
     x, *matrices = promoted("moe", x=x, **named)
-    weights = weights.astype(accumulation_dtype(float_dtype("moe", x=x, expert_weights=weights)))
+    weights = weights.astype(wide_dtype("moe", x=x, expert_weights=weights))
     # Before the cast, which would wrap a large id into range.
     limit = min(matrices[0].shape[0], jnp.iinfo(ids.dtype).max)
     ids = jnp.where((ids >= 0) & (ids <= limit), ids.astype(jnp.int32), -1)
