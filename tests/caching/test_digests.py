@@ -3,6 +3,7 @@ import functools
 import os
 import subprocess
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -62,24 +63,43 @@ def test_shared_values_are_visited_once():
     assert digest(value) != digest(value[0])
 
 
+def checkout(folder, text):
+    (file := folder / "pallas_kernels/gemm/tiles.py").parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(text)
+    return folder
+
+
 @pytest.fixture
-def source(tmp_path, monkeypatch):
-    (file := tmp_path / "pallas_kernels/gemm/tiles.py").parent.mkdir(parents=True)
-    file.write_text("TILE = 64")
-    monkeypatch.setattr(digests, "_ROOT", tmp_path)
+def imported(monkeypatch):
+    """Gives the source's digest in a new process that imports it from a folder."""
+
+    def start(folder):
+        monkeypatch.setattr(digests, "_ROOT", folder)
+        monkeypatch.setattr(digests, "_AT_IMPORT", digests._change_times())
+        digests._source.cache_clear()
+        return source_digest()
+
+    yield start
     digests._source.cache_clear()
-    yield file
-    digests._source.cache_clear()
 
 
-def test_any_edit_to_the_source_changes_its_digest(source):
-    before = source_digest()
-    source.write_text("TILE = 32")
-    digests._source.cache_clear()  # as in a new process
-    assert source_digest() != before
+def test_any_edit_to_the_source_changes_its_digest(imported, tmp_path):
+    assert imported(checkout(tmp_path, "TILE = 64")) != imported(checkout(tmp_path, "TILE = 32"))
 
 
-def test_source_that_was_edited_after_the_import_has_no_digest(source, monkeypatch):
-    monkeypatch.setattr(digests, "_IMPORTED_NS", source.stat().st_ctime_ns - 1)
+def test_an_editors_lock_is_not_source(imported, tmp_path):
+    before = imported(checkout(tmp_path, "TILE = 64"))
+    (tmp_path / "pallas_kernels/gemm/.#tiles.py").symlink_to("user@host")
+    assert imported(tmp_path) == before
+
+
+@pytest.mark.parametrize("age", ["older", "newer"])
+def test_source_that_was_replaced_after_the_import_has_no_digest(age, imported, tmp_path):
+    for name in ("older", "running", "newer"):
+        checkout(tmp_path / name, name)
+        time.sleep(0.02)  # A file's times are as coarse as the scheduler's tick.
+    imported(running := tmp_path / "running")
+    running.rename(tmp_path / "retired")
+    (tmp_path / age).rename(running)
     with pytest.raises(NoDigestError):
         source_digest()

@@ -76,6 +76,29 @@ def test_whatever_changes_a_kernel_is_in_its_key(lowerings, tmp_path):
         assert len(lowerings) == count + 1
 
 
+def test_the_source_is_in_a_kernels_key(monkeypatch):
+    before = kernels._key()
+    monkeypatch.setattr(kernels, "source_digest", lambda: "edited")
+    assert kernels._key() != before
+
+
+def test_neither_the_folder_nor_logging_is_in_a_kernels_key(tmp_path):
+    before = kernels._key()
+    with xt.cache_programs(tmp_path), jax.log_compiles(), jax.explain_cache_misses():
+        assert kernels._key() == before is not None
+
+
+def test_a_run_of_several_processes_lowers_kernels_in_their_programs(lowerings, tmp_path, monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    with xt.cache_programs(tmp_path):
+        assert code(NORM)
+    assert lowerings == []
+
+
+def test_a_stored_call_runs_outside_jit_as_debug_nans_has_it_do():
+    assert kernels.stored_call(lambda factor, x: (factor * x,), (2,), [f32()], jnp.float32(3)) == (6,)
+
+
 def test_an_edit_to_a_users_function_takes_effect(lowerings, tmp_path):
     def mlp():
         args = bf16(2048, 256), bf16(256), bf16(256, 1024), bf16(512, 256)

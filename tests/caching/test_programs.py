@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import pwd
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 
 import xtrain_jax as xt
 from tests.support import command_process
+from xtrain_jax.caching import api, kernels
 
 pytestmark = pytest.mark.oldest
 
@@ -44,6 +46,33 @@ def test_a_program_is_compiled_once_and_only_in_the_block(tmp_path):
     assert jax.config.values == before
     with xt.cache_programs(tmp_path):
         assert is_read()
+
+
+def test_a_plain_call_lasts(tmp_path):
+    xt.cache_programs(tmp_path)
+    try:
+        assert kernels.are_stored()
+        assert [is_read(), is_read()] == [False, True]
+    finally:
+        for stack in [*api._open]:
+            stack.close()
+    assert not kernels.are_stored() and not api._open
+
+
+def test_the_innermost_block_names_the_folder(tmp_path):
+    with xt.cache_programs(tmp_path / "outer"):
+        is_read()
+        with xt.cache_programs(tmp_path / "inner"):
+            assert [is_read(), is_read()] == [False, True]
+        assert is_read()
+
+
+def test_a_user_with_no_home_keeps_nothing(monkeypatch):
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    with xt.cache_programs():
+        assert [is_read(), is_read()] == [False, False]
 
 
 def test_a_damaged_program_is_compiled_again_and_replaced(tmp_path):

@@ -36,6 +36,13 @@ def test_a_folder_that_cannot_be_made_only_misses(store):
     assert store.folder.read_text() == "a file"
 
 
+def test_a_folder_that_cannot_be_searched_only_misses(tmp_path):
+    """A name that is too long fails as another user's home does, and for root too."""
+    store = ProgramStore(tmp_path / ("x" * 300))
+    store.put("key", b"program")
+    assert store.get("key") is None
+
+
 def test_a_write_that_fails_leaves_nothing(store, monkeypatch):
     def full_disk(*_):
         raise OSError

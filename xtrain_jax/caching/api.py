@@ -9,6 +9,8 @@ import jax
 from xtrain_jax.caching import jax_hooks, kernels
 from xtrain_jax.caching.store import ProgramStore, default_cache
 
+_open: set[contextlib.ExitStack] = set()  # A plain call drops its result, and collecting that would end it.
+
 
 def cache_programs(folder: str | os.PathLike[str] | None = None) -> contextlib.AbstractContextManager[object]:
     """From now on, keeps lowered kernels and compiled programs on disk, so that a later run starts sooner.
@@ -22,10 +24,15 @@ def cache_programs(folder: str | os.PathLike[str] | None = None) -> contextlib.A
     Args:
       folder: by default `~/.cache/xtrain`. Its `programs/` holds about 2 GiB at most, and may be deleted.
     """
-    stack = contextlib.ExitStack()
+    try:
+        folder = folder or default_cache()
+    except RuntimeError:  # The user has no home, as in some containers.
+        return contextlib.nullcontext()
+    _open.add(stack := contextlib.ExitStack())
+    stack.callback(_open.remove, stack)
     if jax.config.values["jax_enable_compilation_cache"]:
-        store = ProgramStore(Path(folder or default_cache(), "programs").expanduser().absolute())
+        store = ProgramStore(Path(folder, "programs").expanduser().absolute())
         stack.enter_context(kernels.lowering_through(store))
-        if not jax.config.values["jax_compilation_cache_dir"]:
+        if not jax_hooks.has_own_cache():
             stack.enter_context(jax_hooks.compiling_through(store))
     return stack

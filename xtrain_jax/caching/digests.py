@@ -1,11 +1,11 @@
 """Digests that are the same in every process: of static values, and of our own source."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
 import hashlib
 import sys
-import time
 import types
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +19,6 @@ _OURS = ("pallas_kernels", "xtrain_jax")
 _VERSIONED = (*_OURS, "builtins", "jax", "jaxlib", "ml_dtypes", "numpy")  # A key names their code.
 _PLAIN = (types.NoneType, bool, int, float, str, bytes, range, np.generic)
 _ROOT = Path(__file__).parents[2]
-_IMPORTED_NS = time.time_ns()
 
 
 class NoDigestError(Exception):
@@ -84,10 +83,19 @@ def digest(value: Any) -> str:
         raise NoDigestError("a value that is nested too deeply") from None
 
 
+def _change_times() -> dict[Path, int]:
+    """They are compared only with themselves, as a file server has a clock of its own."""
+    with contextlib.suppress(OSError):
+        return {x: x.stat().st_ctime_ns for package in _OURS for x in (_ROOT / package).rglob("[!.]*.py")}
+    return {}
+
+
+_AT_IMPORT = _change_times()
+
+
 @functools.cache
-def _source() -> tuple[list[Path], str]:
-    files = sorted(path for package in _OURS for path in (_ROOT / package).rglob("*.py"))
-    return files, digest([hashlib.sha256(path.read_bytes()).digest() for path in files])
+def _source() -> str:
+    return digest([hashlib.sha256(path.read_bytes()).digest() for path in sorted(_AT_IMPORT)])
 
 
 def source_digest() -> str:
@@ -96,10 +104,8 @@ def source_digest() -> str:
     Raises:
       NoDigestError: if a file has changed since the import, and so may not be the code that runs.
     """
-    try:
-        files, found = _source()
-        if files and max(path.stat().st_ctime_ns for path in files) < _IMPORTED_NS:
+    with contextlib.suppress(OSError):
+        found = _source()
+        if _AT_IMPORT and all(path.stat().st_ctime_ns == time for path, time in _AT_IMPORT.items()):
             return found
-    except OSError:
-        pass
     raise NoDigestError("the source")

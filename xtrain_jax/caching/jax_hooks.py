@@ -1,6 +1,7 @@
 """The private names of JAX that the cache needs."""
 
 import contextlib
+import re
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,12 @@ from jax._src import compilation_cache, config, core
 from jax._src.interpreters import mlir
 
 from xtrain_jax.caching.store import ProgramStore
+
+
+def has_own_cache() -> bool:
+    """Whether the user has given JAX a folder for its own persistent compilation cache."""
+    is_store = isinstance(compilation_cache._cache, types.SimpleNamespace)
+    return bool(jax.config.values["jax_compilation_cache_dir"]) and not is_store
 
 
 @contextlib.contextmanager
@@ -24,28 +31,30 @@ def compiling_through(store: ProgramStore) -> Iterator[None]:
         "jax_persistent_cache_min_compile_time_secs": 0,
         "jax_persistent_cache_enable_xla_caches": "none",  # XLA would write those to the folder itself.
     }
-    before = {name: jax.config.values[name] for name in settings}
+    before = {name: jax.config.values[name] for name in settings}, compilation_cache._cache
 
-    def switch(values: dict[str, Any]) -> None:
+    def switch(values: dict[str, Any], cache: Any) -> None:
         for name, value in values.items():
             jax.config.update(name, value)
         compilation_cache.reset_cache()
+        compilation_cache._cache = cache
 
-    switch(settings)
-    cache: Any = types.SimpleNamespace(get=store.get, put=store.put, _path=store.folder)
-    compilation_cache._cache = cache
+    switch(settings, types.SimpleNamespace(get=store.get, put=store.put, _path=store.folder))
     try:
         yield
     finally:
-        switch(before)
+        switch(*before)
 
 
 def lowering_settings() -> list[Any]:
-    """What decides a lowering besides the function: the contexts that `jit` keys on, and JAX's flags."""
+    """What decides a lowering besides the function: the contexts that `jit` keys on, and JAX's flags.
+
+    Those for caching and logging are left out, so that the folder can be moved and its hits logged.
+    """
     unused = core.AxisEnv, jax.sharding.AbstractMesh, jax.Device  # by a kernel, which sees one device
     contexts = [x for x in config.trace_context() if not isinstance(x, unused)]
     flags = {name: x for name, x in sorted(jax.config.values.items()) if not isinstance(x, unused)}
-    return [contexts, flags]
+    return [contexts, {name: x for name, x in flags.items() if not re.search("_cache|^jax_log", name)}]
 
 
 def lower_for_cuda(traced: jax.stages.Traced) -> jax.stages.Lowered:

@@ -20,12 +20,13 @@ from jax.interpreters import mlir
 from pallas_kernels import target
 from xtrain_jax.caching import jax_hooks
 from xtrain_jax.caching.digests import NoDigestError, digest, source_digest
-from xtrain_jax.caching.store import ProgramStore
+from xtrain_jax.caching.store import ProgramStore, is_distributed
 
 _stores: list[ProgramStore] = []
 _stored_call = core.Primitive("stored_call")
 _stored_call.multiple_results = True
 _stored_call.def_abstract_eval(lambda *_, types, **__: [ShapedArray(x.shape, x.dtype) for x in types])
+_stored_call.def_impl(lambda *args, function, static, types: function(*static, *args))  # for `jax.debug_nans`
 
 
 @contextlib.contextmanager
@@ -38,13 +39,13 @@ def lowering_through(store: ProgramStore) -> Iterator[None]:
 
 
 def are_stored() -> bool:
-    return bool(_stores) and not jax.config.jax_disable_jit
+    return bool(_stores) and not (jax.config.jax_disable_jit or is_distributed())
 
 
 def stored_call(
     function: Callable[..., Any], static: tuple[Any, ...], types: Sequence[Any], *args: jax.Array
 ) -> tuple[jax.Array, ...]:
-    """`function(*static, *args)` on one GPU, whose results have `types`. It can only be lowered."""
+    """`function(*static, *args)` on one GPU, whose results have `types`. It has no derivative."""
     return tuple(_stored_call.bind(*args, function=function, static=static, types=tuple(types)))
 
 

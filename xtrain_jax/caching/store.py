@@ -33,7 +33,7 @@ def _installation() -> str:
     return repr([os.getuid(), jax.__version__, wheels, platform.machine(), instructions])
 
 
-def _is_distributed() -> bool:
+def is_distributed() -> bool:
     """XLA shares out its autotuning among a run's processes, and would wait for one that found a program."""
     return jax.process_count() > 1
 
@@ -54,7 +54,7 @@ class ProgramStore:
 
     def get(self, key: str) -> bytes | None:
         """A program is code that will run, so a file that another user owns is not read."""
-        if _is_distributed():
+        if is_distributed():
             return None
         with contextlib.suppress(OSError), self._path(key).open("rb") as file:
             data = file.read() if os.fstat(file.fileno()).st_uid == os.getuid() else b""
@@ -65,7 +65,7 @@ class ProgramStore:
         return None
 
     def put(self, key: str, value: bytes) -> None:
-        if _is_distributed():
+        if is_distributed():
             return
         with contextlib.suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -76,7 +76,8 @@ class ProgramStore:
         self._bytes_until_eviction -= len(value)
         if self._bytes_until_eviction < 0:  # Listing the folder for each entry would take quadratic time.
             self._bytes_until_eviction = MAX_BYTES // 8
-            self._evict()
+            with contextlib.suppress(OSError):
+                self._evict()
 
     def _evict(self) -> None:
         entries = []
