@@ -106,8 +106,13 @@ DOCUMENTS = Arg("segment_ids", "... t", below=2), Arg("lengths", "...", below="t
 LEAVES = (Arg("tree", "... d"), Arg("tree", "f"))
 
 
-def programmed_attention(q, k, v, bias, sinks):
-    return xt.attention(
+def on_both(call):
+    """An entry's function and its textbook formula, from one call on either module."""
+    return functools.partial(call, xt), functools.partial(call, textbook)
+
+
+def programmed_attention(ops, q, k, v, bias, sinks):
+    return ops.attention(
         *(q, k, v),
         bias=bias,
         sinks=sinks,
@@ -122,8 +127,7 @@ OPS = [
     ),
     Entry(
         "matmul, transposed",
-        functools.partial(xt.matmul, transpose_a=True, transpose_b=True),
-        lambda a, b: a.mT @ b.mT,
+        *on_both(lambda ops, a, b: ops.matmul(a, b, transpose_a=True, transpose_b=True)),
         (Arg("a", "... t s"), Arg("b", "f t")),
         tensor_cores=True,
         split="s",
@@ -139,8 +143,7 @@ OPS = [
     ),
     Entry(
         "orthogonalize",
-        functools.partial(xt.orthogonalize, ns_coeffs=(1.875, -1.25, 0.375), ns_steps=3),
-        textbook.orthogonalize,
+        *on_both(lambda ops, x: ops.orthogonalize(x, ns_coeffs=(1.875, -1.25, 0.375), ns_steps=3)),
         (Arg("x", "... d f"),),
         kernels="forward",
         sixteen_bits={},
@@ -160,8 +163,7 @@ OPS = [
     Entry("rope", xt.rope, textbook.rope, (Arg("x", "... s h 2e"), POSITIONS), split="h"),
     Entry(
         "rope_qkv",
-        functools.partial(xt.rope_qkv, kv_heads=1),
-        textbook.rope_qkv,
+        *on_both(lambda ops, x, positions: ops.rope_qkv(x, positions, kv_heads=1)),
         (Arg("x", "... s h+2 2e"), POSITIONS),
         split="s",
         gathers="h",
@@ -177,7 +179,7 @@ OPS = [
     Entry(
         "silu_mul, packed",
         xt.silu_mul,
-        lambda x: textbook.silu_mul(*jnp.split(x, 2, -1)),
+        textbook.silu_mul,
         (Arg("gate", "... 2d"),),
     ),
     Entry(
@@ -201,8 +203,9 @@ OPS = [
     ),
     Entry(
         "attention",
-        lambda q, k, v, kv_lengths: xt.attention(q, k, v, is_causal=True, kv_lengths=kv_lengths),
-        textbook.attention,
+        *on_both(
+            lambda ops, q, k, v, kv_lengths: ops.attention(q, k, v, is_causal=True, kv_lengths=kv_lengths)
+        ),
         (
             Arg("q", "... s 2h e"),
             Arg("k", "... t h e"),
@@ -216,8 +219,7 @@ OPS = [
     ),
     Entry(
         "attention, programmed",
-        programmed_attention,
-        textbook.programmed_attention,
+        *on_both(programmed_attention),
         (
             Arg("q", "... s 2h e"),
             Arg("k", "... t h e"),
@@ -282,8 +284,7 @@ OPS = [
     ),
     Entry(
         "linear_cross_entropy",
-        lambda x, table, labels, weights: xt.linear_cross_entropy(x, table, labels, weights=weights),
-        textbook.linear_cross_entropy,
+        *on_both(lambda ops, *args: ops.linear_cross_entropy(*args[:3], weights=args[3])),
         (
             X,
             Arg("table", "v d", domain=small),
@@ -300,8 +301,7 @@ OPS = [
     ),
     Entry(
         "linear_kl_divergence",
-        lambda *args: xt.linear_kl_divergence(*args[:4], weights=args[4]),
-        textbook.linear_kl_divergence,
+        *on_both(lambda ops, *args: ops.linear_kl_divergence(*args[:4], weights=args[4])),
         (
             X,
             Arg("table", "v d", domain=small),
@@ -320,8 +320,7 @@ OPS = [
     ),
     Entry(
         "linear",
-        lambda x, w, bias, residual: xt.linear(x, w, bias, residual=residual),
-        lambda x, w, bias, residual: (x @ w + bias).astype(jnp.result_type(x, w)) + residual,
+        *on_both(lambda ops, x, w, bias, residual: ops.linear(x, w, bias, residual=residual)),
         (X, Arg("w", "d f"), Arg("bias", "f"), Arg("residual", "... f")),
         sixteen_bits={"d": 8, "f": 16},
         tensor_cores=True,
@@ -343,8 +342,7 @@ OPS = [
     ),
     Entry(
         "norm_qkv",
-        functools.partial(xt.norm_qkv, heads=1, kv_heads=1),
-        textbook.norm_qkv,
+        *on_both(lambda ops, *args: ops.norm_qkv(*args, heads=1, kv_heads=1)),
         (Arg("x", "... s d"), Arg("norm_weight", "d"), Arg("w", "d 6e", domain=per_input), POSITIONS),
         sixteen_bits={"d": 16, "e": 32},
         tensor_cores=True,
@@ -390,16 +388,14 @@ OPS = [
     ),
     Entry(
         "global_norm",
-        lambda *tree: xt.global_norm(tree),
-        textbook.global_norm,
+        *on_both(lambda ops, *tree: ops.global_norm(tree)),
         LEAVES,
         rowwise=False,
         split="d",
     ),
     Entry(
         "clip_by_global_norm",
-        lambda *tree: xt.clip_by_global_norm(tree, **CLIPPING),
-        functools.partial(textbook.clip_by_global_norm, **CLIPPING),
+        *on_both(lambda ops, *tree: ops.clip_by_global_norm(tree, **CLIPPING)),
         LEAVES,
         rowwise=False,
         split="d",

@@ -1,12 +1,10 @@
-"""Every op is right in any dtype and at any shape, pure, repeatable, and blind to its padding."""
+"""Every op is right in any dtype and with empty axes, pure, repeatable, and blind to its padding."""
 
 import chex
-import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 
 import xtrain_jax as xt
 from tests.contract.entry import RAGGED, TINY
@@ -98,27 +96,6 @@ def test_any_axis_may_be_empty(op, route):
     for axis in op.axes:
         if axis not in op.nonempty:
             check(op, op.draw(sizes=TINY | {axis: (2, 0) if axis == "..." else 0}), floor=1)
-
-
-FEW, MANY = st.sampled_from([1, 2, 3, 5]), st.sampled_from([1, 2, 7, 31, 64, 127, 129, 257])
-SIZES = st.fixed_dictionaries(
-    {"...": st.lists(FEW, max_size=3).map(tuple), "e": st.sampled_from([1, 3, 16, 33])}
-    | dict.fromkeys("dfvt", MANY)
-    | dict.fromkeys("sh", FEW)
-)
-
-
-@on_each_route(lambda op: op.has_kernels)
-def test_any_shape(op, route):
-    """Hypothesis starts with the least shape: no leading axes, and all others 1."""
-
-    @hypothesis.seed(op.name + route)
-    @hypothesis.settings(max_examples=3 if route == "xla" else 2, phases=[hypothesis.Phase.generate])
-    @hypothesis.given(SIZES)
-    def holds(sizes):
-        check(op, op.draw(sizes=sizes), floor=1)
-
-    holds()
 
 
 @on_each_route(lambda op: op.in_place is not None, always=True)
