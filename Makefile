@@ -20,7 +20,7 @@ comma := ,
 # $(call install,EXTRA) puts the project in .venv with that extra, and with CUDA's if there is a GPU.
 install = .venv/bin/uv pip install --quiet --python .venv --editable '.[$(1)$(and $(1),$(CUDA),$(comma))$(CUDA)]'
 
-.PHONY: demo test test-compile test-oldest test-slow test-transformers memcheck lint docs clean
+.PHONY: demo test test-compile test-oldest test-slow test-transformers test-random memcheck lint docs clean
 
 demo: .venv/.demo-$(CUDA)
 	.venv/bin/xtrain train
@@ -46,6 +46,12 @@ test-slow: .venv/.test-$(CUDA) .venv/.notebooks-$(CUDA)
 test-transformers: .venv/.test-$(CUDA) .venv-transformers/.installed .venv-transformers-4/.installed
 	TRANSFORMERS_PYTHON=$(CURDIR)/.venv-transformers/bin/python .venv/bin/pytest --numprocesses 2 --dist loadfile -m transformers
 	TRANSFORMERS_PYTHON=$(CURDIR)/.venv-transformers-4/bin/python .venv/bin/pytest --numprocesses 2 --dist loadfile -m transformers
+
+# Random calls of every op, for as long as asked: `make test-random SECONDS=3600 SEED=7 ONLY=attention`.
+SECONDS ?= 300
+test-random: .venv/.test-$(CUDA)
+	XTRAIN_RANDOM_SECONDS='$(SECONDS)' XTRAIN_RANDOM_SEED='$(SEED)' XTRAIN_RANDOM_ONLY='$(ONLY)' \
+		.venv/bin/pytest tests/contract/test_random_calls.py
 
 # XLA's own allocators hand out parts of large blocks, inside which no access is out of bounds.
 MEMCHECK = XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async TF_CPP_MIN_LOG_LEVEL=2 \

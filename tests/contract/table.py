@@ -1,4 +1,4 @@
-"""The table of ops. An entry here is all that an op needs to be held to the whole contract."""
+"""The table of ops. An entry here holds an op to the whole contract."""
 
 import functools
 import math
@@ -417,6 +417,15 @@ OPS = [
     ),
 ]
 
+PACKAGES = ("xtrain_jax.ops.", "xtrain_jax.weights.", "xtrain_jax.dispatch.", "xtrain_jax.optim.")
+PUBLIC_OPS = sorted(
+    {
+        name
+        for name, value in vars(xt).items()
+        if callable(value) and not isinstance(value, type) and value.__module__.startswith(PACKAGES)
+    }
+    - {"architecture", "explain", "implementation", "without_codes"}
+)
 WITH_KERNELS = [op for op in OPS if op.has_kernels]
 ANY_DTYPE = [op for op in WITH_KERNELS if op.sixteen_bits is None]
 

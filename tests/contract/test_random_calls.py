@@ -1,7 +1,8 @@
-"""Every op matches its textbook formula at random shapes, dtypes and options. docs/testing.md has the variables."""
+"""Every op matches its textbook formula at random shapes, dtypes and options. See docs/testing.md."""
 
 import collections
 import faulthandler
+import inspect
 import itertools
 import os
 import random
@@ -17,7 +18,7 @@ import pytest
 import xtrain_jax as xt
 from pallas_kernels import target
 from tests.contract.random_calls.case import CALLS, Case, Trial
-from tests.contract.table import ANY_DTYPE
+from tests.contract.table import ANY_DTYPE, PUBLIC_OPS
 from tests.support.hardware import GPU, KERNEL_ROUTE, ON_HOPPER, can_run
 from xtrain_jax.testing import jax_patches
 
@@ -26,10 +27,18 @@ SECONDS, SEED, ONLY, CASE = (
 )
 SECONDS_TO_HANG = 600
 CARD = str(GPU or target.H100)
+ON_KERNELS = [op for op in CALLS if ON_HOPPER or op in {x.name for x in ANY_DTYPE if x.interpreted}]
+# The options that no call gives by name. The ops' own tests have them.
+NOT_DRAWN = {
+    *("key", "dropout"),  # Decoding takes no mask that would tell the textbook what is dropped.
+    "axis_name",
+    *("mu_dtype", "nu_dtype", "w", "bits", "group_size"),  # They follow from the arrays that are drawn.
+    *("pack_moments", "muon_weight_dimension_numbers", "adam_weight_decay_mask"),
+}
 
 
 def kinds():
-    """The route, architecture and scale of each kind of case that this machine can run, as often as it is drawn."""
+    """Each route, architecture and scale that this machine can run, as often as it is to be drawn."""
     archs = (
         [os.environ["XTRAIN_ARCH"]]
         if os.environ.get("XTRAIN_ARCH")
@@ -64,14 +73,16 @@ def check(trial):
 
 
 def first_on_kernels(op, route, scale):
-    trials = (Trial(Case(op, route, CARD, scale, f"{SEED or 0}.{i}")) for i in range(50))
-    return next(trial for trial in trials if trial.has_kernel)
+    trials = (Trial(Case(op, route, "sm_90", scale, f"{SEED or 0}.{i}")) for i in range(50))
+    found = next((trial for trial in trials if trial.takes_kernels), None)
+    assert found, f"None of 50 random calls of {op} takes a kernel."
+    return found
 
 
 def summary(outcomes, routes):
     """How each op's cases went, and then which kernels they reached."""
     each = (
-        f"{op:24}{route:11}" + ", ".join(f"{count} {name}" for name, count in sorted(counts.items()))
+        f"{op:38}{route:11}" + ", ".join(f"{count} {name}" for name, count in sorted(counts.items()))
         for table in (outcomes, routes)
         for (op, route), counts in [(("", ""), {}), *sorted(table.items())]
     )
@@ -119,15 +130,26 @@ elif SECONDS:
 
 else:
 
+    @pytest.mark.parametrize("op", PUBLIC_OPS)
+    def test_every_public_op_is_drawn_with_every_option(op):
+        assert op in CALLS, f"Add a function called {op} to a module of tests/contract/random_calls."
+        names, drawn = list(inspect.signature(getattr(xt, op)).parameters), set()
+        for i in range(100):
+            call = Trial(Case(op, "xla", CARD, "small", str(i))).call
+            drawn |= {*call.options, *names[: len(call.args) * (call.function == op)]}
+        assert set(names) - drawn - NOT_DRAWN == set()
+
     @pytest.mark.parametrize("op", CALLS)
     def test_on_xla(op):
         check(Trial(Case(op, "xla", CARD, "small", f"{SEED or 0}.0")))
 
-    @pytest.mark.parametrize(
-        "op", [x for x in CALLS if ON_HOPPER or x in {y.name for y in ANY_DTYPE if y.interpreted}]
-    )
+    @pytest.mark.parametrize("op", ON_KERNELS)
     def test_on_kernels(op):
         check(first_on_kernels(op, KERNEL_ROUTE, "small"))
+
+    @pytest.mark.parametrize("op", [op for op in CALLS if op not in ON_KERNELS])
+    def test_the_others_would_take_kernels_on_hopper(op):
+        first_on_kernels(op, "lower", "large")
 
     @pytest.mark.lowering
     def test_a_huge_call_lowers():

@@ -6,24 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import xtrain_jax as xt
 from tests.contract.entry import RAGGED, TINY
 from tests.contract.oracle import check, cotangents_for, on_the_cpu, program
-from tests.contract.table import OPS, on_each_route
+from tests.contract.table import OPS, PUBLIC_OPS, on_each_route
 from tests.support.hardware import KERNEL_ROUTE
 
 
 def test_every_public_op_is_in_the_table():
-    packages = ("xtrain_jax.ops.", "xtrain_jax.weights.", "xtrain_jax.dispatch.", "xtrain_jax.optim.")
-    public = {
-        name
-        for name, value in vars(xt).items()
-        if callable(value) and not isinstance(value, type) and value.__module__.startswith(packages)
-    }
     # `muon` is made of `orthogonalize` and `adamw`, which are in it.
-    assert public - {"architecture", "explain", "implementation", "without_codes", "muon"} == {
-        op.name.partition(",")[0] for op in OPS
-    }
+    assert set(PUBLIC_OPS) - {"muon"} == {op.name.partition(",")[0] for op in OPS}
 
 
 def run(op, args):

@@ -26,13 +26,20 @@ def layer_norm(x, weight, bias=0, *, eps=1e-5, dtype=None):
     return (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + eps) * weight + bias
 
 
-def rope(x, positions, *, theta=10000.0, pairing="half", rotary_dim=None, offset=0):
+def rope(x, positions, *, theta=10000.0, pairing="half", rotary_dim=None, offset=0, frequencies=None):
     """Each pair as a complex number."""
-    half = (rotary_dim or x.shape[-1] - offset) // 2
+    if frequencies is None:
+        half = (rotary_dim or x.shape[-1] - offset) // 2
+        frequencies = theta ** (-jnp.arange(half) / half)
+    turns = jnp.exp(1j * positions[..., None] * jnp.asarray(frequencies))
+    return times_complex(x, turns, pairing, offset)
+
+
+def times_complex(x, factors, pairing="half", offset=0):
+    half = factors.shape[-1]
     before, part, after = jnp.split(x, [offset, offset + 2 * half], -1)
     real, imaginary = jnp.split(part, [half], -1) if pairing == "half" else (part[..., ::2], part[..., 1::2])
-    angles = positions[..., None, None] * theta ** (-jnp.arange(half) / half)
-    rotated = (real + 1j * imaginary) * jnp.exp(1j * angles)
+    rotated = (real + 1j * imaginary) * factors[..., None, :]
     pairs = jnp.stack([rotated.real, rotated.imag], -1 if pairing == "interleaved" else -2)
     return jnp.concatenate([before, pairs.reshape(part.shape).astype(x.dtype), after], -1)
 
@@ -85,14 +92,16 @@ def norm_mlp(
     return (x if residual is True else 0 if residual is False else residual) + hidden @ down + down_bias
 
 
-def norm_qkv(x, weight, w, positions=None, *, heads, kv_heads, bias=0, fp8=False, **options):
-    rotation = {name: options.pop(name) for name in ("theta", "rotary_dim") if name in options}
+def norm_qkv(x, weight, w, positions=None, *, heads, kv_heads, bias=0, rotations=None, fp8=False, **options):
+    rotation = {name: options.pop(name) for name in ("theta", "rotary_dim", "frequencies") if name in options}
     gains = [options.pop(name, None) for name in ("q_norm", "k_norm")]
     qkv, count = normed(x, weight, **options) @ w + bias, heads + 2 * kv_heads
     *qk, v = jnp.split(qkv.reshape(*x.shape[:-1], count, w.shape[1] // count), [heads, heads + kv_heads], -2)
     if gains[0] is not None:
         norm = options | dict(norm="rms", norm_bias=0)
         qk = [normed(y, gain, **norm) for y, gain in zip(qk, gains, strict=True)]
+    if rotations:
+        qk = [times_complex(y, rotations[0] + 1j * rotations[1]) for y in qk]
     return (*(y if positions is None else rope(y, positions, **rotation) for y in qk), v), x
 
 
@@ -230,6 +239,7 @@ def causal_conv(
     *,
     activation=jax.nn.silu,
     split=None,
+    dtype=None,
 ):
     def step(state, x):
         window = jnp.concatenate([state, x[None]])
@@ -253,13 +263,23 @@ def reduced(losses, weights, reduction):
 
 
 def linear_cross_entropy(
-    x, table, labels, *, weights=1, reduction="mean", label_smoothing=0, z_loss=0, bias=0, **head
+    x,
+    table,
+    labels,
+    *,
+    weights=1,
+    reduction="mean",
+    label_smoothing=0,
+    z_loss=0,
+    bias=0,
+    ignore_index=-100,
+    **head,
 ):
     logits = head_logits(x, table, head.get("transpose_table"), head.get("soft_cap"), bias)
     targets = jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype)
     targets = (1 - label_smoothing) * targets + label_smoothing / logits.shape[-1]
     losses = -(jax.nn.log_softmax(logits) * targets).sum(-1) + z_loss * jax.nn.logsumexp(logits, -1) ** 2
-    return reduced(losses, weights * (labels != -100), reduction)
+    return reduced(losses, weights * (labels != ignore_index), reduction)
 
 
 def linear_kl_divergence(
@@ -273,7 +293,7 @@ def linear_kl_divergence(
     return reduced((jnp.exp(log_p) * (log_p - log_q)).sum(-1), weights, reduction)
 
 
-def grouped_matmul(x, w, group_sizes, *, transpose_w=False, preferred_element_type=None):
+def grouped_matmul(x, w, group_sizes, *, transpose_w=False, precision=None, preferred_element_type=None):
     row, ends = jnp.arange(math.prod(x.shape[:-1])).reshape(*x.shape[:-1], 1), jnp.cumsum(group_sizes)
     member = (row >= ends - group_sizes) & (row < ends)
     return jnp.einsum("...g,...k,gkn->...n", member.astype(x.dtype), x, w.mT if transpose_w else w)
@@ -302,19 +322,22 @@ def clip_by_global_norm(leaves, max_norm, *, pre_scale=1):
     return tuple((x * pre_scale * jnp.minimum(1, max_norm / norm)).astype(x.dtype) for x in leaves), norm
 
 
+def numerator(m, g, b1, step, nesterov):
+    return b1 * m / (1 - b1 ** (step + 1)) + (1 - b1) * g / (1 - b1**step) if nesterov else m / (1 - b1**step)
+
+
 def adamw(p, g, m, v, *, step, learning_rate, b1, b2, weight_decay, eps=1e-8, eps_root=0, nesterov=False):
     m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g * g
-    ahead = b1 * m / (1 - b1 ** (step + 1)) + (1 - b1) * g / (1 - b1**step)
-    direction = (ahead if nesterov else m / (1 - b1**step)) / (jnp.sqrt(v / (1 - b2**step) + eps_root) + eps)
+    direction = numerator(m, g, b1, step, nesterov) / (jnp.sqrt(v / (1 - b2**step) + eps_root) + eps)
     return (p - learning_rate * (direction + weight_decay * p)).astype(p.dtype), m, v
 
 
-def orthogonalize(x, *, ns_coeffs, ns_steps, preconditioning="frobenius"):
-    if x.shape[-2] > x.shape[-1]:
-        return orthogonalize(x.mT, ns_coeffs=ns_coeffs, ns_steps=ns_steps, preconditioning=preconditioning).mT
+def orthogonalize(x, *, ns_coeffs, ns_steps, preconditioning="frobenius", eps=1e-8):
+    is_tall = x.shape[-2] > x.shape[-1]
+    x = x.mT if is_tall else x
     (a, b, c), gram = ns_coeffs, x @ x.mT
     if preconditioning == "frobenius":
-        x /= jnp.sqrt((x * x).sum((-2, -1), keepdims=True)) + 1e-8
+        x /= jnp.sqrt((x * x).sum((-2, -1), keepdims=True)) + eps
     elif preconditioning == "schatten":
         x /= (gram * gram).sum((-2, -1), keepdims=True) ** 0.25
     else:
@@ -322,4 +345,35 @@ def orthogonalize(x, *, ns_coeffs, ns_steps, preconditioning="frobenius"):
     for _ in range(ns_steps):
         cubed = x @ x.mT @ x
         x = a * x + b * cubed + c * x @ x.mT @ cubed
-    return x
+    return x.mT if is_tall else x
+
+
+def muon(
+    p,
+    g,
+    m,
+    v,
+    *,
+    step,
+    learning_rate,
+    beta,
+    weight_decay,
+    nesterov,
+    adaptive=False,
+    consistent_rms=None,
+    normuon_beta=None,
+    **iteration,
+):
+    """For one matrix, `[inputs, outputs]`."""
+    m, (inputs, outputs) = beta * m + (1 - beta) * g, p.shape
+    u = numerator(m, g, beta, step, nesterov)
+    direction = orthogonalize(u, **iteration)
+    direction *= (direction * u).sum() if adaptive else 1
+    if normuon_beta:
+        v = normuon_beta * v + (1 - normuon_beta) * (direction**2).mean(0)
+        divided = direction / jnp.sqrt(v)
+        direction = divided * jnp.linalg.norm(direction) / jnp.linalg.norm(divided)
+    scale = (
+        consistent_rms * max(inputs, outputs) ** 0.5 if consistent_rms else max(1, outputs / inputs) ** 0.5
+    )
+    return p - learning_rate * (scale * direction + weight_decay * p), m, v

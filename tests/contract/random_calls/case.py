@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import sys
 import zlib
 from typing import NamedTuple
 from unittest import mock
@@ -16,13 +17,13 @@ import xtrain_jax as xt
 from pallas_kernels import target
 from tests.contract import textbook
 from tests.contract.oracle import TOLERANCE, is_float, values_and_gradients
-from tests.contract.random_calls import gemms, memory_bound, mixers
+from tests.contract.random_calls import gemms, memory_bound, mixers, optimizers
 from tests.contract.random_calls.draw import Array, Draw, Form, TooLarge
-from tests.contract.table import OPS
+from tests.contract.table import PUBLIC_OPS
 
-NAMES = [*dict.fromkeys(op.name.partition(",")[0] for op in OPS), "consecutive_layers"]
-# An op of the table with no function of its name in these modules fails here.
-CALLS = {name: (vars(gemms) | vars(mixers) | vars(memory_bound))[name] for name in NAMES}
+# An op's calls are drawn by the function of its name.
+FUNCTIONS = vars(gemms) | vars(mixers) | vars(memory_bound) | vars(optimizers)
+CALLS = {name: FUNCTIONS[name] for name in [*PUBLIC_OPS, "consecutive_layers"] if name in FUNCTIONS}
 
 # An fp8 GEMM is held to the exact product: three units in the last of e4m3's four bits. A cache is exact.
 TOLERANCES = TOLERANCE | {"fp8": 3 * 2**-4, "float8_e4m3fn": 0}
@@ -31,7 +32,7 @@ MAX_OUTER_GRID = 65535  # CUDA's limit on all but one axis of a grid, which lowe
 
 
 class Case(NamedTuple):
-    """`route` is a setting of `xt.implementation`, or `lower`, which lowers `auto`'s kernels and runs nothing."""
+    """`route` is a setting of `xt.implementation`, or `lower`, which only lowers the kernels of `auto`."""
 
     op: str
     route: str
@@ -44,7 +45,7 @@ class Case(NamedTuple):
 
     @property
     def command(self):
-        return f"XTRAIN_RANDOM_CASE={self} pytest tests/contract/test_random_calls.py"
+        return f"XTRAIN_RANDOM_CASE={self} {sys.executable} -m pytest tests/contract/test_random_calls.py"
 
 
 class Trial:
@@ -95,9 +96,9 @@ class Trial:
             if route == "lower"
             else xt.architecture(self.case.arch)
         )
-        with jax.enable_x64(self.draw.dtype == "float64"), gpu:
-            with xt.implementation("auto" if route == "lower" else route):
-                yield
+        setting = xt.implementation("auto" if route == "lower" else route)
+        with jax.enable_x64(self.draw.dtype == "float64"), gpu, setting:
+            yield
 
     def traced(self, route):
         """The outputs' types, and what `explain` says of both passes."""
@@ -117,13 +118,18 @@ class Trial:
 
     @property
     def routes(self):
-        """Each op that it runs, and the route. No kernel is launched on an empty array, whatever the route."""
+        """Each op that it runs, and the route. No route launches a kernel on an empty array."""
         is_empty = not all(x.size for x in (*self.types, *self.plan[1]))
         return {(x.op, "empty" if is_empty else x.route) for x in self.plan[2]}
 
     @property
     def has_kernel(self):
         return any(route in ("pallas", "interpret") for _, route in self.routes)
+
+    @property
+    def takes_kernels(self):
+        """As asked: it did not fall to `auto`."""
+        return self.has_kernel and self.plan[0] == self.case.route
 
     def check(self):
         route, outputs, _ = self.plan
@@ -151,8 +157,9 @@ class Trial:
     def judge(self, got, inputs):
         """Holds each array to the textbook's in float64, by its largest error and by its RMS error.
 
-        Each may be the dtype's tolerance times the same norm of the array. Where that fails, the problem may be
-        ill-conditioned, so it may be more by what one more rounding of the inputs does to the exact result.
+        Each may be the dtype's tolerance times the same norm of the array. Where that fails, the problem
+        may be ill-conditioned, so it may be more by what one more rounding of the inputs does to the exact
+        result.
         """
         program, precision = jax.jit(self.step("textbook")), self.draw.precision or self.draw.dtype
 

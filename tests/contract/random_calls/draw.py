@@ -166,6 +166,10 @@ class Draw(random.Random):
         rate = self.one_of(1, 4, 30) / max(shape[-1], 1)
         return self.array(shape, "int32", lambda rng, shape: (rng.random(shape) < rate).cumsum(-1))
 
+    def frequencies(self, pairs):
+        """For RoPE, as float64 constants."""
+        return Form(np.geomspace, np.geomspace, (self.uniform(0.5, 2), 1e-4, pairs))
+
     def broadcast(self, *shape):
         """A shape that broadcasts to this one."""
         return tuple(self.one_of(1, size, size) for size in shape)

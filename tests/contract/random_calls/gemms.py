@@ -30,6 +30,10 @@ def activation(draw, is_gated):
     return draw.maybe(draw.one_of(*ACTIVATIONS, *[own_gate] * is_gated), 0.5)
 
 
+def precision_options(draw):
+    return dict(precision=draw.maybe("highest"), preferred_element_type=draw.maybe(draw.wide))
+
+
 def matmul(draw):
     transpose_a, transpose_b, multiple = draw.chance(0.3), draw.chance(0.3), draw.one_of(1, 8)
     m, k, n, batch = (
@@ -41,7 +45,7 @@ def matmul(draw):
     draw.budget(*batch, m, n)
     a = draw.normal(*batch, *((k, m) if transpose_a else (m, k)))
     b = weights.plain(draw, *draw.one_of((), batch, draw.broadcast(*batch)), k, n, transposed=transpose_b)
-    options = dict(precision=draw.maybe("highest"), preferred_element_type=draw.maybe(draw.wide))
+    options = precision_options(draw)
     draw.precision = options["preferred_element_type"]
     return call("matmul", a, b, transpose_a=transpose_a, transpose_b=transpose_b, **options)
 
@@ -59,18 +63,6 @@ def quantize(draw):
     make = draw.one_of(weights.from_integers, weights.by_quantize)
     w = weights.quantized(draw, k, n, transposed=transposed, make=make)
     return call("matmul", draw.normal(*rows, k), w, transpose_b=transposed)
-
-
-def orthogonalize(draw):
-    draw.prefer("bfloat16", "float16")
-    shape = *draw.batch(8), draw.size(200, 4096, real=(576, 1024)), draw.size(200, 8192, real=(576, 3072))
-    return call(
-        "orthogonalize",
-        draw.normal(*shape),
-        ns_coeffs=draw.one_of((3.4445, -4.7750, 2.0315), (1.875, -1.25, 0.375)),
-        ns_steps=draw.randint(1, 5),
-        preconditioning=draw.maybe(draw.one_of("schatten", "aol")),
-    )
 
 
 class Layers:
@@ -118,7 +110,7 @@ class Layers:
         offset = draw.maybe(1.0, 0.2)
         options = dict(norm=draw.maybe("layer", 0.15), norm_bias=draw.maybe(draw.vector(self.d), 0.15))
         options |= dict(norm_offset=offset, eps=draw.maybe(0.1))
-        gain = draw.maybe(draw.vector(self.d, mean=0.0 if offset else 1.0), 0.9)
+        gain = draw.vector(self.d) if offset else draw.maybe(draw.vector(self.d, mean=1.0), 0.9)
         return gain, {name: x for name, x in options.items() if x is not None}
 
     def call(self, *args, norm=None, **options):
@@ -146,8 +138,17 @@ class Layers:
     def qkv(self, x):
         draw, (heads, kv_heads), dim = self.draw, self.draw.heads(), self.draw.head_size(self.multiple)
         columns, (gain, norm) = (heads + 2 * kv_heads) * dim, self.norm()
-        positions = draw.maybe(draw.integers(*self.rows[-draw.randint(1, 3) :], below=2**17), 0.85)
-        rotation = dict(theta=draw.maybe(5e5), rotary_dim=draw.maybe(dim // 4 * 2 or None, 0.2))
+        positions = draw.maybe(draw.integers(*self.rows[-draw.randint(1, 3) :], below=2**17), 0.75)
+        pairs = draw.maybe(dim // 4, 0.2) or dim // 2
+        if not positions:
+            table = draw.normal(
+                *draw.broadcast(*self.rows), pairs, dtype=draw.wide, then=np.sin, frozen=draw.chance(0.8)
+            )
+            rotation = dict(rotations=draw.maybe((table, table), 0.6 * bool(pairs)))
+        elif pairs and draw.chance(0.2):
+            rotation = dict(frequencies=draw.frequencies(pairs))
+        else:
+            rotation = dict(theta=draw.maybe(5e5), rotary_dim=2 * pairs if 2 * pairs < dim else None)
         head_norms = {name: draw.vector(dim, mean=0.5) for name in ("q_norm", "k_norm")}
         return self.call(
             *("norm_qkv", x, gain, self.matrix(self.d, columns), positions),
@@ -155,7 +156,7 @@ class Layers:
             kv_heads=kv_heads,
             bias=draw.maybe(draw.vector(columns)),
             norm=norm,
-            **(rotation if positions else {}),
+            **rotation,
             **(draw.maybe(head_norms, 0.4) or {}),
         )
 
@@ -190,7 +191,7 @@ def layers_in_turn(*args, is_chained):
 
 
 def consecutive_layers(draw):
-    """From one attention to the next. Each hands on its stream's mean squares, or in decoding they are chained."""
+    """From one attention to the next. Each hands on its mean squares, and in decoding they are chained."""
     layers = Layers(draw, is_decoding=draw.chance(0.75))
     if layers.is_decoding and draw.chance(0.7):  # Chains take few rows, and weights that fit the registers.
         layers.rows, draw.has_gradients = (draw.size(4, 8, least=1), 1), False
@@ -225,9 +226,7 @@ def grouped_matmul(draw):
 
     w = expert_matrices(draw)(draw, groups, k, n, transposed=transposed)
     arrays = draw.normal(m, k), w, draw.array((groups,), "int32", sizes)
-    return call(
-        "grouped_matmul", *arrays, transpose_w=transposed, preferred_element_type=draw.maybe(draw.wide)
-    )
+    return call("grouped_matmul", *arrays, transpose_w=transposed, **precision_options(draw))
 
 
 def moe(draw):
@@ -275,17 +274,18 @@ def linear_cross_entropy(draw):
         draw.precision = "fp8"
     elif draw.dtype != "float64" and draw.chance(0.1):
         matrix = weights.quantized
-    ignored = draw.one_of(0, 0.3, 0.9)
+    ignored, ignore_index = draw.one_of(0, 0.3, 0.9), draw.maybe(draw.one_of(-1, 0, vocab))
 
     def labels(rng, shape):
         chosen = np.where(rng.random(shape) < 0.1, vocab - 1, rng.integers(vocab, size=shape))
-        return np.where(rng.random(shape) < ignored, -100, chosen)
+        return np.where(rng.random(shape) < ignored, -100 if ignore_index is None else ignore_index, chosen)
 
     table = matrix(draw, d, vocab, transposed=not options["transpose_table"])
     return call(
         *("linear_cross_entropy", draw.normal(*rows, d), table, draw.array(rows, "int32", labels)),
         bias=draw.maybe(draw.vector(vocab), 0.25),
         label_smoothing=draw.maybe(0.3, 0.25),
+        ignore_index=ignore_index,
         z_loss=draw.maybe(0.05, 0.25),
         fp8=fp8,
         **options,

@@ -157,6 +157,7 @@ def causal_conv(draw):
         *[draw.normal(channels)] * draw.chance(0.5),
         activation=draw.maybe(draw.choice(ACTIVATIONS)),
         initial_state=draw.maybe(draw.normal(*batch, width - 1, channels), 0.5),
+        dtype=draw.maybe(draw.dtype),
         split=draw.maybe(tuple(sorted(cuts)) or None),
         **documents(draw, batch, seq),
     )
