@@ -284,7 +284,8 @@ def linear_cross_entropy(draw):
     return call(
         *("linear_cross_entropy", draw.normal(*rows, d), table, draw.array(rows, "int32", labels)),
         bias=draw.maybe(draw.vector(vocab), 0.25),
-        label_smoothing=draw.maybe(0.3, 0.25),
+        # With one class, the smoothing's term of the gradient cancels the rest, and only rounding is left.
+        label_smoothing=draw.maybe(0.3, 0.25 * (vocab > 1)),
         ignore_index=ignore_index,
         z_loss=draw.maybe(0.05, 0.25),
         fp8=fp8,
