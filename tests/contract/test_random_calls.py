@@ -49,7 +49,7 @@ def kinds():
         return [(route, arch, scale) for arch in runnable for route, scale in settings] + [
             ("xla", CARD, "large")
         ]
-    settings = ("xla", "small"), ("interpret", "small"), ("lower", "huge")
+    settings = ("xla", "small"), ("interpret", "small"), ("lower_pallas", "small"), ("lower_auto", "huge")
     return [(route, arch, scale) for arch in archs for route, scale in settings]
 
 
@@ -82,7 +82,7 @@ def first_on_kernels(op, route, scale):
 def summary(outcomes, routes):
     """How each op's cases went, and then which kernels they reached."""
     each = (
-        f"{op:38}{route:11}" + ", ".join(f"{count} {name}" for name, count in sorted(counts.items()))
+        f"{op:38}{route:14}" + ", ".join(f"{count} {name}" for name, count in sorted(counts.items()))
         for table in (outcomes, routes)
         for (op, route), counts in [(("", ""), {}), *sorted(table.items())]
     )
@@ -149,11 +149,11 @@ else:
 
     @pytest.mark.parametrize("op", [op for op in CALLS if op not in ON_KERNELS])
     def test_the_others_would_take_kernels_on_hopper(op):
-        first_on_kernels(op, "lower", "large")
+        first_on_kernels(op, "lower_auto", "large")
 
     @pytest.mark.lowering
     def test_a_huge_call_lowers():
-        check(first_on_kernels("rms_norm", "lower", "huge"))
+        check(first_on_kernels("rms_norm", "lower_auto", "huge"))
 
     @pytest.mark.parametrize("error", [lambda y: y * 1.001, lambda y: y.at[-1].set(np.nan)])
     def test_an_error_is_found_and_its_case_named(error, monkeypatch):

@@ -32,7 +32,7 @@ MAX_OUTER_GRID = 65535  # CUDA's limit on all but one axis of a grid, which lowe
 
 
 class Case(NamedTuple):
-    """`route` is a setting of `xt.implementation`, or `lower`, which only lowers the kernels of `auto`."""
+    """`route` is a setting of `xt.implementation`. After `lower_`, its kernels are lowered and not run."""
 
     op: str
     route: str
@@ -52,7 +52,7 @@ class Trial:
     """A case's call, as functions of a flat list of arrays."""
 
     def __init__(self, case):
-        self.case = case
+        self.case, self.is_lowered = case, case.route.startswith("lower_")
         for attempt in itertools.count():
             self.draw = Draw(f"{case.op} {case.seed} {attempt}", case.scale)
             with contextlib.suppress(TooLarge):
@@ -91,12 +91,8 @@ class Trial:
 
     @contextlib.contextmanager
     def settings(self, route):
-        gpu = (
-            target.assume(target.named(self.case.arch))
-            if route == "lower"
-            else xt.architecture(self.case.arch)
-        )
-        setting = xt.implementation("auto" if route == "lower" else route)
+        arch, setting = self.case.arch, xt.implementation(route.removeprefix("lower_"))
+        gpu = target.assume(target.named(arch)) if self.is_lowered else xt.architecture(arch)
         with jax.enable_x64(self.draw.dtype == "float64"), gpu, setting:
             yield
 
@@ -133,8 +129,8 @@ class Trial:
 
     def check(self):
         route, outputs, _ = self.plan
-        if route == "lower":
-            return self.lower(outputs)
+        if self.is_lowered:
+            return self.lower(route, outputs)
         arrays = [np.asarray(x.fill(self.rng, x.shape)).astype(x.dtype) for x in self.arrays]
         # float16 has no room for a loss scale of more.
         scale = min(self.draw.mean_of, 2**13)
@@ -143,15 +139,14 @@ class Trial:
             got = jax.device_get(jax.jit(self.step("ours"))(arrays, cotangents))
         self.judge(got, (arrays, cotangents))
 
-    def lower(self, outputs):
+    def lower(self, route, outputs):
         def kernel(body, *, grid=(), cluster=(), real=plgpu.kernel, **options):
-            assert max((*grid, *cluster)[:-1], default=1) <= MAX_OUTER_GRID, (
-                f"{options['kernel_name']}: {grid}"
-            )
+            outer = max((*grid, *cluster)[:-1], default=1)
+            assert outer <= MAX_OUTER_GRID, f"{options['kernel_name']} has a grid of {grid}"
             return real(body, grid=grid, cluster=cluster, **options)
 
         if self.has_kernel:
-            with self.settings("lower"), mock.patch.object(plgpu, "kernel", kernel):
+            with self.settings(route), mock.patch.object(plgpu, "kernel", kernel):
                 xt.testing.lower_for_hopper(self.step("ours"), self.types, outputs, arch=self.case.arch)
 
     def judge(self, got, inputs):
