@@ -10,18 +10,19 @@ CHUNK = 64
 
 
 def gated_delta_rule(q, k, v, g, beta, state):
-    """Of whole chunks. GEMMs take operands in the dtype of `v`, and all else is in that of `state`."""
+    """Of whole chunks, or less than one. GEMMs take operands in `v`'s dtype; all else is in `state`'s."""
     (batch, seq, heads, _), dtype, scale = v.shape, v.dtype, q.shape[-1] ** -0.5
+    size = min(seq, CHUNK)
     q, k = (jnp.repeat(x, heads // x.shape[2], 2) for x in (q, k))
     q, k, v, g, beta = (
-        x.reshape(batch, seq // CHUNK, CHUNK, heads, -1).transpose(1, 0, 3, 2, 4) for x in (q, k, v, g, beta)
+        x.reshape(batch, seq // size, size, heads, -1).transpose(1, 0, 3, 2, 4) for x in (q, k, v, g, beta)
     )
     matmul = functools.partial(jnp.matmul, preferred_element_type=state.dtype)
     g = g.cumsum(-2)
-    decay = jnp.exp(jnp.where(jnp.tri(CHUNK, dtype=bool), g - g.mT, -jnp.inf))
+    decay = jnp.exp(jnp.where(jnp.tri(size, dtype=bool), g - g.mT, -jnp.inf))
     t = jax.scipy.linalg.solve_triangular(
         jnp.tril(beta * matmul(k, k.mT) * decay, -1),
-        jnp.eye(CHUNK, dtype=state.dtype)[None, None, None] * beta,
+        jnp.eye(size, dtype=state.dtype)[None, None, None] * beta,
         lower=True,
         unit_diagonal=True,
     ).astype(dtype)

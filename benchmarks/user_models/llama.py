@@ -27,7 +27,9 @@ class LlamaParams(NamedTuple):
     final_norm: Any
 
 
-def llama_loss(params, tokens, labels, *, heads, kv_heads, head_dim, theta=1e4, eps=1e-5, dtype=jnp.bfloat16):
+def llama_hidden_states(
+    params, tokens, *, heads, kv_heads, head_dim, theta=1e4, eps=1e-5, dtype=jnp.bfloat16
+):
     half = head_dim // 2
     angles = jnp.outer(jnp.arange(tokens.shape[1]), theta ** (-jnp.arange(half, dtype=wide(dtype)) / half))
     cos, sin = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None]
@@ -58,7 +60,11 @@ def llama_loss(params, tokens, labels, *, heads, kv_heads, head_dim, theta=1e4, 
         x += dense(mixed.reshape(*x.shape[:2], -1), layer.out)
         gate, up = jnp.split(dense(norm(x, layer.mlp_norm), layer.gate_up), 2, -1)
         x += dense(jax.nn.silu(gate) * up, layer.down)
-    logits = norm(x, params.final_norm) @ params.embedding.astype(dtype).T
+    return norm(x, params.final_norm)
+
+
+def llama_loss(params, tokens, labels, *, dtype=jnp.bfloat16, **sizes):
+    logits = llama_hidden_states(params, tokens, dtype=dtype, **sizes) @ params.embedding.astype(dtype).T
     return optax.softmax_cross_entropy_with_integer_labels(logits.astype(wide(dtype)), labels).mean()
 
 

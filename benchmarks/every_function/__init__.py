@@ -1,0 +1,1 @@
+"""Every public function beside plain JAX. Five modules have `PAIRS`, which `timing` measures."""
