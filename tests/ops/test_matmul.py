@@ -115,6 +115,14 @@ def test_a_few_rows_take_a_narrow_tile(kernel_route, monkeypatch, dtype, m, n):
     assert_matmul_and_gradients(uniform(0, (m, 72), dtype), uniform(1, (72, n), dtype))
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="It reads the CPU compiler's output.")
+@pytest.mark.parametrize(("rows", "dtype"), [(1, "float32"), (4, "float32"), (4, "bfloat16")])
+def test_a_cpu_does_not_copy_a_transposed_b(rows, dtype):
+    x, table = (jax.ShapeDtypeStruct((size, 64), dtype) for size in (rows, 300))
+    lowered = xt.matmul.lower(x, table, transpose_b=True, preferred_element_type=jnp.float32)
+    assert "[64,300]" not in lowered.compile().as_text()
+
+
 def test_a_transposed_batch_shares_one_matrix(route):
     assert_matmul_and_gradients(uniform(0, (3, 9, 4), "float32"), uniform(1, (5, 9), "float32"), (True, True))
 

@@ -33,6 +33,13 @@ QUANTIZED_DTYPES = ("bfloat16", "float16", "float32")
 MAX_SKINNY_ROWS = 16  # With more rows, quantised weights take the `wgmma` kernel and not the skinny GEMM.
 
 
+def times_transposed(a: jax.Array, b: jax.Array, **options: Any) -> jax.Array:
+    """`jnp.matmul(a, b.mT)`. On a CPU, XLA may copy `b` for that, even at every step of a loop."""
+    if routing.on_cpu():
+        return jnp.einsum("...ik,...jk->...ij", a, b, **options)
+    return jnp.matmul(a, b.mT, **options)
+
+
 @dataclasses.dataclass(frozen=True)
 class Matmul(Op):
     """`a @ b` on arrays of rank 2 or more, with the last two axes of each swapped if `transposed` says so."""
@@ -52,13 +59,13 @@ class Matmul(Op):
         return jnp.float64 in (a.dtype, b.dtype, self.dtype)
 
     def reference(self, a: jax.Array, b: jax.Array) -> Arrays:
-        a, b = (x.mT if transposed else x for x, transposed in zip((a, b), self.transposed, strict=True))
+        a, gemm = a.mT if self.transposed[0] else a, times_transposed if self.transposed[1] else jnp.matmul
         # On a CPU, JAX 0.11 sums a broadcast operand's gradient in the result's dtype.
         widens = jax.__version_info__ < (0, 12) and a.shape[:-2] != b.shape[:-2] and routing.on_cpu()
         summed = jnp.float32 if widens and self.dtype in (jnp.bfloat16, jnp.float16) else self.dtype
 
         def multiply(a: jax.Array, b: jax.Array, **options: Any) -> jax.Array:
-            return jnp.matmul(a, b, preferred_element_type=summed, **options).astype(self.dtype)
+            return gemm(a, b, preferred_element_type=summed, **options).astype(self.dtype)
 
         wide = any(jnp.issubdtype(x.dtype, jnp.inexact) and x.dtype.itemsize > 2 for x in (a, b))
         with jax.numpy_rank_promotion("allow"):

@@ -18,6 +18,7 @@ from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import check_scalar, constant, float_dtype, not_hopper, too_old
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.ops.matmul import times_transposed
 
 type Preconditioning = Literal["frobenius", "spectral", "aol", "schatten"]
 type Quintics = str | Sequence[float] | Sequence[Sequence[float]]
@@ -128,9 +129,10 @@ class Orthogonalize(Op):
         is_tall = x.shape[-2] > x.shape[-1]
         y = self._start(x).astype(accumulation_dtype(x.dtype))
         y = y.mT if is_tall else y
-        dot = functools.partial(jnp.matmul, precision="highest" if x.dtype.itemsize > 2 else None)
+        precision = "highest" if x.dtype.itemsize > 2 else None
+        dot = functools.partial(jnp.matmul, precision=precision)
         for a, b, c in self.quintics:
-            gram = dot(y, y.mT)
+            gram = times_transposed(y, y, precision=precision)
             y = a * y + dot(b * gram + c * dot(gram, gram), y)
         return ((y.mT if is_tall else y).astype(x.dtype),)
 
