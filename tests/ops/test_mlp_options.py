@@ -165,6 +165,21 @@ def test_an_activation_that_captures_an_array_gives_it_a_gradient():
     assert "captures an array" in routes(lambda z: z * beta[0])["activation"]
 
 
+def test_only_jaxs_own_activations_are_not_traced_again():
+    def traced(function, dtype=jnp.float32, gated=True):
+        return trace_activation("", function, gated=gated, dtype=dtype)[0]
+
+    def scaled(z):
+        return z * slope
+
+    assert traced(jax.nn.gelu) is traced(jax.nn.gelu) != traced(jax.nn.gelu, gated=False)
+    with jax.enable_x64():
+        assert traced(jax.nn.gelu, jnp.float64).output.dtype == jnp.float64
+    slope = 2.0
+    before, slope = traced(scaled), 3.0
+    assert traced(scaled) != before
+
+
 def test_equal_code_is_traced_once():
     x, w = jnp.ones((2, 4)), jnp.ones((4, 4))
 

@@ -1,5 +1,6 @@
 """The losses of post-training: DPO and GRPO, with TRL's default conventions, and distillation."""
 
+import functools
 from typing import Any
 
 import jax
@@ -19,7 +20,11 @@ from xtrain_jax.weights.protocol import dense
 
 ADVANTAGE_EPS = 1e-4
 
+# An eager call is then one dispatch, and a traced one is the same program as with no `jit`.
+_inlined = functools.partial(jax.jit, inline=True)
 
+
+@_inlined
 def dpo_loss(
     chosen: Float[Array, "*pairs"],
     rejected: Float[Array, "*pairs"],
@@ -42,6 +47,7 @@ def dpo_loss(
     return -jax.nn.log_sigmoid(beta * (gain - (upcast(rejected) - lax.stop_gradient(reference_rejected))))
 
 
+@_inlined
 def group_advantages(rewards: Float[Array, "*groups samples"]) -> Float[Array, "*groups samples"]:
     """`(rewards − mean) / (std + 1e-4)` within each group, with the sample's standard deviation.
 
@@ -85,11 +91,24 @@ def grpo_loss(
     """
     if bool(beta := constant("beta", beta)) != (reference_log_probs is not None):
         raise ValueError(f"reference_log_probs needs a beta other than 0, and the reverse; got beta={beta}.")
+    bounds = 1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high)
+    return _grpo_loss(log_probs, advantages, old_log_probs, reference_log_probs, bounds, beta)
+
+
+@_inlined
+def _grpo_loss(
+    log_probs: jax.Array,
+    advantages: jax.Array,
+    old_log_probs: jax.Array | None,
+    reference_log_probs: jax.Array | None,
+    bounds: tuple[float, float],
+    beta: float,
+) -> jax.Array:
     shape = (log_probs := upcast(log_probs)).shape
     others = dict(old_log_probs=(old_log_probs, shape), reference_log_probs=(reference_log_probs, shape))
     check_shapes("grpo_loss", "log_probs has those axes", advantages=(advantages, shape[:-1]), **others)
     ratio = jnp.exp(log_probs - lax.stop_gradient(log_probs if old_log_probs is None else old_log_probs))
-    clipped = jnp.clip(ratio, 1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high))
+    clipped = jnp.clip(ratio, *bounds)
     advantages = lax.stop_gradient(advantages)[..., None]
     losses = -jnp.minimum(ratio * advantages, clipped * advantages)
     if reference_log_probs is None:

@@ -211,9 +211,14 @@ def _shapes(params: Params) -> dict[str, list[int]]:
     return {jax.tree_util.keystr(path): list(weight.shape) for path, weight in weights}
 
 
+@functools.lru_cache(16)
+def _shapes_of(config: ModelConfig) -> dict[str, list[int]]:
+    return _shapes(abstract_params(config))
+
+
 def check_params(config: ModelConfig, params: Params) -> None:
     """Refuses weights that are not those of `config`."""
-    wanted, given = _shapes(abstract_params(config)), _shapes(params)
+    wanted, given = dict(_shapes_of(config)), _shapes(params)
     if isinstance(params.head, QuantizedArray):
         wanted[".head"] = [config.width, config.vocab_size]
     for name in wanted | given:

@@ -1,6 +1,7 @@
 """The forms that a model's matrices take for LoRA and for calibration."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from xtrain_jax.weights.protocol import LowRankSum, Matrix, dense
 class Adapted(LowRankSum):
     """The matrix `base + scale · a @ b`, kept in its parts so that the LoRA factors can be trained alone."""
 
+    @functools.partial(jax.jit, static_argnames="dtype", inline=True)
     def dense(self, dtype: DTypeLike) -> jax.Array:
         """Merged in at least float32, and then rounded once."""
         wide = jnp.promote_types(dtype, jnp.float32)

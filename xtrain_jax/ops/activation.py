@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +22,9 @@ from xtrain_jax.ops.silu_mul import silu_mul
 
 type ActivationFunction = Callable[..., Any]
 
+# A trace takes longer than a small eager call. Any other function may read Python state that has changed.
+_STATELESS = frozenset(map(id, vars(jax.nn).values()))
+
 
 def _required_arguments(function: ActivationFunction) -> int:
     parameters = inspect.signature(function).parameters.values()
@@ -32,6 +35,21 @@ def trace_activation(
     op: str, function: ActivationFunction, *, gated: bool, dtype: Any
 ) -> tuple[Activation, list[jax.Array]]:
     """The `activation` argument of `op`, whose GEMMs are in `dtype`; and the arrays that it captures."""
+    if id(function) not in _STATELESS:
+        return _trace(op, function, gated, dtype)
+    context = jax.enable_x64.value, jax.sharding.get_abstract_mesh()
+    activation, captured = _trace_once(op, function, gated, jnp.result_type(dtype), context)
+    return activation, [*captured]
+
+
+@functools.lru_cache(maxsize=64)
+def _trace_once(op: str, function: ActivationFunction, gated: bool, dtype: Any, context: Hashable) -> Any:
+    return _trace(op, function, gated, dtype)
+
+
+def _trace(
+    op: str, function: ActivationFunction, gated: bool, dtype: Any
+) -> tuple[Activation, list[jax.Array]]:
     if not callable(function):
         raise TypeError(f"{op}: activation must be a function, such as jax.nn.gelu; got {function!r}.")
     takes_both = (required := _required_arguments(function)) == 2
