@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Integer
 
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from xtrain_jax.dispatch.checks import float_dtype
+from xtrain_jax.dispatch.routing import on_cpu
 from xtrain_jax.models.config import ExpertConfig, Scoring, check_choice
 from xtrain_jax.models.expert_parallel import split_mixture
 from xtrain_jax.models.mesh_axes import own_tokens, token_axes
@@ -66,6 +67,10 @@ def top_k_router(
         raise ValueError(f"top_k_router: bias must be one for each expert, ({experts},); got {bias.shape}.")
     logits = logits.astype(jnp.promote_types(float_dtype("top_k_router", logits=logits), jnp.float32))
 
+    if scoring == "softmax" and normalize and bias is None and on_cpu():
+        # A softmax ignores the shift that `log_softmax` makes, and here a scatter adds in order.
+        kept, ids = lax.top_k(logits, top_k)
+        return Routing(ids, jax.nn.softmax(kept), jax.nn.softmax(logits))
     # Logarithms keep their order, and their ratios, where the scores themselves would round to 0.
     logs = jax.nn.log_softmax(logits) if scoring == "softmax" else jax.nn.log_sigmoid(logits)
     ranking = logits if bias is None else jnp.exp(logs) + jnp.broadcast_to(bias, logs.shape)

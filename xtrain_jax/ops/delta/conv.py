@@ -22,6 +22,7 @@ from pallas_kernels.target import Target
 from xtrain_jax.dispatch.checks import FLOATS, check_shapes, float_dtype, too_old
 from xtrain_jax.dispatch.op import Args, Arrays, Axes, ShardingRule, unsplit
 from xtrain_jax.dispatch.primitive import apply
+from xtrain_jax.dispatch.routing import on_cpu
 from xtrain_jax.dispatch.rowwise import WithBackwardKernel
 from xtrain_jax.dispatch.sharding import is_whole, on_shards
 from xtrain_jax.ops.activation import Activate, ActivationFunction, trace_activation
@@ -67,7 +68,8 @@ class CausalConv(WithBackwardKernel):
     dtype: jnp.dtype
 
     def reference(self, *args: Any) -> Arrays:
-        return jax.checkpoint(self._convolve)(*args)  # Otherwise the residuals would be in float32.
+        # Otherwise the residuals would be in float32.
+        return jax.checkpoint(self._convolve, prevent_cse=not on_cpu())(*args)
 
     def _convolve(self, *args: Any) -> Arrays:
         (x, state, taps, weight, bias), wide = self._inputs(args), self.activation.output.dtype

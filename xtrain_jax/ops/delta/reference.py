@@ -21,6 +21,7 @@ from jax import lax
 
 from xtrain_jax.dispatch.op import Arrays
 from xtrain_jax.dispatch.precision import wide_einsum
+from xtrain_jax.dispatch.routing import on_cpu
 
 CHUNK = 64
 # The backward pass recomputes one span of chunks at a time, which takes the room of several states a chunk.
@@ -110,7 +111,9 @@ def in_chunks(tokens: Arrays, state: jax.Array, scale: float, normalize_qk: bool
         x = x.reshape(*batch, spans, chunks, size, *heads, *x.shape[rank + 2 :])
         return jnp.moveaxis(x, (rank, rank + 1, rank + 2), (0, 1, rank + 2 + len(heads)))
 
-    span = jax.checkpoint(functools.partial(_span, scale=scale, normalize_qk=normalize_qk))
+    span = jax.checkpoint(
+        functools.partial(_span, scale=scale, normalize_qk=normalize_qk), prevent_cse=not on_cpu()
+    )
     inputs = tuple(cut(x, groups[:1] if i < 2 else groups) for i, x in enumerate(tokens))
     last, out = lax.scan(span, state.reshape(*batch, *groups, *state.shape[-2:]), inputs)
     out = jnp.moveaxis(out, (0, 1, rank + 4), (rank, rank + 1, rank + 2)).reshape(*batch, padded, heads, dv)
