@@ -81,6 +81,7 @@ def test_gradients_match_their_formulas_and_central_differences(route, x64, dtyp
         assert (np.abs(float64(analytic) - numeric) / np.maximum(np.abs(numeric), 1e-3)).max() < 2e-2
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("transposed", TRANSPOSES)
 def test_either_operand_may_be_transposed(route, transposed):
     m, k, n = 136, 72, 200
@@ -118,6 +119,8 @@ def test_a_few_rows_take_a_narrow_tile(kernel_route, monkeypatch, dtype, m, n):
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="It reads the CPU compiler's output.")
 @pytest.mark.parametrize(("rows", "dtype"), [(1, "float32"), (4, "float32"), (4, "bfloat16")])
 def test_a_cpu_does_not_copy_a_transposed_b(rows, dtype):
+    if dtype == "bfloat16" and jax.__version_info__ < (0, 12):
+        pytest.skip("There the copy keeps the gradients' sums in float32.")
     x, table = (jax.ShapeDtypeStruct((size, 64), dtype) for size in (rows, 300))
     lowered = xt.matmul.lower(x, table, transpose_b=True, preferred_element_type=jnp.float32)
     assert "[64,300]" not in lowered.compile().as_text()

@@ -35,7 +35,8 @@ MAX_SKINNY_ROWS = 16  # With more rows, quantised weights take the `wgmma` kerne
 
 def times_transposed(a: jax.Array, b: jax.Array, **options: Any) -> jax.Array:
     """`jnp.matmul(a, b.mT)`. On a CPU, XLA may copy `b` for that, even at every step of a loop."""
-    if routing.on_cpu():
+    # JAX 0.11 can sum a gradient of the `einsum` in 16 bits.
+    if routing.on_cpu() and (jax.__version_info__ >= (0, 12) or min(a.dtype.itemsize, b.dtype.itemsize) > 2):
         return jnp.einsum("...ik,...jk->...ij", a, b, **options)
     return jnp.matmul(a, b.mT, **options)
 
