@@ -1,5 +1,6 @@
 """The losses of post-training: DPO and GRPO, with TRL's default conventions, and distillation."""
 
+import functools
 from typing import Any
 
 import jax
@@ -19,7 +20,11 @@ from xtrain_jax.weights.protocol import dense
 
 ADVANTAGE_EPS = 1e-4
 
+# An eager call is then one dispatch, and a traced one is the same program as with no `jit`.
+_inlined = functools.partial(jax.jit, inline=True)
 
+
+@_inlined
 def dpo_loss(
     chosen: Float[Array, "*pairs"],
     rejected: Float[Array, "*pairs"],
@@ -43,6 +48,7 @@ def dpo_loss(
     return -jax.nn.log_sigmoid(beta * (gain - other))
 
 
+@_inlined
 def group_advantages(rewards: Float[Array, "*groups samples"]) -> Float[Array, "*groups samples"]:
     """`(rewards − mean) / (std + 1e-4)` within each group, with the sample's standard deviation.
 
@@ -87,12 +93,25 @@ def grpo_loss(
     """
     if bool(beta := constant("beta", beta)) != (reference_log_probs is not None):
         raise ValueError(f"reference_log_probs needs a beta other than 0, and the reverse; got beta={beta}.")
+    bounds = 1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high)
+    return _grpo_loss(log_probs, advantages, old_log_probs, reference_log_probs, bounds, beta)
+
+
+@_inlined
+def _grpo_loss(
+    log_probs: jax.Array,
+    advantages: jax.Array,
+    old_log_probs: jax.Array | None,
+    reference_log_probs: jax.Array | None,
+    bounds: tuple[float, float],
+    beta: float,
+) -> jax.Array:
     shape = (log_probs := upcast(log_probs)).shape
     others = dict(old_log_probs=(old_log_probs, shape), reference_log_probs=(reference_log_probs, shape))
     check_shapes("grpo_loss", "log_probs has those axes", advantages=(advantages, shape[:-1]), **others)
     log_ratio = log_probs - lax.stop_gradient(log_probs if old_log_probs is None else old_log_probs)
     ratio, advantages = jnp.exp(log_ratio), lax.stop_gradient(advantages)[..., None]
-    low, high = 1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high)
+    low, high = bounds
     # `jnp.clip` would halve the gradient at a bound, and make it NaN where a clipped ratio has overflowed.
     is_clipped = jnp.where(advantages < 0, ratio < low, ratio > high)
     unclipped = jnp.exp(jnp.where(is_clipped, 0, log_ratio))
