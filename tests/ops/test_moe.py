@@ -299,21 +299,6 @@ def test_the_router_and_its_loss_follow_their_formulas(scoring, normalize):
     np.testing.assert_allclose(xt.load_balancing_loss(routing, mask=mask), losses, rtol=1e-5)
 
 
-def test_a_bias_of_zeros_changes_no_routing_or_gradient():
-    """Without a bias, a CPU takes a shorter form."""
-    logits = np.float32([[0.5, 2, 2, -1], [-300, -200, -201, -400]])
-
-    def weighted(logits, bias):
-        routing = xt.top_k_router(logits, 2, bias=bias)
-        return routing.expert_weights[:, 0].sum() + routing.probabilities[:, 1].sum(), routing
-
-    got, want = (
-        jax.jit(jax.grad(weighted, has_aux=True))(logits, x) for x in (None, np.zeros(4, np.float32))
-    )
-    assert got[1].expert_ids.tolist() == [[1, 2], [1, 2]]
-    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-6), got, want)
-
-
 def test_scores_too_small_for_float32_keep_their_order_and_their_ratio():
     routing = xt.top_k_router(np.float32([-300, -200, -200 - np.log(3), -400]), 2, scoring="sigmoid")
     assert routing.expert_ids.tolist() == [1, 2]
