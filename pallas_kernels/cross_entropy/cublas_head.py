@@ -18,7 +18,7 @@ from pallas_kernels.cross_entropy.epilogues import LOWEST, ExpOutputs
 from pallas_kernels.cross_entropy.head import FusedHead, LogitsGradient
 from pallas_kernels.cross_entropy.logits import LogitTransform
 from pallas_kernels.primitives import layouts, masked
-from pallas_kernels.primitives.indexing import broadcast_rows, divide, iota, padded
+from pallas_kernels.primitives.indexing import broadcast_along, divide, iota, padded
 from pallas_kernels.primitives.layouts import WARP_SIZE, WARPS, Ref
 
 LAYOUT = layouts.row_layout(WARP_SIZE, 4)  # A warp has a row to itself, so no sum crosses warps.
@@ -58,7 +58,8 @@ class ExpPass:
         counts = (columns != labels - first) & (columns < self.vocab - first)
         logits = jnp.where(counts, self.transform.logits(products, bias), jnp.float32("-inf"))
         tile_max = jnp.maximum(logits.max(1), LOWEST)
-        exp_logits = jnp.exp(logits - (broadcast_rows(tile_max, logits) if shifts is None else shifts))
+        shifts = broadcast_along(tile_max, shape, 0, LAYOUT) if shifts is None else shifts
+        exp_logits = jnp.exp(logits - shifts)
         if outputs.exp_logits is not None:
             stored = self.transform.through_cap(exp_logits, logits).astype(jnp.bfloat16)
             masked.store(outputs.exp_logits.at[0], at, stored, LAYOUT)

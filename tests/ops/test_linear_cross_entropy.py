@@ -92,6 +92,15 @@ def test_losses_in_the_hundreds_are_right_beside_ordinary_ones(route):
     assert error(got[1][counted], want[1][counted], axis=1).max() < 2**-7 and error(got[2], want[2]) < 2**-7
 
 
+@pytest.mark.must
+@pytest.mark.usefixtures("kernel_arch")
+@pytest.mark.also_interpreted("sm_80")
+def test_the_loss_alone_is_right(kernel_route):
+    x, table, labels, weights = args = draw(*SMALL)
+    got = xt.linear_cross_entropy(x, table, labels, weights=weights, **SMALL_OPTIONS)
+    assert error(got, exact(*args, **SMALL_OPTIONS)[0]) < 1e-5
+
+
 def test_with_every_label_ignored_the_loss_and_gradients_are_zero(route):
     x, table, labels, weights = draw(*SMALL)
     assert not any(y.any() for y in ours(x, table, np.full_like(labels, -100), weights, **SMALL_OPTIONS))

@@ -271,6 +271,7 @@ PROGRAMS = {
     "skinny_layer_int8_8": lambda: decoder_layer(8, int8),
     "decode_attention_1": lambda: decode_attention(1, 4096, 64, ring=True),
     "decode_attention_32": lambda: decode_attention(32, 512, 128, window=256),
+    "decode_attention_192": lambda: decode_attention(8, 1024, 192),
     "decode_attention_paged_4": lambda: paged_decode_attention(4, jnp.bfloat16),
     "decode_attention_cascade_fp8": lambda: paged_decode_attention(256, jnp.float8_e4m3fn),
     "decode_attention_programmed": programmed_decode_attention,
@@ -285,6 +286,9 @@ PROGRAMS = {
     "sm80_skinny_int8": lambda: on("sm_86", forward(xt.matmul, bf16(32, 2048), int8(2048, 32000))),
     "sm80_moe": lambda: on("sm_89", experts(4096, bf16, both_passes)),
     "sm80_cross_entropy": lambda: on("sm_80", biased_head(soft_cap=30.0)),
+    "sm80_cross_entropy_forward": lambda: on(
+        "sm_80", forward(xt.linear_cross_entropy, bf16(4096, 768), bf16(32000, 768), i32(4096))
+    ),
     "delta_rule": lambda: delta_rule(4, 4096, 16, 32, 128, normalize_qk=True),
     "moe": lambda: experts(4096, bf16, both_passes),
     "moe_int4": lambda: experts(4096, int4, forward),
