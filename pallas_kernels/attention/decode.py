@@ -35,6 +35,7 @@ from pallas_kernels.attention.decode_softmax import (
     lse_terms,
 )
 from pallas_kernels.attention.mods import Mods, for_kernel
+from pallas_kernels.attention.tiles import width_for
 from pallas_kernels.primitives import barriers, indexed, layouts, masked
 from pallas_kernels.primitives.decode_mma import HEADS, QUERIES, ROWS, SCORES
 from pallas_kernels.primitives.dsmem import DsmemBuffer
@@ -213,8 +214,8 @@ def decode_attention(
       sinks: float32, `[batch or 1, heads]`.
       capacity: how many of a row's slots are used.
     """
-    (batch, kv_heads, group, dim), v_dim = q.shape, new[1].shape[-1]
-    grid, dim = (batch, kv_heads, pl.cdiv(group, HEADS)), pl.cdiv(max(dim, v_dim), 64) * 64
+    (batch, kv_heads, group, _), v_dim = q.shape, new[1].shape[-1]
+    grid, dim = (batch, kv_heads, pl.cdiv(group, HEADS)), width_for(q, new[1])
     page, cascades = None if pages is None else caches[0].shape[2], None
     plan = decode_plan.choose(math.prod(grid), capacity, dim, page)
     is_plain = window is None and mods == Mods() and not q.shape[-1] % 16 and q.size < 2**31

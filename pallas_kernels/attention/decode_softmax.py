@@ -65,7 +65,7 @@ def as_operand(queries: jax.Array, cache_dtype: Any) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class DecodeSoftmax:
-    """In a kernel, for `q` of `[batch, kv_heads, group, ·]`. `dim` is rounded up to a multiple of 64."""
+    """In a kernel, for `q` of `[batch, kv_heads, group, ·]`. `dim` is rounded up to 64, 128 or 256."""
 
     plan: DecodePlan
     dim: int

@@ -232,6 +232,7 @@ def test_more_rows_than_a_grid_holds_are_refused_by_the_kernel(kernel_route):
         (range(0, 700, 20), 8, 8, 768, 64, None),
         ([1000, 3, 400, 767], 8, 8, 1024, 64, None),
         ([700], 20, 1, 1024, 256, None),
+        ([700, 90], 8, 2, 1024, 192, None),
     ],
     ids=str,
 )
@@ -251,9 +252,9 @@ def test_a_donated_cache_is_updated_in_place(kernel_route):
 
 
 @pytest.mark.lowering
-@pytest.mark.parametrize("slots", [512, 3000])
-def test_the_kernel_lowers_for_hopper(slots):
-    xt.testing.lower_for_hopper(xt.decode_attention, *inputs([1], heads=4, kv_heads=1, slots=slots, dim=64))
+@pytest.mark.parametrize(("slots", "dim"), [(512, 64), (3000, 64), (512, 192)])
+def test_the_kernel_lowers_for_hopper(slots, dim):
+    xt.testing.lower_for_hopper(xt.decode_attention, *inputs([1], heads=4, kv_heads=1, slots=slots, dim=dim))
 
 
 @pytest.mark.parametrize(
