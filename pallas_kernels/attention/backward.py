@@ -82,7 +82,7 @@ class BackwardKernel(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def config_for(width: int) -> BackwardConfig: ...
+    def config_for(width: int, mods: Mods) -> BackwardConfig: ...
 
     @classmethod
     @abc.abstractmethod
@@ -167,7 +167,7 @@ def backward(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The gradients of `q`, `k` and `v`, from `forward`'s arguments and `preprocess`. All must be finite."""
     (batch, _, heads, _), width = q.shape, tiles.width_for(q, v)
-    config, mask = kernel.config_for(width), CausalWindow.of(q, k, kv_lengths, is_causal, window)
+    config, mask = kernel.config_for(width, mods), CausalWindow.of(q, k, kv_lengths, is_causal, window)
     queries, keys, _ = config
     # Where few key heads would leave SMs idle, each copy of one serves a part of its query heads.
     copies = work_order.key_copies(mask, queries, keys, batch, heads, k.shape[2])

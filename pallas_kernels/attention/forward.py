@@ -73,7 +73,7 @@ class ForwardKernel(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def config_for(width: int) -> ForwardConfig: ...
+    def config_for(width: int, mods: Mods) -> ForwardConfig: ...
 
     @classmethod
     @abc.abstractmethod
@@ -157,7 +157,7 @@ def forward(
     `sinks` is `[batch, heads]`. A mask in `mods` must be the only one, and `blocks` its summary.
     """
     (batch, queries, heads, _), width = q.shape, tiles.width_for(q, v)
-    config, mask = kernel.config_for(width), CausalWindow.of(q, k, kv_lengths, is_causal, window)
+    config, mask = kernel.config_for(width, mods), CausalWindow.of(q, k, kv_lengths, is_causal, window)
     ids = None if segment_ids is None else masks.padded_ids(segment_ids, config.keys)
     work_list = work_order.for_forward(
         mask, config.row_tiles, config.keys, batch, heads, k.shape[2], kv_lengths, ids, blocks

@@ -13,6 +13,7 @@ import pytest
 import xtrain_jax as xt
 from pallas_kernels.attention import backward, work_order
 from pallas_kernels.attention.backward_preprocess import preprocess
+from pallas_kernels.attention.mods import Mods
 from pallas_kernels.attention.sm80.backward import Sm80Backward
 from pallas_kernels.attention.sm90.backward import Sm90Backward
 from tests.support.attention_masks import documents, seen
@@ -152,7 +153,7 @@ def test_the_interpreter_catches_a_key_block_that_adds_to_dq_out_of_order(monkey
     kernel = Sm90Backward if kernel_arch == "sm_90" else Sm80Backward
 
     def gradients(q, k, v):
-        statistics = preprocess(q, stats, low_bits, q, None, 1.0, kernel.config_for(64).queries)
+        statistics = preprocess(q, stats, low_bits, q, None, 1.0, kernel.config_for(64, Mods()).queries)
         return backward.backward(kernel, q, k, v, q, statistics, scale=1.0, is_causal=False)
 
     with pytest.raises(xt.testing.KernelError, match=r"Deadlock: .* semaphore 0 to be 1"):

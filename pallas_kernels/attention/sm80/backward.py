@@ -32,6 +32,7 @@ from pallas_kernels.attention.backward import (
 )
 from pallas_kernels.attention.backward_preprocess import Statistics
 from pallas_kernels.attention.masks import RowMask
+from pallas_kernels.attention.mods import Mods
 from pallas_kernels.attention.persistent import WorkInfo
 from pallas_kernels.attention.sm80 import tiles
 from pallas_kernels.attention.softmax import LOG2_E
@@ -75,8 +76,9 @@ class Sm80Backward(BackwardKernel):
     barrier: Ref | None
 
     @staticmethod
-    def config_for(width: int) -> BackwardConfig:
-        return _configs(target.current())[width]
+    def config_for(width: int, mods: Mods) -> BackwardConfig:
+        """The large tiles leave no registers for a score function, a mask function or dropout."""
+        return (_configs(target.current()) | ({} if mods == Mods() else SMALL_CONFIGS))[width]
 
     @classmethod
     def launch(

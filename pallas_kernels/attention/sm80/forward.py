@@ -19,6 +19,7 @@ from pallas_kernels import target
 from pallas_kernels.attention import persistent, softmax
 from pallas_kernels.attention.forward import ForwardConfig, ForwardInputs, ForwardKernel, ForwardOptions
 from pallas_kernels.attention.masks import RowMask
+from pallas_kernels.attention.mods import Mods
 from pallas_kernels.attention.persistent import WorkInfo
 from pallas_kernels.attention.sm80 import tiles
 from pallas_kernels.attention.tiles import Coords, width_for, zeros
@@ -37,8 +38,10 @@ class Sm80Forward(ForwardKernel):
     """Shared memory holds the row tiles, one above another, and one step's keys, values and segment ids."""
 
     @staticmethod
-    def config_for(width: int) -> ForwardConfig:
-        return (CONFIGS if target.current().smem_bytes >= target.A100.smem_bytes else SMALL_CONFIGS)[width]
+    def config_for(width: int, mods: Mods) -> ForwardConfig:
+        """The large tiles leave no registers for a score function, a mask function or dropout."""
+        is_large = target.current().smem_bytes >= target.A100.smem_bytes and mods == Mods()
+        return (CONFIGS if is_large else SMALL_CONFIGS)[width]
 
     @classmethod
     def launch(cls, options: ForwardOptions, inputs: ForwardInputs, work: Any, out_types: Any) -> Any:

@@ -25,6 +25,7 @@ from pallas_kernels.attention.backward import (
     QueryBlock,
 )
 from pallas_kernels.attention.backward_preprocess import DELTA, LSE, Statistics, invertible
+from pallas_kernels.attention.mods import Mods
 from pallas_kernels.attention.persistent import DynamicScheduler, WorkInfo
 from pallas_kernels.attention.sm90 import dq_reduce
 from pallas_kernels.attention.sm90.dq_reduce import DqContribution, DqReducer
@@ -57,7 +58,7 @@ class Sm90Backward(BackwardKernel):
     scheduler: DynamicScheduler
 
     @staticmethod
-    def config_for(width: int) -> BackwardConfig:
+    def config_for(width: int, mods: Mods) -> BackwardConfig:
         return CONFIGS[width]
 
     @classmethod

@@ -22,6 +22,7 @@ from pallas_kernels.attention.forward import (
     ForwardOptions,
     ForwardOutputs,
 )
+from pallas_kernels.attention.mods import Mods
 from pallas_kernels.attention.persistent import DynamicScheduler, WorkInfo
 from pallas_kernels.primitives.barriers import NamedBarrier, Pipeline, emulation_scratch
 from pallas_kernels.primitives.indexing import divide, fori_loop
@@ -58,7 +59,7 @@ class Sm90Forward(ForwardKernel):
     pingpong: NamedBarrier  # Consumer `i` waits at barrier `i` before it issues its GEMMs.
 
     @staticmethod
-    def config_for(width: int) -> ForwardConfig:
+    def config_for(width: int, mods: Mods) -> ForwardConfig:
         return CONFIGS[width]
 
     @classmethod

@@ -168,7 +168,7 @@ class Attention(WithBackwardKernel):
         (arrays, _, options), (out, *_, stats, bits) = self._prepare(args), saved
         dout, dlse = _aligned(cotangents[0]), cotangents[1].mT if self.return_lse else None
         kernel = Sm90Backward if targets.current().is_hopper else Sm80Backward
-        size = kernel.config_for(tiles.width_for(args[0], args[2])).queries
+        size = kernel.config_for(tiles.width_for(args[0], args[2]), self.mods).queries
         statistics = preprocess(_aligned(out), stats, bits, dout, dlse, self.scale, size)
         gradients: list[Any] = [None] * len(wanted)
         if any(wanted[:3]):
