@@ -38,6 +38,15 @@ def _stages(tiler: RowTiler, rows: Mapping[str, jax.Array], warpgroups: int) -> 
     return min(_MAX_STAGES, fit) if tiler.vector * min(sizes) >= cp_async.MIN_BYTES else 0
 
 
+def _most_warpgroups(tiler: RowTiler, rows: Mapping[str, jax.Array], results: int) -> int:
+    """Half as many have twice the registers, which a third result needs, and so do inputs with no stage.
+
+    Hopper keeps the count with which its speed was measured.
+    """
+    fits = results <= 2 and _stages(tiler, rows, WARPGROUPS_PER_SM) > 0
+    return WARPGROUPS_PER_SM if fits or target.current().is_hopper else WARPGROUPS_PER_SM // 2
+
+
 def sum_rows(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Each array's sum over its first axis, in one reduction so that XLA makes one launch of it."""
     zeros = [jnp.zeros((), x.dtype) for x in arrays]
@@ -68,7 +77,8 @@ def run(
     """
     # A program's warpgroups are a grid of `warpgroups_m` row tiles by `warpgroups_n` tiles of a segment.
     sms, warpgroups_n = max(1, target.current().num_sms // max(1, tiler.segments)), tiler.warpgroups_per_row
-    warpgroups_m = max(1, min(WARPGROUPS_PER_SM // warpgroups_n, pl.cdiv(tiler.row_tiles, sms)))
+    most = _most_warpgroups(tiler, rows, len(jax.tree.leaves(outputs)) + sums)
+    warpgroups_m = max(1, min(most // warpgroups_n, pl.cdiv(tiler.row_tiles, sms)))
     programs, warpgroups = min(sms, pl.cdiv(tiler.row_tiles, warpgroups_m)), warpgroups_m * warpgroups_n
     stride, acc_rows = programs * warpgroups_m, WARPGROUP_SIZE // tiler.threads_per_row
     stages = _stages(tiler, rows, warpgroups)

@@ -48,6 +48,14 @@ def check_add(shape, dtype=jnp.float32):
     assert_close((y, *gradients), (want, dx, dx, dweight), dtype)
 
 
+@pytest.mark.usefixtures("kernel_arch")
+@pytest.mark.also_interpreted("sm_86")
+@pytest.mark.parametrize("shape", [(7, 4096), on_gpu((2000, 4096))], ids=str)
+def test_the_backward_pass_is_right_where_other_gpus_take_fewer_warpgroups(kernel_route, shape):
+    check(xt.layer_norm, shape, jnp.bfloat16)
+    check_add(shape, jnp.bfloat16)
+
+
 @pytest.mark.must
 def test_rms_norm_of_seven_rows_of_6144_is_within_its_bound(route):
     rng = np.random.default_rng(0)
