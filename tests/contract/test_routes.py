@@ -1,6 +1,7 @@
 """Every op is routed honestly, refuses bad shapes by name, and compiles for the GPUs that it claims."""
 
 import collections
+import functools
 import re
 
 import jax
@@ -13,7 +14,7 @@ from pallas_kernels.attention.tiles import WIDTHS
 from tests.contract.entry import RAGGED, axis_name
 from tests.contract.oracle import values_and_gradients
 from tests.contract.table import ANY_DTYPE, OPS, WITH_KERNELS, on_each_route
-from tests.support.programs import attention
+from tests.support.programs import PROGRAMS, Program, attention
 
 REAL = {"...": (4, 512), "d": 4096, "f": 1024, "v": 32000, "s": 128, "t": 128, "h": 8, "e": 64}
 TENSOR_CORES = {op.name for op in OPS if op.tensor_cores}
@@ -134,21 +135,43 @@ def test_kernels_lower_under_shard_map(op):
         )
 
 
+# The families of kernels that other GPUs run, and that no entry of the table launches there.
+FURTHER_PROGRAMS = (
+    "attention_programmed",
+    "skinny_int4",
+    "sm80_skinny_int8",
+    "delta_rule_step",
+    "muon_momentum",
+)
+KERNELS_OF_OTHER_GPUS = {
+    *("attention", "attention_backward_preprocess", "attention_backward", "attention_operand_gradient"),
+    *("decode_attention", "skinny_matmul", "grouped_gemm_sm80", "grouped_gemm_dw_sm80", "loss_exp_pass"),
+    *("norm", "norm_backward", "rope", "silu_mul", "silu_mul_backward", "embed", "sort_tiles", "rows_add"),
+    *("causal_conv", "causal_conv_backward", "gated_delta_rule_step"),
+    *("global_norm", "adamw", "adamw_8bit", "muon_momentum"),
+}
+
+
 @pytest.mark.ptxas
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
-def test_kernels_compile_for_other_gpus(arch):
+def test_kernels_compile_for_other_gpus_with_no_spills(arch):
     """All in one program, since each compilation is a new process. Lowering checks the shared memory."""
-    ops = [op for op in WITH_KERNELS if not (op.tensor_cores or op.name.startswith("attention"))]
-
-    def everything(inputs, heads):
-        results = [values_and_gradients(op.function)(*each) for op, each in zip(ops, inputs, strict=True)]
-        return results, [program.function(*each) for program, each in zip(causal, heads, strict=True)]
-
-    inputs = [types(op, "bfloat16", REAL | {"s": 2}) for op in ops]
+    ops = [op for op in WITH_KERNELS if not (op.tensor_cores or op.name.startswith(("attention", "adamw")))]
     widths = [x for x in WIDTHS if x <= widest_head(target.named(arch))]
-    causal = [attention(2048, 2048, width, heads=32, kv_heads=16, is_causal=True) for width in widths]
-    report = xt.testing.compile_for_hopper(everything, inputs, [x.args for x in causal], arch=arch)
-    assert len(report.kernels) >= len(ops) + 3 * len(widths)
-    on_mma = [x for x in report if "mma.sync" in x.ptx]
-    assert len(on_mma) >= 2 * len(widths) + 3 and not any(x.spill_store_bytes for x in on_mma), report
+    programs = [
+        *(Program(values_and_gradients(op.function), types(op, "bfloat16", REAL | {"s": 2})) for op in ops),
+        *(attention(2048, 2048, width, heads=32, kv_heads=16, is_causal=True) for width in widths),
+        *(PROGRAMS[name]() for name in FURTHER_PROGRAMS),
+    ]
+    adamw = PROGRAMS["multi_tensor_8bit"]()
+
+    @functools.partial(jax.jit, donate_argnums=(0, 2))  # Or AdamW would be left to XLA.
+    def everything(params, grads, state, inputs):
+        updated = adamw.function(params, grads, state)
+        return updated, [program.function(*args) for program, args in zip(programs, inputs, strict=True)]
+
+    report = xt.testing.compile_for_hopper(everything, *adamw.args, [x.args for x in programs], arch=arch)
+    assert [(kernel.name, kernel.spill_store_bytes) for kernel in report if kernel.spill_store_bytes] == []
+    assert {kernel.name for kernel in report} >= KERNELS_OF_OTHER_GPUS
+    assert sum(kernel.name == "attention_backward" for kernel in report) == len(widths) + 1
     assert all(f"for '{arch}" in kernel.log for kernel in report)

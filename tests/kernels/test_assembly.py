@@ -30,7 +30,7 @@ SPILLING = {
     "mlp_gelu": 3,
     "lora_int4": 2,
     "lora_fp8": 2,
-    "sm80_attention_programmed": 2,
+    "sm80_decode_attention_256": 1,
     "rowwise_layer_norm_wide": 1,
     "rowwise_rms_norm_l2_prefetch": 1,
 }

@@ -50,7 +50,7 @@ def check_add(shape, dtype=jnp.float32):
 
 @pytest.mark.usefixtures("kernel_arch")
 @pytest.mark.also_interpreted("sm_86")
-@pytest.mark.parametrize("shape", [(7, 4096), on_gpu((2000, 4096))], ids=str)
+@pytest.mark.parametrize("shape", [(9, 4096), on_gpu((2000, 4096))], ids=str)
 def test_the_backward_pass_is_right_where_other_gpus_take_fewer_warpgroups(kernel_route, shape):
     check(xt.layer_norm, shape, jnp.bfloat16)
     check_add(shape, jnp.bfloat16)

@@ -281,7 +281,7 @@ PROGRAMS = {
         "sm_86", attention(500, 1000, 96, f16, lengths=True, is_causal=True)
     ),
     "sm80_attention": lambda: on("sm_120", attention(2048, 2048, 64, is_causal=True)),
-    "sm80_attention_programmed": lambda: on("sm_80", programmed_attention()),
+    "sm80_decode_attention_256": lambda: on("sm_80", decode_attention(8, 2048, 256)),
     "sm80_skinny_int8": lambda: on("sm_86", forward(xt.matmul, bf16(32, 2048), int8(2048, 32000))),
     "sm80_moe": lambda: on("sm_89", experts(4096, bf16, both_passes)),
     "sm80_cross_entropy": lambda: on("sm_80", biased_head(soft_cap=30.0)),
