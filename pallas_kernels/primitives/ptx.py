@@ -169,9 +169,7 @@ def vectors(each: Iterable[ir.Value], length: int) -> list[ir.Value]:
 
 def words(register: ir.Value) -> list[ir.Value]:
     """The bits of a vector register, 32 at a time."""
-    kind = ir.VectorType(register.type)  # `mgpu.bitwidth` refuses a whole vector that is no power of 2.
-    count = kind.shape[0] * mgpu.bitwidth(kind.element_type) // 32
-    return elements(vector.bitcast(vector_type(count, jnp.int32), register))
+    return elements(vector.bitcast(vector_type(mgpu.bitwidth(register.type) // 32, jnp.int32), register))
 
 
 def from_words(each: Sequence[ir.Value], dtype: DTypeLike) -> ir.Value:
