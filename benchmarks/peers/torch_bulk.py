@@ -44,7 +44,7 @@ def measure(model: dict, rounds: list, options: dict, batching: dict) -> dict:
             results = [manager.get_result(timeout=600) for _ in range(n * len(prompts))]
             seconds.append(time.perf_counter() - start)
             tokens.append(sum(len(result.generated_tokens) for result in results))
-    return dict(seconds=seconds, tokens=tokens)
+        return dict(seconds=seconds, tokens=tokens, attention=manager.model.config._attn_implementation)
 
 
 if __name__ == "__main__":
