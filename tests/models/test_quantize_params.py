@@ -12,9 +12,10 @@ from safetensors.numpy import load_file, save_file
 
 import xtrain_jax as xt
 from tests.support.textbook import random_params, textbook_logits
-from xtrain_jax.generation.quantizing import sample_text
+from xtrain_jax.generation.quantizing import MAX_OWN_SEQ, ROWS, sample_text
+from xtrain_jax.models.calibration import quantize_layer
 from xtrain_jax.models.gptq import quantize_for_inputs
-from xtrain_jax.models.params import map_weights
+from xtrain_jax.models.params import abstract_params, map_weights
 
 # Only two shapes of matrix, to compile little. Their 9 rows fill neither a byte nor a group.
 CONFIG = xt.ModelConfig(
@@ -126,3 +127,15 @@ def test_knowing_more_of_the_inputs_lowers_the_error_of_a_product():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         xt.quantize_params(CONFIG, PARAMS, **options)
+
+
+@pytest.mark.slow
+def test_calibrating_a_layer_of_an_8b_model_holds_under_10_gib():
+    """With 15 GiB for the model and 5 for the result, that fits the 30 that JAX takes of a card of 40."""
+    sizes = dict(width=4096, layers=1, heads=32, kv_heads=8, head_dim=128, mlp_width=14336)
+    config = xt.ModelConfig(vocab_size=128256, **sizes)
+    (layer,) = jax.tree.map(lambda x: x.update(dtype=jnp.bfloat16), abstract_params(config).layers)
+    streams = jax.ShapeDtypeStruct((2 * ROWS, MAX_OWN_SEQ, config.width), jnp.bfloat16)
+    lowered = quantize_layer.lower(config, *config.layer_mixers, layer, streams, bits=4, group_size=32)
+    memory = lowered.compile().memory_analysis()
+    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 10 * 2**30
