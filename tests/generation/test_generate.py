@@ -137,7 +137,7 @@ def test_a_row_ends_with_its_stop_token_while_the_others_go_on():
     stop = GREEDY[1][3]
     want = [row[: row.index(stop) + 1] if stop in row else row for row in GREEDY]
     assert len({len(row) for row in want}) > 1
-    assert generate(stop_tokens=[stop]) == want
+    assert generate(stop_tokens=[stop]) == generate(stop_tokens=stop, stop_strings=None) == want
 
 
 def test_rows_end_exactly_though_the_loop_looks_up_only_now_and_then(monkeypatch):
@@ -292,6 +292,12 @@ def test_no_prompts_or_no_tokens_give_nothing():
         (dict(temperature=1.0), "needs a random key; got None"),
         (dict(temperature=1.0, key=0), "needs a random key; got 0"),
         (dict(temperature=float("nan")), "temperature must be a finite number"),
+        (dict(temperature=None), "temperature must be a finite number .*; got None"),
+        (dict(temperature=[1, 0.5, 0]), "temperature must be one number for all prompts"),
+        (dict(top_k=np.arange(1, 4)), "top_k must be one number for all prompts"),
+        (dict(repetition_penalty=None), "repetition_penalty must be finite and above 0; got None"),
+        (dict(max_memory="40GB"), "max_memory must be a number of bytes above 0; got '40GB'"),
+        (dict(cache=True), r"cache must be an xt.PromptCache\(\), or left out; got True"),
         (dict(max_tokens=-1), "max_tokens must be a whole number"),
         (dict(top_k=0), "top_k must be a whole number of at least 1"),
         (dict(top_p=0), "top_p must be above 0"),

@@ -102,6 +102,8 @@ def _advance(
             runs = (state.left > 0) | (state.step == 0)
             lengths, tables = lengths * runs, {k: jnp.where(runs[:, None], x, -1) for k, x in pages.items()}
         whole, kept = cache.decode(config, params, state.cache, state.tokens, lengths, window, tables)
+        if any(jax.typeof(whole).sharding.spec):  # The head is split over devices.
+            whole = jax.sharding.reshard(whole, jax.P())
         logits, counts, log_probs = whole[:, : len(stops)], state.counts, state.log_probs
         tokens = sampler.draw(logits, seeds, state.lengths, counts)
         active, finite = state.left > 0, jnp.isfinite(logits.max(-1))

@@ -1,5 +1,6 @@
 """Generating: prompts are read into free pages of the cache, and a loop on the device continues them."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -64,6 +65,13 @@ def _sampler(
     return jax.tree.map(np.float32, sampler if temperature else Sampler(penalties=penalized))
 
 
+def _mesh_of(params: Params) -> contextlib.AbstractContextManager[Any]:
+    """With Explicit axes, the arrays that a program makes must be on the mesh of its weights."""
+    mesh = getattr(getattr(params.embedding, "sharding", None), "mesh", None)
+    is_needed = mesh is not None and mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(mesh) if is_needed else contextlib.nullcontext()
+
+
 def _run(
     scheduler: Scheduler,
     reader: PromptReader,
@@ -82,13 +90,14 @@ def _run(
             cache._update(pages, first)
 
     while scheduler.has_work:
-        admitted = scheduler.admit(steps)
-        reader.read(admitted, scheduler.held)
-        scheduler.keep_prefixes()
-        update_prompt_cache()
-        drawn = decoder.advance(scheduler.batch, scheduler.rows, steps, scheduler.fewest(bool(on_finish)))
-        new = {request.index: endings.extend(request, *results) for request, results in drawn.items()}
-        update_prompt_cache()
+        with _mesh_of(decoder.params):  # The callbacks run as their caller does.
+            admitted = scheduler.admit(steps)
+            reader.read(admitted, scheduler.held)
+            scheduler.keep_prefixes()
+            update_prompt_cache()
+            drawn = decoder.advance(scheduler.batch, scheduler.rows, steps, scheduler.fewest(bool(on_finish)))
+            new = {request.index: endings.extend(request, *results) for request, results in drawn.items()}
+            update_prompt_cache()
         if new and on_tokens is not None:
             on_tokens(new)
             steps = usual
@@ -176,8 +185,10 @@ def generate(
     budgets, keys = checked_budgets(max_tokens, len(texts)), checked_key_data(key, temperature, len(texts))
     ends = config.stop_tokens
     if stop_tokens is not None:
-        ends = checked_ids("stop_tokens", stop_tokens, config.vocab_size).tolist()
+        ends = checked_ids("stop_tokens", stop_tokens, config.vocab_size).ravel().tolist()
     endings = Endings(set(ends), checked_stop_strings(stop_strings, tokenizer), tokenizer, details)
+    if not isinstance(cache, PromptCache | None):
+        raise ValueError(f"cache must be an xt.PromptCache(), or left out; got {cache!r:.80}.")
     if cache is not None and len(texts) != 1:
         raise ValueError(f"cache keeps one prompt; got {len(texts)}. Give each its own call and PromptCache.")
 

@@ -12,6 +12,8 @@ import numpy as np
 from xtrain_jax.models.config import ModelConfig, checked_ids
 from xtrain_jax.models.tokenizer import Tokenizer
 
+_OPTIONAL = {"top_k", "top_p", "min_p", "vocab_size", "window", "max_memory"}  # These may be None.
+
 
 def check_prompts(config: ModelConfig, prompts: Sequence[Sequence[int]]) -> list[np.ndarray]:
     """The prompts as arrays, after refusing any that the model cannot read."""
@@ -32,6 +34,10 @@ def check_prompts(config: ModelConfig, prompts: Sequence[Sequence[int]]) -> list
     return rows
 
 
+def _is_count(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and int(value) >= 1
+
+
 def check_options(
     *,
     max_tokens: int | Sequence[int],
@@ -49,20 +55,21 @@ def check_options(
         if not isinstance(budget, numbers.Integral) or not 0 <= int(budget) < 2**30:
             raise ValueError(f"max_tokens must be a whole number from 0 to {2**30 - 1}; got {budget!r}.")
     rules = [
-        ("temperature", temperature, 0 <= temperature < math.inf, "a finite number of at least 0"),
-        ("top_p", top_p, top_p is None or 0 < top_p <= 1, "above 0 and at most 1"),
-        ("min_p", min_p, min_p is None or 0 <= min_p <= 1, "from 0 to 1"),
-        ("repetition_penalty", repetition_penalty, 0 < repetition_penalty < math.inf, "finite and above 0"),
-        ("presence_penalty", presence_penalty, math.isfinite(presence_penalty), "a finite number"),
-        ("frequency_penalty", frequency_penalty, math.isfinite(frequency_penalty), "a finite number"),
-        ("max_memory", max_memory, max_memory is None or max_memory > 0, "a number of bytes above 0"),
+        ("temperature", temperature, lambda x: 0 <= x < math.inf, "a finite number of at least 0"),
+        ("top_p", top_p, lambda x: 0 < x <= 1, "above 0 and at most 1"),
+        ("min_p", min_p, lambda x: 0 <= x <= 1, "from 0 to 1"),
+        ("repetition_penalty", repetition_penalty, lambda x: 0 < x < math.inf, "finite and above 0"),
+        ("presence_penalty", presence_penalty, math.isfinite, "a finite number"),
+        ("frequency_penalty", frequency_penalty, math.isfinite, "a finite number"),
+        ("max_memory", max_memory, lambda x: x > 0, "a number of bytes above 0"),
     ]
-    for name, count in counts.items():
-        is_off = count is None and name not in ("n", "max_rows")
-        is_whole = isinstance(count, numbers.Integral) and count >= 1
-        rules.append((name, count, is_off or is_whole, "a whole number of at least 1, or left out"))
+    rules += [(*count, _is_count, "a whole number of at least 1, or left out") for count in counts.items()]
     for name, value, holds, wanted in rules:
-        if not holds:
+        if value is None and name in _OPTIONAL:
+            continue
+        if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+            raise ValueError(f"{name} must be one number for all prompts; got {value!r:.80}. Split the call.")
+        if not (isinstance(value, numbers.Real | np.generic | np.ndarray | jax.Array) and holds(value)):
             raise ValueError(f"{name} must be {wanted}; got {value!r}.")
 
 
@@ -98,8 +105,8 @@ def checked_key_data(key: Any, temperature: float, prompts: int) -> np.ndarray:
     return data
 
 
-def checked_stop_strings(strings: str | Sequence[str], tokenizer: Tokenizer | None) -> Sequence[str]:
-    strings = [strings] if isinstance(strings, str) else list(strings)
+def checked_stop_strings(strings: str | Sequence[str] | None, tokenizer: Tokenizer | None) -> Sequence[str]:
+    strings = [strings] if isinstance(strings, str) else [] if strings is None else list(strings)
     if not all(isinstance(string, str) and string for string in strings):
         raise ValueError(f"stop_strings must be strings that are not empty; got {strings!r:.80}.")
     if strings and tokenizer is None:
