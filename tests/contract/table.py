@@ -148,7 +148,7 @@ OPS = [
         kernels="forward",
         sixteen_bits={},
         tensor_cores=True,
-        gathers="f",
+        gathers="df",
     ),
     Entry("rms_norm", xt.rms_norm, textbook.rms_norm, (X, WEIGHT)),
     Entry("add_rms_norm", xt.add_rms_norm, textbook.add_rms_norm, (X, Arg("residual", "... d"), WEIGHT)),

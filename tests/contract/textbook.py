@@ -45,7 +45,8 @@ def times_complex(x, factors, pairing="half", offset=0):
 
 
 def rope_qkv(qkv, positions, *, kv_heads, **options):
-    q, k, v = jnp.split(qkv, [qkv.shape[-2] - 2 * kv_heads, qkv.shape[-2] - kv_heads], -2)
+    heads = qkv.shape[-2] - 2 * kv_heads
+    q, k, v = qkv[..., :heads, :], qkv[..., heads : heads + kv_heads, :], qkv[..., heads + kv_heads :, :]
     return rope(q, positions, **options), rope(k, positions, **options), v
 
 

@@ -13,6 +13,7 @@ from benchmarks.every_function.pair import SIZES, CallPair, Inputs
 # These set an option, read or write files, or only rebuild a pytree.
 NOT_COMPUTING = {
     "architecture",
+    "cache_programs",
     "explain",
     "implementation",
     "load_adapters",
