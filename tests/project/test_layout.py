@@ -13,11 +13,11 @@ KERNELS = """target formulas primitives rowwise scatter multi_tensor
 gemm.tile_config gemm.tile_scheduler gemm.protocols gemm.sm90 gemm.epilogues
 gemm.dense gemm.fp8 gemm.grouped gemm.quantized gemm.skinny
 attention attention.sm80 attention.sm90 attention.operand_gradient delta layers cross_entropy moe"""
-LIBRARY = """table testing.stepping testing.jax_patches caching dispatch weights ops rewrite optim models
-generation evaluation training testing commands cli __init__"""
+LIBRARY = """table testing.stepping testing.jax_patches dispatch.jax_0_11 caching dispatch weights ops
+rewrite optim models generation evaluation training testing commands cli __init__"""
 # A layer may import only itself and those before it.
 LAYERS = [f"pallas_kernels.{x}" for x in KERNELS.split()] + [f"xtrain_jax.{x}" for x in LIBRARY.split()]
-PRIVATE_JAX = {f"xtrain_jax.{x}" for x in ("caching.jax_hooks", "dispatch.jax_0_11", "testing.jax_patches")}
+PRIVATE_JAX = {"xtrain_jax.dispatch.jax_0_11", "xtrain_jax.testing.jax_patches"}
 UNLISTED_FOLDERS = {"qkv", "embedding"}  # the helpers of one layer or op
 OTHER_TEST_FOLDERS = {"kernels", "contract", "project", "support"}
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import jax
 
-from xtrain_jax.caching import jax_hooks, kernels
+from xtrain_jax.caching import kernels
 from xtrain_jax.caching.store import ProgramStore, default_cache
+from xtrain_jax.dispatch import jax_0_11
 
 _open: set[contextlib.ExitStack] = set()  # A plain call drops its result, and collecting that would end it.
 
@@ -33,6 +34,6 @@ def cache_programs(folder: str | os.PathLike[str] | None = None) -> contextlib.A
     if jax.config.values["jax_enable_compilation_cache"]:
         store = ProgramStore(Path(folder, "programs").expanduser().absolute())
         stack.enter_context(kernels.lowering_through(store))
-        if not jax_hooks.has_own_cache():
-            stack.enter_context(jax_hooks.compiling_through(store))
+        if not jax_0_11.has_own_cache():
+            stack.enter_context(jax_0_11.compiling_through(store))
     return stack

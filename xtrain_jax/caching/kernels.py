@@ -18,9 +18,9 @@ from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
 from pallas_kernels import target
-from xtrain_jax.caching import jax_hooks
 from xtrain_jax.caching.digests import NoDigestError, digest, source_digest
 from xtrain_jax.caching.store import ProgramStore, is_distributed
+from xtrain_jax.dispatch import jax_0_11
 
 _stores: list[ProgramStore] = []
 _stored_call = core.Primitive("stored_call")
@@ -50,7 +50,7 @@ def stored_call(
 
 
 def _bytecode(function: Callable[..., Any], inputs: Sequence[Any]) -> bytes:
-    lowered = jax_hooks.lower_for_cuda(jax.jit(function, keep_unused=True).trace(*inputs))
+    lowered = jax_0_11.lower_for_cuda(jax.jit(function, keep_unused=True).trace(*inputs))
     module: Any = lowered.compiler_ir("stablehlo")
     module.operation.write_bytecode(buffer := io.BytesIO())
     return buffer.getvalue()
@@ -60,7 +60,7 @@ def _key(*parts: Any) -> str | None:
     """Mosaic lowers for the card at hand, whichever GPU's routes are taken."""
     try:
         card = backend.get_default_device().device_kind, target.ptx_version()
-        return digest([source_digest(), jax_hooks.lowering_settings(), card, *parts])
+        return digest([source_digest(), jax_0_11.lowering_settings(), card, *parts])
     except NoDigestError:
         return None
 

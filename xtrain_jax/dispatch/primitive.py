@@ -19,7 +19,7 @@ from jax.experimental import hijax
 
 from pallas_kernels import target as targets
 from xtrain_jax.caching import kernels
-from xtrain_jax.dispatch import routing
+from xtrain_jax.dispatch import jax_0_11, routing
 from xtrain_jax.dispatch.donation import if_donated
 from xtrain_jax.dispatch.op import Args, Arrays, Op, ShardingRule
 from xtrain_jax.dispatch.routing import Request, Route
@@ -54,8 +54,6 @@ def apply(op: Op, /, *args: Any) -> Args:
 
     def bind(*args: Any) -> Args:
         if jax.__version_info__ < (0, 12):
-            from xtrain_jax.dispatch import jax_0_11
-
             jax_0_11.patch_dispatch()
         leaves, tree = jax.tree.flatten(args)
         call = Call(op, request, route, tree, tuple(map(jax.typeof, leaves)))
