@@ -1,6 +1,5 @@
 """Compiled programs, read from the store."""
 
-import contextlib
 import json
 import pwd
 
@@ -11,29 +10,15 @@ import pytest
 
 import xtrain_jax as xt
 from tests.support import command_process
+from tests.support.compilations import cache_hits
 from xtrain_jax.caching import api, kernels
 
 pytestmark = pytest.mark.oldest
 
 
-@contextlib.contextmanager
-def hits():
-    found = []
-
-    def listen(event, **_):
-        if event.endswith("cache_hits"):
-            found.append(event)
-
-    jax.monitoring.register_event_listener(listen)
-    try:
-        yield found
-    finally:
-        jax.monitoring.unregister_event_listener(listen)
-
-
 def is_read(factor=2):
     """Whether a program that this process has not yet compiled came from the disk."""
-    with hits() as found:
+    with cache_hits() as found:
         assert jax.jit(lambda x: factor * x)(np.float32(3)) == 3 * factor
     return bool(found)
 
@@ -115,7 +100,7 @@ def test_stored_kernels_give_the_same_bits(tmp_path):
     expected = gradients()
     with xt.cache_programs(tmp_path):
         for is_warm in (False, True):
-            with hits() as found:
+            with cache_hits() as found:
                 result = gradients()
             assert bool(found) == is_warm
             jax.tree.map(np.testing.assert_array_equal, result, expected)

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Integer
 
 from pallas_kernels.formulas.dtypes import accumulation_dtype
-from xtrain_jax.dispatch.checks import float_dtype
+from xtrain_jax.dispatch.checks import wide_dtype
 from xtrain_jax.models.config import ExpertConfig, Scoring, check_choice
 from xtrain_jax.models.expert_parallel import split_mixture
 from xtrain_jax.models.mesh_axes import own_tokens, token_axes
@@ -64,7 +64,7 @@ def top_k_router(
     check_choice(experts, top_k, scoring)
     if bias is not None and bias.shape != (experts,):
         raise ValueError(f"top_k_router: bias must be one for each expert, ({experts},); got {bias.shape}.")
-    logits = logits.astype(accumulation_dtype(float_dtype("top_k_router", logits=logits)))
+    logits = logits.astype(wide_dtype("top_k_router", logits=logits))
 
     # Logarithms keep their order, and their ratios, where the scores themselves would round to 0.
     logs = jax.nn.log_softmax(logits) if scoring == "softmax" else jax.nn.log_sigmoid(logits)

@@ -17,7 +17,7 @@ from pallas_kernels.formulas import angles
 from pallas_kernels.formulas.angles import Rotation
 from pallas_kernels.formulas.dtypes import accumulation_dtype
 from pallas_kernels.rowwise import rope as kernels
-from xtrain_jax.dispatch.checks import broadcasts_to, constant, float_dtype
+from xtrain_jax.dispatch.checks import broadcasts_to, constant, wide_dtype
 from xtrain_jax.dispatch.op import Args, Arrays, ShardingRule
 from xtrain_jax.dispatch.primitive import apply
 from xtrain_jax.dispatch.rowwise import RowOp
@@ -144,7 +144,7 @@ def _rope(
             f"{op}: rotary_dim={rotary_dim} needs {rotary_dim // 2} frequencies; got {len(given)}."
         )
 
-    angle_dtype = accumulation_dtype(float_dtype(op, x=x))
+    angle_dtype = wide_dtype(op, x=x)
     if traced is not None:
         table = angles.split(traced.astype(accumulation_dtype(traced.dtype, angle_dtype))).astype(angle_dtype)
     else:
